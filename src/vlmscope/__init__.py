@@ -1,0 +1,40 @@
+"""Causal experiments on Hugging Face vision-language models."""
+
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlmscope import ops, studies, tokens
+    from vlmscope.data import Samples, scenes
+    from vlmscope.fit import Probes, fit_probes
+    from vlmscope.graph import Edit, Graph, Read, Sweep
+    from vlmscope.model import Model, load, wrap
+    from vlmscope.ops import Direction, Ref, op
+
+__version__ = metadata.version("vlmscope")
+__all__ = [
+    "Direction", "Edit", "Graph", "Model", "Probes", "Read", "Ref", "Samples", "Sweep",
+    "fit_probes", "load", "op", "ops", "scenes", "studies", "tokens", "wrap",
+]  # fmt: skip
+
+# Names resolve on first use, so that the command line starts without importing torch.
+_HOMES = {
+    "data": ["Samples", "scenes"],
+    "fit": ["Probes", "fit_probes"],
+    "graph": ["Edit", "Graph", "Read", "Sweep"],
+    "model": ["Model", "load", "wrap"],
+    "ops": ["Direction", "Ref", "op"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"vlmscope.{home}"), name)
+    if name in __all__:
+        return import_module(f"vlmscope.{name}")
+    raise AttributeError(f"module 'vlmscope' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

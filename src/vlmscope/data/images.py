@@ -1,0 +1,73 @@
+"""Pictures and masks as a person sees them: upright, and in 8-bit RGB."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+from PIL import ExifTags, Image, ImageOps
+
+Picture = str | Path | Image.Image | np.ndarray
+
+
+@contextmanager
+def _opened(picture: Picture) -> Iterator[Image.Image]:
+    if isinstance(picture, Image.Image):
+        yield picture
+    elif isinstance(picture, np.ndarray):
+        if picture.dtype != np.uint8 or picture.shape[2:] not in [(), (3,), (4,)] or picture.ndim < 2:
+            raise ValueError(
+                f"An image array must be uint8 [height, width, 3], not {picture.dtype} {list(picture.shape)}."
+            )
+        yield Image.fromarray(picture)
+    elif not Path(picture).is_file():
+        raise FileNotFoundError(f"The image {picture} does not exist.")
+    else:
+        try:
+            with Image.open(picture) as image:
+                yield image
+        except (OSError, Image.DecompressionBombError) as error:
+            raise ValueError(f"Cannot read the image {picture}: {error}") from error
+
+
+def image_size(picture: Picture) -> tuple[int, int]:
+    """The upright (width, height), from the header alone where the format allows."""
+    with _opened(picture) as image:
+        sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if sideways else image.size
+
+
+def open_image(picture: Picture) -> Image.Image:
+    """Transparent parts become white, and 16-bit values are scaled to 8 bits."""
+    with _opened(picture) as stored:
+        image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError(f"The image {picture} has 32-bit values with no fixed range. Convert it to 8 or 16 bits.")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def open_mask(mask: Any, root: str | None) -> Bool[np.ndarray, "height width"]:
+    """True wherever an array, an image or a file of either is not zero. Paths are relative to `root`."""
+    if isinstance(mask, str | Path):
+        mask = Path(root or ".", str(mask).replace("\\", "/"))
+        if mask.suffix.lower() == ".npy":
+            mask = np.load(mask, allow_pickle=False)
+    if isinstance(mask, Path | Image.Image):
+        with _opened(mask) as stored:
+            image = ImageOps.exif_transpose(stored)
+        if len(image.getbands()) > 1:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+            return np.any(np.asarray(image)[..., :3], axis=-1)
+        mask = image
+    array = np.asarray(mask)
+    if array.ndim != 2:
+        raise ValueError(f"A mask must be [height, width], not shape {list(array.shape)}.")
+    return np.nan_to_num(array) != 0

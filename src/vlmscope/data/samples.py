@@ -1,0 +1,152 @@
+"""A table of samples: images, a prompt, and any other columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from vlmscope.data.images import Picture, image_size, open_image
+from vlmscope.data.manifest import column_key, read_columns
+from vlmscope.values import Value
+
+
+class Samples(Value):
+    """`Samples(image=[...], prompt=..., **columns)`. A list is a column, and a scalar is repeated.
+
+    An `image` cell is a path, a PIL image or a uint8 array; a list of them; or None for a text-only row. Images go
+    before the prompt, or wherever it says `<image>`. A `response` column holds a supplied answer, which follows the
+    prompt. Index by a column's name for its values, and by a slice, positions or a boolean mask for those rows.
+    """
+
+    columns: dict[str, tuple[Any, ...]]
+    root: str | None = None
+    """The manifest's folder, which the paths of masks are relative to."""
+
+    atomic: ClassVar[bool] = True
+
+    def __init__(self, image: Any = None, prompt: Any = None, **columns: Any) -> None:
+        given = {name: cells for name, cells in {"image": image, "prompt": prompt}.items() if cells is not None}
+        self._set(columns=_columns(given | columns), root=None)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        lengths = {name: len(cells) for name, cells in self.columns.items()}
+        if not lengths.keys() & {"image", "prompt"}:
+            raise ValueError("Samples needs an image column, a prompt, or both.")
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"The columns must be equally long, and their lengths are {lengths}.")
+        if not len(self):
+            raise ValueError("There are no samples: the columns are empty.")
+
+    @classmethod
+    def read(cls, path: str | Path, **columns: Any) -> Samples:
+        """Read a CSV, TSV, JSON or JSON Lines manifest, or a folder of images whose subfolders name the labels.
+
+        Image paths are relative to the manifest. Keywords add columns, or replace the file's.
+        """
+        path = Path(path).expanduser().absolute()
+        root = path if path.is_dir() else path.parent
+        samples = cls.from_fields(columns=_columns(read_columns(path) | columns), root=str(root))
+        samples.image_sizes()
+        return samples
+
+    def assign(self, **columns: Any) -> Samples:
+        """A copy with these columns added or replaced. None removes a column."""
+        merged = {name: cells for name, cells in (self.columns | columns).items() if cells is not None}
+        return self.from_fields(columns=_columns(merged), root=self.root)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in map(column_key, self.columns)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return _array(self.cells(key))
+        rows = np.atleast_1d(np.arange(len(self))[key if isinstance(key, slice) else np.asarray(key)])
+        columns = {name: tuple(cells[row] for row in rows) for name, cells in self.columns.items()}
+        return self.from_fields(columns=columns, root=self.root)
+
+    def cells(self, name: str) -> tuple[Any, ...]:
+        """One column, whatever the letter case of its name."""
+        for candidate in [name, *self.columns]:
+            if candidate in self.columns and column_key(candidate) == column_key(name):
+                return self.columns[candidate]
+        raise ValueError(f"The data has no column {name!r}. Its columns are {list(self.columns)}.")
+
+    def pictures(self, row: int) -> list[Picture]:
+        """A row's images, not yet opened."""
+        cell = self.columns["image"][row] if "image" in self.columns else None
+        pictures = [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
+        if wrong := [picture for picture in pictures if not isinstance(picture, Picture)]:
+            raise TypeError(f"Sample {row}: an image is a path, a PIL image or an array, not {type(wrong[0])}.")
+        return pictures
+
+    def text(self, column: str, row: int) -> str:
+        """A row's prompt or response; empty if it has none."""
+        cell = self.columns[column][row] if column in self.columns else None
+        return "" if cell is None or cell != cell else str(cell)
+
+    def image_sizes(self) -> list[tuple[tuple[int, int], ...]]:
+        """Each row's (width, height) pairs. Every missing or unreadable image is reported at once."""
+        sizes, faults = [], []
+        for row in range(len(self)):
+            try:
+                sizes.append(tuple(map(image_size, self.pictures(row))))
+            except (FileNotFoundError, ValueError) as error:
+                faults.append((row, error))
+        if faults:
+            lines = [f"  sample {row}: {error}" for row, error in faults[:20]] + ["  ..."] * (len(faults) > 20)
+            heading = f"Images are missing or unreadable in {len(faults)} of {len(self)} samples:"
+            raise type(faults[0][1])("\n".join([heading, *lines]))
+        return sizes
+
+    def coordinates(self) -> dict[str, np.ndarray]:
+        """The columns that hold one plain value per row, which results carry on their `sample` dimension."""
+        return {
+            name: _array([str(cell) if isinstance(cell, Path) else cell for cell in cells])
+            for name, cells in self.columns.items()
+            if all(pd.api.types.is_scalar(cell) or isinstance(cell, Path) for cell in cells)
+        }
+
+    def saved_fields(self) -> dict[str, Any]:
+        def portable(picture: Picture) -> Any:
+            return Path(picture).absolute() if isinstance(picture, str | Path) else open_image(picture)
+
+        if "image" not in self.columns:
+            return self.fields()
+        images = [[portable(picture) for picture in self.pictures(row)] for row in range(len(self))]
+        cells = [row[0] if len(row) == 1 else row or None for row in images]
+        return self.fields() | {"columns": self.columns | {"image": cells}}
+
+    def __repr__(self) -> str:
+        return f"Samples({len(self)} rows: {', '.join(self.columns)})"
+
+
+def _columns(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    def is_scalar(name: str, cells: Any) -> bool:
+        if name == "image" and isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
+            return cells.ndim <= 3
+        plain = isinstance(cells, str | bytes | Mapping | Image.Image) or not isinstance(cells, Iterable)
+        return plain or getattr(cells, "ndim", 1) == 0
+
+    def cell(value: Any) -> Any:
+        return value.item() if getattr(value, "ndim", None) == 0 else value
+
+    listed = {name: tuple(map(cell, cells)) for name, cells in given.items() if not is_scalar(name, cells)}
+    length = max(map(len, listed.values()), default=1)
+    return {name: listed.get(name, (cell(cells),) * length) for name, cells in given.items()}
+
+
+def _array(cells: Any) -> np.ndarray:
+    """Numbers and text get their own dtype; anything mixed stays as objects, so that no cell changes its meaning."""
+    for kinds in [(str,), (bool,), (int, float)]:
+        if all(type(cell) in kinds for cell in cells):
+            return np.array(cells)
+    return np.fromiter(cells, dtype=object, count=len(cells))

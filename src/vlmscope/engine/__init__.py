@@ -1,0 +1,8 @@
+"""From a graph to arrays: compile it to actions, check them on the data, plan each batch, and interpret the plan."""
+
+from vlmscope.engine.experiment import Experiment
+from vlmscope.engine.explain import explain
+from vlmscope.engine.generation import Generation
+from vlmscope.engine.interpreter import traceable
+
+__all__ = ["Experiment", "Generation", "explain", "traceable"]

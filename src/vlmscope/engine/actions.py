@@ -1,0 +1,151 @@
+"""Compile one point of a graph into actions: one op at one site. Nothing here depends on the data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from vlmscope.anatomy import Anatomy, Site
+from vlmscope.graph import Graph
+from vlmscope.graph.nodes import Node
+from vlmscope.graph.selector import All, Selector
+from vlmscope.graph.sites import expand
+from vlmscope.ops import Ref
+from vlmscope.ops.base import Place
+from vlmscope.ops.steps import Step, apply_steps, check_shapes
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A part of an activation."""
+
+    site: Site
+    tokens: Selector
+    keys: Selector | None
+    heads: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Action:
+    selection: Selection
+    steps: list[Step]
+    number: int
+    """Which of the graph's nodes it comes from."""
+    node: Node
+    read: str | None = None
+    """The read's name; None for an edit."""
+    single: bool = False
+    """Whether a read's one token needs no axis."""
+
+    @property
+    def site(self) -> Site:
+        return self.selection.site
+
+    @property
+    def key(self) -> str | None:
+        """What the interpreter files the value under."""
+        return None if self.read is None else f"{self.read}@{self.site.name}"
+
+    @property
+    def label(self) -> str:
+        return f"The edit at {self.site.name}" if self.read is None else f"The read {self.read!r} at {self.site.name}"
+
+
+@contextmanager
+def blamed_on(label: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{label}: {error}") from None
+
+
+class Compiler:
+    def __init__(self, anatomy: Anatomy, fingerprint: str | None) -> None:
+        self.sites = anatomy.sites
+        self.order = {name: position for position, name in enumerate(self.sites)}
+        self.place = Place(model=anatomy.name, fingerprint=fingerprint, tokenizer=anatomy.tokenizer)
+        self.donors: dict[int, tuple[Any, dict[Selection, Action]]] = {}
+        """Each donor data set by identity, with the reads that all points need from it."""
+
+    def compile(self, point: Graph) -> list[Action]:
+        """The actions in the order in which they run."""
+        nodes: list[tuple[str | None, Node]] = [*((None, edit) for edit in point.edits), *point.named_reads]
+        actions = [
+            self._action(number, name, node, self.sites[site])
+            for number, (name, node) in enumerate(nodes)
+            for site in expand(node.site, list(self.sites))
+        ]
+        actions.sort(key=lambda action: self.order[action.site.name])
+        for position, action in enumerate(actions):
+            with blamed_on(action.label):
+                self._link_refs(action, actions, position)
+                _rehearse(action)
+        return actions
+
+    def _action(self, number: int, name: str | None, node: Node, site: Site) -> Action:
+        action = Action(Selection(site, node.tokens, None, None), [], number, node, name)
+        with blamed_on(action.label):
+            if name is None and site.port == "logits":
+                raise ValueError("logits can only be read. Edit llm.norm, which is what they are computed from.")
+            if node.keys is not None and site.port != "pattern":
+                raise ValueError("keys= applies only to sites that end in .pattern.")
+            keys = (All() if node.keys is None else node.keys) if site.port == "pattern" else None
+            selection = Selection(site, node.tokens, keys, _heads(node.heads, site))
+            place = replace(self.place, site=site.name, record=partial(self._record, selection, node))
+            return replace(action, selection=selection, steps=node.op.steps(place) if node.op else [])
+
+    def _record(self, selection: Selection, node: Node, data: Any) -> Ref:
+        _, reads = self.donors.setdefault(id(data), (data, {}))
+        name = f"donors {list(self.donors).index(id(data))}.{len(reads)}"
+        return Ref(str(reads.setdefault(selection, Action(selection, [], -1, node, name)).key))
+
+    def _link_refs(self, action: Action, actions: list[Action], position: int) -> None:
+        """Turn the names in Refs into the keys of the reads that they mean."""
+        recorded = {read.key for _, reads in self.donors.values() for read in reads.values()}
+        for ref in (ref for step in action.steps for ref in step["refs"].values() if ref["key"] not in recorded):
+            name = ref["key"]
+            found = [i for i, other in enumerate(actions) if other.read == name]
+            if not found:
+                reads = list(dict.fromkeys(other.read for other in actions if other.read))
+                raise ValueError(f"Ref({name!r}) names no read. The graph's reads are {reads}.")
+            if len(found) > 1:
+                raise ValueError(f"Ref({name!r}) needs a read of one site, and that read has {len(found)}.")
+            source = actions[found[0]]
+            if found[0] >= position:
+                raise ValueError(
+                    f"Ref({name!r}) is read at {source.site.name}, which is not earlier. "
+                    "A read comes after the edits at its own site."
+                )
+            ref["key"] = source.key
+
+
+def _heads(heads: Any, site: Site) -> tuple[int, ...] | None:
+    if heads is None:
+        return None
+    if not site.heads:
+        raise ValueError("heads= applies only to sites that end in .heads or .pattern.")
+    chosen = heads if isinstance(heads, tuple) else (heads,)
+    if not chosen or len(set(chosen)) < len(chosen) or not all(head in range(site.heads) for head in chosen):
+        raise ValueError(f"heads={heads} must be different numbers from 0 to {site.heads - 1}.")
+    return tuple(map(int, chosen))
+
+
+def _rehearse(action: Action) -> None:
+    """Try the op on a stand-in, as far as it depends neither on the number of tokens nor on a user's code."""
+    site = action.site
+    stand_in = torch.eye(2, site.width or 2).expand(*[1] * (len(site.axes) - 2), -1, -1)
+    result: dict[str, Any] = {"value": stand_in, "axes": site.axes}
+    for step in action.steps:
+        tensors = {name: arg for name, arg in step["args"].items() if isinstance(arg, torch.Tensor)}
+        if step["takes"] is None or (site.port == "pattern" and (tensors or "k" in step["args"])):
+            return
+        if step["refs"] or any(name in step["per_token"] and arg.ndim > 1 for name, arg in tensors.items()):
+            return check_shapes(step | {"per_token": []}, tensors, result["value"])
+        result = apply_steps([step], result["value"], result["axes"])
+    if action.read is None and result["value"].shape != stand_in.shape:
+        raise ValueError(f"an edit must keep the activation's shape, and {action.node.op} is a readout. Use vs.Read.")

@@ -1,0 +1,65 @@
+"""The settings of `generate`, and what its token ids say."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int
+
+from vlmscope.anatomy import Anatomy
+
+DEFAULTS = {"max_new_tokens": 32, "do_sample": False, "num_beams": 1}
+# With any other value, a forward pass is no longer one step of one sequence per sample.
+_FIXED = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "guidance_scale": 1,
+    "assistant_model": None,
+    "prompt_lookup_num_tokens": None,
+    "prefill_chunk_size": None,
+    "past_key_values": None,
+    "custom_generate": None,
+}
+
+
+class Generation:
+    def __init__(self, anatomy: Anatomy, seed: int | None, kwargs: dict[str, Any]) -> None:
+        if "logits" not in anatomy.sites:
+            raise ValueError(f"{anatomy.name} has no language head, so it cannot generate. Use model.run.")
+        if anatomy.tokenizer is None:
+            raise ValueError("generate needs a tokenizer to return text. Pass processor= to vs.wrap.")
+        kwargs = dict(kwargs)
+        config = kwargs.pop("generation_config", None)
+        given = (config.to_diff_dict() if config else {}) | kwargs
+        given.pop("transformers_version", None)
+        if "max_length" in given:
+            raise ValueError("max_length counts a batch's padding, so results would vary with it. Use max_new_tokens.")
+        for name, fixed in _FIXED.items():
+            if given.get(name) not in (None, fixed):
+                raise ValueError(f"generate follows one sequence per sample, a token at a time, so it takes no {name}.")
+
+        self.tokenizer, defaults = anatomy.tokenizer, anatomy.model.generation_config
+        ends = given.get("eos_token_id", defaults.eos_token_id)
+        pads = [given.get("pad_token_id"), defaults.pad_token_id, self.tokenizer.pad_token_id]
+        self.ends: list[int] = [] if ends is None else np.atleast_1d(ends).tolist()
+        self.pad: int = next(token for token in [*pads, *self.ends] if token is not None)
+        self.kwargs = DEFAULTS | given | {"pad_token_id": self.pad, "return_dict_in_generate": False}
+        if "stop_strings" in given:
+            self.kwargs["tokenizer"] = self.tokenizer
+        self.samples: bool = self.kwargs["do_sample"]
+        self.steps: int = self.kwargs["max_new_tokens"] - 1
+        self.seed = torch.initial_seed() if seed is None else seed
+
+    def plan(self, rows: Sequence[int]) -> dict[str, Any]:
+        """Every sweep point of a sample draws the same random numbers, so that only the edit differs."""
+        seed = int(np.random.SeedSequence([self.seed, rows[0]]).generate_state(1)[0])
+        return {"kwargs": self.kwargs, "seed": seed, "ends": self.ends, "pad": self.pad}
+
+    def settings(self) -> dict[str, Any]:
+        return self.kwargs | ({"seed": self.seed} if self.samples else {})
+
+    def text(self, ids: Int[torch.Tensor, " token"]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()

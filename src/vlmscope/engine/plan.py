@@ -1,0 +1,113 @@
+"""Plan one batch as dicts, lists, tensors and plain functions, which is what survives the trip to a server.
+
+A job is a list of passes. A pass is:
+
+    inputs     the model's keyword arguments
+    visits     one per site, in the model's order: its module `path` and `port`, and its `actions`
+    keep       whether what it reads stays for the passes after it, as a donor's activations do
+    tower      None, or the vision tower's `path`, and whether to `keep` its output or `reuse` the kept one
+    generate   None, or the settings of generation
+
+An action has the op's `steps`, a `key` if it is a read, and `pieces`: for each sample, the `row` and `columns` of its
+tokens in the activation.
+"""
+
+from __future__ import annotations
+
+import inspect
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmscope.anatomy import Anatomy, Site
+from vlmscope.engine.actions import Action, Selection
+from vlmscope.engine.picks import Picker
+
+Pass = dict[str, Any]
+
+
+def plan_passes(
+    anatomy: Anatomy,
+    points: list[list[Action]],
+    inputs: dict[str, Any],
+    pickers: list[Picker],
+    generate: dict[str, Any] | None = None,
+    keep: bool = False,
+) -> list[Pass]:
+    """One pass per point. Points that leave the vision tower alone share one run of it."""
+    selections = {action.selection for actions in points for action in actions}
+    pieces = {selection: _pieces(selection, pickers) for selection in selections}
+    counts = {space: sum(len(picker.layouts[space]) for picker in pickers) for space in pickers[0].layouts}
+    sharing = [n for n, actions in enumerate(points) if counts["vision"] and shares_tower(anatomy, actions)]
+
+    passes = []
+    for number, actions in enumerate(points):
+        visits = [
+            _visit(anatomy, site, [_action(action, pieces[action.selection]) for action in group], counts[site.space])
+            for site, group in groupby(actions, key=lambda action: action.site)
+        ]
+        tower = None
+        if len(sharing) > 1 and number in sharing:
+            tower = {"path": anatomy.towers["vision"], "use": "keep" if number == sharing[0] else "reuse"}
+        passes.append(
+            {"inputs": inputs | _options(anatomy, visits, inputs, generate), "visits": visits, "keep": keep}
+            | {"tower": tower, "generate": generate and generate | {"llm": anatomy.towers["llm"]}}
+        )
+    return passes
+
+
+def shares_tower(anatomy: Anatomy, actions: list[Action]) -> bool:
+    return "llm" in anatomy.towers and all(action.site.space != "vision" for action in actions)
+
+
+def _pieces(selection: Selection, pickers: list[Picker]) -> list[dict[str, Any]]:
+    pieces = []
+    for sample, picker in enumerate(pickers):
+        layout = picker.layouts[selection.site.space]
+        for tile, tokens, keys in picker.pieces(selection):
+            pieces.append(
+                {"sample": sample, "tile": tile, "row": int(layout.row[tokens[0]])}
+                | {"columns": torch.from_numpy(layout.column[tokens]), "positions": torch.from_numpy(tokens)}
+                | {"keys": None if keys is None else torch.from_numpy(layout.column[keys])}
+            )
+    return pieces
+
+
+def _action(action: Action, pieces: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "label": action.label,
+        "key": action.key,
+        "steps": action.steps,
+        "axes": action.site.axes,
+        "heads": action.selection.heads and list(action.selection.heads),
+        "single": action.single,
+        "pieces": pieces,
+    }
+
+
+def _visit(anatomy: Anatomy, site: Site, actions: list[dict[str, Any]], count: int) -> dict[str, Any]:
+    visit = {"site": site.name, "path": site.path, "port": site.port, "heads": site.heads, "actions": actions}
+    visit["count"] = None if site.space == "llm" else count
+    if site.port == "pattern":
+        module = anatomy.model.get_submodule(site.path)
+        if (kind := module.config._attn_implementation) not in ("sdpa", "eager"):
+            raise ValueError(f"{site.name} needs attn_implementation='sdpa' or 'eager', and this model uses {kind!r}.")
+        visit["eager"] = inspect.getmodule(type(module)).eager_attention_forward  # type: ignore[union-attr]
+    return visit
+
+
+def _options(anatomy: Anatomy, visits: list[dict[str, Any]], inputs: dict[str, Any], generate: Any) -> dict[str, Any]:
+    """What a forward pass can leave out: the KV cache, and the logits that nothing reads."""
+    if "llm" not in anatomy.towers:
+        return {}
+    read = [action for visit in visits if visit["port"] == "logits" for action in visit["actions"]]
+    columns = np.unique(
+        [column for action in read for piece in action["pieces"] for column in piece["columns"].tolist()]
+    )
+    if not generate:
+        return {"use_cache": False} | ({"logits_to_keep": torch.from_numpy(columns)} if read else {})
+    if read and columns[0] < inputs["input_ids"].shape[1] - 1:
+        raise ValueError("generate has logits only for tokens.last and tokens.generated. For others, use model.run.")
+    return {}

@@ -1,0 +1,57 @@
+"""A probe's scores, for every bootstrap draw at once.
+
+`truth` is class numbers or values, and `output` is the probe's log-odds, class logits or predicted values.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from vlmscope.fit.stats import Weights, weighted_mean
+
+Truth = Shaped[np.ndarray, " sample"]
+Output = Float[np.ndarray, "sample *classes"]
+Draws = Float[np.ndarray, " draw"]
+
+
+def predicted_class(output: Output) -> Truth:
+    return output.argmax(-1) if output.ndim == 2 else (output > 0).astype(int)
+
+
+def accuracy(truth: Truth, output: Output, weights: Weights) -> Draws:
+    return weighted_mean(truth == predicted_class(output), weights)
+
+
+def chance_agreement(truth: Truth, output: Output, weights: Weights) -> Draws:
+    predicted = predicted_class(output)
+    shares = [weighted_mean(truth == c, weights) * weighted_mean(predicted == c, weights) for c in np.unique(truth)]
+    return np.sum(shares, axis=0)
+
+
+def kappa(truth: Truth, output: Output, weights: Weights) -> Draws:
+    """Cohen's kappa: 0 at chance and 1 when perfect."""
+    chance = chance_agreement(truth, output, weights)
+    return (accuracy(truth, output, weights) - chance) / (1 - chance)
+
+
+def ap(truth: Truth, output: Output, weights: Weights) -> Draws:
+    """Average precision for the second class."""
+    order = np.argsort(-output)
+    thresholds = np.flatnonzero(np.append(np.diff(output[order]) != 0, True))
+    ranked = weights[:, order]
+    hits, flagged = (ranked * truth[order]).cumsum(-1)[:, thresholds], ranked.cumsum(-1)[:, thresholds]
+    return (np.diff(hits, prepend=0) * hits / np.maximum(flagged, 1)).sum(-1) / hits[:, -1]
+
+
+def mae(truth: Truth, output: Output, weights: Weights) -> Draws:
+    return weighted_mean(np.abs(truth - output), weights)
+
+
+def r2(truth: Truth, output: Output, weights: Weights) -> Draws:
+    centred = truth - truth.mean()
+    variance = weighted_mean(centred**2, weights) - weighted_mean(centred, weights) ** 2
+    return 1 - weighted_mean((truth - output) ** 2, weights) / np.where(variance > 1e-12 * truth.var(), variance, 0)
+
+
+METRICS = {"binary": [accuracy, kappa, ap], "multiclass": [accuracy, kappa], "regression": [mae, r2]}

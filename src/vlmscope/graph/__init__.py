@@ -1,0 +1,7 @@
+"""An experiment as data: where, which tokens, what operation, what to measure."""
+
+from vlmscope.graph.graph import Graph
+from vlmscope.graph.nodes import Edit, Read
+from vlmscope.graph.sweep import Sweep
+
+__all__ = ["Edit", "Graph", "Read", "Sweep"]

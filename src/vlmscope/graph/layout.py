@@ -1,0 +1,65 @@
+"""The token table of one sample in one part of the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int, Shaped
+
+from vlmscope.data import Samples
+
+PER_TOKEN = ("kind", "image", "tile", "box", "row", "column")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One entry per real token, in the model's order. Padding has no entry, so nothing can select it."""
+
+    kind: Shaped[np.ndarray, " token"]
+    """visual, cls, marker, text, response or generated."""
+    image: Int[np.ndarray, " token"]
+    """Which of the sample's images it belongs to, or -1."""
+    tile: Int[np.ndarray, " token"]
+    """Which tile of that image, or -1."""
+    box: Float[np.ndarray, "token 4"]
+    """x0, y0, x1, y1 as fractions of the original picture, or NaN."""
+    row: Int[np.ndarray, " token"]
+    column: Int[np.ndarray, " token"]
+    """Where it sits in the batch's activation: `hidden[row, column]`."""
+    sizes: tuple[tuple[int, int], ...] = ()
+    """Each image's width and height."""
+    unplaced: str | None = None
+    """Why visual tokens have no box, if they have none."""
+    ids: Int[np.ndarray, " token"] | None = None
+    """The input's token ids; only the LLM has them."""
+    tokenizer: Any = None
+    source: tuple[Samples, int] | None = None
+    """The data and the row that this sample is."""
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    def extended(self, steps: int) -> Layout:
+        """With room for `steps` generated tokens."""
+        tail = {
+            "kind": np.full(steps, "generated"),
+            "image": np.full(steps, -1),
+            "tile": np.full(steps, -1),
+            "box": np.full((steps, 4), np.nan),
+            "row": np.full(steps, self.row[-1]),
+            "column": self.column[-1] + 1 + np.arange(steps),
+        }
+        joined: dict[str, Any] = {name: np.concatenate([getattr(self, name), tail[name]]) for name in PER_TOKEN}
+        return replace(self, **joined)
+
+    def table(self) -> pd.DataFrame:
+        """With boxes in pixels."""
+        # The extra last row is where image -1 points.
+        scale = np.array([(*size, *size) for size in [*self.sizes, (np.nan, np.nan)]])[self.image]
+        boxes = dict(zip(["x0", "y0", "x1", "y1"], (self.box * scale).T, strict=True))
+        return pd.DataFrame(
+            {"position": np.arange(len(self)), "kind": self.kind, "image": self.image, "tile": self.tile} | boxes
+        )

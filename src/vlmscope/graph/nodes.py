@@ -1,0 +1,54 @@
+"""The two things a graph can do at a site."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from vlmscope.graph.selector import All, as_selector
+from vlmscope.ops.base import as_op
+from vlmscope.values import Placeholder, Value
+
+
+class Node(Value):
+    site: Any
+    """A site, a range such as `llm.9:`, or a list."""
+    tokens: Any = All()
+    """At a pattern site, the queries."""
+    op: Any = None
+    heads: Any = None
+    """At head and pattern sites: a head or a list of heads, rather than all of them."""
+    keys: Any = None
+    """At a pattern site: a selector for the keys, rather than all of them."""
+
+    def __post_init__(self) -> None:
+        site = tuple(np.asarray(self.site, dtype=object)) if isinstance(self.site, list | np.ndarray) else self.site
+        names = site if isinstance(site, tuple) else (site,)
+        if not names or not all(isinstance(name, str | Placeholder) for name in names):
+            raise TypeError(f"A site is a name such as 'llm.8', or a list of names, not {self.site!r}.")
+        self._set(
+            site=site,
+            tokens=as_selector(self.tokens),
+            op=None if self.op is None else as_op(self.op),
+            heads=tuple(self.heads) if isinstance(self.heads, list | range | np.ndarray) else self.heads,
+            keys=None if self.keys is None else as_selector(self.keys),
+        )
+
+    def __repr__(self) -> str:
+        shown = [repr(part) for part in (self.site, self.tokens, self.op) if part is not None]
+        shown += [f"{name}={part!r}" for name in ("heads", "keys") if (part := getattr(self, name)) is not None]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Edit(Node):
+    """`Edit(site, tokens, op)`: replace those tokens' activations by `op` of them."""
+
+    def __post_init__(self) -> None:
+        if self.op is None:
+            raise TypeError("An edit needs an op: Edit(site, tokens, op).")
+        super().__post_init__()
+
+
+class Read(Node):
+    """`Read(site, tokens, op)`: record `op` of those tokens' activations, or with no op the activations."""

@@ -1,0 +1,133 @@
+"""What every op shares: chaining, being called on a bare tensor, and compiling to plain steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmscope.ops.direction import Direction, as_tensor, check_same_model
+from vlmscope.ops.steps import Step, apply_steps
+from vlmscope.values import Placeholder, Value, walk
+
+
+class Ref(Placeholder):
+    """The same sample's value of an earlier read, as an op's argument."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an op is about to run. On a bare tensor nothing is known."""
+
+    site: str | None = None
+    model: str | None = None
+    fingerprint: str | None = None
+    tokenizer: Any = None
+    record: Callable[[Any], Ref] | None = None
+    """Asks for these same tokens' activations on other data."""
+
+
+class Op(Value):
+    """A pure function of activations whose last two axes are `token` and `feature`."""
+
+    def steps(self, place: Place) -> list[Step]:
+        raise NotImplementedError
+
+    def __call__(self, hidden: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
+        if any(isinstance(part, Placeholder) for part in walk(self)):
+            raise ValueError(f"{self} holds a Sweep or a Ref, which has a value only while a graph runs.")
+        axes = [*(f"axis_{i}" for i in range(hidden.ndim - 2)), *["token", "feature"][-hidden.ndim :]]
+        value = apply_steps(self.steps(Place()), hidden, axes)["value"]
+        return value.to(hidden.dtype) if value.is_floating_point() and hidden.is_floating_point() else value
+
+    def __rshift__(self, then: Op | Placeholder) -> Op:
+        return Chain((self, then))
+
+    def __rrshift__(self, first: Placeholder) -> Op:
+        return Chain((first, self))
+
+    def step(
+        self,
+        place: Place,
+        fn: Callable[..., Any],
+        args: dict[str, Any] | None = None,
+        *,
+        takes: Sequence[str] | None = ("feature",),
+        gives: Sequence[str] | None = ("feature",),
+        prepare: dict[str, Callable[[Tensor], Tensor]] | None = None,
+        **details: Any,
+    ) -> list[Step]:
+        """One step of this op, as `vlmscope.ops.steps` describes it. `prepare` converts arguments ahead of time."""
+        known, refs = {}, {}
+        for name, arg in (args or {}).items():
+            convert = (prepare or {}).get(name)
+            if isinstance(arg, Direction):
+                check_same_model("The direction", arg, place)
+                arg = arg.vector
+            if isinstance(arg, Ref):
+                refs[name] = {"key": arg.name, "prepare": convert}
+            else:
+                known[name] = convert(arg) if convert and arg is not None else arg
+        return [
+            {"name": type(self).__name__, "fn": fn, "args": known, "refs": refs}
+            | {"takes": None if takes is None else list(takes), "gives": None if gives is None else list(gives)}
+            | {"pattern": None, "along": [], "per_token": [], "labels": None}
+            | details
+        ]
+
+
+class Chain(Op):
+    ops: tuple[Any, ...]
+
+    def __post_init__(self) -> None:
+        ops = [as_op(op) for op in self.ops]
+        self._set(ops=tuple(link for op in ops for link in (op.ops if isinstance(op, Chain) else [op])))
+
+    def steps(self, place: Place) -> list[Step]:
+        return [step for op in self.ops for step in op.steps(place)]
+
+    def __repr__(self) -> str:
+        return " >> ".join(map(repr, self.ops))
+
+
+def as_op(op: Any) -> Any:
+    """The op itself, or a Sweep that stands for one."""
+    if isinstance(op, Op | Placeholder) and not isinstance(op, Ref):
+        return op
+    if isinstance(op, type) and issubclass(op, Op):
+        raise TypeError(f"{op.__name__} is a class. Call it to make the op: ops.{op.__name__}(...).")
+    raise TypeError(f"{op!r} is not an op. Use one from vlmscope.ops, or mark your function with @vs.op.")
+
+
+def direction_argument(value: Any) -> Any:
+    """A checked private copy of a vector or a `[rank, d]` subspace."""
+    return value if isinstance(value, Placeholder | Direction) else Direction(value).vector
+
+
+def tensor_argument(value: Any, name: str) -> Any:
+    """A checked private copy of a tensor that may be zero."""
+    return value if isinstance(value, Placeholder | Direction) else as_tensor(value, name)
+
+
+def number_argument(value: Any, name: str) -> Any:
+    if isinstance(value, Placeholder):
+        return value
+    if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+        raise TypeError(f"The {name} must be one number, not {value!r}. To try several, use vs.Sweep({name!r}, ...).")
+    if not math.isfinite(value):
+        raise ValueError(f"The {name} must be finite, not {value}.")
+    return float(value)
+
+
+def count_argument(value: Any, name: str) -> Any:
+    if isinstance(value, Placeholder):
+        return value
+    if not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)

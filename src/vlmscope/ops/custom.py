@@ -1,0 +1,99 @@
+"""`@vs.op`: a user's own function as an op."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmscope.ops.base import Op, Place
+from vlmscope.ops.steps import Step
+from vlmscope.values import brief
+
+_DEFINED: dict[str, Callable[..., Any]] = {}
+
+
+def op(fn: Callable[..., Any] | None = None, *, axes: str | None = None) -> Any:
+    """Make an op of `fn(hidden, ...)`. Call the result with the other arguments, if there are any:
+
+        @vs.op
+        def clip(hidden, limit):
+            return hidden.clamp(-limit, limit)
+
+        vs.Edit("llm.8", tokens.visual, clip(limit=vs.Sweep("limit", [1, 10])))
+
+    `hidden` is one sample's selected tokens in float32 or better, `[token, feature]`, with `head` in front at head
+    and pattern sites. The result's axes are told from its sizes; where that is ambiguous, name them in `axes`, as in
+    `axes="... rank"`.
+    """
+    if fn is None:
+        return functools.partial(op, axes=axes)
+    _DEFINED[_name(fn)] = fn
+    return Custom(fn, axes, None)
+
+
+class Custom(Op):
+    fn: Any
+    axes: str | None
+    arguments: dict[str, Any] | None
+    """None until the decorated function has been called with them."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.fn, str):
+            if self.fn not in _DEFINED:
+                raise ValueError(f"The graph uses the op {self.fn}. Import or define it with @vs.op before loading.")
+            self._set(fn=_DEFINED[self.fn])
+        if self.arguments:
+            self._set(arguments={name: _private(value) for name, value in self.arguments.items()})
+        self._set(__doc__=self.fn.__doc__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        takes_arguments = len(inspect.signature(self.fn).parameters) > 1
+        if self.arguments is not None or (args and not takes_arguments):
+            return super().__call__(*args, **kwargs)
+        return Custom(self.fn, self.axes, self._bind(*args, **kwargs))
+
+    def _bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        signature = inspect.signature(self.fn)
+        try:
+            bound = signature.bind(None, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"The op {self.fn.__name__}{signature}: {error}.") from None
+        named = dict(list(bound.arguments.items())[1:])
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                named |= named.pop(name, {})
+        return named
+
+    def steps(self, place: Place) -> list[Step]:
+        arguments = self._bind() if self.arguments is None else self.arguments
+        gives = None if self.axes is None else self.axes.split()
+        return self.step(place, self.fn, arguments, takes=None, gives=gives, name=self.fn.__name__)
+
+    def saved_fields(self) -> dict[str, Any]:
+        """A file holds only the function's name, so the name must identify it."""
+        if _DEFINED.get(_name(self.fn)) is not self.fn:
+            raise ValueError(f"Cannot save the op {self.fn.__name__}: it has been redefined. Build the graph again.")
+        if captured := inspect.unwrap(self.fn).__code__.co_freevars:
+            raise ValueError(f"Cannot save the op {self.fn.__name__}: it captures {captured}. Pass them as arguments.")
+        return self.fields() | {"fn": _name(self.fn)}
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={brief(value)}" for name, value in (self.arguments or {}).items())
+        return f"{self.fn.__name__}({shown})"
+
+
+def _name(fn: Callable[..., Any]) -> str:
+    return f"{fn.__module__}.{fn.__qualname__}"
+
+
+def _private(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if getattr(value, "ndim", 0) and hasattr(value, "__array__"):
+        return torch.from_numpy(np.array(value))
+    return value

@@ -1,0 +1,69 @@
+"""A direction in activation space that remembers where it came from."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmscope.storage import Saveable
+
+
+class Direction(Saveable):
+    """A vector `[d]` or a subspace `[rank, d]`, with the model and site that it was found in.
+
+    It works at any site of that model and is refused on another. To try it there all the same, pass `.vector`.
+    """
+
+    vector: Float[Tensor, "*rank d"]
+    model: str | None = None
+    site: str | None = None
+    fingerprint: str | None = None
+
+    atomic: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        vector = as_tensor(self.vector, "direction")
+        if vector.ndim not in (1, 2) or not vector.numel():
+            raise ValueError(f"A direction is a vector [d] or a subspace [rank, d], not shape {list(vector.shape)}.")
+        if not vector.any(dim=-1).all():
+            raise ValueError(
+                f"The direction {'is zero' if vector.ndim == 1 else 'has a zero row'}, so it points nowhere. "
+                "For a baseline, use a real direction with a dose or scale of 0."
+            )
+        self._set(vector=vector)
+
+    def unit(self) -> Direction:
+        """The same direction at length 1."""
+        vector = self.vector / self.vector.norm(dim=-1, keepdim=True)
+        return Direction(vector, self.model, self.site, self.fingerprint)
+
+
+def as_tensor(value: Any, name: str) -> Float[Tensor, "..."]:
+    """A finite copy on the CPU, in float32 or better, that later changes to the original cannot reach."""
+    if not isinstance(value, Tensor):
+        array = np.array(value)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"The {name} must be a tensor or an array of numbers, not {type(value).__name__}.")
+        value = torch.from_numpy(array)
+    tensor = value.detach().to("cpu", torch.promote_types(value.dtype, torch.float32), copy=True)
+    if not tensor.isfinite().all():
+        raise ValueError(f"The {name} holds NaN or infinity.")
+    return tensor
+
+
+def check_same_model(what: str, fitted: Any, place: Any) -> None:
+    """Weights decide where both are known, since one model can have many names and one name many models."""
+    if fitted.fingerprint and place.fingerprint:
+        same = fitted.fingerprint == place.fingerprint
+    else:
+        same = not (fitted.model and place.model) or fitted.model == place.model
+    if not same:
+        weights = " with other weights" if fitted.model == place.model else ""
+        raise ValueError(
+            f"{what} came from another model: {fitted.model}, and this is {place.model}{weights}. "
+            "Fit it on this model, or pass a direction's .vector to carry it over on purpose."
+        )

@@ -1,0 +1,135 @@
+"""Ops that change activations and keep their shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from vlmscope.ops import kernels
+from vlmscope.ops.base import Op, Place, direction_argument, number_argument, tensor_argument
+from vlmscope.ops.direction import Direction, as_tensor
+from vlmscope.ops.steps import Step
+from vlmscope.values import Placeholder, Value
+
+
+class Add(Op):
+    """Steer: h + scale * vector. The vector is used at the length it has."""
+
+    vector: Any
+    scale: Any = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(vector=direction_argument(self.vector), scale=number_argument(self.scale, "scale"))
+        if getattr(getattr(self.vector, "vector", self.vector), "ndim", 1) != 1:
+            raise ValueError(
+                "Add needs one vector, and this is a subspace. For a multi-class probe, name two classes: "
+                "probes.direction(site, toward=..., against=...)."
+            )
+
+    def steps(self, place: Place) -> list[Step]:
+        return self.step(place, kernels.add, self.fields(), along=["vector"], per_token=["vector"])
+
+
+class ProjectOut(Op):
+    """Remove `dose` of a direction or subspace: h - dose * ((h - center) . u) u, for unit u.
+
+    With no `center` the coordinate along u goes to zero, which may be far from any real activation; the data's mean
+    moves it to its average instead. A probe along u reads a constant afterwards by algebra, so that proves nothing
+    about the model: refit the probe, or read downstream.
+    """
+
+    direction: Any
+    dose: Any = 1.0
+    center: Any = None
+
+    def __post_init__(self) -> None:
+        center = None if self.center is None else tensor_argument(self.center, "center")
+        self._set(direction=direction_argument(self.direction), dose=number_argument(self.dose, "dose"), center=center)
+
+    def steps(self, place: Place) -> list[Step]:
+        return self.step(
+            place,
+            kernels.project_out,
+            {"basis": self.direction, "center": self.center, "dose": self.dose},
+            prepare={"basis": kernels.orthonormal},
+            along=["basis", "center"],
+            per_token=["center"],
+        )
+
+
+class Patch(Op):
+    """Take on a donor's activations: h + dose * ((donor - h) . u) u, or all of `donor - h` with no direction.
+
+    `donors` is data with one row for each sample. The donors run unedited, and the selector must pick matching
+    tokens in them. On a bare tensor, `donors` is the donor's activations.
+    """
+
+    donors: Any
+    direction: Any = None
+    dose: Any = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(
+            donors=self.donors if isinstance(self.donors, Value | Mapping) else as_tensor(self.donors, "donors"),
+            direction=None if self.direction is None else direction_argument(self.direction),
+            dose=number_argument(self.dose, "dose"),
+        )
+
+    def steps(self, place: Place) -> list[Step]:
+        donor = self.donors
+        if isinstance(donor, Value | Mapping) and not isinstance(donor, Placeholder | Direction):
+            if place.record is None:
+                raise ValueError("On a bare tensor, Patch needs the donor's activations as a tensor, not its data.")
+            donor = place.record(donor)
+        return self.step(
+            place,
+            kernels.patch,
+            {"donor": donor, "basis": self.direction, "dose": self.dose},
+            prepare={"basis": kernels.orthonormal},
+            along=["basis", "donor"],
+            per_token=["donor"],
+        )
+
+
+class Erase(Op):
+    """Apply a fitted eraser: any function from `[..., d]` to `[..., d]`.
+
+    One with `proj_left`, `proj_right` and `bias`, as LEACE erasers have, is kept as those tensors, so it follows the
+    activations' device and can be saved: h - (h - bias) proj_right^T proj_left^T.
+    """
+
+    eraser: Any
+
+    def __post_init__(self) -> None:
+        parts = {"write": "proj_left", "read": "proj_right", "center": "bias"}
+        if all(hasattr(self.eraser, part) for part in parts.values()):
+            found = {name: getattr(self.eraser, part) for name, part in parts.items()}
+            self._set(eraser={name: None if t is None else as_tensor(t, "eraser") for name, t in found.items()})
+        elif not (callable(self.eraser) or isinstance(self.eraser, dict | Placeholder)):
+            raise TypeError("Erase needs a fitted eraser that can be called. To remove a direction, use ProjectOut.")
+
+    def steps(self, place: Place) -> list[Step]:
+        if isinstance(self.eraser, Op):
+            return self.eraser.steps(place)
+        if isinstance(self.eraser, dict):
+            return self.step(place, kernels.erase, self.eraser, along=["read", "center"])
+        return self.step(place, self.eraser, takes=None, gives=None)
+
+
+class Replace(Op):
+    """Overwrite with a number, one vector `[d]`, or one vector for each selected token."""
+
+    value: Any
+
+    def __post_init__(self) -> None:
+        self._set(value=tensor_argument(self.value, "value"))
+
+    def steps(self, place: Place) -> list[Step]:
+        return self.step(place, kernels.replace, self.fields(), per_token=["value"])
+
+
+class Zero(Op):
+    """Overwrite with zeros. An attention pattern is not renormalised afterwards."""
+
+    def steps(self, place: Place) -> list[Step]:
+        return self.step(place, kernels.replace, {"value": 0.0})

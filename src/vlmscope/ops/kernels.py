@@ -1,0 +1,127 @@
+"""The maths of the built-in ops, as plain functions that need only torch and einops to run."""
+
+from __future__ import annotations
+
+import torch
+from einops import einsum, reduce
+from jaxtyping import Float, Int
+from torch import Tensor
+
+
+def orthonormal(direction: Float[Tensor, "*given d"]) -> Float[Tensor, "rank d"]:
+    """An orthonormal basis of the span of one vector or of a matrix's rows."""
+    rows = torch.atleast_2d(direction).cpu().double()
+    lengths = rows.norm(dim=-1, keepdim=True)
+    if not (lengths.isfinite().all() and lengths.all()):
+        raise ValueError("The direction is zero or holds NaN or infinity, so it spans nothing.")
+    _, singular, basis = torch.linalg.svd(rows / lengths, full_matrices=False)
+    # Rows that are dependent up to float32 rounding, like a softmax probe's, must not add an axis of noise.
+    return basis[singular > 1e-5 * singular[0]]
+
+
+def component(hidden: Float[Tensor, "*batch d"], basis: Float[Tensor, "rank d"]) -> Float[Tensor, "*batch d"]:
+    """The part of `hidden` that lies in an orthonormal `basis`: B^T B h."""
+    coordinates = einsum(hidden, basis, "... d, rank d -> ... rank")
+    return einsum(coordinates, basis, "... rank, rank d -> ... d")
+
+
+def add(
+    hidden: Float[Tensor, "*batch d"], vector: Float[Tensor, "... d"], scale: float | Float[Tensor, ""]
+) -> Float[Tensor, "*batch d"]:
+    return hidden + scale * vector
+
+
+def project_out(
+    hidden: Float[Tensor, "*batch d"],
+    basis: Float[Tensor, "rank d"],
+    center: Float[Tensor, "... d"] | None,
+    dose: float | Float[Tensor, ""],
+) -> Float[Tensor, "*batch d"]:
+    return hidden - dose * component(hidden if center is None else hidden - center, basis)
+
+
+def patch(
+    hidden: Float[Tensor, "*batch d"],
+    donor: Float[Tensor, "... d"],
+    basis: Float[Tensor, "rank d"] | None,
+    dose: float | Float[Tensor, ""],
+) -> Float[Tensor, "*batch d"]:
+    if basis is None:
+        return torch.lerp(hidden, donor, dose)
+    return hidden + dose * component(donor - hidden, basis)
+
+
+def erase(
+    hidden: Float[Tensor, "*batch d"],
+    write: Float[Tensor, "d rank"],
+    read: Float[Tensor, "rank d"],
+    center: Float[Tensor, "d"] | None,
+) -> Float[Tensor, "*batch d"]:
+    coordinates = einsum(hidden if center is None else hidden - center, read, "... d, rank d -> ... rank")
+    return hidden - einsum(coordinates, write, "... rank, d rank -> ... d")
+
+
+def replace(hidden: Float[Tensor, "*batch d"], value: float | Float[Tensor, "..."]) -> Float[Tensor, "*batch d"]:
+    return torch.zeros_like(hidden) + value
+
+
+def mean(hidden: Float[Tensor, "*batch token"]) -> Float[Tensor, "*batch"]:
+    return reduce(hidden, "... token -> ...", "mean")
+
+
+def norm(hidden: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch"]:
+    return torch.linalg.vector_norm(hidden, dim=-1)
+
+
+def affine(
+    hidden: Float[Tensor, "*batch d"], weight: Float[Tensor, "*out d"], bias: float | Float[Tensor, "*out"]
+) -> Float[Tensor, "*batch"] | Float[Tensor, "*batch rank"]:
+    return einsum(hidden, weight, "... d, d -> ..." if weight.ndim == 1 else "... d, rank d -> ... rank") + bias
+
+
+def answer_logits(logits: Float[Tensor, "*batch vocab"], answers: list[list[int]]) -> Float[Tensor, "*batch answer"]:
+    """Each answer's logit, with the probabilities of its token ids added up."""
+    if (largest := max(max(forms) for forms in answers)) >= logits.shape[-1]:
+        raise ValueError(f"Token id {largest} is outside the vocabulary of {logits.shape[-1]}.")
+    return torch.stack([logits[..., forms].logsumexp(-1) for forms in answers], dim=-1)
+
+
+def logit_diff(logits: Float[Tensor, "*batch vocab"], answers: list[list[int]]) -> Float[Tensor, "*batch"]:
+    first, second = answer_logits(logits, answers).unbind(-1)
+    return first - second
+
+
+def log_probs(logits: Float[Tensor, "*batch vocab"], answers: list[list[int]]) -> Float[Tensor, "*batch answer"]:
+    return answer_logits(logits, answers) - logits.logsumexp(-1, keepdim=True)
+
+
+def top_k(values: Float[Tensor, "*batch d"], k: int) -> tuple[Float[Tensor, "*batch k"], Int[Tensor, "*batch k"]]:
+    if k > values.shape[-1]:
+        raise ValueError(f"Cannot take the top {k} of {values.shape[-1]} values.")
+    top = values.topk(k)
+    return top.values, top.indices
+
+
+def spectrum(matrix: Float[Tensor, "*batch query key"], k: int) -> Float[Tensor, "*batch k"]:
+    """The k largest eigenvalue moduli, followed by NaN where the matrix has fewer than k."""
+    queries, keys = matrix.shape[-2:]
+    if queries != keys:
+        raise ValueError(
+            f"Eigenvalues need a square matrix, and this has {queries} queries and {keys} keys. "
+            "Read tokens.all, or give the same selector as keys= too."
+        )
+    if not matrix.triu(1).any():
+        # Causal attention is triangular: its eigenvalues are its diagonal, exactly.
+        moduli = matrix.diagonal(dim1=-2, dim2=-1).abs()
+    elif not matrix.isfinite().all():
+        raise ValueError("The attention matrix holds NaN or infinity, so it has no eigenvalues.")
+    else:
+        # Attention is not symmetric, so its eigenvalues are complex and can be ill-conditioned.
+        moduli = torch.linalg.eigvals(matrix.cpu().double()).abs().to(matrix)
+    top = moduli.topk(min(k, keys)).values
+    return torch.nn.functional.pad(top, (0, k - top.shape[-1]), value=torch.nan)
+
+
+def spectral_gap(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch"]:
+    first, second = spectrum(matrix, 2).unbind(-1)
+    return first - second

@@ -1,0 +1,122 @@
+"""Immutable values. Ops, selectors and graphs are trees of them, so one walk compares, prints and rewrites all."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self, dataclass_transform
+
+import numpy as np
+import torch
+
+TYPES: dict[str, type[Value]] = {}
+"""Every kind of value by name: all that a saved file can construct."""
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Value:
+    """A subclass becomes a frozen dataclass that compares by content, tensors included."""
+
+    atomic: ClassVar[bool] = False
+    """Whether `walk` and `substitute` stay out of its fields."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        TYPES[cls.type_name()] = cls
+
+    def __post_init__(self) -> None:
+        """Check and normalise the fields."""
+
+    @classmethod
+    def type_name(cls) -> str:
+        # Our own names carry no module, so that saved files survive a move within the package.
+        return cls.__name__ if cls.__module__.startswith("vlmscope.") else f"{cls.__module__}.{cls.__qualname__}"
+
+    @classmethod
+    def from_fields(cls, **fields: Any) -> Self:
+        value = object.__new__(cls)
+        value._set(**fields)
+        value.__post_init__()
+        return value
+
+    def fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+
+    def saved_fields(self) -> dict[str, Any]:
+        """The fields as they go into a file; `from_fields` must accept them."""
+        return self.fields()
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Value) and type(self) is type(other) and _same(self.fields(), other.fields())
+        )
+
+    def __hash__(self) -> int:
+        return hash((type(self), *(value for value in self.fields().values() if isinstance(value, str | Value))))
+
+    def __repr__(self) -> str:
+        shown = [
+            brief(value) if field.default is dataclasses.MISSING else f"{field.name}={brief(value)}"
+            for field, value in zip(dataclasses.fields(self), self.fields().values(), strict=True)  # type: ignore[arg-type]
+            if not _same(value, field.default)
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Placeholder(Value):
+    """An argument whose value is known only when a graph runs."""
+
+
+def brief(value: Any) -> str:
+    """A repr in which tensors show only their shape."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"tensor{list(value.shape)}"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(brief, value)) + "]"
+    return repr(value)
+
+
+def walk(value: Any) -> Iterator[Any]:
+    """The value and everything inside it, outermost first."""
+    yield value
+    for child in _children(value).values():
+        yield from walk(child)
+
+
+def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """Pass every part through `replace`, outermost first. Parts that do not change keep their identity."""
+    if (replaced := replace(value)) is not value:
+        return substitute(replaced, replace)
+    old = _children(value)
+    new = {key: substitute(child, replace) for key, child in old.items()}
+    if all(new[key] is old[key] for key in old):
+        return value
+    if isinstance(value, Value):
+        return value.from_fields(**new)
+    return new if isinstance(value, Mapping) else type(value)(new.values())
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Value):
+        return {} if value.atomic else value.fields()
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else {}
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return torch.equal(a, b)
+    if isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray):
+        return type(a) is type(b) and np.array_equal(a, b)
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b or (a != a and b != b))
