@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,6 +53,11 @@ def open_image(picture: Picture) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def image_digest(picture: Picture) -> str:
+    """Equal for identical pictures. It decodes the whole file, so it also finds one that is cut short."""
+    return hashlib.sha256(open_image(picture).tobytes()).hexdigest()
 
 
 def open_mask(mask: Any, root: str | None) -> Bool[np.ndarray, "height width"]:

@@ -110,6 +110,11 @@ def _delimited(text: str, path: Path) -> dict[str, list[Any]]:
                 f"{path}, line {line}, has {len(row)} cells under a header of {len(header)}. "
                 f"Put quotes around text that contains {separator!r}."
             )
+        if any(
+            "\n" in cell and name not in ("prompt", "response") and separator in cell
+            for cell, name in zip(row, header, strict=False)
+        ):
+            raise ValueError(f"{path} has a cell that runs over several rows, up to line {line}. Is a quote left open?")
         if any(row) and list(map(column_key, row)) != header:
             body.append(row + [""] * (len(header) - len(row)))
     text_columns = TEXT_COLUMNS | {_image_column(header)}

@@ -50,7 +50,8 @@ class Experiment:
                 (Feed(anatomy, donors), sorted(reads.values(), key=lambda read: compiler.order[read.site.name]))
                 for donors, reads in compiler.donors.values()
             ]
-        self.survey = survey(self.points, self.feed, self.donors, compiler.order, generation and generation.steps)
+        steps = generation.steps if generation else None
+        self.survey = survey(self.points, self.feed, self.donors, compiler.order, steps)
         self.batches = self._batches(batch_size)
 
     def run(self, traced: Any, progress: bool) -> dict[str, xr.DataArray]:

@@ -49,7 +49,7 @@ class Generation:
         self.kwargs = DEFAULTS | given | {"pad_token_id": self.pad, "return_dict_in_generate": False}
         if "stop_strings" in given:
             self.kwargs["tokenizer"] = self.tokenizer
-        self.samples: bool = self.kwargs["do_sample"]
+        self.samples = bool(self.kwargs["do_sample"])
         self.steps: int = self.kwargs["max_new_tokens"] - 1
         self.seed = torch.initial_seed() if seed is None else seed
 

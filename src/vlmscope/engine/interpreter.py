@@ -15,7 +15,7 @@ import torch
 from einops import einsum, rearrange, repeat
 from jaxtyping import Float, Int
 from nnsight import NNsight
-from nnsight.intervention.interleaver import OutOfOrderError
+from nnsight.intervention.interleaver import EarlyStopException, OutOfOrderError
 from torch import Tensor
 
 from vlmscope.ops.steps import apply_steps
@@ -35,23 +35,26 @@ def run_job(model: Any, job: list[Plan]) -> Iterator[Plan]:
         ids = plan["inputs"].get("input_ids")
         state = {"kept": kept, "values": {}, "pending": {}, "step": 0, "prompt": 0 if ids is None else ids.shape[1]}
         with torch.no_grad():
-            new = _generate(model, plan, state) if plan["generate"] else _forward(model, plan, state)
+            (_generate if plan["generate"] else _forward)(model, plan, state)
         if plan["keep"]:
             kept["values"].update(state["values"])
         else:
-            yield {"values": state["values"], "ids": new}
+            yield {"values": state["values"], "ids": state.get("new")}
 
 
 def _forward(model: Any, plan: Plan, state: Plan) -> None:
     _instrument(model, plan)
-    with model.trace(**plan["inputs"]) as tracer:
+    stop = EarlyStopException()
+    with model.trace(**plan["inputs"]):
         _share_tower(model, plan, state)
         for visit in plan["visits"]:
             _visit(model, visit, plan, state)
-        tracer.stop()
+        raise stop
+    # This is `tracer.stop()`, less the traceback, whose frames would hold every activation until the next collection.
+    stop.__traceback__ = stop.__context__ = stop.__intervention_tb__ = None
 
 
-def _generate(model: Any, plan: Plan, state: Plan) -> list[Int[Tensor, " token"]]:
+def _generate(model: Any, plan: Plan, state: Plan) -> None:
     _instrument(model, plan)
     settings = plan["generate"]
     with torch.random.fork_rng():
@@ -62,12 +65,11 @@ def _generate(model: Any, plan: Plan, state: Plan) -> list[Int[Tensor, " token"]
             with tracer.invoke():
                 state["ids"] = tracer.result
 
-    new = [_until_finished(ids, settings) for ids in state["ids"][:, state["prompt"] :].cpu()]
+    new = state["new"] = [_until_finished(ids, settings) for ids in state["ids"][:, state["prompt"] :].cpu()]
     for action, piece, chunks in state["pending"].values():
         # A sample that finishes early is fed its end token and padding while the others go on.
         end = state["prompt"] + len(new[piece["sample"]]) - 1
         _file(action, piece, _joined([tokens for limit, tokens in chunks if limit <= end]), state)
-    return new
 
 
 def _joined(chunks: list[Float[Tensor, "..."]]) -> Float[Tensor, "..."]:

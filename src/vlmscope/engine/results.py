@@ -81,7 +81,7 @@ class Recording:
         return array.assign_coords(self._labels(array)).rename(self.name)
 
     def _labels(self, array: xr.DataArray) -> dict[str, Any]:
-        candidates = {
+        candidates: dict[str, list[tuple[Any, ...]]] = {
             "site": [tuple(self.sites)],
             "head": [action.selection.heads or tuple(range(action.site.heads or 0)) for action in self.actions],
             "feature": [_feature_labels(action) for action in self.actions],

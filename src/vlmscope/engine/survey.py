@@ -30,7 +30,7 @@ def survey(
     for donor, _ in donors:
         if len(donor) != len(feed):
             raise ValueError(
-                f"The donors do not line up: they are paired by row, and there are {len(donor)} for {len(feed)} samples."
+                f"The donors do not line up: they pair by row, and there are {len(donor)} for {len(feed)} samples."
             )
     distinct = {action.selection: action for actions in points for action in actions}
     unheard = {action.number: action for actions in points for action in actions if action.read is None}

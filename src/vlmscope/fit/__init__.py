@@ -1,7 +1,6 @@
 """Probes and statistics: arrays in, arrays out."""
 
 from vlmscope.fit.probes import Probes
-from vlmscope.fit.splits import make_split
 from vlmscope.fit.training import fit_probes
 
-__all__ = ["Probes", "fit_probes", "make_split"]
+__all__ = ["Probes", "fit_probes"]

@@ -36,11 +36,35 @@ def require_filled(column: Column, name: str) -> None:
         raise ValueError(f"The {name} is missing for {len(empty)} samples, first for sample {empty[0]}.")
 
 
-def make_split(target: Column, groups: Column | None = None, seed: int = 0, task: str | None = None) -> Column:
+def plan_split(
+    target: Column,
+    split: Column | None = None,
+    groups: Column | None = None,
+    seed: int = 0,
+    task: str | None = None,
+    validate: bool = False,
+) -> Column:
+    """The given split or a new one, once it is sure to give honest held-out scores.
+
+    With `validate`, a split that has no validation samples gives up some of its training samples for that.
+    """
+    task = task or task_of(target)
+    if groups is not None:
+        require_filled(groups, "group")
+    split = _checked(_new_split(target, groups, seed, task) if split is None else split, target, groups, task)
+    if validate and "val" not in split:
+        train = np.flatnonzero(split == "train")
+        spared = _new_split(target[train], None if groups is None else groups[train], seed, task) == "test"
+        split[train[spared]] = "val"
+        if not spared.any():
+            raise ValueError("There are too few training samples to spare any for validation. Add samples.")
+    return _checked(split, target, groups, task)
+
+
+def _new_split(target: Column, groups: Column | None, seed: int, task: str) -> Column:
     """Half for training, a fifth for validation and the rest for testing, stratified, with each group kept whole."""
-    target = np.asarray(target)
-    member = pd.factorize(np.asarray(groups))[0] if groups is not None else np.arange(len(target))
-    if (task or task_of(target)) == "regression":
+    member = pd.factorize(groups)[0] if groups is not None else np.arange(len(target))
+    if task == "regression":
         means = pd.Series(target.astype(float)).groupby(member).mean()
         strata = (means.rank(method="first") - 1) // 10
     else:
@@ -56,8 +80,8 @@ def make_split(target: Column, groups: Column | None = None, seed: int = 0, task
     return parts[dealt[member]]
 
 
-def checked_split(split: Column, target: Column, groups: Column | None, task: str) -> Column:
-    """The split in its standard spelling, once it is sure to give honest held-out scores."""
+def _checked(split: Column, target: Column, groups: Column | None, task: str) -> Column:
+    """In its standard spelling."""
     typed = [str(part).strip().lower() for part in split]
     split = np.array([_ALIASES.get(part, part) for part in typed])
     if len(unknown := np.flatnonzero(~np.isin(split, list(SHARES)))):
@@ -65,9 +89,10 @@ def checked_split(split: Column, target: Column, groups: Column | None, task: st
     if groups is not None:
         sides = pd.Series(split).groupby(pd.Series(groups), sort=False).unique()
         if len(leaking := sides[sides.map(len) > 1]):
+            rows = np.flatnonzero(groups == leaking.index[0]).tolist()
             raise ValueError(
-                f"The group {leaking.index.tolist()[0]!r} lies in both {' and '.join(leaking.iloc[0][:2])}, which "
-                "would inflate the held-out scores. Keep each group on one side of the split."
+                f"Samples {rows[:10]} are one group, such as twins or copies of one picture, yet lie in both "
+                f"{' and '.join(leaking.iloc[0][:2])}. That distorts held-out scores: keep each group on one side."
             )
     for part in ("train", "test"):
         if len(set(target[split == part].tolist())) < 2:

@@ -27,25 +27,31 @@ class Estimate(NamedTuple):
         return f"{self.value:{spec}} (95% interval {self.low:{spec}} to {self.high:{spec}})"
 
 
-def resample(groups: Shaped[np.ndarray, " sample"], seed: int, draws: int = 1000) -> Weights:
-    """How often each sample appears in each bootstrap draw. Draw 0 is the data as it is."""
-    member, names = pd.factorize(groups)
-    counts = np.random.default_rng(seed).multinomial(len(names), np.full(len(names), 1 / len(names)), size=draws)
-    return np.vstack([np.ones(len(names)), counts])[:, member]
+class Bootstrap:
+    def __init__(self, groups: Shaped[np.ndarray, " sample"], seed: int = 0, draws: int = 1000) -> None:
+        member, names = pd.factorize(groups)
+        self.groups = n = len(names)
+        counts = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), size=draws)
+        self.weights: Weights = np.vstack([np.ones(n), counts])[:, member]
+        """How often each sample appears in each draw. Draw 0 is the data as it is."""
+
+    def estimate(self, statistic: Callable[[Weights], Float[np.ndarray, " draw"]]) -> Estimate:
+        """A statistic with its percentile interval, widened as Student's t widens a normal one for few groups.
+
+        Draws that leave the statistic undefined, by missing a class, are left out.
+        """
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = statistic(self.weights)
+        if not np.isfinite(values[0]) or self.groups < 2:
+            return Estimate(float(values[0]), np.nan, np.nan)
+        n = self.groups
+        tail = stats.norm.cdf(np.sqrt(n / (n - 1)) * stats.t.ppf((1 - LEVEL) / 2, n - 1))
+        low, high = np.quantile(values[np.isfinite(values)], [tail, 1 - tail])
+        return Estimate(float(values[0]), float(low), float(high))
 
 
 def weighted_mean(values: Shaped[np.ndarray, " sample"], weights: Weights) -> Float[np.ndarray, " draw"]:
     return weights @ values / weights.sum(-1)
-
-
-def estimate(statistic: Callable[[Weights], Float[np.ndarray, " draw"]], weights: Weights) -> Estimate:
-    """A statistic with its percentile interval. Draws that leave it undefined, by missing a class, are left out."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        values = statistic(weights)
-    if not np.isfinite(values[0]):
-        return Estimate(np.nan, np.nan, np.nan)
-    low, high = np.quantile(values[np.isfinite(values)], [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
-    return Estimate(float(values[0]), float(low), float(high))
 
 
 def wilson(proportion: float, n: int) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from vlmscope.data.manifest import column_key
 from vlmscope.fit import metrics, stats
 from vlmscope.fit.probes import Probes
-from vlmscope.fit.splits import Column, checked_split, make_split, require_filled, task_of
+from vlmscope.fit.splits import Column, plan_split, task_of
 
 PENALTIES = (1e4, 1e3, 1e2, 1e1, 1.0, 0.1)
 DEFAULT_PENALTY = 30.0
@@ -44,16 +44,15 @@ def fit_probes(
     acts = _by_site(acts)
     target, split, groups = (_column(acts, given) for given in (target, split, groups))
     kind = _kind(target, task)
-    if groups is not None:
-        require_filled(groups, "group")
-    split = checked_split(make_split(target, groups, seed, kind) if split is None else split, target, groups, kind)
+    split = plan_split(target, split, groups, seed, kind)
     classes, truth = ((), target.astype(float)) if kind == "regression" else np.unique(target, return_inverse=True)
 
     rng, train = np.random.default_rng(seed), split == "train"
     shuffled = [rng.permutation(truth[train]) for _ in range(shuffles)]
     units = np.arange(len(truth)) if groups is None else groups
-    held_out = {part: stats.resample(units[split == part], seed) for part in ("test", "val") if part in split}
-    fits, results = {}, {"test": [], "val": []}  # type: ignore[var-annotated]
+    held_out = {part: stats.Bootstrap(units[split == part], seed) for part in ("test", "val") if part in split}
+    fits = {}
+    results: dict[str, list[tuple[Any, ...]]] = {"test": [], "val": []}
 
     # Many small fits run far slower on a thread pool than on one thread.
     with threadpool_limits(1):
@@ -67,11 +66,10 @@ def fit_probes(
             penalty = _choose_penalty(kind, x, truth, split)
             weight, bias = _parameters(_fit(kind, x[train], truth[train], penalty))
             nulls = [_parameters(_fit(kind, x[train], labels, penalty)) for labels in shuffled]
-            for part, weights in held_out.items():
+            for part, bootstrap in held_out.items():
                 rows = split == part
                 outputs = [x[rows] @ w.T + b for w, b in [(weight, bias), *nulls]]
-                scored = _score(kind, truth[rows], outputs, weights, len(set(units[rows].tolist())))
-                results[part] += [(site, *row) for row in scored]
+                results[part] += [(site, *row) for row in _score(kind, truth[rows], outputs, bootstrap)]
             arrays = {"weight": weight / sigma, "bias": bias - (weight / sigma) @ center, "center": center}
             fits[site] = {name: torch.tensor(array).float() for name, array in arrays.items()} | {"penalty": penalty}
 
@@ -90,7 +88,7 @@ def _by_site(acts: Any) -> xr.DataArray:
     if not isinstance(acts, xr.DataArray):
         if isinstance(acts, dict):
             raise TypeError(f"fit_probes takes one read, such as result[{next(iter(acts), 'name')!r}].")
-        acts = xr.DataArray(np.asarray(acts), dims=["sample", "site"][: np.ndim(acts) - 1] + ["feature"])
+        acts = xr.DataArray(np.asarray(acts), dims=[*["sample", "site"][: np.ndim(acts) - 1], "feature"])
     acts = acts.squeeze([dim for dim in acts.dims if dim not in ("sample", "site", "feature") and acts.sizes[dim] == 1])
     if set(acts.dims) - {"site"} != {"sample", "feature"}:
         raise ValueError(
@@ -155,19 +153,19 @@ def _choose_penalty(kind: str, x: Features, y: Column, split: Column) -> float:
 
 
 def _score(
-    kind: str, truth: Column, outputs: list[metrics.Output], weights: stats.Weights, n_groups: int
+    kind: str, truth: Column, outputs: list[metrics.Output], bootstrap: stats.Bootstrap
 ) -> list[tuple[str, float, float, float, float]]:
     """A row per metric. The first of `outputs` is the probe's, and the rest are the nulls'."""
-    rows, whole = [], weights[:1]
+    rows, whole = [], bootstrap.weights[:1]
     for metric in metrics.METRICS[kind]:
-        value, low, high = stats.estimate(partial(metric, truth, outputs[0]), weights)
+        value, low, high = bootstrap.estimate(partial(metric, truth, outputs[0]))
         with np.errstate(divide="ignore", invalid="ignore"):
             null = np.mean([metric(truth, output, whole) for output in outputs[1:]] or np.nan)
             if metric in (metrics.accuracy, metrics.kappa):
                 # The bootstrap is too narrow near a perfect score, so the interval also covers Wilson's.
                 chance = metrics.chance_agreement(truth, outputs[0], whole)[0] if metric is metrics.kappa else 0
-                bounds = np.array(stats.wilson(metrics.accuracy(truth, outputs[0], whole)[0], n_groups))
+                bounds = np.array(stats.wilson(metrics.accuracy(truth, outputs[0], whole)[0], bootstrap.groups))
                 lowest, highest = np.clip((bounds - chance) / (1 - chance), -1, 1).tolist()
-                low, high = min(low, lowest), max(high, highest)
+                low, high = min(lowest, low), max(highest, high)
         rows.append((metric.__name__, value, low, high, float(null)))
     return rows

@@ -118,7 +118,7 @@ def tensor_argument(value: Any, name: str) -> Any:
 def number_argument(value: Any, name: str) -> Any:
     if isinstance(value, Placeholder):
         return value
-    if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+    if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"The {name} must be one number, not {value!r}. To try several, use vs.Sweep({name!r}, ...).")
     if not math.isfinite(value):
         raise ValueError(f"The {name} must be finite, not {value}.")

@@ -76,7 +76,7 @@ class Custom(Op):
 
     def saved_fields(self) -> dict[str, Any]:
         """A file holds only the function's name, so the name must identify it."""
-        if _DEFINED.get(_name(self.fn)) is not self.fn:
+        if id(_DEFINED[_name(self.fn)]) != id(self.fn):
             raise ValueError(f"Cannot save the op {self.fn.__name__}: it has been redefined. Build the graph again.")
         if captured := inspect.unwrap(self.fn).__code__.co_freevars:
             raise ValueError(f"Cannot save the op {self.fn.__name__}: it captures {captured}. Pass them as arguments.")

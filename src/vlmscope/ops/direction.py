@@ -36,6 +36,14 @@ class Direction(Saveable):
             )
         self._set(vector=vector)
 
+    def __mul__(self, scale: float) -> Direction:
+        return Direction(self.vector * scale, self.model, self.site, self.fingerprint)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Direction:
+        return self * -1
+
     def unit(self) -> Direction:
         """The same direction at length 1."""
         vector = self.vector / self.vector.norm(dim=-1, keepdim=True)

@@ -89,7 +89,7 @@ def _infer_axes(step: Step, axes: list[str], before: torch.Size, after: torch.Si
         return names
     if step["pattern"] is not None:
         return _axes_by_pattern(axes, *step["pattern"])
-    if len(after) == len(before) and after[:-1] == before[:-1]:
+    if len(after) == len(before) and sum(old != new for old, new in zip(before, after, strict=True)) < 2:
         return axes
     fits = [
         [axes[i] for i in kept]

@@ -1,0 +1,83 @@
+"""The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--processor", metavar="KEY=VALUE", help="A processor setting, such as do_image_splitting=false."),
+]
+
+
+@app.callback()
+def main() -> None:
+    """Causal experiments on vision-language models."""
+
+
+@app.command()
+def study(
+    manifest: Annotated[
+        Path | None,
+        typer.Argument(help="A CSV or JSON file of images and labels, or a folder per class. Default: drawn streets."),
+    ] = None,
+    model: Annotated[str, typer.Option(metavar="ID", help="A Hugging Face model, or its folder.")] = DEFAULT_MODEL,
+    prompt: Annotated[str | None, typer.Option(help="The question, unless the manifest has a prompt column.")] = None,
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="The column that holds the concept.")] = "label",
+    processor: Settings = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path("vlmscope-report"),
+    seed: Annotated[int, typer.Option(min=0, help="For the split, the controls and the intervals.")] = 0,
+) -> None:
+    """Find where a concept is readable in a model, and whether the model uses it."""
+    with _plain_errors():
+        settings = _settings(processor)
+        import vlmscope as vs
+        from vlmscope.report import write_report
+        from vlmscope.studies.concept import prepare
+
+        start = time.monotonic()
+        data = vs.scenes.pedestrians(seed=seed) if manifest is None else vs.Samples.read(manifest)
+        data = data.assign(prompt=prompt) if prompt else data
+        prepare(data, label, seed)
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+
+        typer.echo(f"Loading {model}")
+        loaded = vs.load(model, processor_kwargs=settings)
+        images = getattr(loaded.processor, "image_processor", loaded.processor)
+        if manifest is None and "do_image_splitting" not in settings and hasattr(images, "do_image_splitting"):
+            images.do_image_splitting = False  # The scenes are drawn at one tile's size.
+        result = vs.studies.concept_study(loaded, data, label, seed=seed, say=typer.echo)
+        report = write_report(result, out)
+    typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
+
+
+def _settings(pairs: list[str] | None) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs or []:
+        key, _, value = (part.strip() for part in pair.partition("="))
+        if not key or not value:
+            raise ValueError(f"--processor takes KEY=VALUE, as in do_image_splitting=false, not {pair!r}.")
+        try:
+            settings[key] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            raise ValueError(f"--processor {key}: {value!r} is not a number, a word, a list or a mapping.") from None
+    return settings
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None

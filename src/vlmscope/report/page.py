@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+import base64
+import io
+import json
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from vlmscope.data import Samples
+from vlmscope.data.images import open_image
+from vlmscope.fit.stats import Estimate
+from vlmscope.studies import ConceptStudy
+
+SUMMARY_VERSION = 1
+
+
+def write_report(study: ConceptStudy, folder: str | Path) -> Path:
+    """Write `report.html` and `summary.json`, and return the report's path."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    summary = _plain({"version": SUMMARY_VERSION} | study.summary())
+    (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False), encoding="utf-8")
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("vlmscope.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    data, contrast = study.data, study.data["contrast"]
+    page = templates.get_template("report.html.j2").render(
+        study=study,
+        summary=summary,
+        versions=json.loads(summary["versions"]),
+        prompts=list(dict.fromkeys(data.cells("prompt"))) if study.answer else [],
+        split=Counter(data.cells("split")),
+        plots={name: _uri("png", finding.png()) for name, finding in study.findings.items()},
+        examples={label: _thumbnails(data[contrast == label][:6]) for label in study.contrast.probes.classes},
+        steered=list(zip(_thumbnails(study.shown), study.shown.cells("label"), strict=True)),
+    )
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    return folder / "report.html"
+
+
+def _thumbnails(data: Samples) -> list[str]:
+    uris = []
+    for row in range(len(data)):
+        image, buffer = open_image(data.pictures(row)[0]), io.BytesIO()
+        image.thumbnail((240, 240))
+        image.save(buffer, "jpeg", quality=85)
+        uris.append(_uri("jpeg", buffer.getvalue()))
+    return uris
+
+
+def _uri(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON, in which an undefined number is null."""
+    match value:
+        case Estimate():
+            return _plain(value._asdict())
+        case np.ndarray() | np.generic():
+            return _plain(value.tolist())
+        case dict():
+            return {str(key): _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case float():
+            return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)

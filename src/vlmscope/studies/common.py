@@ -1,0 +1,40 @@
+"""Steps that several studies share."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Shaped
+from torch import Tensor
+
+from vlmscope.data import Samples
+from vlmscope.fit import Probes
+from vlmscope.model import Model
+
+
+def random_directions(count: int, like: Float[Tensor, " d"], seed: int) -> Float[Tensor, "count d"]:
+    """Each as long as `like`."""
+    if count < 2:
+        raise ValueError(f"It takes at least 2 random directions to tell their spread, not {count}.")
+    noise = torch.randn(count, len(like), generator=torch.Generator().manual_seed(seed))
+    return noise * like.norm() / noise.norm(dim=-1, keepdim=True)
+
+
+def positives(data: Samples, label: str, probes: Probes) -> Bool[np.ndarray, " sample"]:
+    """Which samples are of the class that the probes point toward."""
+    if probes.task != "binary":
+        raise ValueError(f"This study contrasts two classes, and these probes are {probes.task}.")
+    if set(data.cells(label)) != set(probes.classes):
+        raise ValueError(f"The data's {label!r} must hold both of the probes' classes {probes.classes}, and no other.")
+    return data[label] == probes.classes[1]
+
+
+def groups_of(data: Samples, groups: str | None) -> Shaped[np.ndarray, " sample"]:
+    return np.arange(len(data)) if groups is None else data[groups]
+
+
+def blocks_after(model: Model, site: str) -> list[str]:
+    """The later blocks of the residual stream that a site writes to."""
+    order = model.sites()
+    stream = model.sites("vision.*" if site.startswith("vision") else "llm.*")
+    return [block for block in stream if order.index(block) > order.index(model.sites(site)[0])]

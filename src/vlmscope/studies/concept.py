@@ -1,0 +1,200 @@
+"""Where in a model is a concept readable, and does the model use it? The other studies, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.cluster.hierarchy import DisjointSet
+
+from vlmscope.data import Samples
+from vlmscope.data.images import image_digest
+from vlmscope.fit import fit_probes
+from vlmscope.fit.splits import plan_split, task_of
+from vlmscope.graph import Graph
+from vlmscope.model import Model
+from vlmscope.studies import dose, duration, steer
+from vlmscope.studies.answers import Answer, Candidates
+from vlmscope.studies.finding import FEWEST_GROUPS, Finding
+from vlmscope.studies.patching import NoPairsError, PatchDecay, patch_decay
+from vlmscope.studies.profile import LayerProfile, layer_profile
+from vlmscope.studies.spectra import SpectralGaps, spectral_gaps
+
+SHOWN = 4
+"""How many test pictures are steered, and have their spectra taken."""
+
+
+def concept_study(
+    model: Model,
+    data: Samples,
+    label: str = "label",
+    causal_samples: int = 16,
+    seed: int = 0,
+    say: Callable[[str], None] = lambda _: None,
+) -> ConceptStudy:
+    """Probe every site, then intervene on up to `causal_samples` test pictures at a site chosen on validation data.
+
+    A `split` column is followed, and a `twin` or `group` column is kept on one side of the split. With more than two
+    classes, the interventions contrast the two most common; with numbers, those above and below the median.
+    """
+    speaks = "logits" in model.sites()
+    if speaks and not all(data.text("prompt", row) for row in range(len(data))):
+        raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
+    data = prepare(data, label, seed)
+    rows = np.flatnonzero(pd.notna(data["contrast"]))
+    pair = data[rows]
+    split, groups, classes = pair["split"], pair["group"], tuple(np.unique(pair["contrast"]).tolist())
+    positive = pair["contrast"] == classes[1]
+    tested, shown = (pair[_balanced(positive, split, groups, count, seed)] for count in (causal_samples, SHOWN))
+    say(_duration(model, data, len(tested), len(shown)))
+
+    say(f"Probing every site on {len(data)} pictures")
+    candidates = Candidates(model.processor.tokenizer, classes) if speaks else None
+    profile = layer_profile(model, data, "label", "split", "group", candidates.graph() if candidates else Graph(), seed)
+    reads = {name: read[rows] for name, read in profile.reads.items()}
+    answer = candidates.choose(reads, positive, split, groups) if candidates else None
+    contrast = profile
+    if profile.probes.task != "binary":
+        refitted = fit_probes(reads["acts"], "contrast", "split", "group", seed=seed)
+        contrast = LayerProfile(refitted, reads, len(set(groups[split == "test"])))
+
+    # Late in the LLM the answer has already been read from the image, so an edit there would find no use.
+    blocks = model.sites("llm.*" if speaks else "vision.*")
+    site = contrast.best(["projector", *blocks[: len(blocks) // 2]] if speaks else blocks[:-1])
+    probes, readout = contrast.probes, answer.readout if answer else None
+
+    say(f"Removing the probe's direction at {site}, on {len(tested)} test pictures")
+    removal = dose.dose_response(model, tested, probes, site, reads["acts"], readout, "contrast", "group", seed=seed)
+    say("Patching it between classes")
+    try:
+        patching: PatchDecay | str = patch_decay(model, tested, probes, site, "contrast", "group", seed)
+    except NoPairsError as reason:
+        patching = str(reason)
+    steering = None
+    if readout:
+        say("Steering along it")
+        u, acts, train = probes.direction(site).unit(), reads["acts"].sel(site=site).dropna("feature"), split == "train"
+        gap = (acts[train & positive].mean("sample") - acts[train & ~positive].mean("sample")).values @ u.vector.numpy()
+        steering = steer.steering(model, shown, u * float(gap), readout, seed=seed)
+    say("Taking attention spectra")
+    spectra = spectral_gaps(model, shown)
+    return ConceptStudy(data, shown, label, seed, site, profile, contrast, answer, removal, patching, steering, spectra)
+
+
+def prepare(data: Samples, label: str, seed: int = 0) -> Samples:
+    """With `label`, `group`, `split` and `contrast` columns. It needs no model, so faults in the data show early."""
+    target = data[label]
+    if bare := [row for row in range(len(data)) if not data.pictures(row)]:
+        raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
+    groups = _groups(data)
+    given = data["split"] if "split" in data else None  # noqa: SIM401
+    split = plan_split(target, given, groups, seed, validate=True)
+    if task_of(target) == "regression":
+        contrast = np.where(target > np.median(target[split == "train"]), "high", "low").astype(object)
+    else:
+        common = pd.Series(target).value_counts().index[:2]
+        contrast = np.array([cell if cell in common else None for cell in target.tolist()], dtype=object)
+    kept = pd.notna(contrast)
+    plan_split(contrast[kept], split[kept], groups[kept], seed, validate=True)
+    return data.assign(label=target, group=groups, split=split, contrast=contrast, response=None)
+
+
+def _groups(data: Samples) -> np.ndarray:
+    """Rows linked by a `twin`, a `group` or an identical picture are one group, numbered by its first row."""
+    ties = [[(name, cell) for cell in data.cells(name)] for name in ("twin", "group") if name in data]
+    ties.append([("picture", tuple(map(image_digest, data.pictures(row)))) for row in range(len(data))])
+    groups, first = DisjointSet(range(len(data))), {}  # type: ignore[var-annotated]
+    for row, tie in ((row, tie) for column in ties for row, tie in enumerate(column) if tie[1] is not None):
+        groups.merge(row, first.setdefault(tie, row))
+    return np.array([min(groups.subset(row)) for row in range(len(data))])
+
+
+def _balanced(positive: np.ndarray, split: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Up to `count` test rows, half of each class. Both halves follow one order of the groups, so twins come along."""
+    member, names = pd.factorize(groups)
+    order = np.argsort(np.random.default_rng(seed).permutation(len(names))[member], kind="stable")
+    halves = [order[((positive == side) & (split == "test"))[order]][: max(count // 2, 1)] for side in (False, True)]
+    return np.sort(np.concatenate(halves))
+
+
+def _duration(model: Model, data: Samples, tested: int, shown: int) -> str:
+    arms = len(dose.DOSES) + dose.CONTROLS * (len(dose.DOSES) // 2)
+    strengths = len(steer.STRENGTHS)
+    return duration.estimate(
+        model,
+        data,
+        encodings=len(data) + (3 * tested + 3 * shown if "logits" in model.sites() else (arms + 3) * tested + shown),
+        passes=len(data) + (arms + 2) * tested + (strengths * (1 + steer.CONTROLS) + 1) * shown,
+        decoding_steps=strengths * steer.NEW_TOKENS,
+        spectra=shown,
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class ConceptStudy:
+    data: Samples
+    shown: Samples
+    """The pictures that were steered."""
+    label: str
+    seed: int
+    site: str
+    profile: LayerProfile
+    contrast: LayerProfile
+    """The probes for the two classes that the interventions contrast; with binary labels, `profile` itself."""
+    answer: Answer | None
+    dose: dose.DoseResponse
+    patching: PatchDecay | str
+    """Or why it could not be done."""
+    steering: steer.Steering | None
+    spectra: SpectralGaps
+
+    @property
+    def findings(self) -> dict[str, Finding]:
+        found = {name: getattr(self, name) for name in ("profile", "dose", "patching", "steering", "spectra")}
+        return {name: finding for name, finding in found.items() if isinstance(finding, Finding)}
+
+    @property
+    def readability(self) -> tuple[str, str]:
+        """A short answer to "is it readable?", and the reason."""
+        return ("Yes" if self.profile.best() in self.profile.readable else "Not shown"), self.profile.sentence
+
+    @property
+    def use(self) -> tuple[str, str]:
+        """A short answer to "does the model use it?", and the reason."""
+        name, outcome = list(self.dose.outcomes.items())[-1]
+        before = outcome.curve[0]
+        if self.dose.groups < FEWEST_GROUPS:
+            return "Undecided", f"{self.dose.groups} independent test samples are too few to tell."
+        differ = f"its log-odds differ between the classes by {before:.2f}"
+        if not before.excludes_zero:
+            return "Not shown", f"The {name} does not follow the label: {differ}."
+        follows = f"The {name} {'follows' if before.value > 0 else 'runs against'} the label: {differ}."
+        if self.site not in self.contrast.readable:
+            return "Undecided", f"{follows} But the probe at {self.site} is at chance, so its direction is no test."
+        share = outcome.loss.value / abs(before.value)
+        removal = f"Removing the probe's direction at {self.site} takes away {share:.0%} of that"
+        if outcome.is_specific:
+            return "Yes", f"{follows} {removal}, more than equally large random changes do."
+        return "Undecided", f"{follows} {removal}, which cannot be told from the effect of a random change."
+
+    def summary(self) -> dict[str, Any]:
+        """The verdicts, and each finding's sentence and numbers."""
+        verdicts = {"readable": self.readability, "used": self.use}
+        answer = self.answer and {name: value for name, value in vars(self.answer).items() if name != "readout"}
+        return (
+            {name: value for name, value in self.profile.reads["acts"].attrs.items() if name != "graph"}
+            | {"label": self.label, "seed": self.seed, "site": self.site, "contrast": self.contrast.probes.classes}
+            | {name: {"verdict": verdict, "reason": reason} for name, (verdict, reason) in verdicts.items()}
+            | {"answer": answer, "skipped": {"patching": self.patching} if isinstance(self.patching, str) else {}}
+            | {name: {"sentence": finding.sentence} | finding.summary() for name, finding in self.findings.items()}
+            | {"samples": pd.DataFrame(self.data.coordinates()).to_dict("records")}
+        )
+
+    def _repr_html_(self) -> str:
+        return "".join(finding._repr_html_() for finding in self.findings.values())
+
+    def __repr__(self) -> str:
+        return "Readable? {}. {}\nUsed? {}. {}".format(*self.readability, *self.use)

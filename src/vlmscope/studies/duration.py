@@ -1,0 +1,61 @@
+"""Estimate how long a study will take, from a few blocks timed on this machine."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmscope import ops, tokens
+from vlmscope.data import Samples
+from vlmscope.graph import Graph, Read
+from vlmscope.model import Model
+
+_TIMED_BLOCKS = {"vision": 2, "llm": 6}
+
+
+def estimate(model: Model, data: Samples, encodings: int, passes: int, decoding_steps: int, spectra: int) -> str:
+    """For so many pictures through the vision tower, prompts through the LLM, and pictures' attention spectra."""
+    some = data[:: max(len(data) // 8, 1)]
+    vision = model.token_table("vision.0", some)
+    counts = vision.groupby("sample").size()
+    seconds = encodings * _tower_seconds(model, "vision", some[0]) * counts.mean() / counts[0]
+
+    tiles = vision.groupby(["sample", "image", "tile"]).size()
+    matrix = torch.rand(tiles.max(), tiles.max(), generator=torch.Generator().manual_seed(0)).softmax(-1)
+    seconds += spectra * len(model.sites("vision.*")) * _seconds(lambda: ops.SpectralGap()(matrix))
+    if "llm.0" in model.sites():
+        # Text of the same length costs the LLM the same, and needs no wait for the vision tower.
+        length = len(model.token_table("llm.0", some)) // len(some)
+        seconds += passes * _tower_seconds(model, "llm", Samples(prompt=" a" * max(length - 10, 1)))
+        seconds += decoding_steps * _tower_seconds(model, "llm", Samples(prompt="a"))
+
+    minutes = seconds / 60
+    said = f"about {minutes / 60:.1f} hours" if minutes > 100 else f"about {max(round(minutes), 1)} min"
+    advice = ""
+    if (most := tiles.groupby(["sample", "image"]).size().max()) > 1:
+        advice = f" Each picture is cut into up to {most} tiles."
+        if getattr(model.processor.image_processor, "do_image_splitting", False):
+            advice += " With --processor do_image_splitting=false it would be one, and several times faster."
+    return f"This will take {said}.{advice}"
+
+
+def _tower_seconds(model: Model, tower: str, sample: Samples) -> float:
+    blocks = model.sites(f"{tower}.*")
+    timed = blocks[: _TIMED_BLOCKS[tower]]
+
+    def until(site: str) -> float:
+        graph = Graph(timed=Read(site, tokens.at(0)))
+        return min(_seconds(lambda: model.run(graph, sample, progress=False)) for _ in range(2))
+
+    start = until(f"{tower}.embed")
+    return start / 2 + float(np.maximum(until(timed[-1]) - start, 0)) * len(blocks) / len(timed)
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

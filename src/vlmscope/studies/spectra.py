@@ -1,0 +1,97 @@
+"""How fast does attention mix its tokens? The spectral gap of the mean head, by layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float, Int
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from vlmscope import ops, tokens
+from vlmscope.data import Samples
+from vlmscope.graph import Graph, Read
+from vlmscope.model import Model
+from vlmscope.studies.finding import CONTROL, EFFECT, Finding, band
+
+# Uniform attention has rank 1, or under a causal mask the eigenvalues 1, 1/2, 1/3, ...
+_TOWERS = {"vision": ("vision tower", 1.0), "llm": ("LLM", 0.5)}
+
+
+@ops.op(axes="")
+def gap_setter(pattern: Float[Tensor, "query key"]) -> Int[Tensor, ""]:
+    """Under a causal mask, the position whose attention to itself is the second eigenvalue."""
+    return pattern.diagonal()[1:].argmax() + 1
+
+
+def spectral_gaps(model: Model, data: Samples) -> SpectralGaps:
+    """|lambda_1| - |lambda_2| of the mean head in each block. Of a tiled picture, the vision tower's last tile."""
+    mean_head = ops.Reduce("head query key -> query key", "mean")
+    graph = Graph(vision=Read("vision.*.pattern", tokens.tile(-1), mean_head >> ops.SpectralGap()))
+    if "llm.0" not in model.sites():
+        return SpectralGaps(model.run(graph, data), None)
+
+    graph += Graph(
+        llm=Read("llm.*.pattern", tokens.all, mean_head >> ops.SpectralGap()),
+        setter=Read("llm.*.pattern", tokens.all, mean_head >> gap_setter),
+    )
+    gaps = model.run(graph, data)
+    first_visual = model.token_table("llm.0", data).query("kind == 'visual'").groupby("sample")["position"].min()
+    blind = gaps.pop("setter").values < first_visual.values[:, None]
+    return SpectralGaps(
+        {tower: gap.mean("tile") if "tile" in gap.dims else gap for tower, gap in gaps.items()}, blind.all(0)
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class SpectralGaps(Finding):
+    gaps: dict[str, xr.DataArray]
+    """For each tower, `[sample, site]`."""
+    blind: np.ndarray | None
+    """For each LLM block, whether a token before the image sets its gap in every sample."""
+
+    title = "The spectral gap of attention"
+
+    @property
+    def sentence(self) -> str:
+        said = []
+        for tower, gap in self.gaps.items():
+            mean = gap.mean("sample").values
+            half = len(mean) // 2
+            said.append(
+                f"In the {_TOWERS[tower][0]} the gap runs from {mean.min():.2f} (block {mean.argmin()}) to "
+                f"{mean.max():.2f} (block {mean.argmax()}), and averages {mean[:half].mean():.2f} over the first half "
+                f"of the blocks and {mean[half:].mean():.2f} over the second."
+            )
+        if self.blind is not None:
+            said.append(
+                f"In {self.blind.sum()} of {len(self.blind)} LLM blocks it is set by a token that comes before the "
+                "image, and so says nothing about the picture."
+            )
+        return " ".join(said)
+
+    def summary(self) -> dict[str, Any]:
+        towers = {tower: {"sites": gap["site"].values, "gap": gap.values} for tower, gap in self.gaps.items()}
+        return towers | {"set_before_the_image": self.blind}
+
+    @property
+    def panels(self) -> int:
+        return len(self.gaps)
+
+    def draw(self, axes: list[Axes]) -> None:
+        for ax, (tower, gap) in zip(axes, self.gaps.items(), strict=True):
+            x, (name, uniform) = np.arange(gap.sizes["site"]), _TOWERS[tower]
+            spread = np.transpose([gap.mean("sample"), gap.min("sample"), gap.max("sample")])
+            band(ax, x, spread, EFFECT, f"mean and range of {gap.sizes['sample']} pictures")
+            ax.axhline(uniform, linestyle="--", color=CONTROL, label="uniform attention")
+            if tower == "llm" and self.blind is not None and self.blind.any():
+                hollow: Any = {"color": EFFECT, "markerfacecolor": "white", "markersize": 5}
+                ax.plot(x[self.blind], spread[self.blind, 0], "o", label="set before the image", **hollow)
+            ax.set(
+                title=name[0].upper() + name[1:], xlabel="block", ylabel="spectral gap of the mean head", ylim=(0, 1.04)
+            )
+            ax.locator_params(axis="x", integer=True)
+            ax.legend()

@@ -1,0 +1,124 @@
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+import tiny
+import vlmscope as vs
+from oracle import Oracle, Paths, picture
+from vlmscope import tokens
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VIT = "google/vit-base-patch16-224"
+IDEFICS3_PATHS = {
+    "vision": Paths("model.vision_model.encoder.layers", "model.vision_model.post_layernorm", out="out_proj"),
+    "projector": "model.connector",
+    "llm": Paths("model.text_model.layers", "model.text_model.norm"),
+}
+
+
+@dataclass
+class Subject:
+    """A model under test, the oracle that judges it, and samples of mixed sizes and lengths."""
+
+    model: vs.Model
+    oracle: Oracle
+    data: vs.Samples
+    tolerance: float
+
+    @property
+    def output(self):
+        """The read that `Oracle.output` corresponds to."""
+        return vs.Read("logits", tokens.last) if self.oracle.is_vlm else vs.Read("vision.norm", tokens.at(0))
+
+    @property
+    def site(self):
+        """A block early in the last tower."""
+        return "llm.1" if self.oracle.is_vlm else "vision.1"
+
+    def vector(self, site, seed=0):
+        tower = "vision_config" if site.startswith("vision") else "text_config"
+        config = getattr(self.oracle.hf.config, tower, self.oracle.hf.config)
+        width = config.hidden_size // (config.num_attention_heads if site.endswith("heads") else 1)
+        return torch.randn(width, generator=torch.Generator().manual_seed(seed))
+
+    def run(self, *edits, data=None, **options):
+        graph = vs.Graph(*edits, output=self.output)
+        return self.model.run(graph, self.data if data is None else data, **options)["output"].values
+
+    def inputs(self, row):
+        return self.oracle.encode(self.data, [row])
+
+    def plain(self):
+        return torch.stack([self.oracle.output(self.inputs(row)) for row in range(len(self.data))]).numpy()
+
+    def assert_same(self, actual, expected):
+        assert np.shape(actual) == np.shape(expected)
+        np.testing.assert_allclose(actual, expected, atol=self.tolerance, rtol=1e-5)
+
+    def assert_different(self, actual, expected):
+        assert np.abs(np.asarray(actual) - np.asarray(expected)).max() > 10 * self.tolerance
+
+
+def build(name):
+    images = [picture(90, 50, 0), picture(40, 70, 1)]
+    prompts = ["What is this?", "Describe the cat and the dog. Is there a pedestrian ahead?"]
+    if name == "real-smolvlm":
+        # A quarter of the native tile keeps the real weights and takes a fifth of the time.
+        small = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
+        model, paths = vs.load(SMOLVLM, device="cpu", processor_kwargs=small), IDEFICS3_PATHS
+    elif name == "real-vit":
+        model, paths = vs.load(VIT, device="cpu"), {"vision": Paths("vit.layers", "vit.layernorm", "attention")}
+    elif name == "vit":
+        model, paths = vs.wrap(*tiny.vit()), {"vision": Paths("layers", "layernorm", "attention")}
+    else:
+        model, paths = vs.wrap(*tiny.idefics3()), IDEFICS3_PATHS
+        images, prompts = [*images, [picture(60, 60, 2), picture(100, 30, 3)]], [*prompts, "A cat."]
+    oracle = Oracle(model.hf_model, model.processor, paths)
+    return Subject(model, oracle, vs.Samples(image=images, prompt=prompts), 1e-3 if "real" in name else 3e-5)
+
+
+shared = cache(build)
+VLMS = ["idefics3", pytest.param("real-smolvlm", marks=pytest.mark.real)]
+ENCODERS = ["vit", pytest.param("real-vit", marks=pytest.mark.real)]
+
+
+@pytest.fixture(params=VLMS + ENCODERS)
+def subject(request):
+    return shared(request.param)
+
+
+@pytest.fixture(params=VLMS + ENCODERS)
+def fresh_subject(request):
+    """One that has never run."""
+    return build(request.param)
+
+
+@pytest.fixture(params=VLMS)
+def any_vlm(request):
+    return shared(request.param)
+
+
+@pytest.fixture
+def vlm():
+    return shared("idefics3")
+
+
+@pytest.fixture
+def encoder():
+    return shared("vit")
+
+
+@pytest.fixture
+def idle(vlm):
+    """The tiny VLM, for a test of something that must be settled before the model runs."""
+
+    def refuse(*_):
+        pytest.fail("The model ran.")
+
+    handles = [module.register_forward_pre_hook(refuse) for module in vlm.model.hf_model.model.children()]
+    yield vlm
+    for handle in handles:
+        handle.remove()

@@ -1,0 +1,111 @@
+"""The same experiments with plain PyTorch hooks, one unpadded sample at a time. Nothing here uses vlmscope's engine."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import torch
+from einops import rearrange
+from PIL import Image
+
+
+@dataclass
+class Paths:
+    blocks: str
+    norm: str
+    attn: str = "self_attn"
+    out: str = "o_proj"
+
+
+def picture(width, height, seed):
+    """Coloured blobs with noise on top, so that no two patches are alike."""
+    rng = np.random.default_rng(seed)
+    blobs = Image.fromarray(rng.integers(0, 256, (4, 5, 3), dtype=np.uint8)).resize((width, height))
+    noisy = np.asarray(blobs) * 0.8 + rng.integers(0, 50, (height, width, 3))
+    return Image.fromarray(noisy.astype(np.uint8))
+
+
+class Oracle:
+    def __init__(self, hf, processor, paths):
+        self.hf, self.processor, self.paths = hf, processor, paths
+        self.is_vlm = "llm" in paths
+
+    def encode(self, data, rows, **options):
+        images = [data.pictures(row) for row in rows]
+        if not self.is_vlm:
+            return self.processor(images=[image for (image,) in images], return_tensors="pt")
+        texts = []
+        for row, own in zip(rows, images, strict=True):
+            content = [{"type": "image"}] * len(own) + [{"type": "text", "text": data.cells("prompt")[row]}]
+            chat = [{"role": "user", "content": content}]
+            texts.append(self.processor.apply_chat_template(chat, add_generation_prompt=True))
+        images = images if any(images) else None
+        return self.processor(text=texts, images=images, return_tensors="pt", add_special_tokens=False, **options)
+
+    @torch.no_grad()
+    def output(self, inputs):
+        """The last token's logits, or an encoder's first token after its final norm."""
+        if self.is_vlm:
+            return self.hf(**inputs).logits[0, -1]
+        seen = []
+        with self.hook("vision.norm", seen.append):
+            self.hf(**inputs)
+        return seen[0][0, 0]
+
+    @contextmanager
+    def hook(self, site, fn):
+        """Pass a site's activation to `fn`, and replace it unless that returns None. Heads are `[row, head, t, d]`."""
+
+        def apply(value):
+            changed = fn(value.clone())
+            return value if changed is None else changed
+
+        def on_output(module, args, output):
+            return (apply(output[0]), *output[1:]) if isinstance(output, tuple) else apply(output)
+
+        def on_heads(module, args):
+            heads = apply(rearrange(args[0], "r t (h d) -> r h t d", h=config.num_attention_heads))
+            return rearrange(heads, "r h t d -> r t (h d)")
+
+        tower, _, rest = site.partition(".")
+        block, _, part = rest.partition(".")
+        paths, find = self.paths[tower], self.hf.get_submodule
+        config = getattr(self.hf.config, "text_config" if tower == "llm" else "vision_config", self.hf.config)
+        with ExitStack() as stack:
+            if site == "projector" or block == "norm":
+                handle = find(paths if site == "projector" else paths.norm).register_forward_hook(on_output)
+            elif block == "embed":
+                handle = find(f"{paths.blocks}.0").register_forward_pre_hook(lambda _, a: (apply(a[0]), *a[1:]))
+            elif part == "heads":
+                handle = find(f"{paths.blocks}.{block}.{paths.attn}.{paths.out}").register_forward_pre_hook(on_heads)
+            elif part == "pattern":
+                handle = self._hook_softmax(find(f"{paths.blocks}.{block}.{paths.attn}"), apply, stack)
+            else:
+                child = {"": "", "attn": f".{paths.attn}", "mlp": ".mlp"}[part]
+                handle = find(f"{paths.blocks}.{block}{child}").register_forward_hook(on_output, prepend=True)
+            stack.callback(handle.remove)
+            yield
+
+    def _hook_softmax(self, attention, apply, stack):
+        stack.callback(self.hf.set_attn_implementation, self.hf.config._attn_implementation)
+        self.hf.set_attn_implementation("eager")
+        softmax = torch.nn.functional.softmax
+        patch = mock.patch("torch.nn.functional.softmax", lambda *args, **kwargs: apply(softmax(*args, **kwargs)))
+
+        def enter(*_):
+            patch.start()
+
+        def leave(*_):
+            patch.stop()
+
+        stack.callback(attention.register_forward_hook(leave, always_call=True).remove)
+        return attention.register_forward_pre_hook(enter)
+
+    def record(self, inputs, *sites):
+        seen = {}
+        with ExitStack() as stack:
+            for site in sites:
+                stack.enter_context(self.hook(site, lambda value, site=site: seen.update({site: value})))
+            self.output(inputs)
+        return seen

@@ -1,0 +1,76 @@
+import json
+import re
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import tiny
+from oracle import picture
+from vlmscope.cli import app
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    for name in ("idefics3", "vit"):
+        for part in getattr(tiny, name)():
+            part.save_pretrained(folder / name)
+    for n in range(36):
+        picture(*[(48, 32), (32, 48)][n % 5 == 0], n).save(folder / f"{n}.png")
+    columns = {"label": ["<b>$x^$", "cat"] * 18, "count": [0, 1, 2] * 12, "depth": [n / 7 for n in range(36)]}
+    pd.DataFrame({"image": [f"{n}.png" for n in range(36)]} | columns).to_csv(folder / "labels.csv", index=False)
+    return folder
+
+
+def study(folder, out, *options, model="idefics3"):
+    arguments = ["study", folder / "labels.csv", "--model", folder / model, "--out", out, *options]
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_a_manifest_becomes_a_self_contained_report(folder, tmp_path):
+    result = study(folder, tmp_path, "--prompt", "Is <script>it</script> a cat?")
+    assert result.exit_code == 0
+    assert re.search(r"(?s)will take about.*do_image_splitting=false.*Probing", result.output)
+    page, summary = (tmp_path / "report.html").read_text(), json.loads((tmp_path / "summary.json").read_text())
+    assert page.count('class="plot"') == 5
+    assert not re.search(r'(src|href)="(?!data:)|<script|<b>', page)
+    assert "&lt;script&gt;it" in page
+    assert summary["version"] == 1 and len(summary["samples"]) == 36
+    assert len({row["site"] for row in summary["profile"]["test"]}) == 11
+    assert summary["readable"]["verdict"] == "Not shown"
+
+
+@pytest.mark.parametrize(("label", "task"), [("count", "multiclass"), ("Depth", "regression")])
+def test_other_kinds_of_label_are_studied_too(folder, tmp_path, label, task):
+    result = study(
+        folder, tmp_path, "--prompt", "How many?", "--label", label, "--processor", "do_image_splitting=False"
+    )
+    assert result.exit_code == 0 and "tiles" not in result.output
+    assert json.loads((tmp_path / "summary.json").read_text())["profile"]["task"] == task
+
+
+def test_an_encoder_is_studied_without_a_question(folder, tmp_path):
+    assert study(folder, tmp_path, model="vit").exit_code == 0
+    assert (tmp_path / "report.html").read_text().count('class="plot"') == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "Give --prompt"),
+        (["--label", "colour"], "no column 'colour'"),
+        (["--processor", "fast"], "KEY=VALUE"),
+        (["--model", "./nowhere"], "Cannot find the model"),
+    ],
+)
+def test_a_mistake_gives_one_plain_error_and_no_report(folder, tmp_path, options, message):
+    result = study(folder, tmp_path, *options)
+    assert result.exit_code == 1 and message in result.output
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_does_not_wait_for_torch():
+    subprocess.run([sys.executable, "-c", "import sys, vlmscope.cli; assert 'torch' not in sys.modules"], check=True)

@@ -1,0 +1,113 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+
+import vlmscope as vs
+from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
+
+SAVED = Path(__file__).parent / "saved" / "v1"
+
+
+@vs.op
+def clip(hidden, limit):
+    return hidden.clamp(-limit, limit)
+
+
+def probes():
+    acts = xr.DataArray(np.random.default_rng(0).normal(size=(30, 1, 32)), dims=["sample", "site", "feature"])
+    return vs.fit_probes(
+        acts.assign_coords(site=["llm.2"]).assign_attrs(model="Idefics3ForConditionalGeneration"), [*"abc"] * 10
+    )
+
+
+def graph_of_everything(donors):
+    v = torch.linspace(-1, 1, 32)
+    return Graph(
+        Edit("projector", tokens.left(0.4) | tokens.box(0, 0, 1, 0.5) & tokens.image(0), ops.Patch(donors, v, 0.5)),
+        Edit(Sweep("layer", ["llm.0", "llm.1"]), ~tokens.at(0), ops.Add(v, Sweep("s", np.arange(2))) >> clip(3)),
+        Edit("llm.1.heads", tokens.last, ops.Zero(), heads=[1]),
+        Edit("llm.2", tokens.text, ops.ProjectOut(vs.Direction(v, site="llm.2"), center=vs.Ref("mean"))),
+        mean=Read("llm.1", tokens.tile(-1), ops.Reduce("t d -> d", "mean")),
+        score=Read("llm.2", tokens.visual, ops.Mean() >> ops.Score(probes())),
+        gap=Read("llm.*.pattern", tokens.visual, ops.SpectralGap(), keys=tokens.visual),
+        answer=Read("logits", tokens.last, ops.LogitDiff("Yes", ["No", 7])),
+    )
+
+
+def test_a_loaded_graph_gives_the_same_results_without_pickle(vlm, tmp_path, monkeypatch):
+    graph = graph_of_everything(vlm.data)
+    graph.save(tmp_path)
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == [".json", ".safetensors"]
+    with monkeypatch.context() as patch:
+        for module, name in [(pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")]:
+            patch.delattr(module, name)
+        loaded = Graph.load(tmp_path)
+    assert loaded == graph != graph_of_everything(vlm.data[::-1])
+    expected = vlm.model.run(graph, vlm.data)
+    for name, array in vlm.model.run(loaded, vlm.data).items():
+        xr.testing.assert_identical(array, expected[name])
+
+
+def test_probes_and_directions_keep_everything(tmp_path):
+    fitted = probes()
+    fitted.save(tmp_path / "probes")
+    fitted.direction().save(tmp_path / "direction")
+    pd.testing.assert_frame_equal(vs.Probes.load(tmp_path / "probes").scores, fitted.scores)
+    direction = vs.Direction.load(tmp_path / "direction")
+    assert (direction.model, direction.site) == (fitted.model, "llm.2")
+    assert torch.equal(direction.vector, fitted.fits["llm.2"]["weight"])
+
+
+def test_a_graph_saved_in_format_1_still_runs(vlm):
+    graph = Graph.load(SAVED)
+    result = vlm.model.run(graph, vs.Samples(image=np.zeros((8, 8, 3), np.uint8), prompt="A cat."))
+    assert result["score"].sizes == {"sample": 1, "layer": 2, "s": 2, "feature": 3}
+    assert graph.edits[1:] == graph_of_everything(vlm.data).edits[1:]
+
+
+def test_a_failed_save_leaves_the_earlier_one(tmp_path):
+    for vector in ([1.0], [2.0]):
+        first = Graph(x=Read("llm.0", tokens.all, ops.Dot(vector)))
+        first.save(tmp_path)
+    with pytest.raises(TypeError, match=r"@vs\.op"):
+        Graph(Edit("llm.0", tokens.all, ops.Erase(lambda h: h))).save(tmp_path)
+    assert Graph.load(tmp_path) == first
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "Upgrade vlmscope"),
+        ("test_storage.clip", "os.system", "Import or define it"),
+        ('"Custom"', '"subprocess.Popen"', "not defined"),
+        ("{", "[", "damaged"),
+    ],
+)
+def test_a_file_cannot_name_code_to_run_and_damage_is_reported(tmp_path, old, new, message):
+    Graph(x=Read("llm.0", tokens.all, clip(1))).save(tmp_path)
+    index = tmp_path / "vlmscope.json"
+    assert json.loads(index.read_text())["version"] == 1
+    index.write_text(index.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        Graph.load(tmp_path)
+
+
+def test_an_op_whose_name_does_not_identify_it_is_not_saved(tmp_path):
+    def scaled(factor):
+        return vs.op(lambda hidden: factor * hidden)
+
+    with pytest.raises(ValueError, match="captures"):
+        Graph(x=Read("llm.0", tokens.all, scaled(2))).save(tmp_path)
+
+
+def test_the_wrong_kind_of_file_is_named(tmp_path):
+    vs.Direction([1.0]).save(tmp_path)
+    with pytest.raises(ValueError, match="holds a Direction, not a Graph"):
+        Graph.load(tmp_path)

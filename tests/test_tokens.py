@@ -1,0 +1,96 @@
+"""Token tables and selectors, judged by pixels and by the tokenizer."""
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+import vlmscope as vs
+from oracle import picture
+from vlmscope import Graph, Read, ops, tokens
+
+
+def selected(subject, site, selector, data):
+    """The rows of the token table that a read of one sample takes."""
+    positions = subject.model.run(Graph(x=Read(site, selector, ops.Norm())), data)["x"]
+    return subject.model.token_table(site, data).iloc[positions["position"].values[0]]
+
+
+def words(vlm, selector, data):
+    """What a selector picks, recovered from the embeddings that it reads."""
+    embedded = vlm.model.run(Graph(x=Read("llm.embed", selector)), data)["x"].values[0]
+    table = vlm.oracle.hf.get_input_embeddings().weight.detach().numpy()
+    ids = [int(np.abs(table - vector).sum(-1).argmin()) for vector in embedded]
+    return vlm.model.processor.decode(ids)
+
+
+@pytest.mark.parametrize("spot", [(0.1, 0.2), (0.8, 0.3), (0.55, 0.9)])
+def test_changing_pixels_changes_the_tokens_that_the_table_names(subject, spot):
+    image = picture(300, 200, 0)
+    marked, x, y = image.copy(), 300 * spot[0], 200 * spot[1]
+    ImageDraw.Draw(marked).rectangle((x - 6, y - 6, x + 6, y + 6), fill="magenta")
+    data = vs.Samples(image=[image, marked], prompt="What is this?")
+    embedded = subject.model.run(Graph(x=Read("vision.embed")), data)["x"].values
+    moved = np.abs(embedded[0] - embedded[1]).max(-1) > 1e-4
+
+    table = subject.model.token_table("vision.embed", data[:1])
+    apart = np.maximum(np.maximum(table.x0 - x, x - table.x1), np.maximum(table.y0 - y, y - table.y1))
+    assert moved[apart <= 0].all() and (apart <= 0).any()
+    assert not moved[~(apart < 6 + 30)].any()
+
+
+def test_tiles_cover_the_picture_once_and_the_thumbnail_again(vlm):
+    table = vlm.model.token_table("llm.0", vlm.data[2]).query("kind == 'visual'")
+    assert list(table) == ["sample", "position", "kind", "image", "tile", "x0", "y0", "x1", "y1"]
+    area = ((table.x1 - table.x0) * (table.y1 - table.y0)).groupby(table.image).sum()
+    np.testing.assert_allclose(area, [2 * 60 * 60, 2 * 100 * 30])
+    thumbnail = selected(vlm, "llm.0", tokens.tile(-1) & tokens.image(1), vlm.data[2])
+    assert (len(thumbnail), thumbnail.x1.max(), thumbnail.y1.max()) == (4, 100, 30)
+
+
+def test_regions_agree_with_the_table(subject):
+    data = subject.data[:1]
+    width, height = data.cells("image")[0].size
+    table = subject.model.token_table(subject.site, data).query("kind == 'visual'")
+    x, y = (table.x0 + table.x1) / 2 / width, (table.y0 + table.y1) / 2 / height
+    top_half = np.arange(2 * height)[:, None].repeat(2 * width, 1) < height
+    for selector, expected in [
+        (tokens.left(0.45), x < 0.45),
+        (tokens.right(0.45), x > 0.45),
+        (tokens.visual & ~tokens.box(0.3, 0, 1, 0.55), ~((x > 0.3) & (y < 0.55))),
+        (tokens.mask("top", cover=1), table.y1 <= height / 2 + 1e-6),
+    ]:
+        rows = selected(subject, subject.site, selector, data.assign(top=[top_half]))
+        assert rows.position.tolist() == table.position[expected].tolist()
+
+
+def test_a_mask_is_read_beside_its_manifest_and_must_fit(encoder, tmp_path):
+    picture(64, 32, 0).save(tmp_path / "a.png")
+    dot = np.zeros((32, 64), np.uint8)
+    dot[30, 2] = 255
+    Image.fromarray(dot).save(tmp_path / "dot.png")
+    (tmp_path / "m.csv").write_text("image,dot\na.png,dot.png\n")
+    data = vs.Samples.read(tmp_path / "m.csv")
+    rows = selected(encoder, "vision.0", tokens.mask("dot", cover=0), data)
+    assert rows[["x0", "y0", "x1", "y1"]].values.tolist() == [[0, 24, 16, 32]]
+    with pytest.raises(ValueError, match="does not fit"):
+        selected(encoder, "vision.0", tokens.mask("dot"), data.assign(dot=[dot.T]))
+
+
+def test_text_selectors_pick_the_tokens_they_name(vlm):
+    data = vs.Samples(image=picture(32, 32, 0), prompt="A cat<image>and a café cat, no cats", response="the dog")
+    assert words(vlm, tokens.word("cat"), data) == " cat cat"
+    assert words(vlm, tokens.word("a café"), data) == " a café"
+    assert words(vlm, tokens.response, data) == " the dog"
+    assert words(vlm, tokens.last | tokens.at(0) | tokens.at(-1), data) == "<s>: dog"
+    assert words(vlm, tokens.text, data) == "<s>user: A catand a café cat, no cats\nassistant:"
+    assert words(vlm, ~(tokens.text | tokens.visual | tokens.response), data).count("<row_") == 9
+
+
+def test_an_encoders_cls_token_is_not_visual(encoder):
+    assert selected(encoder, "vision.0", ~tokens.visual, encoder.data[0]).kind.tolist() == ["cls"]
+    assert selected(encoder, "vision.0", tokens.cls, encoder.data[0]).position.tolist() == [0]
+
+
+def test_selectors_refuse_pythons_boolean_words():
+    with pytest.raises(TypeError, match="&"):
+        _ = tokens.visual and tokens.last
