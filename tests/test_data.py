@@ -52,6 +52,10 @@ def test_a_manifest_as_people_save_it_reads_like_a_clean_one(folder, text):
     assert read(folder, text) == read(folder, CLEAN)
 
 
+def test_numbers_written_as_json_text_are_numbers(folder):
+    assert read(folder, '[{"image": "photos/a.png", "depth": "5.5"}]', "m.json").cells("depth") == (5.5,)
+
+
 def test_json_and_json_lines_take_several_images_or_none(folder):
     rows = [{"Image": ["photos/a.png", "photos/b.png"], "prompt": "Same?"}, {"image": None, "prompt": "Hello"}]
     data = read(folder, json.dumps(rows), "m.json")

@@ -137,6 +137,7 @@ def test_a_made_split_is_seeded_stratified_and_keeps_groups_whole():
         ("for every sample", {"target": ["a"] * 400}),
         ("both 'yes' and 'Yes'", {"target": ["yes", "no", "Yes", "no"] * 100}),
         ("missing for 100 samples", {"target": [0, 1, None, 1] * 100}),
+        ("sample 399, which has 'n/a'", {"target": [*map(str, range(399)), "n/a"]}),
         ("400 samples", {"target": [0, 1]}),
         ("sample 0 has 'holdout'", {"split": ["holdout"] * 400}),
         ("test split needs", {"split": ["train"] * 400}),

@@ -12,7 +12,6 @@ from typing import Any
 IMAGE_COLUMNS = ["image", "images", "image_path", "image_file", "file_name", "filename", "file_path", "filepath",
                  "path", "file"]  # fmt: skip
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
-TEXT_COLUMNS = {"image", "prompt", "response"}
 SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 
 
@@ -79,7 +78,8 @@ def _json(text: str, path: Path) -> dict[str, list[Any]]:
     if not all(isinstance(record, dict) for record in records):
         raise ValueError(f"{path} must hold a list of objects, one for each sample.")
     rows = [dict(zip(_names(list(record), path), record.values(), strict=True)) for record in records if record]
-    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+    names = dict.fromkeys(name for row in rows for name in row)
+    return _typed_columns({name: [row.get(name) for row in rows] for name in names})
 
 
 def _delimited(text: str, path: Path) -> dict[str, list[Any]]:
@@ -117,9 +117,7 @@ def _delimited(text: str, path: Path) -> dict[str, list[Any]]:
             raise ValueError(f"{path} has a cell that runs over several rows, up to line {line}. Is a quote left open?")
         if any(row) and list(map(column_key, row)) != header:
             body.append(row + [""] * (len(header) - len(row)))
-    text_columns = TEXT_COLUMNS | {_image_column(header)}
-    columns = {name: [row[i] or None for row in body] for i, name in enumerate(header) if name}
-    return {name: cells if name in text_columns else _typed(cells, separator) for name, cells in columns.items()}
+    return _typed_columns({name: [row[i] or None for row in body] for i, name in enumerate(header) if name}, separator)
 
 
 def _names(header: list[str], path: Path) -> list[str]:
@@ -129,8 +127,15 @@ def _names(header: list[str], path: Path) -> list[str]:
     return names
 
 
+def _typed_columns(columns: dict[str, list[Any]], separator: str = ",") -> dict[str, list[Any]]:
+    text = {"prompt", "response", _image_column(list(columns))}
+    return {name: cells if name in text else _typed(cells, separator) for name, cells in columns.items()}
+
+
 def _typed(cells: list[Any], separator: str) -> list[Any]:
     """Numbers, if every filled cell is plainly one. `01`, `No` and `None` stay the text that they are."""
+    if not all(isinstance(cell, str | None) for cell in cells):
+        return cells
     # A spreadsheet separates with semicolons exactly where the comma is the decimal mark.
     plain = [cell.replace(",", ".") if cell and separator == ";" else cell for cell in cells]
     for pattern, convert in [(r"[+-]?(0|[1-9]\d*)", int), (r"[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?", float)]:

@@ -28,6 +28,12 @@ def task_of(target: Column) -> str:
     if len(distinct) == 2:
         return "binary"
     kind = pd.Series(distinct).dtype.kind
+    words = np.flatnonzero(pd.to_numeric(pd.Series(target), errors="coerce").isna())
+    if 0 < len(words) <= len(target) / 10:
+        raise ValueError(
+            f"The target is numbers except in sample {words[0]}, which has {target.tolist()[words[0]]!r}. "
+            "Correct or drop that sample."
+        )
     return "regression" if kind == "f" or (kind in "iu" and len(distinct) > _MOST_NUMBERED_CLASSES) else "multiclass"
 
 
