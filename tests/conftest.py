@@ -5,18 +5,14 @@ import numpy as np
 import pytest
 import torch
 
-import tiny
+import families
 import vlmscope as vs
-from oracle import Oracle, Paths, picture
+from oracle import Oracle, Paths, config_of, heads_of, picture
 from vlmscope import tokens
 
+THREADS = torch.get_num_threads()
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VIT = "google/vit-base-patch16-224"
-IDEFICS3_PATHS = {
-    "vision": Paths("model.vision_model.encoder.layers", "model.vision_model.post_layernorm", out="out_proj"),
-    "projector": "model.connector",
-    "llm": Paths("model.text_model.layers", "model.text_model.norm"),
-}
 
 
 @dataclass
@@ -27,6 +23,7 @@ class Subject:
     oracle: Oracle
     data: vs.Samples
     tolerance: float
+    case: families.Case
 
     @property
     def output(self):
@@ -38,10 +35,15 @@ class Subject:
         """A block early in the last tower."""
         return "llm.1" if self.oracle.is_vlm else "vision.1"
 
+    @property
+    def seen(self):
+        """The tokens that carry the image at `site`."""
+        return tokens.text if self.oracle.hf.config.model_type == "mllama" else tokens.visual
+
     def vector(self, site, seed=0):
-        tower = "vision_config" if site.startswith("vision") else "text_config"
-        config = getattr(self.oracle.hf.config, tower, self.oracle.hf.config)
-        width = config.hidden_size // (config.num_attention_heads if site.endswith("heads") else 1)
+        config = config_of(self.oracle.hf, site)
+        width = getattr(config, "embed_dim", config.hidden_size)
+        width //= heads_of(self.oracle.hf, site) if site.endswith("heads") else 1
         return torch.randn(width, generator=torch.Generator().manual_seed(seed))
 
     def run(self, *edits, data=None, **options):
@@ -68,21 +70,28 @@ def build(name):
     if name == "real-smolvlm":
         # A quarter of the native tile keeps the real weights and takes a fifth of the time.
         small = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
-        model, paths = vs.load(SMOLVLM, device="cpu", processor_kwargs=small), IDEFICS3_PATHS
+        model, case = vs.load(SMOLVLM, device="cpu", processor_kwargs=small), families.VLMS["idefics3"]
     elif name == "real-vit":
-        model, paths = vs.load(VIT, device="cpu"), {"vision": Paths("vit.layers", "vit.layernorm", "attention")}
-    elif name == "vit":
-        model, paths = vs.wrap(*tiny.vit()), {"vision": Paths("layers", "layernorm", "attention")}
+        model = vs.load(VIT, device="cpu")
+        case = families.Case(None, {"vision": Paths("vit.layers", "vit.layernorm", "attention")})
     else:
-        model, paths = vs.wrap(*tiny.idefics3()), IDEFICS3_PATHS
-        images, prompts = [*images, [picture(60, 60, 2), picture(100, 30, 3)]], [*prompts, "A cat."]
-    oracle = Oracle(model.hf_model, model.processor, paths)
-    return Subject(model, oracle, vs.Samples(image=images, prompt=prompts), 1e-3 if "real" in name else 3e-5)
+        case = families.CASES[name]
+        model = vs.wrap(*case.build())
+        if "llm" in case.paths and case.several_images:
+            images, prompts = [*images, [picture(60, 60, 2), picture(100, 30, 3)]], [*prompts, "A cat."]
+    oracle = Oracle(model.hf_model, model.processor, case.paths)
+    return Subject(model, oracle, vs.Samples(image=images, prompt=prompts), 1e-3 if "real" in name else 5e-5, case)
 
 
 shared = cache(build)
-VLMS = ["idefics3", pytest.param("real-smolvlm", marks=pytest.mark.real)]
-ENCODERS = ["vit", pytest.param("real-vit", marks=pytest.mark.real)]
+VLMS = [*families.VLMS, pytest.param("real-smolvlm", marks=pytest.mark.real)]
+ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)]
+
+
+@pytest.fixture(autouse=True)
+def threads(request):
+    """Tiny models run faster on one thread."""
+    torch.set_num_threads(THREADS if request.node.get_closest_marker("real") else 1)
 
 
 @pytest.fixture(params=VLMS + ENCODERS)

@@ -13,9 +13,10 @@ from PIL import Image
 @dataclass
 class Paths:
     blocks: str
-    norm: str
+    norm: str | None
     attn: str = "self_attn"
     out: str = "o_proj"
+    mlp: str = "mlp"
 
 
 def picture(width, height, seed):
@@ -24,6 +25,14 @@ def picture(width, height, seed):
     blobs = Image.fromarray(rng.integers(0, 256, (4, 5, 3), dtype=np.uint8)).resize((width, height))
     noisy = np.asarray(blobs) * 0.8 + rng.integers(0, 50, (height, width, 3))
     return Image.fromarray(noisy.astype(np.uint8))
+
+
+def config_of(hf, site):
+    return getattr(hf.config, "vision_config" if site.startswith("vision") else "text_config", hf.config)
+
+
+def heads_of(hf, site):
+    return getattr(config_of(hf, site), "num_attention_heads", None) or config_of(hf, site).num_heads
 
 
 class Oracle:
@@ -39,9 +48,14 @@ class Oracle:
         for row, own in zip(rows, images, strict=True):
             content = [{"type": "image"}] * len(own) + [{"type": "text", "text": data.cells("prompt")[row]}]
             chat = [{"role": "user", "content": content}]
-            texts.append(self.processor.apply_chat_template(chat, add_generation_prompt=True))
+            if self.processor.chat_template:
+                texts.append(self.processor.apply_chat_template(chat, add_generation_prompt=True))
+            else:
+                texts.append("<image>" * len(own) * (self.hf.config.model_type == "paligemma") + content[-1]["text"])
         images = images if any(images) else None
-        return self.processor(text=texts, images=images, return_tensors="pt", add_special_tokens=False, **options)
+        inputs = self.processor(text=texts, images=images, return_tensors="pt", add_special_tokens=False, **options)
+        inputs.pop("labels", None)
+        return inputs
 
     @torch.no_grad()
     def output(self, inputs):
@@ -49,40 +63,53 @@ class Oracle:
         if self.is_vlm:
             return self.hf(**inputs).logits[0, -1]
         seen = []
-        with self.hook("vision.norm", seen.append):
+        norm = self.hf.get_submodule(self.paths["vision"].norm)
+        with norm.register_forward_hook(lambda module, args, output: seen.append(output)):
             self.hf(**inputs)
-        return seen[0][0, 0]
+        return seen[0].flatten(0, -2)[0]
 
     @contextmanager
     def hook(self, site, fn):
-        """Pass a site's activation to `fn`, and replace it unless that returns None. Heads are `[row, head, t, d]`."""
+        """Pass a site's activation to `fn`, and replace it unless that returns None. Heads are `[head, ..., d]`."""
+
+        ranks = []
 
         def apply(value):
+            # Ovis2's table and BLIP-2's norm are called again on something else, which has fewer axes.
+            ranks.append(value.ndim)
+            if value.ndim != ranks[0]:
+                return value
             changed = fn(value.clone())
             return value if changed is None else changed
 
         def on_output(module, args, output):
             return (apply(output[0]), *output[1:]) if isinstance(output, tuple) else apply(output)
 
+        def on_input(module, args, kwargs):
+            if args:
+                return (apply(args[0]), *args[1:]), kwargs
+            return args, kwargs | {"hidden_states": apply(kwargs["hidden_states"])}
+
         def on_heads(module, args):
-            heads = apply(rearrange(args[0], "r t (h d) -> r h t d", h=config.num_attention_heads))
-            return rearrange(heads, "r h t d -> r t (h d)")
+            heads = apply(rearrange(args[0], "... (h d) -> h ... d", h=heads_of(self.hf, tower)))
+            return rearrange(heads, "h ... d -> ... (h d)")
 
         tower, _, rest = site.partition(".")
         block, _, part = rest.partition(".")
         paths, find = self.paths[tower], self.hf.get_submodule
-        config = getattr(self.hf.config, "text_config" if tower == "llm" else "vision_config", self.hf.config)
         with ExitStack() as stack:
             if site == "projector" or block == "norm":
-                handle = find(paths if site == "projector" else paths.norm).register_forward_hook(on_output)
+                handle = find(paths if site == "projector" else paths.norm).register_forward_hook(
+                    on_output, prepend=True
+                )
             elif block == "embed":
-                handle = find(f"{paths.blocks}.0").register_forward_pre_hook(lambda _, a: (apply(a[0]), *a[1:]))
+                handle = find(f"{paths.blocks}.0").register_forward_pre_hook(on_input, with_kwargs=True)
             elif part == "heads":
                 handle = find(f"{paths.blocks}.{block}.{paths.attn}.{paths.out}").register_forward_pre_hook(on_heads)
             elif part == "pattern":
                 handle = self._hook_softmax(find(f"{paths.blocks}.{block}.{paths.attn}"), apply, stack)
             else:
-                child = {"": "", "attn": f".{paths.attn}", "mlp": ".mlp"}[part]
+                child = {"": "", "attn": f".{paths.attn}", "mlp": f".{paths.mlp}"}[part]
                 handle = find(f"{paths.blocks}.{block}{child}").register_forward_hook(on_output, prepend=True)
             stack.callback(handle.remove)
             yield
@@ -103,9 +130,10 @@ class Oracle:
         return attention.register_forward_pre_hook(enter)
 
     def record(self, inputs, *sites):
-        seen = {}
+        """Each site's activation on each call of its module."""
+        seen = {site: [] for site in sites}
         with ExitStack() as stack:
             for site in sites:
-                stack.enter_context(self.hook(site, lambda value, site=site: seen.update({site: value})))
+                stack.enter_context(self.hook(site, seen[site].append))
             self.output(inputs)
         return seen

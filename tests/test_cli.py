@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import tiny
 from oracle import picture
+from vlmscope.anatomy.families import idefics3
 from vlmscope.cli import app
 
 
@@ -74,3 +75,25 @@ def test_a_mistake_gives_one_plain_error_and_no_report(folder, tmp_path, options
 
 def test_help_does_not_wait_for_torch():
     subprocess.run([sys.executable, "-c", "import sys, vlmscope.cli; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_check_shows_what_it_found_and_passes(folder):
+    result = CliRunner().invoke(app, ["check", str(folder / "idefics3")])
+    assert result.exit_code == 0
+    assert "3 blocks at model.vision_model.encoder.layers" in result.output and result.output.count("\nok ") == 4
+
+
+def test_check_fails_on_a_wrong_geometry(folder, monkeypatch):
+    cells = idefics3.cells
+    monkeypatch.setattr(idefics3, "cells", lambda rows, columns: cells(rows, columns)[::-1])
+    result = CliRunner().invoke(app, ["check", str(folder / "idefics3")])
+    assert result.exit_code == 1 and "FAILED  Pixels" in result.output
+
+
+def test_check_fails_on_a_site_that_does_nothing(tmp_path):
+    hf, processor = tiny.idefics3()
+    hf.model.text_model.layers[1].self_attn.o_proj.weight.data.zero_()
+    for part in (hf, processor):
+        part.save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["check", str(tmp_path)])
+    assert result.exit_code == 1 and "not llm.1.pattern, llm.1.heads" in result.output

@@ -17,7 +17,8 @@ SITES = [*(f"vision.{part}" for part in PARTS), "projector", *(f"llm.{part}" for
 
 
 def sites_of(subject):
-    return [site for site in SITES if subject.oracle.is_vlm or site.startswith("vision")]
+    absent = ["vision.norm"] * (subject.oracle.paths["vision"].norm is None)
+    return [site for site in SITES if site not in absent and (subject.oracle.is_vlm or site.startswith("vision"))]
 
 
 def test_an_empty_graph_gives_the_plain_output(subject):
@@ -31,7 +32,7 @@ def test_a_dose_or_scale_of_zero_changes_nothing_at_all(subject):
         vector = subject.vector(site)
         edits += [
             vs.Edit(site, tokens.all, ops.Add(vector, scale=0)),
-            vs.Edit(site, tokens.visual, ops.ProjectOut(vector, dose=0)),
+            vs.Edit(site, ~tokens.at(0), ops.ProjectOut(vector, dose=0)),
             vs.Edit([site, f"{site}.pattern"], tokens.all, ops.Patch(subject.data, dose=0)),
         ]
     np.testing.assert_array_equal(subject.run(*edits), subject.run())
@@ -40,9 +41,10 @@ def test_a_dose_or_scale_of_zero_changes_nothing_at_all(subject):
 def test_a_sample_does_not_depend_on_its_batch(subject):
     graph = vs.Graph(
         vs.Edit("vision.0", tokens.left(), ops.Add(subject.vector("vision.0"))),
-        vs.Edit(subject.site, tokens.visual, ops.ProjectOut(subject.vector(subject.site))),
+        vs.Edit(subject.site, subject.seen, ops.ProjectOut(subject.vector(subject.site))),
         output=subject.output,
-        pooled=vs.Read(["vision.1", subject.site], tokens.right(), ops.Mean()),
+        pooled=vs.Read(["vision.1", subject.site], ~tokens.at(0), ops.Mean()),
+        tiles=vs.Read("vision.1.pattern", tokens.all, ops.Norm()),
         attention=vs.Read(f"{subject.site}.pattern", tokens.all, ops.Spectrum(2)),
     )
     alone = subject.model.run(graph, subject.data, batch_size=1)
@@ -53,13 +55,11 @@ def test_a_sample_does_not_depend_on_its_batch(subject):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_the_padding_side_and_amount_do_not_matter(any_vlm, side):
-    rows = range(len(any_vlm.data))
-    batch = any_vlm.oracle.encode(any_vlm.data, rows, padding=True, padding_side=side, pad_to_multiple_of=64)
+    samples = any_vlm.data[:2]
+    batch = any_vlm.oracle.encode(samples, [0, 1], padding=True, padding_side=side, pad_to_multiple_of=64)
     edit = vs.Edit("llm.1", tokens.last | tokens.at(1), ops.Add(any_vlm.vector("llm.1")))
     graph = vs.Graph(edit, output=any_vlm.output, pooled=vs.Read("llm.2", tokens.all, ops.Mean()))
-    padded, alone = (
-        any_vlm.model.generate(graph, data, max_new_tokens=3, batch_size=1) for data in (batch, any_vlm.data)
-    )
+    padded, alone = (any_vlm.model.generate(graph, data, max_new_tokens=3, batch_size=1) for data in (batch, samples))
     assert padded["text"].values.tolist() == alone["text"].values.tolist()
     any_vlm.assert_same(padded["pooled"], alone["pooled"])
     any_vlm.assert_same(any_vlm.run(edit, data=batch), alone["output"])
@@ -69,11 +69,23 @@ def test_every_read_equals_a_hook(subject):
     sites = sites_of(subject)
     result = subject.model.run(vs.Graph(**{site: vs.Read(site) for site in sites}), subject.data)
     for row in range(len(subject.data)):
-        for site, expected in subject.oracle.record(subject.inputs(row), *sites).items():
-            if site.endswith("heads"):
-                expected = expected.transpose(0, 1)
-            read = result[site][row].values
-            subject.assert_same(read[~np.isnan(read)], expected.flatten())
+        for site, calls in subject.oracle.record(subject.inputs(row), *sites).items():
+            # Among several images a hook also sees padding, and in packed towers one matrix for them all.
+            if row < 2 or not site.startswith("vision"):
+                read = result[site][row].values
+                subject.assert_same(read[~np.isnan(read)], torch.cat([call.flatten() for call in calls]))
+
+
+def test_several_images_are_encoded_as_each_is_alone(any_vlm):
+    pictures = any_vlm.data.pictures(len(any_vlm.data) - 1)
+    if any_vlm.oracle.hf.config.model_type == "llava_onevision":
+        pictures = [pictures * 2, pictures, pictures]  # It would tile a picture that is alone.
+    else:
+        pictures = [pictures, *pictures]
+    graph = vs.Graph(hidden=vs.Read("vision.1"), spectra=vs.Read("vision.1.pattern", tokens.all, ops.Spectrum(3)))
+    for read in any_vlm.model.run(graph, vs.Samples(image=pictures, prompt="What is this?")).values():
+        together, apart = read[0].values, read[1:].values
+        any_vlm.assert_same(together[~np.isnan(together)], apart[~np.isnan(apart)])
 
 
 @vs.op
@@ -83,7 +95,7 @@ def sharpen(pattern):
 
 def test_every_edit_equals_a_hook_on_the_first_forward_and_on_later_ones(fresh_subject):
     subject = fresh_subject
-    for site in ["vision.1", *sites_of(subject)]:
+    for site in ["vision.1", *(site for site in sites_of(subject) if site not in subject.case.unused)]:
         vector = None if site.endswith("pattern") else subject.vector(site)
         op = sharpen if vector is None else ops.Add(vector, scale=2)
         edited = subject.run(vs.Edit(site, tokens.all, op))
@@ -98,12 +110,11 @@ def test_projecting_a_subspace_out_of_visual_tokens_equals_a_hook(subject):
     basis = torch.stack([subject.vector(subject.site, seed) for seed in (0, 1)])
     center = subject.vector(subject.site, 2)
     projector = torch.linalg.pinv(basis) @ basis
-    edited = subject.run(vs.Edit(subject.site, tokens.visual, ops.ProjectOut(basis, dose=0.7, center=center)))
+    edited = subject.run(vs.Edit(subject.site, subject.seen, ops.ProjectOut(basis, dose=0.7, center=center)))
     for row in range(len(subject.data)):
         inputs = subject.inputs(row)
-        visual = (
-            inputs["input_ids"] == subject.oracle.hf.config.image_token_id if subject.oracle.is_vlm else np.s_[:, 1:]
-        )
+        kinds = subject.model.token_table(subject.site, subject.data[row]).kind.values
+        visual = torch.tensor(kinds == subject.seen.kind)[None]
 
         def project(hidden, visual=visual):
             hidden[visual] -= 0.7 * (hidden[visual] - center) @ projector
@@ -120,13 +131,14 @@ def test_patching_one_direction_equals_a_hook_at_every_later_site(subject, tower
     donors = data.assign(image=[picture(*image.size, seed=9) for image in data.cells("image")])
     u = torch.nn.functional.normalize(subject.vector(site), dim=0)
     later = subject.model.sites(f"{site[:-1]}{int(site[-1]) + 1}:")
+    later = later[: len(subject.oracle.hf.get_submodule(subject.oracle.paths[site[:-2]].blocks)) - int(site[-1]) - 1]
     graph = vs.Graph(vs.Edit(site, tokens.all, ops.Patch(donors, u)), later=vs.Read(later, tokens.all, ops.Mean()))
     result = subject.model.run(graph, data)["later"]
     for row in range(2):
-        donor = subject.oracle.record(subject.oracle.encode(donors, [row]), site)[site]
+        donor = subject.oracle.record(subject.oracle.encode(donors, [row]), site)[site][0]
         with subject.oracle.hook(site, lambda h, donor=donor: h + ((donor - h) @ u)[..., None] * u):
             seen = subject.oracle.record(subject.inputs(row), *later)
-        subject.assert_same(result[row], torch.stack([seen[name].flatten(0, -2).mean(0) for name in later]))
+        subject.assert_same(result[row], torch.stack([seen[name][0].flatten(0, -2).mean(0) for name in later]))
 
 
 def test_spectra_equal_a_dense_solver_on_eager_attention(subject):
@@ -136,11 +148,11 @@ def test_spectra_equal_a_dense_solver_on_eager_attention(subject):
             top=vs.Read(site, tokens.all, ops.Spectrum(3)), gap=vs.Read(site, tokens.all, ops.SpectralGap())
         )
         result = subject.model.run(graph, subject.data)
-        for row in range(len(subject.data)):
-            pattern = subject.oracle.record(subject.inputs(row), site)[site].double().numpy()
-            moduli = -np.sort(-np.abs(np.linalg.eigvals(pattern)))
+        for row in range(2):
+            patterns = subject.oracle.record(subject.inputs(row), site)[site]
+            moduli = np.concatenate([-np.sort(-np.abs(np.linalg.eigvals(p.double())))[..., :3] for p in patterns])
             top, gap = (result[name][row].values for name in ("top", "gap"))
-            np.testing.assert_allclose(top[~np.isnan(top)], moduli[..., :3].flatten(), atol=1e-4)
+            np.testing.assert_allclose(top[~np.isnan(top)], moduli.flatten(), atol=1e-4)
             np.testing.assert_allclose(gap[~np.isnan(gap)], 1 - moduli[..., 1].flatten(), atol=1e-4)
 
 
@@ -154,9 +166,9 @@ def test_steering_is_the_same_with_and_without_the_cache(any_vlm):
     steps = tokens.last | tokens.generated
     graph = vs.Graph(
         vs.Edit("vision.1", tokens.visual, ops.Add(any_vlm.vector("vision.1"))),
-        vs.Edit("llm.0", tokens.visual, ops.Add(any_vlm.vector("llm.0"))),
+        vs.Edit("llm.0", any_vlm.seen, ops.Add(any_vlm.vector("llm.0"))),
         vs.Edit("llm.1", steps, ops.Add(any_vlm.vector("llm.1", 1)) >> exaggerate),
-        vs.Edit("llm.2.pattern", steps, sharpen, heads=[0, 2]),
+        vs.Edit("llm.1.pattern", steps, sharpen, heads=[0, 2]),
         logits=vs.Read("logits", steps),
         attention=vs.Read("llm.3.pattern", steps),
     )
@@ -196,7 +208,7 @@ def test_steered_generation_equals_hooked_generate(any_vlm):
 
 def test_a_sweep_equals_the_loop_of_single_runs(subject):
     def edit(site, dose):
-        return vs.Edit(site, tokens.visual, ops.Add(subject.vector(subject.site), scale=dose))
+        return vs.Edit(site, subject.seen, ops.Add(subject.vector(subject.site), scale=dose))
 
     sites, doses = [subject.site[:-1] + block for block in "01"], [0.5, -2.0]
     swept = subject.run(edit(vs.Sweep("layer", sites), vs.Sweep("dose", doses)))
@@ -258,7 +270,7 @@ def test_a_read_is_a_copy_that_later_changes_do_not_reach(subject):
 
 def test_memory_stays_flat_over_repeated_runs(subject):
     def tensors_after_a_run():
-        subject.run(vs.Edit(subject.site, tokens.visual, ops.Patch(subject.data, dose=vs.Sweep("dose", [0, 1]))))
+        subject.run(vs.Edit(subject.site, subject.seen, ops.Patch(subject.data, dose=vs.Sweep("dose", [0, 1]))))
         return sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
 
     # With the collector off, an activation caught in a reference cycle counts as a leak too.

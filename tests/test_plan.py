@@ -23,7 +23,7 @@ graph = vs.Graph(
 job = engine.Experiment(anatomy, graph, data, None).job([0, 1])
 plain = (dict, list, str, int, float, type(None), torch.Tensor, type(walk))
 assert all(isinstance(part, plain) for part in walk(job)), [p for p in walk(job) if not isinstance(p, plain)]
-torch.save(list(engine.interpreter.run_job(engine.traceable(anatomy.model), job)), sys.argv[1] + "/local.pt")
+torch.save(list(engine.interpreter.run_job(engine.Traced(anatomy.model), job)), sys.argv[1] + "/local.pt")
 nnsight.register("vlmscope")
 open(sys.argv[1] + "/request", "wb").write(serialization.dumps((engine.interpreter.run_job, job)))
 """

@@ -6,7 +6,8 @@ import torch
 from PIL import Image, ImageDraw
 
 import vlmscope as vs
-from conftest import IDEFICS3_PATHS, SMOLVLM
+from conftest import SMOLVLM
+from families import IDEFICS
 from oracle import Oracle, picture
 from vlmscope import Edit, Graph, Read, ops, tokens
 
@@ -38,7 +39,7 @@ def test_tiles_are_edited_by_where_they_lie_in_the_picture():
         hidden[4].view(32, 32, -1)[:, :16] = 0
         return hidden
 
-    oracle = Oracle(model.hf_model, model.processor, IDEFICS3_PATHS)
+    oracle = Oracle(model.hf_model, model.processor, IDEFICS)
     with oracle.hook("vision.5", blank_left):
         np.testing.assert_allclose(logits[0], oracle.output(oracle.encode(data, [0])), atol=1e-3)
 
@@ -48,7 +49,7 @@ def test_several_images_and_text_only_rows_share_a_batch(one_tile):
     vector = torch.linspace(-3, 3, 576)
     graph = Graph(Edit("llm.4", tokens.image(1) | tokens.last, ops.Add(vector)), logits=Read("logits", tokens.last))
     logits = one_tile.run(graph, data, batch_size=2)["logits"]
-    oracle = Oracle(one_tile.hf_model, one_tile.processor, IDEFICS3_PATHS)
+    oracle = Oracle(one_tile.hf_model, one_tile.processor, IDEFICS)
     for row in range(2):
         inputs = oracle.encode(data, [row])
         placeholders = inputs["input_ids"] == one_tile.hf_model.config.image_token_id

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import vlmscope as vs
+from conftest import shared
 from oracle import picture
 from vlmscope import Graph, Read, ops, tokens
 
@@ -23,21 +24,6 @@ def words(vlm, selector, data):
     return vlm.model.processor.decode(ids)
 
 
-@pytest.mark.parametrize("spot", [(0.1, 0.2), (0.8, 0.3), (0.55, 0.9)])
-def test_changing_pixels_changes_the_tokens_that_the_table_names(subject, spot):
-    image = picture(300, 200, 0)
-    marked, x, y = image.copy(), 300 * spot[0], 200 * spot[1]
-    ImageDraw.Draw(marked).rectangle((x - 6, y - 6, x + 6, y + 6), fill="magenta")
-    data = vs.Samples(image=[image, marked], prompt="What is this?")
-    embedded = subject.model.run(Graph(x=Read("vision.embed")), data)["x"].values
-    moved = np.abs(embedded[0] - embedded[1]).max(-1) > 1e-4
-
-    table = subject.model.token_table("vision.embed", data[:1])
-    apart = np.maximum(np.maximum(table.x0 - x, x - table.x1), np.maximum(table.y0 - y, y - table.y1))
-    assert moved[apart <= 0].all() and (apart <= 0).any()
-    assert not moved[~(apart < 6 + 30)].any()
-
-
 def test_tiles_cover_the_picture_once_and_the_thumbnail_again(vlm):
     table = vlm.model.token_table("llm.0", vlm.data[2]).query("kind == 'visual'")
     assert list(table) == ["sample", "position", "kind", "image", "tile", "x0", "y0", "x1", "y1"]
@@ -47,7 +33,9 @@ def test_tiles_cover_the_picture_once_and_the_thumbnail_again(vlm):
     assert (len(thumbnail), thumbnail.x1.max(), thumbnail.y1.max()) == (4, 100, 30)
 
 
-def test_regions_agree_with_the_table(subject):
+@pytest.mark.parametrize("name", ["idefics3", "qwen2_5_vl", "llava_next", "vit"])
+def test_regions_agree_with_the_table(name):
+    subject = shared(name)
     data = subject.data[:1]
     width, height = data.cells("image")[0].size
     table = subject.model.token_table(subject.site, data).query("kind == 'visual'")

@@ -56,21 +56,209 @@ def randomised(cls, config, seed):
     return model
 
 
-def idefics3(seed=0):
-    markers = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-    words = tokenizer("<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>", *markers)
-    images = tf.Idefics3ImageProcessor(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
-    processor = tf.Idefics3Processor(images, words, image_seq_len=4, chat_template=template("<image>"))
-    config = tf.Idefics3Config(
-        vision_config=VISION | {"image_size": 32, "patch_size": 8},
-        text_config=text_config(words, model_type="llama"),
-        scale_factor=2,
-        image_token_id=processor.image_token_id,
-        pad_token_id=0,
+PATCHES = VISION | {"image_size": 32, "patch_size": 8}
+SQUARE = {"height": 32, "width": 32}
+MARKERS = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+PINPOINTS = [[32, 64], [64, 32], [64, 64], [32, 96], [96, 32], [64, 96]]
+
+
+def vlm(name, processor, vision, text="llama", seed=0, text_changes=None, **options):
+    """`name` is the prefix of the family's classes."""
+    words = processor.tokenizer
+    config = getattr(tf, f"{name}Config")(
+        vision_config=vision, text_config=text_config(words, model_type=text, **text_changes or {}), **options
     )
-    return randomised(tf.Idefics3ForConditionalGeneration, config, seed), processor
+    return randomised(getattr(tf, f"{name}ForConditionalGeneration"), config, seed), processor
+
+
+def _tiles(name, seed, *video):
+    words = tokenizer("<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>", *MARKERS)
+    images = getattr(tf, f"{name}ImageProcessor")(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
+    processor = getattr(tf, f"{name}Processor")(
+        images, words, *video, image_seq_len=4, chat_template=template("<image>")
+    )
+    ids = {"image_token_id": processor.image_token_id, "pad_token_id": 0}
+    return vlm(name, processor, PATCHES, seed=seed, scale_factor=2, **ids)
+
+
+def idefics3(seed=0):
+    return _tiles("Idefics3", seed)
+
+
+def smolvlm():
+    return _tiles("SmolVLM", 0, tf.SmolVLMVideoProcessor())
+
+
+def idefics2(split=False):
+    words = tokenizer("<fake_token_around_image>", "<image>", "<end_of_utterance>")
+    images = tf.Idefics2ImageProcessor(size={"longest_edge": 60, "shortest_edge": 20}, do_image_splitting=split)
+    processor = tf.Idefics2Processor(images, words, image_seq_len=3, chat_template=template("<image>"))
+    perceiver = {"hidden_size": 32, "resampler_n_latents": 3, "resampler_depth": 1, "resampler_head_dim": 4}
+    options = {"perceiver_config": perceiver, "image_token_id": processor.image_token_id}
+    return vlm("Idefics2", processor, PATCHES | {"image_size": 64}, "mistral", **options)
+
+
+def _clip_vlm(name, images, **options):
+    processor = getattr(tf, f"{name}Processor")(
+        images, tokenizer("<image>"), 8, "default", template("<image>"), num_additional_image_tokens=1
+    )
+    vision = PATCHES | {"model_type": "clip_vision_model"}
+    return vlm(name, processor, vision, image_token_index=processor.image_token_id, **options)
+
+
+def llava(pad=False):
+    return _clip_vlm("Llava", tf.LlavaImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE, do_pad=pad))
+
+
+def llava_next():
+    images = tf.LlavaNextImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE, image_grid_pinpoints=PINPOINTS)
+    return _clip_vlm("LlavaNext", images, image_grid_pinpoints=PINPOINTS)
+
+
+def llava_onevision(budget=9):
+    images = tf.LlavaOnevisionImageProcessor(size=SQUARE, image_grid_pinpoints=PINPOINTS)
+    limit = {"vision_aspect_ratio": f"anyres_max_{budget}"}
+    processor = tf.LlavaOnevisionProcessor(
+        images,
+        tokenizer("<image>", "<video>"),
+        tf.LlavaOnevisionVideoProcessor(),
+        16,
+        "full",
+        template("<image>"),
+        **limit,
+    )
+    ids = {"image_token_index": processor.image_token_id, "video_token_index": processor.video_token_id}
+    vision = PATCHES | {"model_type": "siglip_vision_model"}
+    return vlm("LlavaOnevision", processor, vision, "qwen2", image_grid_pinpoints=PINPOINTS, **limit, **ids)
+
+
+def _qwen(name, text, vision, **text_changes):
+    tokens = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    words = tokenizer(*(f"<|{token}|>" for token in tokens.values()))
+    images = tf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 64, "longest_edge": 2000})
+    third = name.startswith("Qwen3")
+    video = tf.Qwen3VLVideoProcessor() if third else tf.Qwen2VLVideoProcessor()
+    processor = getattr(tf, "Qwen3VLProcessor" if third else f"{name}Processor")(
+        images, words, video, chat_template=template("<|vision_start|><|image_pad|><|vision_end|>")
+    )
+    ids = {f"{role}_token_id": words.convert_tokens_to_ids(f"<|{token}|>") for role, token in tokens.items()}
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    vision = {"depth": 3, "num_heads": 3, "patch_size": 4} | vision
+    return vlm(name, processor, vision, text, text_changes=rope | text_changes, **ids)
+
+
+def qwen2_vl():
+    return _qwen("Qwen2VL", "qwen2_vl_text", {"embed_dim": 24, "hidden_size": 32})
+
+
+QWEN = {"hidden_size": 24, "intermediate_size": 40, "out_hidden_size": 32}
+DEEPSTACK = QWEN | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
+
+
+def qwen2_5_vl():
+    return _qwen("Qwen2_5_VL", "qwen2_5_vl_text", QWEN | {"window_size": 24, "fullatt_block_indexes": [2]})
+
+
+def qwen3_vl():
+    return _qwen("Qwen3VL", "qwen3_vl_text", DEEPSTACK)
+
+
+def qwen3_vl_moe():
+    """It has no family, so it stands for the models whose parts are discovered."""
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return _qwen("Qwen3VLMoe", "qwen3_vl_moe_text", DEEPSTACK, **experts)
+
+
+def internvl():
+    named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    words, images = tokenizer(**named, video_token="<video>"), tf.GotOcr2ImageProcessor(size=SQUARE, max_patches=6)
+    processor = tf.InternVLProcessor(images, words, tf.InternVLVideoProcessor(), 4, template("<IMG_CONTEXT>"))
+    return vlm("InternVL", processor, PATCHES, "qwen2", image_token_id=processor.image_token_id)
+
+
+def ovis2():
+    indicators = ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>"]
+    words = tokenizer("<image>", "<IMG_ATOM>", *indicators)
+    images = tf.Ovis2ImageProcessor(size=SQUARE, crop_to_patches=True, max_patches=6)
+    processor = tf.Ovis2Processor(images, words, template("<image>"), image_seq_length=4)
+    ids = {
+        "image_token_id": words.convert_tokens_to_ids("<IMG_ATOM>"),
+        "visual_indicator_token_ids": words.convert_tokens_to_ids(indicators),
+    }
+    vision = PATCHES | {"vocab_size": 20, "hidden_stride": 2}
+    return vlm("Ovis2", processor, vision, "qwen2", hidden_size=32, vocab_size=len(words), **ids)
+
+
+def paligemma():
+    images = tf.SiglipImageProcessor(size=SQUARE)
+    images.image_seq_length = 16
+    processor = tf.PaliGemmaProcessor(images, tokenizer(image_token="<image>"))
+    vision = PATCHES | {"model_type": "siglip_vision_model", "vision_use_head": False}
+    options = {"image_token_index": processor.image_token_id, "projection_dim": 32, "hidden_size": 32}
+    return vlm("PaliGemma", processor, vision, "gemma", **options)
+
+
+def gemma3(crops=False):
+    words = tokenizer(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
+    processor = tf.Gemma3Processor(tf.Gemma3ImageProcessor(size=SQUARE), words, template("<start_of_image>"), 4)
+    if crops:
+        processor.images_kwargs = processor.images_kwargs | {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
+    ids = {f"{role}_token_index": getattr(words, f"{role}_token_id") for role in ("boi", "eoi", "image")}
+    # The window is shorter than the prompts, so that the cache drops keys.
+    windows = {"sliding_window": 16, "layer_types": ["sliding_attention"] * 2 + ["full_attention", "sliding_attention"]}
+    return vlm("Gemma3", processor, PATCHES, "gemma3_text", text_changes=windows, mm_tokens_per_image=4, **ids)
+
+
+def mistral3():
+    images = tf.PixtralImageProcessor(size={"longest_edge": 48}, patch_size=4)
+    words = tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+    processor = tf.PixtralProcessor(images, words, 4, 2, template("[IMG]"))
+    vision = VISION | {"model_type": "pixtral", "image_size": 48, "patch_size": 4, "head_dim": 8}
+    return vlm("Mistral3", processor, vision, "mistral", image_token_index=processor.image_token_id)
+
+
+def mllama():
+    words = tokenizer("<|image|>", "<|python_tag|>")
+    processor = tf.MllamaProcessor(tf.MllamaImageProcessor(size=SQUARE), words, template("<|image|>"))
+    vision = {name: value for name, value in PATCHES.items() if name != "num_attention_heads"} | {
+        "attention_heads": 3,
+        "num_hidden_layers": 2,
+        "num_global_layers": 1,
+        "intermediate_layers_indices": [0],
+        "vision_output_dim": 48,
+    }
+    changes = {"cross_attention_layers": [2]}
+    return vlm("Mllama", processor, vision, "mllama_text_model", 0, changes, image_token_index=processor.image_token_id)
+
+
+def blip2():
+    words = tokenizer()
+    processor = tf.Blip2Processor(tf.BlipImageProcessor(size=SQUARE), words, num_query_tokens=3)
+    options = {"num_query_tokens": 3, "image_token_index": words.convert_tokens_to_ids("<image>")}
+    changes = {"ffn_dim": 48, "word_embed_proj_dim": 32}
+    return vlm("Blip2", processor, PATCHES, "opt", 0, changes, qformer_config=VISION, **options)
 
 
 def vit(seed=0):
-    config = tf.ViTConfig(**VISION, image_size=32, patch_size=8, hidden_dropout_prob=0.1)
-    return randomised(tf.ViTModel, config, seed), tf.ViTImageProcessor(size={"height": 32, "width": 32})
+    config = tf.ViTConfig(**PATCHES, hidden_dropout_prob=0.1)
+    return randomised(tf.ViTModel, config, seed), tf.ViTImageProcessor(size=SQUARE)
+
+
+def dinov2(name="Dinov2"):
+    images = tf.BitImageProcessor(size={"shortest_edge": 40}, crop_size=SQUARE)
+    return randomised(getattr(tf, f"{name}Model"), getattr(tf, f"{name}Config")(**PATCHES), 0), images
+
+
+def dinov2_with_registers():
+    return dinov2("Dinov2WithRegisters")
+
+
+def clip():
+    images = tf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE)
+    return randomised(tf.CLIPVisionModelWithProjection, tf.CLIPVisionConfig(**PATCHES), 0), images
+
+
+def siglip():
+    """Its patches leave pixels over, as those of the 384-pixel checkpoints do."""
+    images = tf.SiglipImageProcessor(size={"height": 38, "width": 38})
+    return randomised(tf.SiglipVisionModel, tf.SiglipVisionConfig(**PATCHES | {"image_size": 38}), 0), images

@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from vlmscope.graph import Edit, Graph, Read, Sweep
     from vlmscope.model import Model, load, wrap
     from vlmscope.ops import Direction, Ref, op
+    from vlmscope.report import overlay
 
 __version__ = metadata.version("vlmscope")
 __all__ = [
     "Direction", "Edit", "Graph", "Model", "Probes", "Read", "Ref", "Samples", "Sweep",
-    "fit_probes", "load", "op", "ops", "scenes", "studies", "tokens", "wrap",
+    "fit_probes", "load", "op", "ops", "overlay", "scenes", "studies", "tokens", "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
@@ -24,6 +25,7 @@ _HOMES = {
     "graph": ["Edit", "Graph", "Read", "Sweep"],
     "model": ["Model", "load", "wrap"],
     "ops": ["Direction", "Ref", "op"],
+    "report": ["overlay"],
 }
 
 

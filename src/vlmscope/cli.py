@@ -61,16 +61,40 @@ def study(
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
 
 
+@app.command()
+def check(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model, or its folder.")],
+    processor: Settings = None,
+    path: Annotated[
+        list[str] | None, typer.Option(metavar="PART=MODULE", help="Name the vision, projector or llm module yourself.")
+    ] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the checkpoint's code.")] = False,
+) -> None:
+    """Show the sites found in a model, and verify them and its token geometry."""
+    with _plain_errors():
+        settings, paths = _settings(processor), _settings(path)
+        import vlmscope as vs
+        from vlmscope import check as checks
+
+        loaded = vs.load(model, processor_kwargs=settings, paths=paths, trust_remote_code=trust_remote_code)
+    typer.echo(checks.describe(loaded))
+    failed = False
+    for verdict in checks.check(loaded):
+        typer.echo(verdict)
+        failed |= verdict.passed is False
+    raise typer.Exit(int(failed))
+
+
 def _settings(pairs: list[str] | None) -> dict[str, Any]:
     settings = {}
     for pair in pairs or []:
         key, _, value = (part.strip() for part in pair.partition("="))
         if not key or not value:
-            raise ValueError(f"--processor takes KEY=VALUE, as in do_image_splitting=false, not {pair!r}.")
+            raise ValueError(f"A setting is KEY=VALUE, as in do_image_splitting=false, not {pair!r}.")
         try:
             settings[key] = yaml.safe_load(value)
         except yaml.YAMLError:
-            raise ValueError(f"--processor {key}: {value!r} is not a number, a word, a list or a mapping.") from None
+            raise ValueError(f"{key}: {value!r} is not a number, a word, a list or a mapping.") from None
     return settings
 
 

@@ -1,7 +1,9 @@
 """Where a model's sites are, and what its tokens are."""
 
 from vlmscope.anatomy.anatomy import Anatomy
-from vlmscope.anatomy.feed import Batch, Feed
+from vlmscope.anatomy.family import Family, Processed, Tower
+from vlmscope.anatomy.feed import Feed
 from vlmscope.anatomy.sites import Site
+from vlmscope.anatomy.tables import Batch
 
-__all__ = ["Anatomy", "Batch", "Feed", "Site"]
+__all__ = ["Anatomy", "Batch", "Family", "Feed", "Processed", "Site", "Tower"]

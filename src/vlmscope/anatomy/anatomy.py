@@ -3,26 +3,61 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from vlmscope.anatomy.confirmation import Discovered
 from vlmscope.anatomy.families import family_of
-from vlmscope.anatomy.sites import find_sites, module_path
+from vlmscope.anatomy.family import Processed
+from vlmscope.anatomy.sites import Site, find_sites
+from vlmscope.anatomy.tables import has_images
+
+_DUAL_ENCODERS = ("clip", "siglip")
 
 
 class Anatomy:
-    def __init__(self, model: Any, processor: Any, revision: str | None = None) -> None:
-        self.model, self.processor, self.revision = model, processor, revision
-        self.family = family_of(model.config.model_type)
-        self.sites = find_sites(model, self.family)
+    def __init__(
+        self, model: Any, processor: Any, revision: str | None = None, paths: Mapping[str, str] | None = None
+    ) -> None:
+        model = _without_adapter_shell(model)
         self.name: str = model.name_or_path or type(model).__name__
-        self.tokenizer = getattr(processor, "tokenizer", None)
-        self.towers = {
-            space: module_path(model, tower.path)
-            for space, tower in {"vision": self.family.vision, "llm": self.family.llm}.items()
-            if tower
-        }
+        self.model = model.vision_model if model.config.model_type in _DUAL_ENCODERS else model
+        self.revision = revision
+
+        family = None if paths else family_of(self.model)
+        self.discovered = None if family else Discovered(self.model, paths or {})
+        self.family = family or self.discovered.family  # type: ignore[union-attr]
+        self._sites = find_sites(self.model, family) if family else {}
+        # An encoder needs only the image half of a processor, and a checkpoint's own code may have only the text half.
+        is_tokenizer = hasattr(processor, "convert_tokens_to_ids")
+        self.tokenizer = processor if is_tokenizer else getattr(processor, "tokenizer", None)
+        if self.family.llm is None:
+            processor = getattr(processor, "image_processor", processor)
+        self.processor = None if is_tokenizer else processor
+
+    @property
+    def sites(self) -> dict[str, Site]:
+        return self.discovered.sites if self.discovered else self._sites
+
+    @property
+    def placeholders(self) -> list[int]:
+        """The token ids that an image's tokens replace."""
+        if self.discovered or not self.family.llm:
+            return self.discovered.placeholders if self.discovered else []
+        return [self.model.config.image_token_id]
+
+    @property
+    def towers(self) -> list[str]:
+        return ["vision", "llm"] if self.family.llm else ["vision"]
+
+    def confirm(self, batch: Processed) -> None:
+        """Test a discovered model's sites on the first batch that it is given."""
+        if self.discovered and not self.discovered.confirmed:
+            if not has_images(batch.inputs):
+                raise ValueError("A model with no family is confirmed on its first input, which must have an image.")
+            self.discovered.confirm(batch)
 
     def fingerprint(self) -> str | None:
         """A digest of the signs of some weights of every block: the same in any dtype, under any name or head."""
@@ -34,5 +69,17 @@ class Anatomy:
                         return None
                     if weight.ndim > 1:
                         sample = weight.detach().flatten()[:: max(weight.numel() // 257, 1)]
-                        digest.update(torch.signbit(sample).cpu().numpy().tobytes())
+                        digest.update(torch.signbit(sample.cpu().float()).numpy().tobytes())
         return digest.hexdigest()[:16]
+
+
+def _without_adapter_shell(model: Any) -> Any:
+    """PEFT puts adapters like LoRA inside the model, so they stay active. Others act in the shell's own forward."""
+    if not hasattr(model, "get_base_model"):
+        return model
+    config = model.active_peft_config
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise ValueError(
+            f"This {config.peft_type} adapter acts outside the model's layers, where vlmscope cannot follow."
+        )
+    return model.get_base_model()

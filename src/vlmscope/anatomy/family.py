@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vlmscope.anatomy.geometry import ImageTokens
+from vlmscope.anatomy.geometry import WHOLE, ImageTokens
+
+Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Tower:
-    """`path` is relative to the base model, and the rest to the tower."""
+    """A stack of blocks. `path` is relative to the model, and the other paths to the tower."""
 
     path: str
-    blocks: str
-    norm: str | None
+    blocks: tuple[str, ...]
+    """The lists of blocks, in the order in which they run."""
+    norm: str | None = None
+    norm_takes_cls: bool = False
+    """Whether the final norm is applied to the CLS token alone."""
+    used: int | None = None
+    """How many blocks lie before the point where features are taken. The rest, and the norm, are then unused."""
+    global_blocks: tuple[int, ...] = ()
+    """The blocks that attend over a whole image, rather than within one of its windows."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +34,71 @@ class Processed:
     inputs: Mapping[str, Any]
     config: Any
     processor: Any
-    sizes: list[tuple[tuple[int, int], ...]] | None
+    sizes: list[tuple[Size, ...]] | None
     """Each sample's original (width, height) pairs, unless the user ran the processor."""
+    with_noise: Callable[[int], Mapping[str, Any]]
+    """The same batch with other pixels, from a seed."""
+
+    @property
+    def image_processor(self) -> Any:
+        return getattr(self.processor, "image_processor", self.processor)
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", None)
+
+    def setting(self, name: str) -> Any:
+        """An image setting as the processor applies it: its own `images_kwargs` overrule the image processor's."""
+        return getattr(self.processor, "images_kwargs", {}).get(name, getattr(self.image_processor, name, None))
+
+    def size(self, image: int) -> Size | None:
+        """Of the batch's images, counted across samples."""
+        return [size for sizes in self.sizes for size in sizes][image] if self.sizes else None
+
+    def text_around_images(self) -> str:
+        """All the prompts, without their placeholders."""
+        ids = self.inputs["input_ids"]
+        return self.tokenizer.decode(ids[ids != self.config.image_token_id])
+
+    def unplaced_tiles(self, image: Callable[[list[Any]], ImageTokens], reason: str) -> list[ImageTokens]:
+        """Each sample's tiles as one unit, for when only their number is known. `image` takes the tiles' boxes."""
+        placeholders = (self.inputs["input_ids"] == self.config.image_token_id).sum(-1).tolist()
+        counts = [count // len(image([WHOLE]).in_prompt()) for count in placeholders if count]
+        return [
+            image([WHOLE]) if count == 1 else replace(image([WHOLE] * count).without_boxes(reason), whole=False)
+            for count in counts
+        ]
 
 
 @dataclass(frozen=True)
 class Family:
-    types: tuple[str, ...]
-    """The `model_type` of the configs that it covers."""
-    geometry: Callable[[Processed], list[list[ImageTokens]]]
-    """The tokens of each image of each sample."""
+    geometry: Callable[[Processed], list[ImageTokens]]
+    """The tokens of each image of a batch that has images, in order."""
     vision: Tower
     projector: str | None = None
     llm: Tower | None = None
-    markers: tuple[str, str] | None = None
-    """The tokens that open and close an image in the prompt."""
+    head: str = ""
+    """The module whose output has the `logits`."""
+    routes: Mapping[int, str] = field(default_factory=dict)
+    """For a vision block, a second projector that carries its output into the LLM. These are `deepstack` sites."""
+    markers: tuple[str | None, str | None] = (None, None)
+    """What opens and closes an image in the prompt: tokens, or attributes of the config that hold their ids."""
+    placeholder: str | None = None
+    """What stands for an image in a prompt that has no chat template, if not the processor's `image_token`."""
+    response_type: int = 0
+    """The `token_type_ids` of a response."""
+
+
+def base_path(model: Any, path: str = "") -> str:
+    """The path from the model of a module under its base model, which depends on what head it has."""
+    base = next(name for name, module in model.named_modules() if module is model.base_model)
+    return join_path(base, path)
+
+
+def join_path(*parts: str | None) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def decoder(model: Any, path: str = "language_model") -> Tower:
+    """An LLM laid out as Llama is."""
+    return Tower(base_path(model, path), ("layers",), "norm")

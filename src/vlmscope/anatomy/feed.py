@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,12 @@ import torch
 from vlmscope.anatomy import prompts
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import Processed
-from vlmscope.anatomy.tables import build_layouts
+from vlmscope.anatomy.tables import Batch, build_batch
 from vlmscope.data import Samples
+from vlmscope.data.images import noise_image, open_image
 from vlmscope.graph.layout import Layout
 
 _REMEMBERED = 256
-
-
-@dataclass(frozen=True)
-class Batch:
-    inputs: dict[str, Any]
-    layouts: list[dict[str, Layout]]
-    """For each sample, its token table in each space."""
 
 
 class Feed:
@@ -39,7 +34,10 @@ class Feed:
                 raise ValueError("Samples need a processor. Pass processor= to vs.wrap, or run on processed inputs.")
             self._sizes = self.samples.image_sizes()
         elif isinstance(data, Mapping) and isinstance(data.get(needed), torch.Tensor):
-            self._whole = self._tabled(prompts.pad_left(data), None, [0] * len(data[needed]))
+            if videos := [name for name in data if "video" in name]:
+                raise ValueError(f"The inputs hold {videos[0]}, and vlmscope takes still images only.")
+            inputs = self._cast(prompts.pad_left(data))
+            self._whole = self._tabled(inputs, None, [0] * len(data[needed]), partial(_jittered, inputs))
         else:
             raise TypeError(
                 f"Data is vs.Samples, or what a processor returned with return_tensors='pt' (it needs {needed}), "
@@ -52,15 +50,15 @@ class Feed:
     def coordinates(self) -> dict[str, np.ndarray]:
         return {} if self.samples is None else self.samples.coordinates()
 
+    def image_count(self, row: int) -> int:
+        return len(self._sizes[row])
+
     def batch(self, rows: list[int]) -> Batch:
         if self.samples is None:
             return self._whole
-        if self.anatomy.family.llm:
-            inputs, responses = prompts.encode_chats(self.anatomy.processor, self.samples, rows)
-        else:
-            inputs, responses = prompts.encode_images(self.anatomy.processor, self.samples, rows), []
-        batch = self._tabled(inputs, [self._sizes[row] for row in rows], responses)
-        return Batch(inputs, [self._of_row(found, row) for found, row in zip(batch.layouts, rows, strict=True)])
+        inputs, responses = self._encode(rows, None)
+        batch = self._tabled(inputs, [self._sizes[row] for row in rows], responses, lambda n: self._encode(rows, n)[0])
+        return replace(batch, layouts=[self._of_row(own, row) for own, row in zip(batch.layouts, rows, strict=True)])
 
     def layouts(self, row: int) -> dict[str, Layout]:
         """One sample's tables. They depend on its text and its images' sizes alone, so most need no processing."""
@@ -76,10 +74,45 @@ class Feed:
                 raise ValueError(f"Sample {row} makes {length} tokens, past this model's context of {limit}.")
         return self._of_row(self._seen[key], row)
 
+    def _encode(self, rows: list[int], noise: int | None) -> tuple[dict[str, Any], list[int]]:
+        """With a seed in `noise`, pictures of noise stand in for the real ones."""
+        assert self.samples is not None
+        family, processor = self.anatomy.family, self.anatomy.processor
+        if noise is None:
+            images = [list(map(open_image, self.samples.pictures(row))) for row in rows]
+        else:
+            images = [[noise_image(size, noise) for size in self._sizes[row]] for row in rows]
+        if family.llm is None:
+            return self._cast(prompts.encode_images(processor, rows, images)), []
+        options = family.placeholder, family.response_type
+        inputs, responses = prompts.encode_chats(processor, self.samples, rows, images, *options)
+        return self._cast(inputs), responses
+
+    def _cast(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return inputs | {name: value.to(self.anatomy.model.dtype) for name, value in _pixels(inputs).items()}
+
     def _of_row(self, layouts: dict[str, Layout], row: int) -> dict[str, Layout]:
         assert self.samples is not None
         return {space: replace(layout, source=(self.samples, row)) for space, layout in layouts.items()}
 
-    def _tabled(self, inputs: dict[str, Any], sizes: Any, responses: list[int]) -> Batch:
-        processed = Processed(inputs, self.anatomy.model.config, self.anatomy.processor, sizes)
-        return Batch(inputs, build_layouts(self.anatomy.family, processed, responses))
+    def _tabled(self, inputs: dict[str, Any], sizes: Any, responses: list[int], with_noise: Any) -> Batch:
+        processed = Processed(inputs, self.anatomy.model.config, self.anatomy.processor, sizes, with_noise)
+        self.anatomy.confirm(processed)
+        return build_batch(self.anatomy.family, processed, self.anatomy.placeholders, responses)
+
+
+def _pixels(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    return {
+        name: value
+        for name, value in tensors.items()
+        if value.is_floating_point() and value.ndim > 1 and "mask" not in name
+    }
+
+
+def _jittered(inputs: dict[str, Any], seed: int) -> dict[str, Any]:
+    generator = torch.Generator().manual_seed(seed)
+    noisy = {
+        name: value + torch.randn(value.shape, generator=generator).to(value) for name, value in _pixels(inputs).items()
+    }
+    return inputs | noisy

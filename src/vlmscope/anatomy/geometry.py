@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+Box = Sequence[float] | Float[np.ndarray, "4"]
 WHOLE = (0.0, 0.0, 1.0, 1.0)
-NOWHERE = (np.nan,) * 4
+_PER_TOKEN = ("kind", "tile", "window", "box")
 
 
 @dataclass(frozen=True)
 class Run:
-    """Consecutive tokens of an activation."""
+    """Consecutive tokens of an activation. Indexing reorders them."""
 
     kind: Shaped[np.ndarray, " token"]
+    """A kind of the token table, or `padding` for a slot that no real token attends to."""
     tile: Int[np.ndarray, " token"]
+    window: Int[np.ndarray, " token"]
+    """Tokens of one image attend to each other if they share this. It is the tile, unless a family says otherwise."""
     box: Float[np.ndarray, "token 4"]
+    unplaced: str | None = None
+    """Why visual tokens have no box, if they have none."""
 
     def __len__(self) -> int:
         return len(self.kind)
+
+    def __getitem__(self, index: Any) -> Run:
+        return replace(self, **{name: getattr(self, name)[index] for name in _PER_TOKEN})
+
+    def without_boxes(self, reason: str) -> Run:
+        return replace(self, box=np.full_like(self.box, np.nan), unplaced=reason)
 
 
 @dataclass(frozen=True)
@@ -30,15 +43,24 @@ class ImageTokens:
 
     vision: Run
     projector: Run | None = None
+    llm: Run | None = None
+    """What fills the image's placeholders in the prompt, if that is not the projector's output as it is."""
     size: tuple[int, int] | None = None
     """The width and height that the model saw, for when the original's are unknown."""
-    unplaced: str | None = None
-    """Why the boxes are NaN, if they are."""
     whole: bool = True
-    """False if it is not known where one image ends and the next begins."""
+    """False if these may be the tokens of several images."""
+
+    def in_prompt(self) -> Run:
+        run = self.projector if self.llm is None else self.llm
+        assert run is not None
+        return run
+
+    def without_boxes(self, reason: str) -> ImageTokens:
+        runs = {space: getattr(self, space) for space in ("vision", "projector", "llm")}
+        return replace(self, **{space: run.without_boxes(reason) for space, run in runs.items() if run is not None})
 
 
-def cells(rows: int, columns: int, within: Sequence[float] = WHOLE) -> Float[np.ndarray, "cell 4"]:
+def cells(rows: int, columns: int, within: Box = WHOLE) -> Float[np.ndarray, "cell 4"]:
     """The boxes of a grid, row by row."""
     x0, y0, x1, y1 = within
     xs, ys = np.linspace(x0, x1, columns + 1), np.linspace(y0, y1, rows + 1)
@@ -46,16 +68,50 @@ def cells(rows: int, columns: int, within: Sequence[float] = WHOLE) -> Float[np.
     return np.stack([xs[column], ys[row], xs[column + 1], ys[row + 1]], axis=-1)
 
 
-def raster(rows: int, columns: int, within: Sequence[float] = WHOLE, tile: int = 0) -> Run:
-    """Visual tokens, row by row."""
-    return Run(np.full(rows * columns, "visual"), np.full(rows * columns, tile), cells(rows, columns, within))
+def raster(rows: int, columns: int, within: Box = WHOLE, tile: int = 0) -> Run:
+    """A grid of tokens, row by row. Those that lie wholly outside the picture, in a letterbox, are `filler`."""
+    boxes = cells(rows, columns, within).clip(0, 1)
+    inside = (boxes[:, 2:] - boxes[:, :2] > 1e-9).all(-1)
+    tiles = np.full(rows * columns, tile)
+    return Run(np.where(inside, "visual", "filler"), tiles, tiles, np.where(inside[:, None], boxes, np.nan))
+
+
+def patches(width: int, height: int, patch: int, within: Box = WHOLE, tile: int = 0) -> Run:
+    """The patches of an input of so many pixels. Pixels left over at the right and bottom belong to none."""
+    rows, columns = height // patch, width // patch
+    x0, y0, x1, y1 = within
+    covered = (x0, y0, x0 + (x1 - x0) * columns * patch / width, y0 + (y1 - y0) * rows * patch / height)
+    return raster(rows, columns, covered, tile)
 
 
 def special(kind: str, count: int = 1, tile: int = 0) -> Run:
-    """Tokens that stand for no pixels."""
-    return Run(np.full(count, kind), np.full(count, tile), np.full((count, 4), np.nan))
+    """Tokens that stand for no place in the picture."""
+    return Run(np.full(count, kind), np.full(count, tile), np.full(count, tile), np.full((count, 4), np.nan))
 
 
 def join(runs: Iterable[Run]) -> Run:
     runs = [special("visual", 0), *runs]
-    return Run(*(np.concatenate([getattr(run, name) for run in runs]) for name in ("kind", "tile", "box")))
+    arrays = {name: np.concatenate([getattr(run, name) for run in runs]) for name in _PER_TOKEN}
+    return Run(**arrays, unplaced=next((run.unplaced for run in runs if run.unplaced), None))
+
+
+def tiled(boxes: Iterable[Box], edge: int, patch: int, before: Sequence[str] = ()) -> Run:
+    """Square tiles of `edge` pixels, each with special tokens of the kinds `before` ahead of its patches."""
+    return join(
+        run
+        for tile, box in enumerate(boxes)
+        for run in [*(special(kind, tile=tile) for kind in before), patches(edge, edge, patch, box, tile)]
+    )
+
+
+def centred(picture: tuple[int, int], canvas: tuple[int, int]) -> Box:
+    """What a canvas covers when it is centred on a picture, to the pixel: a crop if smaller, a letterbox if larger."""
+    (width, height), (across, down) = picture, canvas
+    left, top = int((width - across) / 2), int((height - down) / 2)
+    return left / width, top / height, (left + across) / width, (top + down) / height
+
+
+def inside(outer: Box, inner: Box) -> Box:
+    """`inner`, given in fractions of `outer`, in fractions of the picture."""
+    origin, extent = np.array(outer[:2]), np.subtract(outer[2:], outer[:2])
+    return (origin + extent * np.reshape(inner, (2, 2))).ravel()

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 from transformers.utils.hub import resolve_revision
-
-from vlmscope.anatomy.families import family_of
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
 
@@ -31,8 +30,8 @@ def load_checkpoint(
             f"Cannot find the model {name!r}: it is neither a folder with a config.json nor a model that the Hugging "
             f"Face Hub serves to you. transformers says: {str(error).splitlines()[0]}"
         ) from None
-    family = family_of(config.model_type)
-    processor = load_processor(name, processor_kwargs, source)
+    auto = _model_class(config)
+    processor = _load_processor(name, config, processor_kwargs, source)
 
     if "device_map" not in kwargs:
         device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
@@ -40,17 +39,37 @@ def load_checkpoint(
         raise ValueError("Give device or device_map, not both.")
     if dtype is None:
         dtype = torch.float32 if (device.type == "cpu" if device else not torch.accelerator.is_available()) else "auto"
-    # An encoder is loaded as the class it was saved from, so that no head is dropped or made up.
-    saved_as = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-    auto = transformers.AutoModelForImageTextToText if family.llm else saved_as
     # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
     with torch.random.fork_rng(devices=[]):
         model = auto.from_pretrained(name, **kwargs | source, dtype=dtype)
     return model.to(device) if device else model, processor, getattr(revision, "resolved", revision)
 
 
-def load_processor(name: str, settings: dict[str, Any], source: dict[str, Any]) -> Any:
-    processor = transformers.AutoProcessor.from_pretrained(name, **source, **settings)
+def _model_class(config: Any) -> Any:
+    if type(config).__module__.startswith("transformers_modules"):
+        offered = [auto for auto in ("AutoModelForImageTextToText", "AutoModelForCausalLM") if auto in config.auto_map]
+        return getattr(transformers, [*offered, "AutoModel"][0])
+    if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForImageTextToText
+    if not _is_encoder(config):
+        raise ValueError(f"A {config.model_type!r} model is neither a vision-language model nor an image encoder.")
+    # An encoder is loaded as the class it was saved from, so that no head is dropped or made up.
+    return getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+
+
+def _is_encoder(config: Any) -> bool:
+    kind = config.model_type
+    takes_pixels = hasattr(getattr(config, "vision_config", config), "num_channels")
+    return (
+        takes_pixels
+        and kind not in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        and not hasattr(config, "auto_map")
+    )
+
+
+def _load_processor(name: str, config: Any, settings: dict[str, Any], source: dict[str, Any]) -> Any:
+    auto = transformers.AutoImageProcessor if _is_encoder(config) else transformers.AutoProcessor
+    processor = auto.from_pretrained(name, **source, **settings)
     # transformers ignores a setting that it does not know, and the study would then run on other pixels.
     parts = [processor, *(getattr(processor, part, None) for part in ("image_processor", "tokenizer"))]
     images = parts[1] or processor
@@ -62,4 +81,7 @@ def load_processor(name: str, settings: dict[str, Any], source: dict[str, Any]) 
             raise ValueError(
                 f"The processor has no setting {key!r}. Its image settings are {', '.join(images.to_dict())}."
             )
+    # A processor's own `images_kwargs` would overrule the settings, as InternVL's and Gemma 3's do.
+    if overruled := settings.keys() & getattr(processor, "images_kwargs", {}).keys():
+        processor.images_kwargs = processor.images_kwargs | {key: settings[key] for key in overruled}
     return processor

@@ -6,25 +6,32 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
 
 from vlmscope.data import Samples
-from vlmscope.data.images import open_image
 
 IMAGE = "<image>"
 
 
-def encode_images(processor: Any, data: Samples, rows: list[int]) -> dict[str, Any]:
+def encode_images(processor: Any, rows: list[int], images: list[list[Image.Image]]) -> dict[str, Any]:
     """For a plain encoder, which ignores any prompt."""
-    for row in rows:
-        if (count := len(data.pictures(row))) != 1:
-            raise ValueError(f"An image encoder takes one image per sample, and sample {row} has {count}.")
-    return dict(processor(images=[open_image(data.pictures(row)[0]) for row in rows], return_tensors="pt"))
+    for row, own in zip(rows, images, strict=True):
+        if len(own) != 1:
+            raise ValueError(f"An image encoder takes one image per sample, and sample {row} has {len(own)}.")
+    return dict(processor(images=[own[0] for own in images], return_tensors="pt"))
 
 
-def encode_chats(processor: Any, data: Samples, rows: list[int]) -> tuple[dict[str, Any], list[int]]:
+def encode_chats(
+    processor: Any,
+    data: Samples,
+    rows: list[int],
+    images: list[list[Image.Image]],
+    placeholder: str | None = None,
+    response_type: int = 0,
+) -> tuple[dict[str, Any], list[int]]:
     """The left-padded inputs, and how many tokens at the end of each row are its response."""
-    texts, lengths = zip(*(_text(processor, data, row) for row in rows), strict=True)
-    images = [[open_image(picture) for picture in data.pictures(row)] for row in rows]
+    texts, responses = zip(*(_text(processor, data, row, placeholder) for row in rows), strict=True)
     bos = processor.tokenizer.bos_token
     inputs = processor(
         text=list(texts),
@@ -34,49 +41,72 @@ def encode_chats(processor: Any, data: Samples, rows: list[int]) -> tuple[dict[s
         padding_side="left",
         add_special_tokens=not (bos and texts[0].startswith(bos)),
     )
-    return dict(inputs), list(lengths)
+    if any(responses):
+        inputs = _with_responses(dict(inputs), responses, processor.tokenizer.pad_token_id, response_type)
+    return pad_left(inputs), list(map(len, responses))
 
 
 def pad_left(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A user's own batch with its padding moved to the left, where generation needs it."""
+    """With all padding on the left, where generation needs it."""
     inputs = {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in given.items()}
     if "input_ids" not in inputs:
         return inputs
     inputs.pop("labels", None)
     mask = inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-    order = mask.long().argsort(dim=1, stable=True)
-    per_token = [name for name in inputs if name.endswith("_ids") or name == "attention_mask"]
-    return inputs | {name: inputs[name].gather(-1, order.expand_as(inputs[name])) for name in per_token}
+    rows, order = torch.arange(len(mask))[:, None], mask.long().argsort(dim=1, stable=True)
+    moved = {name: inputs[name][rows, order] for name in _per_token(inputs)}
+    if "position_ids" in inputs:
+        moved["position_ids"] = inputs["position_ids"].expand(*inputs["position_ids"].shape[:-2], *mask.shape)[
+            ..., rows, order
+        ]
+    return inputs | moved
 
 
-def _text(processor: Any, data: Samples, row: int) -> tuple[str, int]:
+def _per_token(inputs: dict[str, Any]) -> list[str]:
+    tensors = {
+        name: value for name, value in inputs.items() if name.endswith(("_ids", "_mask")) and "pixel" not in name
+    }
+    return [name for name, value in tensors.items() if getattr(value, "shape", ())[:2] == inputs["input_ids"].shape]
+
+
+def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_type: int) -> dict[str, Any]:
+    """Any other per-token input says of a response what it says of the prompt's last token."""
+    ids = pad_sequence([torch.tensor(response, dtype=torch.long) for response in responses], True, pad)
+    mask = (torch.arange(ids.shape[1]) < torch.tensor(list(map(len, responses)))[:, None]).long()
+    tails = {name: inputs[name][:, -1:].repeat_interleave(ids.shape[1], 1) for name in _per_token(inputs)}
+    tails |= {name: 0 * mask for name in tails if name.endswith("token_type_ids")}
+    tails |= {"input_ids": ids, "attention_mask": mask} | {
+        name: response_type * mask for name in tails.keys() & {"token_type_ids"}
+    }
+    return inputs | {name: torch.cat([inputs[name], tail], dim=1) for name, tail in tails.items()}
+
+
+def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> tuple[str, list[int]]:
+    """A row's prompt in its template, and the token ids of its response."""
     prompt, response, count = data.text("prompt", row), data.text("response", row), len(data.pictures(row))
     if not prompt and not count:
         raise ValueError(f"Sample {row} has neither an image nor a prompt.")
     parts = (prompt if IMAGE in prompt else IMAGE * count + prompt).split(IMAGE)
     if len(parts) - 1 != count:
         raise ValueError(f"Sample {row} has {count} images, and its prompt says {IMAGE} {len(parts) - 1} times.")
+
+    def ids(text: str) -> list[int]:
+        return processor.tokenizer.encode(text, add_special_tokens=False)
+
+    if not processor.chat_template:
+        return str(getattr(processor, "image_token", "") if placeholder is None else placeholder).join(parts), ids(
+            response
+        )
     content: list[dict[str, str]] = []
     for number, part in enumerate(parts):
         content += [{"type": "image"}] * bool(number) + [{"type": "text", "text": part}] * bool(part)
-
     chat = [{"role": "user", "content": content}]
-    if processor.chat_template:
-        asked = processor.apply_chat_template(chat, add_generation_prompt=True)
-    else:
-        asked = str(processor.image_token).join(parts)
+    asked = processor.apply_chat_template(chat, add_generation_prompt=True)
     if not response:
-        return asked, 0
+        return asked, []
 
     # The response is spaced as the template would space it, which decides its first token.
-    answered = asked + response
-    if processor.chat_template:
-        reply = {"role": "assistant", "content": [{"type": "text", "text": response}]}
-        answered = processor.apply_chat_template([*chat, reply], continue_final_message=True)
-    before, after = (processor.tokenizer.encode(text, add_special_tokens=False) for text in (asked, answered))
-    if after[: len(before)] != before:
-        raise ValueError(
-            f"In sample {row} the response changes how the end of the prompt is tokenised, so the two have no "
-            "boundary. Start the response with a space or another character."
-        )
-    return answered, len(after) - len(before)
+    reply = {"role": "assistant", "content": [{"type": "text", "text": response}]}
+    answered = processor.apply_chat_template([*chat, reply], continue_final_message=True)
+    before, after = ids(asked), ids(answered)
+    return asked, after[len(before) :] if after[: len(before)] == before else ids(response)

@@ -2,71 +2,125 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
-from vlmscope.anatomy.family import Family, Tower
+from vlmscope.anatomy.family import Family, Tower, join_path
 
-_ATTENTION = ("self_attn", "attention")
-_ATTENTION_OUTPUT = ("o_proj", "out_proj")
+_ATTENTION = ("self_attn", "attention", "attn", "cross_attn")
+_ATTENTION_OUTPUT = ("o_proj", "out_proj", "proj", "projection_layer", "projection", "dense")
+_MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2")
 
 
 @dataclass(frozen=True)
 class Site:
     name: str
     space: str
-    """Whose token table it has: vision, projector or llm."""
+    """Whose token table it has: vision, cls, projector or llm."""
     path: str
     port: str
     """What is taken from the module: its input, output, heads, pattern or logits."""
-    width: int
+    width: int = 0
+    """0 if it is not known ahead of a run."""
     heads: int | None = None
     final: bool = False
     """No attention follows it, so a change to one token reaches no other."""
+    unused: str | None = None
+    """Why nothing depends on it, if that is so."""
+    windowed: bool = False
+    """Whether its attention stays within a window of an image."""
+    needs_image: bool = False
+    """Whether the model skips it for a text-only prompt."""
 
     @property
     def axes(self) -> list[str]:
         return ["head", "token", "feature"] if self.heads else ["token", "feature"]
 
 
-def module_path(model: Any, *parts: str | None) -> str:
-    """The path from the root of a module given from the base model."""
-    base = "" if model.base_model is model else model.base_model_prefix
-    return ".".join(str(part) for part in (base, *parts) if part)
-
-
 def find_sites(model: Any, family: Family) -> dict[str, Site]:
-    sites = _tower_sites(model, "vision", family.vision, is_last=family.llm is None)
-    if family.llm:
-        llm = _tower_sites(model, "llm", family.llm, is_last=True)
-        sites += [Site("projector", "projector", module_path(model, family.projector), "output", llm[0].width), *llm]
-        if (head := model.get_output_embeddings()) is not None:
-            sites.append(Site("logits", "llm", "", "logits", head.out_features, final=True))
-    return {site.name: site for site in sites}
+    vision = list(_tower_sites(model, "vision", family.vision))
+    if family.llm is None:
+        return {site.name: site for site in _with_tail(vision)}
+
+    llm = list(_tower_sites(model, "llm", family.llm))
+    if family.projector is not None:
+        llm.insert(0, Site("projector", "projector", family.projector, "output", llm[0].width))
+    for number, (block, path) in enumerate(family.routes.items()):
+        after = [site.name for site in vision].index(f"vision.{block}") + 1
+        vision.insert(after, Site(f"deepstack.{number}", "projector", path, "output", llm[0].width))
+    if hasattr(model, "generate"):
+        width = getattr(model.get_output_embeddings(), "out_features", 0)
+        llm.append(Site("logits", "llm", family.head, "logits", width))
+    return {site.name: site for site in vision + _with_tail(llm)}
 
 
-def _tower_sites(model: Any, name: str, tower: Tower, is_last: bool) -> list[Site]:
-    config = model.get_submodule(module_path(model, tower.path)).config
-    width, heads = int(config.hidden_size), int(config.num_attention_heads)
-    blocks = module_path(model, tower.path, tower.blocks)
-    sites = [Site(f"{name}.embed", name, f"{blocks}.0", "input", width)]
-    for number, block in model.get_submodule(blocks).named_children():
-        site, path = f"{name}.{number}", f"{blocks}.{number}"
-        attention = _child(block, _ATTENTION)
-        output = f"{attention}.{_child(block.get_submodule(attention), _ATTENTION_OUTPUT)}"
-        head_width = block.get_submodule(output).in_features // heads
-        sites += [
-            Site(f"{site}.pattern", name, f"{path}.{attention}", "pattern", 0, heads),
-            Site(f"{site}.heads", name, f"{path}.{output}", "heads", head_width, heads),
-            Site(f"{site}.attn", name, f"{path}.{attention}", "output", width),
-            Site(f"{site}.mlp", name, f"{path}.mlp", "output", width),
-            Site(site, name, path, "output", width),
-        ]
-    tail = max(i for i, site in enumerate(sites) if site.port == "pattern")
-    if tower.norm:
-        sites.append(Site(f"{name}.norm", name, module_path(model, tower.path, tower.norm), "output", width))
-    return [replace(site, final=is_last and i >= tail) for i, site in enumerate(sites)]
+def eager_attention(module: Any) -> Any:
+    """The model's own function that returns attention probabilities, if the module goes through such a function."""
+    code = inspect.unwrap(type(module).forward).__code__
+    if "attention_interface" in code.co_varnames + code.co_cellvars:
+        return getattr(inspect.getmodule(type(module)), "eager_attention_forward", None)
+    return None
 
 
-def _child(module: Any, names: tuple[str, ...]) -> str:
-    return next(name for name in names if hasattr(module, name))
+def _tower_sites(model: Any, space: str, tower: Tower) -> Iterator[Site]:
+    stacks = [join_path(tower.path, stack) for stack in tower.blocks]
+    paths = [f"{stack}.{name}" for stack in stacks for name, _ in model.get_submodule(stack).named_children()]
+    blocks = [list(_block_sites(model, f"{space}.{n}", space, path)) for n, path in enumerate(paths)]
+    unused = None
+    if tower.used is not None:
+        unused = f"this model takes its image features from vision.{tower.used - 1}. Edit that site or an earlier one"
+
+    yield Site(f"{space}.embed", space, paths[0], "input", blocks[0][-1].width)
+    for number, sites in enumerate(blocks):
+        is_used = tower.used is None or number < tower.used
+        for site in sites:
+            yield replace(site, unused=None if is_used else unused, windowed=number not in tower.global_blocks)
+    if tower.norm and attrgetter(join_path(tower.path, tower.norm))(model) is not None:
+        path, width = join_path(tower.path, tower.norm), blocks[-1][-1].width
+        yield Site(f"{space}.norm", "cls" if tower.norm_takes_cls else space, path, "output", width, unused=unused)
+
+
+def _block_sites(model: Any, name: str, space: str, path: str) -> Iterator[Site]:
+    block = model.get_submodule(path)
+    attention_name, mlp_name = _child(block, _ATTENTION), _child(block, _MLP)
+    attention = getattr(block, attention_name or "", None)
+    output_name = _child(attention, _ATTENTION_OUTPUT)
+    output = getattr(attention, output_name or "", None)
+    whole = Site(
+        name, space, path, "output", getattr(output, "out_features", 0), needs_image=attention_name == "cross_attn"
+    )
+
+    def part(suffix: str, module: str, **changes: Any) -> Site:
+        return replace(whole, name=f"{name}.{suffix}", path=f"{path}.{module}", **changes)
+
+    if attention_name:
+        heads = _head_count(attention)
+        # Cross-attention's keys are another table's tokens.
+        if heads and eager_attention(attention) and not whole.needs_image:
+            yield part("pattern", attention_name, port="pattern", width=0, heads=heads)
+        if heads and (inner := getattr(output, "in_features", 0)) and inner % heads == 0:
+            yield part("heads", f"{attention_name}.{output_name}", port="heads", width=inner // heads, heads=heads)
+        yield part("attn", attention_name)
+    if mlp_name:
+        yield part("mlp", mlp_name)
+    yield whole
+
+
+def _with_tail(sites: list[Site]) -> list[Site]:
+    """Mark what follows the last mixing of tokens, which is within the last block."""
+    last_block = [site.name for site in sites if site.name.rpartition(".")[2].isdigit()][-1]
+    start = next(n for n, site in enumerate(sites) if f"{site.name}.".startswith(f"{last_block}."))
+    return [replace(site, final=n >= start) for n, site in enumerate(sites)]
+
+
+def _head_count(attention: Any) -> int | None:
+    owners = (attention, getattr(attention, "config", None))
+    counts = (getattr(owner, name, None) for owner in owners for name in ("num_heads", "num_attention_heads"))
+    return next((count for count in counts if isinstance(count, int)), None)
+
+
+def _child(module: Any, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if getattr(module, "_modules", {}).get(name) is not None), None)

@@ -2,65 +2,98 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from vlmscope.anatomy.family import Family, Processed
-from vlmscope.anatomy.geometry import ImageTokens, join
+from vlmscope.anatomy.geometry import ImageTokens, Run, join
 from vlmscope.graph.layout import Layout
 
 
-def build_layouts(family: Family, batch: Processed, responses: list[int]) -> list[dict[str, Layout]]:
-    """For each sample, its table in each space. Outside the LLM a batch is one row of all its tokens."""
-    tokenizer = getattr(batch.processor, "tokenizer", None)
-    offsets = dict.fromkeys(["vision", "projector"] if family.llm else ["vision"], 0)
-    samples = []
-    for row, images in enumerate(family.geometry(batch)):
-        shared: dict[str, Any] = {
-            "sizes": batch.sizes[row] if batch.sizes else tuple(image.size for image in images),
-            "unplaced": next((image.unplaced for image in images if image.unplaced), None),
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]
+    layouts: list[dict[str, Layout]]
+    """For each sample, its token table in each space."""
+    slots: Counter[str]
+    """How many tokens, padding included, an activation holds in each space but the LLM's."""
+
+
+def build_batch(family: Family, batch: Processed, placeholders: list[int], responses: list[int]) -> Batch:
+    """Outside the LLM a batch is taken as one row of all its tokens."""
+    images = family.geometry(batch) if has_images(batch.inputs) else []
+    dealt = _deal(images, batch, placeholders) if family.llm else [[image] for image in images]
+    samples, slots = [], Counter[str]()
+    for row, own in enumerate(dealt):
+        sizes = batch.sizes[row] if batch.sizes else tuple(image.size or (np.nan, np.nan) for image in own)
+        spaces = {
+            "vision": [image.vision for image in own],
+            "cls": [image.vision[image.vision.kind == "cls"] for image in own],
+            "projector": [join([]) if image.projector is None else image.projector for image in own],
         }
         layouts = {}
-        for space, offset in offsets.items():
-            runs = [getattr(image, space) for image in images]
-            run = join(runs)
-            numbers = np.repeat([n if image.whole else -1 for n, image in enumerate(images)], list(map(len, runs)))
-            slots = offset + np.arange(len(run))
-            layouts[space] = Layout(run.kind, numbers.astype(int), run.tile, run.box, 0 * slots, slots, **shared)
-            offsets[space] += len(run)
+        for space, runs in spaces.items():
+            layouts[space] = _flat_layout(own, runs, slots[space], sizes)
+            slots[space] += sum(map(len, runs))
         if family.llm:
-            columns = np.flatnonzero(batch.inputs["attention_mask"][row])
-            ids = batch.inputs["input_ids"][row].numpy()[columns]
-            table = _prompt_table(family, ids, batch.config.image_token_id, tokenizer, images)
-            table["kind"][len(ids) - responses[row] :] = "response"
-            rows = np.full(len(ids), row)
-            layouts["llm"] = Layout(**table, row=rows, column=columns, ids=ids, tokenizer=tokenizer, **shared)
+            layouts["llm"] = _prompt_layout(family, batch, row, own, placeholders, sizes)
+            layouts["llm"].kind[len(layouts["llm"]) - responses[row] :] = "response"
         samples.append(layouts)
-    return samples
+    return Batch(dict(batch.inputs), samples, slots)
 
 
-def _prompt_table(
-    family: Family, ids: Int[np.ndarray, " token"], image_token: int, tokenizer: Any, images: list[ImageTokens]
-) -> dict[str, Any]:
-    """The images' tokens fill the placeholders in order. What else lies within an image is its markers."""
-    runs = [image.projector for image in images if image.projector is not None]
-    slots = np.flatnonzero(ids == image_token)
-    if len(slots) != sum(map(len, runs)):
+def has_images(inputs: Any) -> bool:
+    return any(getattr(value, "is_floating_point", bool)() for value in inputs.values())
+
+
+def _deal(images: list[ImageTokens], batch: Processed, placeholders: list[int]) -> list[list[ImageTokens]]:
+    """Each sample takes images, in order, until its placeholders are filled."""
+    wanted = np.isin(batch.inputs["input_ids"], placeholders).sum(-1)
+    ends = np.cumsum([0, *(len(image.in_prompt()) for image in images)])
+    if wanted.sum() != ends[-1] or not np.isin(wanted.cumsum(), ends).all():
         raise ValueError(
-            f"A prompt has {len(slots)} image placeholders, but its images make {sum(map(len, runs))} tokens. "
-            "Check that the processor and its settings fit this model, and that nothing was truncated."
+            f"The prompts have {wanted.tolist()} image placeholders, but the images make {np.diff(ends).tolist()} "
+            "tokens. Check that the processor and its settings fit this model, and that nothing was truncated."
         )
+    bounds = [0, *(np.searchsorted(ends, wanted.cumsum(), side="right") - 1)]
+    return [images[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+
+
+def _flat_layout(images: list[ImageTokens], runs: list[Run], offset: int, sizes: Any) -> Layout:
+    run = join(runs)
+    numbers = np.repeat([n if image.whole else -1 for n, image in enumerate(images)], list(map(len, runs))).astype(int)
+    real = np.flatnonzero(run.kind != "padding")
+    run = run[real]
+    return Layout(run.kind, numbers[real], run.tile, run.window, run.box, 0 * real, offset + real, sizes, run.unplaced)
+
+
+def _prompt_layout(
+    family: Family, batch: Processed, row: int, images: list[ImageTokens], placeholders: list[int], sizes: Any
+) -> Layout:
+    """The images' tokens fill the placeholders in order. What else lies within an image is its markers."""
+    columns = np.flatnonzero(batch.inputs["attention_mask"][row])
+    ids: Int[np.ndarray, " token"] = batch.inputs["input_ids"][row].numpy()[columns]
     kind, number, tile = np.full(len(ids), "text", dtype="U9"), np.full(len(ids), -1), np.full(len(ids), -1)
-    box = np.full((len(ids), 4), np.nan)
-    opening, closing = tokenizer.convert_tokens_to_ids(family.markers) if tokenizer and family.markers else (-1, -1)
-    end = 0
+    box, slots = np.full((len(ids), 4), np.nan), np.flatnonzero(np.isin(ids, placeholders))
+    opening, closing = (_token_id(marker, batch) for marker in family.markers)
+    runs, end = [image.in_prompt() for image in images], 0
     for n, (image, run) in enumerate(zip(images, runs, strict=True)):
         own, slots = slots[: len(run)], slots[len(run) :]
-        if image.whole:
+        if image.whole and len(own):
             start = max(end + np.flatnonzero(ids[end : own[0]] == opening), default=own[0])
-            end = own[-1] + 1 + (closing in ids[own[-1] + 1 : own[-1] + 2])
+            end = own[-1] + 1 + max(np.flatnonzero(ids[own[-1] + 1 :][:2] == closing)[:1] + 1, default=0)
             kind[start:end], number[start:end] = "marker", n
         kind[own], tile[own], box[own] = run.kind, run.tile, run.box
-    return {"kind": kind, "image": number, "tile": tile, "box": box}
+    rows = np.full(len(ids), row)
+    return Layout(kind, number, tile, tile, box, rows, columns, sizes, join(runs).unplaced, ids, batch.tokenizer)
+
+
+def _token_id(marker: str | None, batch: Processed) -> int | None:
+    if marker is None or hasattr(batch.config, marker):
+        return marker and getattr(batch.config, marker)
+    found = batch.tokenizer and batch.tokenizer.convert_tokens_to_ids(marker)
+    return None if found == getattr(batch.tokenizer, "unk_token_id", None) else found

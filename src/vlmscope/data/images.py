@@ -55,6 +55,10 @@ def open_image(picture: Picture) -> Image.Image:
     return image.convert("RGB")
 
 
+def noise_image(size: tuple[int, int], seed: int) -> Image.Image:
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
 def image_digest(picture: Picture) -> str:
     """Equal for identical pictures. It decodes the whole file, so it also finds one that is cut short."""
     return hashlib.sha256(open_image(picture).tobytes()).hexdigest()

@@ -3,6 +3,6 @@
 from vlmscope.engine.experiment import Experiment
 from vlmscope.engine.explain import explain
 from vlmscope.engine.generation import Generation
-from vlmscope.engine.interpreter import traceable
+from vlmscope.engine.tracing import Traced
 
-__all__ = ["Experiment", "Generation", "explain", "traceable"]
+__all__ = ["Experiment", "Generation", "Traced", "explain"]

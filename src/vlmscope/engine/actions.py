@@ -67,6 +67,9 @@ def blamed_on(label: str) -> Iterator[None]:
 class Compiler:
     def __init__(self, anatomy: Anatomy, fingerprint: str | None) -> None:
         self.sites = anatomy.sites
+        self.routes = [name for name in self.sites if name.startswith("deepstack")]
+        if anatomy.discovered and anatomy.discovered.bypassed:
+            self.routes = ["another route, which the vision sites feed"]
         self.order = {name: position for position, name in enumerate(self.sites)}
         self.place = Place(model=anatomy.name, fingerprint=fingerprint, tokenizer=anatomy.tokenizer)
         self.donors: dict[int, tuple[Any, dict[Selection, Action]]] = {}
@@ -80,12 +83,25 @@ class Compiler:
             for number, (name, node) in enumerate(nodes)
             for site in expand(node.site, list(self.sites))
         ]
+        self._refuse_idle_edits([action for action in actions if action.read is None])
         actions.sort(key=lambda action: self.order[action.site.name])
         for position, action in enumerate(actions):
             with blamed_on(action.label):
                 self._link_refs(action, actions, position)
                 _rehearse(action)
         return actions
+
+    def _refuse_idle_edits(self, edits: list[Action]) -> None:
+        edited = {edit.site.name for edit in edits}
+        for edit in edits:
+            if all(other.site.unused for other in edits if other.number == edit.number):
+                raise ValueError(f"Editing {edit.site.name} cannot change the output: {edit.site.unused}.")
+            open_routes = [route for route in self.routes if route not in edited]
+            if edit.site.name == "projector" and open_routes and any(step["overwrites"] for step in edit.steps):
+                raise ValueError(
+                    f"Overwriting projector does not replace the image, which also reaches this LLM through "
+                    f"{', '.join(open_routes)}. Edit those too, or to cut this one route alone, edit llm.embed."
+                )
 
     def _action(self, number: int, name: str | None, node: Node, site: Site) -> Action:
         action = Action(Selection(site, node.tokens, None, None), [], number, node, name)

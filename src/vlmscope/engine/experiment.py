@@ -13,6 +13,7 @@ import xarray as xr
 from tqdm import TqdmWarning
 
 from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.anatomy.observe import input_device
 from vlmscope.engine import interpreter
 from vlmscope.engine.actions import Action, Compiler, blamed_on
 from vlmscope.engine.generation import Generation
@@ -39,12 +40,12 @@ class Experiment:
         if generation and "text" in graph.reads:
             raise ValueError("generate returns its own 'text'. Give that read another name.")
         self.anatomy, self.graph, self.generation = anatomy, graph, generation
+        self.feed = Feed(anatomy, data)
         self.fingerprint = anatomy.fingerprint()
 
         compiler = Compiler(anatomy, self.fingerprint)
         self.points = _with_uniform_token_axes([compiler.compile(point) for point in graph.points()])
         self.recordings = [Recording(name, self.points, graph.sweeps, anatomy) for name in graph.reads]
-        self.feed = Feed(anatomy, data)
         with blamed_on("In the donors"):
             self.donors = [
                 (Feed(anatomy, donors), sorted(reads.values(), key=lambda read: compiler.order[read.site.name]))
@@ -81,35 +82,40 @@ class Experiment:
         for feed, reads in self.donors:
             donors = feed.batch(rows)
             theirs = [picker.donor(layouts) for picker, layouts in zip(pickers, donors.layouts, strict=True)]
-            passes += plan_passes(self.anatomy, [reads], donors.inputs, theirs, keep=True)
+            passes += plan_passes(self.anatomy, [reads], donors, theirs, keep=True)
         generate = self.generation.plan(rows) if self.generation else None
-        return passes + plan_passes(self.anatomy, self.points, batch.inputs, pickers, generate)
+        return passes + plan_passes(self.anatomy, self.points, batch, pickers, generate)
 
     def _batches(self, size: int | None) -> list[list[int]]:
         rows = list(range(len(self.feed)))
         if size is not None and not (isinstance(size, int) and size > 0):
             raise ValueError(f"batch_size must be a whole number of at least 1, not {size!r}.")
-        if any(feed.samples is None for feed in [self.feed, *(feed for feed, _ in self.donors)]):
+        feeds = [self.feed, *(feed for feed, _ in self.donors)]
+        if any(feed.samples is None for feed in feeds):
             return [rows]
-        if self.generation and self.generation.samples:
-            size = 1  # Rows of a batch draw from one random stream, so each would depend on the others.
+        if self.anatomy.discovered or (self.generation and self.generation.samples):
+            # Without a family nothing says whose tokens are whose; and sampled rows would share one random stream.
+            size = 1
         elif size is None:
-            budget = _TOKENS_PER_BATCH["cpu" if self.anatomy.model.device.type == "cpu" else "accelerator"]
+            budget = _TOKENS_PER_BATCH["cpu" if input_device(self.anatomy.model).type == "cpu" else "accelerator"]
             size = int(np.clip(budget // max(sum(tokens.values()) for tokens in self.survey.tokens), 1, 64))
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
+        # Some processors refuse rows with different numbers of images, and in Mllama they would affect each other.
+        alike: dict[tuple[int, ...], list[int]] = {}
+        for row in rows:
+            alike.setdefault(tuple(feed.image_count(row) for feed in feeds), []).append(row)
+        return [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]
 
     def _attributes(self) -> dict[str, str]:
         """All text, so that any file format can hold them."""
         anatomy = self.anatomy
         images = getattr(anatomy.processor, "image_processor", anatomy.processor)
+        settings = "" if images is None else f"{type(images).__name__} {json.dumps(images.to_dict(), default=str)}"
         attributes = {
             "model": anatomy.name,
             "revision": anatomy.revision or "unknown",
             "fingerprint": self.fingerprint or "",
             "dtype": str(anatomy.model.dtype).removeprefix("torch."),
-            "processor": ""
-            if images is None
-            else f"{type(images).__name__} {json.dumps(images.to_dict(), default=str)}",
+            "processor": settings,
             "versions": json.dumps({p: metadata.version(p) for p in ("vlmscope", "nnsight", "transformers", "torch")}),
             "graph": repr(self.graph),
         }

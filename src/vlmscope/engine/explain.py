@@ -23,7 +23,7 @@ def explain(experiment: Experiment) -> Explanation:
     tokens = {space: [counts[space] for counts in experiment.survey.tokens] for space in experiment.anatomy.towers}
     lines = [
         f"Model    {experiment.anatomy.name}",
-        f"Data     {samples} samples in batches of {len(experiment.batches[0])}, each with up to "
+        f"Data     {samples} samples in batches of up to {max(map(len, experiment.batches))}, each with up to "
         + " and ".join(f"{max(counts):,} {space} tokens" for space, counts in tokens.items()),
         f"Points   {len(points)}" + (f" ({sweeps}); the first does this:" if sweeps else ""),
     ]
@@ -52,7 +52,8 @@ def _blocks(experiment: Experiment, until: str | None = None) -> list[str]:
     """The tower of each block that starts at or before a site."""
     names = list(experiment.anatomy.sites)
     reached = names[: names.index(until) + 1] if until else names
-    return [block[0] for block in dict.fromkeys(tuple(name.split(".")[:2]) for name in reached) if block[-1].isdigit()]
+    blocks = dict.fromkeys(tuple(name.split(".")[:2]) for name in reached)
+    return [block[0] for block in blocks if block[-1].isdigit()]
 
 
 def _blocks_run(experiment: Experiment, actions: list[Action]) -> list[str]:

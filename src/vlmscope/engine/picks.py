@@ -45,16 +45,22 @@ class Picker:
     def pieces(self, selection: Selection) -> list[tuple[int, Positions, Positions | None]]:
         """(tile, tokens, keys) for each tensor that the op is applied to.
 
-        A sample is one piece, except that each tile has its own attention matrix in the vision tower.
+        A sample is one piece, except that each tile or window has its own attention matrix in the vision tower.
         """
         space = selection.site.space
+        if selection.site.needs_image and not self.layouts[space].sizes:
+            raise ValueError(f"the model skips that block for sample {self.row}, which has no image.")
         tokens = self.positions(space, selection.tokens)
         if selection.keys is None:
             return [(0, tokens, None)]
         keys, layout = self.positions(space, selection.keys), self.layouts[space]
         if space == "llm":
             return [(0, tokens, keys)]
-        group = np.unique(np.stack([layout.image, layout.tile]), axis=1, return_inverse=True)[1]
+        if np.any(layout.image < 0):
+            raise ValueError(f"sample {self.row}'s images cannot be told apart, and their attention must not be mixed.")
+        group = np.unique(
+            np.stack([layout.image, layout.window * selection.site.windowed]), axis=1, return_inverse=True
+        )[1]
         shared = np.intersect1d(group[tokens], group[keys]).tolist()
         if not shared:
             raise ValueError(f"the queries and keys of sample {self.row} lie in different tiles, which never meet.")
@@ -85,5 +91,7 @@ class Picker:
             return "Responses come from the data's 'response' column, and exist only at llm sites."
         if not layout.sizes and (layout.ids is None or "word" not in repr(selector)):
             return "That sample has no image: leave it out, or select its text at an llm site."
+        if layout.unplaced and "visual" not in layout.kind:
+            return layout.unplaced
         kinds = ", ".join(f"{n} {kind}" for kind, n in zip(*np.unique(layout.kind, return_counts=True), strict=True))
         return f"Its tokens there are {kinds}; model.token_table(site, data) lists them."

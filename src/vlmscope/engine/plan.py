@@ -6,7 +6,7 @@ A job is a list of passes. A pass is:
     visits     one per site, in the model's order: its module `path` and `port`, and its `actions`
     keep       whether what it reads stays for the passes after it, as a donor's activations do
     tower      None, or the vision tower's `path`, and whether to `keep` its output or `reuse` the kept one
-    generate   None, or the settings of generation
+    generate   None, or the settings of generation and the path of each tower's first block
 
 An action has the op's `steps`, a `key` if it is a read, and `pieces`: for each sample, the `row` and `columns` of its
 tokens in the activation.
@@ -21,7 +21,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmscope.anatomy import Anatomy, Site
+from vlmscope.anatomy import Anatomy, Batch, Site
+from vlmscope.anatomy.sites import eager_attention
 from vlmscope.engine.actions import Action, Selection
 from vlmscope.engine.picks import Picker
 
@@ -31,7 +32,7 @@ Pass = dict[str, Any]
 def plan_passes(
     anatomy: Anatomy,
     points: list[list[Action]],
-    inputs: dict[str, Any],
+    batch: Batch,
     pickers: list[Picker],
     generate: dict[str, Any] | None = None,
     keep: bool = False,
@@ -39,8 +40,10 @@ def plan_passes(
     """One pass per point. Points that leave the vision tower alone share one run of it."""
     selections = {action.selection for actions in points for action in actions}
     pieces = {selection: _pieces(selection, pickers) for selection in selections}
-    counts = {space: sum(len(picker.layouts[space]) for picker in pickers) for space in pickers[0].layouts}
+    inputs, counts = batch.inputs, batch.slots
     sharing = [n for n, actions in enumerate(points) if counts["vision"] and shares_tower(anatomy, actions)]
+
+    firsts = {tower: anatomy.sites[f"{tower}.embed"].path for tower in anatomy.towers}
 
     passes = []
     for number, actions in enumerate(points):
@@ -50,16 +53,18 @@ def plan_passes(
         ]
         tower = None
         if len(sharing) > 1 and number in sharing:
-            tower = {"path": anatomy.towers["vision"], "use": "keep" if number == sharing[0] else "reuse"}
+            tower = {"path": anatomy.family.vision.path, "use": "keep" if number == sharing[0] else "reuse"}
         passes.append(
             {"inputs": inputs | _options(anatomy, visits, inputs, generate), "visits": visits, "keep": keep}
-            | {"tower": tower, "generate": generate and generate | {"llm": anatomy.towers["llm"]}}
+            | {"tower": tower, "generate": generate and generate | firsts}
         )
     return passes
 
 
 def shares_tower(anatomy: Anatomy, actions: list[Action]) -> bool:
-    return "llm" in anatomy.towers and all(action.site.space != "vision" for action in actions)
+    """Only a family can vouch that the tower's output is all that the rest of the model gets from it."""
+    tower = anatomy.family.vision.path
+    return bool(anatomy.family.llm and tower) and not any(a.site.path.startswith(f"{tower}.") for a in actions)
 
 
 def _pieces(selection: Selection, pickers: list[Picker]) -> list[dict[str, Any]]:
@@ -89,12 +94,12 @@ def _action(action: Action, pieces: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _visit(anatomy: Anatomy, site: Site, actions: list[dict[str, Any]], count: int) -> dict[str, Any]:
     visit = {"site": site.name, "path": site.path, "port": site.port, "heads": site.heads, "actions": actions}
-    visit["count"] = None if site.space == "llm" else count
+    visit |= {"count": None if site.space == "llm" else count, "columns": None}
     if site.port == "pattern":
         module = anatomy.model.get_submodule(site.path)
         if (kind := module.config._attn_implementation) not in ("sdpa", "eager"):
             raise ValueError(f"{site.name} needs attn_implementation='sdpa' or 'eager', and this model uses {kind!r}.")
-        visit["eager"] = inspect.getmodule(type(module)).eager_attention_forward  # type: ignore[union-attr]
+        visit["eager"] = eager_attention(module)
     return visit
 
 
@@ -102,12 +107,18 @@ def _options(anatomy: Anatomy, visits: list[dict[str, Any]], inputs: dict[str, A
     """What a forward pass can leave out: the KV cache, and the logits that nothing reads."""
     if "llm" not in anatomy.towers:
         return {}
-    read = [action for visit in visits if visit["port"] == "logits" for action in visit["actions"]]
+    logits = next((visit for visit in visits if visit["port"] == "logits"), {"actions": []})
     columns = np.unique(
-        [column for action in read for piece in action["pieces"] for column in piece["columns"].tolist()]
+        [c for action in logits["actions"] for piece in action["pieces"] for c in piece["columns"].tolist()]
     )
-    if not generate:
-        return {"use_cache": False} | ({"logits_to_keep": torch.from_numpy(columns)} if read else {})
-    if read and columns[0] < inputs["input_ids"].shape[1] - 1:
-        raise ValueError("generate has logits only for tokens.last and tokens.generated. For others, use model.run.")
-    return {}
+    if generate:
+        if len(columns) and columns[0] < inputs["input_ids"].shape[1] - 1:
+            raise ValueError(
+                "generate has logits only for tokens.last and tokens.generated. For others, use model.run."
+            )
+        return {}
+    accepted = inspect.signature(type(anatomy.model).forward).parameters
+    options: dict[str, Any] = {"use_cache": False} if "use_cache" in accepted else {}
+    if len(columns) and "logits_to_keep" in accepted:
+        options["logits_to_keep"] = logits["columns"] = torch.from_numpy(columns)
+    return options

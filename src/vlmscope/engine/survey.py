@@ -16,7 +16,7 @@ class Survey:
     tokens: list[dict[str, int]] = field(default_factory=list)
     """For each sample, how many tokens it has in each space."""
     tiled: bool = False
-    """Whether any sample has more than one attention matrix in the vision tower."""
+    """Whether a vision pattern is selected beyond any sample's first attention matrix."""
 
 
 def survey(
@@ -40,7 +40,7 @@ def survey(
         picker = Picker(layouts, row, steps or 0)
         for action in distinct.values():
             with blamed_on(action.label):
-                picker.pieces(action.selection)
+                found.tiled |= any(tile for tile, _, _ in picker.pieces(action.selection))
         for donor, reads in donors:
             theirs = picker.donor(donor.layouts(row))
             for read in reads:
@@ -51,8 +51,6 @@ def survey(
                 if edit.number in unheard and _is_heard(edit, actions, picker, order, steps is not None):
                     del unheard[edit.number]
         found.tokens.append({space: len(layout) for space, layout in layouts.items()})
-        vision = layouts["vision"]
-        found.tiled |= len(set(zip(vision.image.tolist(), vision.tile.tolist(), strict=True))) > 1
 
     for edit in unheard.values():
         if edit.site.final:

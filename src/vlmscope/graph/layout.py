@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, Shaped
 
 from vlmscope.data import Samples
 
-PER_TOKEN = ("kind", "image", "tile", "box", "row", "column")
+PER_TOKEN = ("kind", "image", "tile", "window", "box", "row", "column")
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,13 @@ class Layout:
     """One entry per real token, in the model's order. Padding has no entry, so nothing can select it."""
 
     kind: Shaped[np.ndarray, " token"]
-    """visual, cls, marker, text, response or generated."""
+    """visual, cls, register, newline, filler, marker, text, response or generated."""
     image: Int[np.ndarray, " token"]
     """Which of the sample's images it belongs to, or -1."""
     tile: Int[np.ndarray, " token"]
     """Which tile of that image, or -1."""
+    window: Int[np.ndarray, " token"]
+    """In the vision tower, which of the image's attention matrices it is in."""
     box: Float[np.ndarray, "token 4"]
     """x0, y0, x1, y1 as fractions of the original picture, or NaN."""
     row: Int[np.ndarray, " token"]
@@ -48,6 +50,7 @@ class Layout:
             "kind": np.full(steps, "generated"),
             "image": np.full(steps, -1),
             "tile": np.full(steps, -1),
+            "window": np.full(steps, -1),
             "box": np.full((steps, 4), np.nan),
             "row": np.full(steps, self.row[-1]),
             "column": self.column[-1] + 1 + np.arange(steps),

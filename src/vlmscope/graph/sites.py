@@ -25,15 +25,21 @@ def expand(spec: str | Sequence[str], sites: Sequence[str]) -> list[str]:
         raise ValueError(f"There is no site {spec!r}. {_advice(spec, sites)}")
 
     which = match["which"].replace("*", ":")
+    numbers = range(len(_blocks(match["tower"], "", sites)))
     if ":" in which:
-        found = blocks[slice(*(int(bound) if bound else None for bound in which.split(":")))]
+        numbers = numbers[slice(*(int(bound) if bound else None for bound in which.split(":")))]
     else:
-        found = [blocks[int(which)]] if -len(blocks) <= int(which) < len(blocks) else []
+        numbers = numbers[int(which) :][:1] if int(which) >= -len(numbers) else range(0)
+    # Not every block has every part: a cross-attention block has no pattern.
+    found = [name for number in numbers if (name := f"{match['tower']}.{number}{match['part'] or ''}") in blocks]
     if not found:
-        raise ValueError(
-            f"There is no site {spec!r}: the blocks are {blocks[0]} to {blocks[-1]}. Did you mean {blocks[-1]!r}?"
-        )
+        raise ValueError(f"There is no site {spec!r}. This model has {_listed(blocks)}. Did you mean {blocks[-1]!r}?")
     return found
+
+
+def _listed(blocks: list[str]) -> str:
+    in_a_row = blocks[-1].split(".")[1] == str(len(blocks) - 1)
+    return f"{blocks[0]} to {blocks[-1]}" if in_a_row else ", ".join(blocks)
 
 
 def _blocks(tower: str, part: str, sites: Sequence[str]) -> list[str]:

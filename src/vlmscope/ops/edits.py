@@ -88,6 +88,7 @@ class Patch(Op):
             prepare={"basis": kernels.orthonormal},
             along=["basis", "donor"],
             per_token=["donor"],
+            overwrites=self.direction is None,
         )
 
 
@@ -125,11 +126,11 @@ class Replace(Op):
         self._set(value=tensor_argument(self.value, "value"))
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.replace, self.fields(), per_token=["value"])
+        return self.step(place, kernels.replace, self.fields(), per_token=["value"], overwrites=True)
 
 
 class Zero(Op):
     """Overwrite with zeros. An attention pattern is not renormalised afterwards."""
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.replace, {"value": 0.0})
+        return self.step(place, kernels.replace, {"value": 0.0}, overwrites=True)

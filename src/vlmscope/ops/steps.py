@@ -12,6 +12,7 @@ A step is a dict, so that it can travel to a server that has no vlmscope:
     along      arguments whose last axis must be as wide as the tensor
     per_token  arguments that hold one vector for all tokens, or one for each
     labels     what the entries of the last axis stand for afterwards
+    overwrites whether nothing of the input is meant to remain
 """
 
 from __future__ import annotations

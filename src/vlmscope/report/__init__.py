@@ -1,5 +1,6 @@
-"""A concept study as a self-contained page, with its numbers beside it as JSON."""
+"""Results to look at: a concept study as a self-contained page, and values drawn over a picture."""
 
+from vlmscope.report.overlay import overlay
 from vlmscope.report.page import write_report
 
-__all__ = ["write_report"]
+__all__ = ["overlay", "write_report"]

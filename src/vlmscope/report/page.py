@@ -1,3 +1,5 @@
+"""A concept study as a self-contained page, with its numbers beside it as JSON."""
+
 from __future__ import annotations
 
 import base64

@@ -19,7 +19,7 @@ from vlmscope.model import Model
 from vlmscope.studies import dose, duration, steer
 from vlmscope.studies.answers import Answer, Candidates
 from vlmscope.studies.finding import FEWEST_GROUPS, Finding
-from vlmscope.studies.patching import NoPairsError, PatchDecay, patch_decay
+from vlmscope.studies.patching import NothingToPatchError, PatchDecay, patch_decay
 from vlmscope.studies.profile import LayerProfile, layer_profile
 from vlmscope.studies.spectra import SpectralGaps, spectral_gaps
 
@@ -63,7 +63,8 @@ def concept_study(
 
     # Late in the LLM the answer has already been read from the image, so an edit there would find no use.
     blocks = model.sites("llm.*" if speaks else "vision.*")
-    site = contrast.best(["projector", *blocks[: len(blocks) // 2]] if speaks else blocks[:-1])
+    early = ["projector", *blocks[: len(blocks) // 2]] if speaks else blocks[:-1]
+    site = contrast.best([site for site in early if site in contrast.probes.sites])
     probes, readout = contrast.probes, answer.readout if answer else None
 
     say(f"Removing the probe's direction at {site}, on {len(tested)} test pictures")
@@ -71,7 +72,7 @@ def concept_study(
     say("Patching it between classes")
     try:
         patching: PatchDecay | str = patch_decay(model, tested, probes, site, "contrast", "group", seed)
-    except NoPairsError as reason:
+    except NothingToPatchError as reason:
         patching = str(reason)
     steering = None
     if readout:
@@ -80,7 +81,7 @@ def concept_study(
         gap = (acts[train & positive].mean("sample") - acts[train & ~positive].mean("sample")).values @ u.vector.numpy()
         steering = steer.steering(model, shown, u * float(gap), readout, seed=seed)
     say("Taking attention spectra")
-    spectra = spectral_gaps(model, shown)
+    spectra = spectral_gaps(model, shown) if any(name.endswith("pattern") for name in model.sites()) else None
     return ConceptStudy(data, shown, label, seed, site, profile, contrast, answer, removal, patching, steering, spectra)
 
 
@@ -149,7 +150,7 @@ class ConceptStudy:
     patching: PatchDecay | str
     """Or why it could not be done."""
     steering: steer.Steering | None
-    spectra: SpectralGaps
+    spectra: SpectralGaps | None
 
     @property
     def findings(self) -> dict[str, Finding]:
@@ -170,7 +171,7 @@ class ConceptStudy:
             return "Undecided", f"{self.dose.groups} independent test samples are too few to tell."
         differ = f"its log-odds differ between the classes by {before:.2f}"
         if not before.excludes_zero:
-            return "Not shown", f"The {name} does not follow the label: {differ}."
+            return "Not shown", f"These samples do not show that the {name} follows the label: {differ}."
         follows = f"The {name} {'follows' if before.value > 0 else 'runs against'} the label: {differ}."
         if self.site not in self.contrast.readable:
             return "Undecided", f"{follows} But the probe at {self.site} is at chance, so its direction is no test."

@@ -146,8 +146,8 @@ class DoseResponse(Finding):
             return f"With {self.groups} independent samples, the effect on the {name} cannot be judged. {refit}"
         if not before.excludes_zero:
             return (
-                f"The {name} does not tell the classes apart even before the edit: its log-odds differ by "
-                f"{before:.2f}, so there is nothing to remove. {refit}"
+                f"The {name} does not clearly tell the classes apart even unedited: its log-odds differ by "
+                f"{before:.2f}, so a loss cannot be judged. {refit}"
             )
         judged = "That is beyond" if outcome.is_specific else "That cannot be told from"
         return (

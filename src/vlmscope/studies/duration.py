@@ -14,7 +14,7 @@ from vlmscope.data import Samples
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
 
-_TIMED_BLOCKS = {"vision": 2, "llm": 6}
+_TIMED_BLOCKS = {"vision": 3, "llm": 15}
 
 
 def estimate(model: Model, data: Samples, encodings: int, passes: int, decoding_steps: int, spectra: int) -> str:
@@ -30,8 +30,10 @@ def estimate(model: Model, data: Samples, encodings: int, passes: int, decoding_
     if "llm.0" in model.sites():
         # Text of the same length costs the LLM the same, and needs no wait for the vision tower.
         length = len(model.token_table("llm.0", some)) // len(some)
-        seconds += passes * _tower_seconds(model, "llm", Samples(prompt=" a" * max(length - 10, 1)))
-        seconds += decoding_steps * _tower_seconds(model, "llm", Samples(prompt="a"))
+        image = None if model.processor.chat_template and length > 64 else some.pictures(0)
+        text = Samples(image=[image], prompt=" a" * max(length - 10, 1) if image is None else some.text("prompt", 0))
+        # A decoding step is bound by reading the weights, and costs about as much as a few dozen tokens.
+        seconds += (passes + decoding_steps * min(30 / length, 1)) * _tower_seconds(model, "llm", text)
 
     minutes = seconds / 60
     said = f"about {minutes / 60:.1f} hours" if minutes > 100 else f"about {max(round(minutes), 1)} min"

@@ -22,7 +22,7 @@ from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, SECOND, THI
 Pooled = Float[np.ndarray, "sample d"]
 
 
-class NoPairsError(ValueError):
+class NothingToPatchError(ValueError):
     pass
 
 
@@ -41,9 +41,12 @@ def patch_decay(
     even if no block touches the change, because the probes point different ways. So the null is passive carry: that
     probe applied to the change as it was made. Only a gap between the two is evidence of what the blocks do.
     """
+    sites = [site, *(block for block in blocks_after(model, site) if block in probes.sites)]
+    if len(sites) == 1:
+        raise NothingToPatchError(f"No later block has a probe that could read a change made at {site}.")
     pairs = _pairs(model, data, site, positives(data, label, probes), groups_of(data, groups))
     recipients, donors = data[pairs.ravel()], data[pairs[:, ::-1].ravel()]
-    u, sites = probes.direction(site).unit(), [site, *(s for s in blocks_after(model, site) if s in probes.sites)]
+    u = probes.direction(site).unit()
     graph = Graph(
         Edit(site, tokens.visual, ops.Patch(donors, u, dose=Sweep("dose", [0, 1]))),
         pooled=Read(sites, tokens.visual, ops.Mean()),
@@ -105,7 +108,9 @@ def _pairs(
             pairs.append(pair)
             taken.update(pair)
     if not pairs:
-        raise NoPairsError("No two samples of opposite classes are tiled alike, so their tokens cannot be swapped.")
+        raise NothingToPatchError(
+            "No two samples of opposite classes are tiled alike, so their tokens cannot be swapped."
+        )
     return np.array(pairs)
 
 

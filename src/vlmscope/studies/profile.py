@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -35,8 +36,14 @@ def layer_profile(
     """Probe the vision tower, the projector and the LLM for `label`. Reads in `also` share the one pass."""
     members = None if groups is None else data[groups]
     sides = plan_split(data[label], None if split is None else data[split], members, seed, validate=True)
-    wanted = ["vision.embed", *model.sites("vision.*"), "vision.norm", "projector", "llm.norm"]
-    sites = [site for site in model.sites() if site in wanted or site.removeprefix("llm.").isdigit()]
+    sites = [site for site in model.sites() if re.fullmatch(r"(vision|llm)\.(\d+|norm)|vision.embed|projector", site)]
+    # CLIP's final norm sees only its CLS token, and an LLM with cross-attention has no visual tokens at all.
+    blind = [
+        site
+        for site in {"vision.norm", "llm.0"} & set(sites)
+        if "visual" not in model.token_table(site, data[0])["kind"].values
+    ]
+    sites = [site for site in sites if site not in blind and not ("llm.0" in blind and site.startswith("llm"))]
     reads = model.run(Graph(acts=Read(sites, tokens.visual, ops.Mean())) + (also or Graph()), data)
     probes = fit_probes(reads["acts"], data[label], sides, members, seed=seed)
     tested = np.sum(sides == "test") if members is None else len(set(members[sides == "test"]))

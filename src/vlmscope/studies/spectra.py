@@ -23,27 +23,33 @@ _TOWERS = {"vision": ("vision tower", 1.0), "llm": ("LLM", 0.5)}
 
 @ops.op(axes="")
 def gap_setter(pattern: Float[Tensor, "query key"]) -> Int[Tensor, ""]:
-    """Under a causal mask, the position whose attention to itself is the second eigenvalue."""
-    return pattern.diagonal()[1:].argmax() + 1
+    """The position whose attention to itself is the second eigenvalue, or 0 if the mask is not causal."""
+    return (pattern.diagonal()[1:].argmax() + 1) * ~pattern.triu(1).any()
 
 
 def spectral_gaps(model: Model, data: Samples) -> SpectralGaps:
     """|lambda_1| - |lambda_2| of the mean head in each block. Of a tiled picture, the vision tower's last tile."""
     mean_head = ops.Reduce("head query key -> query key", "mean")
-    graph = Graph(vision=Read("vision.*.pattern", tokens.tile(-1), mean_head >> ops.SpectralGap()))
-    if "llm.0" not in model.sites():
-        return SpectralGaps(model.run(graph, data), None)
-
-    graph += Graph(
-        llm=Read("llm.*.pattern", tokens.all, mean_head >> ops.SpectralGap()),
-        setter=Read("llm.*.pattern", tokens.all, mean_head >> gap_setter),
-    )
-    gaps = model.run(graph, data)
-    first_visual = model.token_table("llm.0", data).query("kind == 'visual'").groupby("sample")["position"].min()
-    blind = gaps.pop("setter").values < first_visual.values[:, None]
-    return SpectralGaps(
-        {tower: gap.mean("tile") if "tile" in gap.dims else gap for tower, gap in gaps.items()}, blind.all(0)
-    )
+    patterns = {tower: [s for s in model.sites() if s.startswith(tower) and s.endswith("pattern")] for tower in _TOWERS}
+    # Where attention spans an image's tiles, or nothing is known of them, there is no smaller matrix to take.
+    tiled = patterns["vision"] and model.anatomy.sites[patterns["vision"][0]].windowed and not model.anatomy.discovered
+    queries = {"vision": tokens.tile(-1) if tiled else tokens.all, "llm": tokens.all}
+    reads = {
+        tower: Read(sites, queries[tower], mean_head >> ops.SpectralGap()) for tower, sites in patterns.items() if sites
+    }
+    if "llm" in reads:
+        reads["setter"] = Read(patterns["llm"], tokens.all, mean_head >> gap_setter)
+    gaps, blind = model.run(Graph(**reads), data), None
+    if "setter" in gaps:
+        table = model.token_table("llm.0", data)
+        first = (
+            table[table["kind"] == ("visual" if "visual" in table["kind"].values else "marker")]
+            .groupby("sample")["position"]
+            .min()
+        )
+        setter = gaps.pop("setter").values
+        blind = ((0 < setter) & (setter < first.values[:, None])).all(0)
+    return SpectralGaps({tower: gap.mean("tile") if "tile" in gap.dims else gap for tower, gap in gaps.items()}, blind)
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,11 +66,11 @@ class SpectralGaps(Finding):
         said = []
         for tower, gap in self.gaps.items():
             mean = gap.mean("sample").values
-            half = len(mean) // 2
+            blocks, half = _blocks(gap), len(mean) // 2
             said.append(
-                f"In the {_TOWERS[tower][0]} the gap runs from {mean.min():.2f} (block {mean.argmin()}) to "
-                f"{mean.max():.2f} (block {mean.argmax()}), and averages {mean[:half].mean():.2f} over the first half "
-                f"of the blocks and {mean[half:].mean():.2f} over the second."
+                f"In the {_TOWERS[tower][0]} the gap runs from {mean.min():.2f} (block {blocks[mean.argmin()]}) to "
+                f"{mean.max():.2f} (block {blocks[mean.argmax()]}), and averages {mean[:half].mean():.2f} over the "
+                f"first half of the blocks and {mean[half:].mean():.2f} over the second."
             )
         if self.blind is not None:
             said.append(
@@ -83,10 +89,15 @@ class SpectralGaps(Finding):
 
     def draw(self, axes: list[Axes]) -> None:
         for ax, (tower, gap) in zip(axes, self.gaps.items(), strict=True):
-            x, (name, uniform) = np.arange(gap.sizes["site"]), _TOWERS[tower]
+            x, (name, uniform) = _blocks(gap), _TOWERS[tower]
             spread = np.transpose([gap.mean("sample"), gap.min("sample"), gap.max("sample")])
             band(ax, x, spread, EFFECT, f"mean and range of {gap.sizes['sample']} pictures")
-            ax.axhline(uniform, linestyle="--", color=CONTROL, label="uniform attention")
+            ax.axhline(
+                uniform,
+                linestyle="--",
+                color=CONTROL,
+                label="uniform causal attention" if tower == "llm" else "uniform attention",
+            )
             if tower == "llm" and self.blind is not None and self.blind.any():
                 hollow: Any = {"color": EFFECT, "markerfacecolor": "white", "markersize": 5}
                 ax.plot(x[self.blind], spread[self.blind, 0], "o", label="set before the image", **hollow)
@@ -95,3 +106,7 @@ class SpectralGaps(Finding):
             )
             ax.locator_params(axis="x", integer=True)
             ax.legend()
+
+
+def _blocks(gap: xr.DataArray) -> np.ndarray:
+    return np.array([int(site.split(".")[1]) for site in gap["site"].values])

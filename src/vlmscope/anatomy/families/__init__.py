@@ -1,15 +1,43 @@
-"""One file per token geometry."""
+"""One file per token geometry. Each has a function from a loaded model to its `Family`, or to None for a variant
+that it does not cover. Another package adds one as an entry point in `vlmscope.families`, named for the model type.
+"""
 
-from vlmscope.anatomy.families import idefics3, vit
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import Any
+
+from vlmscope.anatomy.families import (
+    blip2, encoders, gemma, idefics2, idefics3, internvl, llava, llava_next, mistral3, mllama, ovis2, qwen,
+)  # fmt: skip
 from vlmscope.anatomy.family import Family
 
-FAMILIES = {name: family for family in (idefics3.FAMILY, vit.FAMILY) for name in family.types}
+FAMILIES: dict[str, Callable[[Any], Family | None]] = {
+    **dict.fromkeys(encoders.TYPES, encoders.family),
+    "blip-2": blip2.family,
+    "gemma3": gemma.gemma3,
+    "idefics2": idefics2.family,
+    "idefics3": idefics3.family,
+    "internvl": internvl.family,
+    "llava": llava.family,
+    "llava_next": llava_next.family,
+    "llava_onevision": llava_next.family,
+    "mistral3": mistral3.family,
+    "mllama": mllama.family,
+    "ovis2": ovis2.family,
+    "paligemma": gemma.paligemma,
+    "qwen2_5_vl": qwen.family,
+    "qwen2_vl": qwen.family,
+    "qwen3_vl": qwen.family,
+    "smolvlm": idefics3.family,
+}
 
 
-def family_of(model_type: str) -> Family:
-    if model_type not in FAMILIES:
-        raise ValueError(
-            f"vlmscope does not know the model type {model_type!r}, so it cannot tell where its sites and tokens are. "
-            f"It supports {', '.join(sorted(FAMILIES))}."
-        )
-    return FAMILIES[model_type]
+def family_of(model: Any) -> Family | None:
+    model_type = model.config.model_type
+    for plugin in entry_points(group="vlmscope.families", name=model_type):
+        return plugin.load()(model)
+    # A checkpoint's own code may reuse a model type's name for another architecture.
+    known = model_type in FAMILIES and not type(model).__module__.startswith("transformers_modules")
+    return FAMILIES[model_type](model) if known else None

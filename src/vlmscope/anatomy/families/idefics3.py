@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
-import numpy as np
-
-from vlmscope.anatomy.family import Family, Processed, Tower
-from vlmscope.anatomy.geometry import NOWHERE, WHOLE, ImageTokens, cells, join, raster
+from vlmscope.anatomy.family import Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 MARKER = "<fake_token_around_image>"
 _UNMARKED = (
@@ -16,43 +15,23 @@ _UNMARKED = (
 )
 
 
-def geometry(batch: Processed) -> list[list[ImageTokens]]:
-    if "pixel_values" not in batch.inputs:
-        return [[] for _ in batch.inputs["input_ids"]]
-    pixels = batch.inputs["pixel_values"]
-    edge = pixels.shape[-1]
-    side = edge // batch.config.vision_config.patch_size
-    merged = side // batch.config.scale_factor
-
-    def image(boxes: list, rows: int = 1, columns: int = 1, unplaced: str | None = None) -> ImageTokens:
-        vision, projector = (join(raster(n, n, box, tile) for tile, box in enumerate(boxes)) for n in (side, merged))
-        return ImageTokens(vision, projector, (columns * edge, rows * edge), unplaced, whole=not unplaced)
-
-    samples = []
-    # The model takes a tile of zeros for padding and drops it before the tower.
-    for ids, tiles in zip(batch.inputs["input_ids"].numpy(), pixels.flatten(2).any(-1).sum(-1).tolist(), strict=True):
-        grids = _grids(ids, batch)
-        images = [image([*cells(*grid), WHOLE], *grid) if grid else image([WHOLE]) for grid in grids]
-        if sum(len(found.vision) for found in images) != tiles * side**2:
-            images = [image([WHOLE])] if tiles == 1 else [image([NOWHERE] * tiles, unplaced=_UNMARKED)]
-        samples.append(images)
-    return samples
+def family(model: Any) -> Family:
+    tower = Tower(base_path(model, "vision_model"), ("encoder.layers",), "post_layernorm")
+    projector = base_path(model, "connector")
+    return Family(geometry, tower, projector, decoder(model, "text_model"), markers=(MARKER, MARKER))
 
 
-def _grids(ids: np.ndarray, batch: Processed) -> list[tuple[int, int] | None]:
-    """Each image's rows and columns, which the marker of its last tile gives; None for a thumbnail alone."""
-    if batch.processor is None:
-        return []
-    text = batch.processor.tokenizer.decode(ids[ids != batch.config.image_token_id])
+def geometry(batch: Processed) -> list[ImageTokens]:
+    edge, patch = batch.inputs["pixel_values"].shape[-1], batch.config.vision_config.patch_size
+
+    def image(boxes: list[Any], rows: int = 1, columns: int = 1) -> ImageTokens:
+        vision, projector = (tiled(boxes, edge, patch * n) for n in (1, batch.config.scale_factor))
+        return ImageTokens(vision, projector, size=(columns * edge, rows * edge))
+
+    # The marker of an image's last tile gives its rows and columns.
+    text = "" if batch.tokenizer is None else batch.text_around_images()
     found = re.findall(rf"(?:<row_(\d+)_col_(\d+)>\s*)?{MARKER}\s*<global-img>", text)
-    return [(int(rows), int(columns)) if rows else None for rows, columns in found]
-
-
-FAMILY = Family(
-    ("idefics3", "smolvlm"),
-    geometry,
-    vision=Tower("vision_model", "encoder.layers", "post_layernorm"),
-    projector="connector",
-    llm=Tower("text_model", "layers", "norm"),
-    markers=(MARKER, MARKER),
-)
+    grids = [(int(rows), int(columns)) if rows else None for rows, columns in found]
+    if not grids:
+        return batch.unplaced_tiles(image, _UNMARKED)
+    return [image([*cells(*grid), WHOLE], *grid) if grid else image([WHOLE]) for grid in grids]

@@ -1,0 +1,70 @@
+"""Guess where an unknown model's towers are, from its module tree alone. `confirmation` tests the guess."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from vlmscope.anatomy.family import Tower, join_path
+
+PATHS_HELP = (
+    'Name the modules yourself: paths={"vision": "its.list.of.blocks", "projector": "its.projector", '
+    '"llm": "its.list.of.blocks"}.'
+)
+_NORMS = ("norm", "final_layer_norm", "final_layernorm", "post_layernorm", "layernorm", "ln_post", "ln_f", "post_norm")
+
+
+def guess_towers(model: Any, paths: Mapping[str, str]) -> tuple[Tower, Tower | None]:
+    """The vision tower and the LLM: the longest list of blocks in each part that transformers points to."""
+    modules = dict(model.named_modules())
+    _check_paths(paths, modules)
+    kind = model.config.model_type
+    if model.config.is_encoder_decoder or getattr(model.config.get_text_config(), "is_encoder_decoder", False):
+        raise ValueError(f"{kind!r} has an encoder-decoder language model, and vlmscope follows decoder-only ones.")
+    if model.main_input_name == "pixel_values" and not hasattr(model, "generate") and "llm" not in paths:
+        return _tower(modules, "vision", paths.get("vision") or _longest_list(modules, model, ""), kind), None
+
+    encoder = model.get_encoder(modality="image")
+    vision = paths.get("vision") or (None if encoder is model else _longest_list(modules, encoder, ""))
+    tower = _tower(modules, "vision", vision, kind)
+    outside = next(name for name, module in modules.items() if module is encoder) or tower.path
+    return tower, _tower(modules, "llm", paths.get("llm") or _longest_list(modules, model.get_decoder(), outside), kind)
+
+
+def _check_paths(paths: Mapping[str, str], modules: dict[str, Any]) -> None:
+    for part, path in paths.items():
+        if part not in ("vision", "projector", "llm"):
+            raise ValueError(f"paths has the key {part!r}. {PATHS_HELP}")
+        if path not in modules:
+            nearest = difflib.get_close_matches(path, modules, n=1, cutoff=0)[0]
+            raise ValueError(f"The model has no module {path!r}. Did you mean {nearest!r}?")
+        if part != "projector" and not isinstance(modules[path], nn.ModuleList):
+            inner = _longest_list(modules, modules[path], "")
+            raise ValueError(
+                f"paths[{part!r}] must be the list of blocks" + (f", such as {inner!r}." if inner else ".")
+            )
+
+
+def _longest_list(modules: dict[str, Any], within: Any, outside: str) -> str | None:
+    members = set(within.modules())
+    lists = [
+        name
+        for name, module in modules.items()
+        if isinstance(module, nn.ModuleList) and module in members and not (outside and name.startswith(f"{outside}."))
+        if len(module) and all(block._modules and not isinstance(block, nn.ModuleList) for block in module)
+        if "expert" not in name and not any(part.isdigit() for part in name.split("."))
+    ]
+    return max(lists, key=lambda name: len(modules[name]), default=None)
+
+
+def _tower(modules: dict[str, Any], part: str, blocks: str | None, kind: str) -> Tower:
+    if blocks is None:
+        what = "vision tower" if part == "vision" else "language model"
+        raise ValueError(f"vlmscope finds no {what} made of a list of blocks in this {kind!r} model. {PATHS_HELP}")
+    parent = blocks.rpartition(".")[0]
+    owners = [parent, parent.rpartition(".")[0]] if part == "vision" else [parent]
+    norm = next((path for owner in owners for name in _NORMS if (path := join_path(owner, name)) in modules), None)
+    return Tower("", (blocks,), norm)

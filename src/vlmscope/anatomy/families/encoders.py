@@ -1,0 +1,87 @@
+"""ViT, DINOv2, CLIP and SigLIP, alone or as a VLM's tower: special tokens, then the patches row by row."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from vlmscope.anatomy.family import Family, Processed, Size, Tower, base_path
+from vlmscope.anatomy.geometry import WHOLE, Box, ImageTokens, Run, centred, inside, join, patches, special
+
+TYPES = {
+    "vit": Tower("", ("layers",), "layernorm"),
+    "dinov2": Tower("", ("encoder.layer",), "layernorm"),
+    "dinov2_with_registers": Tower("", ("encoder.layer",), "layernorm"),
+    "clip_vision_model": Tower("", ("encoder.layers",), "post_layernorm", norm_takes_cls=True),
+    "siglip_vision_model": Tower("", ("encoder.layers",), "post_layernorm"),
+}
+
+
+def family(model: Any) -> Family:
+    tower = TYPES[model.config.model_type]
+    path = next(name for name, _ in model.named_modules() if name.endswith(tower.blocks[0]))
+    return Family(geometry, replace(tower, path=path.removesuffix(tower.blocks[0]).rstrip(".")))
+
+
+def geometry(batch: Processed) -> list[ImageTokens]:
+    return [seen_whole(batch, batch.config, image) for image in range(len(batch.inputs["pixel_values"]))]
+
+
+def tower_of(model: Any) -> Tower | None:
+    """A VLM's `vision_tower`, if it is one of these encoders."""
+    tower = TYPES.get(model.config.vision_config.model_type)
+    return tower and replace(tower, path=base_path(model, "vision_tower"), used=blocks_used(model.config))
+
+
+def blocks_used(config: Any) -> int | None:
+    """`vision_feature_layer` indexes the hidden states, of which the first is block 0's input."""
+    layers = getattr(config, "vision_feature_layer", None)
+    if layers is None:
+        return None
+    states = config.vision_config.num_hidden_layers + 1
+    return max(layer % states for layer in ([layers] if isinstance(layers, int) else layers))
+
+
+def special_tokens(config: Any) -> list[str]:
+    cls = ["cls"] * (config.model_type != "siglip_vision_model")
+    return cls + ["register"] * getattr(config, "num_register_tokens", 0)
+
+
+def features(run: Run, config: Any) -> Run:
+    """One tile's tokens as the projector gets them: the default strategy drops the first, whatever it is."""
+    return run[1:] if getattr(config, "vision_feature_select_strategy", "full") == "default" else run
+
+
+def seen_whole(batch: Processed, config: Any, image: int) -> ImageTokens:
+    """The vision tokens of a picture that is resized, and perhaps squared or cropped, to one input."""
+    height, width = batch.inputs["pixel_values"].shape[-2:]
+    frame = _frame(batch.image_processor, batch.size(image), (width, height))
+    grid = patches(width, height, config.patch_size, WHOLE if frame is None else frame)
+    tokens = ImageTokens(join([*map(special, special_tokens(config)), grid]), size=(width, height))
+    return tokens.without_boxes("this processor pads or resizes in a way not known here.") if frame is None else tokens
+
+
+def squared(size: Size) -> Box:
+    return centred(size, (max(size), max(size)))
+
+
+def _frame(processor: Any, size: Size | None, canvas: Size) -> Box | None:
+    """The part of the original that the input covers. With no original, the picture is what the model saw."""
+    if size is None:
+        return WHOLE
+    outer: Box = WHOLE
+    if getattr(processor, "do_pad", False):
+        if not hasattr(processor, "pad_to_square"):
+            return None
+        outer, size = squared(size), (max(size), max(size))
+    if not getattr(processor, "do_center_crop", False):
+        return outer
+    if processor.do_resize:
+        target = {name: pixels for name, pixels in dict(processor.size).items() if pixels}
+        if target.keys() == {"height", "width"}:
+            size = (target["width"], target["height"])
+        elif target.keys() == {"shortest_edge"} and not hasattr(processor, "crop_pct"):
+            size = (target["shortest_edge"] * size[0] // min(size), target["shortest_edge"] * size[1] // min(size))
+        else:
+            return None
+    return inside(outer, centred(size, canvas))

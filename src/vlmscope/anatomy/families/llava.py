@@ -1,0 +1,21 @@
+"""LLaVA: one input per picture, usually its centre, with each patch projected alone."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from vlmscope.anatomy.families import encoders
+from vlmscope.anatomy.family import Family, Processed, base_path, decoder
+from vlmscope.anatomy.geometry import ImageTokens
+
+
+def family(model: Any) -> Family | None:
+    tower = encoders.tower_of(model)
+    return tower and Family(geometry, tower, base_path(model, "multi_modal_projector"), decoder(model))
+
+
+def geometry(batch: Processed) -> list[ImageTokens]:
+    count, config = len(batch.inputs["pixel_values"]), batch.config
+    images = [encoders.seen_whole(batch, config.vision_config, image) for image in range(count)]
+    return [replace(image, projector=encoders.features(image.vision, config)) for image in images]

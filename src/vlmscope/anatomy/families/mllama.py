@@ -1,0 +1,58 @@
+"""Mllama: tiles of a canvas that is padded at the right and bottom. The LLM sees them only by cross-attention.
+
+Unused tiles and the slots that round each tile up to a multiple of 8 are attended to like any token, so they are
+`filler`, not padding.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from transformers.models.mllama.image_processing_mllama import get_image_size_fit_to_canvas
+
+from vlmscope.anatomy.family import Family, Processed, Size, Tower, base_path, decoder
+from vlmscope.anatomy.geometry import WHOLE, ImageTokens, Run, cells, join, patches, special
+
+_NOT_IN_LLM = "Mllama's LLM has no visual tokens: it reads the image by cross-attention. Select them at projector or a vision site."
+_NO_SIZE = "how much of Mllama's canvas the picture fills is not in a processor's output. Use vs.Samples."
+
+
+def family(model: Any) -> Family:
+    config = model.config.vision_config
+    blocks = tuple(range(config.num_hidden_layers + config.num_global_layers))
+    stacks = ("transformer.layers", "global_transformer.layers")
+    tower = Tower(base_path(model, "vision_model"), stacks, global_blocks=blocks)
+    return Family(geometry, tower, base_path(model, "multi_modal_projector"), decoder(model))
+
+
+def geometry(batch: Processed) -> list[ImageTokens]:
+    config, images = batch.config.vision_config, list[ImageTokens]()
+    for ratio in batch.inputs["aspect_ratio_ids"].flatten().tolist():
+        if ratio:
+            images.append(_image(config, *config.supported_aspect_ratios[ratio - 1], batch.size(len(images))))
+        else:
+            # A sample with fewer images than the batch's most is filled up with blank ones, after its own.
+            last, blank = images[-1], _image(config, 1, 1, None)
+            assert last.projector is not None and blank.projector is not None
+            vision = join([last.vision, special("padding", len(blank.vision))])
+            images[-1] = replace(
+                last, vision=vision, projector=join([last.projector, special("padding", len(blank.projector))])
+            )
+    return images
+
+
+def _image(config: Any, rows: int, columns: int, size: Size | None) -> ImageTokens:
+    edge, canvas = config.image_size, WHOLE
+    if size:
+        height, width = get_image_size_fit_to_canvas(size[1], size[0], rows * edge, columns * edge, edge)
+        canvas = (0, 0, columns * edge / width, rows * edge / height)
+    tiles: list[Run] = [
+        join([special("cls", tile=tile), patches(edge, edge, config.patch_size, box, tile)])
+        for tile, box in enumerate(cells(rows, columns, canvas))
+    ]
+    tiles += [special("filler", len(tiles[0]), tile) for tile in range(len(tiles), config.max_num_tiles)]
+    vision = join(run for tile, own in enumerate(tiles) for run in (own, special("filler", -len(own) % 8, tile)))
+    image = ImageTokens(vision, join(tiles), size=(columns * edge, rows * edge))
+    image = image if size else image.without_boxes(_NO_SIZE)
+    return replace(image, llm=special("marker", tile=-1).without_boxes(_NOT_IN_LLM))

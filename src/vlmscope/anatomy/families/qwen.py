@@ -1,0 +1,49 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: images packed end to end, with the patches that merge into one token adjacent.
+
+Qwen2.5-VL also sorts those groups into attention windows. Qwen3-VL also feeds some vision blocks to the LLM directly.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from transformers.vision_utils import get_vision_window_index
+
+from vlmscope.anatomy.family import Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.geometry import ImageTokens, raster
+
+
+def family(model: Any) -> Family:
+    config, path = model.config.vision_config, base_path(model, "visual")
+    norm = "merger.ln_q" if hasattr(model.base_model.visual.merger, "ln_q") else "merger.norm"
+    deepstack = getattr(config, "deepstack_visual_indexes", ())
+    return Family(
+        geometry,
+        Tower(path, ("blocks",), norm, global_blocks=tuple(getattr(config, "fullatt_block_indexes", ()))),
+        f"{path}.merger",
+        decoder(model),
+        routes={block: f"{path}.deepstack_merger_list.{number}" for number, block in enumerate(deepstack)},
+        markers=("vision_start_token_id", "vision_end_token_id"),
+    )
+
+
+def geometry(batch: Processed) -> list[ImageTokens]:
+    return [_image(batch.config.vision_config, *grid[1:]) for grid in batch.inputs["image_grid_thw"].tolist()]
+
+
+def _image(config: Any, rows: int, columns: int) -> ImageTokens:
+    merge, size = config.spatial_merge_size, (columns * config.patch_size, rows * config.patch_size)
+    groups = rearrange(np.arange(rows * columns), "(r y c x) -> (r c) (y x)", r=rows // merge, y=merge, x=merge)
+    grid, merged = raster(rows, columns), raster(rows // merge, columns // merge)
+    if not hasattr(config, "fullatt_block_indexes"):
+        return ImageTokens(grid[groups.ravel()], merged, size=size)
+
+    # The merger's output is still in window order; the model undoes that only afterwards.
+    shape = torch.tensor([[1, rows, columns]])
+    order, bounds = (t.numpy() for t in get_vision_window_index(shape, merge, config.window_size, config.patch_size))
+    vision = replace(grid[groups[order].ravel()], window=np.arange(len(bounds) - 1).repeat(np.diff(bounds)))
+    return ImageTokens(vision, merged[order], merged, size)

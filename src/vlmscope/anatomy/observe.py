@@ -1,0 +1,83 @@
+"""Watch one plain forward pass through PyTorch's own hooks. It is how a guess about a model is put to the test."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Point = tuple[str, str]
+"""A module's path, and "input" or "output"."""
+
+
+class _Done(BaseException):
+    pass
+
+
+def observe(
+    model: Any,
+    inputs: Mapping[str, Any],
+    points: Iterable[Point],
+    change: Mapping[Point, Callable[[Tensor], Tensor]] | None = None,
+    until: Point | None = None,
+) -> dict[Point, list[Float[Tensor, "..."] | None]]:
+    """The tensor at each point on each call, in order of first call. `change` applies to outputs."""
+    seen: dict[Point, list[Tensor | None]] = {}
+
+    def note(point: Point, value: Any) -> Any:
+        tensor = main_tensor(value)
+        seen.setdefault(point, []).append(None if tensor is None else tensor.to("cpu", copy=True))
+        if point == until:
+            raise _Done
+        if tensor is None or point not in (change or {}):
+            return None
+        changed = (change or {})[point](tensor)
+        return (changed, *value[1:]) if isinstance(value, tuple) else changed
+
+    def on_input(point: Point, _: Any, args: Any, kwargs: Any) -> None:
+        note(point, args[0] if args else next(iter(kwargs.values()), None))
+
+    def on_output(point: Point, _: Any, args: Any, output: Any) -> Any:
+        return note(point, output)
+
+    with ExitStack() as stack, evaluating(model), torch.no_grad(), suppress(_Done):
+        for point in dict.fromkeys([*points, *(change or {})]):
+            module = model.get_submodule(point[0])
+            if point[1] == "input":
+                handle = module.register_forward_pre_hook(partial(on_input, point), with_kwargs=True)
+            else:
+                # transformers collects hidden states with hooks of its own, which must see the change.
+                handle = module.register_forward_hook(partial(on_output, point), prepend=True)
+            stack.callback(handle.remove)
+        device = input_device(model)
+        model(**{name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()})
+    return seen
+
+
+def main_tensor(value: Any) -> Float[Tensor, "..."] | None:
+    value = getattr(value, "logits", value)
+    value = value[0] if isinstance(value, tuple) and value else value
+    return value if isinstance(value, Tensor) and value.is_floating_point() else None
+
+
+def input_device(model: Any) -> torch.device:
+    """An offloaded model's weights are on the meta device, and its own hooks move inputs from the CPU."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Dropout is off, whatever mode the model was given in."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True

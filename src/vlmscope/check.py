@@ -1,0 +1,164 @@
+"""Verify vlmscope on one checkpoint: that its sites are where they are said to be, and its tokens too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from vlmscope import ops, tokens
+from vlmscope.anatomy.observe import observe
+from vlmscope.data import Samples, scenes
+from vlmscope.data.images import noise_image
+from vlmscope.graph import Edit, Graph, Read, Sweep
+from vlmscope.model import Model
+
+PROMPT = "What is this?"
+_SIZE = (640, 300)
+_REGIONS = [(0.27, 0.08, 0.45, 0.42), (0.58, 0.55, 0.95, 0.93)]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    passed: bool | None
+    """None if there was nothing to check."""
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{ {True: 'ok', False: 'FAILED', None: 'skipped'}[self.passed]:8}{self.name}: {self.detail}"
+
+
+def check(model: Model) -> Iterator[Verdict]:
+    """Each check's verdict, as soon as it is known."""
+    street = scenes.pedestrians(1).cells("image")[1].resize(_SIZE)
+    picture = Image.blend(street, noise_image(_SIZE, 0), 0.2)
+    data = Samples(image=picture, prompt=PROMPT)
+    # Only the geometry needs every tile. An edit at every site of one takes minutes on a CPU, and of nine an hour.
+    images = getattr(model.processor, "image_processor", None)
+    lean = {"do_image_splitting": False} if getattr(images, "do_image_splitting", False) else {}
+    checks: dict[str, Callable[[], tuple[bool | None, str]]] = {
+        "An empty graph matches the plain model": lambda: _matches(model, data),
+        "An edit at each site moves the output": lambda: _edits_move(model, _encoded(model, data, lean)),
+        "Attention rows sum to 1": lambda: _rows_sum(model, data),
+        "Pixels change the tokens that the table names": lambda: _geometry_holds(model, picture),
+    }
+    for name, run in checks.items():
+        try:
+            yield Verdict(name, *run())
+        except Exception as error:
+            yield Verdict(name, False, f"{type(error).__name__}: {error}")
+
+
+def _encoded(model: Model, data: Samples, settings: dict[str, bool]) -> Samples | dict[str, Tensor]:
+    if not settings:
+        return data
+    own = vars(model.processor.image_processor)
+    before = {name: own[name] for name in settings}
+    try:
+        own.update(settings)
+        return model.encode(data)
+    finally:
+        own.update(before)
+
+
+def _output(model: Model) -> Read:
+    last = model.sites()[-1]
+    return Read(last, tokens.last if last == "logits" else tokens.all)
+
+
+def _matches(model: Model, data: Samples) -> tuple[bool, str]:
+    output = _output(model)
+    ours = model.run(Graph(output=output), data)["output"].values.ravel()
+    point = ("" if output.site == "logits" else model.anatomy.sites[output.site].path, "output")
+    plain = observe(model.hf_model, model.encode(data), [point])[point][0]
+    assert plain is not None
+    error = np.abs(ours - plain.float().flatten()[-len(ours) :].numpy()).max()
+    allowed = max(1e-3, 4 * torch.finfo(plain.dtype).eps * np.abs(ours).max())
+    return bool(error <= allowed), f"the largest difference at {output.site} is {error:.1e}"
+
+
+@ops.op
+def jolt(hidden: Float[Tensor, "... d"], size: float) -> Float[Tensor, "... d"]:
+    """Noise that is large beside the activation, and that no norm removes."""
+    noise = torch.rand(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden)
+    return hidden + size * noise * (hidden.abs().mean() + 1e-3) * 4
+
+
+def _edits_move(model: Model, data: Samples | dict[str, Tensor]) -> tuple[bool, str]:
+    sites = [name for name, site in model.anatomy.sites.items() if not site.unused and site.port != "logits"]
+
+    def outputs(sites: list[str], size: float) -> np.ndarray:
+        edit = Edit(Sweep("edited", sites), tokens.all, jolt(size))
+        return model.run(Graph(edit, output=_output(model)), data)["output"].values[0].reshape(len(sites), -1)
+
+    plain, again = outputs([sites[0], sites[-1]], 0)
+    moved = np.abs(outputs(sites, 1) - plain).max(-1) > 10 * np.abs(plain - again).max()
+    still = [site for site, changed in zip(sites, moved, strict=True) if not changed]
+    return not still, f"{len(sites) - len(still)} of {len(sites)} sites" + f"; not {', '.join(still)}" * bool(still)
+
+
+def _rows_sum(model: Model, data: Samples) -> tuple[bool | None, str]:
+    sites = [site for site in model.sites() if site.endswith(".pattern")]
+    if not sites:
+        return None, "this model has no pattern sites"
+    read = Read(sites, tokens.all, ops.Reduce("head query key -> head query", "sum"))
+    error = float(abs(model.run(Graph(sums=read), data)["sums"] - 1).max())
+    return error <= max(1e-4, 4 * torch.finfo(model.hf_model.dtype).eps), f"{len(sites)} sites, within {error:.1e}"
+
+
+def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
+    """With the vision tower's attention cut, a token changes exactly if its own pixels do."""
+    boxes = [tuple(np.round(np.multiply(region, picture.size * 2)).astype(int).tolist()) for region in _REGIONS]
+    data = Samples(image=[picture, *(_inverted(picture, box) for box in boxes)], prompt=PROMPT)
+    wanted = [site for site in model.sites() if site.endswith(("embed", "projector")) or site.startswith("deepstack")]
+    tables = {site: table for site in wanted if (table := model.token_table(site, data[0]))["x0"].notna().any()}
+    if not tables:
+        return None, "this model's tokens have no known place, so regions are refused"
+
+    cut = [Edit("vision.*.attn", tokens.all, ops.Zero())] * (list(tables) != ["vision.embed"])
+    result = model.run(Graph(*cut, **{site: Read(site) for site in tables}), data, batch_size=1)
+    wrong = {}
+    for site, table in tables.items():
+        # Resampling blurs a change by a few of the model's pixels, which is less than a token.
+        reach = -np.array([(table.x1 - table.x0).max(), (table.y1 - table.y0).max()]) * 0.6 - 2
+        for (x0, y0, x1, y1), read in zip(boxes, result[site][1:], strict=True):
+            changed = (read != result[site][0]).any("feature").values
+            across, down = (
+                np.minimum(table.x1, x1) - np.maximum(table.x0, x0),
+                np.minimum(table.y1, y1) - np.maximum(table.y0, y0),
+            )
+            must, may = (across > 3) & (down > 3), (across > reach[0]) & (down > reach[1])
+            if count := int((must & ~changed).sum() + (changed & ~may).sum()):
+                wrong[site] = count
+    return not wrong, f"misplaced tokens: {wrong}" if wrong else f"at {', '.join(tables)}"
+
+
+def _inverted(picture: Image.Image, box: tuple[int, ...]) -> Image.Image:
+    changed = picture.copy()
+    changed.paste(ImageOps.invert(picture.crop(box)), box)  # type: ignore[arg-type]
+    return changed
+
+
+def describe(model: Model) -> str:
+    """What was found, and where."""
+    anatomy = model.anatomy
+    how = "discovered and confirmed by a forward pass" if anatomy.discovered else "full support"
+    lines = [f"{model.name}: {model.hf_model.config.model_type}, {how}"]
+    for tower in anatomy.towers:
+        blocks = model.sites(f"{tower}.*")
+        parts = dict.fromkeys(
+            name.split(".")[2] for name in model.sites() if name.startswith(tower) and name.count(".") == 2
+        )
+        place = anatomy.sites[blocks[0]].path.rpartition(".")[0]
+        lines.append(f"  {tower:12}{len(blocks)} blocks at {place}, with {', '.join(parts) or 'no sub-block sites'}")
+    others = [site for name, site in anatomy.sites.items() if name.endswith("norm") or site.space == "projector"]
+    lines += [f"  {site.name:12}{site.path}" for site in others]
+    if unused := [name for name, site in anatomy.sites.items() if site.unused and name.count(".") == 1]:
+        lines.append(f"  {'unused':12}{', '.join(unused)}")
+    return "\n".join(lines)

@@ -1,0 +1,53 @@
+"""Draw a value for each token over the picture that the tokens came from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from vlmscope.data.images import Picture, open_image
+
+
+def overlay(
+    picture: Picture, table: pd.DataFrame, values: Any, *, ax: Any = None, alpha: float = 0.6, **style: Any
+) -> Figure:
+    """Colour each visual token's box by its value. `style` goes to `imshow`, as in `cmap` or `vmax`.
+
+    `table` is one image's rows of a token table. `values` is a read of one sample with only a `token` dimension, which
+    is matched by position, or an array with a value for each row. Where a thumbnail and tiles overlap, the tiles show.
+    """
+    image = open_image(picture)
+    if isinstance(values, xr.DataArray) and "position" in values.coords:
+        if (values := values.squeeze()).ndim > 1:
+            raise ValueError(f"overlay draws one value per token, and this read has the dimensions {values.dims}.")
+        by_position = pd.Series(np.ravel(values), np.ravel(values["position"])).drop(-1, errors="ignore")
+        values = by_position.reindex(table["position"]).to_numpy()
+    if np.shape(values) != (len(table),):
+        raise ValueError(f"The table has {len(table)} tokens, and the values have shape {list(np.shape(values))}.")
+    drawn = table.assign(value=np.asarray(values, dtype=float)).dropna(subset=["x0", "value"])
+    if drawn.empty:
+        raise ValueError("None of these tokens has both a value and a place in the picture.")
+    if len(drawn[["sample", "image"]].drop_duplicates()) > 1:
+        raise ValueError(
+            "These tokens come from several pictures. Pick one: table.query('sample == 0 and image == 0')."
+        )
+    if drawn["x1"].max() > image.width + 1 or drawn["y1"].max() > image.height + 1:
+        raise ValueError(
+            f"The tokens reach outside this {image.width} x {image.height} picture, so they are not its own."
+        )
+
+    canvas = np.full((image.height, image.width), np.nan)
+    area = (drawn["x1"] - drawn["x0"]) * (drawn["y1"] - drawn["y0"])
+    for token in drawn.iloc[np.argsort(-area.to_numpy(), kind="stable")].itertuples():
+        canvas[round(token.y0) : round(token.y1), round(token.x0) : round(token.x1)] = token.value
+
+    ax = plt.subplots(layout="constrained")[1] if ax is None else ax
+    ax.imshow(image.convert("L"), cmap="gray", vmin=0, vmax=255)
+    ax.figure.colorbar(ax.imshow(canvas, **{"alpha": alpha, "interpolation": "nearest"} | style), ax=ax, shrink=0.7)
+    ax.set_axis_off()
+    return ax.figure
