@@ -68,17 +68,17 @@ def test_text_only_rows_mix_with_others(name):
 
 @pytest.mark.parametrize("name", families.VLMS)
 def test_a_supplied_response_reads_as_it_does_when_generated(name):
-    subject, steps = shared(name), 3
+    subject = shared(name)
     words, data = subject.model.processor.tokenizer, subject.data[:2]
     forced = words.encode(" the cat and" if subject.model.processor.chat_template else "Describe the cat")
-    assert len(forced) == steps
+    steps = len(forced)
 
     def force(_, ids):
         return [forced[min(len(ids) - subject.model.encode(data)["input_ids"].shape[1], steps - 1)]]
 
     generated = Graph(x=Read("llm.3", tokens.generated))
     generated = subject.model.generate(generated, data, max_new_tokens=steps + 1, prefix_allowed_tokens_fn=force)
-    supplied = data.assign(response=[words.decode(forced).strip(), words.decode(forced[:1]).strip()])
+    supplied = data.assign(response=[words.decode(forced).strip(), words.decode(forced[:2]).strip()])
     read = subject.model.run(Graph(x=Read("llm.3", tokens.response)), supplied)["x"]
     subject.assert_same(read[0], generated["x"][0])
     subject.assert_same(read[1, :1], generated["x"][1, :1])
@@ -117,12 +117,18 @@ def test_an_adapter_that_adds_tokens_is_refused():
         vs.wrap(peft.get_peft_model(tiny.llava()[0], config))
 
 
-@pytest.mark.parametrize("on_disk", ["model.vision_model", "model.text_model.layers.1"])
-def test_an_offloaded_model_gives_the_same_results(vlm, tmp_path, on_disk):
-    for part in tiny.idefics3():
+@pytest.mark.parametrize("on_disk", ["model.vision_tower", "model.language_model.layers.1"])
+def test_an_offloaded_model_gives_the_same_results(tmp_path, on_disk):
+    vlm = shared("llava")
+    for part in tiny.llava():
         part.save_pretrained(tmp_path)
-    parts = ["lm_head", "model.vision_model", "model.connector", *(f"model.text_model.layers.{n}" for n in range(4))]
-    parts += [f"model.text_model.{name}" for name in ("embed_tokens", "norm", "rotary_emb")]
+    parts = [
+        "lm_head",
+        "model.vision_tower",
+        "model.multi_modal_projector",
+        *(f"model.language_model.layers.{n}" for n in range(4)),
+    ]
+    parts += [f"model.language_model.{name}" for name in ("embed_tokens", "norm", "rotary_emb")]
     model = vs.load(
         tmp_path, device_map=dict.fromkeys(parts, "cpu") | {on_disk: "disk"}, offload_folder=tmp_path / "off"
     )

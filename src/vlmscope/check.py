@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,12 +41,9 @@ def check(model: Model) -> Iterator[Verdict]:
     street = scenes.pedestrians(1).cells("image")[1].resize(_SIZE)
     picture = Image.blend(street, noise_image(_SIZE, 0), 0.2)
     data = Samples(image=picture, prompt=PROMPT)
-    # Only the geometry needs every tile. An edit at every site of one takes minutes on a CPU, and of nine an hour.
-    images = getattr(model.processor, "image_processor", None)
-    lean = {"do_image_splitting": False} if getattr(images, "do_image_splitting", False) else {}
     checks: dict[str, Callable[[], tuple[bool | None, str]]] = {
         "An empty graph matches the plain model": lambda: _matches(model, data),
-        "An edit at each site moves the output": lambda: _edits_move(model, _encoded(model, data, lean)),
+        "An edit at each site moves the output": lambda: _edits_move(model, data),
         "Attention rows sum to 1": lambda: _rows_sum(model, data),
         "Pixels change the tokens that the table names": lambda: _geometry_holds(model, picture),
     }
@@ -55,16 +54,18 @@ def check(model: Model) -> Iterator[Verdict]:
             yield Verdict(name, False, f"{type(error).__name__}: {error}")
 
 
-def _encoded(model: Model, data: Samples, settings: dict[str, bool]) -> Samples | dict[str, Tensor]:
-    if not settings:
-        return data
-    own = vars(model.processor.image_processor)
-    before = {name: own[name] for name in settings}
+@contextmanager
+def _one_tile(model: Model) -> Iterator[None]:
+    """An edit at every site of one tile takes minutes on a CPU, and of nine tiles half an hour."""
+    images: Any = getattr(model.processor, "image_processor", None)
+    splits = getattr(images, "do_image_splitting", False)
     try:
-        own.update(settings)
-        return model.encode(data)
+        if splits:
+            images.do_image_splitting = False
+        yield
     finally:
-        own.update(before)
+        if splits:
+            images.do_image_splitting = splits
 
 
 def _output(model: Model) -> Read:
@@ -90,12 +91,13 @@ def jolt(hidden: Float[Tensor, "... d"], size: float) -> Float[Tensor, "... d"]:
     return hidden + size * noise * (hidden.abs().mean() + 1e-3) * 4
 
 
-def _edits_move(model: Model, data: Samples | dict[str, Tensor]) -> tuple[bool, str]:
+def _edits_move(model: Model, data: Samples) -> tuple[bool, str]:
     sites = [name for name, site in model.anatomy.sites.items() if not site.unused and site.port != "logits"]
 
     def outputs(sites: list[str], size: float) -> np.ndarray:
         edit = Edit(Sweep("edited", sites), tokens.all, jolt(size))
-        return model.run(Graph(edit, output=_output(model)), data)["output"].values[0].reshape(len(sites), -1)
+        with _one_tile(model):
+            return model.run(Graph(edit, output=_output(model)), data)["output"].values[0].reshape(len(sites), -1)
 
     plain, again = outputs([sites[0], sites[-1]], 0)
     moved = np.abs(outputs(sites, 1) - plain).max(-1) > 10 * np.abs(plain - again).max()

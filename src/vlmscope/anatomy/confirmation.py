@@ -75,7 +75,11 @@ class Discovered:
         )
         runs = {}
         for site in sites:
-            self._require(len(seen.get(point_of(site), ())) == 1, f"with these images {site.name} does not run once")
+            # A site is a module's first call, so no later call may see the pixels.
+            later = zip(
+                seen.get(point_of(site), [None] * 2)[1:], other.get(point_of(site), [None] * 2)[1:], strict=True
+            )
+            self._require(all(_equal([a], [b]) for a, b in later), f"with these images {site.name} does not run once")
             moved, first = _moved(seen, other, site), seen[point_of(site)][0]
             if site.space == "llm":
                 moved = moved[np.isin(batch.inputs["input_ids"][0], self.placeholders)]

@@ -28,9 +28,9 @@ def guess_towers(model: Any, paths: Mapping[str, str]) -> tuple[Tower, Tower | N
         return _tower(modules, "vision", paths.get("vision") or _longest_list(modules, model, ""), kind), None
 
     encoder = model.get_encoder(modality="image")
-    vision = paths.get("vision") or (None if encoder is model else _longest_list(modules, encoder, ""))
+    vision = paths.get("vision") or (None if encoder in (model, None) else _longest_list(modules, encoder, ""))
     tower = _tower(modules, "vision", vision, kind)
-    outside = next(name for name, module in modules.items() if module is encoder) or tower.path
+    outside = next((name for name, module in modules.items() if module is encoder and name), tower.blocks[0])
     return tower, _tower(modules, "llm", paths.get("llm") or _longest_list(modules, model.get_decoder(), outside), kind)
 
 
@@ -53,7 +53,9 @@ def _longest_list(modules: dict[str, Any], within: Any, outside: str) -> str | N
     lists = [
         name
         for name, module in modules.items()
-        if isinstance(module, nn.ModuleList) and module in members and not (outside and name.startswith(f"{outside}."))
+        if isinstance(module, nn.ModuleList)
+        and module in members
+        and not (outside and f"{name}.".startswith(f"{outside}."))
         if len(module) and all(block._modules and not isinstance(block, nn.ModuleList) for block in module)
         if "expert" not in name and not any(part.isdigit() for part in name.split("."))
     ]

@@ -41,7 +41,10 @@ class Generation:
             if given.get(name) not in (None, fixed):
                 raise ValueError(f"generate follows one sequence per sample, a token at a time, so it takes no {name}.")
 
-        self.tokenizer, defaults = anatomy.tokenizer, anatomy.model.generation_config
+        # Some models' generate hands over to an inner language model, whose settings then apply.
+        owners = [anatomy.model.get_submodule(anatomy.sites["logits"].path), *anatomy.model.modules()]
+        defaults = next(owner.generation_config for owner in owners if getattr(owner, "generation_config", None))
+        self.tokenizer = anatomy.tokenizer
         ends = given.get("eos_token_id", defaults.eos_token_id)
         pads = [given.get("pad_token_id"), defaults.pad_token_id, self.tokenizer.pad_token_id]
         self.ends: list[int] = [] if ends is None else np.atleast_1d(ends).tolist()

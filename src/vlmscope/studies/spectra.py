@@ -48,7 +48,7 @@ def spectral_gaps(model: Model, data: Samples) -> SpectralGaps:
             .min()
         )
         setter = gaps.pop("setter").values
-        blind = ((0 < setter) & (setter < first.values[:, None])).all(0)
+        blind = ((setter > 0) & (setter < first.values[:, None])).all(0)
     return SpectralGaps({tower: gap.mean("tile") if "tile" in gap.dims else gap for tower, gap in gaps.items()}, blind)
 
 

@@ -9,7 +9,18 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from vlmscope.anatomy.families import (
-    blip2, encoders, gemma, idefics2, idefics3, internvl, llava, llava_next, mistral3, mllama, ovis2, qwen,
+    blip2,
+    encoders,
+    gemma,
+    idefics2,
+    idefics3,
+    internvl,
+    llava,
+    llava_next,
+    mistral3,
+    mllama,
+    ovis2,
+    qwen,
 )  # fmt: skip
 from vlmscope.anatomy.family import Family
 

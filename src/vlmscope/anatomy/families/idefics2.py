@@ -27,7 +27,7 @@ def geometry(batch: Processed) -> list[ImageTokens]:
     masks = batch.inputs.get("pixel_attention_mask", torch.ones_like(batch.inputs["pixel_values"][:, :, 0]))
     # The model takes an input of zeros for padding and drops it before the tower.
     masks = masks.flatten(0, 1)[pixels.flatten(1).any(-1)].numpy() > 0
-    split = batch.setting("do_image_splitting")
+    split = batch.setting("do_image_splitting") and len(masks) % 5 == 0
 
     images = []
     for number, own in enumerate(np.split(masks, len(masks) // (5 if split else 1))):
