@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test quick lint
 
@@ -7,10 +8,10 @@ demo: .venv/installed
 	$(BIN)/vlmscope study
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: .venv/installed
-	$(BIN)/pytest -m "not real"
+	$(PYTEST) -m "not real"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -10,7 +10,8 @@ import vlmscope as vs
 from oracle import Oracle, Paths, config_of, heads_of, picture
 from vlmscope import tokens
 
-THREADS = torch.get_num_threads()
+torch.set_num_threads(1)  # The tests run in one process per core.
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VIT = "google/vit-base-patch16-224"
 
@@ -86,12 +87,6 @@ def build(name):
 shared = cache(build)
 VLMS = [*families.VLMS, pytest.param("real-smolvlm", marks=pytest.mark.real)]
 ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)]
-
-
-@pytest.fixture(autouse=True)
-def threads(request):
-    """Tiny models run faster on one thread."""
-    torch.set_num_threads(THREADS if request.node.get_closest_marker("real") else 1)
 
 
 @pytest.fixture(params=VLMS + ENCODERS)

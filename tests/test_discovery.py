@@ -105,6 +105,12 @@ def test_a_decoy_tower_is_refuted(no_families):
         vs.wrap(hf, processor)
 
 
+def test_a_convolutional_encoder_is_refuted():
+    hf = tiny.randomised(tf.ConvNextModel, tf.ConvNextConfig(num_stages=2, hidden_sizes=[6, 12], depths=[1, 1]), 0)
+    with pytest.raises(ValueError, match="last axis is not features"):
+        vs.wrap(hf, tiny.vit()[1])
+
+
 def test_a_language_model_alone_is_refused():
     with pytest.raises(ValueError, match="no vision tower"):
         vs.wrap(tiny.randomised(tf.LlamaForCausalLM, tf.LlamaConfig(**tiny.TEXT, vocab_size=9), 0))

@@ -57,6 +57,11 @@ CASES = {
     "logits can only be read": lambda d: edit(ops.Zero(), "logits", tokens.last),
     "no attention follows": lambda d: edit(ops.Zero(), "llm.3"),
     "nothing is read at that site or after": lambda d: Graph(Edit("llm.2", tokens.all, ops.Zero()), x=Read("llm.1")),
+    "attention looks only backwards": lambda d: Graph(
+        Edit("llm.1", tokens.last, ops.Zero()), x=Read("llm.2:", tokens.visual)
+    ),
+    "stays in its own tokens": lambda d: Graph(Edit("llm.1", tokens.visual, ops.Zero()), x=Read("llm.1", tokens.last)),
+    "keys all come after": lambda d: edit(ops.Zero(), "llm.1.pattern", keys=tokens.last),
     "is a readout": lambda d: edit(ops.Mean()),
     "numbers from 0 to 3": lambda d: edit(ops.Zero(), "llm.1.heads", heads=4),
     "heads= applies only": lambda d: edit(ops.Zero(), heads=0),
@@ -100,7 +105,9 @@ def test_a_prompt_past_the_context_is_refused(idle):
         idle.model.run(Graph(logits=LOGITS), vs.Samples(prompt=" cat" * 3000))
 
 
-@pytest.mark.parametrize("option", [{"num_beams": 2}, {"num_return_sequences": 2}, {"max_length": 99}])
+@pytest.mark.parametrize(
+    "option", [{"num_beams": 2}, {"num_return_sequences": 2}, {"max_length": 99}, {"min_length": 99}]
+)
 def test_generation_that_cannot_be_followed_is_refused(idle, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         idle.model.generate(Graph(), idle.data, **option)
@@ -115,6 +122,18 @@ def test_what_was_fitted_on_another_model_is_refused(vlm):
             vs.wrap(other, processor).run(graph, data)
         halved = vs.wrap(tiny.idefics3()[0].bfloat16(), processor)
         assert all(np.isfinite(array).all() for array in halved.run(graph, data[:1]).values())
+
+
+def test_another_projector_makes_another_model(vlm):
+    hf, processor = tiny.idefics3()
+    hf.model.connector.modality_projection.proj.weight.data.neg_()
+    results = [model.run(Graph(x=LOGITS), vlm.data[0])["x"] for model in (vs.wrap(hf, processor), vlm.model)]
+    assert results[0].attrs["fingerprint"] != results[1].attrs["fingerprint"]
+
+
+def test_generated_tokens_have_no_donor(idle):
+    with pytest.raises(ValueError, match=r"& ~tokens\.generated"):
+        idle.model.generate(edit(ops.Patch(idle.data), where=tokens.all), idle.data)
 
 
 def test_an_unknown_model_is_named(tmp_path):

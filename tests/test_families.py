@@ -188,3 +188,16 @@ def test_another_package_adds_a_family_by_its_entry_point(tmp_path, monkeypatch)
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     monkeypatch.syspath_prepend(tmp_path)
     assert [verdict.passed for verdict in check(vs.wrap(deit, processor))] == [True] * 4
+
+
+@pytest.mark.parametrize(("name", "site"), [("llava", "vision.1"), ("internvl", "vision.2"), ("blip-2", "vision.2")])
+def test_ablating_cls_is_refused_exactly_where_the_projector_drops_it(name, site):
+    subject = shared(name)
+    with subject.oracle.hook(site, lambda hidden: hidden.index_fill(1, torch.tensor(0), 0)):
+        hooked = subject.plain()
+    if np.array_equal(hooked, subject.plain()):
+        with pytest.raises(ValueError, match="takes no CLS"):
+            subject.run(Edit(site, tokens.cls, ops.Zero()))
+    else:
+        subject.assert_same(subject.run(Edit(site, tokens.cls, ops.Zero())), hooked)
+    subject.assert_different(subject.run(Edit("vision.0", tokens.cls, ops.Zero())), subject.plain())

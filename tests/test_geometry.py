@@ -1,5 +1,7 @@
 """Every family's token table, judged by changing pixels. The judge knows nothing of families."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from PIL import ImageOps
@@ -12,7 +14,7 @@ from vlmscope import Edit, Graph, Read, ops, tokens
 
 CASES = [*families.VLMS, *families.ENCODERS, *families.VARIANTS]
 EDGES = np.linspace(0.12, 0.88, 7)
-STRIPES = [(a, 0.12, b, 0.88) for a, b in zip(EDGES, EDGES[1:], strict=False)]
+STRIPES = [(a, 0.12, b, 0.88) for a, b in pairwise(EDGES)]
 STRIPES += [(y0, x0, y1, x1) for x0, y0, x1, y1 in STRIPES]
 
 

@@ -175,3 +175,34 @@ def test_explain_counts_the_blocks_that_run(vlm):
     for handle in handles:
         handle.remove()
     assert f"{calls.count('vision')} vision and {calls.count('llm')} llm block evaluations" in explanation
+
+
+def test_a_ref_can_give_each_token_its_own_scale(vlm):
+    where = tokens.at(0) | tokens.at(-2) | tokens.last
+    reads = Graph(amount=Read("llm.1", where, ops.Dot(V)), x=Read("llm.2", where))
+    plain = vlm.model.run(reads, vlm.data)
+    steered = vlm.model.run(reads + Graph(Edit("llm.2", where, ops.Add(V, vs.Ref("amount")))), vlm.data)
+    vlm.assert_same(steered["x"], plain["x"].values + plain["amount"].values[..., None] * V.numpy())
+    with pytest.raises(ValueError, match="one for each of the 1 selected"):
+        vlm.model.run(reads + Graph(Edit("llm.2", tokens.last, ops.Add(V, vs.Ref("amount")))), vlm.data)
+
+
+def test_probes_are_named_for_the_site_that_was_read_whatever_is_swept(vlm):
+    data, sites = vs.scenes.pedestrians(6), ["llm.0", "llm.1"]
+    moving = vlm.model.run(Graph(x=Read(Sweep("layer", sites), tokens.last)), data)["x"]
+    assert vs.fit_probes(moving, "label").sites == sites
+    assert vs.fit_probes(moving.sel(layer="llm.1"), "label").sites == ["llm.1"]
+    fixed = vlm.model.run(
+        Graph(Edit(Sweep("site", sites), tokens.last, ops.Add(V)), x=Read("llm.3", tokens.last)), data
+    )["x"]
+    assert vs.fit_probes(fixed.sel(site="llm.0"), "label").sites == ["llm.3"]
+    with pytest.raises(ValueError, match="is a sweep"):
+        vs.fit_probes(fixed, "label")
+
+
+def test_a_stop_string_ends_a_sample_alike_in_any_batch(vlm):
+    data, graph = vlm.data[:2], Graph(x=Read("llm.2", tokens.generated, ops.Mean()))
+    stop = vlm.model.generate(Graph(), data[0], max_new_tokens=3)["text"].item()[-1]
+    options = {"stop_strings": [stop], "eos_token_id": [2, 0], "max_new_tokens": 8}
+    together, alone = (vlm.model.generate(graph, data, batch_size=size, **options)["x"] for size in (2, 1))
+    vlm.assert_same(together, alone)

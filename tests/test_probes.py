@@ -159,3 +159,14 @@ def test_unpooled_or_broken_activations_are_refused(binary):
     binary[7, 1, 3] = np.nan
     with pytest.raises(ValueError, match=r"signal hold NaN.*sample 7"):
         vs.fit_probes(binary, "label")
+
+
+def test_the_interval_of_average_precision_covers_the_truth_with_few_positives():
+    label, fresh = np.arange(80) % 8 == 0, np.arange(4000) % 8 == 0
+    population = torch.tensor(planted(1.2 * fresh[:, None].repeat(8, 1), seed=999).sel(site="signal").values)
+    covered = []
+    for seed in range(40):
+        probes = vs.fit_probes(planted(1.2 * label[:, None].repeat(8, 1), seed).sel(site="signal"), label, shuffles=0)
+        row = table(probes, "ap").loc["signal"]
+        covered.append(row.low <= sk.average_precision_score(fresh, ops.Score(probes)(population)) <= row.high)
+    assert np.mean(covered) >= 0.9

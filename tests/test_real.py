@@ -1,4 +1,4 @@
-"""SmolVLM-256M at its own settings, against plain hooks."""
+"""Real checkpoints at their own settings."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from conftest import SMOLVLM
 from families import IDEFICS
 from oracle import Oracle, picture
 from vlmscope import Edit, Graph, Read, ops, tokens
+from vlmscope.check import check
 
 pytestmark = pytest.mark.real
 
@@ -75,3 +76,7 @@ def test_a_supplied_response_is_tokenised_as_the_model_would_write_it(one_tile):
     data = vs.Samples(prompt="Is the sky blue?", response="Yes")
     embedded = one_tile.run(Graph(x=Read("llm.embed", tokens.response)), data)["x"]
     np.testing.assert_array_equal(embedded[0], one_tile.hf_model.get_input_embeddings().weight[[9230]].detach())
+
+
+def test_check_passes_on_dinov2():
+    assert [verdict.passed for verdict in check(vs.load("facebook/dinov2-small", device="cpu"))] == [True] * 4

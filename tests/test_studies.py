@@ -151,3 +151,26 @@ def test_copies_of_a_picture_stay_on_one_side_of_the_split():
     assert (split[:10] == split[10:]).all()
     with pytest.raises(ValueError, match=r"Samples \[0, 10\] are one group"):
         prepare(data.assign(split=["train"] * 10 + ["test"] * 10), "label")
+
+
+def test_an_encoder_whose_blocks_do_nothing_is_not_said_to_use_the_concept():
+    hf, processor = tiny.vit()
+    for block in hf.layers:
+        block.attention.o_proj.weight.data.zero_()
+        block.mlp.fc2.weight.data.zero_()
+    result = studies.concept_study(vs.wrap(hf, processor), dark_and_bright())
+    assert (result.readability[0], result.use[0]) == ("Yes", "Not tested")
+
+
+def test_a_gap_is_called_blind_exactly_where_it_ignores_the_picture():
+    data = vs.Samples(image=[picture(40, 40, seed) for seed in range(4)], prompt="What is this?")
+    for build in (tiny.gemma3, tiny.paligemma):
+        result = studies.spectral_gaps(vs.wrap(*build()), data)
+        assert result.blind.tolist() == (np.ptp(result.gaps["llm"].values, axis=0) < 1e-6).tolist()
+
+
+def test_awkward_labels_still_give_a_contrast():
+    images = [picture(8, 8, n) for n in range(30)]
+    capped = prepare(vs.Samples(image=images, label=np.minimum(np.arange(30) / 10, 1)), "label")
+    assert ((capped["contrast"] == "high") == (capped["label"] == 1)).all()
+    assert len(set(prepare(vs.Samples(image=images, group=["a", "b"] * 15), "group")["group"])) == 30

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vlmscope.graph import Edit, Graph, Read, Sweep
     from vlmscope.model import Model, load, wrap
     from vlmscope.ops import Direction, Ref, op
-    from vlmscope.report import overlay
+    from vlmscope.report.drawing import overlay
 
 __version__ = metadata.version("vlmscope")
 __all__ = [

@@ -78,7 +78,6 @@ def _matches(model: Model, data: Samples) -> tuple[bool, str]:
     ours = model.run(Graph(output=output), data)["output"].values.ravel()
     point = ("" if output.site == "logits" else model.anatomy.sites[output.site].path, "output")
     plain = observe(model.hf_model, model.encode(data), [point])[point][0]
-    assert plain is not None
     error = np.abs(ours - plain.float().flatten()[-len(ours) :].numpy()).max()
     allowed = max(1e-3, 4 * torch.finfo(plain.dtype).eps * np.abs(ours).max())
     return bool(error <= allowed), f"the largest difference at {output.site} is {error:.1e}"

@@ -35,7 +35,7 @@ class Anatomy:
         self.tokenizer = processor if is_tokenizer else getattr(processor, "tokenizer", None)
         if self.family.llm is None:
             processor = getattr(processor, "image_processor", processor)
-        self.processor = None if is_tokenizer else processor
+        self.processor: Any = None if is_tokenizer else processor
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -60,10 +60,10 @@ class Anatomy:
             self.discovered.confirm(batch)
 
     def fingerprint(self) -> str | None:
-        """A digest of the signs of some weights of every block: the same in any dtype, under any name or head."""
+        """A digest of the signs of some weights of each block and projector: the same in any dtype, under any name."""
         digest = hashlib.sha256()
         for name, site in self.sites.items():
-            if name.rpartition(".")[2].isdigit():
+            if name.rpartition(".")[2].isdigit() or name == "projector":
                 for weight in self.model.get_submodule(site.path).parameters():
                     if weight.is_meta:
                         return None

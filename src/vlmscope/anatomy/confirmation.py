@@ -18,10 +18,8 @@ from torch import Tensor
 from vlmscope.anatomy.discovery import PATHS_HELP, guess_towers
 from vlmscope.anatomy.family import Family, Processed
 from vlmscope.anatomy.geometry import ImageTokens, Run
-from vlmscope.anatomy.observe import Point, observe
+from vlmscope.anatomy.observe import Point, Seen, observe
 from vlmscope.anatomy.sites import Site, find_sites
-
-Seen = dict[Point, list[Any]]
 
 
 class Discovered:
@@ -30,7 +28,7 @@ class Discovered:
     def __init__(self, model: Any, paths: Mapping[str, str]) -> None:
         self.model = model
         vision, llm = guess_towers(model, paths)
-        self.family = Family(self.geometry, vision, paths.get("projector"), llm)
+        self.family = Family(self.geometry, vision, paths.get("projector"), llm, causal=False)
         self.sites = find_sites(model, self.family)
         self.placeholders: list[int] = []
         self.confirmed = self.bypassed = False
@@ -42,6 +40,11 @@ class Discovered:
         seen, other = (observe(self.model, inputs, points) for inputs in (first, second))
         self._require(_once(seen, self.sites["vision.embed"]), "the vision blocks do not run exactly once")
         self._require(_moved(seen, other, self.sites["vision.embed"]).any(), "the vision blocks do not see the pixels")
+        block = self.model.get_submodule(self.sites["vision.embed"].path)
+        widths = {weight.shape[-1] for weight in block.parameters() if weight.ndim <= 2}
+        self._require(
+            _width(seen, self.sites["vision.embed"]) in widths, "the vision blocks' last axis is not features"
+        )
         if self.family.llm:
             self._confirm_llm(first, seen, other)
 
@@ -148,7 +151,7 @@ class Discovered:
 
     def _output(self, inputs: Mapping[str, Any], change: Any = None) -> Tensor:
         last = point_of(list(self.sites.values())[-1])
-        return observe(self.model, inputs, [last], change)[last][0]  # type: ignore[return-value]
+        return observe(self.model, inputs, [last], change)[last][0]
 
     def _require(self, holds: Any, fault: str) -> None:
         if not holds:

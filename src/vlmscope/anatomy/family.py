@@ -85,6 +85,8 @@ class Family:
     """What opens and closes an image in the prompt: tokens, or attributes of the config that hold their ids."""
     placeholder: str | None = None
     """What stands for an image in a prompt that has no chat template, if not the processor's `image_token`."""
+    causal: bool = True
+    """Whether every token of the LLM is known to attend only to earlier ones."""
     response_type: int = 0
     """The `token_type_ids` of a response."""
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 Point = tuple[str, str]
 """A module's path, and "input" or "output"."""
+Seen = dict[Point, list[Any]]
 
 
 class _Done(BaseException):
@@ -25,9 +26,12 @@ def observe(
     points: Iterable[Point],
     change: Mapping[Point, Callable[[Tensor], Tensor]] | None = None,
     until: Point | None = None,
-) -> dict[Point, list[Float[Tensor, "..."] | None]]:
-    """The tensor at each point on each call, in order of first call. `change` applies to outputs."""
-    seen: dict[Point, list[Tensor | None]] = {}
+) -> Seen:
+    """The tensor at each point on each call, or None if it gave none, in order of first call.
+
+    `change` applies to outputs, and the pass ends at `until`.
+    """
+    seen: Seen = {}
 
     def note(point: Point, value: Any) -> Any:
         tensor = main_tensor(value)

@@ -74,8 +74,9 @@ def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_t
     ids = pad_sequence([torch.tensor(response, dtype=torch.long) for response in responses], True, pad)
     mask = (torch.arange(ids.shape[1]) < torch.tensor(list(map(len, responses)))[:, None]).long()
     tails = {name: inputs[name][:, -1:].repeat_interleave(ids.shape[1], 1) for name in _per_token(inputs)}
-    tails |= {name: 0 * mask for name in tails if name.endswith("token_type_ids")}
-    tails |= {"input_ids": ids, "attention_mask": mask} | dict.fromkeys(tails.keys() & {"token_type_ids"}, response_type * mask)
+    types = {"token_type_ids": response_type, "mm_token_type_ids": 0}
+    tails |= {name: kind * mask for name, kind in types.items() if name in tails}
+    tails |= {"input_ids": ids, "attention_mask": mask}
     return inputs | {name: torch.cat([inputs[name], tail], dim=1) for name, tail in tails.items()}
 
 

@@ -27,7 +27,7 @@ class Site:
     """0 if it is not known ahead of a run."""
     heads: int | None = None
     final: bool = False
-    """No attention follows it, so a change to one token reaches no other."""
+    """No attention follows it in its tower, so a change to one token reaches no other there."""
     unused: str | None = None
     """Why nothing depends on it, if that is so."""
     windowed: bool = False
@@ -41,9 +41,9 @@ class Site:
 
 
 def find_sites(model: Any, family: Family) -> dict[str, Site]:
-    vision = list(_tower_sites(model, "vision", family.vision))
+    vision = _with_tail(list(_tower_sites(model, "vision", family.vision)))
     if family.llm is None:
-        return {site.name: site for site in _with_tail(vision)}
+        return {site.name: site for site in vision}
 
     llm = list(_tower_sites(model, "llm", family.llm))
     if family.projector is not None:
@@ -110,10 +110,10 @@ def _block_sites(model: Any, name: str, space: str, path: str) -> Iterator[Site]
 
 
 def _with_tail(sites: list[Site]) -> list[Site]:
-    """Mark what follows the last mixing of tokens, which is within the last block."""
-    last_block = [site.name for site in sites if site.name.rpartition(".")[2].isdigit()][-1]
+    """Mark what follows the last mixing of tokens, which is within the last block that the model uses."""
+    last_block = [site.name for site in sites if site.name.rpartition(".")[2].isdigit() and not site.unused][-1]
     start = next(n for n, site in enumerate(sites) if f"{site.name}.".startswith(f"{last_block}."))
-    return [replace(site, final=n >= start) for n, site in enumerate(sites)]
+    return [replace(site, final=n >= start and not site.unused) for n, site in enumerate(sites)]
 
 
 def _head_count(attention: Any) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def _deal(images: list[ImageTokens], batch: Processed, placeholders: list[int]) 
             "tokens. Check that the processor and its settings fit this model, and that nothing was truncated."
         )
     bounds = [0, *(np.searchsorted(ends, wanted.cumsum(), side="right") - 1)]
-    return [images[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+    return [images[start:stop] for start, stop in pairwise(bounds)]
 
 
 def _flat_layout(images: list[ImageTokens], runs: list[Run], offset: int, sizes: Any) -> Layout:
@@ -94,6 +95,6 @@ def _prompt_layout(
 
 def _token_id(marker: str | None, batch: Processed) -> int | None:
     if marker is None or hasattr(batch.config, marker):
-        return marker and getattr(batch.config, marker)
+        return getattr(batch.config, marker or "", None)
     found = batch.tokenizer and batch.tokenizer.convert_tokens_to_ids(marker)
     return None if found == getattr(batch.tokenizer, "unk_token_id", None) else found

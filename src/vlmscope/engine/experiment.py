@@ -52,7 +52,7 @@ class Experiment:
                 for donors, reads in compiler.donors.values()
             ]
         steps = generation.steps if generation else None
-        self.survey = survey(self.points, self.feed, self.donors, compiler.order, steps)
+        self.survey = survey(self.points, self.feed, self.donors, steps)
         self.batches = self._batches(batch_size)
 
     def run(self, traced: Any, progress: bool) -> dict[str, xr.DataArray]:
@@ -93,8 +93,8 @@ class Experiment:
         feeds = [self.feed, *(feed for feed, _ in self.donors)]
         if any(feed.samples is None for feed in feeds):
             return [rows]
-        if self.anatomy.discovered or (self.generation and self.generation.samples):
-            # Without a family nothing says whose tokens are whose; and sampled rows would share one random stream.
+        if self.anatomy.discovered or (self.generation and self.generation.needs_solitude):
+            # Without a family, nothing says whose tokens are whose.
             size = 1
         elif size is None:
             budget = _TOKENS_PER_BATCH["cpu" if input_device(self.anatomy.model).type == "cpu" else "accelerator"]

@@ -35,8 +35,9 @@ class Generation:
         config = kwargs.pop("generation_config", None)
         given = (config.to_diff_dict() if config else {}) | kwargs
         given.pop("transformers_version", None)
-        if "max_length" in given:
-            raise ValueError("max_length counts a batch's padding, so results would vary with it. Use max_new_tokens.")
+        for end in ("min", "max"):
+            if given.get(f"{end}_length"):
+                raise ValueError(f"{end}_length counts a batch's padding, which would vary it. Use {end}_new_tokens.")
         for name, fixed in _FIXED.items():
             if given.get(name) not in (None, fixed):
                 raise ValueError(f"generate follows one sequence per sample, a token at a time, so it takes no {name}.")
@@ -53,6 +54,10 @@ class Generation:
         if "stop_strings" in given:
             self.kwargs["tokenizer"] = self.tokenizer
         self.samples = bool(self.kwargs["do_sample"])
+        penalty = given.get("repetition_penalty", defaults.repetition_penalty) not in (None, 1)
+        stops = given.keys() & {"stop_strings", "stopping_criteria"}
+        self.needs_solitude = self.samples or bool((penalty or stops) and self.pad in self.ends)
+        """Rows of a batch share one random stream; and padding that is also an end token would be taken for one."""
         self.steps: int = self.kwargs["max_new_tokens"] - 1
         self.seed = torch.initial_seed() if seed is None else seed
 

@@ -71,6 +71,8 @@ class Picker:
         ours, theirs = self.layouts[space], donor.layouts[space]
         for selector in (s for s in (selection.tokens, selection.keys) if s is not None):
             here, there = self.positions(space, selector), np.flatnonzero(selector.pick(theirs))
+            if "generated" in ours.kind[here]:
+                raise ValueError(f"donors generate nothing to patch from. Select {selector} & ~tokens.generated.")
             if len(here) != len(there):
                 fault = f"{len(here)} tokens in it and {len(there)} in its donor"
             elif np.any(ours.kind[here] != theirs.kind[there]):

@@ -107,7 +107,7 @@ def _options(anatomy: Anatomy, visits: list[dict[str, Any]], inputs: dict[str, A
     """What a forward pass can leave out: the KV cache, and the logits that nothing reads."""
     if "llm" not in anatomy.towers:
         return {}
-    logits = next((visit for visit in visits if visit["port"] == "logits"), {"actions": []})
+    logits: dict[str, Any] = next((visit for visit in visits if visit["port"] == "logits"), {"actions": []})
     columns = np.unique(
         [c for action in logits["actions"] for piece in action["pieces"] for c in piece["columns"].tolist()]
     )

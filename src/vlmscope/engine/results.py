@@ -76,8 +76,7 @@ class Recording:
                 words = np.array([self.tokenizer.decode(token) if token >= 0 else "" for token in ids.tolist()])
                 array.coords["word"] = (array.dims, words[where])
         if (position := gathered("position", ["token"], -1)) is not None:
-            fixed = [dim for dim in position.dims[1:-1] if (position == position.isel({dim: 0})).all()]
-            array.coords["position"] = position.variable.isel(dict.fromkeys(fixed, 0))
+            array.coords["position"] = _collapsed(position, position.dims[1:-1])
         return array.assign_coords(self._labels(array)).rename(self.name)
 
     def _labels(self, array: xr.DataArray) -> dict[str, Any]:
@@ -91,7 +90,16 @@ class Recording:
             for dim, found in candidates.items()
             if len(set(found)) == 1 and len(found[0]) == array.sizes.get(dim) and (dim != "site" or self.plural)
         }
-        return labels | ({"site": self.sites[0]} if len(self.sites) == 1 and "site" not in array.dims else {})
+        if self.plural:
+            return labels
+        # One site per point: a coordinate along whichever sweeps move it.
+        read = labelled(np.array([[actions[0].site.name for actions in self.by_point]]), self.sweeps).isel(sample=0)
+        site = _collapsed(read, read.dims)
+        if "site" not in array.dims:
+            return labels | {"site": site}
+        return (
+            labels if site.dims == ("site",) and np.array_equal(site, array["site"]) else labels | {"read_site": site}
+        )
 
     def _check_names(self, axes: list[str]) -> None:
         taken = {"sample", *["site"] * self.plural, *axes}
@@ -112,6 +120,12 @@ def with_columns(array: xr.DataArray, columns: dict[str, np.ndarray]) -> xr.Data
     """A column whose name the array needs for itself, such as `site`, gets a trailing underscore."""
     taken = {*array.dims, *array.coords}
     return array.assign_coords({name + "_" * (name in taken): ("sample", cells) for name, cells in columns.items()})
+
+
+def _collapsed(array: xr.DataArray, dims: Sequence[Any]) -> xr.Variable:
+    """Without those of `dims` along which it is constant."""
+    values = array.variable
+    return values.isel({dim: 0 for dim in dims if (values == values.isel({dim: 0})).all()})
 
 
 def _padded(pieces: dict[Any, np.ndarray], front: tuple[int, ...], fill: float) -> np.ndarray:

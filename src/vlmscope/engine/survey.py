@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from vlmscope.anatomy import Feed
 from vlmscope.engine.actions import Action, blamed_on
 from vlmscope.engine.picks import Picker
+from vlmscope.engine.reach import why_unheard
 
 
 @dataclass
@@ -23,7 +22,6 @@ def survey(
     points: list[list[Action]],
     feed: Feed,
     donors: list[tuple[Feed, list[Action]]],
-    order: dict[str, int],
     steps: int | None,
 ) -> Survey:
     """`steps` is how many generated tokens can be fed back, and None outside generation."""
@@ -33,7 +31,7 @@ def survey(
                 f"The donors do not line up: they pair by row, and there are {len(donor)} for {len(feed)} samples."
             )
     distinct = {action.selection: action for actions in points for action in actions}
-    unheard = {action.number: action for actions in points for action in actions if action.read is None}
+    unheard = {action.number: "" for actions in points for action in actions if action.read is None}
     found = Survey()
     for row in range(len(feed)):
         layouts = feed.layouts(row)
@@ -47,26 +45,16 @@ def survey(
                 with blamed_on(f"The patch at {read.site.name}"):
                     picker.check_donor(theirs, read.selection)
         for actions in points:
-            for edit in actions:
-                if edit.number in unheard and _is_heard(edit, actions, picker, order, steps is not None):
-                    del unheard[edit.number]
+            for position, edit in enumerate(actions):
+                if edit.number in unheard:
+                    later = [action for action in actions[position:] if action.read]
+                    if cause := why_unheard(edit, later, picker, feed.anatomy, steps is not None):
+                        unheard[edit.number] = f"{edit.node} cannot change any result: {cause}."
+                    else:
+                        del unheard[edit.number]
         found.tokens.append({space: len(layout) for space, layout in layouts.items()})
 
-    for edit in unheard.values():
-        if edit.site.final:
-            cause = "no attention follows that site, so a change stays in its own tokens, and none of those is read"
-        else:
-            cause = "nothing is read at that site or after it"
-        raise ValueError(f"{edit.node} cannot change any result: {cause}. Edit an earlier site, or add a later read.")
+    # One site, sweep point or sample where an edit matters is enough: a sweep may well include one where it does not.
+    for message in unheard.values():
+        raise ValueError(message)
     return found
-
-
-def _is_heard(edit: Action, actions: list[Action], picker: Picker, order: dict[str, int], generating: bool) -> bool:
-    """Whether an edit can reach a read or the generated text."""
-    later = [action for action in actions if action.read and order[action.site.name] >= order[edit.site.name]]
-    if not edit.site.final:
-        return generating or bool(later)
-    edited = picker.positions(edit.site.space, edit.selection.tokens)
-    if generating and edited[-1] >= np.sum(picker.layouts["llm"].kind != "generated") - 1:
-        return True
-    return any(np.isin(picker.positions(read.site.space, read.selection.tokens), edited).any() for read in later)

@@ -89,6 +89,12 @@ def _by_site(acts: Any) -> xr.DataArray:
         if isinstance(acts, dict):
             raise TypeError(f"fit_probes takes one read, such as result[{next(iter(acts), 'name')!r}].")
         acts = xr.DataArray(np.asarray(acts), dims=[*["sample", "site"][: np.ndim(acts) - 1], "feature"])
+    if "read_site" in acts.coords:
+        if "site" in acts.dims:
+            raise ValueError("This `site` dimension is a sweep, not the site that was read. Pick one with .sel().")
+        acts = acts.assign_coords(site=acts["read_site"].variable)
+    if "site" in acts.coords and acts["site"].ndim == 1:
+        acts = acts.swap_dims({acts["site"].dims[0]: "site"})
     acts = acts.squeeze([dim for dim in acts.dims if dim not in ("sample", "site", "feature") and acts.sizes[dim] == 1])
     if set(acts.dims) - {"site"} != {"sample", "feature"}:
         raise ValueError(
@@ -166,6 +172,9 @@ def _score(
                 chance = metrics.chance_agreement(truth, outputs[0], whole)[0] if metric is metrics.kappa else 0
                 bounds = np.array(stats.wilson(metrics.accuracy(truth, outputs[0], whole)[0], bootstrap.groups))
                 lowest, highest = np.clip((bounds - chance) / (1 - chance), -1, 1).tolist()
+                low, high = min(lowest, low), max(highest, high)
+            elif metric is metrics.ap:
+                lowest, highest = stats.wilson(value, min(int(truth.sum()), bootstrap.groups))
                 low, high = min(lowest, low), max(highest, high)
         rows.append((metric.__name__, value, low, high, float(null)))
     return rows

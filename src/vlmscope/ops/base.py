@@ -77,7 +77,7 @@ class Op(Value):
         return [
             {"name": type(self).__name__, "fn": fn, "args": known, "refs": refs}
             | {"takes": None if takes is None else list(takes), "gives": None if gives is None else list(gives)}
-            | {"pattern": None, "along": [], "per_token": [], "labels": None, "overwrites": False}
+            | {"pattern": None, "along": [], "per_token": [], "amounts": [], "labels": None, "overwrites": False}
             | details
         ]
 

@@ -27,7 +27,7 @@ class Add(Op):
             )
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.add, self.fields(), along=["vector"], per_token=["vector"])
+        return self.step(place, kernels.add, self.fields(), along=["vector"], per_token=["vector"], amounts=["scale"])
 
 
 class ProjectOut(Op):
@@ -54,6 +54,7 @@ class ProjectOut(Op):
             prepare={"basis": kernels.orthonormal},
             along=["basis", "center"],
             per_token=["center"],
+            amounts=["dose"],
         )
 
 
@@ -88,6 +89,7 @@ class Patch(Op):
             prepare={"basis": kernels.orthonormal},
             along=["basis", "donor"],
             per_token=["donor"],
+            amounts=["dose"],
             overwrites=self.direction is None,
         )
 

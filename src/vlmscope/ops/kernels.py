@@ -26,7 +26,7 @@ def component(hidden: Float[Tensor, "*batch d"], basis: Float[Tensor, "rank d"])
 
 
 def add(
-    hidden: Float[Tensor, "*batch d"], vector: Float[Tensor, "... d"], scale: float | Float[Tensor, ""]
+    hidden: Float[Tensor, "*batch d"], vector: Float[Tensor, "... d"], scale: float | Float[Tensor, "... 1"]
 ) -> Float[Tensor, "*batch d"]:
     return hidden + scale * vector
 
@@ -35,7 +35,7 @@ def project_out(
     hidden: Float[Tensor, "*batch d"],
     basis: Float[Tensor, "rank d"],
     center: Float[Tensor, "... d"] | None,
-    dose: float | Float[Tensor, ""],
+    dose: float | Float[Tensor, "... 1"],
 ) -> Float[Tensor, "*batch d"]:
     return hidden - dose * component(hidden if center is None else hidden - center, basis)
 
@@ -44,7 +44,7 @@ def patch(
     hidden: Float[Tensor, "*batch d"],
     donor: Float[Tensor, "... d"],
     basis: Float[Tensor, "rank d"] | None,
-    dose: float | Float[Tensor, ""],
+    dose: float | Float[Tensor, "... 1"],
 ) -> Float[Tensor, "*batch d"]:
     if basis is None:
         return torch.lerp(hidden, donor, dose)

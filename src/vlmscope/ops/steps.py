@@ -11,6 +11,7 @@ A step is a dict, so that it can travel to a server that has no vlmscope:
     pattern    the two sides of an einops pattern, as lists of axis names
     along      arguments whose last axis must be as wide as the tensor
     per_token  arguments that hold one vector for all tokens, or one for each
+    amounts    arguments that hold one number for all tokens, or one for each
     labels     what the entries of the last axis stand for afterwards
     overwrites whether nothing of the input is meant to remain
 """
@@ -51,6 +52,8 @@ def apply_steps(
         kept = [axis for axis in axes if axis not in step["takes"]]
         value = value.permute([axes.index(axis) for axis in kept + step["takes"]])
         check_shapes(step, args, value)
+        # A Ref can give an amount for each token, which must not be spread along the features.
+        args |= {name: args[name][..., None] for name in step["amounts"] if isinstance(args[name], Tensor)}
         result = step["fn"](value, **args)
         value, index = result if isinstance(result, tuple) else (result, None)
         axes = (kept + step["gives"])[: value.ndim]
@@ -72,6 +75,11 @@ def check_shapes(step: Step, args: dict[str, Any], value: Float[Tensor, "..."]) 
             raise ValueError(
                 f"{step['name']} was given a vector of width {arg.shape[-1] if arg.ndim else 1}, "
                 f"but the activation has width {value.shape[-1]}."
+            )
+        if name in step["amounts"] and arg.ndim and arg.shape != value.shape[-1 - arg.ndim : -1]:
+            raise ValueError(
+                f"The {name} of {step['name']} must be one number, or one for each of the {value.shape[-2]} selected "
+                f"tokens, not shape {list(arg.shape)}."
             )
         if name in step["per_token"] and arg.ndim and arg.shape != value.shape[-arg.ndim :]:
             raise ValueError(

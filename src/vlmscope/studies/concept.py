@@ -90,11 +90,13 @@ def prepare(data: Samples, label: str, seed: int = 0) -> Samples:
     target = data[label]
     if bare := [row for row in range(len(data)) if not data.pictures(row)]:
         raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
-    groups = _groups(data)
+    groups = _groups(data, label)
     given = data["split"] if "split" in data else None  # noqa: SIM401
     split = plan_split(target, given, groups, seed, validate=True)
     if task_of(target) == "regression":
-        contrast = np.where(target > np.median(target[split == "train"]), "high", "low").astype(object)
+        known = target[split == "train"]
+        high = target > np.median(known) if np.median(known) < known.max() else target >= known.max()
+        contrast = np.where(high, "high", "low").astype(object)
     else:
         common = pd.Series(target).value_counts().index[:2]
         contrast = np.array([cell if cell in common else None for cell in target.tolist()], dtype=object)
@@ -103,9 +105,9 @@ def prepare(data: Samples, label: str, seed: int = 0) -> Samples:
     return data.assign(label=target, group=groups, split=split, contrast=contrast, response=None)
 
 
-def _groups(data: Samples) -> np.ndarray:
+def _groups(data: Samples, label: str) -> np.ndarray:
     """Rows linked by a `twin`, a `group` or an identical picture are one group, numbered by its first row."""
-    ties = [[(name, cell) for cell in data.cells(name)] for name in ("twin", "group") if name in data]
+    ties = [[(name, cell) for cell in data.cells(name)] for name in {"twin", "group"} - {label.lower()} if name in data]
     ties.append([("picture", tuple(map(image_digest, data.pictures(row)))) for row in range(len(data))])
     groups, first = DisjointSet(range(len(data))), {}  # type: ignore[var-annotated]
     for row, tie in ((row, tie) for column in ties for row, tie in enumerate(column) if tie[1] is not None):
@@ -165,14 +167,19 @@ class ConceptStudy:
     @property
     def use(self) -> tuple[str, str]:
         """A short answer to "does the model use it?", and the reason."""
-        name, outcome = list(self.dose.outcomes.items())[-1]
+        if self.answer is None:
+            return (
+                "Not tested",
+                "An image encoder gives no answer. The patch shows what its blocks do with the concept.",
+            )
+        outcome = self.dose.outcomes["answer"]
         before = outcome.curve[0]
         if self.dose.groups < FEWEST_GROUPS:
             return "Undecided", f"{self.dose.groups} independent test samples are too few to tell."
         differ = f"its log-odds differ between the classes by {before:.2f}"
         if not before.excludes_zero:
-            return "Not shown", f"These samples do not show that the {name} follows the label: {differ}."
-        follows = f"The {name} {'follows' if before.value > 0 else 'runs against'} the label: {differ}."
+            return "Not shown", f"These samples do not show that the answer follows the label: {differ}."
+        follows = f"The answer {'follows' if before.value > 0 else 'runs against'} the label: {differ}."
         if self.site not in self.contrast.readable:
             return "Undecided", f"{follows} But the probe at {self.site} is at chance, so its direction is no test."
         share = outcome.loss.value / abs(before.value)

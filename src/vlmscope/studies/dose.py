@@ -59,7 +59,9 @@ def dose_response(
     `acts` is what the probes were fitted on, for refitting. `answer` reads the last token's logits, as `ops.LogitDiff`
     does. The outcome is how far apart the two classes stay, in the last probe downstream and in the answer.
     """
-    positive, doses = positives(data, label, probes), sorted({0.0, *doses})
+    positive, doses = positives(data, label, probes), sorted({0.0, 1.0, *doses})
+    if doses[0] < 0 or doses[-1] > 1:
+        raise ValueError(f"Doses run from 0, unedited, to 1, fully removed, and these are {doses}.")
     u, center = probes.direction(site).unit(), probes.center(site)
 
     # The controls take every other dose, which leaves time for more of them.
@@ -149,6 +151,8 @@ class DoseResponse(Finding):
                 f"The {name} does not clearly tell the classes apart even unedited: its log-odds differ by "
                 f"{before:.2f}, so a loss cannot be judged. {refit}"
             )
+        if name != "answer":
+            refit += " Part of a loss in a later probe is the edit itself, carried along the residual stream."
         judged = "That is beyond" if outcome.is_specific else "That cannot be told from"
         return (
             f"Removing the direction at {self.site} takes the classes' separation in the {name} from "

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from torch import Tensor
 
@@ -21,34 +21,32 @@ from vlmscope.studies.finding import CONTROL, EFFECT, Finding, band
 _TOWERS = {"vision": ("vision tower", 1.0), "llm": ("LLM", 0.5)}
 
 
-@ops.op(axes="")
-def gap_setter(pattern: Float[Tensor, "query key"]) -> Int[Tensor, ""]:
-    """The position whose attention to itself is the second eigenvalue, or 0 if the mask is not causal."""
-    return (pattern.diagonal()[1:].argmax() + 1) * ~pattern.triu(1).any()
+@ops.op(axes="token")
+def causal_eigenvalues(pattern: Float[Tensor, "query key"]) -> Float[Tensor, " query"]:
+    """The diagonal, for as long as no token has looked ahead, and 0 after. Those entries are eigenvalues."""
+    return pattern.diagonal() * (pattern.triu(1).sum(-1).cumsum(0) == 0)
 
 
 def spectral_gaps(model: Model, data: Samples) -> SpectralGaps:
     """|lambda_1| - |lambda_2| of the mean head in each block. Of a tiled picture, the vision tower's last tile."""
     mean_head = ops.Reduce("head query key -> query key", "mean")
     patterns = {tower: [s for s in model.sites() if s.startswith(tower) and s.endswith("pattern")] for tower in _TOWERS}
-    # Where attention spans an image's tiles, or nothing is known of them, there is no smaller matrix to take.
-    tiled = patterns["vision"] and model.anatomy.sites[patterns["vision"][0]].windowed and not model.anatomy.discovered
+    # A tile is a whole matrix only where tiles are known, and none is filled out as Mllama's are.
+    vision = model.token_table("vision.embed", data)
+    tiled = (vision["tile"] >= 0).all() and "filler" not in vision["kind"].values
     queries = {"vision": tokens.tile(-1) if tiled else tokens.all, "llm": tokens.all}
     reads = {
         tower: Read(sites, queries[tower], mean_head >> ops.SpectralGap()) for tower, sites in patterns.items() if sites
     }
     if "llm" in reads:
-        reads["setter"] = Read(patterns["llm"], tokens.all, mean_head >> gap_setter)
+        reads["own"] = Read(patterns["llm"], tokens.all, mean_head >> causal_eigenvalues)
     gaps, blind = model.run(Graph(**reads), data), None
-    if "setter" in gaps:
-        table = model.token_table("llm.0", data)
-        first = (
-            table[table["kind"] == ("visual" if "visual" in table["kind"].values else "marker")]
-            .groupby("sample")["position"]
-            .min()
-        )
-        setter = gaps.pop("setter").values
-        blind = ((setter > 0) & (setter < first.values[:, None])).all(0)
+    if "own" in gaps:
+        table, own = model.token_table("llm.0", data), gaps.pop("own")
+        image = table[table["kind"] == ("visual" if "visual" in table["kind"].values else "marker")]
+        first = xr.DataArray(image.groupby("sample")["position"].min().values, dims="sample")
+        before = own.where((own["position"] > 0) & (own["position"] < first))
+        blind = (abs(before - (1 - gaps["llm"])) < 1e-5).any("token").all("sample").values
     return SpectralGaps({tower: gap.mean("tile") if "tile" in gap.dims else gap for tower, gap in gaps.items()}, blind)
 
 

@@ -18,12 +18,12 @@ _CROPS = "pan and scan's crops follow from the picture's size, which a processor
 def paligemma(model: Any) -> Family | None:
     parts = llava.family(model)
     # Image and prompt attend both ways, and a response is told apart by its token type.
-    return parts and replace(parts, response_type=1)
+    return parts and replace(parts, causal=False, response_type=1)
 
 
 def gemma3(model: Any) -> Family | None:
     parts = llava.family(model)
-    return parts and replace(parts, geometry=geometry, markers=("boi_token_id", "eoi_token_id"))
+    return parts and replace(parts, geometry=geometry, causal=False, markers=("boi_token_id", "eoi_token_id"))
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:

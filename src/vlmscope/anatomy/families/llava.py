@@ -12,7 +12,7 @@ from vlmscope.anatomy.geometry import ImageTokens
 
 def family(model: Any) -> Family | None:
     tower = encoders.tower_of(model)
-    return tower and Family(geometry, tower, base_path(model, "multi_modal_projector"), decoder(model))
+    return Family(geometry, tower, base_path(model, "multi_modal_projector"), decoder(model)) if tower else None
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:

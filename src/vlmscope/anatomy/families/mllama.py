@@ -14,7 +14,10 @@ from transformers.models.mllama.image_processing_mllama import get_image_size_fi
 from vlmscope.anatomy.family import Family, Processed, Size, Tower, base_path, decoder
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, Run, cells, join, patches, special
 
-_NOT_IN_LLM = "Mllama's LLM has no visual tokens: it reads the image by cross-attention. Select them at projector or a vision site."
+_NOT_IN_LLM = (
+    "Mllama's LLM has no visual tokens: it reads the image by cross-attention. "
+    "Select them at projector or a vision site."
+)
 _NO_SIZE = "how much of Mllama's canvas the picture fills is not in a processor's output. Use vs.Samples."
 
 
@@ -30,7 +33,8 @@ def geometry(batch: Processed) -> list[ImageTokens]:
     config, images = batch.config.vision_config, list[ImageTokens]()
     for ratio in batch.inputs["aspect_ratio_ids"].flatten().tolist():
         if ratio:
-            images.append(_image(config, *config.supported_aspect_ratios[ratio - 1], batch.size(len(images))))
+            rows, columns = config.supported_aspect_ratios[ratio - 1]
+            images.append(_image(config, rows, columns, batch.size(len(images))))
         else:
             # A sample with fewer images than the batch's most is filled up with blank ones, after its own.
             last, blank = images[-1], _image(config, 1, 1, None)
