@@ -1,7 +1,7 @@
 """Try vlmscope on every type in transformers' image-text-to-text mapping, and print a Markdown table.
 
 Each type is built from its default config, cut down to a few blocks with random weights. It is *executed* if a picture
-goes through its own image processor and the plain model: then vlmscope must match that model, edit each tower as a
+goes through a real image processor and the plain model: then vlmscope must match that model, edit each tower as a
 plain hook does, pool, and generate. Otherwise it is only *inspected*, by a search of its module tree.
 
     python benchmarks/coverage.py [TYPE ...] [--verbose]
@@ -58,7 +58,9 @@ def shrunk(config: Any) -> Any:
     text, vision = config.get_text_config(), getattr(config, "vision_config", None)
     for part in configs_in(config):
         fields = vars(part)
-        blocks = 4 if "linear_attention" in (fields.get("layer_types") or ()) else 2  # Enough to reach full attention.
+        blocks = (
+            4 if {"linear_attention", "conv"} & set(fields.get("layer_types") or ()) else 2
+        )  # Enough to reach full attention.
         depth = next((fields[name] for name in DEPTHS if isinstance(fields.get(name), int)), 0)
         for name, value in list(fields.items()):
             if name in DEPTHS and isinstance(value, int):
@@ -108,22 +110,24 @@ def build(config: Any) -> Any:
 
 
 def pixels_for(model: Any) -> dict[str, Any]:
-    """From the type's own image processor, set to the tower's sizes."""
+    """From the type's own image processor, or the nearest if it has none, set to the tower's sizes."""
     config, vision = model.config, getattr(model.config, "vision_config", model.config)
     classes = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES.get(config.model_type) or {}
-    processor = getattr(tf, classes.get("torchvision") or classes.get("pil") or "CLIPImageProcessor")()
+    accepted = inspect.signature(model.forward).parameters
+    borrowed = "Qwen2VLImageProcessor" if "image_grid_thw" in accepted else "CLIPImageProcessor"
+    processor = getattr(tf, classes.get("torchvision") or classes.get("pil") or borrowed)()
     edge = np.ravel(getattr(vision, "image_size", None) or 0)[0].item()
     for name in ("patch_size", "temporal_patch_size"):
         if isinstance(getattr(processor, name, None), int) and isinstance(getattr(vision, name, None), int):
             setattr(processor, name, getattr(vision, name))
     for name in ("size", "crop_size", "max_image_size"):
-        size = {key: value for key, value in dict(getattr(processor, name, None) or {}).items() if value}
+        stored = getattr(processor, name, None)
+        size = [] if isinstance(stored, int | None) else [key for key, value in dict(stored).items() if value]
         if edge and size and not hasattr(processor, "merge_size"):
-            setattr(processor, name, type(getattr(processor, name))(**dict.fromkeys(size, edge)))
+            setattr(processor, name, type(stored)(**dict.fromkeys(size, edge)))
     if hasattr(config, "image_grid_pinpoints"):
         processor.image_grid_pinpoints = config.image_grid_pinpoints = [[edge, edge]]
     processed = processor([noise_image((224, 112), 0)], return_tensors="pt")
-    accepted = inspect.signature(model.forward).parameters
     return {name: value for name, value in processed.items() if name in accepted}
 
 
@@ -163,9 +167,9 @@ def exercise(model: vs.Model, inputs: dict[str, Any]) -> None:
             hooks.enter_context(block.register_forward_hook(flip, prepend=True))
         hooked = hf(**inputs).logits[0, -1]
         generated = hf.generate(**inputs, max_new_tokens=2, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-    np.testing.assert_allclose(ours["x"][0], hooked, atol=2e-3)
+    np.testing.assert_allclose(ours["x"][0], hooked, atol=2e-3, equal_nan=False)
     assert not torch.allclose(hooked, plain, atol=1e-2) and np.isfinite(ours["pooled"]).all()
-    assert ours["text"][0] == model.anatomy.tokenizer.decode(generated)
+    assert ours["text"][0] == model.anatomy.tokenizer.decode(generated, skip_special_tokens=True)
 
 
 def try_type(kind: str, verbose: bool) -> Row:
