@@ -157,6 +157,8 @@ def test_a_model_with_no_processor_takes_processed_inputs(vlm):
     bare = vs.wrap(tiny.idefics3()[0])
     edit = Edit("llm.1", tokens.visual, ops.Add(V))
     vlm.assert_same(bare.run(Graph(edit, x=vlm.output), vlm.inputs(0))["x"], vlm.run(edit)[:1])
+    ids = vlm.oracle.hf.generate(**vlm.inputs(0), max_new_tokens=2)[0, -2:]
+    assert bare.generate(Graph(), vlm.inputs(0), max_new_tokens=2)["text"][0] == f"{ids[0]} {ids[1]}"
     with pytest.raises(ValueError, match="cannot be placed"):
         bare.run(Graph(x=Read("llm.1", tokens.left())), vlm.inputs(0))
 

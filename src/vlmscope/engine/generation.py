@@ -29,8 +29,6 @@ class Generation:
     def __init__(self, anatomy: Anatomy, seed: int | None, kwargs: dict[str, Any]) -> None:
         if "logits" not in anatomy.sites:
             raise ValueError(f"{anatomy.name} has no language head, so it cannot generate. Use model.run.")
-        if anatomy.tokenizer is None:
-            raise ValueError("generate needs a tokenizer to return text. Pass processor= to vs.wrap.")
         kwargs = dict(kwargs)
         config = kwargs.pop("generation_config", None)
         given = (config.to_diff_dict() if config else {}) | kwargs
@@ -47,9 +45,9 @@ class Generation:
         defaults = next(owner.generation_config for owner in owners if getattr(owner, "generation_config", None))
         self.tokenizer = anatomy.tokenizer
         ends = given.get("eos_token_id", defaults.eos_token_id)
-        pads = [given.get("pad_token_id"), defaults.pad_token_id, self.tokenizer.pad_token_id]
+        pads = [given.get("pad_token_id"), defaults.pad_token_id, getattr(self.tokenizer, "pad_token_id", None)]
         self.ends: list[int] = [] if ends is None else np.atleast_1d(ends).tolist()
-        self.pad: int = next(token for token in [*pads, *self.ends] if token is not None)
+        self.pad: int = next(token for token in [*pads, *self.ends, 0] if token is not None)
         self.kwargs = DEFAULTS | given | {"pad_token_id": self.pad, "return_dict_in_generate": False}
         if "stop_strings" in given:
             self.kwargs["tokenizer"] = self.tokenizer
@@ -70,4 +68,6 @@ class Generation:
         return self.kwargs | ({"seed": self.seed} if self.samples else {})
 
     def text(self, ids: Int[torch.Tensor, " token"]) -> str:
+        if self.tokenizer is None:
+            return " ".join(map(str, ids.tolist()))
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
