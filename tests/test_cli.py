@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -11,6 +12,8 @@ import tiny
 from oracle import picture
 from vlmscope.anatomy.families import idefics3
 from vlmscope.cli import app
+from vlmscope.engine import interpreter
+from vlmscope.studies import concept
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +45,19 @@ def test_a_manifest_becomes_a_self_contained_report(folder, tmp_path):
     assert summary["version"] == 1 and len(summary["samples"]) == 36
     assert len({row["site"] for row in summary["profile"]["test"]}) == 11
     assert summary["readable"]["verdict"] == "Not shown"
+
+
+def test_a_study_that_was_cut_short_resumes(folder, tmp_path):
+    options, run_job = ("--prompt", "Is it a cat?"), interpreter.run_job
+    with mock.patch.object(interpreter, "run_job", wraps=run_job) as whole:
+        study(folder, tmp_path / "whole", *options)
+    with mock.patch.object(concept, "patch_decay", side_effect=KeyboardInterrupt):
+        assert study(folder, tmp_path / "cut", *options).exit_code != 0
+    with mock.patch.object(interpreter, "run_job", wraps=run_job) as rest:
+        study(folder, tmp_path / "cut", *options)
+    assert rest.call_count < whole.call_count
+    assert (tmp_path / "cut/summary.json").read_text() == (tmp_path / "whole/summary.json").read_text()
+    assert study(folder, tmp_path / "cut", *options, model="vit").exit_code == 0
 
 
 @pytest.mark.parametrize(("label", "task"), [("count", "multiclass"), ("Depth", "regression")])

@@ -163,22 +163,6 @@ def test_a_model_with_no_processor_takes_processed_inputs(vlm):
         bare.run(Graph(x=Read("llm.1", tokens.left())), vlm.inputs(0))
 
 
-def test_explain_counts_the_blocks_that_run(vlm):
-    graph = Graph(Edit("llm.0", tokens.visual, ops.Patch(vlm.data, dose=Sweep("dose", [0, 0.5, 1]))), x=Read("llm.2"))
-    calls = []
-    handles = [
-        block.mlp.register_forward_hook(lambda *_, tower=tower: calls.append(tower))
-        for tower in ("vision", "llm")
-        for block in vlm.oracle.hf.get_submodule(vlm.oracle.paths[tower].blocks)
-    ]
-    explanation = vlm.model.explain(graph, vlm.data)
-    assert not calls
-    vlm.model.run(graph, vlm.data, batch_size=1)
-    for handle in handles:
-        handle.remove()
-    assert f"{calls.count('vision')} vision and {calls.count('llm')} llm block evaluations" in explanation
-
-
 def test_a_ref_can_give_each_token_its_own_scale(vlm):
     where = tokens.at(0) | tokens.at(-2) | tokens.last
     reads = Graph(amount=Read("llm.1", where, ops.Dot(V)), x=Read("llm.2", where))

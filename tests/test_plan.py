@@ -11,6 +11,8 @@ import sys, nnsight, torch, tiny, vlmscope as vs
 from nnsight.intervention import serialization
 from vlmscope import engine, ops, tokens
 from vlmscope.anatomy import Anatomy
+from vlmscope.engine.plan import plan_job
+from vlmscope.engine.schedule import Schedule
 from vlmscope.values import walk
 
 anatomy, data, v = Anatomy(*tiny.idefics3()), vs.scenes.pedestrians(1), torch.linspace(-1, 1, 32)
@@ -20,12 +22,15 @@ graph = vs.Graph(
     gap=vs.Read("llm.2.pattern", tokens.all, ops.SpectralGap()),
     answer=vs.Read("logits", tokens.last, ops.LogitDiff("Yes", "No")),
 )
-job = engine.Experiment(anatomy, graph, data, None).job([0, 1])
+jobs = []
+for generation in (None, engine.Generation(anatomy, 0, {"max_new_tokens": 2})):
+    experiment = engine.Experiment(anatomy, graph, data, None, generation=generation)
+    jobs += [plan_job(experiment, lot) for lot in Schedule(experiment, [0, 1], 2, 10**5)]
 plain = (dict, list, str, int, float, type(None), torch.Tensor, type(walk))
-assert all(isinstance(part, plain) for part in walk(job)), [p for p in walk(job) if not isinstance(p, plain)]
-torch.save(list(engine.interpreter.run_job(engine.Traced(anatomy.model), job)), sys.argv[1] + "/local.pt")
+assert all(isinstance(part, plain) for part in walk(jobs)), [p for p in walk(jobs) if not isinstance(p, plain)]
+model, run_job, side = engine.Traced(anatomy.model), engine.interpreter.run_job, "local"
 nnsight.register("vlmscope")
-open(sys.argv[1] + "/request", "wb").write(serialization.dumps((engine.interpreter.run_job, job)))
+open(sys.argv[1] + "/request", "wb").write(serialization.dumps((run_job, jobs)))
 """
 RECEIVE = """
 import sys
@@ -33,16 +38,22 @@ sys.modules["vlmscope"] = sys.modules["jaxtyping"] = None
 import nnsight, torch, tiny
 from nnsight.intervention import serialization
 
-run_job, job = serialization.loads(open(sys.argv[1] + "/request", "rb").read())
-torch.save(list(run_job(nnsight.NNsight(tiny.idefics3()[0]), job)), sys.argv[1] + "/far.pt")
+run_job, jobs = serialization.loads(open(sys.argv[1] + "/request", "rb").read())
+model, side = nnsight.NNsight(tiny.idefics3()[0]), "far"
+"""
+RUN = """
+answers = []
+for job in jobs:
+    values = {}
+    list(run_job(model, job, values, {}))
+    answers += [values[key][1][0]["value"] for key in values if key.startswith(("answer", "gap"))]
+torch.save(answers, f"{sys.argv[1]}/{side}.pt")
 """
 
 
 def test_a_job_runs_in_a_process_that_has_neither_vlmscope_nor_jaxtyping(tmp_path):
     for script in (SEND, RECEIVE):
-        subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parent)
-    local, far = ([outcome["values"] for outcome in torch.load(tmp_path / f"{side}.pt")] for side in ("local", "far"))
-    assert len(far) == 2
-    for ours, theirs in zip(local, far, strict=True):
-        for key in ours:
-            torch.testing.assert_close(theirs[key][1, 0]["value"], ours[key][1, 0]["value"])
+        subprocess.run([sys.executable, "-c", script + RUN, tmp_path], check=True, cwd=Path(__file__).parent)
+    local, far = (torch.load(tmp_path / f"{side}.pt") for side in ("local", "far"))
+    assert len(far) == 8
+    torch.testing.assert_close(far, local)

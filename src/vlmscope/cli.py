@@ -34,7 +34,9 @@ def study(
     prompt: Annotated[str | None, typer.Option(help="The question, unless the manifest has a prompt column.")] = None,
     label: Annotated[str, typer.Option(metavar="COLUMN", help="The column that holds the concept.")] = "label",
     processor: Settings = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path("vlmscope-report"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the report, and runs to resume from.")] = Path(
+        "vlmscope-report"
+    ),
     seed: Annotated[int, typer.Option(min=0, help="For the split, the controls and the intervals.")] = 0,
 ) -> None:
     """Find where a concept is readable in a model, and whether the model uses it."""
@@ -56,7 +58,7 @@ def study(
         images = getattr(loaded.processor, "image_processor", loaded.processor)
         if manifest is None and "do_image_splitting" not in settings and hasattr(images, "do_image_splitting"):
             images.do_image_splitting = False  # The scenes are drawn at one tile's size.
-        result = vs.studies.concept_study(loaded, data, label, seed=seed, say=typer.echo)
+        result = vs.studies.concept_study(loaded, data, label, seed=seed, say=typer.echo, store=out / "runs")
         report = write_report(result, out)
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
 

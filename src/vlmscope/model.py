@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,7 @@ class Model:
         if anatomy.discovered and anatomy.processor:
             Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).layouts(0)
         self._traced = engine.Traced(anatomy.model)
+        self._stores: Path | None = None
         self.name, self.hf_model, self.processor = anatomy.name, anatomy.model, anatomy.processor
 
     def sites(self, spec: Any = None) -> list[str]:
@@ -65,10 +67,21 @@ class Model:
         return list(self.anatomy.sites) if spec is None else expand(spec, list(self.anatomy.sites))
 
     def run(
-        self, graph: Graph, data: Any, batch_size: int | None = None, *, progress: bool = True
+        self,
+        graph: Graph,
+        data: Any,
+        batch_size: int | None = None,
+        store: str | Path | None = None,
+        *,
+        planner: bool = True,
+        progress: bool = True,
     ) -> dict[str, xr.DataArray]:
-        """Each read's values, by name. The default batch size follows from the samples' token counts."""
-        return self._execute(engine.Experiment(self.anatomy, graph, data, batch_size), progress)
+        """Each read's values, by name. The default batch size follows from the samples' token counts.
+
+        With a `store`, the values go to that Zarr folder as they come and are returned as lazy arrays, and a run that
+        was cut short goes on where it stopped. With `planner=False`, every sweep point is an ordinary forward pass.
+        """
+        return self._execute(engine.Experiment(self.anatomy, graph, data, batch_size, planner), store, progress)
 
     def generate(
         self,
@@ -76,7 +89,9 @@ class Model:
         data: Any,
         *,
         batch_size: int | None = None,
+        store: str | Path | None = None,
         seed: int | None = None,
+        planner: bool = True,
         progress: bool = True,
         **generate_kwargs: Any,
     ) -> dict[str, xr.DataArray]:
@@ -88,11 +103,19 @@ class Model:
         if "response" in getattr(data, "columns", ()):
             raise ValueError("generate writes the response itself. Drop that column with data.assign(response=None).")
         generation = engine.Generation(self.anatomy, seed, generate_kwargs)
-        return self._execute(engine.Experiment(self.anatomy, graph, data, batch_size, generation), progress)
+        return self._execute(
+            engine.Experiment(self.anatomy, graph, data, batch_size, planner, generation), store, progress
+        )
 
     def explain(self, graph: Graph, data: Any, batch_size: int | None = None) -> str:
         """What `run` would do and what it would cost, after all its checks, without running the model."""
         return engine.explain(engine.Experiment(self.anatomy, graph, data, batch_size))
+
+    def storing(self, folder: str | Path) -> Model:
+        """This model, with every run kept in a store of its own under `folder`, so that a whole study can resume."""
+        model = copy.copy(self)
+        model._stores = Path(folder)
+        return model
 
     def encode(self, data: Samples) -> dict[str, Any]:
         """The samples as one left-padded batch of inputs, for calling `hf_model` yourself."""
@@ -112,9 +135,13 @@ class Model:
         tables = {row: feed.layouts(row)[space].table() for row in range(len(feed))}
         return pd.concat(tables, names=["sample"]).reset_index("sample").reset_index(drop=True)
 
-    def _execute(self, experiment: engine.Experiment, progress: bool) -> dict[str, xr.DataArray]:
+    def _execute(
+        self, experiment: engine.Experiment, store: str | Path | None, progress: bool
+    ) -> dict[str, xr.DataArray]:
+        if not experiment.recordings and not experiment.generation:
+            return {}
         with evaluating(self.hf_model):
-            return experiment.run(self._traced, progress)
+            return engine.run(experiment, self._traced, engine.sink_for(experiment, store, self._stores), progress)
 
     def __repr__(self) -> str:
         last = {re.sub(r"\d+", "0", name): name for name in self.sites() if not re.search(r"\d\.", name)}

@@ -9,6 +9,12 @@ from typing import Any
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens
 
 Size = tuple[int, int]
+POOLED = ("pooler_output",)
+# Other decoders may pass more between their blocks: recurrent state, shared keys, per-layer inputs.
+_STACKABLE = (
+    *("gemma", "gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3"),
+    *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Tower:
     """How many blocks lie before the point where features are taken. The rest, and the norm, are then unused."""
     global_blocks: tuple[int, ...] = ()
     """The blocks that attend over a whole image, rather than within one of its windows."""
+    stackable: bool = False
+    """Whether each block takes just `[row, token, d]` from the one before, with a mask, positions and a KV cache."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,9 @@ class Family:
     """Whether every token of the LLM is known to attend only to earlier ones."""
     response_type: int = 0
     """The `token_type_ids` of a response."""
+    features: tuple[str, ...] = ()
+    """The fields of `get_image_features` that hold a vector per placeholder, if the model takes them back as
+    `mm_encoder_outputs`. Then images are encoded apart from their prompts."""
 
 
 def base_path(model: Any, path: str = "") -> str:
@@ -103,4 +114,5 @@ def join_path(*parts: str | None) -> str:
 
 def decoder(model: Any, path: str = "language_model") -> Tower:
     """An LLM laid out as Llama is."""
-    return Tower(base_path(model, path), ("layers",), "norm")
+    stackable = model.config.get_text_config().model_type in _STACKABLE
+    return Tower(base_path(model, path), ("layers",), "norm", stackable=stackable)

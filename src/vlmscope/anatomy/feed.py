@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.tables import Batch, build_batch
 from vlmscope.data import Samples
-from vlmscope.data.images import noise_image, open_image
+from vlmscope.data.images import Picture, image_digest, noise_image, open_image
 from vlmscope.graph.layout import Layout
 
 _REMEMBERED = 256
@@ -28,6 +29,7 @@ class Feed:
         self.anatomy = anatomy
         self.samples = data if isinstance(data, Samples) else None
         self._seen: dict[Any, dict[str, Layout]] = {}
+        self._digests: dict[int, str] = {}
         needed = "input_ids" if anatomy.family.llm else "pixel_values"
         if self.samples is not None:
             if anatomy.processor is None:
@@ -50,8 +52,27 @@ class Feed:
     def coordinates(self) -> dict[str, np.ndarray]:
         return {} if self.samples is None else self.samples.coordinates()
 
+    @property
+    def repeats(self) -> bool:
+        """Whether a batch can be repeated by repeating each of its tensors along the first axis."""
+        given = {} if self.samples else self._whole.inputs
+        return "position_ids" not in given and not any(isinstance(value, list | tuple) for value in given.values())
+
     def image_count(self, row: int) -> int:
         return len(self._sizes[row])
+
+    def pictures(self, row: int) -> tuple[Any, ...]:
+        """Equal for rows with the same images, and empty for a row with none. Processed images all differ."""
+        if self.samples is None:
+            return ((id(self), row),) * bool(self._whole.slots["vision"])
+        return tuple(map(self._name, self.samples.pictures(row)))
+
+    def _name(self, picture: Picture) -> str:
+        if isinstance(picture, str | Path):
+            return str(picture)
+        if id(picture) not in self._digests:
+            self._digests[id(picture)] = image_digest(picture)
+        return self._digests[id(picture)]
 
     def batch(self, rows: list[int]) -> Batch:
         if self.samples is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def load_checkpoint(
     processor = _load_processor(name, config, processor_kwargs, source)
 
     if "device_map" not in kwargs:
-        device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        device = torch.device(device or _default_device())
     elif device is not None:
         raise ValueError("Give device or device_map, not both.")
     if dtype is None:
@@ -43,6 +44,14 @@ def load_checkpoint(
     with torch.random.fork_rng(devices=[]):
         model = auto.from_pretrained(name, **kwargs | source, dtype=dtype)
     return model.to(device) if device else model, processor, getattr(revision, "resolved", revision)
+
+
+def _default_device() -> torch.device:
+    """Each process that a launcher starts takes its own accelerator."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is None or "LOCAL_RANK" not in os.environ:
+        return found or torch.device("cpu")
+    return torch.device(found.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
 
 
 def _model_class(config: Any) -> Any:

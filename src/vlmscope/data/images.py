@@ -61,7 +61,8 @@ def noise_image(size: tuple[int, int], seed: int) -> Image.Image:
 
 def image_digest(picture: Picture) -> str:
     """Equal for identical pictures. It decodes the whole file, so it also finds one that is cut short."""
-    return hashlib.sha256(open_image(picture).tobytes()).hexdigest()
+    image = open_image(picture)
+    return f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}"
 
 
 def open_mask(mask: Any, root: str | None) -> Bool[np.ndarray, "height width"]:

@@ -3,6 +3,8 @@
 from vlmscope.engine.experiment import Experiment
 from vlmscope.engine.explain import explain
 from vlmscope.engine.generation import Generation
+from vlmscope.engine.running import run
+from vlmscope.engine.sinks import sink_for
 from vlmscope.engine.tracing import Traced
 
-__all__ = ["Experiment", "Generation", "Traced", "explain"]
+__all__ = ["Experiment", "Generation", "Traced", "explain", "run", "sink_for"]

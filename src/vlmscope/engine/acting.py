@@ -31,7 +31,7 @@ def act(
                 if action["key"] is not None and piece["columns"][-1] < prompt:
                     _file(action, piece, tensor[index], state)
                 elif action["key"] is not None:
-                    waiting = state["pending"].setdefault((action["key"], piece["sample"]), (action, piece, []))
+                    waiting = state["pending"].setdefault((action["key"], piece["row"]), (action, piece, []))
                     waiting[2].append((limit, tensor[index]))
                 elif len(tokens) and (keys is None or len(keys)):
                     tensor, edited = tensor if edited else tensor.clone(), True
@@ -43,7 +43,7 @@ def file_generated(state: Plan) -> None:
     """Finish the reads that had to wait for generation to end."""
     for action, piece, chunks in state["pending"].values():
         # A sample that finishes early is fed its end token and padding while the others go on.
-        end = state["prompt"] + len(state["new"][piece["sample"]]) - 1
+        end = state["prompt"] + len(state["new"][piece["row"]]) - 1
         _file(action, piece, _joined([tokens for limit, tokens in chunks if limit <= end]), state)
 
 
@@ -95,7 +95,7 @@ def _file(action: Plan, piece: Plan, tokens: Float[Tensor, "..."], state: Plan) 
     result["axes"] = [axis for axis in result["axes"] if axis != "token" or not single]
     per_token = "token" in result["axes"] and result["value"].shape[result["axes"].index("token")] == tokens.shape[-2]
     result["position"] = piece["positions"][: tokens.shape[-2]] if per_token else None
-    state["values"].setdefault(action["key"], {})[piece["sample"], piece["tile"]] = result
+    state["values"].setdefault(action["key"], {}).setdefault(piece["sample"], {})[piece["tile"]] = result
 
 
 def _apply(action: Plan, piece: Plan, tokens: Float[Tensor, "..."], state: Plan) -> Plan:
@@ -111,10 +111,9 @@ def _apply(action: Plan, piece: Plan, tokens: Float[Tensor, "..."], state: Plan)
 
 def _recall(key: str, piece: Plan, state: Plan) -> Float[Tensor, "..."]:
     """The same sample's value of an earlier read; between two vision patterns, the same tile's."""
-    found = state["values"].get(key) or state["kept"]["values"].get(key) or {}
-    tiles = {tile: result for (sample, tile), result in found.items() if sample == piece["sample"]}
+    tiles, read = state["values"].get(key, {}).get(piece["sample"]), key.rpartition("#")[0]
     if not tiles:
-        raise ValueError(f"The read {key} has no value yet. A Ref cannot use a read of generated tokens.")
+        raise ValueError(f"The read {read} has no value yet. A Ref cannot use a read of generated tokens.")
     if len(tiles) > 1 and (piece["keys"] is None or piece["tile"] not in tiles):
-        raise ValueError(f"The read {key} has one value per tile, so a Ref to it is ambiguous. Select one tile.")
+        raise ValueError(f"The read {read} has one value per tile, so a Ref to it is ambiguous. Select one tile.")
     return (tiles[piece["tile"]] if len(tiles) > 1 else next(iter(tiles.values())))["value"].clone()

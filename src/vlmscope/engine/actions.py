@@ -1,4 +1,8 @@
-"""Compile one point of a graph into actions: one op at one site. Nothing here depends on the data."""
+"""Compile each point of a graph into actions: one op at one site. Nothing here depends on the data.
+
+An action's key stands for its op, its site and every edit before it. So two actions with one key, at whichever sweep
+points, give the same result, which is what the planner shares work by.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 
 from vlmscope.anatomy import Anatomy, Site
-from vlmscope.graph import Graph
+from vlmscope.graph import Graph, Sweep
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All, Selector
 from vlmscope.graph.sites import expand
 from vlmscope.ops import Ref
 from vlmscope.ops.base import Place
 from vlmscope.ops.steps import Step, apply_steps, check_shapes
+from vlmscope.values import walk
 
 
 @dataclass(frozen=True)
@@ -41,15 +47,11 @@ class Action:
     """The read's name; None for an edit."""
     single: bool = False
     """Whether a read's one token needs no axis."""
+    key: str = ""
 
     @property
     def site(self) -> Site:
         return self.selection.site
-
-    @property
-    def key(self) -> str | None:
-        """What the interpreter files the value under."""
-        return None if self.read is None else f"{self.read}@{self.site.name}"
 
     @property
     def label(self) -> str:
@@ -74,22 +76,45 @@ class Compiler:
         self.place = Place(model=anatomy.name, fingerprint=fingerprint, tokenizer=anatomy.tokenizer)
         self.donors: dict[int, tuple[Any, dict[Selection, Action]]] = {}
         """Each donor data set by identity, with the reads that all points need from it."""
+        self._keys: dict[Any, str] = {}
 
-    def compile(self, point: Graph) -> list[Action]:
-        """The actions in the order in which they run."""
-        nodes: list[tuple[str | None, Node]] = [*((None, edit) for edit in point.edits), *point.named_reads]
-        actions = [
-            self._action(number, name, node, self.sites[site])
-            for number, (name, node) in enumerate(nodes)
-            for site in expand(node.site, list(self.sites))
-        ]
-        self._refuse_idle_edits([action for action in actions if action.read is None])
-        actions.sort(key=lambda action: self.order[action.site.name])
-        for position, action in enumerate(actions):
+    def compile(self, graph: Graph, apart: bool, generating: bool) -> list[list[Action]]:
+        """Each point's actions, in the order in which they run. With `apart`, no two points have a key in common."""
+        names = [sweep.name for sweep in graph.sweeps]
+        swept = [{part.name for part in walk(node) if isinstance(part, Sweep)} for _, node in _nodes(graph)]
+        choices = product(*(range(len(sweep.values)) for sweep in graph.sweeps))
+        compiled: dict[Any, list[Action]] = {}
+        points = []
+        for point, choice in zip(graph.points(), choices, strict=True):
+            actions = []
+            for number, (name, node) in enumerate(_nodes(point)):
+                variant = (number, *(n for sweep, n in zip(names, choice, strict=True) if sweep in swept[number]))
+                if variant not in compiled:
+                    sites = [self.sites[site] for site in expand(node.site, list(self.sites))]
+                    compiled[variant] = [self._action(variant, name, node, site) for site in sites]
+                actions += compiled[variant]
+            self._refuse_idle_edits([action for action in actions if action.read is None])
+            actions.sort(key=lambda action: self.order[action.site.name])
+            linked = self._linked(actions, str(choice) if apart else "", "")
+            # A generated token carries every edit back to the LLM's first site.
+            points.append(self._linked(actions, "", last_edit(linked)) if generating and not apart else linked)
+        return _with_uniform_token_axes(points)
+
+    def _linked(self, actions: list[Action], history: str, fed_back: str) -> list[Action]:
+        """With their final keys, and with the names in Refs turned into the keys of the reads that they mean."""
+        linked: list[Action] = []
+        for action in actions:
             with blamed_on(action.label):
-                self._link_refs(action, actions, position)
-                _rehearse(action)
-        return actions
+                steps = [
+                    step | {"refs": {name: self._link(ref, actions, linked) for name, ref in step["refs"].items()}}
+                    for step in action.steps
+                ]
+            sources = [ref["key"] for step in steps for ref in step["refs"].values()]
+            fresh = f"{action.read or 'edit'}@{action.site.name}#{len(self._keys)}"
+            key = self._keys.setdefault((action.key, history, fed_back * (action.site.space == "llm"), *sources), fresh)
+            linked.append(replace(action, steps=steps, key=key))
+            history = key if action.read is None else history
+        return linked
 
     def _refuse_idle_edits(self, edits: list[Action]) -> None:
         edited = {edit.site.name for edit in edits}
@@ -103,8 +128,9 @@ class Compiler:
                     f"{', '.join(open_routes)}. Edit those too, or to cut this one route alone, edit llm.embed."
                 )
 
-    def _action(self, number: int, name: str | None, node: Node, site: Site) -> Action:
-        action = Action(Selection(site, node.tokens, None, None), [], number, node, name)
+    def _action(self, variant: tuple[int, ...], name: str | None, node: Node, site: Site) -> Action:
+        selection = Selection(site, node.tokens, None, None)
+        action = Action(selection, [], variant[0], node, name, key=f"{variant}@{site.name}")
         with blamed_on(action.label):
             if name is None and site.port == "logits":
                 raise ValueError("logits can only be read. Edit llm.norm, which is what they are computed from.")
@@ -113,31 +139,46 @@ class Compiler:
             keys = (All() if node.keys is None else node.keys) if site.port == "pattern" else None
             selection = Selection(site, node.tokens, keys, _heads(node.heads, site))
             place = replace(self.place, site=site.name, record=partial(self._record, selection, node))
-            return replace(action, selection=selection, steps=node.op.steps(place) if node.op else [])
+            action = replace(action, selection=selection, steps=node.op.steps(place) if node.op else [])
+            _rehearse(action)
+        return action
 
     def _record(self, selection: Selection, node: Node, data: Any) -> Ref:
         _, reads = self.donors.setdefault(id(data), (data, {}))
         name = f"donors {list(self.donors).index(id(data))}.{len(reads)}"
-        return Ref(str(reads.setdefault(selection, Action(selection, [], -1, node, name)).key))
+        return Ref(reads.setdefault(selection, Action(selection, [], -1, node, name, key=f"{name}@")).key)
 
-    def _link_refs(self, action: Action, actions: list[Action], position: int) -> None:
-        """Turn the names in Refs into the keys of the reads that they mean."""
-        recorded = {read.key for _, reads in self.donors.values() for read in reads.values()}
-        for ref in (ref for step in action.steps for ref in step["refs"].values() if ref["key"] not in recorded):
-            name = ref["key"]
-            found = [i for i, other in enumerate(actions) if other.read == name]
-            if not found:
-                reads = list(dict.fromkeys(other.read for other in actions if other.read))
-                raise ValueError(f"Ref({name!r}) names no read. The graph's reads are {reads}.")
-            if len(found) > 1:
-                raise ValueError(f"Ref({name!r}) needs a read of one site, and that read has {len(found)}.")
-            source = actions[found[0]]
-            if found[0] >= position:
-                raise ValueError(
-                    f"Ref({name!r}) is read at {source.site.name}, which is not earlier. "
-                    "A read comes after the edits at its own site."
-                )
-            ref["key"] = source.key
+    def _link(self, ref: dict[str, Any], actions: list[Action], earlier: list[Action]) -> dict[str, Any]:
+        name = ref["key"]
+        if any(read.key == name for _, reads in self.donors.values() for read in reads.values()):
+            return ref
+        found = [i for i, other in enumerate(actions) if other.read == name]
+        if not found:
+            reads = list(dict.fromkeys(other.read for other in actions if other.read))
+            raise ValueError(f"Ref({name!r}) names no read. The graph's reads are {reads}.")
+        if len(found) > 1:
+            raise ValueError(f"Ref({name!r}) needs a read of one site, and that read has {len(found)}.")
+        if found[0] >= len(earlier):
+            raise ValueError(
+                f"Ref({name!r}) is read at {actions[found[0]].site.name}, which is not earlier. "
+                "A read comes after the edits at its own site."
+            )
+        return ref | {"key": earlier[found[0]].key}
+
+
+def last_edit(actions: list[Action]) -> str:
+    """Its key, which stands for all the edits."""
+    return next((action.key for action in reversed(actions) if action.read is None), "")
+
+
+def _nodes(graph: Graph) -> list[tuple[str | None, Node]]:
+    return [*((None, edit) for edit in graph.edits), *graph.named_reads]
+
+
+def _with_uniform_token_axes(points: list[list[Action]]) -> list[list[Action]]:
+    """A read drops its token axis only if it takes a single token at every point."""
+    several = {action.read for actions in points for action in actions if not action.selection.tokens.single}
+    return [[replace(action, single=action.read not in several) for action in actions] for actions in points]
 
 
 def _heads(heads: Any, site: Site) -> tuple[int, ...] | None:

@@ -3,109 +3,102 @@
 from __future__ import annotations
 
 import json
-import warnings
 from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from tqdm import TqdmWarning
 
-from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.anatomy import Anatomy, Feed, Shortcuts
 from vlmscope.anatomy.observe import input_device
-from vlmscope.engine import interpreter
-from vlmscope.engine.actions import Action, Compiler, blamed_on
+from vlmscope.engine.actions import Compiler, blamed_on
 from vlmscope.engine.generation import Generation
-from vlmscope.engine.picks import Picker
-from vlmscope.engine.plan import Pass, plan_passes
-from vlmscope.engine.results import Recording, labelled, with_columns
+from vlmscope.engine.lanes import TEXT, Planner, pseudo_read
+from vlmscope.engine.results import Recording, by_point, swept, with_columns
+from vlmscope.engine.sizes import bytes_per_sample, expected_sizes
 from vlmscope.engine.survey import survey
 from vlmscope.graph import Graph
 
-with warnings.catch_warnings(category=TqdmWarning, action="ignore"):  # A notebook without widgets gets a text bar.
-    from tqdm.auto import tqdm
+Fields = dict[str, dict[str, xr.Variable]]
+"""For each read, its `value` and perhaps its `index` and `position`."""
 
-_TOKENS_PER_BATCH = {"cpu": 6_000, "accelerator": 32_000}
+TOKENS_PER_PASS = {"cpu": 6_000, "accelerator": 32_000}
+_RESULT_BYTES_PER_BATCH = 2**28
+_VERSIONS = json.dumps({name: metadata.version(name) for name in ("vlmscope", "nnsight", "transformers", "torch")})
 
 
 class Experiment:
     """Making one raises every error that can be known without running the model."""
 
     def __init__(
-        self, anatomy: Anatomy, graph: Graph, data: Any, batch_size: int | None, generation: Generation | None = None
+        self,
+        anatomy: Anatomy,
+        graph: Graph,
+        data: Any,
+        batch_size: int | None,
+        planned: bool = True,
+        generation: Generation | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"The first argument is a vs.Graph and the second the data, not {type(graph).__name__}.")
         if generation and "text" in graph.reads:
             raise ValueError("generate returns its own 'text'. Give that read another name.")
+        if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
+            raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
         self.anatomy, self.graph, self.generation = anatomy, graph, generation
         self.feed = Feed(anatomy, data)
         self.fingerprint = anatomy.fingerprint()
 
         compiler = Compiler(anatomy, self.fingerprint)
-        self.points = _with_uniform_token_axes([compiler.compile(point) for point in graph.points()])
-        self.recordings = [Recording(name, self.points, graph.sweeps, anatomy) for name in graph.reads]
+        self.points = compiler.compile(graph, apart=not planned, generating=bool(generation))
         with blamed_on("In the donors"):
             self.donors = [
                 (Feed(anatomy, donors), sorted(reads.values(), key=lambda read: compiler.order[read.site.name]))
                 for donors, reads in compiler.donors.values()
             ]
-        steps = generation.steps if generation else None
-        self.survey = survey(self.points, self.feed, self.donors, steps)
-        self.batches = self._batches(batch_size)
+        self.feeds = [*(feed for feed, _ in self.donors), self.feed]
+        self.survey = survey(self.points, self.feed, self.donors, generation.steps if generation else None)
+        self.recordings = [
+            Recording(name, self.points, graph.sweeps, anatomy, self.survey.tiled) for name in graph.reads
+        ]
+        self.sizes = {recording.name: expected_sizes(recording, self.survey) for recording in self.recordings}
+        self.result_bytes = len(self.feed) * sum(map(bytes_per_sample, self.sizes.values()))
+        """Of the reads whose size can be known ahead."""
 
-    def run(self, traced: Any, progress: bool) -> dict[str, xr.DataArray]:
-        if not self.recordings and not self.generation:
-            return {}
-        texts = np.empty((len(self.feed), len(self.points)), dtype=object)
-        with tqdm(total=texts.size, unit="pass", disable=not progress, delay=1, leave=False, smoothing=0) as bar:
-            for rows in self.batches:
-                for point, outcome in enumerate(interpreter.run_job(traced, self.job(rows))):
-                    for recording in self.recordings:
-                        recording.add(point, rows, outcome["values"])
-                    if self.generation:
-                        texts[rows, point] = [self.generation.text(ids) for ids in outcome["ids"]]
-                    bar.update(len(rows))
+        shortcuts = Shortcuts.of(anatomy) if planned else Shortcuts()
+        self.shortcuts = replace(shortcuts, stacks=shortcuts.stacks and self.feed.repeats)
+        self.planner = Planner(anatomy, self.shortcuts, self.survey)
+        self.tokens = TOKENS_PER_PASS["cpu" if input_device(anatomy.model).type == "cpu" else "accelerator"]
+        self.batch_size = self._batch_size(batch_size)
+        longest = max(max(tokens.values()) for tokens in self.survey.tokens)
+        self.largest_activation = 4 * longest * max(s.width for s in anatomy.sites.values() if s.port != "logits")
+        """In bytes, for one sample."""
 
-        arrays = {read.name: read.array(len(self.feed), self.survey.tiled) for read in self.recordings}
+    def by_picture(self, rows: list[int]) -> list[int]:
+        """Reordered so that rows with the same images are neighbours."""
+        groups: dict[Any, list[int]] = {}
+        for row in rows:
+            groups.setdefault(self.survey.subjects[row][-1].pictures or row, []).append(row)
+        return [row for group in groups.values() for row in group]
+
+    def fields(self, values: dict[str, Any], samples: int) -> Fields:
+        """From what the interpreter found for one batch."""
+        fields = {recording.name: recording.fields(values, samples) for recording in self.recordings}
         if self.generation:
-            arrays["text"] = labelled(texts, self.graph.sweeps).rename("text")
-        columns, attributes = self.feed.coordinates(), self._attributes()
+            keys = [pseudo_read(TEXT, actions).key for actions in self.points]
+            texts = [[self.generation.text(values[key][sample]) for key in keys] for sample in range(samples)]
+            fields["text"] = {"value": by_point(np.array(texts, dtype=object), self.graph.sweeps)}
+        return fields
+
+    def arrays(self, fields: Fields) -> dict[str, xr.DataArray]:
+        arrays = {recording.name: recording.array(fields[recording.name]) for recording in self.recordings}
+        if self.generation:
+            arrays["text"] = swept(fields["text"]["value"].astype(object), self.graph.sweeps).rename("text")
+        columns, attributes = self.feed.coordinates(), self.attributes()
         return {name: with_columns(array, columns).assign_attrs(attributes) for name, array in arrays.items()}
 
-    def job(self, rows: list[int]) -> list[Pass]:
-        """Everything that runs for one batch: its donors, then each sweep point."""
-        batch, steps = self.feed.batch(rows), self.generation.steps if self.generation else 0
-        pickers = [Picker(layouts, row, steps) for layouts, row in zip(batch.layouts, rows, strict=True)]
-        passes = []
-        for feed, reads in self.donors:
-            donors = feed.batch(rows)
-            theirs = [picker.donor(layouts) for picker, layouts in zip(pickers, donors.layouts, strict=True)]
-            passes += plan_passes(self.anatomy, [reads], donors, theirs, keep=True)
-        generate = self.generation.plan(rows) if self.generation else None
-        return passes + plan_passes(self.anatomy, self.points, batch, pickers, generate)
-
-    def _batches(self, size: int | None) -> list[list[int]]:
-        rows = list(range(len(self.feed)))
-        if size is not None and not (isinstance(size, int) and size > 0):
-            raise ValueError(f"batch_size must be a whole number of at least 1, not {size!r}.")
-        feeds = [self.feed, *(feed for feed, _ in self.donors)]
-        if any(feed.samples is None for feed in feeds):
-            return [rows]
-        if self.anatomy.discovered or (self.generation and self.generation.needs_solitude):
-            # Without a family, nothing says whose tokens are whose.
-            size = 1
-        elif size is None:
-            budget = _TOKENS_PER_BATCH["cpu" if input_device(self.anatomy.model).type == "cpu" else "accelerator"]
-            size = int(np.clip(budget // max(sum(tokens.values()) for tokens in self.survey.tokens), 1, 64))
-        # Some processors refuse rows with different numbers of images, and in Mllama they would affect each other.
-        alike: dict[tuple[int, ...], list[int]] = {}
-        for row in rows:
-            alike.setdefault(tuple(feed.image_count(row) for feed in feeds), []).append(row)
-        return [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]
-
-    def _attributes(self) -> dict[str, str]:
+    def attributes(self) -> dict[str, str]:
         """All text, so that any file format can hold them."""
         anatomy = self.anatomy
         images = getattr(anatomy.processor, "image_processor", anatomy.processor)
@@ -116,7 +109,7 @@ class Experiment:
             "fingerprint": self.fingerprint or "",
             "dtype": str(anatomy.model.dtype).removeprefix("torch."),
             "processor": settings,
-            "versions": json.dumps({p: metadata.version(p) for p in ("vlmscope", "nnsight", "transformers", "torch")}),
+            "versions": _VERSIONS,
             "graph": repr(self.graph),
         }
         if self.generation:
@@ -125,8 +118,9 @@ class Experiment:
             )
         return attributes
 
-
-def _with_uniform_token_axes(points: list[list[Action]]) -> list[list[Action]]:
-    """A read drops its token axis only if it takes a single token at every point."""
-    several = {action.read for actions in points for action in actions if not action.selection.tokens.single}
-    return [[replace(action, single=action.read not in several) for action in actions] for actions in points]
+    def _batch_size(self, given: int | None) -> int:
+        if self.anatomy.discovered or (self.generation and self.generation.needs_solitude):
+            return 1  # Without a family, nothing says whose tokens are whose.
+        by_tokens = self.tokens // max(sum(tokens.values()) for tokens in self.survey.tokens)
+        by_result = _RESULT_BYTES_PER_BATCH * len(self.feed) // max(self.result_bytes, 1)
+        return given or int(np.clip(min(by_tokens, by_result), 1, 64))

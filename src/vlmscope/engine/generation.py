@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ _FIXED = {
     "past_key_values": None,
     "custom_generate": None,
 }
+# A user's function may go by the row's number.
+_CALLBACKS = {"logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria", "streamer"}
 
 
 class Generation:
@@ -50,19 +53,26 @@ class Generation:
         self.pad: int = next(token for token in [*pads, *self.ends, 0] if token is not None)
         self.kwargs = DEFAULTS | given | {"pad_token_id": self.pad, "return_dict_in_generate": False}
         if "stop_strings" in given:
-            self.kwargs["tokenizer"] = self.tokenizer
+            # Another thread prepares the next batch with the original.
+            self.kwargs["tokenizer"] = copy.deepcopy(self.tokenizer)
         self.samples = bool(self.kwargs["do_sample"])
         penalty = given.get("repetition_penalty", defaults.repetition_penalty) not in (None, 1)
         stops = given.keys() & {"stop_strings", "stopping_criteria"}
         self.needs_solitude = self.samples or bool((penalty or stops) and self.pad in self.ends)
         """Rows of a batch share one random stream; and padding that is also an end token would be taken for one."""
+        self.stacks = not self.needs_solitude and not given.keys() & _CALLBACKS
+        """Whether sweep points can be further rows of one call."""
+        settings = {
+            name: given.get(name, getattr(defaults, name, None)) for name in ("use_cache", "cache_implementation")
+        }
+        self.plain_cache = settings["use_cache"] is not False and settings["cache_implementation"] is None
         self.steps: int = self.kwargs["max_new_tokens"] - 1
         self.seed = torch.initial_seed() if seed is None else seed
 
     def plan(self, rows: Sequence[int]) -> dict[str, Any]:
         """Every sweep point of a sample draws the same random numbers, so that only the edit differs."""
         seed = int(np.random.SeedSequence([self.seed, rows[0]]).generate_state(1)[0])
-        return {"kwargs": self.kwargs, "seed": seed, "ends": self.ends, "pad": self.pad}
+        return {"seed": seed, "ends": self.ends, "pad": self.pad}
 
     def settings(self) -> dict[str, Any]:
         return self.kwargs | ({"seed": self.seed} if self.samples else {})

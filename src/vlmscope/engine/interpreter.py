@@ -7,8 +7,8 @@ puts any edit back. Everything here is a plain function of plain data, so that a
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,53 +19,69 @@ from torch import Tensor
 
 from vlmscope.engine.acting import Plan, act, file_generated
 from vlmscope.engine.attention import Pattern, probabilities, remixed
+from vlmscope.engine.resuming import file_features, fitted, joined, model_inputs, recording, share
 
 
-def run_job(model: Any, job: list[Plan]) -> Iterator[Plan]:
-    """For each pass that is not a donor's: `values[key][sample, tile]`, and in generation each sample's new `ids`."""
-    kept: Plan = {"values": {}, "tower": None}
+def run_job(model: Any, job: list[Plan], values: Plan, memo: Plan) -> Iterator[None]:
+    """Fills `values[key][sample][tile]`, and yields after each entry. `memo` is what one job leaves for the next."""
+    trunk: Plan = {}
     for plan in job:
-        rows, prompt = plan["inputs"]["input_ids"].shape if "input_ids" in plan["inputs"] else (0, 0)
-        state = {"kept": kept, "values": {}, "pending": {}, "step": 0, "rows": rows, "prompt": prompt, "new": None}
-        for visit in plan["visits"]:
-            if visit["port"] == "pattern":
-                # nnsight can look inside a module's forward only if it is asked before that forward starts.
-                _attention_call(model.get(visit["path"]))
-        with torch.no_grad():
-            (_generate if plan["generate"] else _forward)(model, plan, state)
-        if plan["keep"]:
-            kept["values"].update(state["values"])
+        if "share" in plan:
+            share(plan["share"], plan["fresh"], values, memo)
+        elif "forget" in plan:
+            for subject in plan["forget"]:
+                del memo[subject]
         else:
-            yield {"values": state["values"], "ids": state["new"]}
+            if any(visit.get("keep") for visit in plan["visits"]):
+                trunk = {"forks": {}, "outputs": {}, "keys": {}}
+            _run_pass(model, plan, values, trunk)
+        yield
 
 
-def _forward(model: Any, plan: Plan, state: Plan) -> None:
+def _run_pass(model: Any, plan: Plan, values: Plan, trunk: Plan) -> None:
+    inputs = model_inputs(plan, values)
+    prompt = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
+    state = {"values": values, "trunk": trunk, "pending": {}, "step": 0, "prompt": prompt, "start": plan["start"]}
+    for visit in plan["visits"]:
+        if visit["port"] == "pattern":
+            # nnsight can look inside a module's forward only if it is asked before that forward starts.
+            _attention_call(model.get(visit["path"]))
+    with torch.no_grad():
+        (_generate if plan["generate"] else _forward)(model, plan, inputs | plan["options"], state)
+
+
+def _forward(model: Any, plan: Plan, inputs: Plan, state: Plan) -> None:
     stop = EarlyStopException()
-    with model.trace(**plan["inputs"]) as tracer:
-        _share_tower(model, plan["tower"], state)
+    call = model._module.base_model.get_image_features if plan["call"] == "encode" else plan["call"]
+    with model.trace(**inputs, fn=call) as tracer:
         for visit in plan["visits"]:
-            _visit(model, tracer, visit, state)
+            if visit["port"] == "features":
+                file_features(visit, tracer.result, plan, state)
+            else:
+                _visit(model, tracer, visit, state)
         raise stop
     # This is `tracer.stop()`, less the traceback, whose frames would hold every activation until the next collection.
     stop.__traceback__ = stop.__context__ = stop.__intervention_tb__ = None
 
 
-def _generate(model: Any, plan: Plan, state: Plan) -> None:
+def _generate(model: Any, plan: Plan, inputs: Plan, state: Plan) -> None:
     settings = plan["generate"]
     with torch.random.fork_rng():
         torch.manual_seed(settings["seed"])
         with model.trace(fn="generate") as tracer:
-            with tracer.invoke(**plan["inputs"], **settings["kwargs"]):
+            with tracer.invoke(**inputs):
                 _follow_llm(model, tracer, plan, state)
             with tracer.invoke():
                 _follow_image(model, tracer, plan, state)
             with tracer.invoke():
                 state["ids"] = tracer.result
 
-    ids, prompt = state["ids"].cpu(), plan["inputs"]["input_ids"]
+    ids, prompt = state["ids"].cpu(), inputs["input_ids"]
     # A generate that works from embeddings returns the new tokens alone.
     ids = ids[:, state["prompt"] :] if torch.equal(ids[:, : state["prompt"]], prompt) else ids
     state["new"] = [_until_finished(row, settings) for row in ids]
+    for (key, sample), new in zip(product(settings["keys"], plan["samples"]), state["new"], strict=True):
+        state["values"].setdefault(key, {})[sample] = new
     file_generated(state)
 
 
@@ -73,16 +89,14 @@ def _follow_llm(model: Any, tracer: Any, plan: Plan, state: Plan) -> None:
     for step in _passes(model.get(plan["generate"]["llm"]), tracer):
         state["step"] = step
         for visit in plan["visits"]:
-            if visit["count"] is None:
+            if visit["space"] == "llm" and not (step and visit["port"] == "enter"):
                 _visit(model, tracer, visit, state)
 
 
 def _follow_image(model: Any, tracer: Any, plan: Plan, state: Plan) -> None:
     """Most models encode the image once, but without the cache some do so at every step."""
-    visits = [visit for visit in plan["visits"] if visit["count"] is not None]
-    if visits or plan["tower"]:
-        for _ in _passes(model.get(plan["tower"]["path"] if plan["tower"] else plan["generate"]["vision"]), tracer):
-            _share_tower(model, plan["tower"], state)
+    if visits := [visit for visit in plan["visits"] if visit["space"] != "llm"]:
+        for _ in _passes(model.get(plan["generate"]["vision"]), tracer):
             for visit in visits:
                 _visit(model, tracer, visit, state)
 
@@ -106,17 +120,14 @@ def _until_finished(ids: Int[Tensor, " token"], settings: Plan) -> Int[Tensor, "
     return ids[: int(ends[0]) + 1 if len(ends) else int(real[-1]) + 1 if len(real) else 1]
 
 
-def _share_tower(model: Any, tower: Plan | None, state: Plan) -> None:
-    # Models write into the tower's output object, so each pass gets its own.
-    if tower and tower["use"] == "keep":
-        state["kept"]["tower"] = copy.copy(model.get(tower["path"]).output)
-    elif tower:
-        model.get(tower["path"]).skip(copy.copy(state["kept"]["tower"]))
-
-
 def _visit(model: Any, tracer: Any, visit: Plan, state: Plan) -> None:
     module = model.get(visit["path"]) if visit["path"] else model
-    if visit["port"] == "logits":
+    if visit["port"] == "skip":
+        # Where no other route reads a block's output, anything of its shape will do until the fork.
+        module.skip(state["trunk"]["outputs"][visit["site"]] if visit["replay"] else module.input)
+    elif visit["port"] in ("enter", "record"):
+        module.inputs = (fitted if visit["port"] == "enter" else recording)(visit, module.inputs, state)
+    elif visit["port"] == "logits":
         logits, end = module.output.logits, state["prompt"] + state["step"]
         present = torch.arange(end - logits.shape[1], end) if visit["columns"] is None else visit["columns"]
         act(visit, logits, present, state["prompt"], end, state)
@@ -124,17 +135,30 @@ def _visit(model: Any, tracer: Any, visit: Plan, state: Plan) -> None:
         _visit_attention(_attention_call(module), tracer, visit, state)
     elif visit["port"] == "output":
         output = module.output
-        edited = _visit_hidden(visit, output[0] if isinstance(output, tuple) else output, state)
+        edited = _visit_stream(visit, output[0] if isinstance(output, tuple) else output, state)
         if edited is not None:
-            module.output = (edited, *output[1:]) if isinstance(output, tuple) else edited
+            module.output = output = (edited, *output[1:]) if isinstance(output, tuple) else edited
+        if visit["replay"]:
+            state["trunk"]["outputs"][visit["site"]] = output
     else:
-        edited = _visit_hidden(visit, module.input, state)
+        edited = _visit_stream(visit, module.input, state)
         if edited is not None:
             module.input = edited
 
 
+def _visit_stream(visit: Plan, hidden: Float[Tensor, "... d"], state: Plan) -> Float[Tensor, "... d"] | None:
+    """Returns what replaces the activation, if anything does."""
+    if visit["keep"]:
+        state["trunk"]["forks"][visit["site"]] = hidden.clone()
+    if not visit["joining"]:
+        return _visit_hidden(visit, hidden, state)
+    hidden = joined(visit, hidden, state)
+    edited = _visit_hidden(visit, hidden, state)
+    return hidden if edited is None else edited
+
+
 def _visit_hidden(visit: Plan, hidden: Float[Tensor, "... d"], state: Plan) -> Float[Tensor, "... d"] | None:
-    view = hidden.reshape(state["rows"] if visit["count"] is None else 1, -1, hidden.shape[-1])
+    view = hidden.reshape(visit["rows"], -1, hidden.shape[-1])
     extent = _extent(visit, view.shape[1], state)
     if not visit["heads"]:
         edited = act(visit, view, *extent, state)
@@ -153,7 +177,7 @@ def _extent(visit: Plan, tokens: int, state: Plan) -> tuple[Int[Tensor, " token"
     """The columns present, and where the input and this step end, once the tensor is seen to fit the token table."""
     prompt = state["prompt"] if visit["count"] is None else visit["count"]
     end = prompt + (state["step"] if visit["count"] is None else 0)
-    if tokens != end and not (end > prompt and tokens == 1):
+    if tokens not in (end, end - state["start"]) and not (end > prompt and tokens == 1):
         raise ValueError(f"{visit['site']} has {tokens} tokens where the token table has {end}.")
     return torch.arange(end - tokens, end), prompt, end
 

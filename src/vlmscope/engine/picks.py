@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Int
 
+from vlmscope.data import Samples
 from vlmscope.engine.actions import Selection
 from vlmscope.graph.layout import Layout
 from vlmscope.graph.selector import Selector
@@ -23,10 +24,11 @@ class Picker:
         self.layouts = layouts | ({"llm": layouts["llm"].extended(steps)} if steps else {})
         self._picked: dict[tuple[str, Selector], Positions] = {}
 
-    def donor(self, layouts: dict[str, Layout]) -> Picker:
-        """A donor's picker. It reads the recipient's columns, so that a mask means one region in both."""
-        source = self.layouts["vision"].source
-        return Picker({space: replace(layout, source=source) for space, layout in layouts.items()}, self.row)
+    @classmethod
+    def of_donor(cls, layouts: dict[str, Layout], recipients: Samples | None, row: int) -> Picker:
+        """It reads the recipient's columns, so that a mask means one region in both."""
+        source = None if recipients is None else (recipients, row)
+        return cls({space: replace(layout, source=source) for space, layout in layouts.items()}, row)
 
     def positions(self, space: str, selector: Selector) -> Positions:
         if (space, selector) not in self._picked:

@@ -17,7 +17,10 @@ from vlmscope.graph.sites import expand, is_plural
 class Recording:
     """One read's values over all samples, sweep points and sites."""
 
-    def __init__(self, name: str, points: list[list[Action]], sweeps: list[Sweep], anatomy: Anatomy) -> None:
+    def __init__(
+        self, name: str, points: list[list[Action]], sweeps: list[Sweep], anatomy: Anatomy, tiled: bool
+    ) -> None:
+        """`tiled` is whether any sample has several attention matrices in the vision tower."""
         self.name, self.sweeps, self.tokenizer = name, sweeps, anatomy.tokenizer
         self.by_point = [[action for action in actions if action.read == name] for actions in points]
         self.actions = [action for actions in self.by_point for action in actions]
@@ -26,56 +29,53 @@ class Recording:
         if len(specs) > 1:
             self.sites.sort(key=list(anatomy.sites).index)
         self.plural = any(map(is_plural, specs))
-        self.axes: list[str] | None = None
-        self.pieces: dict[tuple[int, int, int, int], dict[str, Any]] = {}
-        """By sample, point, site and tile."""
+        self.tiled = tiled and any((a.site.port, a.site.space) == ("pattern", "vision") for a in self.actions)
 
         if len({action.site.port if action.site.heads else None for action in self.actions}) > 1:
             raise ValueError(f"The read {name!r} mixes head, pattern and other sites. Give each its own read.")
-        self._check_names(self.actions[0].site.axes)
+        self._check_names([] if self.actions[0].steps else self.actions[0].site.axes)  # An op may remove axes.
 
-    def add(self, point: int, rows: list[int], values: dict[str | None, dict[tuple[int, int], Any]]) -> None:
-        for action in self.by_point[point]:
-            site = self.sites.index(action.site.name) if self.plural else 0
-            for (sample, tile), piece in values[action.key].items():
-                if self.axes is None:
-                    self.axes = piece["axes"]
-                    self._check_names(piece["axes"])
-                if piece["axes"] != self.axes:
-                    raise ValueError(
-                        f"The read {self.name!r} gives the axes {self.axes} and also {piece['axes']}, which one array "
-                        "cannot hold. Make it two reads."
-                    )
-                self.pieces[rows[sample], point, site, tile] = piece
+    def fields(self, values: dict[str, Any], samples: int) -> dict[str, xr.Variable]:
+        """One batch's `value`, and its `index` and `position` if it has them."""
+        pieces = {
+            (sample, point, self.sites.index(action.site.name) if self.plural else 0, tile): piece
+            for point, actions in enumerate(self.by_point)
+            for action in actions
+            for sample, tiles in values[action.key].items()
+            for tile, piece in tiles.items()
+        }
+        axes, *others = dict.fromkeys(tuple(piece["axes"]) for piece in pieces.values())
+        self._check_names(axes)
+        for other in others:
+            raise ValueError(clashing_axes(self.name, axes, other))
+        sizes = self.front(max(at[3] for at in pieces) + 1)
+        front = (samples, len(self.by_point), sizes["site"] if self.plural else 1, sizes["tile"] if self.tiled else 1)
 
-    def array(self, samples: int, tiled: bool) -> xr.DataArray:
-        assert self.axes is not None
-        tiled = tiled and any(
-            action.site.port == "pattern" and action.site.space == "vision" for action in self.actions
-        )
-        front = (
-            samples,
-            len(self.by_point),
-            len(self.sites) if self.plural else 1,
-            max(at[3] for at in self.pieces) + 1,
-        )
+        fields = {}
+        for field, inner, fill in [("value", axes, np.nan), ("index", axes, -1), ("position", ("token",), -1)]:
+            if all(piece[field] is not None for piece in pieces.values()):
+                padded = _padded({at: piece[field].numpy() for at, piece in pieces.items()}, front, fill)
+                shape = (samples, *sizes.values(), *padded.shape[4:])
+                fields[field] = xr.Variable(("sample", *sizes, *inner), padded.reshape(shape))
+        if "index" in fields:
+            fields["index"] = fields["index"].where(fields["value"].notnull(), -1)
+        return fields
 
-        def gathered(field: str, axes: list[str], fill: float) -> xr.DataArray | None:
-            if any(piece[field] is None for piece in self.pieces.values()):
-                return None
-            values = _padded({at: piece[field].numpy() for at, piece in self.pieces.items()}, front, fill)
-            values = values.squeeze((2,) * (not self.plural) + (3,) * (not tiled))
-            return labelled(values, self.sweeps, ["site"] * self.plural + ["tile"] * tiled + axes)
+    def front(self, tiles: int) -> dict[str, int]:
+        """The dimensions between `sample` and those that the op leaves."""
+        sizes = {sweep.name: len(sweep.values) for sweep in self.sweeps}
+        return sizes | ({"site": len(self.sites)} if self.plural else {}) | ({"tile": tiles} if self.tiled else {})
 
-        array = gathered("value", self.axes, np.nan)
-        assert array is not None
-        if (index := gathered("index", self.axes, -1)) is not None:
-            array.coords["index"] = index.where(array.notnull(), -1).variable
+    def array(self, fields: dict[str, xr.Variable]) -> xr.DataArray:
+        """From all samples' fields. The values are not touched, so those of a store stay on disk."""
+        array = swept(fields["value"], self.sweeps)
+        if "index" in fields:
+            array.coords["index"] = fields["index"]
             if self.sites == ["logits"] and self.tokenizer is not None:
                 ids, where = np.unique(array["index"].values, return_inverse=True)
                 words = np.array([self.tokenizer.decode(token) if token >= 0 else "" for token in ids.tolist()])
                 array.coords["word"] = (array.dims, words[where])
-        if (position := gathered("position", ["token"], -1)) is not None:
+        if (position := fields.get("position")) is not None and (position >= 0).any(position.dims[1:]).all():
             array.coords["position"] = _collapsed(position, position.dims[1:-1])
         return array.assign_coords(self._labels(array)).rename(self.name)
 
@@ -93,7 +93,7 @@ class Recording:
         if self.plural:
             return labels
         # One site per point: a coordinate along whichever sweeps move it.
-        read = labelled(np.array([[actions[0].site.name for actions in self.by_point]]), self.sweeps).isel(sample=0)
+        read = by_point(np.array([[actions[0].site.name for actions in self.by_point]]), self.sweeps)[0]
         site = _collapsed(read, read.dims)
         if "site" not in array.dims:
             return labels | {"site": site}
@@ -101,19 +101,28 @@ class Recording:
             labels if site.dims == ("site",) and np.array_equal(site, array["site"]) else labels | {"read_site": site}
         )
 
-    def _check_names(self, axes: list[str]) -> None:
-        taken = {"sample", *["site"] * self.plural, *axes}
-        if self.axes is None and self.actions[0].steps:
-            taken -= set(axes)  # The op may remove them.
+    def _check_names(self, axes: Sequence[str]) -> None:
+        taken = {"sample", *["site"] * self.plural, *["tile"] * self.tiled, *axes}
         if clash := [sweep.name for sweep in self.sweeps if sweep.name in taken]:
             raise ValueError(f"The read {self.name!r} has a dimension named {clash[0]!r} already. Rename the sweep.")
 
 
-def labelled(values: np.ndarray, sweeps: list[Sweep], inner: Sequence[str] = ()) -> xr.DataArray:
-    """From `[sample, point, *inner]`."""
-    coords = {"sample": list(range(len(values)))} | {sweep.name: list(sweep.labels) for sweep in sweeps}
-    shape = [*map(len, coords.values()), *values.shape[2:]]
-    return xr.DataArray(values.reshape(shape), dims=[*coords, *inner], coords=coords)
+def clashing_axes(name: str, first: Sequence[Any], second: Sequence[Any]) -> str:
+    return (
+        f"The read {name!r} gives the axes {list(first)} and also {list(second)}, which one array cannot hold. "
+        "Make it two reads."
+    )
+
+
+def by_point(values: np.ndarray, sweeps: list[Sweep]) -> xr.Variable:
+    """From `[sample, point]`."""
+    shape = (len(values), *(len(sweep.values) for sweep in sweeps))
+    return xr.Variable(("sample", *(sweep.name for sweep in sweeps)), values.reshape(shape))
+
+
+def swept(values: xr.Variable, sweeps: list[Sweep]) -> xr.DataArray:
+    coords = {"sample": np.arange(values.shape[0])} | {sweep.name: list(sweep.labels) for sweep in sweeps}
+    return xr.DataArray(values).assign_coords(coords)
 
 
 def with_columns(array: xr.DataArray, columns: dict[str, np.ndarray]) -> xr.DataArray:
@@ -122,9 +131,15 @@ def with_columns(array: xr.DataArray, columns: dict[str, np.ndarray]) -> xr.Data
     return array.assign_coords({name + "_" * (name in taken): ("sample", cells) for name, cells in columns.items()})
 
 
-def _collapsed(array: xr.DataArray, dims: Sequence[Any]) -> xr.Variable:
+def padded_to(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Along every axis but the first, with NaN or, for indices, -1."""
+    widths = [(0, 0), *((0, wanted - size) for wanted, size in zip(shape[1:], values.shape[1:], strict=True))]
+    fill = np.nan if values.dtype.kind == "f" else -1
+    return np.pad(values, widths, constant_values=fill) if np.any(widths) else values
+
+
+def _collapsed(values: xr.Variable, dims: Sequence[Any]) -> xr.Variable:
     """Without those of `dims` along which it is constant."""
-    values = array.variable
     return values.isel({dim: 0 for dim in dims if (values == values.isel({dim: 0})).all()})
 
 

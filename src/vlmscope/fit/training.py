@@ -103,7 +103,7 @@ def _by_site(acts: Any) -> xr.DataArray:
         )
     if "site" not in acts.dims:
         acts = acts.expand_dims("site")
-    return acts.assign_coords(site=acts["site"].values.astype(str)).transpose("sample", "site", "feature")
+    return acts.assign_coords(site=list(map(str, acts["site"].values))).transpose("sample", "site", "feature")
 
 
 def _column(acts: xr.DataArray, given: Any) -> Any:
@@ -115,7 +115,11 @@ def _column(acts: xr.DataArray, given: Any) -> Any:
         given = acts[matching[0]]
     if given is not None and np.shape(given) != (acts.sizes["sample"],):
         raise ValueError(f"There are {acts.sizes['sample']} samples, and a column has shape {list(np.shape(given))}.")
-    return None if given is None else np.asarray(given)
+    if given is None:
+        return None
+    # Text from a store is of variable length, which pandas and scikit-learn do not take.
+    column = np.asarray(given)
+    return np.array(column.tolist()) if column.dtype.kind == "T" else column
 
 
 def _kind(target: Column, task: str | None) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,11 +35,13 @@ def concept_study(
     causal_samples: int = 16,
     seed: int = 0,
     say: Callable[[str], None] = lambda _: None,
+    store: str | Path | None = None,
 ) -> ConceptStudy:
     """Probe every site, then intervene on up to `causal_samples` test pictures at a site chosen on validation data.
 
     A `split` column is followed, and a `twin` or `group` column is kept on one side of the split. With more than two
-    classes, the interventions contrast the two most common; with numbers, those above and below the median.
+    classes, the interventions contrast the two most common; with numbers, those above and below the median. With a
+    `store`, every run is kept in that folder, and a study that was cut short resumes.
     """
     speaks = "logits" in model.sites()
     if speaks and not all(data.text("prompt", row) for row in range(len(data))):
@@ -50,6 +53,7 @@ def concept_study(
     positive = pair["contrast"] == classes[1]
     tested, shown = (pair[_balanced(positive, split, groups, count, seed)] for count in (causal_samples, SHOWN))
     say(_duration(model, data, len(tested), len(shown)))
+    model = model if store is None else model.storing(store)
 
     say(f"Probing every site on {len(data)} pictures")
     candidates = Candidates(model.processor.tokenizer, classes) if speaks else None

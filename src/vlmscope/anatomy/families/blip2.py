@@ -22,7 +22,7 @@ def family(model: Any) -> Family | None:
         geometry,
         Tower("vision_model", ("encoder.layers",), "post_layernorm"),
         "language_projection",
-        Tower("language_model.model.decoder", ("layers",), "final_layer_norm"),
+        Tower("language_model.model.decoder", ("layers",), "final_layer_norm", stackable=True),
         head="language_model",  # BLIP-2's generate goes straight to it.
         placeholder="",
     )

@@ -20,7 +20,7 @@ TYPES = {
 def family(model: Any) -> Family:
     tower = TYPES[model.config.model_type]
     path = next(name for name, _ in model.named_modules() if name.endswith(tower.blocks[0]))
-    return Family(geometry, replace(tower, path=path.removesuffix(tower.blocks[0]).rstrip(".")))
+    return Family(geometry, replace(tower, path=path.removesuffix(tower.blocks[0]).rstrip("."), stackable=True))
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from vlmscope.anatomy.family import Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 MARKER = "<fake_token_around_image>"
@@ -18,7 +18,7 @@ _UNMARKED = (
 def family(model: Any) -> Family:
     tower = Tower(base_path(model, "vision_model"), ("encoder.layers",), "post_layernorm")
     projector = base_path(model, "connector")
-    return Family(geometry, tower, projector, decoder(model, "text_model"), markers=(MARKER, MARKER))
+    return Family(geometry, tower, projector, decoder(model, "text_model"), markers=(MARKER, MARKER), features=POOLED)
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:

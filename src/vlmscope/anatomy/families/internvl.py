@@ -8,7 +8,7 @@ from typing import Any
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from vlmscope.anatomy.families import encoders
-from vlmscope.anatomy.family import Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 _NO_SIZE = "InternVL's tiling follows from the picture's size, which a processor's output lacks. Use vs.Samples."
@@ -19,7 +19,7 @@ def family(model: Any) -> Family:
     used = None if model.config.vision_feature_layer == -1 else encoders.blocks_used(model.config)
     tower = Tower(base_path(model, "vision_tower"), ("encoder.layer",), "layernorm", used=used)
     projector = base_path(model, "multi_modal_projector")
-    return Family(geometry, tower, projector, decoder(model), markers=("<img>", "</img>"))
+    return Family(geometry, tower, projector, decoder(model), markers=("<img>", "</img>"), features=POOLED)
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from vlmscope.anatomy.families import encoders
-from vlmscope.anatomy.family import Family, Processed, base_path, decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, base_path, decoder
 from vlmscope.anatomy.geometry import ImageTokens
 
 
 def family(model: Any) -> Family | None:
-    tower = encoders.tower_of(model)
-    return Family(geometry, tower, base_path(model, "multi_modal_projector"), decoder(model)) if tower else None
+    tower, projector = encoders.tower_of(model), base_path(model, "multi_modal_projector")
+    return Family(geometry, tower, projector, decoder(model), features=POOLED) if tower else None
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from vlmscope.anatomy.family import Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 
@@ -13,7 +13,7 @@ def family(model: Any) -> Family:
     tower = Tower(base_path(model, "vision_tower"), ("transformer.encoder.layers",), "transformer.rms_norm")
     # The table is called a second time for the indicator tokens; a site is a module's first call.
     projector = base_path(model, "visual_embeddings_table")
-    return Family(geometry, tower, projector, decoder(model), markers=("<IMG_START>", "<IMG_END>"))
+    return Family(geometry, tower, projector, decoder(model), markers=("<IMG_START>", "<IMG_END>"), features=POOLED)
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:

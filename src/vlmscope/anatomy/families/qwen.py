@@ -13,7 +13,7 @@ import torch
 from einops import rearrange
 from transformers.vision_utils import get_vision_window_index
 
-from vlmscope.anatomy.family import Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
 from vlmscope.anatomy.geometry import ImageTokens, raster
 
 
@@ -28,6 +28,7 @@ def family(model: Any) -> Family:
         decoder(model),
         routes={block: f"{path}.deepstack_merger_list.{number}" for number, block in enumerate(deepstack)},
         markers=("vision_start_token_id", "vision_end_token_id"),
+        features=(*POOLED, "deepstack_features") if deepstack else POOLED,
     )
 
 

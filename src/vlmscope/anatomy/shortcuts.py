@@ -1,0 +1,63 @@
+"""The shortcuts that are exact for a model as it stands."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from vlmscope.anatomy.anatomy import Anatomy
+from vlmscope.anatomy.sites import Site
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """With the defaults, every sweep point is one ordinary forward pass."""
+
+    shares: bool = False
+    """Whether what is computed for one row or sweep point may serve another."""
+    features: tuple[str, ...] = ()
+    """As in `Family`: if there are any, images are encoded apart from their prompts."""
+    forks: tuple[Site, ...] = ()
+    """The sites at which a pass can take over from another."""
+    stacks: bool = False
+    """Whether sweep points can be further rows of one pass."""
+    stackable: str | None = None
+    """The tower in which such rows can join midway."""
+    prefix: bool = False
+    """Whether tokens before the first one edited can keep their keys and values."""
+    caveat: str | None = None
+
+    @classmethod
+    def of(cls, anatomy: Anatomy) -> Shortcuts:
+        if anatomy.discovered:
+            return cls(caveat="this model has no family to vouch for a shortcut")
+        model, family, last = anatomy.model, anatomy.family, anatomy.towers[-1]
+        # Other kernels take their padding in forms that cannot be repeated and cut as a mask can.
+        masked = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")
+        # A hook of the user's may go by the number of a row or a token, or change the pixels on their way in.
+        hooked = [name for name, module in model.named_modules() if _is_hooked(module)]
+        stackable = last if (family.llm or family.vision).stackable and masked and not hooked else None
+
+        stream = [site for name, site in anatomy.sites.items() if re.fullmatch(r"(vision|llm)\.(\d+|embed)", name)]
+        forks = [site for site in stream if site.space == "vision"]
+        if family.llm and family.llm.stackable:
+            # Deepstack adds the image between the first blocks, to rows and tokens as the model laid them out.
+            forks += [site for site in stream if site.space == "llm"][len(family.routes) + bool(family.routes) :]
+        return cls(
+            shares=True,
+            features=() if _is_hooked(model) or _is_hooked(model.base_model) else family.features,
+            forks=tuple(site for site in forks if site.port == "output" or site.space == stackable),
+            stacks=not hooked,
+            stackable=stackable,
+            prefix=stackable == "llm" and family.causal,
+            caveat=f"points are not stacked, since {hooked[0] or 'the model'} has a hook of yours" if hooked else None,
+        )
+
+
+def _is_hooked(module: torch.nn.Module) -> bool:
+    everywhere = torch.nn.modules.module
+    tables = [module._forward_hooks, module._forward_pre_hooks]
+    tables += [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for t in tables for hook in t.values())
