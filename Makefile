@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lint
+.PHONY: bench demo test quick lint
 
 demo: .venv/installed
 	$(BIN)/vlmscope study
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/speed.py
 
 test: lint
 	$(PYTEST)
@@ -22,4 +25,10 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
+	touch $@
+
+# The peers hold transformers back, so they get an environment of their own.
+.venv-bench/installed: pyproject.toml
+	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --editable ".[bench]"
 	touch $@

@@ -26,6 +26,7 @@ from vlmscope import ops, tokens
 SMOLVLM, VIT = "HuggingFaceTB/SmolVLM-256M-Instruct", "google/vit-base-patch16-224"
 LAYERS, DOSES = [2, 8, 14, 20, 26], np.linspace(0, 1, 11).tolist()
 STRENGTHS, NEW_TOKENS = np.linspace(-3, 4, 8).tolist(), 16
+QUESTION = "You are driving along this street. Look at the road in front of the car. Is there a pedestrian ahead?"
 SCENES = vs.scenes.pedestrians(4)
 OURS, PLAIN, RESUMED = "vlmscope", "plain hooks", "nnsight, resumed by hand"
 Contenders = dict[str, Callable[[], Any]]
@@ -105,7 +106,7 @@ def recording(name: str) -> Contenders:
 
 
 def dose_sweep(on_last: bool) -> Contenders:
-    data, u = SCENES[1], unit(576)
+    data, u = SCENES[1].assign(prompt=QUESTION), unit(576)
     edit = ops.ProjectOut(u, vs.Sweep("dose", DOSES))
     layers = vs.Sweep("layer", [f"llm.{layer}" for layer in LAYERS])
     graph = vs.Graph(vs.Edit(layers, tokens.last if on_last else tokens.visual, edit), x=vs.Read("logits", tokens.last))
@@ -219,7 +220,7 @@ def timed(contenders: Contenders, rounds: int) -> dict[str, float]:
         result = work()
         seconds[label].append(time.perf_counter() - start)
         if expected.dtype == object:
-            np.testing.assert_array_equal(result, expected, err_msg=label)
+            np.testing.assert_array_equal(np.ravel(result), expected, err_msg=label)
         elif result is not None:
             np.testing.assert_allclose(np.ravel(result), expected, rtol=1e-3, atol=1e-3, err_msg=label)
     return {label: statistics.median(times) for label, times in seconds.items()}

@@ -29,6 +29,7 @@ class Feed:
         self.anatomy = anatomy
         self.samples = data if isinstance(data, Samples) else None
         self._seen: dict[Any, dict[str, Layout]] = {}
+        self._latest: tuple[list[int], Batch] | None = None
         self._digests: dict[int, str] = {}
         needed = "input_ids" if anatomy.family.llm else "pixel_values"
         if self.samples is not None:
@@ -77,6 +78,8 @@ class Feed:
     def batch(self, rows: list[int]) -> Batch:
         if self.samples is None:
             return self._whole
+        if self._latest and self._latest[0] == rows:
+            return self._latest[1]
         inputs, responses = self._encode(rows, None)
         batch = self._tabled(inputs, [self._sizes[row] for row in rows], responses, lambda n: self._encode(rows, n)[0])
         return replace(batch, layouts=[self._of_row(own, row) for own, row in zip(batch.layouts, rows, strict=True)])
@@ -89,7 +92,8 @@ class Feed:
         if key not in self._seen:
             if len(self._seen) == _REMEMBERED:
                 del self._seen[next(iter(self._seen))]
-            self._seen[key] = self.batch([row]).layouts[0]
+            self._latest = [row], self.batch([row])
+            self._seen[key] = self._latest[1].layouts[0]
             limit = getattr(self.anatomy.model.config.get_text_config(), "max_position_embeddings", None)
             if limit and (length := len(self._seen[key].get("llm", ()))) > limit:
                 raise ValueError(f"Sample {row} makes {length} tokens, past this model's context of {limit}.")

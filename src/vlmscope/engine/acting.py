@@ -29,13 +29,13 @@ def act(
                 keys = None if piece["keys"] is None else piece["keys"][piece["keys"] < limit]
                 index = _index(piece["row"], action["heads"] or range(visit["heads"] or 0), tokens, keys)
                 if action["key"] is not None and piece["columns"][-1] < prompt:
-                    _file(action, piece, tensor[index], state)
+                    _file(action, piece, _copied(tensor, index), state)
                 elif action["key"] is not None:
                     waiting = state["pending"].setdefault((action["key"], piece["row"]), (action, piece, []))
-                    waiting[2].append((limit, tensor[index]))
+                    waiting[2].append((limit, _copied(tensor, index)))
                 elif len(tokens) and (keys is None or len(keys)):
                     tensor, edited = tensor if edited else tensor.clone(), True
-                    tensor[index] = _edit(action, piece, tensor[index], state)
+                    tensor[index] = _edit(action, piece, _copied(tensor, index), state)
     return tensor if edited else None
 
 
@@ -61,7 +61,7 @@ def _chunks(
 
     A cached run can see no more than that at once, so an uncached one, which recomputes every token, does the same.
     """
-    here = columns[torch.isin(columns, present)]
+    here = columns[(columns >= present[0]) & (columns <= present[-1])]
     later = [(column[None], int(column) + 1) for column in here[here >= prompt]]
     if only_new and end > prompt:
         return [chunk for chunk in later if chunk[1] == end]
@@ -73,6 +73,11 @@ def _index(row: int, heads: Any, tokens: Int[Tensor, " token"], keys: Int[Tensor
         return row, tokens
     by_head = torch.tensor(list(heads))[:, None]
     return (row, by_head, tokens) if keys is None else (row, by_head[..., None], tokens[:, None], keys)
+
+
+def _copied(tensor: Activation, index: tuple[Any, ...]) -> Float[Tensor, "..."]:
+    """`tensor[index]`. Whole rows are copied several times faster than single elements."""
+    return tensor[index[0]].index_select(0, index[1].to(tensor.device)) if len(index) == 2 else tensor[index]
 
 
 def _edit(action: Plan, piece: Plan, tokens: Float[Tensor, "..."], state: Plan) -> Float[Tensor, "..."]:

@@ -23,7 +23,8 @@ from vlmscope.graph import Graph
 Fields = dict[str, dict[str, xr.Variable]]
 """For each read, its `value` and perhaps its `index` and `position`."""
 
-TOKENS_PER_PASS = {"cpu": 6_000, "accelerator": 32_000}
+TOKENS_PER_PASS = {"cpu": 2_400, "accelerator": 32_000}
+"""On a CPU, larger activations fall out of the cache and make a pass slower for each token."""
 _RESULT_BYTES_PER_BATCH = 2**28
 _VERSIONS = json.dumps({name: metadata.version(name) for name in ("vlmscope", "nnsight", "transformers", "torch")})
 

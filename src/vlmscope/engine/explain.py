@@ -26,7 +26,7 @@ def explain(experiment: Experiment) -> Explanation:
     sections = {
         "Model": [experiment.anatomy.name],
         "Data": [
-            f"{samples} samples in batches of up to {max(map(len, schedule.batches))}, "
+            f"{_counted(samples, 'sample')} in batches of up to {max(map(len, schedule.batches))}, "
             f"each with up to {' and '.join(tokens)}"
         ],
         "Points": _points(experiment),
@@ -37,6 +37,10 @@ def explain(experiment: Experiment) -> Explanation:
     }
     lines = (f"{title * (not n):9}{line}" for title, own in sections.items() for n, line in enumerate(own))
     return Explanation("\n".join(lines))
+
+
+def _counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def _points(experiment: Experiment) -> list[str]:
@@ -54,10 +58,12 @@ def _points(experiment: Experiment) -> list[str]:
 def _shared(experiment: Experiment, tasks: list[Task]) -> list[str]:
     samples, lines = len(experiment.feed), []
     if encoded := sum(len(task.samples) for task in tasks if task.stage.images_only):
-        lines.append(f"images are encoded {encoded:,} times for {samples * len(experiment.feeds):,} prompts")
+        lines.append(f"{_counted(encoded, 'image encoding')} for {_counted(samples * len(experiment.feeds), 'prompt')}")
     for feed, _ in experiment.donors:
         last = [task for task, then in pairwise(tasks) if task.feed is feed and then.feed is not feed]
-        lines.append(f"{sum(len(task.samples) for task in last):,} donors run for {samples:,} samples")
+        lines.append(
+            f"{_counted(sum(len(task.samples) for task in last), 'donor run')} for {_counted(samples, 'sample')}"
+        )
     outlines = [outline for task in tasks if task.feed is experiment.feed for outline in task.stage.outlines]
     lanes = [lane for outline in outlines for lane in outline.lanes]
     if forks := [name for name in experiment.anatomy.sites if name in {lane.fork.name for lane in lanes if lane.fork}]:

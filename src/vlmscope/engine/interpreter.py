@@ -125,6 +125,9 @@ def _visit(model: Any, tracer: Any, visit: Plan, state: Plan) -> None:
     if visit["port"] == "skip":
         # Where no other route reads a block's output, anything of its shape will do until the fork.
         module.skip(state["trunk"]["outputs"][visit["site"]] if visit["replay"] else module.input)
+    elif visit["port"] == "compact":
+        # Patch embeddings come transposed, and every residual sum and norm would inherit that slow layout.
+        module.input = module.input.contiguous()
     elif visit["port"] in ("enter", "record"):
         module.inputs = (fitted if visit["port"] == "enter" else recording)(visit, module.inputs, state)
     elif visit["port"] == "logits":

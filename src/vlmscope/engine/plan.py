@@ -124,7 +124,10 @@ class _Passes:
         fork, visits = outline.lanes[0].fork, []
         for block in self._skipped([fork] if fork else []):
             visits.append((block, {"port": "skip", "replay": block.space != self.shortcuts.stackable}))
-        for block in self.planner.blocks_run(fork, outline.until):
+        blocks = self.planner.blocks_run(fork, outline.until)
+        if self.task.stage.images_only and not fork:
+            visits += [(block, {"port": "compact"}) for block in blocks[:1]]
+        for block in blocks:
             if outline.prefix and block.space == "llm":
                 visits.append((block, {"port": "record"}))
             elif start or (joins and len(outline.lanes) > 1):

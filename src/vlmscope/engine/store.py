@@ -21,6 +21,7 @@ import numpy as np
 import xarray as xr
 import zarr
 from filelock import FileLock
+from zarr.codecs import BloscCodec
 
 from vlmscope.engine.experiment import Experiment, Fields
 from vlmscope.engine.identity import digest, identity
@@ -139,6 +140,7 @@ class Store:
             chunks=_chunks(sizes | {"sample": self.samples}, values.dtype.itemsize),
             dtype=kind,
             fill_value=fill,
+            compressors=BloscCodec(cname="lz4"),  # Activations hardly compress, so speed matters more.
             dimension_names=[
                 names.dims[read][dim] if field == "value" else f"{name}.{dim}".removeprefix("parts/") for dim in sizes
             ],
