@@ -27,7 +27,7 @@ SMOLVLM, VIT = "HuggingFaceTB/SmolVLM-256M-Instruct", "google/vit-base-patch16-2
 LAYERS, DOSES = [2, 8, 14, 20, 26], np.linspace(0, 1, 11).tolist()
 STRENGTHS, NEW_TOKENS = np.linspace(-3, 4, 8).tolist(), 16
 QUESTION = "You are driving along this street. Look at the road in front of the car. Is there a pedestrian ahead?"
-SCENES = vs.scenes.pedestrians(4)
+SCENES = vs.scenes.pedestrians(6)
 OURS, PLAIN, RESUMED = "vlmscope", "plain hooks", "nnsight, resumed by hand"
 Contenders = dict[str, Callable[[], Any]]
 
@@ -231,18 +231,19 @@ def stored(folder: Path, count: int) -> tuple[float, int]:
     data, graph = vs.Samples(image=[folder / f"{n}.jpg" for n in range(count)]), vs.Graph(x=vs.Read("vision.*"))
     expected = ours(VIT).run(graph, data[-1], progress=False)["x"]
     start = time.perf_counter()
-    result = ours(VIT).run(graph, data, store=folder / f"{count}.zarr", progress=False)["x"]
+    result = ours(VIT).run(graph, data, store=tempfile.mkdtemp(dir=folder), progress=False)["x"]
     seconds = time.perf_counter() - start
     np.testing.assert_allclose(result[-1], expected[0], rtol=1e-3, atol=1e-3)
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def scaling(count: int = 60) -> tuple[float, float]:
+def scaling(count: int = 36) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         for number, image in enumerate(vs.scenes.pedestrians(5 * count).cells("image")):
             image.save(Path(folder, f"{number}.jpg"))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            few, many = pool.map(partial(stored, Path(folder)), [count, 10 * count])
+            before, many, after = pool.map(partial(stored, Path(folder)), [count, 10 * count, count])
+    few = np.mean([before, after], 0)
     print(f"store: {count} samples take {few[0]:.1f} s and {10 * count} take {many[0]:.1f} s", flush=True)
     return many[0] / few[0], many[1] / few[1]
 
@@ -266,7 +267,7 @@ def row(title: str, measure: str, ratio: float, target: float, at_most: bool = F
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*WORK, "store"], default=["store", *WORK])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.set_grad_enabled(False)
 

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 import tiny
@@ -67,6 +69,19 @@ def test_other_kinds_of_label_are_studied_too(folder, tmp_path, label, task):
     )
     assert result.exit_code == 0 and "tiles" not in result.output
     assert json.loads((tmp_path / "summary.json").read_text())["profile"]["task"] == task
+
+
+def test_a_manifest_with_depth_maps_gets_the_dense_study(folder, tmp_path):
+    for n in range(16):
+        depth = 1000 + 100 * np.asarray(Image.open(folder / f"{n}.png"), dtype=np.uint16)[..., 0]
+        Image.fromarray(depth).save(tmp_path / f"depth {n}.png")
+    rows = "".join(f"{folder / f'{n}.png'};depth {n}.png\n" for n in range(16))
+    (tmp_path / "maps.csv").write_text(f"Image;Depth\n{rows}")
+    arguments = ["study", tmp_path / "maps.csv", "--model", folder / "vit", "--out", tmp_path / "out"]
+    assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert (summary["study"], summary["profile"]["reduce"], summary["profile"]["metric"]) == ("dense", "mean", "mae")
+    assert summary.keys() >= {"ablation", "erasure", "retention"}
 
 
 def test_an_encoder_is_studied_without_a_question(folder, tmp_path):

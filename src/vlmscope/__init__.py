@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlmscope import ops, studies, tokens
     from vlmscope.data import Samples, scenes
-    from vlmscope.fit import Probes, fit_probes
+    from vlmscope.fit import Eraser, Probes, fit_eraser, fit_probes, mlp_scores
     from vlmscope.graph import Edit, Graph, Read, Sweep
     from vlmscope.model import Model, load, wrap
     from vlmscope.ops import Direction, Ref, op
-    from vlmscope.report.drawing import overlay
+    from vlmscope.report import overlay
 
 __version__ = metadata.version("vlmscope")
 __all__ = [
-    "Direction", "Edit", "Graph", "Model", "Probes", "Read", "Ref", "Samples", "Sweep",
-    "fit_probes", "load", "op", "ops", "overlay", "scenes", "studies", "tokens", "wrap",
+    "Direction", "Edit", "Eraser", "Graph", "Model", "Probes", "Read", "Ref", "Samples", "Sweep",
+    "fit_eraser", "fit_probes", "load", "mlp_scores", "op", "ops", "overlay", "scenes", "studies", "tokens", "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
 _HOMES = {
     "data": ["Samples", "scenes"],
-    "fit": ["Probes", "fit_probes"],
+    "fit": ["Eraser", "Probes", "fit_eraser", "fit_probes", "mlp_scores"],
     "graph": ["Edit", "Graph", "Read", "Sweep"],
     "model": ["Model", "load", "wrap"],
     "ops": ["Direction", "Ref", "op"],

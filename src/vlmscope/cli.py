@@ -11,6 +11,7 @@ import typer
 import yaml
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_MAPS = ("mask", "depth")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 Settings = Annotated[
@@ -32,7 +33,12 @@ def study(
     ] = None,
     model: Annotated[str, typer.Option(metavar="ID", help="A Hugging Face model, or its folder.")] = DEFAULT_MODEL,
     prompt: Annotated[str | None, typer.Option(help="The question, unless the manifest has a prompt column.")] = None,
-    label: Annotated[str, typer.Option(metavar="COLUMN", help="The column that holds the concept.")] = "label",
+    label: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Labels, or masks or depth maps. Default: label, mask or depth."),
+    ] = None,
+    reduce: Annotated[str | None, typer.Option(help="From a map's pixels to a token: any, majority or mean.")] = None,
+    invalid: Annotated[list[float] | None, typer.Option(help="A value in the maps that stands for no label.")] = None,
     processor: Settings = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the report, and runs to resume from.")] = Path(
         "vlmscope-report"
@@ -43,13 +49,18 @@ def study(
     with _plain_errors():
         settings = _settings(processor)
         import vlmscope as vs
+        from vlmscope.data.maps import is_map
         from vlmscope.report import write_report
         from vlmscope.studies.concept import prepare
 
         start = time.monotonic()
-        data = vs.scenes.pedestrians(seed=seed) if manifest is None else vs.Samples.read(manifest)
+        data = vs.scenes.pedestrians(seed=seed, maps=label in _MAPS) if manifest is None else vs.Samples.read(manifest)
         data = data.assign(prompt=prompt) if prompt else data
-        prepare(data, label, seed)
+        label = label or next((name for name in ("label", *_MAPS) if name in data), "label")
+        if not (dense := any(map(is_map, data.cells(label)))):
+            if reduce or invalid:
+                raise ValueError(f"--reduce and --invalid are for a column of masks or maps, and {label!r} is not one.")
+            prepare(data, label, seed)
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
 
@@ -58,9 +69,16 @@ def study(
         images = getattr(loaded.processor, "image_processor", loaded.processor)
         if manifest is None and "do_image_splitting" not in settings and hasattr(images, "do_image_splitting"):
             images.do_image_splitting = False  # The scenes are drawn at one tile's size.
-        result = vs.studies.concept_study(loaded, data, label, seed=seed, say=typer.echo, store=out / "runs")
+        options: dict[str, Any] = {"seed": seed, "say": typer.echo, "store": out / "runs"}
+        result: Any = (
+            vs.studies.dense_study(loaded, data, label, reduce, invalid, **options)
+            if dense
+            else vs.studies.concept_study(loaded, data, label, **options)
+        )
         report = write_report(result, out)
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
+    size = sum(file.stat().st_size for file in (out / "runs").rglob("*")) / 1e9
+    typer.echo(f"{out / 'runs'} ({size:.2f} GB) lets the same command resume, and can be deleted.")
 
 
 @app.command()

@@ -13,6 +13,7 @@ import xarray as xr
 
 from vlmscope import engine
 from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.anatomy.labels import token_labels
 from vlmscope.anatomy.loading import load_checkpoint
 from vlmscope.anatomy.observe import evaluating
 from vlmscope.data import Samples
@@ -62,9 +63,13 @@ class Model:
         self._stores: Path | None = None
         self.name, self.hf_model, self.processor = anatomy.name, anatomy.model, anatomy.processor
 
-    def sites(self, spec: Any = None) -> list[str]:
-        """Every site in the order in which the model reaches them, or those that `spec` means."""
-        return list(self.anatomy.sites) if spec is None else expand(spec, list(self.anatomy.sites))
+    def sites(self, spec: Any = None, *, used: bool = False) -> list[str]:
+        """Every site in the order in which the model reaches them, or those that `spec` means.
+
+        With `used`, vision blocks past the one that feeds the projector are left out.
+        """
+        names = list(self.anatomy.sites) if spec is None else expand(spec, list(self.anatomy.sites))
+        return [name for name in names if not (used and self.anatomy.sites[name].unused)]
 
     def run(
         self,
@@ -127,13 +132,30 @@ class Model:
         Boxes are pixels of the original picture; for a processor's output, of the picture as it was resized. Tokens
         that belong to no image or tile have -1 there.
         """
-        feed = Feed(self.anatomy, data)
+        feed, space = Feed(self.anatomy, data), self._space(site)
+        tables = {row: feed.layouts(row)[space].table() for row in range(len(feed))}
+        return pd.concat(tables, names=["sample"]).reset_index("sample").reset_index(drop=True)
+
+    def token_labels(
+        self, site: str, data: Samples, column: str, reduce: str | None = None, invalid: Any = None
+    ) -> xr.DataArray:
+        """A label for each visual token at a site, `[sample, token]`, from a column of masks or other per-pixel maps.
+
+        `reduce` takes the pixels in a token's box to one label: "any" that is not zero, the "majority" class, or the
+        "mean". NaN, infinity and the values in `invalid` are left out, and a token with no other pixel gets NaN. By
+        default a column named for depth or disparity is averaged with 0 as invalid, and any other must be masks.
+        """
+        return token_labels(Feed(self.anatomy, data), self._space(site), column, reduce, invalid)
+
+    def randomised(self, seed: int = 0) -> Model:
+        """The same architecture and processor with newly initialised weights, as a control."""
+        return Model(self.anatomy.randomised(seed))
+
+    def _space(self, site: str) -> str:
         spaces = {self.anatomy.sites[name].space for name in self.sites(site)}
         if len(spaces) > 1:
             raise ValueError(f"The sites {site} have different tokens. Ask for one of them.")
-        space = spaces.pop()
-        tables = {row: feed.layouts(row)[space].table() for row in range(len(feed))}
-        return pd.concat(tables, names=["sample"]).reset_index("sample").reset_index(drop=True)
+        return spaces.pop()
 
     def _execute(
         self, experiment: engine.Experiment, store: str | Path | None, progress: bool

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from vlmscope.data.images import open_mask
+from vlmscope.data.maps import coverage, inside, maps_in
 from vlmscope.graph.layout import Layout
 from vlmscope.graph.selector import All, Picked, Selector
 from vlmscope.values import Placeholder, brief
 
 __all__ = [
-    "Selector", "all", "at", "box", "cls", "generated", "image", "last", "left", "mask", "response", "right", "text",
-    "tile", "visual", "word",
+    "Selector", "all", "at", "box", "cls", "generated", "image", "last", "left", "mask", "response", "right", "some",
+    "text", "tile", "visual", "word",
 ]  # fmt: skip
 
 
@@ -170,20 +170,28 @@ class mask(_Called):
         if layout.source is None:
             raise ValueError(f"{self} reads a column, and a processor's output has none. Use vs.Samples.")
         data, row = layout.source
-        cell = data.cells(self.column)[row]
-        masks = [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
-        if len(masks) != len(layout.sizes):
-            raise ValueError(f"{self} needs one mask per image, and has {len(masks)} for {len(layout.sizes)}.")
-
         placed, covered = ~np.isnan(_centres(self, layout)[:, 0]), np.zeros(len(layout))
-        for number, (given, size) in enumerate(zip(masks, layout.sizes, strict=True)):
-            inside = open_mask(given, data.root)
-            height, width = inside.shape
-            if abs(width * size[1] - height * size[0]) > max(size):
-                raise ValueError(f"The mask is {width} x {height}, which does not fit a {size[0]} x {size[1]} picture.")
+        for number, array in enumerate(maps_in(data.cells(self.column)[row], layout.sizes, data.root, "mask")):
             own = placed & (layout.image == number)
-            covered[own] = _coverage(inside, layout.box[own])
+            covered[own] = coverage(inside(array), layout.box[own])
         return (covered > 1e-9) & (covered >= self.cover - 1e-9)
+
+
+class some(_Called):
+    """Up to `count` visual tokens, drawn at random for each row of the data. A tower's sites all get the same."""
+
+    count: Any
+    seed: Any = 0
+
+    def __post_init__(self) -> None:
+        self._check(
+            lambda count, seed: hasattr(count, "__index__") and hasattr(seed, "__index__") and count > 0 <= seed,
+            "give a whole number of at least 1, and a seed",
+        )
+
+    def pick(self, layout: Layout) -> Picked:
+        rng = np.random.default_rng([self.seed, layout.source[1] if layout.source else 0])
+        return np.isin(np.arange(len(layout)), rng.permutation(np.flatnonzero(visual.pick(layout)))[: self.count])
 
 
 class word(_Called):
@@ -222,16 +230,3 @@ def _centres(selector: Selector, layout: Layout) -> Float[np.ndarray, "token 2"]
     if layout.unplaced:
         raise ValueError(f"{selector} cannot be placed: {layout.unplaced}")
     return np.round((layout.box[:, :2] + layout.box[:, 2:]) / 2, 12)
-
-
-def _coverage(inside: np.ndarray, boxes: Float[np.ndarray, "token 4"]) -> Float[np.ndarray, " token"]:
-    """The share of each box that the mask covers, counting parts of pixels."""
-
-    def overlap(low: np.ndarray, high: np.ndarray, pixels: int) -> Float[np.ndarray, "token pixel"]:
-        edges = np.linspace(0, 1, pixels + 1)
-        return np.diff(np.clip(edges, low[:, None], high[:, None])) / (high - low)[:, None]
-
-    x0, y0, x1, y1 = boxes.T
-    bands, band = np.unique(np.stack([y0, y1]), axis=1, return_inverse=True)
-    by_column = overlap(bands[0], bands[1], inside.shape[0]) @ inside
-    return (by_column[band] * overlap(x0, x1, inside.shape[1])).sum(-1)

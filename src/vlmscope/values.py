@@ -19,9 +19,11 @@ class Value:
 
     atomic: ClassVar[bool] = False
     """Whether `walk` and `substitute` stay out of its fields."""
+    _names: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        cls._names = tuple(field.name for field in dataclasses.fields(cls))  # type: ignore[arg-type]
         TYPES[cls.type_name()] = cls
 
     def __post_init__(self) -> None:
@@ -40,7 +42,7 @@ class Value:
         return value
 
     def fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        return {name: getattr(self, name) for name in self._names}
 
     def saved_fields(self) -> dict[str, Any]:
         """The fields as they go into a file; `from_fields` must accept them."""

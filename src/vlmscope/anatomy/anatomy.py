@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from vlmscope.anatomy.confirmation import Discovered
 from vlmscope.anatomy.families import family_of
 from vlmscope.anatomy.family import Processed
+from vlmscope.anatomy.observe import input_device
 from vlmscope.anatomy.sites import Site, find_sites
 from vlmscope.anatomy.tables import has_images
 
@@ -24,7 +26,7 @@ class Anatomy:
         model = _without_adapter_shell(model)
         self.name: str = model.name_or_path or type(model).__name__
         self.model = model.vision_model if model.config.model_type in _DUAL_ENCODERS else model
-        self.revision = revision
+        self.revision, self._paths = revision, paths
 
         family = None if paths else family_of(self.model)
         self.discovered = None if family else Discovered(self.model, paths or {})
@@ -58,6 +60,14 @@ class Anatomy:
             if not has_images(batch.inputs):
                 raise ValueError("A model with no family is confirmed on its first input, which must have an image.")
             self.discovered.confirm(batch)
+
+    def randomised(self, seed: int) -> Anatomy:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = type(self.model)._from_config(copy.deepcopy(self.model.config), dtype=self.model.dtype)
+        twin = Anatomy(model.eval().to(input_device(self.model)), self.processor or self.tokenizer, paths=self._paths)
+        twin.name = f"{self.name} with random weights"
+        return twin
 
     def fingerprint(self) -> str | None:
         """A digest of the signs of some weights of each block and projector: the same in any dtype, under any name."""

@@ -1,4 +1,4 @@
-"""Pictures and masks as a person sees them: upright, and in 8-bit RGB."""
+"""Pictures as a person sees them: upright, and in 8-bit RGB."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
 from PIL import ExifTags, Image, ImageOps
 
 Picture = str | Path | Image.Image | np.ndarray
@@ -42,10 +40,16 @@ def image_size(picture: Picture) -> tuple[int, int]:
         return (image.height, image.width) if sideways else image.size
 
 
-def open_image(picture: Picture) -> Image.Image:
-    """Transparent parts become white, and 16-bit values are scaled to 8 bits."""
+def upright(picture: Picture) -> Image.Image:
     with _opened(picture) as stored:
-        image = ImageOps.exif_transpose(stored)
+        return ImageOps.exif_transpose(stored)
+
+
+def open_image(picture: Picture) -> Image.Image:
+    """Transparent parts become white, and 16-bit values are scaled to 8 bits. The result may be `picture` itself."""
+    if isinstance(picture, Image.Image) and _is_plain(picture):
+        return picture
+    image = upright(picture)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
@@ -53,6 +57,12 @@ def open_image(picture: Picture) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _is_plain(image: Image.Image) -> bool:
+    """Whether it can be used as it is, with no copy. One that is still on disk may turn out to be damaged."""
+    in_memory = type(image) is Image.Image
+    return in_memory and image.mode == "RGB" and not image.has_transparency_data and not image.getexif()
 
 
 def noise_image(size: tuple[int, int], seed: int) -> Image.Image:
@@ -63,22 +73,3 @@ def image_digest(picture: Picture) -> str:
     """Equal for identical pictures. It decodes the whole file, so it also finds one that is cut short."""
     image = open_image(picture)
     return f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}"
-
-
-def open_mask(mask: Any, root: str | None) -> Bool[np.ndarray, "height width"]:
-    """True wherever an array, an image or a file of either is not zero. Paths are relative to `root`."""
-    if isinstance(mask, str | Path):
-        mask = Path(root or ".", str(mask).replace("\\", "/"))
-        if mask.suffix.lower() == ".npy":
-            mask = np.load(mask, allow_pickle=False)
-    if isinstance(mask, Path | Image.Image):
-        with _opened(mask) as stored:
-            image = ImageOps.exif_transpose(stored)
-        if len(image.getbands()) > 1:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-            return np.any(np.asarray(image)[..., :3], axis=-1)
-        mask = image
-    array = np.asarray(mask)
-    if array.ndim != 2:
-        raise ValueError(f"A mask must be [height, width], not shape {list(array.shape)}.")
-    return np.nan_to_num(array) != 0

@@ -61,6 +61,8 @@ def _chunks(
 
     A cached run can see no more than that at once, so an uncached one, which recomputes every token, does the same.
     """
+    if end == prompt and columns[-1] < prompt:
+        return [(columns, prompt)]
     here = columns[(columns >= present[0]) & (columns <= present[-1])]
     later = [(column[None], int(column) + 1) for column in here[here >= prompt]]
     if only_new and end > prompt:

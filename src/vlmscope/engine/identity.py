@@ -16,7 +16,8 @@ from PIL import Image
 
 from vlmscope.anatomy import Anatomy
 from vlmscope.data import Samples
-from vlmscope.data.images import image_digest, open_mask
+from vlmscope.data.images import image_digest
+from vlmscope.data.maps import listed, open_map
 from vlmscope.engine.experiment import Experiment
 from vlmscope.tokens import mask
 from vlmscope.values import Value, walk
@@ -138,8 +139,7 @@ def _picture(picture: Any) -> str:
 
 
 def _masks(data: Samples, column: str) -> list[str]:
-    cells = (cell if isinstance(cell, list | tuple) else [cell] for cell in data.cells(column) if cell is not None)
-    return [digest(open_mask(one, data.root)) for cell in cells for one in cell]
+    return [digest(open_map(one, data.root)) for cell in data.cells(column) for one in listed(cell)]
 
 
 def _function(function: Any) -> list[Any]:

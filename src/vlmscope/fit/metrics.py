@@ -5,10 +5,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from vlmscope.fit.stats import Weights, weighted_mean
+from vlmscope.fit.stats import Bootstrap, Weights, weighted_mean, wilson
 
 Truth = Shaped[np.ndarray, " sample"]
 Output = Float[np.ndarray, "sample *classes"]
@@ -44,6 +46,11 @@ def ap(truth: Truth, output: Output, weights: Weights) -> Draws:
     return (np.diff(hits, prepend=0) * hits / np.maximum(flagged, 1)).sum(-1) / hits[:, -1]
 
 
+def f1(truth: Truth, output: Output, weights: Weights) -> Draws:
+    """For the second class, where the probe gives it even odds or better."""
+    return 2 * (weights @ (truth * (output > 0))) / (weights @ (truth + (output > 0)))
+
+
 def mae(truth: Truth, output: Output, weights: Weights) -> Draws:
     return weighted_mean(np.abs(truth - output), weights)
 
@@ -55,3 +62,25 @@ def r2(truth: Truth, output: Output, weights: Weights) -> Draws:
 
 
 METRICS = {"binary": [accuracy, kappa, ap], "multiclass": [accuracy, kappa], "regression": [mae, r2]}
+
+
+def scored(
+    kind: str, truth: Truth, outputs: list[Output], bootstrap: Bootstrap, dense: bool
+) -> list[tuple[str, float, float, float, float]]:
+    """A row per metric. The first of `outputs` is the probe's, and the rest are the nulls'."""
+    rows, whole = [], bootstrap.weights[:1]
+    for metric in METRICS[kind] + [f1] * (dense and kind == "binary"):
+        value, low, high = bootstrap.estimate(partial(metric, truth, outputs[0]))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            null = np.mean([metric(truth, output, whole) for output in outputs[1:]] or np.nan)
+            # The bootstrap is too narrow near a perfect score, so a sample's one answer gets Wilson's interval too.
+            if metric in (accuracy, kappa) and not dense:
+                chance = chance_agreement(truth, outputs[0], whole)[0] if metric is kappa else 0
+                bounds = np.array(wilson(accuracy(truth, outputs[0], whole)[0], bootstrap.groups))
+                lowest, highest = np.clip((bounds - chance) / (1 - chance), -1, 1).tolist()
+                low, high = min(lowest, low), max(highest, high)
+            elif metric is ap and not dense:
+                lowest, highest = wilson(value, min(int(truth.sum()), bootstrap.groups))
+                low, high = min(lowest, low), max(highest, high)
+        rows.append((metric.__name__, value, low, high, float(null)))
+    return rows

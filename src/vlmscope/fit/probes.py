@@ -67,6 +67,15 @@ class Probes(Saveable):
         fit = self.fits[self._site(site)]
         return fit["weight"].clone(), fit["bias"].clone()
 
+    def __or__(self, other: Probes) -> Probes:
+        """The probes of both, which were fitted to one target at different sites."""
+        if any(getattr(self, name) != getattr(other, name) for name in ("task", "classes", "split", "fingerprint")):
+            raise ValueError("Probes can be joined only if they have the same model, classes and split.")
+        if shared := self.fits.keys() & other.fits.keys():
+            raise ValueError(f"Both have a probe at {min(shared)}.")
+        results = {part: rows + other.results[part] for part, rows in self.results.items()}
+        return self.from_fields(**self.fields() | {"fits": self.fits | other.fits, "results": results})
+
     def _site(self, site: str | None) -> str:
         if site is None and len(self.fits) == 1:
             return self.sites[0]

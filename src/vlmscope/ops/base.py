@@ -110,6 +110,18 @@ def direction_argument(value: Any) -> Any:
     return value if isinstance(value, Placeholder | Direction) else Direction(value).vector
 
 
+def are_probes(value: Any) -> bool:
+    return hasattr(value, "affine")
+
+
+def of_site(value: Any, place: Place, part: str = "direction") -> Any:
+    """Probes stand for the direction, or the center, of whichever site is being edited."""
+    if not are_probes(value):
+        return value
+    check_same_model("These probes", value, place)
+    return getattr(value, part)(place.site)
+
+
 def tensor_argument(value: Any, name: str) -> Any:
     """A checked private copy of a tensor that may be zero."""
     return value if isinstance(value, Placeholder | Direction) else as_tensor(value, name)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmscope.ops import kernels
-from vlmscope.ops.base import Op, Place, direction_argument, number_argument, tensor_argument
-from vlmscope.ops.direction import Direction, as_tensor
+from vlmscope.ops.base import Op, Place, are_probes, direction_argument, number_argument, of_site, tensor_argument
+from vlmscope.ops.direction import Direction, as_tensor, check_same_model
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder, Value
 
@@ -35,7 +35,8 @@ class ProjectOut(Op):
 
     With no `center` the coordinate along u goes to zero, which may be far from any real activation; the data's mean
     moves it to its average instead. A probe along u reads a constant afterwards by algebra, so that proves nothing
-    about the model: refit the probe, or read downstream.
+    about the model: refit the probe, or read downstream. Probes, given as `direction` or `center`, stand for those of
+    the site that is edited.
     """
 
     direction: Any
@@ -43,14 +44,20 @@ class ProjectOut(Op):
     center: Any = None
 
     def __post_init__(self) -> None:
-        center = None if self.center is None else tensor_argument(self.center, "center")
-        self._set(direction=direction_argument(self.direction), dose=number_argument(self.dose, "dose"), center=center)
+        center = (
+            self.center if self.center is None or are_probes(self.center) else tensor_argument(self.center, "center")
+        )
+        self._set(direction=_direction(self.direction), dose=number_argument(self.dose, "dose"), center=center)
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(
             place,
             kernels.project_out,
-            {"basis": self.direction, "center": self.center, "dose": self.dose},
+            {
+                "basis": of_site(self.direction, place),
+                "center": of_site(self.center, place, "center"),
+                "dose": self.dose,
+            },
             prepare={"basis": kernels.orthonormal},
             along=["basis", "center"],
             per_token=["center"],
@@ -62,7 +69,8 @@ class Patch(Op):
     """Take on a donor's activations: h + dose * ((donor - h) . u) u, or all of `donor - h` with no direction.
 
     `donors` is data with one row for each sample. The donors run unedited, and the selector must pick matching
-    tokens in them. On a bare tensor, `donors` is the donor's activations.
+    tokens in them. On a bare tensor, `donors` is the donor's activations. `direction` may be probes, as in
+    `ProjectOut`.
     """
 
     donors: Any
@@ -72,7 +80,7 @@ class Patch(Op):
     def __post_init__(self) -> None:
         self._set(
             donors=self.donors if isinstance(self.donors, Value | Mapping) else as_tensor(self.donors, "donors"),
-            direction=None if self.direction is None else direction_argument(self.direction),
+            direction=None if self.direction is None else _direction(self.direction),
             dose=number_argument(self.dose, "dose"),
         )
 
@@ -85,7 +93,7 @@ class Patch(Op):
         return self.step(
             place,
             kernels.patch,
-            {"donor": donor, "basis": self.direction, "dose": self.dose},
+            {"donor": donor, "basis": of_site(self.direction, place), "dose": self.dose},
             prepare={"basis": kernels.orthonormal},
             along=["basis", "donor"],
             per_token=["donor"],
@@ -104,18 +112,18 @@ class Erase(Op):
     eraser: Any
 
     def __post_init__(self) -> None:
-        parts = {"write": "proj_left", "read": "proj_right", "center": "bias"}
-        if all(hasattr(self.eraser, part) for part in parts.values()):
-            found = {name: getattr(self.eraser, part) for name, part in parts.items()}
-            self._set(eraser={name: None if t is None else as_tensor(t, "eraser") for name, t in found.items()})
+        if not isinstance(self.eraser, Value) and (parts := _eraser_parts(self.eraser)):
+            self._set(eraser=parts)
         elif not (callable(self.eraser) or isinstance(self.eraser, dict | Placeholder)):
             raise TypeError("Erase needs a fitted eraser that can be called. To remove a direction, use ProjectOut.")
 
     def steps(self, place: Place) -> list[Step]:
         if isinstance(self.eraser, Op):
             return self.eraser.steps(place)
-        if isinstance(self.eraser, dict):
-            return self.step(place, kernels.erase, self.eraser, along=["read", "center"])
+        if hasattr(self.eraser, "fingerprint"):
+            check_same_model("The eraser", self.eraser, place)
+        if parts := self.eraser if isinstance(self.eraser, dict) else _eraser_parts(self.eraser):
+            return self.step(place, kernels.erase, parts, along=["read", "center"])
         return self.step(place, self.eraser, takes=None, gives=None)
 
 
@@ -136,3 +144,15 @@ class Zero(Op):
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.replace, {"value": 0.0}, overwrites=True)
+
+
+def _direction(value: Any) -> Any:
+    return value if are_probes(value) else direction_argument(value)
+
+
+def _eraser_parts(eraser: Any) -> dict[str, Any] | None:
+    names = {"write": "proj_left", "read": "proj_right", "center": "bias"}
+    if not all(hasattr(eraser, part) for part in names.values()):
+        return None
+    found = {name: getattr(eraser, part) for name, part in names.items()}
+    return {name: None if tensor is None else as_tensor(tensor, "eraser") for name, tensor in found.items()}

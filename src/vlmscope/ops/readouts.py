@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vlmscope.ops import kernels
-from vlmscope.ops.base import Op, Place, count_argument, direction_argument
+from vlmscope.ops.base import Op, Place, are_probes, count_argument, direction_argument
 from vlmscope.ops.direction import check_same_model
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder
@@ -48,7 +48,7 @@ class Score(Op):
     site: Any = None
 
     def __post_init__(self) -> None:
-        if not (hasattr(self.probes, "affine") or isinstance(self.probes, Placeholder)):
+        if not (are_probes(self.probes) or isinstance(self.probes, Placeholder)):
             raise TypeError("Score needs what vs.fit_probes returned. To read along one direction, use Dot.")
 
     def steps(self, place: Place) -> list[Step]:

@@ -1,4 +1,4 @@
-"""A concept study as a self-contained page, with its numbers beside it as JSON."""
+"""A study as a self-contained page, with its numbers beside it as JSON."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ import numpy as np
 from vlmscope.data import Samples
 from vlmscope.data.images import open_image
 from vlmscope.fit.stats import Estimate
-from vlmscope.studies import ConceptStudy
+from vlmscope.studies import ConceptStudy, DenseStudy
+from vlmscope.studies.finding import as_png
 
 SUMMARY_VERSION = 1
 
 
-def write_report(study: ConceptStudy, folder: str | Path) -> Path:
+def write_report(study: ConceptStudy | DenseStudy, folder: str | Path) -> Path:
     """Write `report.html` and `summary.json`, and return the report's path."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -31,25 +32,36 @@ def write_report(study: ConceptStudy, folder: str | Path) -> Path:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("vlmscope.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    data, contrast = study.data, study.data["contrast"]
-    page = templates.get_template("report.html.j2").render(
+    name, own = ("dense", _dense(study)) if isinstance(study, DenseStudy) else ("concept", _concept(study))
+    page = templates.get_template(f"{name}.html.j2").render(
         study=study,
         summary=summary,
         versions=json.loads(summary["versions"]),
-        prompts=list(dict.fromkeys(data.cells("prompt"))) if study.answer else [],
-        split=Counter(data.cells("split")),
+        split=Counter(row["split"] for row in summary["samples"]),
         plots={name: _uri("png", finding.png()) for name, finding in study.findings.items()},
-        examples={label: _thumbnails(data[contrast == label][:6]) for label in study.contrast.probes.classes},
-        steered=list(zip(_thumbnails(study.shown), study.shown.cells("label"), strict=True)),
+        **own,
     )
     (folder / "report.html").write_text(page, encoding="utf-8")
     return folder / "report.html"
 
 
+def _concept(study: ConceptStudy) -> dict[str, Any]:
+    data, contrast = study.data, study.data["contrast"]
+    return {
+        "prompts": list(dict.fromkeys(data.cells("prompt"))) if study.answer else [],
+        "examples": {label: _thumbnails(data[contrast == label][:6]) for label in study.contrast.probes.classes},
+        "steered": list(zip(_thumbnails(study.shown), study.shown.cells("label"), strict=True)),
+    }
+
+
+def _dense(study: DenseStudy) -> dict[str, Any]:
+    return {"predictions": _uri("png", as_png(study.profile.plot_predictions()))}
+
+
 def _thumbnails(data: Samples) -> list[str]:
     uris = []
     for row in range(len(data)):
-        image, buffer = open_image(data.pictures(row)[0]), io.BytesIO()
+        image, buffer = open_image(data.pictures(row)[0]).copy(), io.BytesIO()
         image.thumbnail((240, 240))
         image.save(buffer, "jpeg", quality=85)
         uris.append(_uri("jpeg", buffer.getvalue()))

@@ -1,6 +1,18 @@
 """Experiments with their controls, one call each, written with the public API alone."""
 
 from vlmscope.studies.concept import ConceptStudy, concept_study
+from vlmscope.studies.dense import (
+    DenseAblation,
+    DenseProfile,
+    DenseStudy,
+    Erasure,
+    Retention,
+    dense_ablation,
+    dense_profile,
+    dense_study,
+    erasure,
+    retention,
+)  # fmt: skip
 from vlmscope.studies.dose import DoseResponse, dose_response
 from vlmscope.studies.patching import PatchDecay, patch_decay
 from vlmscope.studies.profile import LayerProfile, layer_profile
@@ -8,6 +20,8 @@ from vlmscope.studies.spectra import SpectralGaps, spectral_gaps
 from vlmscope.studies.steer import Steering, steering
 
 __all__ = [
-    "ConceptStudy", "DoseResponse", "LayerProfile", "PatchDecay", "SpectralGaps", "Steering",
-    "concept_study", "dose_response", "layer_profile", "patch_decay", "spectral_gaps", "steering",
+    "ConceptStudy", "DenseAblation", "DenseProfile", "DenseStudy", "DoseResponse", "Erasure", "LayerProfile",
+    "PatchDecay", "Retention", "SpectralGaps", "Steering",
+    "concept_study", "dense_ablation", "dense_profile", "dense_study", "dose_response", "erasure", "layer_profile",
+    "patch_decay", "retention", "spectral_gaps", "steering",
 ]  # fmt: skip

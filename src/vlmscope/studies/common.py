@@ -5,19 +5,27 @@ from __future__ import annotations
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Shaped
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from vlmscope.data import Samples
+from vlmscope.data.images import image_digest
 from vlmscope.fit import Probes
 from vlmscope.model import Model
+
+PARTS = {"vision": "vision tower", "projector": "projector", "llm": "LLM"}
 
 
 def random_directions(count: int, like: Float[Tensor, " d"], seed: int) -> Float[Tensor, "count d"]:
     """Each as long as `like`."""
-    if count < 2:
-        raise ValueError(f"It takes at least 2 random directions to tell their spread, not {count}.")
     noise = torch.randn(count, len(like), generator=torch.Generator().manual_seed(seed))
     return noise * like.norm() / noise.norm(dim=-1, keepdim=True)
+
+
+def enough(controls: int) -> int:
+    if controls < 2:
+        raise ValueError(f"It takes at least 2 random directions to tell their spread, not {controls}.")
+    return controls
 
 
 def positives(data: Samples, label: str, probes: Probes) -> Bool[np.ndarray, " sample"]:
@@ -38,3 +46,17 @@ def blocks_after(model: Model, site: str) -> list[str]:
     order = model.sites()
     stream = model.sites("vision.*" if site.startswith("vision") else "llm.*")
     return [block for block in stream if order.index(block) > order.index(model.sites(site)[0])]
+
+
+def linked_groups(data: Samples, label: str = "") -> np.ndarray:
+    """Rows linked by a `twin`, a `group` or an identical picture are one group, numbered by its first row."""
+    ties = [[(name, cell) for cell in data.cells(name)] for name in {"twin", "group"} - {label.lower()} if name in data]
+    ties.append([("picture", tuple(map(image_digest, data.pictures(row)))) for row in range(len(data))])
+    groups, first = DisjointSet(range(len(data))), {}  # type: ignore[var-annotated]
+    for row, tie in ((row, tie) for column in ties for row, tie in enumerate(column) if tie[1] is not None):
+        groups.merge(row, first.setdefault(tie, row))
+    return np.array([min(groups.subset(row)) for row in range(len(data))])
+
+
+def part_of(site: str) -> str:
+    return site.partition(".")[0]

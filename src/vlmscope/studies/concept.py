@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.cluster.hierarchy import DisjointSet
 
 from vlmscope.data import Samples
-from vlmscope.data.images import image_digest
 from vlmscope.fit import fit_probes
 from vlmscope.fit.splits import plan_split, task_of
 from vlmscope.graph import Graph
 from vlmscope.model import Model
 from vlmscope.studies import dose, duration, steer
 from vlmscope.studies.answers import Answer, Candidates
-from vlmscope.studies.finding import FEWEST_GROUPS, Finding
+from vlmscope.studies.common import linked_groups
+from vlmscope.studies.finding import FEWEST_GROUPS, Finding, Study
 from vlmscope.studies.patching import NothingToPatchError, PatchDecay, patch_decay
 from vlmscope.studies.profile import LayerProfile, layer_profile
 from vlmscope.studies.spectra import SpectralGaps, spectral_gaps
@@ -94,7 +93,7 @@ def prepare(data: Samples, label: str, seed: int = 0) -> Samples:
     target = data[label]
     if bare := [row for row in range(len(data)) if not data.pictures(row)]:
         raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
-    groups = _groups(data, label)
+    groups = linked_groups(data, label)
     given = data["split"] if "split" in data else None  # noqa: SIM401
     split = plan_split(target, given, groups, seed, validate=True)
     if task_of(target) == "regression":
@@ -107,16 +106,6 @@ def prepare(data: Samples, label: str, seed: int = 0) -> Samples:
     kept = pd.notna(contrast)
     plan_split(contrast[kept], split[kept], groups[kept], seed, validate=True)
     return data.assign(label=target, group=groups, split=split, contrast=contrast, response=None)
-
-
-def _groups(data: Samples, label: str) -> np.ndarray:
-    """Rows linked by a `twin`, a `group` or an identical picture are one group, numbered by its first row."""
-    ties = [[(name, cell) for cell in data.cells(name)] for name in {"twin", "group"} - {label.lower()} if name in data]
-    ties.append([("picture", tuple(map(image_digest, data.pictures(row)))) for row in range(len(data))])
-    groups, first = DisjointSet(range(len(data))), {}  # type: ignore[var-annotated]
-    for row, tie in ((row, tie) for column in ties for row, tie in enumerate(column) if tie[1] is not None):
-        groups.merge(row, first.setdefault(tie, row))
-    return np.array([min(groups.subset(row)) for row in range(len(data))])
 
 
 def _balanced(positive: np.ndarray, split: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -141,7 +130,7 @@ def _duration(model: Model, data: Samples, tested: int, shown: int) -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class ConceptStudy:
+class ConceptStudy(Study):
     data: Samples
     shown: Samples
     """The pictures that were steered."""
@@ -196,17 +185,10 @@ class ConceptStudy:
         """The verdicts, and each finding's sentence and numbers."""
         verdicts = {"readable": self.readability, "used": self.use}
         answer = self.answer and {name: value for name, value in vars(self.answer).items() if name != "readout"}
-        return (
-            {name: value for name, value in self.profile.reads["acts"].attrs.items() if name != "graph"}
-            | {"label": self.label, "seed": self.seed, "site": self.site, "contrast": self.contrast.probes.classes}
-            | {name: {"verdict": verdict, "reason": reason} for name, (verdict, reason) in verdicts.items()}
-            | {"answer": answer, "skipped": {"patching": self.patching} if isinstance(self.patching, str) else {}}
-            | {name: {"sentence": finding.sentence} | finding.summary() for name, finding in self.findings.items()}
-            | {"samples": pd.DataFrame(self.data.coordinates()).to_dict("records")}
-        )
-
-    def _repr_html_(self) -> str:
-        return "".join(finding._repr_html_() for finding in self.findings.values())
+        facts = {"label": self.label, "seed": self.seed, "site": self.site, "contrast": self.contrast.probes.classes}
+        facts |= {name: {"verdict": verdict, "reason": reason} for name, (verdict, reason) in verdicts.items()}
+        facts |= {"answer": answer, "skipped": {"patching": self.patching} if isinstance(self.patching, str) else {}}
+        return self.summarised(self.profile.reads["acts"], self.data, facts)
 
     def __repr__(self) -> str:
         return "Readable? {}. {}\nUsed? {}. {}".format(*self.readability, *self.use)

@@ -22,7 +22,7 @@ from vlmscope.fit import Probes, fit_probes
 from vlmscope.fit.stats import Bootstrap, Estimate, Weights, chance_range, weighted_mean
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
-from vlmscope.studies.common import blocks_after, groups_of, positives, random_directions
+from vlmscope.studies.common import blocks_after, enough, groups_of, positives, random_directions
 from vlmscope.studies.finding import EFFECT, FEWEST_GROUPS, SECOND, THIRD, Finding, band, control_lines
 
 DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -59,14 +59,12 @@ def dose_response(
     `acts` is what the probes were fitted on, for refitting. `answer` reads the last token's logits, as `ops.LogitDiff`
     does. The outcome is how far apart the two classes stay, in the last probe downstream and in the answer.
     """
-    positive, doses = positives(data, label, probes), sorted({0.0, 1.0, *doses})
-    if doses[0] < 0 or doses[-1] > 1:
-        raise ValueError(f"Doses run from 0, unedited, to 1, fully removed, and these are {doses}.")
+    positive, doses = positives(data, label, probes), checked_doses(doses)
     u, center = probes.direction(site).unit(), probes.center(site)
 
     # The controls take every other dose, which leaves time for more of them.
     arms: dict[tuple[int, float], ops.Op] = {(0, dose): ops.ProjectOut(u, dose, center) for dose in doses}
-    for number, along in enumerate(random_directions(controls, u.vector, seed), start=1):
+    for number, along in enumerate(random_directions(enough(controls), u.vector, seed), start=1):
         arms |= {(number, dose): displace(u, center, along, dose) for dose in doses[:0:-2]}
     later = [block for block in blocks_after(model, site) if block in probes.sites]
     reads = {f"probe at {later[-1]}": Read(later[-1], tokens.visual, ops.Mean() >> ops.Score(probes))} if later else {}
@@ -82,6 +80,13 @@ def dose_response(
         *(_reread(acts.sel(site=site), probes, label, groups, arms[0, dose]) for dose in doses), strict=True
     )
     return DoseResponse(site, doses, list(same), list(refitted), outcomes, len(data), bootstrap.groups)
+
+
+def checked_doses(given: Sequence[float]) -> list[float]:
+    doses = sorted({0.0, 1.0, *given})
+    if doses[0] < 0 or doses[-1] > 1:
+        raise ValueError(f"Doses run from 0, unedited, to 1, fully removed, and these are {doses}.")
+    return doses
 
 
 def _reread(acts: xr.DataArray, probes: Probes, label: str, groups: str | None, edit: ops.Op) -> tuple[float, Estimate]:

@@ -17,7 +17,9 @@ from vlmscope.model import Model
 _TIMED_BLOCKS = {"vision": 3, "llm": 15}
 
 
-def estimate(model: Model, data: Samples, encodings: int, passes: int, decoding_steps: int, spectra: int) -> str:
+def estimate(
+    model: Model, data: Samples, encodings: float, passes: float, decoding_steps: int = 0, spectra: int = 0
+) -> str:
     """For so many pictures through the vision tower, prompts through the LLM, and pictures' attention spectra."""
     some = data[:: max(len(data) // 8, 1)]
     vision = model.token_table("vision.0", some)
@@ -25,8 +27,9 @@ def estimate(model: Model, data: Samples, encodings: int, passes: int, decoding_
     seconds = encodings * _tower_seconds(model, "vision", some[0]) * counts.mean() / counts[0]
 
     tiles = vision.groupby(["sample", "image", "tile"]).size()
-    matrix = torch.rand(tiles.max(), tiles.max(), generator=torch.Generator().manual_seed(0)).softmax(-1)
-    seconds += spectra * len(model.sites("vision.*")) * _seconds(lambda: ops.SpectralGap()(matrix))
+    if spectra:
+        matrix = torch.rand(tiles.max(), tiles.max(), generator=torch.Generator().manual_seed(0)).softmax(-1)
+        seconds += spectra * len(model.sites("vision.*")) * _seconds(lambda: ops.SpectralGap()(matrix))
     if "llm.0" in model.sites():
         # Text of the same length costs the LLM the same, and needs no wait for the vision tower.
         length = len(model.token_table("llm.0", some)) // len(some)

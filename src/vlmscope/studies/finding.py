@@ -5,19 +5,26 @@ from __future__ import annotations
 import base64
 import html
 import io
+import math
+from itertools import groupby
 from typing import Any, ClassVar
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
+import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from vlmscope.data import Samples
+from vlmscope.studies.common import PARTS, part_of
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 EFFECT, SECOND, THIRD, CONTROL = "#0072B2", "#D55E00", "#009E73", "#8C8C8C"
 FEWEST_GROUPS = 5
 """With fewer independent samples than this, an interval supports no claim."""
 
-_STYLE: Any = {
+STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 10,
@@ -33,6 +40,8 @@ _STYLE: Any = {
 
 class Finding:
     title: ClassVar[str]
+    grid: ClassVar[tuple[int, int] | None] = None
+    """The rows and columns of its panels, if not one row."""
 
     @property
     def sentence(self) -> str:
@@ -45,16 +54,17 @@ class Finding:
 
     @property
     def panels(self) -> int:
-        return 1
+        return math.prod(self.grid or ())
 
     def draw(self, axes: list[Axes]) -> None:
         raise NotImplementedError
 
     def plot(self, ax: Any = None) -> Figure:
         """Draw on a new figure, or on `ax`: as many axes as there are `panels`."""
-        with plt.rc_context(_STYLE):
+        with plt.rc_context(STYLE):
             if ax is None:
-                _, ax = plt.subplots(1, self.panels, figsize=(9, 3.2), layout="constrained")
+                rows, columns = self.grid or (1, self.panels)
+                _, ax = plt.subplots(rows, columns, figsize=(9, 0.6 + 2.6 * rows), layout="constrained")
             axes = list(np.ravel(ax))
             if len(axes) != self.panels:
                 raise ValueError(f"This plot has {self.panels} panels, so ax must be {self.panels} axes.")
@@ -62,10 +72,7 @@ class Finding:
         return axes[0].figure
 
     def png(self) -> bytes:
-        figure, buffer = self.plot(), io.BytesIO()
-        figure.savefig(buffer, format="png", dpi=170)
-        plt.close(figure)
-        return buffer.getvalue()
+        return as_png(self.plot())
 
     def _repr_html_(self) -> str:
         picture = f'<img width="765" src="data:image/png;base64,{base64.b64encode(self.png()).decode()}">'
@@ -73,6 +80,36 @@ class Finding:
 
     def __repr__(self) -> str:
         return self.sentence
+
+
+class Study:
+    """Several findings on one model and data."""
+
+    @property
+    def findings(self) -> dict[str, Finding]:
+        raise NotImplementedError
+
+    def summary(self) -> dict[str, Any]:
+        """How it was run, and each finding's sentence and numbers."""
+        raise NotImplementedError
+
+    def summarised(self, read: xr.DataArray, data: Samples, facts: dict[str, Any]) -> dict[str, Any]:
+        return (
+            {name: value for name, value in read.attrs.items() if name != "graph"}
+            | facts
+            | {name: {"sentence": finding.sentence} | finding.summary() for name, finding in self.findings.items()}
+            | {"samples": pd.DataFrame(data.coordinates()).to_dict("records")}
+        )
+
+    def _repr_html_(self) -> str:
+        return "".join(finding._repr_html_() for finding in self.findings.values())
+
+
+def as_png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=170)
+    plt.close(figure)
+    return buffer.getvalue()
 
 
 def band(ax: Axes, x: Any, estimates: Any, colour: str, label: str) -> None:
@@ -91,3 +128,16 @@ def label_sites(ax: Axes, sites: list[str], most: int = 16) -> None:
     """Ticks for a row of sites, thinned to fit."""
     shown = range(0, len(sites), -(-len(sites) // most))
     ax.set_xticks(shown, [sites[i] for i in shown], rotation=40, ha="right", rotation_mode="anchor")
+
+
+def mark_parts(ax: Axes, sites: list[str], most: int) -> None:
+    """Ticks for the sites of a whole model, with its parts named if it has several."""
+    parts = {part: list(span) for part, span in groupby(range(len(sites)), key=lambda n: part_of(sites[n]))}
+    for part, span in parts.items() if len(parts) > 1 else ():
+        ax.text(
+            (span[0] + span[-1]) / 2, 1.01, PARTS[part], transform=ax.get_xaxis_transform(), ha="center", weight="bold"
+        )
+        if part == "projector":
+            ax.axvspan(span[0] - 0.5, span[-1] + 0.5, color=CONTROL, alpha=0.15, linewidth=0)
+    label_sites(ax, sites, most)
+    ax.set_xlim(-0.7, len(sites) - 0.3)

@@ -90,16 +90,21 @@ def _retention(
     )
 
 
-def _pairs(
-    model: Model, data: Samples, site: str, positive: np.ndarray, groups: np.ndarray
-) -> Int[np.ndarray, "pair 2"]:
-    """A sample of each class whose visual tokens lie alike; twins where there are any."""
+def visual_shapes(model: Model, data: Samples, site: str) -> list[bytes]:
+    """Equal for samples whose visual tokens lie alike."""
     table = model.token_table(site, data).query("kind == 'visual'")
     boxes = (
         table[["x0", "y0", "x1", "y1"]]
         / table.groupby(["sample", "image"])[["x1", "y1", "x1", "y1"]].transform("max").values
     )
-    shape = [own.round(3).to_numpy().tobytes() for _, own in boxes.groupby(table["sample"])]
+    return [own.round(3).to_numpy().tobytes() for _, own in boxes.groupby(table["sample"])]
+
+
+def _pairs(
+    model: Model, data: Samples, site: str, positive: np.ndarray, groups: np.ndarray
+) -> Int[np.ndarray, "pair 2"]:
+    """A sample of each class whose visual tokens lie alike; twins where there are any."""
+    shape = visual_shapes(model, data, site)
     candidates = [(a, b) for a in np.flatnonzero(positive) for b in np.flatnonzero(~positive) if shape[a] == shape[b]]
     pairs: list[tuple[Any, Any]] = []
     taken: set[Any] = set()

@@ -19,9 +19,8 @@ from vlmscope.fit.splits import plan_split
 from vlmscope.fit.stats import Estimate
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
-from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, Finding, band, label_sites
-
-_PARTS = {"vision": "vision tower", "projector": "projector", "llm": "LLM"}
+from vlmscope.studies.common import PARTS, part_of
+from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, Finding, band, mark_parts
 
 
 def layer_profile(
@@ -91,7 +90,7 @@ class LayerProfile(Finding):
             passed = len(self.readable)
             luck = f" {passed} of {len(sites)} sites pass on their own, which can be luck." * bool(passed)
             return f"These samples do not show that the concept is readable. {scored}{luck}"
-        parts = {part: list(group) for part, group in groupby(sites, key=_part)}
+        parts = {PARTS[part]: list(group) for part, group in groupby(sites, key=part_of)}
         counts = ", ".join(
             f"{len(set(own) & set(self.readable))} of {len(own)} in the {part}" for part, own in parts.items()
         )
@@ -113,22 +112,11 @@ class LayerProfile(Finding):
         x = np.arange(len(sites))
         band(ax, x, scores[["value", "low", "high"]], EFFECT, "probe, with its 95% interval")
         ax.plot(x, scores["null"], "--", color=CONTROL, label="shuffled labels")
-        for part, group in groupby(x, key=lambda i: _part(sites[i])):
-            span = list(group)
-            ax.text(
-                (span[0] + span[-1]) / 2, 1.01, part, transform=ax.get_xaxis_transform(), ha="center", weight="bold"
-            )
-            if part == "projector":
-                ax.axvspan(span[0] - 0.5, span[-1] + 0.5, color=CONTROL, alpha=0.15, linewidth=0)
-        label_sites(ax, sites, most=24)
-        ax.set(ylabel="test R²" if self.metric == "r2" else "test accuracy", xlim=(-0.7, len(sites) - 0.3))
+        mark_parts(ax, sites, most=24)
+        ax.set(ylabel="test R²" if self.metric == "r2" else "test accuracy")
         ax.set_ylim(-0.5 if self.metric == "r2" else 0, 1.04)
         ax.legend(loc="lower right", ncols=2)
 
 
 def _rows(scores: pd.DataFrame, metric: str) -> pd.DataFrame:
     return scores[scores["metric"] == metric].set_index("site")
-
-
-def _part(site: str) -> str:
-    return _PARTS[site.partition(".")[0]]

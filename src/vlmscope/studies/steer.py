@@ -15,7 +15,7 @@ from vlmscope.data import Samples
 from vlmscope.fit.stats import Estimate, chance_range
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
-from vlmscope.studies.common import random_directions
+from vlmscope.studies.common import enough, random_directions
 from vlmscope.studies.finding import EFFECT, Finding, control_lines
 
 STRENGTHS = (-4.0, -2.0, 0.0, 2.0, 4.0)
@@ -39,7 +39,7 @@ def steering(
     be made to do; whether it relies on that direction for real images is what `dose_response` asks.
     """
     strength = Sweep("strength", sorted({0.0, *strengths}))
-    random = Sweep("control", random_directions(controls, direction.vector, seed))
+    random = Sweep("control", random_directions(enough(controls), direction.vector, seed))
 
     def steered(vector: Any) -> Graph:
         edit = Edit(direction.site, tokens.visual, ops.Add(vector, strength))

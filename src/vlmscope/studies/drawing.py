@@ -10,11 +10,20 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
+from vlmscope.data import Samples
 from vlmscope.data.images import Picture, open_image
+from vlmscope.studies.finding import STYLE
 
 
 def overlay(
-    picture: Picture, table: pd.DataFrame, values: Any, *, ax: Any = None, alpha: float = 0.6, **style: Any
+    picture: Picture,
+    table: pd.DataFrame,
+    values: Any,
+    *,
+    ax: Any = None,
+    alpha: float = 0.6,
+    colorbar: bool = True,
+    **style: Any,
 ) -> Figure:
     """Colour each visual token's box by its value. `style` goes to `imshow`, as in `cmap` or `vmax`.
 
@@ -48,6 +57,29 @@ def overlay(
 
     ax = plt.subplots(layout="constrained")[1] if ax is None else ax
     ax.imshow(image.convert("L"), cmap="gray", vmin=0, vmax=255)
-    ax.figure.colorbar(ax.imshow(canvas, **{"alpha": alpha, "interpolation": "nearest"} | style), ax=ax, shrink=0.7)
+    shown = ax.imshow(canvas, **{"alpha": alpha, "interpolation": "nearest"} | style)
+    if colorbar:
+        ax.figure.colorbar(shown, ax=ax, shrink=0.7)
     ax.set_axis_off()
     return ax.figure
+
+
+def overlay_rows(data: Samples, table: pd.DataFrame, reads: dict[str, xr.DataArray]) -> Figure:
+    """A column for each sample's first picture, and under it each read `[sample, token]`, on the scale of the first."""
+    first = next(iter(reads.values()))
+    scale: Any = {"vmin": float(first.min()), "vmax": float(first.max()), "colorbar": False, "alpha": 0.65}
+    with plt.rc_context(STYLE):
+        shape = (1 + len(reads), len(data))
+        figure, axes = plt.subplots(*shape, figsize=(9, 1.9 * shape[0]), layout="constrained", squeeze=False)
+        for row, column in enumerate(axes.T):
+            picture, own = data.pictures(row)[0], table[(table["sample"] == row) & (table["image"] == 0)]
+            for ax in column:
+                ax.imshow(open_image(picture))
+                ax.set_axis_off()
+            for ax, (title, read) in zip(column[1:], reads.items(), strict=True):
+                ax.set_title(title * (row == 0))
+                if read[row].notnull().any():
+                    overlay(picture, own, read[row], ax=ax, **scale)
+        colours = plt.cm.ScalarMappable(plt.Normalize(scale["vmin"], scale["vmax"]))
+        figure.colorbar(colours, ax=axes[1:], shrink=0.7)
+    return figure

@@ -1,0 +1,119 @@
+"""Per-pixel maps, such as masks and depth, and what they say of the boxes that tokens stand for."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Shaped
+from PIL import Image
+
+from vlmscope.data.images import upright
+
+MAP_SUFFIXES = (".png", ".npy", ".tif", ".tiff", ".bmp", ".gif")
+REDUCTIONS = ("any", "majority", "mean")
+Boxes = Float[np.ndarray, "token 4"]
+_MOST_CLASSES = 256
+_SLIVER = 1e-9
+
+
+def maps_in(cell: Any, sizes: Any, root: str | None, what: str) -> list[Shaped[np.ndarray, "height width *band"]]:
+    """A cell's map for each of its row's pictures, whose sizes are given."""
+    maps = [open_map(one, root) for one in listed(cell)]
+    if len(maps) != len(sizes):
+        raise ValueError(f"there must be one {what} per image, and there are {len(maps)} for {len(sizes)}.")
+    for array, size in zip(maps, sizes, strict=True):
+        height, width = array.shape[:2]
+        if abs(width * size[1] - height * size[0]) > max(size):
+            raise ValueError(f"The {what} is {width} x {height}, which does not fit a {size[0]} x {size[1]} picture.")
+    return maps
+
+
+def listed(cell: Any) -> list[Any]:
+    return [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
+
+
+def is_map(cell: Any) -> bool:
+    first = next(iter(listed(cell)), None)
+    is_file = isinstance(first, str | Path) and str(first).lower().endswith(MAP_SUFFIXES)
+    return is_file or isinstance(first, Image.Image) or getattr(first, "ndim", 0) > 1
+
+
+def open_map(given: Any, root: str | None) -> Shaped[np.ndarray, "height width *band"]:
+    """The stored numbers of an array, an image or a file of either. Only a picture in colour has bands."""
+    if isinstance(given, str | Path):
+        given = Path(root or ".", str(given).replace("\\", "/"))
+        if given.suffix.lower() == ".npy":
+            given = np.load(given, allow_pickle=False)
+    if isinstance(given, Path | Image.Image):
+        given = upright(given)
+        if len(given.getbands()) > 1:
+            on_black = Image.alpha_composite(Image.new("RGBA", given.size, "black"), given.convert("RGBA"))
+            bands = np.asarray(on_black)[..., :3]
+            return bands[..., 0] if np.all(bands == bands[..., :1]) else bands
+    array = np.asarray(given)
+    if array.ndim != 2 or array.dtype.kind not in "biuf":
+        raise ValueError(f"A mask or map must be numbers [height, width], not {array.dtype} {list(array.shape)}.")
+    return array
+
+
+def inside(array: Shaped[np.ndarray, "height width *band"]) -> Bool[np.ndarray, "height width"]:
+    return np.any(np.atleast_3d(np.nan_to_num(array)) != 0, axis=-1)
+
+
+def coverage(values: Shaped[np.ndarray, "height width"], boxes: Boxes) -> Float[np.ndarray, " token"]:
+    """The mean over each box, counting parts of pixels, and 0 for what lies outside the picture."""
+
+    def overlap(low: np.ndarray, high: np.ndarray, pixels: int) -> Float[np.ndarray, "token pixel"]:
+        edges = np.linspace(0, 1, pixels + 1)
+        return np.diff(np.clip(edges, low[:, None], high[:, None])) / (high - low)[:, None]
+
+    x0, y0, x1, y1 = boxes.T
+    bands, band = np.unique(np.stack([y0, y1]), axis=1, return_inverse=True)
+    by_column = overlap(bands[0], bands[1], values.shape[0]) @ values
+    return (by_column[band] * overlap(x0, x1, values.shape[1])).sum(-1)
+
+
+class Reduction:
+    """From a column's maps to a label for each box. Left open, it is settled by the column's name and values."""
+
+    def __init__(self, column: str, how: str | None, invalid: Any) -> None:
+        if how not in (None, *REDUCTIONS):
+            raise ValueError(f"reduce is one of {', '.join(REDUCTIONS)}, not {how!r}.")
+        is_depth = any(word in column.lower() for word in ("depth", "disparity"))
+        self.how = how or ("mean" if is_depth else "any")
+        # Depth sensors write 0 where they have no reading.
+        self.invalid = np.atleast_1d([0] * is_depth if invalid is None else invalid)
+        self._marks: set[float] | None = set() if how is None and not is_depth else None
+
+    def __call__(self, array: Shaped[np.ndarray, "height width *band"], boxes: Boxes) -> Float[np.ndarray, " token"]:
+        """NaN for a box with no valid pixel."""
+        if array.ndim == 3 and self.how == "mean":
+            raise ValueError("the map is in colour, so it holds no one number to average. Save the numbers themselves.")
+        values = (array @ [65536, 256, 1] if array.ndim == 3 else array).astype(float)
+        valid = np.isfinite(values) & ~np.isin(values, self.invalid.astype(float))
+        values, area = np.where(valid, values, 0), coverage(valid, boxes)
+        self._require_a_mask(values)
+
+        if self.how == "mean":
+            labels = coverage(values, boxes) / np.maximum(area, _SLIVER)
+        elif self.how == "any":
+            labels = (coverage(values != 0, boxes) > _SLIVER).astype(float)
+        else:
+            classes = np.unique(values)
+            if len(classes) > _MOST_CLASSES or np.any(classes % 1):
+                raise ValueError(f"a majority needs up to {_MOST_CLASSES} whole numbers as classes. Use reduce='mean'.")
+            shares = np.round([coverage(valid & (values == c), boxes) for c in classes], 9)
+            labels = classes[shares.argmax(0)]
+        return np.where(area > _SLIVER, labels, np.nan)
+
+    def _require_a_mask(self, values: Float[np.ndarray, "height width"]) -> None:
+        if self._marks is not None:
+            self._marks |= set(np.unique(values[values != 0])[:2].tolist())
+            if len(self._marks) > 1:
+                raise ValueError(
+                    f"the maps hold {' and '.join(f'{mark:g}' for mark in sorted(self._marks)[:2])} besides 0, so they "
+                    "are not plain masks. Say how to reduce them: 'any' for not zero, 'majority' for classes or 'mean' "
+                    "for amounts; and name any value that stands for no label as invalid."
+                )

@@ -1,0 +1,120 @@
+"""Erasers: low-rank edits after which no linear probe can read a concept."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from concept_erasure import LeaceEraser
+from jaxtyping import Float
+from scipy import stats
+from torch import Tensor
+
+from vlmscope.fit.rows import Rows
+from vlmscope.fit.stats import LEVEL
+from vlmscope.fit.training import DEFAULT_PENALTY
+from vlmscope.ops import Erase
+from vlmscope.ops.kernels import component, orthonormal
+from vlmscope.storage import Saveable
+
+METHODS = ("leace", "iterated", "mean")
+
+
+class Eraser(Saveable):
+    """h - (h - bias) proj_right^T proj_left^T. Call it on a tensor, or give it to `ops.Erase`."""
+
+    proj_left: Float[Tensor, "d rank"]
+    proj_right: Float[Tensor, "rank d"]
+    bias: Float[Tensor, " d"]
+    method: str
+    model: str | None
+    site: str
+    fingerprint: str | None
+
+    atomic: ClassVar[bool] = True
+
+    @property
+    def rank(self) -> int:
+        """How many dimensions it removes."""
+        return len(self.proj_right)
+
+    def __call__(self, hidden: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
+        return Erase(self)(hidden)
+
+    def __repr__(self) -> str:
+        return f"Eraser({self.method}, rank {self.rank}, at {self.site})"
+
+
+def fit_eraser(
+    acts: Any,
+    target: Any,
+    split: Any = None,
+    groups: Any = None,
+    *,
+    method: str = "leace",
+    task: str | None = None,
+    seed: int = 0,
+) -> Eraser:
+    """Fit an eraser on the training samples at one site. The other arguments are as in `fit_probes`.
+
+    "leace" makes the least change that leaves no covariance with the target (Belrose et al., 2023). "mean" does so by
+    projecting out the covariance itself, which for two classes is the difference of their means. "iterated" projects
+    out one least-squares probe after another, until the next is at chance on the validation samples, so its `rank`
+    says how many probes' directions hold the concept. None of them stops a nonlinear reader, such as the next block.
+    """
+    if method not in METHODS:
+        raise ValueError(f"method is one of {', '.join(METHODS)}, not {method!r}.")
+    rows = Rows(acts, target, split, groups, task, seed, validate=method == "iterated")
+    if len(rows.sites) > 1:
+        raise ValueError(f"An eraser is fitted at one site. Pick it, as in acts.sel(site={rows.sites[0]!r}).")
+    features = rows.features(rows.sites[0])
+    columns = rows.truth[:, None] if rows.kind == "regression" else np.eye(len(rows.classes))[rows.truth][:, 1:]
+    # Standardised, so that no tolerance depends on the target's unit.
+    z = torch.from_numpy((columns - columns[rows.train].mean(0)) / columns[rows.train].std(0))
+    x, known = torch.from_numpy(features[rows.train]).double(), z[rows.train]
+    center = x.mean(0)
+    x -= center
+
+    if method == "leace":
+        fitted = LeaceEraser.fit(x, known, constrain_cov_trace=False, svd_tol=1e-8)
+        used = fitted.proj_right.any(-1)
+        left, right = fitted.proj_left[:, used], fitted.proj_right[used]
+    else:
+        unseen = torch.from_numpy(features[rows.val]).double()
+        right = orthonormal(known.T @ x) if method == "mean" else _iterated(x, known, unseen, z[rows.val], rows)
+        left = right.T
+    attributes = rows.acts.attrs
+    origin = attributes.get("model"), rows.sites[0], attributes.get("fingerprint")
+    return Eraser(left.float(), right.float(), center.float(), method, *origin)
+
+
+def _iterated(
+    x: Float[Tensor, "row d"],
+    z: Float[Tensor, "row k"],
+    val_x: Float[Tensor, "held d"],
+    val_z: Float[Tensor, "held k"],
+    rows: Rows,
+) -> Float[Tensor, "rank d"]:
+    """Ridge probes need only the covariances, so a round costs one solve however many rows there are."""
+    covariance, cross = x.T @ x, x.T @ z
+    member, groups = pd.factorize(rows.units[rows.val])
+    if len(groups) < 2:
+        raise ValueError("Iterated projection needs at least two validation groups to tell when to stop.")
+    val_x, val_z, threshold = val_x - val_x.mean(0), val_z - val_z.mean(0), stats.t.ppf(LEVEL, len(groups) - 1)
+
+    def erased(vectors: Float[Tensor, "n d"]) -> Float[Tensor, "n d"]:
+        return vectors - component(vectors, basis)
+
+    basis = x.new_empty(0, x.shape[1])
+    while len(basis) < x.shape[1]:
+        ridge = DEFAULT_PENALTY / len(x) * covariance.diagonal() + 1e-12 * covariance.trace()
+        probes = erased(torch.linalg.solve(covariance + ridge.diag(), cross).T)
+        # Each group's share of the covariance of prediction and target, whose mean is 0 at chance.
+        shares = np.bincount(member, ((val_x @ probes.T) * val_z).sum(-1).numpy())
+        if not shares.mean() > threshold * stats.sem(shares):
+            break
+        basis = torch.linalg.qr(torch.cat([basis, orthonormal(probes)]).T).Q.T
+        covariance, cross = erased(erased(covariance).T), erased(cross.T).T
+    return basis

@@ -1,0 +1,66 @@
+"""How much more can a nonlinear probe read than a linear one?"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+
+from vlmscope.fit import metrics
+from vlmscope.fit.probes import COLUMNS
+from vlmscope.fit.rows import Features, Rows
+from vlmscope.fit.training import fitting_threads, validation_loss
+
+_BATCH, _STEPS_PER_CHECK, _PATIENCE, _MOST_CHECKS = 256, 100, 2, 50
+
+
+def mlp_scores(
+    acts: Any,
+    target: Any,
+    split: Any = None,
+    groups: Any = None,
+    *,
+    task: str | None = None,
+    hidden: int = 256,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The test scores, as in `Probes.scores`, of a probe with one ReLU layer. Arguments are as in `fit_probes`.
+
+    It is trained with Adam, and the weights kept are those with the least loss on `val`. It has no direction, and a
+    high score may be the probe's own work rather than the model's.
+    """
+    rows, found = Rows(acts, target, split, groups, task, seed, validate=True), []
+    test, bootstrap = rows.split == "test", rows.bootstraps()["test"]
+    with fitting_threads(rows):
+        for site in rows.sites:
+            x = rows.standardised(site)[0]
+            scored = metrics.scored(
+                rows.kind, rows.truth[test], [_output(rows, x, hidden)[test]], bootstrap, rows.dense
+            )
+            found += [(site, *row) for row in scored]
+    return pd.DataFrame(found, columns=COLUMNS)
+
+
+def _output(rows: Rows, x: Features, hidden: int) -> metrics.Output:
+    regresses, rng, known = rows.kind == "regression", np.random.default_rng(rows.seed), np.flatnonzero(rows.train)
+    shift, scale = rows.truth[known].mean(), rows.truth[known].std()
+    y = ((rows.truth - shift) / scale).astype(x.dtype) if regresses else rows.truth
+    options = {} if regresses else {"classes": np.arange(len(rows.classes))}
+    batch, unseen = min(_BATCH, len(known)), x[rows.val]
+    network = (MLPRegressor if regresses else MLPClassifier)(
+        hidden_layer_sizes=(hidden,), batch_size=batch, random_state=rows.seed
+    )
+
+    losses, best = list[float](), network
+    while len(losses) < _MOST_CHECKS and (not losses or len(losses) - np.argmin(losses) <= _PATIENCE):
+        drawn = rng.choice(known, min(_STEPS_PER_CHECK * batch, 4 * len(known)))
+        network.partial_fit(x[drawn], y[drawn], **options)
+        losses.append(validation_loss(rows.kind, network, unseen, y[rows.val]))
+        best = copy.deepcopy(network) if losses[-1] == min(losses) else best
+    if regresses:
+        return best.predict(x) * scale + shift
+    chances = best.predict_proba(x)
+    return chances[:, 1] - 0.5 if rows.kind == "binary" else chances

@@ -1,0 +1,157 @@
+"""Activations and a target as the rows that a probe sees: one for each sample, or one for each labelled token."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+from scipy.stats import rankdata
+
+from vlmscope.data.manifest import column_key
+from vlmscope.fit.splits import Column, plan_split, task_of
+from vlmscope.fit.stats import Bootstrap
+
+Features = Float[np.ndarray, "row d"]
+TOKEN_DRAWS = 250
+"""Of a bootstrap over tokens, where each draw has a weight for tens of thousands of them."""
+
+
+class Rows:
+    def __init__(
+        self, acts: Any, target: Any, split: Any, groups: Any, task: str | None, seed: int, validate: bool = False
+    ) -> None:
+        if task not in (None, "classification", "regression"):
+            raise ValueError(f"task is 'classification' or 'regression', not {task!r}.")
+        self.dense, self.seed = np.ndim(target) == 2, seed
+        self.acts = acts = _by_site(acts, self.dense)
+        self.sites: list[str] = acts["site"].values.tolist()
+        split, groups = _column(acts, split), _column(acts, groups)
+        if self.dense:
+            implied = {"mean": "regression", "any": "classification", "majority": "classification"}
+            task = task or implied.get(getattr(target, "attrs", {}).get("reduce", ""))
+            labels = aligned(target, acts)
+            self.labelled = ~np.isnan(labels)
+            owner, target = np.nonzero(self.labelled)[0], labels[self.labelled]
+            target = target if task == "regression" or np.any(target % 1) else target.astype(int)
+            self.kind = _kind(target, task)
+            self.sides = plan_split(by_amount(labels), split, groups, seed, "regression", validate)
+            plan_split(target, self.sides[owner], task=self.kind)
+        else:
+            target = _column(acts, target)
+            owner, self.kind = np.arange(len(target)), _kind(target, task)
+            self.sides = plan_split(target, split, groups, seed, self.kind, validate)
+        self.split, self.units = self.sides[owner], owner if groups is None else groups[owner]
+        regresses = self.kind == "regression"
+        self.classes: Any
+        self.truth: Column
+        self.classes, self.truth = ((), target.astype(float)) if regresses else np.unique(target, return_inverse=True)
+        self.train, self.val = self.split == "train", self.split == "val"
+
+    def bootstraps(self) -> dict[str, Bootstrap]:
+        draws = TOKEN_DRAWS if self.dense else 1000
+        parts = (part for part in ("test", "val") if part in self.split)
+        return {part: Bootstrap(self.units[self.split == part], self.seed, draws) for part in parts}
+
+    def features(self, site: str) -> Features:
+        """A copy, without the padding that a narrower site gets when it is read beside a wider one."""
+        values = self.acts.sel(site=site).values
+        # Tokens are many, and float32 halves their memory and the solver's time.
+        values = values[self.labelled].astype(np.float32, copy=False) if self.dense else values.astype(float)
+        values = values[:, : len(np.trim_zeros(~np.isnan(values).all(0), "b")) or 1]
+        if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
+            sample = np.nonzero(self.labelled)[0][bad[0]] if self.dense else bad[0]
+            raise ValueError(f"The activations at {site} hold NaN or infinity, first in sample {sample}.")
+        return values
+
+    def standardised(self, site: str) -> tuple[Features, Float[np.ndarray, " d"], Float[np.ndarray, " d"]]:
+        """With the training rows' mean and deviation."""
+        x = self.features(site)
+        center = x[self.train].mean(0, dtype=float)
+        x -= center.astype(x.dtype)
+        sigma = np.sqrt(np.square(x[self.train]).mean(0, dtype=float))
+        # A feature that varies only by float32 rounding would get a huge weight in activation space.
+        sigma[sigma <= 1e-6 * np.abs(center)] = np.inf
+        x /= sigma.astype(x.dtype)
+        return x, center, sigma
+
+
+def by_amount(labels: Float[np.ndarray, "sample token"]) -> Float[np.ndarray, " sample"]:
+    """The samples' ranks by their mean label, which is what a split of them is stratified by."""
+    return rankdata(np.nansum(labels, 1) / np.maximum((~np.isnan(labels)).sum(1), 1), "ordinal").astype(float)
+
+
+def aligned(labels: Any, read: xr.DataArray) -> Float[np.ndarray, "sample token"]:
+    """The label of each token of a read, matched by position where both have one. NaN where there is none."""
+    shape = (read.sizes["sample"], read.sizes["token"])
+    if not (isinstance(labels, xr.DataArray) and "position" in labels.coords and "position" in read.coords):
+        if np.shape(labels) != shape:
+            raise ValueError(
+                f"The activations have {list(shape)} samples and tokens, and the labels {list(np.shape(labels))}."
+            )
+        return np.asarray(labels, dtype=float)
+
+    known = labels.attrs.get("sites", "").split()
+    if known and (others := [site for site in np.ravel(read.coords.get("site", [])) if site not in known]):
+        raise ValueError(
+            f"The labels are for the tokens of {known[0]}, and {others[0]} has other tokens. Read and label the vision "
+            "tower, the projector and the LLM each on its own."
+        )
+    if not np.array_equal(labels["sample"], read["sample"]) or set(read["position"].dims) != {"sample", "token"}:
+        raise ValueError("The labels and the activations must have the same samples, and one set of tokens for each.")
+    given, wanted = (array["position"].transpose("sample", "token").values for array in (labels, read))
+    # Padding has position -1, which is the extra last column.
+    table = np.full((shape[0], max(given.max(), wanted.max()) + 2), np.nan)
+    np.put_along_axis(table, given, np.where(given < 0, np.nan, labels.transpose("sample", "token").values), 1)
+    return np.take_along_axis(table, wanted, 1)
+
+
+def _by_site(acts: Any, dense: bool) -> xr.DataArray:
+    inner = ["token", "feature"] if dense else ["feature"]
+    if not isinstance(acts, xr.DataArray):
+        if isinstance(acts, Mapping):
+            raise TypeError(f"fit_probes takes one read, such as result[{next(iter(acts), 'name')!r}].")
+        acts = xr.DataArray(np.asarray(acts), dims=[*["sample", "site"][: np.ndim(acts) - len(inner)], *inner])
+    if "read_site" in acts.coords:
+        if "site" in acts.dims:
+            raise ValueError("This `site` dimension is a sweep, not the site that was read. Pick one with .sel().")
+        acts = acts.assign_coords(site=acts["read_site"].variable)
+    if "site" in acts.coords and acts["site"].ndim == 1:
+        acts = acts.swap_dims({acts["site"].dims[0]: "site"})
+    acts = acts.squeeze([dim for dim in acts.dims if dim not in ("sample", "site", *inner) and acts.sizes[dim] == 1])
+    if set(acts.dims) - {"site"} != {"sample", *inner}:
+        remedy = (
+            "Read the tokens with no op" if dense else "Pool tokens with ops.Mean() or label each with token_labels"
+        )
+        raise ValueError(
+            f"A probe needs one vector per {'token' if dense else 'sample'} and site, and these activations have the "
+            f"dimensions {acts.dims}. {remedy}, and pick one value of any other dimension with .sel()."
+        )
+    if "site" not in acts.dims:
+        acts = acts.expand_dims("site")
+    return acts.assign_coords(site=list(map(str, acts["site"].values))).transpose("sample", "site", *inner)
+
+
+def _column(acts: xr.DataArray, given: Any) -> Any:
+    if isinstance(given, str):
+        names = [str(name) for name, coord in acts.coords.items() if coord.dims == ("sample",)]
+        matching = [name for name in [given, *names] if name in names and column_key(name) == column_key(given)]
+        if not matching:
+            raise ValueError(f"The activations carry no column {given!r}. They have {names}.")
+        given = acts[matching[0]]
+    if given is None:
+        return None
+    if np.shape(given) != (acts.sizes["sample"],):
+        raise ValueError(f"There are {acts.sizes['sample']} samples, and a column has shape {list(np.shape(given))}.")
+    # Text from a store is of variable length, which pandas and scikit-learn do not take.
+    column = np.asarray(given)
+    return np.array(column.tolist()) if column.dtype.kind == "T" else column
+
+
+def _kind(target: Column, task: str | None) -> str:
+    found = task_of(target)
+    if task == "classification":
+        return "binary" if found == "binary" else "multiclass"
+    return task or found
