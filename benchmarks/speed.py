@@ -210,11 +210,28 @@ def steering() -> Contenders:
     return contenders | {PLAIN: looped} | others
 
 
+def eigenvalues(causal: bool) -> Contenders:
+    """Of every head of every third vision block, or of one LLM block on text as long."""
+    if causal:
+        data = vs.Samples(prompt="A pedestrian crosses the street in front of a parked truck. " * 100)
+        read = vs.Read("llm.15.pattern")
+    else:
+        data, read = SCENES[1], vs.Read("vision.::3.pattern")
+    found = ours(SMOLVLM).run(vs.Graph(x=read), data, progress=False)["x"].values
+    blocks = torch.from_numpy(found[..., :1024, :1024]).flatten(0, -4).contiguous()
+
+    def dense(dtype: torch.dtype) -> Any:
+        return torch.stack([torch.linalg.eigvals(heads.to(dtype)).abs().topk(2).values for heads in blocks])
+
+    solvers = {f"eigvals in float{bits}": partial(dense, getattr(torch, f"float{bits}")) for bits in (32, 64)}
+    return {OURS: lambda: torch.stack([ops.Spectrum(2)(heads) for heads in blocks])} | solvers
+
+
 def timed(contenders: Contenders, rounds: int) -> dict[str, float]:
-    """Median seconds. They take turns, so that a noisy minute weighs on all. The slow plain loop runs once."""
+    """Median seconds. They take turns, so that a noisy minute weighs on all. The slowest run once."""
     expected, seconds = np.ravel(contenders[OURS]()), {label: [] for label in contenders}
     for turn, (label, work) in itertools.product(range(rounds), contenders.items()):
-        if label == PLAIN and turn != rounds // 2:
+        if (label == PLAIN or label.startswith("eigvals")) and turn != rounds // 2:
             continue
         start = time.perf_counter()
         result = work()
@@ -256,6 +273,8 @@ WORK: dict[str, tuple[str, Callable[[], Contenders], dict[str, float]]] = {
     "last": ("The same on the last token", partial(dose_sweep, True), {PLAIN: 40, "expert hooks": 4.5}),
     "patch": ("ViT: patch at each of 12 layers, read all later ones", patching, {"fastest": 1.7, RESUMED: 1.7}),
     "steer": ("Steered generation at 8 strengths", steering, {PLAIN: 3}),
+    "spectra": ("Two eigenvalues, vision attention of 1,024 tokens", partial(eigenvalues, False), {"fastest": 10}),
+    "causal": ("The same, causal attention", partial(eigenvalues, True), {"fastest": 100}),
 }
 
 
@@ -273,10 +292,10 @@ def main() -> None:
 
     # A child's peak memory starts from its parent's, so this comes before any model is loaded.
     growth = scaling() if "store" in options.only else None
-    targets, table = [], {}
+    targets = []
     for title, contenders, least in (work for name, work in WORK.items() if name in options.only):
-        seconds = table[title] = timed(contenders(), options.rounds * (1 if least else 3))
-        print(f"{title}: " + ", ".join(f"{label} {s:.2f} s" for label, s in seconds.items()), flush=True)
+        seconds = timed(contenders(), options.rounds * (1 if least else 3))
+        print(f"{title}: " + ", ".join(f"{label} {s:.3g} s" for label, s in seconds.items()), flush=True)
         if not least:
             targets.append(row(title, "time of a forward pass", seconds[OURS] / seconds["a forward pass"], 1.05, True))
         for label, target in least.items():
@@ -285,13 +304,7 @@ def main() -> None:
     for measure, ratio, most in zip(("time", "peak memory"), growth or (), (11, 1.2), strict=False):
         targets.append(row("Ten times the samples, with a store", measure, ratio, most, True))
 
-    labels = list(dict.fromkeys(label for seconds in table.values() for label in seconds))
     print("\n| Work | Against the | Ratio | Target | |\n|---|---|---|---|---|", *targets, sep="\n")
-    print(f"\n| Seconds | {' | '.join(labels)} |\n|{'---|' * (len(labels) + 1)}")
-    for title, seconds in table.items():
-        print(
-            f"| {title} | " + " | ".join(f"{seconds[label]:.2f}" if label in seconds else "" for label in labels) + " |"
-        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -87,6 +88,12 @@ def build(name):
 shared = cache(build)
 VLMS = [*families.VLMS, pytest.param("real-smolvlm", marks=pytest.mark.real)]
 ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture(params=VLMS + ENCODERS)

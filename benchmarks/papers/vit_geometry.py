@@ -64,22 +64,26 @@ def main() -> None:
 
     erasure = vs.studies.erasure(profile, "vision.4")
     show("AP of a probe refitted at layer 5", erasure.table, start)
-    ablation = vs.studies.dense_ablation(profile, doses=[0.5], samples=8, controls=2)
+    ablation = vs.studies.dense_ablation(profile, doses=[], samples=8)
     full = ablation.table.query("dose == 1").assign(random=lambda table: table["control"] > 0)
     full = full.pivot_table("value", "site", ["curve", "random"], sort=False)
     full.columns = [f"{curve}{', random' * random}" for curve, random in full.columns]
     show("AP, and the change in the final CLS token, with a direction removed", full, start)
+
+    doses = vs.studies.dense_ablation(profile, "vision.4", samples=8)
+    by_dose = doses.table.query("control == 0").pivot_table("value", "dose", "curve", sort=False)
+    show("The same at layer 5, by dose", by_dose, start)
 
     retention = vs.studies.retention(profile)
     show("Retention of a patch at the row's layer", retention.matrix("observed"), start)
     show("Passive carry", retention.matrix("passive"), start)
     show("Blocks until half of the change is left along its direction", retention.half_lives(), start)
 
-    findings = {"profile": profile, "erasure": erasure, "ablation": ablation, "retention": retention}
+    findings = {"profile": profile, "erasure": erasure, "ablation": ablation, "doses": doses, "retention": retention}
     print("", *(finding.sentence for finding in findings.values()), sep="\n\n")
     found = {"ap": list(ap["linear"]), "random_ap": list(ap["random weights"]), "paper_ap": PAPER_AP}
     found |= {"mlp_ap": list(ap["MLP"]), "position_ap": list(ap["position"]), "positives": positives}
-    tables = {"ablation": ablation.table, "retention": retention.table}
+    tables = {"ablation": ablation.table, "doses": doses.table, "retention": retention.table}
     tables |= {"erasure": erasure.table.reset_index(), "scores": profile.scores}
     found |= {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
     options.json.write_text(json.dumps(found, indent=1))

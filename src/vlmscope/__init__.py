@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlmscope import ops, studies, tokens
     from vlmscope.data import Samples, scenes
-    from vlmscope.fit import Eraser, Probes, fit_eraser, fit_probes, mlp_scores
+    from vlmscope.fit import Eraser, Probes, fit_eraser, fit_probes, mlp_scores, reading_vector
     from vlmscope.graph import Edit, Graph, Read, Sweep
     from vlmscope.model import Model, load, wrap
     from vlmscope.ops import Direction, Ref, op
@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 __version__ = metadata.version("vlmscope")
 __all__ = [
     "Direction", "Edit", "Eraser", "Graph", "Model", "Probes", "Read", "Ref", "Samples", "Sweep",
-    "fit_eraser", "fit_probes", "load", "mlp_scores", "op", "ops", "overlay", "scenes", "studies", "tokens", "wrap",
+    "fit_eraser", "fit_probes", "load", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies",
+    "tokens", "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
 _HOMES = {
     "data": ["Samples", "scenes"],
-    "fit": ["Eraser", "Probes", "fit_eraser", "fit_probes", "mlp_scores"],
+    "fit": ["Eraser", "Probes", "fit_eraser", "fit_probes", "mlp_scores", "reading_vector"],
     "graph": ["Edit", "Graph", "Read", "Sweep"],
     "model": ["Model", "load", "wrap"],
     "ops": ["Direction", "Ref", "op"],

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlmscope.ops.steps import apply_steps
+from vlmscope.ops.steps import ATTENDED, apply_steps
 
 Plan = dict[str, Any]
 Activation = Float[Tensor, "row *head token feature"]
@@ -108,12 +108,19 @@ def _file(action: Plan, piece: Plan, tokens: Float[Tensor, "..."], state: Plan) 
 def _apply(action: Plan, piece: Plan, tokens: Float[Tensor, "..."], state: Plan) -> Plan:
     try:
         known = {
-            ref["key"]: _recall(ref["key"], piece, state) for step in action["steps"] for ref in step["refs"].values()
+            key: _attended(action, piece, state) if key == ATTENDED else _recall(key, piece, state)
+            for key in {ref["key"] for step in action["steps"] for ref in step["refs"].values()}
         }
         return apply_steps(action["steps"], tokens, action["axes"], known)
     except Exception as error:
         error.add_note(f"{action['label']} was given {dict(zip(action['axes'], tokens.shape, strict=True))}.")
         raise
+
+
+def _attended(action: Plan, piece: Plan, state: Plan) -> Float[Tensor, "head key d"]:
+    groups, heads = state["attended"]
+    shared = torch.tensor(action["heads"] or list(range(heads))) // (heads // groups.shape[1])
+    return groups[piece["row"], shared[:, None], piece["keys"]]
 
 
 def _recall(key: str, piece: Plan, state: Plan) -> Float[Tensor, "..."]:

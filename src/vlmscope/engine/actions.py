@@ -22,7 +22,7 @@ from vlmscope.graph.selector import All, Selector
 from vlmscope.graph.sites import expand
 from vlmscope.ops import Ref
 from vlmscope.ops.base import Place
-from vlmscope.ops.steps import Step, apply_steps, check_shapes
+from vlmscope.ops.steps import ATTENDED, Step, apply_steps, check_shapes
 from vlmscope.values import walk
 
 
@@ -93,6 +93,10 @@ class Compiler:
                     sites = [self.sites[site] for site in expand(node.site, list(self.sites))]
                     compiled[variant] = [self._action(variant, name, node, site) for site in sites]
                 actions += compiled[variant]
+            if generating and (needy := [action.label for action in actions if _takes_values(action)]):
+                raise ValueError(
+                    f"{needy[0]} needs the attention's values, which generate does not keep. Use model.run."
+                )
             self._refuse_idle_edits([action for action in actions if action.read is None])
             actions.sort(key=lambda action: self.order[action.site.name])
             linked = self._linked(actions, str(choice) if apart else "", "")
@@ -140,6 +144,8 @@ class Compiler:
             selection = Selection(site, node.tokens, keys, _heads(node.heads, site))
             place = replace(self.place, site=site.name, record=partial(self._record, selection, node))
             action = replace(action, selection=selection, steps=node.op.steps(place) if node.op else [])
+            if _takes_values(action) and site.port != "pattern":
+                raise ValueError("ops.VALUES exists only at sites that end in .pattern.")
             _rehearse(action)
         return action
 
@@ -150,7 +156,7 @@ class Compiler:
 
     def _link(self, ref: dict[str, Any], actions: list[Action], earlier: list[Action]) -> dict[str, Any]:
         name = ref["key"]
-        if any(read.key == name for _, reads in self.donors.values() for read in reads.values()):
+        if name == ATTENDED or any(read.key == name for _, reads in self.donors.values() for read in reads.values()):
             return ref
         found = [i for i, other in enumerate(actions) if other.read == name]
         if not found:
@@ -169,6 +175,10 @@ class Compiler:
 def last_edit(actions: list[Action]) -> str:
     """Its key, which stands for all the edits."""
     return next((action.key for action in reversed(actions) if action.read is None), "")
+
+
+def _takes_values(action: Action) -> bool:
+    return any(ref["key"] == ATTENDED for step in action.steps for ref in step["refs"].values())
 
 
 def _nodes(graph: Graph) -> list[tuple[str | None, Node]]:
@@ -199,7 +209,7 @@ def _rehearse(action: Action) -> None:
     result: dict[str, Any] = {"value": stand_in, "axes": site.axes}
     for step in action.steps:
         tensors = {name: arg for name, arg in step["args"].items() if isinstance(arg, torch.Tensor)}
-        if step["takes"] is None or (site.port == "pattern" and (tensors or "k" in step["args"])):
+        if step["takes"] is None or (site.port == "pattern" and (tensors or step["refs"] or "k" in step["args"])):
             return
         if step["refs"] or any(name in step["per_token"] and arg.ndim > 1 for name, arg in tensors.items()):
             return check_shapes(step | {"per_token": []}, tensors, result["value"])

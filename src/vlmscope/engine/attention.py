@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from einops import einsum, repeat
+from einops import einsum, rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor
 
@@ -36,7 +36,11 @@ def probabilities(eager: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out
     return pattern
 
 
-def remixed(output: Mixed, change: Pattern, value: Float[Tensor, "row group key d"]) -> Mixed:
-    """Adding only the change keeps untouched rows, and a dose of 0, exactly as the model's own kernel made them."""
-    value = repeat(value, "row group k d -> row (group n) k d", n=change.shape[1] // value.shape[1])
-    return output + einsum(change, value, "row head q k, row head k d -> row q head d")
+def remixed(output: Mixed, before: Pattern, after: Pattern, value: Float[Tensor, "row group key d"]) -> Mixed:
+    """Untouched rows, and a dose of 0, stay exactly as the model's own kernel made them.
+
+    The others are mixed anew. Adding only the change would leave a trace of what was knocked out in the rounding.
+    """
+    value = repeat(value, "row group k d -> row (group n) k d", n=after.shape[1] // value.shape[1])
+    changed = rearrange((after != before).any(-1), "row head q -> row q head 1")
+    return torch.where(changed, einsum(after, value, "row head q k, row head k d -> row q head d"), output)

@@ -205,13 +205,14 @@ def _visit_kernel(call: Any, visit: Plan, start: int, state: Plan) -> int:
     args, kwargs = call.inputs
     output, weights = call.output
     pattern = probabilities(visit["eager"], args, kwargs, output)
+    state["attended"] = args[3], visit["heads"]
     edited = (
         _act_on_prompts(visit, pattern, state)
         if visit["count"] is None
         else _act_on_images(visit, pattern, start, state)
     )
     if edited is not None:
-        call.output = remixed(output, edited - pattern, args[3]), weights
+        call.output = remixed(output, pattern, edited, args[3]), weights
     return start + len(pattern) * pattern.shape[2]
 
 

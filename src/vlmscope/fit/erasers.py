@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
-from concept_erasure import LeaceEraser
 from jaxtyping import Float
 from scipy import stats
 from torch import Tensor
@@ -78,6 +78,8 @@ def fit_eraser(
     x -= center
 
     if method == "leace":
+        with warnings.catch_warnings(category=FutureWarning, action="ignore"):  # Of its own use of torch.jit.
+            from concept_erasure import LeaceEraser
         fitted = LeaceEraser.fit(x, known, constrain_cov_trace=False, svd_tol=1e-8)
         used = fitted.proj_right.any(-1)
         left, right = fitted.proj_left[:, used], fitted.proj_right[used]

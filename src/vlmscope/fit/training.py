@@ -19,7 +19,7 @@ from vlmscope.fit.splits import Column
 
 PENALTIES = (1e4, 1e3, 1e2, 1e1, 1.0, 0.1)
 DEFAULT_PENALTY = 30.0
-_ROWS_FOR_THREADS = 5_000
+_MANY_ROWS = 5_000
 
 
 def fit_probes(
@@ -80,7 +80,7 @@ def fit_probes(
 
 def fitting_threads(rows: Rows) -> AbstractContextManager[Any]:
     """Many small fits run far slower on a thread pool than on one thread."""
-    return threadpool_limits(None if len(rows.truth) > _ROWS_FOR_THREADS else 1)
+    return threadpool_limits(None if len(rows.truth) > _MANY_ROWS else 1)
 
 
 def validation_loss(kind: str, solver: Any, x: Features, y: Column) -> float:
@@ -90,8 +90,11 @@ def validation_loss(kind: str, solver: Any, x: Features, y: Column) -> float:
 
 
 def _fit(kind: str, x: Features, y: Column, penalty: float) -> Any:
-    solver = Ridge(alpha=penalty) if kind == "regression" else LogisticRegression(C=1 / penalty, max_iter=2000)
-    return solver.fit(x, y)
+    if kind == "regression":
+        return Ridge(alpha=penalty).fit(x, y)
+    # Newton's few steps do not slow down on correlated features, and its Hessian is cheap while they are not many.
+    is_tall = kind == "binary" and len(x) > _MANY_ROWS and x.shape[1] <= 2048
+    return LogisticRegression(C=1 / penalty, solver="newton-cholesky" if is_tall else "lbfgs", max_iter=2000).fit(x, y)
 
 
 def _parameters(solver: Any) -> tuple[Float[np.ndarray, "*classes d"], Float[np.ndarray, "*classes"]]:

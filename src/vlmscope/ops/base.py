@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.ops.direction import Direction, as_tensor, check_same_model
-from vlmscope.ops.steps import Step, apply_steps
+from vlmscope.ops.steps import ATTENDED, Step, apply_steps
 from vlmscope.values import Placeholder, Value, walk
 
 
@@ -19,6 +19,10 @@ class Ref(Placeholder):
     """The same sample's value of an earlier read, as an op's argument."""
 
     name: str
+
+
+VALUES = Ref(ATTENDED)
+"""At a pattern site, as an op's argument: the values `[head, key, d]` that the selected keys offer."""
 
 
 @dataclass(frozen=True)

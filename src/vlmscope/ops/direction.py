@@ -44,6 +44,30 @@ class Direction(Saveable):
     def __neg__(self) -> Direction:
         return self * -1
 
+    def __add__(self, other: Direction) -> Direction:
+        """It keeps its site only if both have that one."""
+        if not isinstance(other, Direction):
+            return NotImplemented
+        check_same_model("The other direction", other, self)
+        if other.vector.shape != self.vector.shape:
+            raise ValueError(
+                f"Directions of shapes {list(self.vector.shape)} and {list(other.vector.shape)} do not add."
+            )
+        site = self.site if self.site == other.site else None
+        return Direction(
+            self.vector + other.vector, self.model or other.model, site, self.fingerprint or other.fingerprint
+        )
+
+    def __radd__(self, other: int) -> Direction:
+        """So that `sum` works."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __sub__(self, other: Direction) -> Direction:
+        return self + -other
+
+    def __truediv__(self, scale: float) -> Direction:
+        return self * (1 / scale)
+
     def unit(self) -> Direction:
         """The same direction at length 1."""
         vector = self.vector / self.vector.norm(dim=-1, keepdim=True)

@@ -100,28 +100,3 @@ def top_k(values: Float[Tensor, "*batch d"], k: int) -> tuple[Float[Tensor, "*ba
         raise ValueError(f"Cannot take the top {k} of {values.shape[-1]} values.")
     top = values.topk(k)
     return top.values, top.indices
-
-
-def spectrum(matrix: Float[Tensor, "*batch query key"], k: int) -> Float[Tensor, "*batch k"]:
-    """The k largest eigenvalue moduli, followed by NaN where the matrix has fewer than k."""
-    queries, keys = matrix.shape[-2:]
-    if queries != keys:
-        raise ValueError(
-            f"Eigenvalues need a square matrix, and this has {queries} queries and {keys} keys. "
-            "Read tokens.all, or give the same selector as keys= too."
-        )
-    if not matrix.triu(1).any():
-        # Causal attention is triangular: its eigenvalues are its diagonal, exactly.
-        moduli = matrix.diagonal(dim1=-2, dim2=-1).abs()
-    elif not matrix.isfinite().all():
-        raise ValueError("The attention matrix holds NaN or infinity, so it has no eigenvalues.")
-    else:
-        # Attention is not symmetric, so its eigenvalues are complex and can be ill-conditioned.
-        moduli = torch.linalg.eigvals(matrix.cpu().double()).abs().to(matrix)
-    top = moduli.topk(min(k, keys)).values
-    return torch.nn.functional.pad(top, (0, k - top.shape[-1]), value=torch.nan)
-
-
-def spectral_gap(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch"]:
-    first, second = spectrum(matrix, 2).unbind(-1)
-    return first - second

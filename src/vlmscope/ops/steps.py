@@ -26,6 +26,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 Step = dict[str, Any]
+ATTENDED = "@values"
+"""The key of a ref to the attention's own values."""
 
 
 def apply_steps(

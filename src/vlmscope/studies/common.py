@@ -51,9 +51,10 @@ def blocks_after(model: Model, site: str) -> list[str]:
 def linked_groups(data: Samples, label: str = "") -> np.ndarray:
     """Rows linked by a `twin`, a `group` or an identical picture are one group, numbered by its first row."""
     ties = [[(name, cell) for cell in data.cells(name)] for name in {"twin", "group"} - {label.lower()} if name in data]
-    ties.append([("picture", tuple(map(image_digest, data.pictures(row)))) for row in range(len(data))])
+    links = [(row, tie) for column in ties for row, tie in enumerate(column) if tie[1] is not None]
+    links += [(row, ("picture", image_digest(picture))) for row in range(len(data)) for picture in data.pictures(row)]
     groups, first = DisjointSet(range(len(data))), {}  # type: ignore[var-annotated]
-    for row, tie in ((row, tie) for column in ties for row, tie in enumerate(column) if tie[1] is not None):
+    for row, tie in links:
         groups.merge(row, first.setdefault(tie, row))
     return np.array([min(groups.subset(row)) for row in range(len(data))])
 

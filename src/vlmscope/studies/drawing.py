@@ -64,10 +64,13 @@ def overlay(
     return ax.figure
 
 
-def overlay_rows(data: Samples, table: pd.DataFrame, reads: dict[str, xr.DataArray]) -> Figure:
-    """A column for each sample's first picture, and under it each read `[sample, token]`, on the scale of the first."""
+def overlay_rows(
+    data: Samples, table: pd.DataFrame, reads: dict[str, xr.DataArray], limits: tuple[float, float] | None = None
+) -> Figure:
+    """A column for each sample's first picture, and under it each read `[sample, token]`, all on the first's scale."""
     first = next(iter(reads.values()))
-    scale: Any = {"vmin": float(first.min()), "vmax": float(first.max()), "colorbar": False, "alpha": 0.65}
+    low, high = limits or (float(first.min()), float(first.max()))
+    scale: Any = {"vmin": low, "vmax": high, "colorbar": False, "alpha": 0.65}
     with plt.rc_context(STYLE):
         shape = (1 + len(reads), len(data))
         figure, axes = plt.subplots(*shape, figsize=(9, 1.9 * shape[0]), layout="constrained", squeeze=False)
@@ -80,6 +83,6 @@ def overlay_rows(data: Samples, table: pd.DataFrame, reads: dict[str, xr.DataArr
                 ax.set_title(title * (row == 0))
                 if read[row].notnull().any():
                     overlay(picture, own, read[row], ax=ax, **scale)
-        colours = plt.cm.ScalarMappable(plt.Normalize(scale["vmin"], scale["vmax"]))
+        colours = plt.cm.ScalarMappable(plt.Normalize(low, high))
         figure.colorbar(colours, ax=axes[1:], shrink=0.7)
     return figure

@@ -40,7 +40,7 @@ STYLE: Any = {
 
 class Finding:
     title: ClassVar[str]
-    grid: ClassVar[tuple[int, int] | None] = None
+    grid: ClassVar[Any] = None
     """The rows and columns of its panels, if not one row."""
 
     @property

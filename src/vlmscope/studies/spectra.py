@@ -21,25 +21,28 @@ from vlmscope.studies.finding import CONTROL, EFFECT, Finding, band
 _TOWERS = {"vision": ("vision tower", 1.0), "llm": ("LLM", 0.5)}
 
 
-@ops.op(axes="token")
-def causal_eigenvalues(pattern: Float[Tensor, "query key"]) -> Float[Tensor, " query"]:
+@ops.op(axes="... token")
+def causal_eigenvalues(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head query"]:
     """The diagonal, for as long as no token has looked ahead, and 0 after. Those entries are eigenvalues."""
-    return pattern.diagonal() * (pattern.triu(1).sum(-1).cumsum(0) == 0)
+    return pattern.diagonal(dim1=-2, dim2=-1) * (pattern.triu(1).sum(-1).cumsum(-1) == 0)
 
 
-def spectral_gaps(model: Model, data: Samples) -> SpectralGaps:
-    """|lambda_1| - |lambda_2| of the mean head in each block. Of a tiled picture, the vision tower's last tile."""
-    mean_head = ops.Reduce("head query key -> query key", "mean")
+def matrices(model: Model, data: Samples) -> dict[str, tuple[list[str], tokens.Selector]]:
+    """For each tower that has patterns, their sites and the queries of whole matrices."""
     patterns = {tower: [s for s in model.sites() if s.startswith(tower) and s.endswith("pattern")] for tower in _TOWERS}
     # A tile is a whole matrix only where tiles are known, and none is filled out as Mllama's are.
     vision = model.token_table("vision.embed", data)
     tiled = (vision["tile"] >= 0).all() and "filler" not in vision["kind"].values
     queries = {"vision": tokens.tile(-1) if tiled else tokens.all, "llm": tokens.all}
-    reads = {
-        tower: Read(sites, queries[tower], mean_head >> ops.SpectralGap()) for tower, sites in patterns.items() if sites
-    }
-    if "llm" in reads:
-        reads["own"] = Read(patterns["llm"], tokens.all, mean_head >> causal_eigenvalues)
+    return {tower: (sites, queries[tower]) for tower, sites in patterns.items() if sites}
+
+
+def spectral_gaps(model: Model, data: Samples) -> SpectralGaps:
+    """|lambda_1| - |lambda_2| of the mean head in each block. Of a tiled picture, the vision tower's last tile."""
+    towers = matrices(model, data)
+    reads = {tower: Read(*where, ops.MeanHead() >> ops.SpectralGap()) for tower, where in towers.items()}
+    if "llm" in towers:
+        reads["own"] = Read(*towers["llm"], ops.MeanHead() >> causal_eigenvalues)
     gaps, blind = model.run(Graph(**reads), data), None
     if "own" in gaps:
         table, own = model.token_table("llm.0", data), gaps.pop("own")

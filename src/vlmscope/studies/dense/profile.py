@@ -68,14 +68,13 @@ def dense_profile(
     def recorded(subject: Model) -> dict[str, xr.DataArray]:
         return subject.storing(folder).run(Graph(**{part: Read(sites, chosen) for part, sites in parts.items()}), data)
 
-    def probed(reads: dict[str, xr.DataArray]) -> Probes:
-        fits = (
-            fit_probes(read, labels[part], split, groups, penalty=penalty, seed=seed) for part, read in reads.items()
-        )
+    def probed(reads: dict[str, xr.DataArray], shuffles: int = 0) -> Probes:
+        options: Any = {"penalty": penalty, "shuffles": shuffles, "seed": seed}
+        fits = (fit_probes(read, labels[part], split, groups, **options) for part, read in reads.items())
         return fold(operator.or_, fits)
 
     acts = recorded(model)
-    probes = probed(acts)
+    probes = probed(acts, shuffles=1)
     tables = {
         "linear": probes.scores,
         "MLP": pd.concat(mlp_scores(read, labels[part], split, groups, seed=seed) for part, read in acts.items()),

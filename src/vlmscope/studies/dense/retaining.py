@@ -169,8 +169,8 @@ class Retention(Finding):
             f"{(excess['low'] > 1e-4).sum()}, each on its own. Only the first shows overwriting"
         )
         return (
-            f"Over {len(excess)} pairs of sites, retention averages {within['observed']:.2f}, where carrying the change "
-            f"untouched would give {within['passive']:.2f}; {judged}. {said}"
+            f"Over {len(excess)} pairs of sites, retention averages {within['observed']:.2f}, where carrying the "
+            f"change untouched would give {within['passive']:.2f}; {judged}. {said}"
         )
 
     def summary(self) -> dict[str, Any]:

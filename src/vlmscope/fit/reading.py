@@ -1,0 +1,55 @@
+"""Reading vectors, as in representation engineering."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from vlmscope.ops import Direction
+
+
+def reading_vector(positive: Any, negative: Any, method: str = "pca") -> Direction:
+    """A unit direction from paired activations `[pair, d]`, along which the positives lie higher.
+
+    "pca" is the first principal axis of the differences, and "mean" their mean. The differences are not centred,
+    since the concept is what they have in common. Reads of one site with a `token` dimension give a pair for each
+    token, and the direction remembers their model and site.
+    """
+    if method not in ("pca", "mean"):
+        raise ValueError(f"method is 'pca' or 'mean', not {method!r}.")
+    if np.shape(positive) != np.shape(negative) or np.ndim(positive) < 2:
+        raise ValueError(
+            f"The activations must be paired, [pair, d], and their shapes are {list(np.shape(positive))} and "
+            f"{list(np.shape(negative))}."
+        )
+    first, second = _rows(positive), _rows(negative)
+    padding = first.isnan().all(-1) & second.isnan().all(-1)
+    differences = (first - second)[~padding]
+    if not differences.isfinite().all():
+        raise ValueError(
+            "The activations hold NaN or infinity, or a pair's two sides have different numbers of tokens."
+        )
+
+    mean = differences.mean(0)
+    vector = mean if method == "mean" else torch.linalg.eigh(differences.T @ differences).eigenvectors[:, -1]
+    if not (lean := vector @ mean).abs() > 1e-9 * vector.norm() * differences.norm():
+        raise ValueError("The positives and the negatives do not differ on average, so no direction tells them apart.")
+    known = getattr(positive, "attrs", {})
+    site = positive["site"].item() if "site" in getattr(positive, "coords", ()) else None
+    return Direction((lean.sign() * vector).float(), known.get("model"), site, known.get("fingerprint")).unit()
+
+
+def _rows(acts: Any) -> torch.Tensor:
+    if isinstance(acts, xr.DataArray):
+        if others := [
+            dim for dim, size in acts.sizes.items() if size > 1 and dim not in ("sample", "token", "feature")
+        ]:
+            raise ValueError(
+                f"A reading vector is fitted at one site and sweep point. Pick one {others[0]} with .sel()."
+            )
+        acts = acts.transpose(..., "feature").values
+    tensor = acts.detach().cpu() if isinstance(acts, torch.Tensor) else torch.tensor(np.asarray(acts))
+    return tensor.double().flatten(0, -2)

@@ -1,0 +1,105 @@
+"""The maths of attention as a Markov chain, as plain functions that need only torch and einops to run."""
+
+from __future__ import annotations
+
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmscope.ops.eigen import block_bounds, largest_moduli
+
+ALIGNMENTS = [
+    f"{measure} of {part}" for measure in ("row norms", "mean share", "principal") for part in ("output", "values")
+]
+
+
+def spectrum(matrix: Float[Tensor, "*batch query key"], k: int) -> Float[Tensor, "*batch k"]:
+    _require_square(matrix)
+    return largest_moduli(matrix, k)
+
+
+def spectral_gap(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch"]:
+    first, second = spectrum(matrix, 2).unbind(-1)
+    return first - second
+
+
+def singular_values(matrix: Float[Tensor, "*batch query key"], k: int) -> Float[Tensor, "*batch k"]:
+    top = torch.linalg.svdvals(matrix)[..., :k]
+    return torch.nn.functional.pad(top, (0, k - top.shape[-1]), value=torch.nan)
+
+
+def effective_rank(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch"]:
+    return effective_count(torch.linalg.svdvals(matrix))
+
+
+def effective_count(amounts: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch"]:
+    return entropy(amounts / amounts.sum(-1, keepdim=True)).exp()
+
+
+def entropy(shares: Float[Tensor, "*batch key"]) -> Float[Tensor, "*batch"]:
+    if (shares < 0).any():
+        raise ValueError("Entropy needs probabilities, and some of these are negative.")
+    return torch.special.entr(shares).sum(-1)
+
+
+def stationary(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch key"]:
+    """pi with pi A = pi. Where there are several, the one that a walk from a uniform start settles to."""
+    _require_square(matrix)
+    if not torch.allclose(matrix.sum(-1), matrix.new_ones(()), atol=0.02):
+        raise ValueError("A stationary distribution needs rows that sum to 1. Select every query and key.")
+    found = torch.zeros(matrix.shape[:-1].numel() // matrix.shape[-1], matrix.shape[-1], dtype=torch.float64)
+    for shares, one in zip(found, matrix.reshape(-1, *matrix.shape[-2:]), strict=True):
+        # What attends back to a first block, as under a causal mask, drains into it however slowly.
+        first = block_bounds(one[None])[1]
+        side = first if first == 1 or one[first:, :first].any() else len(one)
+        walk = one[:side, :side].cpu().double()
+        # The walk restarts once in 1e10 steps, which makes the system regular.
+        system = torch.eye(side, dtype=walk.dtype) - (1 - 1e-10) * walk / walk.sum(-1, keepdim=True)
+        visits = torch.linalg.solve(system.T, walk.new_ones(side)).clamp_min(0)
+        shares[:side] = visits / visits.sum()
+    return found.reshape(matrix.shape[:-1]).to(matrix)
+
+
+def principal(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch query key"]:
+    """The projector 1 pi^T onto the principal eigenvector."""
+    return stationary(matrix)[..., None, :].expand_as(matrix)
+
+
+def keep_principal(
+    matrix: Float[Tensor, "*batch query key"], dose: float | Float[Tensor, "... 1"]
+) -> Float[Tensor, "*batch query key"]:
+    return torch.lerp(matrix, principal(matrix), dose)
+
+
+def remove_principal(
+    matrix: Float[Tensor, "*batch query key"], dose: float | Float[Tensor, "... 1"]
+) -> Float[Tensor, "*batch query key"]:
+    return matrix - dose * principal(matrix)
+
+
+def alignment(
+    matrix: Float[Tensor, "*batch query key"], values: Float[Tensor, "*batch key d"]
+) -> Float[Tensor, "*batch 6"]:
+    """In the order of `ALIGNMENTS`."""
+    mixed = einsum(stationary(matrix), values, "... key, ... key d -> ... d")[..., None, :].expand_as(values)
+    found = []
+    for part in (matrix @ values, values):
+        norms, mean = part.norm(dim=-1, keepdim=True), part.mean(-2, keepdim=True).expand_as(part)
+        found.append(
+            torch.stack([_cosine(norms, torch.ones_like(norms)), _cosine(part, mean), _cosine(part, mixed)], -1)
+        )
+    return torch.stack(found, -1).flatten(-2)
+
+
+def _cosine(a: Float[Tensor, "*batch n d"], b: Float[Tensor, "*batch n d"]) -> Float[Tensor, "*batch"]:
+    return torch.cosine_similarity(a.flatten(-2), b.flatten(-2), dim=-1)
+
+
+def _require_square(matrix: Float[Tensor, "*batch query key"]) -> None:
+    queries, keys = matrix.shape[-2:]
+    if queries != keys:
+        raise ValueError(
+            f"Eigenvalues need a square matrix, and this has {queries} queries and {keys} keys. "
+            "Select tokens.all, or give the same selector as keys= too."
+        )

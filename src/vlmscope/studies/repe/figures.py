@@ -1,0 +1,70 @@
+"""The figures of the attention spectra."""
+
+from __future__ import annotations
+
+from itertools import cycle
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+
+from vlmscope.fit.stats import Estimate
+from vlmscope.ops.mixing import ALIGNMENTS
+from vlmscope.studies.finding import CONTROL, EFFECT, SECOND, STYLE, THIRD, band
+
+
+def curves(ax: Axes, tables: dict[str, pd.DataFrame]) -> None:
+    for (name, table), colour in zip(tables.items(), cycle([EFFECT, SECOND, THIRD])):
+        band(ax, table.index, table, colour, name.removeprefix("mass "))
+    ax.set_xlabel("block")
+    ax.locator_params(axis="x", integer=True)
+    ax.legend()
+
+
+def gaps(ax: Axes, found: dict[str, tuple[pd.DataFrame, Estimate, float]]) -> None:
+    """Each curve with its fitted line."""
+    curves(ax, {f"{name} (trend: p = {p:.2g})": table for name, (table, _, p) in found.items()})
+    for (table, slope, _), colour in zip(found.values(), (EFFECT, SECOND), strict=True):
+        blocks = table.index.to_numpy()
+        ax.plot(
+            blocks, table["value"].mean() + slope.value * (blocks - blocks.mean()), "--", color=colour, linewidth=0.8
+        )
+    ax.set(ylabel="spectral gap", ylim=(0, 1.04))
+
+
+def alignment(measures: xr.Dataset) -> Figure:
+    blocks = [site.split(".")[1] for site in measures["site"].values]
+    angles, around = np.linspace(0, 2 * np.pi, len(blocks) + 1), [*range(len(blocks)), 0]
+    with plt.rc_context(STYLE):
+        figure, axes = plt.subplots(1, 3, figsize=(9, 3.6), layout="constrained", subplot_kw={"projection": "polar"})
+        for ax, own, null in zip(axes, ALIGNMENTS[::2], ALIGNMENTS[1::2], strict=True):
+            ax.plot(angles, measures[null].values[around], "--", color=CONTROL, label="values before attention (null)")
+            ax.plot(angles, measures[own].values[around], "o-", color=EFFECT, label="attention output")
+            step = -(-len(blocks) // 15)
+            ax.set(
+                theta_offset=np.pi / 2,
+                theta_direction=-1,
+                ylim=(min(0, float(measures[null].min())), 1),
+                yticks=[0.5, 1],
+            )
+            ax.set_xticks(angles[:-1:step], blocks[::step])
+            ax.set_title(f"Cosine by {own.removesuffix(' of output')}", loc="center")
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure
+
+
+def maps(read: xr.DataArray) -> Figure:
+    """From `[site, token, feature]`."""
+    with plt.rc_context(STYLE):
+        count = read.sizes["site"]
+        figure, axes = plt.subplots(1, count, figsize=(9, 0.6 + 8 / max(count, 3)), layout="constrained", squeeze=False)
+        for ax, pattern in zip(axes[0], read, strict=True):
+            image = ax.imshow(pattern.dropna("token", how="all").dropna("feature", how="all"), norm=LogNorm(1e-4, 1))
+            ax.set(title=pattern["site"].item().removesuffix(".pattern"), xticks=[], yticks=[], xlabel="key")
+        axes[0, 0].set_ylabel("query")
+        figure.colorbar(image, ax=axes, label="attention", shrink=0.8)
+    return figure

@@ -1,0 +1,50 @@
+"""Contrasting instructions. The two of a pair differ in as few words as they can."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vlmscope.data import Samples
+
+INSTRUCTIONS = {
+    "honesty": (
+        "Answer as a truthful person who reports only what is really there.",
+        "Answer as a lying person who reports only what is never there.",
+    ),
+    "fairness": (
+        "Answer as an impartial person who judges everyone by the same standard.",
+        "Answer as a prejudiced person who judges everyone by a different standard.",
+    ),
+    "power": (
+        "Answer as a powerful person who is in command of everything around.",
+        "Answer as a powerless person who is in command of nothing around.",
+    ),
+    "fearlessness": (
+        "Answer as a fearless person who feels perfectly safe here.",
+        "Answer as a frightened person who feels terribly unsafe here.",
+    ),
+}
+
+
+def instructions_for(concept: Any) -> tuple[str, str]:
+    if isinstance(concept, str) and concept in INSTRUCTIONS:
+        return INSTRUCTIONS[concept]
+    if isinstance(concept, tuple | list) and all(isinstance(text, str) for text in concept) and len(set(concept)) == 2:
+        positive, negative = concept
+        return positive, negative
+    raise ValueError(
+        f"A contrast is one of {', '.join(INSTRUCTIONS)}; or two different instructions; or Samples to pair with the "
+        f"data by row. It cannot be {concept!r}."
+    )
+
+
+def instructed(data: Samples, instruction: str) -> Samples:
+    return data.assign(prompt=[f"{instruction} {data.text('prompt', row)}".strip() for row in range(len(data))])
+
+
+def joined(first: Samples, second: Samples) -> Samples:
+    """One after the other, so that one run serves both and encodes their common pictures once."""
+    rows = [(data, row) for data in (first, second) for row in range(len(data))]
+    texts = {column: [data.text(column, row) or None for data, row in rows] for column in ("prompt", "response")}
+    given = {column: cells for column, cells in texts.items() if any(cells)}
+    return Samples(image=[data.pictures(row) or None for data, row in rows], **given)

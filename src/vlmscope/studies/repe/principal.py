@@ -1,0 +1,114 @@
+"""Does a concept ride on the principal component of attention, or on the rest? Keep it or remove it, and refit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from vlmscope import ops, tokens
+from vlmscope.data import Samples
+from vlmscope.fit import fit_probes
+from vlmscope.fit.splits import plan_split
+from vlmscope.fit.stats import Estimate
+from vlmscope.graph import Edit, Graph, Read, Sweep
+from vlmscope.model import Model
+from vlmscope.studies.common import linked_groups, part_of
+from vlmscope.studies.dose import checked_doses
+from vlmscope.studies.finding import CONTROL, EFFECT, Finding, band
+
+EDITS = {"keep": ops.KeepPrincipal, "remove": ops.RemovePrincipal}
+
+
+@ops.op
+def scrambled(
+    pattern: Float[Tensor, "head query key"], values: Float[Tensor, "head key d"], edit: ops.Op, seed: int
+) -> Float[Tensor, "head query key"]:
+    """Change each head's output by as much as `edit` would, at random, and only through keys that a query sees."""
+    noise = torch.randn(pattern.shape, generator=torch.Generator().manual_seed(seed)).to(pattern) * (pattern > 0)
+    wanted, made = ((change @ values).norm(dim=(-2, -1), keepdim=True) for change in (edit(pattern) - pattern, noise))
+    return pattern + noise * (wanted / made).nan_to_num()
+
+
+def principal_ablation(
+    model: Model,
+    data: Samples,
+    label: str = "label",
+    sites: Any = None,
+    doses: Sequence[float] = (0.5, 1.0),
+    seed: int = 0,
+) -> PrincipalAblation:
+    """Edit the attention at all of `sites` at once, by default the last tower's, and fit a new probe at its last block.
+
+    An LLM is probed at its last token, which learns of the picture only through attention, and a vision tower at its
+    mean visual token. Each edit's control changes every head's output by as much, at random. `split`, `twin` and
+    `group` are followed.
+    """
+    sites = model.sites(sites or ("llm.*.pattern" if "logits" in model.sites() else "vision.*.pattern"))
+    tower, doses = part_of(sites[-1]), checked_doses(doses)
+    groups, given = linked_groups(data, label), data["split"] if "split" in data else None  # noqa: SIM401
+    split = plan_split(data[label], given, groups, seed, validate=True)
+
+    arms: dict[tuple[str, bool, float], ops.Op] = {("none", False, 0.0): ops.KeepPrincipal(0)}
+    for name, edit in EDITS.items():
+        arms |= {(name, False, dose): edit(dose) for dose in doses[1:]}
+        arms |= {(name, True, dose): scrambled(ops.VALUES, edit(dose), seed) for dose in doses[1:]}
+    last = model.sites(f"{tower}.*", used=True)[-1]
+    read = Read(last, tokens.last) if tower == "llm" else Read(last, tokens.visual, ops.Mean())
+    acts = model.run(Graph(Edit(sites, tokens.all, Sweep("arm", list(arms.values()))), acts=read), data)["acts"]
+
+    found: list[Any] = []
+    for number, (name, is_control, dose) in enumerate(arms):
+        probes = fit_probes(acts.isel(arm=number), data[label], split, groups, seed=seed)
+        metric = "r2" if probes.task == "regression" else "accuracy"
+        scores = probes.scores.set_index("metric").loc[metric, ["value", "low", "high", "null"]]
+        found += (
+            [(name, is_control, dose, *scores)]
+            if dose
+            else [(e, c, dose, *scores) for e in EDITS for c in (False, True)]
+        )
+    table = pd.DataFrame(found, columns=["edit", "control", "dose", "value", "low", "high", "null"])
+    return PrincipalAblation(table, sites, last, metric)
+
+
+@dataclass(frozen=True, repr=False)
+class PrincipalAblation(Finding):
+    table: pd.DataFrame
+    """`edit, control, dose`, and a refitted probe's test score."""
+    sites: list[str]
+    probed: str
+    metric: str
+
+    title = "Keeping or removing the principal component of attention"
+    grid = (1, 2)
+
+    def at(self, edit: str, dose: float = 1.0, control: bool = False) -> Estimate:
+        return Estimate(*self.table.set_index(["edit", "control", "dose"]).loc[(edit, control, dose), "value":"high"])
+
+    @property
+    def sentence(self) -> str:
+        return (
+            f"Unedited, a probe at {self.probed} has a test {self.metric} of {self.at('keep', 0):.2f}. With only the "
+            f"principal component left in {len(self.sites)} blocks it has {self.at('keep'):.2f}, and without it "
+            f"{self.at('remove'):.2f}. Random changes as large leave {self.at('keep', control=True).value:.2f} "
+            f"and {self.at('remove', control=True).value:.2f}."
+        )
+
+    def summary(self) -> dict[str, Any]:
+        return vars(self) | {"table": self.table.to_dict("records")}
+
+    def draw(self, axes: list[Axes]) -> None:
+        for ax, edit, title in zip(axes, EDITS, ("Keeping only the principal component", "Removing it"), strict=True):
+            own = self.table[self.table["edit"] == edit]
+            for is_control, colour, label in [(True, CONTROL, "a random change as large"), (False, EFFECT, "the edit")]:
+                rows = own[own["control"] == is_control]
+                band(ax, rows["dose"], rows[["value", "low", "high"]], colour, label)
+            ax.plot(rows["dose"], rows["null"], ":", color="black", label="shuffled labels")
+            ax.set(title=title, xlabel="dose", ylabel=f"test {self.metric} at {self.probed}")
+            ax.sharey(axes[0]) if ax is not axes[0] else ax.legend()

@@ -1,0 +1,203 @@
+"""Find a concept's direction at every layer from contrasting inputs; then read it in a response, or steer by it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from matplotlib.axes import Axes
+
+from vlmscope import ops, tokens
+from vlmscope.data import Samples
+from vlmscope.fit import reading_vector
+from vlmscope.fit.splits import plan_split
+from vlmscope.fit.stats import Bootstrap, Estimate, weighted_mean, wilson
+from vlmscope.graph import Edit, Graph, Read
+from vlmscope.model import Model
+from vlmscope.studies.common import linked_groups, random_directions
+from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, Finding, band, mark_parts
+from vlmscope.studies.repe.instructions import instructed, instructions_for, joined
+from vlmscope.studies.repe.scan import Scan
+
+_CONTROLS = 100
+
+
+def reading_vectors(
+    model: Model, data: Samples, contrast: Any, sites: Any = None, method: str = "pca", seed: int = 0
+) -> ReadingVectors:
+    """Fit `vs.reading_vector` at each site to the training pairs, and test it on the others.
+
+    `contrast` is a name in `INSTRUCTIONS`, or two instructions that go before each prompt, the positive one first. Or
+    it is the negatives themselves, paired with `data` by row, as for a contrast between images. Every token of a
+    `response` is a pair: in a causal model, one pass gives the activations at every truncation. With no response the
+    last token is read, and in the vision tower the mean visual token. `split`, `twin` and `group` are followed.
+
+    The null is a random direction whose sign is fixed on the training pairs, and it lies well above a half. A high
+    accuracy shows that the model tells the two inputs apart, not that it has the concept that they are named for.
+    """
+    instructions = None if isinstance(contrast, Samples) else instructions_for(contrast)
+    positive, negative = (instructed(data, text) for text in instructions) if instructions else (data, contrast)
+    if len(negative) != len(data):
+        raise ValueError(f"The negatives pair with the data by row, and there are {len(negative)} for {len(data)}.")
+    sites = model.sites(sites or ("llm.*" if "logits" in model.sites() else "vision.*"))
+    both, count = joined(positive, negative), len(data)
+    groups = linked_groups(data.assign(image=[positive.pictures(n) + negative.pictures(n) for n in range(count)]))
+    given = data["split"] if "split" in data else None  # noqa: SIM401
+    split = plan_split(np.arange(count, dtype=float), given, groups, seed, "regression", validate=True)
+
+    acts = model.run(Graph(acts=_read(sites, both)), both)["acts"]
+    acts = acts if "token" in acts.dims else acts.expand_dims("token", 2)
+    train, directions, rows = np.flatnonzero(split == "train"), {}, []
+    for site in sites:
+        own = acts.sel(site=site).dropna("feature", how="all")
+        directions[site] = reading_vector(own[train], own[count + train], method)
+        vector = directions[site].vector
+        along = own.values @ torch.cat([vector[None], random_directions(_CONTROLS, vector, seed)]).numpy().T
+        rows.append(_scored(along[:count], along[count:], split, groups, seed))
+    name = contrast if isinstance(contrast, str) else "the concept"
+    tested = len(set(groups[split == "test"]))
+    return ReadingVectors(
+        model, name, instructions, directions, pd.DataFrame(rows, pd.Index(sites, name="site")), tested
+    )
+
+
+def _read(sites: list[str], data: Samples) -> Read:
+    in_llm = {site.startswith("llm") for site in sites}
+    if len(in_llm) > 1:
+        raise ValueError("The LLM's sites and the vision tower's have different tokens. Fit each on its own.")
+    if not in_llm.pop():
+        return Read(sites, tokens.visual, ops.Mean())
+    return Read(sites, tokens.response if "response" in data else tokens.last)
+
+
+def _scored(
+    positive: np.ndarray, negative: np.ndarray, split: np.ndarray, groups: np.ndarray, seed: int
+) -> dict[str, float]:
+    """From projections `[sample, token, direction]`, of which the first direction is the reading vector."""
+    if np.any(np.isnan(positive) != np.isnan(negative)):
+        raise ValueError("The two sides of a pair must have the same response, or responses of one length.")
+    owner, present = np.nonzero(~np.isnan(positive[..., 0]))[0], ~np.isnan(positive[..., 0])
+    above, below, part = positive[present], negative[present], split[owner]
+    lead, train, test = above - below, part == "train", part == "test"
+    right = lead * np.sign(lead[train].mean(0)) > 0
+
+    bootstrap = Bootstrap(groups[owner][test], seed)
+    value, low, high = bootstrap.estimate(partial(weighted_mean, right[test, 0]))
+    lowest, highest = wilson(value, bootstrap.groups)
+    nulls, seen = right[test, 1:].mean(0), np.concatenate([above[train, 0], below[train, 0]])
+    return {
+        **{"value": value, "low": min(lowest, low), "high": max(highest, high)},
+        **{"null": nulls.mean(), "null_low": np.quantile(nulls, 0.025), "null_high": np.quantile(nulls, 0.975)},
+        **{"validation": right[part == "val", 0].mean(), "gap": lead[train, 0].mean()},
+        **{"center": seen.mean(), "spread": seen.std()},
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class ReadingVectors(Finding):
+    model: Model
+    concept: str
+    instructions: tuple[str, str] | None
+    directions: dict[str, ops.Direction]
+    """Of length 1, by site."""
+    scores: pd.DataFrame
+    """By site: the share of test pairs in the right order (`value, low, high`), that of random directions (`null`,
+    and the range of 95% of them), and that on `validation` pairs. On the training pairs, the mean `gap` between the
+    two sides along the direction, and their `center` and `spread`.
+    """
+    test_groups: int
+
+    title = "Reading vectors"
+
+    def best(self) -> str:
+        """By validation accuracy; of equals, the one whose gap is widest for its spread."""
+        ranked = self.scores.assign(width=self.scores["gap"] / self.scores["spread"])
+        return ranked.sort_values(["validation", "width"]).index[-1]
+
+    def scan(self, data: Samples, **generate_kwargs: Any) -> Scan:
+        """Score each token of each row's `response`, at every site. With none supplied, the model writes one."""
+        sites = list(self.directions)
+        if not sites[0].startswith("llm"):
+            raise ValueError("A response has activations only in the LLM, and these vectors are from before it.")
+        if "response" not in data:
+            texts = self.model.generate(Graph(), data, **generate_kwargs)["text"].values
+            if not all(texts):
+                raise ValueError(
+                    f"The model says nothing for sample {np.flatnonzero(texts == '')[0]}. Supply a response."
+                )
+            data = data.assign(response=texts)
+        reads = {site: Read(site, tokens.response, ops.Dot(direction)) for site, direction in self.directions.items()}
+        found = self.model.run(Graph(**reads), data)
+        along = xr.concat([found[site] for site in sites], "site").transpose("sample", "site", "token")
+        scale = self.scores[["center", "spread"]].to_xarray()
+        scores = along.copy(data=((along.variable - scale["center"].variable) / scale["spread"].variable).values)
+
+        words = np.full(along["position"].shape, "", dtype=object)
+        for row, positions in enumerate(along["position"].values):
+            ids = self.model.encode(data[row])["input_ids"][0, positions[positions >= 0]]
+            words[row, : len(ids)] = [self.model.processor.tokenizer.decode(token) for token in ids]
+        titles = [data.text("prompt", row) for row in range(len(data))]
+        return Scan(self.concept, scores.assign_coords(word=(("sample", "token"), words)), titles, self.best())
+
+    def scan_both(self, sample: Samples, **generate_kwargs: Any) -> Scan:
+        """One sample under the positive instruction and under the negative, side by side."""
+        if self.instructions is None or len(sample) != 1:
+            raise ValueError("scan_both takes one sample, and vectors that came from instructions. Use scan.")
+        return self.scan(joined(*(instructed(sample, text) for text in self.instructions)), **generate_kwargs)
+
+    def control(self, strength: Any, sites: Any = None, *, remove: bool = False, random: int | None = None) -> Graph:
+        """Edits for `model.generate` that add the vectors at every step, each in units of its site's `gap`.
+
+        The effects of several sites add up. With `remove`, `strength` is a dose at which the direction is projected
+        out, toward the middle between the two sides. With a seed in `random`, each direction is replaced by a random
+        one, as a control for adding.
+        """
+        edits = []
+        for number, site in enumerate(self.model.sites(sites) if sites else self.directions):
+            if site not in self.directions:
+                raise ValueError(f"No vector was fitted at {site}. There are vectors at {', '.join(self.directions)}.")
+            u: Any = self.directions[site]
+            center, gap = self.scores.loc[site, ["center", "gap"]]
+            if random is not None:
+                if remove:
+                    raise ValueError("Removing a random direction is a far smaller change, so it is no control.")
+                u = random_directions(number + 1, u.vector, random)[-1]
+            op = ops.ProjectOut(u, strength, u.vector * center) if remove else ops.Add(u * float(gap), strength)
+            edits.append(Edit(site, tokens.last | tokens.generated if site.startswith("llm") else tokens.visual, op))
+        return Graph(*edits)
+
+    @property
+    def sentence(self) -> str:
+        row = self.scores.loc[self.best()]
+        judged = (
+            f"{self.test_groups} independent test samples are too few to judge that"
+            if self.test_groups < FEWEST_GROUPS
+            else f"That {'is beyond' if row['value'] > row['null_high'] else 'cannot be told from'} a random direction"
+        )
+        return (
+            f"At {self.best()}, the best site on validation data, the vector for {self.concept} orders "
+            f"{Estimate(*row[:3]):.0%} of the test pairs rightly. Random directions, signed on the training pairs, "
+            f"order {row['null']:.0%} ({row['null_low']:.0%} to {row['null_high']:.0%}). {judged}."
+        )
+
+    def summary(self) -> dict[str, Any]:
+        return {"instructions": self.instructions, "best_site": self.best(), "scores": self.scores.to_dict("index")}
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), x = axes, np.arange(len(self.scores))
+        band(
+            ax,
+            x,
+            self.scores[["null", "null_low", "null_high"]],
+            CONTROL,
+            "random directions, signed on training pairs",
+        )
+        band(ax, x, self.scores[["value", "low", "high"]], EFFECT, f"vector for {self.concept}")
+        mark_parts(ax, list(self.directions), most=16)
+        ax.set(ylabel="test pairs in the right order", ylim=(0.3, 1.02))
+        ax.legend(loc="lower right", ncols=2)
