@@ -44,7 +44,12 @@ def bsds(folder: Path) -> vs.Samples:
 def show(title: str, table: pd.DataFrame, start: float) -> None:
     table = table.rename(index=LAYERS, columns=LAYERS)
     print(f"\n{title} ({(time.monotonic() - start) / 60:.1f} min so far)")
-    print(table.to_string(float_format="{:.3f}".format, na_rep=""), flush=True)
+    print(
+        table.to_string(
+            float_format=lambda value: f"{value:.1e}" if 1e-9 < abs(value) < 1e-3 else f"{value:.3f}", na_rep=""
+        ),
+        flush=True,
+    )
 
 
 def main() -> None:

@@ -84,5 +84,5 @@ def overlay_rows(
                 if read[row].notnull().any():
                     overlay(picture, own, read[row], ax=ax, **scale)
         colours = plt.cm.ScalarMappable(plt.Normalize(low, high))
-        figure.colorbar(colours, ax=axes[1:], shrink=0.7)
+        figure.colorbar(colours, ax=axes, shrink=0.5)
     return figure

@@ -124,10 +124,22 @@ def control_lines(ax: Axes, x: Any, curves: Any) -> None:
     lines[0].set_label(f"{len(lines)} random directions")
 
 
-def label_sites(ax: Axes, sites: list[str], most: int = 16) -> None:
-    """Ticks for a row of sites, thinned to fit."""
-    shown = range(0, len(sites), -(-len(sites) // most))
-    ax.set_xticks(shown, [sites[i] for i in shown], rotation=40, ha="right", rotation_mode="anchor")
+def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis: str = "x") -> None:
+    """Ticks for a row of sites, thinned to fit. Those of one tower go by their blocks' numbers."""
+    shown, parts = range(0, len(sites), -(-len(sites) // most)), set(map(part_of, sites))
+    names, style = [sites[n] for n in shown], {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    if is_one_tower := len(parts) == 1 and "projector" not in parts:
+        names = [name.partition(".")[2].replace("embed", "emb.") for name in names]
+        role = f"{role} {'LLM' if 'llm' in parts else 'vision'} block".strip()
+    own = getattr(ax, f"{axis}axis")
+    own.set_ticks(shown, names, **{} if is_one_tower or axis == "y" else style)
+    own.set_label_text(role)
+
+
+def legend_below(axes: list[Axes], columns: int = 5) -> None:
+    """One for the whole figure, with each label once."""
+    handles = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
+    axes[0].figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=columns)
 
 
 def mark_parts(ax: Axes, sites: list[str], most: int) -> None:

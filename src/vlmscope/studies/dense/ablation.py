@@ -25,7 +25,17 @@ from vlmscope.studies.common import enough, part_of, random_directions
 from vlmscope.studies.dense.outcome import TOKENS_READ, Output, editable_sites, independent_tests, sites_by_part
 from vlmscope.studies.dense.profile import NAMES, DenseProfile
 from vlmscope.studies.dose import DOSES, checked_doses, displace
-from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, SECOND, THIRD, Finding, band, label_sites
+from vlmscope.studies.finding import (
+    CONTROL,
+    EFFECT,
+    FEWEST_GROUPS,
+    SECOND,
+    THIRD,
+    Finding,
+    band,
+    label_sites,
+    legend_below,
+)
 
 CONTROLS = 4
 Arm = tuple[int, float]
@@ -192,8 +202,7 @@ class DenseAblation(Finding):
         for ax, title in zip(axes, (f"Probes at {self.site}", "Later probes", "The model's output"), strict=False):
             ax.set(title=title, xlabel="dose")
         axes[3].set_title("The full dose, at each site")
-        handles = {label: h for ax in axes for h, label in zip(*ax.get_legend_handles_labels(), strict=True)}
-        axes[0].figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=5)
+        legend_below(axes)
 
     def _panel(self, ax: Axes, shown: pd.DataFrame, curve: str, sites: list[str] | None) -> None:
         def own(name: str, rows: pd.DataFrame = shown) -> tuple[Any, Any]:
@@ -213,5 +222,5 @@ class DenseAblation(Finding):
             if curve != "output":
                 unedited = [self.at(curve, site, 0).value for site in sites]
                 ax.plot(unedited, ":", color="black", label="unedited")
-            label_sites(ax, sites, most=7)
+            label_sites(ax, sites, 7, "edited at")
         ax.set_ylabel(self.measure.replace(" of ", " of\n") if curve == "output" else f"test {NAMES[self.metric]}")

@@ -63,7 +63,7 @@ class Erasure(Finding):
         value, rank = self.table["value"], self.table["rank"]
         iterated = _METHODS["iterated"]
         return (
-            f"At {self.site}, a probe's {NAMES[self.metric]} is {value['nothing']:.3f}, and chance is "
+            f"At {self.site}, a probe's {NAMES[self.metric]} is {value['nothing']:.3f}, and with shuffled labels "
             f"{self.chance:.3f}. Refitted, it scores {value.iloc[1]:.3f} without the probe's direction and "
             f"{value['LEACE']:.3f} after LEACE, of rank {rank['LEACE']}. Iterated projection removes {rank[iterated]} "
             f"of {self.width} dimensions before the next probe is at chance, and leaves {value[iterated]:.3f}."

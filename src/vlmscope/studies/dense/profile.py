@@ -29,7 +29,17 @@ from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
 from vlmscope.studies.common import linked_groups, part_of
 from vlmscope.studies.drawing import overlay_rows
-from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, SECOND, THIRD, Finding, band, mark_parts
+from vlmscope.studies.finding import (
+    CONTROL,
+    EFFECT,
+    FEWEST_GROUPS,
+    SECOND,
+    THIRD,
+    Finding,
+    band,
+    legend_below,
+    mark_parts,
+)
 
 MOST_TOKENS = 120_000
 METRICS = {"binary": ("ap", "accuracy", "f1"), "multiclass": ("accuracy", "kappa"), "regression": ("mae", "r2")}
@@ -210,7 +220,7 @@ class DenseProfile(Finding):
             ax.plot(x, self.curve("linear", metric)["null"], ":", color="black", label="shuffled labels")
             mark_parts(ax, self.probes.sites, most=24 // len(axes))
             ax.set(ylabel=f"test {NAMES[metric]}")
-        axes[0].figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+        legend_below(axes)
 
     def plot_predictions(self, site: str | None = None, count: int = 4) -> Figure:
         """The labels and the linear probe's predictions, over the first test pictures."""

@@ -18,7 +18,17 @@ from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.studies.common import part_of
 from vlmscope.studies.dense.outcome import TOKENS_READ, Output, editable_sites, independent_tests, sites_by_part
 from vlmscope.studies.dense.profile import DenseProfile
-from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, SECOND, THIRD, Finding, band, label_sites
+from vlmscope.studies.finding import (
+    CONTROL,
+    EFFECT,
+    FEWEST_GROUPS,
+    SECOND,
+    THIRD,
+    Finding,
+    band,
+    label_sites,
+    legend_below,
+)
 from vlmscope.studies.patching import NothingToPatchError, visual_shapes
 
 Change = Float[np.ndarray, "pair token"]
@@ -185,26 +195,29 @@ class Retention(Finding):
             scale: Any = (
                 {"cmap": "RdBu", "vmin": -most, "vmax": most} if measure == "excess" else {"vmin": 0, "vmax": 1}
             )
-            ax.figure.colorbar(ax.imshow(matrix, aspect="auto", interpolation="nearest", **scale), ax=ax)
-            label_sites(ax, list(matrix.columns), most=7)
-            shown = range(0, len(matrix), -(-len(matrix) // 7))
-            ax.set_yticks(shown, matrix.index[shown])
-            ax.set(title=title, xlabel="read at", ylabel="patched at" * (ax is axes[0]))
+            image = ax.imshow(matrix, aspect="auto", interpolation="nearest", **scale)
+            # The lower left of a triangular matrix is empty.
+            ax.figure.colorbar(image, cax=ax.inset_axes((0.04, 0.05, 0.04, 0.45))).ax.tick_params(labelsize=7)
+            label_sites(ax, list(matrix.columns), 7, "read at")
+            label_sites(ax, list(matrix.index), 7, "patched at", axis="y")
+            ax.set_title(title)
 
-        self._decay(axes[3], {"passive": (CONTROL, "passive carry"), "observed": (EFFECT, "observed")}, "direction")
+        self._decay(axes[3], {"passive": (CONTROL, "passive carry"), "observed": (EFFECT, "direction")}, "direction")
         self._decay(axes[3], {"observed": (SECOND, "whole activation")}, "whole")
-        self._decay(axes[4], {"along": (THIRD, "left along the direction"), "signed": (EFFECT, "signed")}, "direction")
+        self._decay(
+            axes[4], {"along": (THIRD, "left along the direction"), "signed": (EFFECT, "direction")}, "direction"
+        )
         axes[3].set(title=f"A patch at {self.source}", ylabel="retention")
-        axes[4].set(title="With its sign")
+        axes[4].set(title="With its sign", ylabel="signed retention")
         sources = list(self.table["source"].unique())
-        for patch, colour, label in [("whole", SECOND, "whole activation"), ("direction", EFFECT, "direction")]:
-            rows = self.table.query("site == 'output' and measure == 'signed'").groupby("patch").get_group(patch)
+        for patch, rows in self.table.query("site == 'output' and measure == 'signed'").groupby("patch"):
+            colour, label = (SECOND, "whole activation") if patch == "whole" else (EFFECT, "direction")
             band(axes[5], range(len(sources)), rows[["value", "low", "high"]], colour, label)
-        label_sites(axes[5], sources, most=7)
-        axes[5].set(title="The model's output", xlabel="patched at", ylabel="share of the way to the donor's")
+        label_sites(axes[5], sources, 7, "patched at")
+        axes[5].set(title="The model's output", ylabel="share of the way to the donor's")
         for ax in axes[3:]:
             ax.axhline(0, color="black", linewidth=0.6)
-            ax.legend()
+        legend_below(axes)
 
     def _decay(self, ax: Axes, curves: dict[str, tuple[str, str]], patch: str) -> None:
         own = self.table.query("patch == @patch and source == @self.source and site != 'output'")
@@ -212,8 +225,7 @@ class Retention(Finding):
         for measure, (colour, label) in curves.items():
             rows = own[own["measure"] == measure]
             band(ax, rows["site"].map(sites.index), rows[["value", "low", "high"]], colour, label)
-        label_sites(ax, sites, most=7)
-        ax.set_xlabel("read at")
+        label_sites(ax, sites, 7, "read at")
 
 
 def _half_life(curve: pd.Series, part: str) -> float:
