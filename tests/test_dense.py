@@ -1,5 +1,7 @@
 """Dense studies on a small ViT whose answer is planted."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from conftest import shared
 from vlmscope import Edit, Graph, Read, ops, studies, tokens
 from vlmscope.report import write_report
 from vlmscope.studies.dense.ablation import Control
+from vlmscope.studies.dense.outcome import independent_tests
 
 
 def marked_patches(count=80, fixed=False):
@@ -108,6 +111,17 @@ def test_the_controls_tell_what_position_and_random_weights_give(single):
     prior = studies.dense_profile(shared("vit").model, marked_patches(fixed=True), "mask")
     assert prior.score("position", "vision.0").value > 0.9
     assert "do not show that the model adds anything" in prior.sentence and "to position" in prior.sentence
+
+
+def test_the_best_site_is_judged_against_its_own_parts_chance(single):
+    rows = [("vision.0", "ap", 0.8, 0, 1, 0.4), ("llm.0", "ap", 0.94, 0, 1, 0.9)]
+    probes = single.probes.from_fields(**single.probes.fields() | {"results": {"val": rows}})
+    assert replace(single, probes=probes).best(["vision.0", "llm.0"]) == "vision.0"
+
+
+def test_interventions_prefer_pictures_with_something_marked(single):
+    empty = single.labels["vision"].where(single.labels["vision"]["sample"] % 4 == 0, 0)
+    assert all(independent_tests(replace(single, labels={"vision": empty}))[:3] % 4 == 0)
 
 
 def test_depth_is_read_from_rendered_scenes_with_twins_kept_together():

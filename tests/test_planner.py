@@ -190,6 +190,15 @@ def test_a_sweep_on_a_processors_padded_batch_equals_the_plain_one(any_vlm):
     xr.testing.assert_equal(planned["text"], plain["text"])
 
 
+def test_a_keyword_for_the_image_encoder_reaches_it(llava):
+    graph, options = Graph(Edit("llm.1", tokens.last, ops.Add(V, DOSES)), answer=ANSWER), {"max_new_tokens": 2}
+    usual = llava.model.generate(graph, llava.data, **options)
+    options["vision_feature_layer"] = -1
+    planned = llava.model.generate(graph, llava.data, **options)
+    assert_alike(planned, llava.model.generate(graph, llava.data, planner=False, **options))
+    llava.assert_different(planned["answer"], usual["answer"])
+
+
 def test_prompts_with_no_image_are_planned_too(vlm):
     data = vs.Samples(image=[None, picture(40, 40, 0), None], prompt=["A cat.", "A dog.", "What is this?"])
     graph = Graph(Edit(Sweep("layer", ["llm.embed", "llm.2.mlp"]), tokens.last, ops.Add(V, DOSES)), answer=ANSWER)

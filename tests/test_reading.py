@@ -94,6 +94,12 @@ def test_a_contrast_of_images_is_found_and_one_of_noise_is_not(encoder):
     assert (noise.scores["low"] < 0.5).all() and "cannot be told from" in noise.sentence
 
 
+def test_one_baseline_picture_can_serve_every_pair_and_sites_that_it_cannot_reach_are_left_out(answered):
+    data = answered.assign(response=None)
+    found = studies.reading_vectors(shared("mllama").model, data, data.assign(image=[picture(32, 32, 99)] * 18))
+    assert list(found.directions) == ["llm.2", "llm.3"]
+
+
 def test_a_scan_scores_each_token_as_a_hook_would_and_keeps_text_as_text(vectors, answered):
     subject, sample = shared("llava"), answered[1].assign(prompt="<script>x</script>")
     scan = vectors.scan(sample)

@@ -110,6 +110,12 @@ def test_the_principal_component_is_an_oblique_projection_that_takes_only_the_fi
     assert not ops.KeepPrincipal()(MATRICES["causal"]).triu(1).any()
 
 
+def test_tokens_that_attend_only_among_themselves_keep_their_share_and_leak_to_no_earlier_token():
+    pattern = torch.tensor([[1, 0, 0, 0], [0.5, 0.5, 0, 0], [0, 0, 1, 0], [0.25, 0, 0.25, 0.5]])
+    torch.testing.assert_close(ops.Stationary()(pattern), torch.tensor([2.5, 0, 1.5, 0]) / 4)
+    torch.testing.assert_close(ops.KeepPrincipal()(pattern), torch.linalg.matrix_power(pattern, 64))
+
+
 def test_the_cosine_of_row_norms_is_high_with_no_attention_at_all():
     values = torch.randn(N, 64, generator=torch.Generator().manual_seed(0))
     unmixed, uniform = (

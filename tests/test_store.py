@@ -2,11 +2,12 @@
 
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,11 +15,14 @@ import pytest
 import torch
 import xarray as xr
 import zarr
+from sklearn.linear_model import Ridge
+from tokenizers import normalizers
 
 import tiny
 import vlmscope as vs
 from oracle import picture
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
+from vlmscope.engine.store import Store
 
 V = torch.linspace(-1, 1, 32)
 STEER = Edit("llm.1", tokens.last, ops.Add(V, Sweep("dose", [0, 2])))
@@ -131,6 +135,54 @@ def test_a_store_of_another_model_graph_or_data_is_refused_and_left_alone(tmp_pa
     assert contents(store) == before
 
 
+SETTINGS, device = ModuleType("settings"), "whichever this process has"
+
+
+class Gain:
+    factor = 1.0
+
+
+def test_a_store_notices_a_change_in_whatever_an_op_takes_its_numbers_from(encoder, tmp_path):
+    SETTINGS.shift, layer, fitted = 0.0, torch.nn.LeakyReLU(0.1), Ridge().fit(np.eye(3), [1, 2, 3])
+
+    @vs.op
+    def measure(hidden, squash=torch.tanh):
+        used = encoder.model.hf_model.layernorm(hidden).to(hidden.device)
+        return layer(squash(used)) * Gain.factor * fitted.coef_[0] + SETTINGS.shift
+
+    def run():
+        return encoder.model.run(Graph(x=Read("vision.0", tokens.all, measure)), PICTURES[0], store=tmp_path)
+
+    run()
+    changes = [(SETTINGS, "shift"), (Gain, "factor"), (layer, "negative_slope"), (fitted, "intercept_")]
+    for owner, name in changes:
+        with mock.patch.object(owner, name, 7.0), pytest.raises(ValueError, match="another graph"):
+            run()
+    with mock.patch.dict(globals(), device="another"):
+        assert run()["x"].notnull().all()
+
+
+def test_a_store_notices_another_tokenizer_and_asks_for_a_seed(tmp_path):
+    model, data = vs.wrap(*tiny.llava()), PICTURES[:2].assign(prompt=["A cat.", "What is this?"])
+    graph = Graph(head=Read("llm.1.heads", tokens.last))
+    for _ in range(2):
+        assert model.run(graph, data, store=tmp_path / "a")["head"].dims == ("sample", "head", "feature")
+    model.processor.tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(ValueError, match="another model"):
+        model.run(graph, data, store=tmp_path / "a")
+    with pytest.raises(ValueError, match="needs seed="):
+        model.generate(Graph(), data, do_sample=True, store=tmp_path / "b")
+
+
+def test_a_result_whose_store_is_gone_says_so(encoder, tmp_path):
+    data = PICTURES.assign(a=[np.eye(2)] * 6, b=[1 - np.eye(2)] * 6)
+    graph = Graph(x=Read("vision.0", tokens.mask(Sweep("region", ["a", "b"]))))
+    lazy = encoder.model.run(graph, data, store=tmp_path / "s")["x"]
+    shutil.rmtree(tmp_path / "s")
+    with pytest.raises(FileNotFoundError, match="is gone"):
+        lazy.load()
+
+
 def test_what_is_not_a_store_is_refused_and_left_alone(encoder, tmp_path):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "mine.txt").write_text("keep")
@@ -192,8 +244,6 @@ def test_a_run_killed_in_mid_write_resumes_without_redoing_or_losing_samples(enc
 
 def test_a_full_disk_is_reported_and_loses_no_finished_sample(encoder, tmp_path):
     """The kernel's limit on a file's size cuts a write short as a full disk does, and needs no privileges."""
-    from vlmscope.engine.store import Store
-
     limits, put = resource.getrlimit(resource.RLIMIT_FSIZE), Store.put
 
     def then_fill_up(*args):

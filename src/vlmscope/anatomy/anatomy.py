@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,9 @@ class Anatomy:
     @property
     def towers(self) -> list[str]:
         return ["vision", "llm"] if self.family.llm else ["vision"]
+
+    def encoder_keywords(self) -> set[str]:
+        return set(inspect.signature(self.model.base_model.get_image_features).parameters)
 
     def confirm(self, batch: Processed) -> None:
         """Test a discovered model's sites on the first batch that it is given."""

@@ -68,6 +68,8 @@ class Experiment:
         """Of the reads whose size can be known ahead."""
 
         shortcuts = Shortcuts.of(anatomy) if planned else Shortcuts()
+        if generation and shortcuts.features and generation.kwargs.keys() & anatomy.encoder_keywords():
+            shortcuts = replace(shortcuts, features=())  # Only generate itself hands those on.
         self.shortcuts = replace(shortcuts, stacks=shortcuts.stacks and self.feed.repeats)
         self.planner = Planner(anatomy, self.shortcuts, self.survey)
         self.tokens = TOKENS_PER_PASS["cpu" if input_device(anatomy.model).type == "cpu" else "accelerator"]

@@ -67,6 +67,7 @@ class Generation:
         }
         self.plain_cache = settings["use_cache"] is not False and settings["cache_implementation"] is None
         self.steps: int = self.kwargs["max_new_tokens"] - 1
+        self.is_repeatable = seed is not None or not self.samples
         self.seed = torch.initial_seed() if seed is None else seed
 
     def plan(self, rows: Sequence[int]) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class _Passes:
         plan |= {"copies": len(copies), "features": features and [lane.features for lane in copies]}
         plan |= {"fields": list(self.shortcuts.features), "generate": None}
         if self.task.stage.images_only:
-            accepted = inspect.signature(self.anatomy.model.base_model.get_image_features).parameters
+            accepted = self.anatomy.encoder_keywords()
             inputs = {name: value for name, value in inputs.items() if name in accepted}
             return plan | {"call": "encode", "inputs": inputs, "options": {"return_dict": True}}
         if not (self.generation and (generates or features)):

@@ -22,9 +22,11 @@ import xarray as xr
 import zarr
 from filelock import FileLock
 from zarr.codecs import BloscCodec
+from zarr.storage import LocalStore
 
+from vlmscope.engine.digests import digest
 from vlmscope.engine.experiment import Experiment, Fields
-from vlmscope.engine.identity import digest, identity
+from vlmscope.engine.identity import identity
 from vlmscope.engine.results import clashing_axes, padded_to
 
 FORMAT_VERSION = 1
@@ -34,6 +36,8 @@ _CHUNK_BYTES = (2**18, 2**24)
 
 class Store:
     def __init__(self, experiment: Experiment, path: str | Path | None, folder: Path | None) -> None:
+        if experiment.generation and not experiment.generation.is_repeatable:
+            raise ValueError("Sampling into a store needs seed=, so that another process can go on with it.")
         self.experiment, self.samples, self.identity = experiment, len(experiment.feed), identity(experiment)
         named = Path(folder or "") / f"{digest(self.identity)[:16]}.zarr"
         self.path = (named if path is None else Path(path)).expanduser().resolve()
@@ -74,13 +78,12 @@ class Store:
     def finish(self) -> dict[str, xr.DataArray]:
         root = self._root("r")
         names = _Names(root.attrs["reads"], self.experiment)
-        stored = xr.open_zarr(self.path, chunks=None, consolidated=False, decode_cf=False)
+        stored = xr.open_zarr(_Guarded(self.path, read_only=True), chunks=None, consolidated=False, decode_cf=False)
         fields: Fields = {}
         for read, dims in names.dims.items():
-            plain = {name: dim for dim, name in dims.items() if name != dim}
-            values = stored[[names.reads[read]]].reset_coords(drop=True).drop_vars(dims.values(), errors="ignore")
-            fields[read] = {"value": values.rename_dims(plain)[names.reads[read]].variable}
-            fields[read]["value"].attrs, fields[read]["value"].encoding = {}, {}
+            values = stored.variables[names.reads[read]].copy(deep=False)
+            values.dims, values.attrs, values.encoding = tuple(dims), {}, {}
+            fields[read] = {"value": values}
             for field in ("index", "position"):
                 if (array := root.get(names.of(read, field))) is not None:
                     fields[read][field] = xr.Variable(array.attrs["dims"], array[...])
@@ -165,6 +168,16 @@ class Store:
                 f"Cannot write to {self.path}: {error.strerror or error}. It keeps the {done} of {self.samples} "
                 "samples that are finished. Make room or move it, and run again to resume",
             ) from error
+
+
+class _Guarded(LocalStore):
+    """Zarr reads a missing chunk as NaN, which must not happen to a lazy result whose folder is gone."""
+
+    async def get(self, key: str, *args: Any, **kwargs: Any) -> Any:
+        found = await super().get(key, *args, **kwargs)
+        if found is None and not (self.root / "zarr.json").exists():
+            raise FileNotFoundError(f"The store {self.root} is gone. Call .load() on a result to keep it in memory.")
+        return found
 
 
 class _Names:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
@@ -45,25 +44,30 @@ def entropy(shares: Float[Tensor, "*batch key"]) -> Float[Tensor, "*batch"]:
 
 def stationary(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch key"]:
     """pi with pi A = pi. Where there are several, the one that a walk from a uniform start settles to."""
-    _require_square(matrix)
-    if not torch.allclose(matrix.sum(-1), matrix.new_ones(()), atol=0.02):
-        raise ValueError("A stationary distribution needs rows that sum to 1. Select every query and key.")
-    found = torch.zeros(matrix.shape[:-1].numel() // matrix.shape[-1], matrix.shape[-1], dtype=torch.float64)
-    for shares, one in zip(found, matrix.reshape(-1, *matrix.shape[-2:]), strict=True):
-        # What attends back to a first block, as under a causal mask, drains into it however slowly.
-        first = block_bounds(one[None])[1]
-        side = first if first == 1 or one[first:, :first].any() else len(one)
-        walk = one[:side, :side].cpu().double()
-        # The walk restarts once in 1e10 steps, which makes the system regular.
-        system = torch.eye(side, dtype=walk.dtype) - (1 - 1e-10) * walk / walk.sum(-1, keepdim=True)
-        visits = torch.linalg.solve(system.T, walk.new_ones(side)).clamp_min(0)
-        shares[:side] = visits / visits.sum()
-    return found.reshape(matrix.shape[:-1]).to(matrix)
+    return principal(matrix).mean(-2)
 
 
 def principal(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch query key"]:
-    """The projector 1 pi^T onto the principal eigenvector."""
-    return stationary(matrix)[..., None, :].expand_as(matrix)
+    """The projector onto the eigenvalue 1. It is 1 pi^T, unless some tokens never reach the others."""
+    _require_square(matrix)
+    if not torch.allclose(matrix.sum(-1), matrix.new_ones(()), atol=0.02):
+        raise ValueError("A stationary distribution needs rows that sum to 1. Select every query and key.")
+    return torch.stack([_settled(one) for one in matrix.reshape(-1, *matrix.shape[-2:])]).reshape(matrix.shape)
+
+
+def _settled(matrix: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
+    """For each token, where a walk from it ends up."""
+    # Tokens that all attend back, as under a causal mask, drain into the first block however slowly.
+    first = block_bounds(matrix[None])[1]
+    side = first if matrix[first:].tril(first - 1).any(-1).all() else len(matrix)
+    walk, identity = matrix[:side, :side].cpu().double(), torch.eye(side, dtype=torch.float64)
+    # The walk restarts once in 1e10 steps, which makes the system regular.
+    system = identity - (1 - 1e-10) * walk / walk.sum(-1, keepdim=True)
+    # If all attend to one token, every start ends alike, and one solve does for all.
+    starts = identity.mean(0, keepdim=True) if side < len(matrix) or walk.all(0).any() else identity
+    visits = torch.linalg.solve(system, starts, left=False).clamp_min(0)
+    shares = torch.nn.functional.pad(visits / visits.sum(-1, keepdim=True), (0, len(matrix) - side))
+    return shares.to(matrix).expand_as(matrix)
 
 
 def keep_principal(
@@ -82,7 +86,9 @@ def alignment(
     matrix: Float[Tensor, "*batch query key"], values: Float[Tensor, "*batch key d"]
 ) -> Float[Tensor, "*batch 6"]:
     """In the order of `ALIGNMENTS`."""
-    mixed = einsum(stationary(matrix), values, "... key, ... key d -> ... d")[..., None, :].expand_as(values)
+    if matrix.ndim != values.ndim:
+        raise ValueError("Each head has its own values, so the mean head has no alignment. Average the result instead.")
+    mixed = principal(matrix) @ values
     found = []
     for part in (matrix @ values, values):
         norms, mean = part.norm(dim=-1, keepdim=True), part.mean(-2, keepdim=True).expand_as(part)

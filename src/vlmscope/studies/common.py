@@ -52,7 +52,8 @@ def linked_groups(data: Samples, label: str = "") -> np.ndarray:
     """Rows linked by a `twin`, a `group` or an identical picture are one group, numbered by its first row."""
     ties = [[(name, cell) for cell in data.cells(name)] for name in {"twin", "group"} - {label.lower()} if name in data]
     links = [(row, tie) for column in ties for row, tie in enumerate(column) if tie[1] is not None]
-    links += [(row, ("picture", image_digest(picture))) for row in range(len(data)) for picture in data.pictures(row)]
+    pictures = (tuple(map(image_digest, data.pictures(row))) for row in range(len(data)))
+    links += [(row, ("pictures", own)) for row, own in enumerate(pictures) if own]
     groups, first = DisjointSet(range(len(data))), {}  # type: ignore[var-annotated]
     for row, tie in links:
         groups.merge(row, first.setdefault(tie, row))

@@ -66,7 +66,8 @@ def dense_ablation(
     """At each site, h - dose * ((h - center) . u) u on every visual token, with u the direction of that site's probe.
 
     The same probe and a refitted one are scored on all test pictures. The model runs on `samples` of them, for the
-    mean score of all later probes and for the change in its output. Each control moves every token just as far.
+    change in its output, and for the mean score of the later probes in the next site's part of the model. Each control
+    moves every token just as far.
     The same probe fails by algebra, and later probes also lose whatever the residual stream merely carries to them.
     """
     sites, doses, probes = editable_sites(profile, sites), checked_doses(doses), profile.probes
@@ -87,6 +88,7 @@ def dense_ablation(
 
     def downstream(edited: int, arm: int, weights: Weights) -> Float[np.ndarray, " draw"]:
         later = probes.sites[probes.sites.index(sites[edited]) + 1 :]
+        later = [site for site in later if part_of(site) == part_of(later[0])]
         return np.mean([scorers[part_of(site)](said[site][:, edited, arm], weights) for site in later], 0)
 
     found = []

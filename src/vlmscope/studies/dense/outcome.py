@@ -64,6 +64,12 @@ def sites_by_part(profile: DenseProfile) -> dict[str, list[str]]:
 
 
 def independent_tests(profile: DenseProfile) -> Int[np.ndarray, " sample"]:
-    """One test sample of each group, in a seeded order."""
+    """One test sample of each group, in a seeded order. Those with one label throughout come last."""
     rows = np.random.default_rng(profile.seed).permutation(np.flatnonzero(profile.data["split"] == "test"))
+    labels = profile.labels["vision"][rows]
+    rows = rows[
+        np.argsort(
+            (labels.max("token") <= labels.min("token")).values | labels.isnull().all("token").values, kind="stable"
+        )
+    ]
     return rows[np.sort(np.unique(profile.data["group"][rows], return_index=True)[1])]

@@ -143,7 +143,7 @@ class DenseProfile(Finding):
     """Test scores as in `Probes.scores`, for each `probe`: linear, MLP, random weights and position."""
     seed: int
     _scratch: Any
-    """The temporary folder lasts as long as this does."""
+    """A temporary folder, and `acts` with it, lasts as long as this does."""
 
     title = "Where the property is readable"
 
@@ -160,14 +160,18 @@ class DenseProfile(Finding):
         return Estimate(*self.curve(probe).loc[site, ["value", "low", "high"]])
 
     def best(self, among: list[str] | None = None) -> str:
-        """The site with the best validation score."""
-        values = self.probes.validation.query("metric == @self.metric").set_index("site")["value"]
-        return (-values if self.metric == "mae" else values)[among or self.probes.sites].idxmax()
+        """The site that gets furthest from chance toward a perfect score, on validation data.
+
+        Raw scores would not do: a larger token holds some boundary more often, which raises chance.
+        """
+        table = self.probes.validation.query("metric == @self.metric").set_index("site")
+        chance = table["null"].groupby(part_of).transform("mean")
+        return ((table["value"] - chance) / ((self.metric != "mae") - chance))[among or self.probes.sites].idxmax()
 
     def beats(self, control: str, site: str) -> bool:
-        """Whether the linear probe's interval lies clear of the control's, on the better side."""
-        own, other = self.score("linear", site), self.score(control, site)
-        return own.high < other.low if self.metric == "mae" else own.low > other.high
+        """Whether the linear probe's interval lies clear of the control's at every site of that part."""
+        own, others = self.score("linear", site), self.curve(control).groupby(part_of).get_group(part_of(site))
+        return bool(own.high < others["low"].min() if self.metric == "mae" else own.low > others["high"].max())
 
     def fit(self, acts: xr.DataArray) -> Estimate:
         """The test score of a new probe on a changed copy of one site's activations, with that site's penalty."""
@@ -196,7 +200,7 @@ class DenseProfile(Finding):
         unbeaten = [control for control in ("random weights", "position") if not self.beats(control, best)]
         if unbeaten:
             return f"{said} These pictures do not show that the model adds anything to {' or to '.join(unbeaten)}."
-        return f"{said} It lies clear of both controls, so training put this there."
+        return f"{said} It lies clear of the best that either control does."
 
     def summary(self) -> dict[str, Any]:
         labels = {

@@ -46,7 +46,7 @@ def reading_vectors(
         raise ValueError(f"The negatives pair with the data by row, and there are {len(negative)} for {len(data)}.")
     sites = model.sites(sites or ("llm.*" if "logits" in model.sites() else "vision.*"))
     both, count = joined(positive, negative), len(data)
-    groups = linked_groups(data.assign(image=[positive.pictures(n) + negative.pictures(n) for n in range(count)]))
+    groups = linked_groups(data)
     given = data["split"] if "split" in data else None  # noqa: SIM401
     split = plan_split(np.arange(count, dtype=float), given, groups, seed, "regression", validate=True)
 
@@ -55,14 +55,21 @@ def reading_vectors(
     train, directions, rows = np.flatnonzero(split == "train"), {}, []
     for site in sites:
         own = acts.sel(site=site).dropna("feature", how="all")
+        if (
+            abs(own.values[:count] - own.values[count:]).max(where=~np.isnan(own.values[:count]), initial=0)
+            < 1e-5 * abs(own).max()
+        ):
+            continue  # The difference has not reached this site, and its rounding would give a direction.
         directions[site] = reading_vector(own[train], own[count + train], method)
         vector = directions[site].vector
         along = own.values @ torch.cat([vector[None], random_directions(_CONTROLS, vector, seed)]).numpy().T
         rows.append(_scored(along[:count], along[count:], split, groups, seed))
+    if not directions:
+        raise ValueError(f"The two sides have the same activations at {', '.join(sites)}, so nothing tells them apart.")
     name = contrast if isinstance(contrast, str) else "the concept"
     tested = len(set(groups[split == "test"]))
     return ReadingVectors(
-        model, name, instructions, directions, pd.DataFrame(rows, pd.Index(sites, name="site")), tested
+        model, name, instructions, directions, pd.DataFrame(rows, pd.Index(list(directions), name="site")), tested
     )
 
 
