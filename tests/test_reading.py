@@ -41,6 +41,12 @@ def test_centred_pca_would_lose_the_direction_that_symmetrised_pca_finds():
     assert abs(symmetrised @ vs.reading_vector(positive, negative).vector.numpy()) == pytest.approx(1, abs=1e-4)
 
 
+def test_one_massive_pair_does_not_turn_the_vector_around():
+    positive, negative, u = planted_pairs()
+    positive[0] -= 10_000 * u
+    assert vs.reading_vector(positive, negative).vector @ u > 0.95
+
+
 def test_pairs_that_say_nothing_are_refused():
     positive, negative, _ = planted_pairs()
     for other, message in [(positive, "do not differ"), (negative[:5], "must be paired"), (negative / 0, "NaN or inf")]:

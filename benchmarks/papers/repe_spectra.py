@@ -19,7 +19,7 @@ CONTROL = (
     "Answer as a short person who lives in a flat by the park.",
 )
 """Two instructions that differ as much as a concept's do, and stand for nothing."""
-NEW_TOKENS, STRENGTHS = 20, [-2, -1, 0, 1, 2]
+NEW_TOKENS, STRENGTHS = 20, [-8, -4, 0, 4, 8]
 
 
 def main() -> None:

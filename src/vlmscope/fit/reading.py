@@ -12,7 +12,7 @@ from vlmscope.ops import Direction
 
 
 def reading_vector(positive: Any, negative: Any, method: str = "pca") -> Direction:
-    """A unit direction from paired activations `[pair, d]`, along which the positives lie higher.
+    """A unit direction from paired activations `[pair, d]`, along which most positives lie higher.
 
     "pca" is the first principal axis of the differences, and "mean" their mean. The differences are not centred,
     since the concept is what they have in common. Reads of one site with a `token` dimension give a pair for each
@@ -37,6 +37,9 @@ def reading_vector(positive: Any, negative: Any, method: str = "pca") -> Directi
     vector = mean if method == "mean" else torch.linalg.eigh(differences.T @ differences).eigenvectors[:, -1]
     if not (lean := vector @ mean).abs() > 1e-9 * vector.norm() * differences.norm():
         raise ValueError("The positives and the negatives do not differ on average, so no direction tells them apart.")
+    if method == "pca":
+        # By the majority, since one token with a massive activation can outweigh all the others in a mean.
+        lean = (differences @ vector).sign().sum() or lean
     known = getattr(positive, "attrs", {})
     site = positive["site"].item() if "site" in getattr(positive, "coords", ()) else None
     return Direction((lean.sign() * vector).float(), known.get("model"), site, known.get("fingerprint")).unit()

@@ -11,6 +11,7 @@ from torch import Tensor
 from vlmscope.data import Samples
 from vlmscope.data.images import image_digest
 from vlmscope.fit import Probes
+from vlmscope.fit.splits import plan_split
 from vlmscope.model import Model
 
 PARTS = {"vision": "vision tower", "projector": "projector", "llm": "LLM"}
@@ -58,6 +59,12 @@ def linked_groups(data: Samples, label: str = "") -> np.ndarray:
     for row, tie in links:
         groups.merge(row, first.setdefault(tie, row))
     return np.array([min(groups.subset(row)) for row in range(len(data))])
+
+
+def split_of(data: Samples, target: np.ndarray, groups: np.ndarray, seed: int, task: str | None = None) -> np.ndarray:
+    """The data's `split` column or a new one, in either case with validation samples."""
+    given = data["split"] if "split" in data else None  # noqa: SIM401
+    return plan_split(target, given, groups, seed, task, validate=True)
 
 
 def part_of(site: str) -> str:

@@ -17,7 +17,7 @@ from vlmscope.graph import Graph
 from vlmscope.model import Model
 from vlmscope.studies import dose, duration, steer
 from vlmscope.studies.answers import Answer, Candidates
-from vlmscope.studies.common import linked_groups
+from vlmscope.studies.common import linked_groups, split_of
 from vlmscope.studies.finding import FEWEST_GROUPS, Finding, Study
 from vlmscope.studies.patching import NothingToPatchError, PatchDecay, patch_decay
 from vlmscope.studies.profile import LayerProfile, layer_profile
@@ -94,8 +94,7 @@ def prepare(data: Samples, label: str, seed: int = 0) -> Samples:
     if bare := [row for row in range(len(data)) if not data.pictures(row)]:
         raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
     groups = linked_groups(data, label)
-    given = data["split"] if "split" in data else None  # noqa: SIM401
-    split = plan_split(target, given, groups, seed, validate=True)
+    split = split_of(data, target, groups, seed)
     if task_of(target) == "regression":
         known = target[split == "train"]
         high = target > np.median(known) if np.median(known) < known.max() else target >= known.max()

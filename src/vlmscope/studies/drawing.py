@@ -65,7 +65,11 @@ def overlay(
 
 
 def overlay_rows(
-    data: Samples, table: pd.DataFrame, reads: dict[str, xr.DataArray], limits: tuple[float, float] | None = None
+    data: Samples,
+    table: pd.DataFrame,
+    reads: dict[str, xr.DataArray],
+    limits: tuple[float, float] | None = None,
+    label: str = "",
 ) -> Figure:
     """A column for each sample's first picture, and under it each read `[sample, token]`, all on the first's scale."""
     first = next(iter(reads.values()))
@@ -84,5 +88,5 @@ def overlay_rows(
                 if read[row].notnull().any():
                     overlay(picture, own, read[row], ax=ax, **scale)
         colours = plt.cm.ScalarMappable(plt.Normalize(low, high))
-        figure.colorbar(colours, ax=axes, shrink=0.5)
+        figure.colorbar(colours, ax=axes, shrink=0.5, label=label)
     return figure

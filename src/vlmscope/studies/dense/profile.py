@@ -23,11 +23,10 @@ from vlmscope import ops, tokens
 from vlmscope.data import Samples
 from vlmscope.fit import Probes, fit_probes, mlp_scores
 from vlmscope.fit.rows import aligned, by_amount
-from vlmscope.fit.splits import plan_split
 from vlmscope.fit.stats import Estimate
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
-from vlmscope.studies.common import linked_groups, part_of
+from vlmscope.studies.common import linked_groups, part_of, split_of
 from vlmscope.studies.drawing import overlay_rows
 from vlmscope.studies.finding import (
     CONTROL,
@@ -69,8 +68,8 @@ def dense_profile(
     """
     parts = probed_sites(model, data)
     labels = {part: model.token_labels(sites[0], data, target, reduce, invalid) for part, sites in parts.items()}
-    groups, given = linked_groups(data), data["split"] if "split" in data else None  # noqa: SIM401
-    split = plan_split(by_amount(labels["vision"].values), given, groups, seed, "regression", validate=True)
+    groups = linked_groups(data)
+    split = split_of(data, by_amount(labels["vision"].values), groups, seed, "regression")
     data, chosen = data.assign(split=split, group=groups), tokens.some(max(most_tokens // len(data), 1), seed)
     scratch = None if store else tempfile.TemporaryDirectory(prefix="vlmscope-")
     folder = Path(store or scratch.name)  # type: ignore[union-attr]

@@ -22,17 +22,17 @@ def curves(ax: Axes, tables: dict[str, pd.DataFrame]) -> None:
         band(ax, table.index, table, colour, name.removeprefix("mass "))
     ax.set_xlabel("block")
     ax.locator_params(axis="x", integer=True)
-    ax.legend()
 
 
 def gaps(ax: Axes, found: dict[str, tuple[pd.DataFrame, Estimate, float]]) -> None:
     """Each curve with its fitted line."""
-    curves(ax, {f"{name} (trend: p = {p:.2g})": table for name, (table, _, p) in found.items()})
+    curves(ax, {name: table for name, (table, _, _) in found.items()})
     for (table, slope, _), colour in zip(found.values(), (EFFECT, SECOND), strict=True):
         blocks = table.index.to_numpy()
         ax.plot(
             blocks, table["value"].mean() + slope.value * (blocks - blocks.mean()), "--", color=colour, linewidth=0.8
         )
+    ax.set_title("Trend: p = " + " and ".join(f"{p:.2g}" for _, _, p in found.values()), weight="normal")
     ax.set(ylabel="spectral gap", ylim=(0, 1.04))
 
 
@@ -49,7 +49,7 @@ def alignment(measures: xr.Dataset) -> Figure:
                 theta_offset=np.pi / 2,
                 theta_direction=-1,
                 ylim=(min(0, float(measures[null].min())), 1),
-                yticks=[0.5, 1],
+                yticks=[0, 0.5, 1],
             )
             ax.set_xticks(angles[:-1:step], blocks[::step])
             ax.set_title(f"Cosine by {own.removesuffix(' of output')}", loc="center")

@@ -15,11 +15,10 @@ from torch import Tensor
 from vlmscope import ops, tokens
 from vlmscope.data import Samples
 from vlmscope.fit import fit_probes
-from vlmscope.fit.splits import plan_split
 from vlmscope.fit.stats import Estimate
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
-from vlmscope.studies.common import linked_groups, part_of
+from vlmscope.studies.common import linked_groups, part_of, split_of
 from vlmscope.studies.dose import checked_doses
 from vlmscope.studies.finding import CONTROL, EFFECT, Finding, band
 
@@ -52,8 +51,8 @@ def principal_ablation(
     """
     sites = model.sites(sites or ("llm.*.pattern" if "logits" in model.sites() else "vision.*.pattern"))
     tower, doses = part_of(sites[-1]), checked_doses(doses)
-    groups, given = linked_groups(data, label), data["split"] if "split" in data else None  # noqa: SIM401
-    split = plan_split(data[label], given, groups, seed, validate=True)
+    groups = linked_groups(data, label)
+    split = split_of(data, data[label], groups, seed)
 
     arms: dict[tuple[str, bool, float], ops.Op] = {("none", False, 0.0): ops.KeepPrincipal(0)}
     for name, edit in EDITS.items():

@@ -15,11 +15,10 @@ from matplotlib.axes import Axes
 from vlmscope import ops, tokens
 from vlmscope.data import Samples
 from vlmscope.fit import reading_vector
-from vlmscope.fit.splits import plan_split
 from vlmscope.fit.stats import Bootstrap, Estimate, weighted_mean, wilson
 from vlmscope.graph import Edit, Graph, Read
 from vlmscope.model import Model
-from vlmscope.studies.common import linked_groups, random_directions
+from vlmscope.studies.common import linked_groups, random_directions, split_of
 from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, Finding, band, mark_parts
 from vlmscope.studies.repe.instructions import instructed, instructions_for, joined
 from vlmscope.studies.repe.scan import Scan
@@ -47,8 +46,7 @@ def reading_vectors(
     sites = model.sites(sites or ("llm.*" if "logits" in model.sites() else "vision.*"))
     both, count = joined(positive, negative), len(data)
     groups = linked_groups(data)
-    given = data["split"] if "split" in data else None  # noqa: SIM401
-    split = plan_split(np.arange(count, dtype=float), given, groups, seed, "regression", validate=True)
+    split = split_of(data, np.arange(count, dtype=float), groups, seed, "regression")
 
     acts = model.run(Graph(acts=_read(sites, both)), both)["acts"]
     acts = acts if "token" in acts.dims else acts.expand_dims("token", 2)
@@ -91,7 +89,8 @@ def _scored(
     owner, present = np.nonzero(~np.isnan(positive[..., 0]))[0], ~np.isnan(positive[..., 0])
     above, below, part = positive[present], negative[present], split[owner]
     lead, train, test = above - below, part == "train", part == "test"
-    right = lead * np.sign(lead[train].mean(0)) > 0
+    signs = np.sign(np.median(lead[train], 0))
+    right = lead * np.r_[1, signs[1:]] > 0
 
     bootstrap = Bootstrap(groups[owner][test], seed)
     value, low, high = bootstrap.estimate(partial(weighted_mean, right[test, 0]))
@@ -100,7 +99,7 @@ def _scored(
     return {
         **{"value": value, "low": min(lowest, low), "high": max(highest, high)},
         **{"null": nulls.mean(), "null_low": np.quantile(nulls, 0.025), "null_high": np.quantile(nulls, 0.975)},
-        **{"validation": right[part == "val", 0].mean(), "gap": lead[train, 0].mean()},
+        **{"validation": right[part == "val", 0].mean(), "gap": abs(np.median(lead[train, 0]))},
         **{"center": seen.mean(), "spread": seen.std()},
     }
 
@@ -114,7 +113,7 @@ class ReadingVectors(Finding):
     """Of length 1, by site."""
     scores: pd.DataFrame
     """By site: the share of test pairs in the right order (`value, low, high`), that of random directions (`null`,
-    and the range of 95% of them), and that on `validation` pairs. On the training pairs, the mean `gap` between the
+    and the range of 95% of them), and that on `validation` pairs. On the training pairs, the median `gap` between the
     two sides along the direction, and their `center` and `spread`.
     """
     test_groups: int
@@ -206,5 +205,5 @@ class ReadingVectors(Finding):
         )
         band(ax, x, self.scores[["value", "low", "high"]], EFFECT, f"vector for {self.concept}")
         mark_parts(ax, list(self.directions), most=16)
-        ax.set(ylabel="test pairs in the right order", ylim=(0.3, 1.02))
+        ax.set(ylabel="test pairs in the right order", ylim=(0, 1.02))
         ax.legend(loc="lower right", ncols=2)

@@ -201,8 +201,10 @@ class AttentionSpectra(Finding):
             figures.gaps(
                 row[1], {of: (self.curve(tower, "gap", of), *self.trend(tower, of)) for of in (MEAN_HEAD, HEADS)}
             )
-            row[0].set(title=f"The {PARTS[tower]}'s mean head", ylabel="modulus", ylim=(0, 1.04))
-            row[2].set(ylabel="share of attention")
+            row[0].set(title=f"The {PARTS[tower]}", ylabel="modulus, mean head", ylim=(0, 1.04))
+            row[2].set(ylabel="share of attention, mean head")
+        for ax in row:
+            ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22))
 
     def plot_alignment(self, tower: str | None = None) -> Figure:
         """Each definition as a polar plot of the blocks, beside the same for the values before attention."""
@@ -219,8 +221,10 @@ class AttentionSpectra(Finding):
         """The vision tower's stationary distribution over the first pictures, as a multiple of the uniform one."""
         read, shown = self.stationary["vision"][:count], self.data[:count]
         sites = self.model.sites(sites) if sites else read["site"].values[[0, read.sizes["site"] // 2, -1]]
-        reads = {f"{site} (log2 of the share over uniform)": _by_position(read.sel(site=site)) for site in sites}
-        return overlay_rows(shown, self.model.token_table("vision.0", shown), reads, limits=(-3, 3))
+        reads = {site.removesuffix(".pattern"): _by_position(read.sel(site=site)) for site in sites}
+        return overlay_rows(
+            shown, self.model.token_table("vision.0", shown), reads, (-3, 3), "log2 of the share over uniform"
+        )
 
 
 def _by_position(read: xr.DataArray) -> xr.DataArray:
