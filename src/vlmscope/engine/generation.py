@@ -22,6 +22,7 @@ _FIXED = {
     "prompt_lookup_num_tokens": None,
     "prefill_chunk_size": None,
     "past_key_values": None,
+    "cache": None,
     "custom_generate": None,
 }
 # A user's function may go by the row's number.

@@ -125,7 +125,8 @@ class _Passes:
         for block in self._skipped([fork] if fork else []):
             visits.append((block, {"port": "skip", "replay": block.space != self.shortcuts.stackable}))
         blocks = self.planner.blocks_run(fork, outline.until)
-        if self.task.stage.images_only and not fork:
+        # In 16 bits, another order of the sums would show in the results.
+        if self.task.stage.images_only and not fork and self.anatomy.model.dtype == torch.float32:
             visits += [(block, {"port": "compact"}) for block in blocks[:1]]
         for block in blocks:
             if outline.prefix and block.space == "llm":

@@ -29,9 +29,8 @@ def joined(visit: Plan, hidden: Float[Tensor, "... d"], state: Plan) -> Float[Te
 def recording(visit: Plan, inputs: Any, state: Plan) -> Any:
     """A block's arguments, with a cache that only takes note."""
     args, kwargs = inputs
-    return args, kwargs | {
-        "past_key_values": SimpleNamespace(update=partial(_note, state["trunk"]["keys"], visit["site"]))
-    }
+    noting = SimpleNamespace(update=partial(_note, state["trunk"]["keys"], visit["site"]))
+    return args, kwargs | {_cache_name(kwargs): noting}
 
 
 def fitted(visit: Plan, inputs: Any, state: Plan) -> Any:
@@ -41,9 +40,8 @@ def fitted(visit: Plan, inputs: Any, state: Plan) -> Any:
     if start:
         hidden = hidden[:, start - state["prompt"] :]
         keys, values = (kept[:, :, :start] for kept in state["trunk"]["keys"][visit["site"]])
-        kwargs["past_key_values"] = SimpleNamespace(
-            update=partial(_prefixed, keys, values, kwargs.get("past_key_values"))
-        )
+        name = _cache_name(kwargs)
+        kwargs[name] = SimpleNamespace(update=partial(_prefixed, keys, values, kwargs[name]))
         if mask is None:
             # With no mask, the kernel would take the first query for the first token.
             mask = torch.ones(1, 1, state["prompt"], state["prompt"], dtype=torch.bool, device=hidden.device).tril()
@@ -56,6 +54,11 @@ def fitted(visit: Plan, inputs: Any, state: Plan) -> Any:
         kwargs["position_embeddings"] = tuple(_repeated(part[..., start:, :], len(hidden), -3) for part in angles)
     # An encoder's blocks get their mask by position.
     return (hidden, *(None if mask is None else _repeated(mask, len(hidden), -4) for mask in masks)), kwargs
+
+
+def _cache_name(kwargs: Plan) -> str:
+    """It depends on the version of transformers."""
+    return "cache" if "cache" in kwargs else "past_key_values"
 
 
 def _note(kept: Plan, site: str, keys: Cached, values: Cached, *_: Any, **__: Any) -> tuple[Cached, Cached]:
