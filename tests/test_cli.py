@@ -41,7 +41,7 @@ def test_a_manifest_becomes_a_self_contained_report(folder, tmp_path):
     assert result.exit_code == 0
     assert re.search(r"(?s)will take about.*do_image_splitting=false.*Probing", result.output)
     page, summary = (tmp_path / "report.html").read_text(), json.loads((tmp_path / "summary.json").read_text())
-    assert page.count('class="plot"') == 5
+    assert page.count('class="plot"') == 8
     assert not re.search(r'(src|href)="(?!data:)|<script|<b>', page)
     assert "&lt;script&gt;it" in page
     assert summary["version"] == 1 and len(summary["samples"]) == 36
@@ -84,9 +84,30 @@ def test_a_manifest_with_depth_maps_gets_the_dense_study(folder, tmp_path):
     assert summary.keys() >= {"ablation", "erasure", "retention"}
 
 
+def test_a_category_by_name_is_set_beside_other_data_and_another_model(folder, tmp_path):
+    options = [
+        "--per-class",
+        10,
+        "--distance",
+        5,
+        "--distance",
+        20,
+        "--also",
+        "presence-2",
+        "--compare",
+        folder / "vit",
+    ]
+    arguments = ["study", "Presence-1", "--model", folder / "idefics3", "--out", tmp_path, *options]
+    assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert [own["subset"] for own in summary["diagnosis"]["verdicts"]] == [5, 20]
+    assert summary["cosines"]["names"] == ["distance 5", "distance 20", "presence-2"]
+    assert summary.keys() >= {"transfer to distance 20", "transfer to presence-2", "comparison"}
+
+
 def test_an_encoder_is_studied_without_a_question(folder, tmp_path):
     assert study(folder, tmp_path, model="vit").exit_code == 0
-    assert (tmp_path / "report.html").read_text().count('class="plot"') == 4
+    assert (tmp_path / "report.html").read_text().count('class="plot"') == 5
 
 
 @pytest.mark.parametrize(
@@ -94,6 +115,9 @@ def test_an_encoder_is_studied_without_a_question(folder, tmp_path):
     [
         ([], "Give --prompt"),
         (["--label", "colour"], "no column 'colour'"),
+        (["--split-by", "count", "--test", "7"], "No row has the count '7'"),
+        (["--per-class", "3"], "for drawn scenes"),
+        (["--answer", "cat=Yes"], "one --answer for each"),
         (["--processor", "fast"], "KEY=VALUE"),
         (["--model", "./nowhere"], "Cannot find the model"),
     ],

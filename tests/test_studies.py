@@ -9,6 +9,7 @@ import tiny
 import vlmscope as vs
 from oracle import picture
 from vlmscope import ops, studies
+from vlmscope.report import write_report
 from vlmscope.studies.common import random_directions
 from vlmscope.studies.concept import prepare
 from vlmscope.studies.dose import displace
@@ -129,7 +130,7 @@ def test_uniform_attention_has_the_gaps_that_theory_gives(planted):
 
 
 @pytest.mark.parametrize("labels", [("no", "yes"), ("Yes", "no"), ("murky", "light")])
-def test_the_whole_study_finds_a_planted_use_however_the_labels_are_written(planted, labels):
+def test_the_whole_study_finds_a_planted_use_however_the_labels_are_written(planted, labels, tmp_path):
     words = planted.model.processor.tokenizer
     planted.hf.lm_head.weight.data.zero_()
     bright, dark = words.convert_tokens_to_ids(["ĠNo", "ĠYes"] if labels[0] == "Yes" else ["ĠYes", "ĠNo"])
@@ -138,6 +139,7 @@ def test_the_whole_study_finds_a_planted_use_however_the_labels_are_written(plan
     assert (result.readability[0], result.use[0]) == ("Yes", "Yes")
     assert "follows the label" in result.use[1] and result.steering.slope > 0
     assert result.answer.is_inferred == (labels[0] == "murky")
+    assert write_report(result, tmp_path).read_text().count('class="plot"') == 9
 
 
 def test_the_whole_study_claims_nothing_from_a_handful_of_pictures(planted):

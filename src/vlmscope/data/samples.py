@@ -60,6 +60,19 @@ class Samples(Value):
         merged = {name: cells for name, cells in (self.columns | columns).items() if cells is not None}
         return self.from_fields(columns=_columns(merged), root=self.root)
 
+    def split_by(self, column: str, test: Any, val: Any = ()) -> Samples:
+        """A copy whose `split` is test or val for the rows with those values of `column`, and train for the rest."""
+        cells = [str(cell).strip().casefold() for cell in self.cells(column)]
+        parts: dict[str, str] = {}
+        for part, values in {"test": test, "val": val}.items():
+            for value in [values] if np.isscalar(values) else values:
+                if (key := str(value).strip().casefold()) not in cells:
+                    known = list(dict.fromkeys(self.cells(column)))
+                    raise ValueError(f"No row has the {column} {value!r}. The data has {known[:30]}.")
+                if parts.setdefault(key, part) != part:
+                    raise ValueError(f"The {column} {value!r} is in both test and val.")
+        return self.assign(split=[parts.get(cell, "train") for cell in cells])
+
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
@@ -75,9 +88,13 @@ class Samples(Value):
 
     def cells(self, name: str) -> tuple[Any, ...]:
         """One column, whatever the letter case of its name."""
+        return self.columns[self.name_of(name)]
+
+    def name_of(self, name: str) -> str:
+        """A column's name as the data spells it."""
         for candidate in [name, *self.columns]:
             if candidate in self.columns and column_key(candidate) == column_key(name):
-                return self.columns[candidate]
+                return candidate
         raise ValueError(f"The data has no column {name!r}. Its columns are {list(self.columns)}.")
 
     def pictures(self, row: int) -> list[Picture]:

@@ -21,7 +21,8 @@ class Probes(Saveable):
     classes: tuple[Any, ...]
     """Sorted; a binary probe points toward the second. Empty for regression."""
     fits: dict[str, dict[str, Any]]
-    """For each site: `weight` and `bias` in activation space, the training mean `center`, and the L2 `penalty`."""
+    """For each site: `weight` and `bias` in activation space, the training mean `center`, and the L2 `penalty`; or from
+    AdamW, each repeat's learning `rates` and test `accuracies`."""
     results: dict[str, tuple[tuple[Any, ...], ...]]
     """The rows of the score tables, for `test` and `val`."""
     split: tuple[str, ...]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 from threadpoolctl import threadpool_limits
 
-from vlmscope.fit import metrics
+from vlmscope.fit import adamw, metrics
 from vlmscope.fit.probes import Probes
 from vlmscope.fit.rows import Features, Rows
 from vlmscope.fit.splits import Column
@@ -29,6 +30,7 @@ def fit_probes(
     groups: Any = None,
     *,
     task: str | None = None,
+    solver: str = "l2",
     penalty: float | None = None,
     shuffles: int | None = None,
     seed: int = 0,
@@ -41,12 +43,18 @@ def fit_probes(
     `task` is "classification" or "regression", where the target's type does not say. The null is the mean score of
     `shuffles` probes fitted to shuffled training labels: 10, or 1 for tokens.
 
+    With `solver="adamw"`, a classifier is the mean of ten trained by gradient descent, each at the learning rate that
+    does best on `val`.
+
     With a target `[sample, token]`, as from `model.token_labels`, every labelled token of `acts` is probed. The split,
     the groups and the intervals still go by sample.
     """
     if penalty is not None and not penalty > 0:
         raise ValueError(f"The penalty must be above 0, not {penalty}.")
-    rows, rng = Rows(acts, target, split, groups, task, seed), np.random.default_rng(seed)
+    descends = check_solver(solver) == "adamw"
+    rows, rng = Rows(acts, target, split, groups, task, seed, validate=descends), np.random.default_rng(seed)
+    if descends and (penalty is not None or rows.kind == "regression"):
+        raise ValueError("The solver 'adamw' is for classes, and takes no penalty.")
     known, held_out = rows.truth[rows.train], rows.bootstraps()
     shuffled = [rng.permutation(known) for _ in range((1 if rows.dense else 10) if shuffles is None else shuffles)]
     fits = {}
@@ -55,17 +63,14 @@ def fit_probes(
     with fitting_threads(rows):
         for site in rows.sites:
             x, center, sigma = rows.standardised(site)
-            seen = x[rows.train]
-            chosen, solver = _best(rows, seen, x[rows.val], penalty)
-            weight, bias = _parameters(solver)
-            nulls = [_parameters(_fit(rows.kind, seen, labels, chosen)) for labels in shuffled]
-            outputs = [x @ w.T + b for w, b in [(weight, bias), *nulls]]
+            found, settings = _descended(rows, x, shuffled) if descends else _solved(rows, x, shuffled, penalty)
+            (weight, bias), outputs = found[0], [x @ w.T + b for w, b in found]
             for part, bootstrap in held_out.items():
                 own = rows.split == part
                 scored = metrics.scored(rows.kind, rows.truth[own], [o[own] for o in outputs], bootstrap, rows.dense)
                 results[part] += [(site, *row) for row in scored]
             arrays = {"weight": weight / sigma, "bias": bias - (weight / sigma) @ center, "center": center}
-            fits[site] = {name: torch.tensor(array).float() for name, array in arrays.items()} | {"penalty": chosen}
+            fits[site] = {name: torch.tensor(array).float() for name, array in arrays.items()} | settings
 
     return Probes(
         task=rows.kind,
@@ -76,6 +81,29 @@ def fit_probes(
         model=rows.acts.attrs.get("model"),
         fingerprint=rows.acts.attrs.get("fingerprint"),
     )
+
+
+def check_solver(solver: str) -> str:
+    if solver not in ("l2", "adamw"):
+        raise ValueError(f"solver is 'l2' or 'adamw', not {solver!r}.")
+    return solver
+
+
+def _solved(rows: Rows, x: Features, shuffled: list[Column], penalty: float | None) -> tuple[list[Any], dict[str, Any]]:
+    """The weight and bias of the probe and then of each null, and how they were fitted."""
+    seen = x[rows.train]
+    chosen, best = _best(rows, seen, x[rows.val], penalty)
+    solvers = [best, *(_fit(rows.kind, seen, labels, chosen) for labels in shuffled)]
+    return list(map(_parameters, solvers)), {"penalty": chosen}
+
+
+def _descended(rows: Rows, x: Features, shuffled: list[Column]) -> tuple[list[Any], dict[str, Any]]:
+    weights, biases, rates = adamw.train_repeats(rows, x, rows.truth[rows.train])
+    nulls = [adamw.train_repeats(rows, x, labels, (mode(rates),))[:2] for labels in shuffled]
+    test = rows.split == "test"
+    said = [metrics.predicted_class(x[test] @ w.T + b) for w, b in zip(weights, biases, strict=True)]
+    repeats = {"rates": tuple(rates), "accuracies": tuple(np.mean(said == rows.truth[test], axis=1).tolist())}
+    return [(w.mean(0), b.mean(0)) for w, b in [(weights, biases), *nulls]], {"penalty": None} | repeats
 
 
 def fitting_threads(rows: Rows) -> AbstractContextManager[Any]:

@@ -18,6 +18,7 @@ from vlmscope.data.images import open_image
 from vlmscope.fit.stats import Estimate
 from vlmscope.studies import ConceptStudy, DenseStudy
 from vlmscope.studies.finding import as_png
+from vlmscope.studies.flow.pushing import SHOWN
 
 SUMMARY_VERSION = 1
 
@@ -26,7 +27,7 @@ def write_report(study: ConceptStudy | DenseStudy, folder: str | Path) -> Path:
     """Write `report.html` and `summary.json`, and return the report's path."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    summary = _plain({"version": SUMMARY_VERSION} | study.summary())
+    summary = plain({"version": SUMMARY_VERSION} | study.summary())
     (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False), encoding="utf-8")
 
     templates = jinja2.Environment(
@@ -50,6 +51,7 @@ def _concept(study: ConceptStudy) -> dict[str, Any]:
     return {
         "prompts": list(dict.fromkeys(data.cells("prompt"))) if study.answer else [],
         "examples": {label: _thumbnails(data[contrast == label][:6]) for label in study.contrast.probes.classes},
+        "pushed": _thumbnails(study.probe_steering.data[:SHOWN]) if study.probe_steering else [],
         "steered": list(zip(_thumbnails(study.shown), study.shown.cells("label"), strict=True)),
     }
 
@@ -72,17 +74,17 @@ def _uri(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Strict JSON, in which an undefined number is null."""
     match value:
         case Estimate():
-            return _plain(value._asdict())
+            return plain(value._asdict())
         case np.ndarray() | np.generic():
-            return _plain(value.tolist())
+            return plain(value.tolist())
         case dict():
-            return {str(key): _plain(item) for key, item in value.items()}
+            return {str(key): plain(item) for key, item in value.items()}
         case list() | tuple():
-            return [_plain(item) for item in value]
+            return [plain(item) for item in value]
         case float():
             return value if math.isfinite(value) else None
     return value if isinstance(value, int | str | None) else str(value)

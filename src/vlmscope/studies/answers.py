@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
-from jaxtyping import Bool
+from jaxtyping import Float
 
-from vlmscope import ops, tokens
+from vlmscope import ops
 from vlmscope.fit.stats import Estimate, wilson
-from vlmscope.graph import Graph, Read
 from vlmscope.ops.answers import surface_forms
 
 _TRUTH = {"yes": True, "y": True, "true": True, "1": True, "1.0": True}
@@ -49,45 +49,42 @@ class Answer:
         )
 
 
-class Candidates:
-    """No and Yes, and the classes' own names where their first tokens differ."""
+def truth_of(label: Any) -> bool | None:
+    """Whether a label means yes or no, if it means either."""
+    return _TRUTH.get(str(label).lower())
 
-    def __init__(self, tokenizer: Any, classes: tuple[Any, Any]) -> None:
-        self.classes = classes
-        truths = [_TRUTH.get(str(label).lower()) for label in classes]
-        self.knows_yes = set(truths) == {False, True}
-        self.pairs: dict[tuple[str, str], list[list[int]]] = {}
-        for words in [("Yes", "No") if truths == [True, False] else ("No", "Yes"), (str(classes[0]), str(classes[1]))]:
-            first, second = (_first_tokens(tokenizer, word.replace("_", " ")) for word in words)
-            ids = [sorted(first - second), sorted(second - first)]
-            if all(ids) and ids not in self.pairs.values():
-                self.pairs[words] = ids
 
-    def graph(self) -> Graph:
-        reads = (Read("logits", tokens.last, ops.LogProbs(ids)) for ids in self.pairs.values())
-        return Graph(**{f"answers {number}": read for number, read in enumerate(reads)})
+def choose_answer(
+    tokenizer: Any, logits: xr.DataArray, labels: np.ndarray, split: np.ndarray, groups: np.ndarray
+) -> Answer:
+    """Of No and Yes, and the two classes' own names, the pair with the most probability on the training samples."""
+    classes = tuple(np.unique(labels).tolist())
+    truths, pairs = list(map(truth_of, classes)), dict[tuple[str, str], list[list[int]]]()
+    for words in [("Yes", "No") if truths == [True, False] else ("No", "Yes"), (str(classes[0]), str(classes[1]))]:
+        first, second = (_first_tokens(tokenizer, word.replace("_", " ")) for word in words)
+        ids = [sorted(first - second), sorted(second - first)]
+        if all(ids) and ids not in pairs.values():
+            pairs[words] = ids
 
-    def choose(
-        self,
-        reads: dict[str, xr.DataArray],
-        positive: Bool[np.ndarray, " sample"],
-        split: np.ndarray,
-        groups: np.ndarray,
-    ) -> Answer:
-        """The pair with the most probability on the training samples."""
-        train, test = split == "train", split == "test"
-        log_probs = [reads[f"answers {number}"].values for number in range(len(self.pairs))]
-        masses = [float(np.exp(values[train]).sum(-1).mean()) for values in log_probs]
-        best = int(np.argmax(masses))
-        (words, ids), lean = list(self.pairs.items())[best], np.diff(log_probs[best])[:, 0]
-        is_inferred = words != tuple(map(str, self.classes)) and not self.knows_yes
-        if is_inferred and lean[train & positive].mean() < lean[train & ~positive].mean():
-            words, ids, lean = (words[1], words[0]), ids[::-1], -lean
-        right = float(np.mean((lean > 0)[test] == positive[test]))
-        accuracy = Estimate(right, *wilson(right, len(set(groups[test]))))
-        said = {words[int(second)] for second in lean[test] > 0}
-        bias = said.pop() if len(said) == 1 else None
-        return Answer(self.classes, words, ops.LogitDiff(ids[1], ids[0]), is_inferred, masses[best], accuracy, bias)
+    train, test, positive = split == "train", split == "test", labels == classes[1]
+    log_probs = [first_token_log_probs(logits, ids) for ids in pairs.values()]
+    masses = [float(np.exp(values[train]).sum(-1).mean()) for values in log_probs]
+    best = int(np.argmax(masses))
+    (words, ids), lean = list(pairs.items())[best], np.diff(log_probs[best])[:, 0]
+    is_inferred = words != tuple(map(str, classes)) and set(truths) != {False, True}
+    if is_inferred and lean[train & positive].mean() < lean[train & ~positive].mean():
+        words, ids, lean = (words[1], words[0]), ids[::-1], -lean
+    right = float(np.mean((lean > 0)[test] == positive[test]))
+    accuracy = Estimate(right, *wilson(right, len(set(groups[test]))))
+    said = {words[int(second)] for second in lean[test] > 0}
+    bias = said.pop() if len(said) == 1 else None
+    return Answer(classes, words, ops.LogitDiff(ids[1], ids[0]), is_inferred, masses[best], accuracy, bias)
+
+
+def first_token_log_probs(logits: xr.DataArray, answers: Any) -> Float[np.ndarray, "sample answer"]:
+    """A few samples at a time, since a store's logits may not fit in memory."""
+    chunks = (torch.tensor(logits[start : start + 256].values) for start in range(0, len(logits), 256))
+    return torch.cat([*map(ops.LogProbs(answers), chunks)]).numpy()
 
 
 def _first_tokens(tokenizer: Any, word: str) -> set[int]:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from typing import Any
+
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Shaped
 from scipy.cluster.hierarchy import DisjointSet
@@ -11,10 +15,11 @@ from torch import Tensor
 from vlmscope.data import Samples
 from vlmscope.data.images import image_digest
 from vlmscope.fit import Probes
-from vlmscope.fit.splits import plan_split
+from vlmscope.fit.splits import plan_split, require_filled, task_of
 from vlmscope.model import Model
 
 PARTS = {"vision": "vision tower", "projector": "projector", "llm": "LLM"}
+_MOST_CLASSES = 10
 
 
 def random_directions(count: int, like: Float[Tensor, " d"], seed: int) -> Float[Tensor, "count d"]:
@@ -61,10 +66,48 @@ def linked_groups(data: Samples, label: str = "") -> np.ndarray:
     return np.array([min(groups.subset(row)) for row in range(len(data))])
 
 
-def split_of(data: Samples, target: np.ndarray, groups: np.ndarray, seed: int, task: str | None = None) -> np.ndarray:
-    """The data's `split` column or a new one, in either case with validation samples."""
+def split_of(
+    data: Samples, target: np.ndarray, groups: np.ndarray, seed: int, task: str | None = None, by: str | None = None
+) -> np.ndarray:
+    """The data's `split` column or a new one, with validation samples, and sound within each subset of `by`."""
     given = data["split"] if "split" in data else None  # noqa: SIM401
-    return plan_split(target, given, groups, seed, task, validate=True)
+    if by is None:
+        return plan_split(target, given, groups, seed, task, validate=True)
+    subsets = subsets_of(data, by)
+    strata = np.array([f"{cell} at {by} {subset}" for cell, subset in zip(target, subsets, strict=True)])
+    split = plan_split(strata, given, groups, seed, "multiclass", validate=True)
+    for subset in pd.unique(subsets):
+        own = subsets == subset
+        if set(target[own]) != set(target) or len(set(split[own])) < 3 or len(set(target[own & (split == "test")])) < 2:
+            raise ValueError(
+                f"Each {by} gets probes of its own, and {by} {subset} lacks a class, or samples for validation or "
+                "testing. Add samples, or divide the data by another column."
+            )
+    return split
+
+
+def subsets_of(data: Samples, by: str | None) -> Shaped[np.ndarray, " sample"]:
+    if by is None:
+        return np.full(len(data), "all")
+    require_filled(data[by], by)
+    return data[by] if data[by].dtype != object else data[by].astype(str)
+
+
+def classes_of(data: Samples, label: str) -> list[Any]:
+    if task_of(data[label]) == "regression" and len(set(data[label])) > _MOST_CLASSES:
+        raise ValueError(
+            f"This study tells classes apart, and {label!r} holds {len(set(data[label]))} different numbers."
+        )
+    return np.unique(data[label]).tolist()
+
+
+def visual_sites(model: Model, data: Samples) -> list[str]:
+    """The embedding, the blocks, the norms and the projector, where they have visual tokens."""
+    sites = [site for site in model.sites() if re.fullmatch(r"(vision|llm)\.(\d+|norm)|vision.embed|projector", site)]
+    # CLIP's final norm sees only its CLS token, and an LLM with cross-attention has no visual tokens at all.
+    doubtful = {"vision.norm", "llm.0"} & set(sites)
+    blind = [site for site in doubtful if "visual" not in model.token_table(site, data[0])["kind"].values]
+    return [site for site in sites if site not in blind and not ("llm.0" in blind and site.startswith("llm"))]
 
 
 def part_of(site: str) -> str:

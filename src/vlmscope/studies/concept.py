@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,15 @@ import numpy as np
 import pandas as pd
 
 from vlmscope.data import Samples
-from vlmscope.fit import fit_probes
 from vlmscope.fit.splits import plan_split, task_of
-from vlmscope.graph import Graph
 from vlmscope.model import Model
 from vlmscope.studies import dose, duration, steer
-from vlmscope.studies.answers import Answer, Candidates
+from vlmscope.studies.answers import Answer, choose_answer
 from vlmscope.studies.common import linked_groups, split_of
 from vlmscope.studies.finding import FEWEST_GROUPS, Finding, Study
+from vlmscope.studies.flow import ConceptFlow, Diagnosis, concept_flow, diagnose, pushing
 from vlmscope.studies.patching import NothingToPatchError, PatchDecay, patch_decay
-from vlmscope.studies.profile import LayerProfile, layer_profile
+from vlmscope.studies.profile import LayerProfile, profile_of
 from vlmscope.studies.spectra import SpectralGaps, spectral_gaps
 
 SHOWN = 4
@@ -35,34 +34,40 @@ def concept_study(
     seed: int = 0,
     say: Callable[[str], None] = lambda _: None,
     store: str | Path | None = None,
+    by: str | None = None,
+    **flow_options: Any,
 ) -> ConceptStudy:
     """Probe every site, then intervene on up to `causal_samples` test pictures at a site chosen on validation data.
 
     A `split` column is followed, and a `twin` or `group` column is kept on one side of the split. With more than two
     classes, the interventions contrast the two most common; with numbers, those above and below the median. With a
-    `store`, every run is kept in that folder, and a study that was cut short resumes.
+    `store`, every run is kept in that folder, and a study that was cut short resumes. `by` and `flow_options` are as
+    in `concept_flow`.
     """
     speaks = "logits" in model.sites()
     if speaks and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
-    data = prepare(data, label, seed)
+    data = prepare(data, label, seed, by)
     rows = np.flatnonzero(pd.notna(data["contrast"]))
     pair = data[rows]
-    split, groups, classes = pair["split"], pair["group"], tuple(np.unique(pair["contrast"]).tolist())
-    positive = pair["contrast"] == classes[1]
+    split, groups, positive = pair["split"], pair["group"], pair["contrast"] == np.unique(pair["contrast"])[1]
     tested, shown = (pair[_balanced(positive, split, groups, count, seed)] for count in (causal_samples, SHOWN))
     say(_duration(model, data, len(tested), len(shown)))
     model = model if store is None else model.storing(store)
 
     say(f"Probing every site on {len(data)} pictures")
-    candidates = Candidates(model.processor.tokenizer, classes) if speaks else None
-    profile = layer_profile(model, data, "label", "split", "group", candidates.graph() if candidates else Graph(), seed)
-    reads = {name: read[rows] for name, read in profile.reads.items()}
-    answer = candidates.choose(reads, positive, split, groups) if candidates else None
-    contrast = profile
-    if profile.probes.task != "binary":
-        refitted = fit_probes(reads["acts"], "contrast", "split", "group", seed=seed)
-        contrast = LayerProfile(refitted, reads, len(set(groups[split == "test"])))
+    target = "contrast" if task_of(data["label"]) == "regression" else "label"
+    flow = concept_flow(model, data, target, by, seed=seed, **flow_options)
+    profile = profile_of({"acts": flow.reads["visual"]}, data["label"], data["split"], data["group"], seed)
+    reads = {"acts": flow.reads["visual"][rows]}
+    contrast = profile if profile.probes.task == "binary" else profile_of(reads, pair["contrast"], split, groups, seed)
+    answer, diagnosis, pushed = None, None, None
+    if speaks:
+        answer = choose_answer(model.processor.tokenizer, flow.reads["logits"][rows], pair["contrast"], split, groups)
+        diagnosis = diagnose(model, flow)
+    if speaks and "average" in flow.features.poolings and flow.is_readable(flow.best(flow.subsets[0])):
+        say("Steering with the probe's weights")
+        pushed = pushing.probe_steering(model, flow)
 
     # Late in the LLM the answer has already been read from the image, so an edit there would find no use.
     blocks = model.sites("llm.*" if speaks else "vision.*")
@@ -85,20 +90,23 @@ def concept_study(
         steering = steer.steering(model, shown, u * float(gap), readout, seed=seed)
     say("Taking attention spectra")
     spectra = spectral_gaps(model, shown) if any(name.endswith("pattern") for name in model.sites()) else None
-    return ConceptStudy(data, shown, label, seed, site, profile, contrast, answer, removal, patching, steering, spectra)
+    causal = (removal, patching, steering, spectra)
+    return ConceptStudy(data, shown, label, seed, site, profile, contrast, answer, *causal, flow, diagnosis, pushed)
 
 
-def prepare(data: Samples, label: str, seed: int = 0) -> Samples:
+def prepare(data: Samples, label: str, seed: int = 0, by: str | None = None) -> Samples:
     """With `label`, `group`, `split` and `contrast` columns. It needs no model, so faults in the data show early."""
     target = data[label]
     if bare := [row for row in range(len(data)) if not data.pictures(row)]:
         raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
     groups = linked_groups(data, label)
-    split = split_of(data, target, groups, seed)
-    if task_of(target) == "regression":
+    regresses = task_of(target) == "regression"
+    split = split_of(data, target, groups, seed, by=None if regresses else by)
+    if regresses:
         known = target[split == "train"]
         high = target > np.median(known) if np.median(known) < known.max() else target >= known.max()
         contrast = np.where(high, "high", "low").astype(object)
+        split = split_of(data.assign(split=split), contrast, groups, seed, by=by)
     else:
         common = pd.Series(target).value_counts().index[:2]
         contrast = np.array([cell if cell in common else None for cell in target.tolist()], dtype=object)
@@ -117,13 +125,15 @@ def _balanced(positive: np.ndarray, split: np.ndarray, groups: np.ndarray, count
 
 def _duration(model: Model, data: Samples, tested: int, shown: int) -> str:
     arms = len(dose.DOSES) + dose.CONTROLS * (len(dose.DOSES) // 2)
-    strengths = len(steer.STRENGTHS)
+    strengths, grid = len(steer.STRENGTHS), len(pushing.RELATIVE)
+    pushes = (pushing.PICTURES + pushing.SHOWN) * grid * (1 + pushing.CONTROLS)
+    encodings = 3 * tested + 3 * shown + pushing.PICTURES + 2 * pushing.SHOWN
     return duration.estimate(
         model,
         data,
-        encodings=len(data) + (3 * tested + 3 * shown if "logits" in model.sites() else (arms + 3) * tested + shown),
-        passes=len(data) + (arms + 2) * tested + (strengths * (1 + steer.CONTROLS) + 1) * shown,
-        decoding_steps=strengths * steer.NEW_TOKENS,
+        encodings=len(data) + (encodings if "logits" in model.sites() else (arms + 3) * tested + shown),
+        passes=len(data) + (arms + 2) * tested + (strengths * (1 + steer.CONTROLS) + 1) * shown + pushes,
+        decoding_steps=strengths * steer.NEW_TOKENS + grid * pushing.NEW_TOKENS + 4 * len(data),
         spectra=shown,
     )
 
@@ -145,10 +155,17 @@ class ConceptStudy(Study):
     """Or why it could not be done."""
     steering: steer.Steering | None
     spectra: SpectralGaps | None
+    flow: ConceptFlow
+    diagnosis: Diagnosis | None
+    probe_steering: pushing.ProbeSteering | None
+    """Only if the concept is readable."""
+    related: Mapping[str, Finding] = field(default_factory=dict)
+    """What other data and other models show beside this."""
 
     @property
     def findings(self) -> dict[str, Finding]:
-        found = {name: getattr(self, name) for name in ("profile", "dose", "patching", "steering", "spectra")}
+        names = ("profile", "flow", "diagnosis", "dose", "patching", "steering", "probe_steering", "spectra")
+        found = {name: getattr(self, name) for name in names} | {"answers": self.flow.answers, **self.related}
         return {name: finding for name, finding in found.items() if isinstance(finding, Finding)}
 
     @property
@@ -190,4 +207,5 @@ class ConceptStudy(Study):
         return self.summarised(self.profile.reads["acts"], self.data, facts)
 
     def __repr__(self) -> str:
-        return "Readable? {}. {}\nUsed? {}. {}".format(*self.readability, *self.use)
+        failures = [own.sentence for own in self.diagnosis.verdicts] if self.diagnosis else []
+        return "\n".join(["Readable? {}. {}\nUsed? {}. {}".format(*self.readability, *self.use), *failures])

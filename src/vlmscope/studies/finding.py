@@ -40,8 +40,6 @@ STYLE: Any = {
 
 class Finding:
     title: ClassVar[str]
-    grid: ClassVar[Any] = None
-    """The rows and columns of its panels, if not one row."""
 
     @property
     def sentence(self) -> str:
@@ -51,6 +49,16 @@ class Finding:
     def summary(self) -> dict[str, Any]:
         """The numbers, for JSON."""
         raise NotImplementedError
+
+    @property
+    def grid(self) -> tuple[int, int] | None:
+        """The rows and columns of its panels, if not one row."""
+        return None
+
+    @property
+    def size(self) -> tuple[float, float]:
+        """Of its own figure, in inches."""
+        return 9, 0.6 + 2.6 * (self.grid or (1,))[0]
 
     @property
     def panels(self) -> int:
@@ -63,8 +71,7 @@ class Finding:
         """Draw on a new figure, or on `ax`: as many axes as there are `panels`."""
         with plt.rc_context(STYLE):
             if ax is None:
-                rows, columns = self.grid or (1, self.panels)
-                _, ax = plt.subplots(rows, columns, figsize=(9, 0.6 + 2.6 * rows), layout="constrained")
+                _, ax = plt.subplots(*self.grid or (1, self.panels), figsize=self.size, layout="constrained")
             axes = list(np.ravel(ax))
             if len(axes) != self.panels:
                 raise ValueError(f"This plot has {self.panels} panels, so ax must be {self.panels} axes.")
@@ -110,6 +117,11 @@ def as_png(figure: Figure) -> bytes:
     figure.savefig(buffer, format="png", dpi=170)
     plt.close(figure)
     return buffer.getvalue()
+
+
+def printable(token: str) -> str:
+    """With its spaces visible, and with code points for the scripts that matplotlib's font lacks."""
+    return "".join(c if c.isprintable() and ord(c) < 0x530 else ascii(c)[1:-1] for c in token).replace(" ", "␣")
 
 
 def band(ax: Axes, x: Any, estimates: Any, colour: str, label: str) -> None:

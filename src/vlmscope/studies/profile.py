@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -19,7 +18,7 @@ from vlmscope.fit.splits import plan_split
 from vlmscope.fit.stats import Estimate
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
-from vlmscope.studies.common import PARTS, part_of
+from vlmscope.studies.common import PARTS, part_of, visual_sites
 from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, Finding, band, mark_parts
 
 
@@ -35,16 +34,14 @@ def layer_profile(
     """Probe the vision tower, the projector and the LLM for `label`. Reads in `also` share the one pass."""
     members = None if groups is None else data[groups]
     sides = plan_split(data[label], None if split is None else data[split], members, seed, validate=True)
-    sites = [site for site in model.sites() if re.fullmatch(r"(vision|llm)\.(\d+|norm)|vision.embed|projector", site)]
-    # CLIP's final norm sees only its CLS token, and an LLM with cross-attention has no visual tokens at all.
-    blind = [
-        site
-        for site in {"vision.norm", "llm.0"} & set(sites)
-        if "visual" not in model.token_table(site, data[0])["kind"].values
-    ]
-    sites = [site for site in sites if site not in blind and not ("llm.0" in blind and site.startswith("llm"))]
-    reads = model.run(Graph(acts=Read(sites, tokens.visual, ops.Mean())) + (also or Graph()), data)
-    probes = fit_probes(reads["acts"], data[label], sides, members, seed=seed)
+    reads = model.run(Graph(acts=Read(visual_sites(model, data), tokens.visual, ops.Mean())) + (also or Graph()), data)
+    return profile_of(reads, data[label], sides, members, seed)
+
+
+def profile_of(
+    reads: dict[str, xr.DataArray], target: np.ndarray, sides: np.ndarray, members: np.ndarray | None, seed: int
+) -> LayerProfile:
+    probes = fit_probes(reads["acts"], target, sides, members, seed=seed)
     tested = np.sum(sides == "test") if members is None else len(set(members[sides == "test"]))
     return LayerProfile(probes, reads, int(tested))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from einops import reduce
@@ -18,21 +18,35 @@ _FINE = 2 * SIZE  # Drawn large and scaled down, for smooth edges.
 
 Point = tuple[float, float, float]
 """Metres to the right, up from the ground, and ahead."""
+Colour = tuple[int, int, int]
+
+
+class Weather(NamedTuple):
+    sky: Colour
+    light: tuple[float, float, float] = (1, 1, 1)
+    visibility: float = np.inf
+    """In metres. Over that distance, all but 1 / e of a colour fades into the sky's."""
+
+
+def varied(rng: np.random.Generator, base: Colour, spread: int) -> Any:
+    return tuple(np.clip(base + rng.integers(-spread, spread + 1, 3), 0, 255).tolist())
 
 
 class Canvas:
     """A pinhole camera at a driver's eye height, whose focal length is the picture's width."""
 
-    def __init__(self, horizon: float, sky: Any, ground: Any) -> None:
+    def __init__(self, horizon: float, weather: Weather, ground: Colour) -> None:
         """`horizon` is a fraction of the picture's height."""
-        self.horizon = horizon * _FINE
-        self.colours, self.faces = Image.new("RGB", (_FINE, _FINE), sky), Image.new("I", (_FINE, _FINE))
+        self.horizon, self.weather = horizon * _FINE, weather
+        self.colours, self.faces = Image.new("RGB", (_FINE, _FINE), weather.sky), Image.new("I", (_FINE, _FINE))
         self.planes: list[tuple[float, ...]] = [(np.nan,) * 6]
         """For each face, its normal n, n . (point - eye), and its least and greatest depth."""
         self._paint("rectangle", [(0, 0, 1), (1, 0, 1), (0, 0, 1e9)], ground, (0, self.horizon, _FINE, _FINE))
 
     def copy(self) -> Canvas:
-        return copy.deepcopy(self)
+        twin = copy.copy(self)
+        twin.colours, twin.faces, twin.planes = self.colours.copy(), self.faces.copy(), self.planes.copy()
+        return twin
 
     def face(self, fill: Any, *corners: Point) -> None:
         self._paint("polygon", corners, fill, self.pixels(*corners))
@@ -68,5 +82,7 @@ class Canvas:
         points = np.array(corners, dtype=float)
         normal = np.cross(points[1] - points[0], points[2] - points[0])
         self.planes.append((*normal, normal @ (points[0] - (0, EYE_HEIGHT, 0)), points[:, 2].min(), points[:, 2].max()))
-        for image, ink in [(self.colours, fill), (self.faces, len(self.planes) - 1)]:
+        kept = np.exp(-points[:, 2].min() / self.weather.visibility)
+        seen = kept * np.multiply(fill, self.weather.light) + (1 - kept) * np.array(self.weather.sky)
+        for image, ink in [(self.colours, tuple(map(round, seen))), (self.faces, len(self.planes) - 1)]:
             getattr(ImageDraw.Draw(image), shape)(*where, fill=ink, **options)

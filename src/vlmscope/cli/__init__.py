@@ -1,6 +1,5 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ import typer
 import yaml
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_MAPS = ("mask", "depth")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 Settings = Annotated[
@@ -25,11 +23,19 @@ def main() -> None:
     """Causal experiments on vision-language models."""
 
 
+def _option(panel: str, help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, **more)
+
+
 @app.command()
 def study(
     manifest: Annotated[
-        Path | None,
-        typer.Argument(help="A CSV or JSON file of images and labels, or a folder per class. Default: drawn streets."),
+        str | None,
+        typer.Argument(
+            metavar="[MANIFEST]",
+            help="A table of images and labels, a folder per class, or drawn scenes: presence-1 (the default), "
+            "presence-2, count-1, count-2, spatial-1, spatial-2, orientation-1 or orientation-2.",
+        ),
     ] = None,
     model: Annotated[str, typer.Option(metavar="ID", help="A Hugging Face model, or its folder.")] = DEFAULT_MODEL,
     prompt: Annotated[str | None, typer.Option(help="The question, unless the manifest has a prompt column.")] = None,
@@ -37,44 +43,37 @@ def study(
         str | None,
         typer.Option(metavar="COLUMN", help="Labels, or masks or depth maps. Default: label, mask or depth."),
     ] = None,
-    reduce: Annotated[str | None, typer.Option(help="From a map's pixels to a token: any, majority or mean.")] = None,
-    invalid: Annotated[list[float] | None, typer.Option(help="A value in the maps that stands for no label.")] = None,
     processor: Settings = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the report, and runs to resume from.")] = Path(
         "vlmscope-report"
     ),
     seed: Annotated[int, typer.Option(min=0, help="For the split, the controls and the intervals.")] = 0,
+    split_by: Annotated[str | None, _option("Data", "Split by this column, such as town.", "COLUMN")] = None,
+    test: Annotated[list[str] | None, _option("Data", "A value of that column to test on.", "VALUE")] = None,
+    val: Annotated[list[str] | None, _option("Data", "A value of it to validate on.", "VALUE")] = None,
+    mirror: Annotated[bool, _option("Data", "Add mirror images, swapping left and right.", None, "--mirror")] = False,
+    per_class: Annotated[int | None, _option("Data", "Drawn scenes at each distance. Default: 40.", min=1)] = None,
+    distance: Annotated[list[float] | None, _option("Data", "Of drawn scenes. Default: 10 and 30.", "METRES")] = None,
+    by: Annotated[str | None, _option("Labels", "Probe each value apart. Default: distance.", "COLUMN")] = None,
+    answer: Annotated[list[str] | None, _option("Labels", "What the model says for a label.", "LABEL=WORD")] = None,
+    at: Annotated[float, _option("Labels", "Where left ends, as a share of the width.", min=0, max=1)] = 0.5,
+    solver: Annotated[str, _option("Labels", "For the concept's flow: l2 or adamw.")] = "l2",
+    also: Annotated[list[str] | None, _option("Labels", "Other data, to check the probes on.", "MANIFEST")] = None,
+    compare: Annotated[list[str] | None, _option("Labels", "Another model, to show beside it.", "ID")] = None,
+    reduce: Annotated[str | None, _option("Maps", "From pixels to a token: any, majority or mean.")] = None,
+    invalid: Annotated[list[float] | None, _option("Maps", "A value that stands for no label.")] = None,
 ) -> None:
-    """Find where a concept is readable in a model, and whether the model uses it."""
+    """Find where a concept is readable in a model, whether the model uses it, and why it fails."""
     with _plain_errors():
-        settings = _settings(processor)
-        import vlmscope as vs
-        from vlmscope.data.maps import is_map
+        settings, answers, start = _settings(processor), _pairs(answer), time.monotonic()
+        from vlmscope.cli.studying import Request
         from vlmscope.report import write_report
-        from vlmscope.studies.concept import prepare
 
-        start = time.monotonic()
-        data = vs.scenes.pedestrians(seed=seed, maps=label in _MAPS) if manifest is None else vs.Samples.read(manifest)
-        data = data.assign(prompt=prompt) if prompt else data
-        label = label or next((name for name in ("label", *_MAPS) if name in data), "label")
-        if not (dense := any(map(is_map, data.cells(label)))):
-            if reduce or invalid:
-                raise ValueError(f"--reduce and --invalid are for a column of masks or maps, and {label!r} is not one.")
-            prepare(data, label, seed)
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-
-        typer.echo(f"Loading {model}")
-        loaded = vs.load(model, processor_kwargs=settings)
-        images = getattr(loaded.processor, "image_processor", loaded.processor)
-        if manifest is None and "do_image_splitting" not in settings and hasattr(images, "do_image_splitting"):
-            images.do_image_splitting = False  # The scenes are drawn at one tile's size.
-        options: dict[str, Any] = {"seed": seed, "say": typer.echo, "store": out / "runs"}
-        result: Any = (
-            vs.studies.dense_study(loaded, data, label, reduce, invalid, **options)
-            if dense
-            else vs.studies.concept_study(loaded, data, label, **options)
-        )
+        result = Request(
+            manifest, model, prompt, label, reduce, invalid, settings, out, seed, by, split_by, test or [], val or [],
+            mirror, per_class, [int(d) if d % 1 == 0 else d for d in distance or []], answers, at, solver, also or [],
+            compare or [],
+        ).run(typer.echo)  # fmt: skip
         report = write_report(result, out)
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
     size = sum(file.stat().st_size for file in (out / "runs").rglob("*")) / 1e9
@@ -105,12 +104,19 @@ def check(
     raise typer.Exit(int(failed))
 
 
-def _settings(pairs: list[str] | None) -> dict[str, Any]:
-    settings = {}
+def _pairs(pairs: list[str] | None) -> dict[str, str]:
+    found = {}
     for pair in pairs or []:
         key, _, value = (part.strip() for part in pair.partition("="))
         if not key or not value:
             raise ValueError(f"A setting is KEY=VALUE, as in do_image_splitting=false, not {pair!r}.")
+        found[key] = value
+    return found
+
+
+def _settings(pairs: list[str] | None) -> dict[str, Any]:
+    settings = {}
+    for key, value in _pairs(pairs).items():
         try:
             settings[key] = yaml.safe_load(value)
         except yaml.YAMLError:

@@ -1,0 +1,126 @@
+"""What `vlmscope study` does with its options."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import vlmscope as vs
+from vlmscope.data.maps import is_map
+from vlmscope.fit.training import check_solver
+from vlmscope.studies.concept import prepare
+from vlmscope.studies.flow.related import related_findings
+
+_MAPS = ("mask", "depth")
+_MOST_DISTANCES = 8
+
+
+@dataclass
+class Request:
+    manifest: str | None
+    model: str
+    prompt: str | None
+    label: str | None
+    reduce: str | None
+    invalid: list[float] | None
+    processor: dict[str, Any]
+    out: Path
+    seed: int
+    by: str | None
+    split_by: str | None
+    test: list[str]
+    val: list[str]
+    mirror: bool
+    per_class: int | None
+    distances: list[float]
+    answers: dict[str, str]
+    at: float
+    solver: str
+    also: list[str]
+    compare: list[str]
+
+    def run(self, say: Callable[[str], None]) -> Any:
+        """Whatever is wrong with the data is found before a model is loaded."""
+        data, label = self._data(self.manifest, main=True)
+        options: dict[str, Any] = {"say": say, "store": self.out / "runs"}
+        if any(map(is_map, data.cells(label))):
+            if self.by or self.answers or self.also or self.compare:
+                raise ValueError(f"--by, --answer, --also and --compare are for labels, and {label!r} holds maps.")
+            return vs.studies.dense_study(
+                self._load(self.model, say), data, label, self.reduce, self.invalid, seed=self.seed, **options
+            )
+        if self.reduce or self.invalid:
+            raise ValueError(f"--reduce and --invalid are for a column of masks or maps, and {label!r} is not one.")
+
+        by, others = self._by(data, label, self.by), {name: self._data(name, main=False) for name in self.also}
+        shared: dict[str, Any] = {"seed": self.seed, "at": self.at, "solver": check_solver(self.solver)}
+        own: dict[str, Any] = shared | {"answers": self._answers(data, label)}
+        for other in others.values():
+            prepare(*other, self.seed)
+        model = self._load(self.model, say)
+        study = vs.studies.concept_study(model, data, label, by=by, **options, **own)
+
+        def flow(model: vs.Model, *given: Any, **options: Any) -> vs.studies.ConceptFlow:
+            say(f"Following the concept through {model.name}, on {len(given[0])} pictures")
+            return vs.studies.concept_flow(model.storing(self.out / "runs"), *given, **options)
+
+        other_data = {name: flow(model, *given, self._by(*given), **shared) for name, given in others.items()}
+        same = study.flow.data, study.flow.label, by
+        other_models = {name: flow(self._load(name, say), *same, **own) for name in self.compare}
+        return replace(study, related=related_findings(model, study.flow, other_data, other_models))
+
+    def _data(self, source: str | None, main: bool) -> tuple[vs.Samples, str]:
+        if _is_drawn(source):
+            distances, maps = self.distances or [10, 30][: 2 if source else 1], self.label in _MAPS
+            data = vs.scenes.counterfactuals(
+                source or "presence-1", self.per_class or 40, distances, self.seed, maps=maps
+            )
+        elif (self.per_class or self.distances) and not any(map(_is_drawn, [self.manifest, *self.also])):
+            raise ValueError(f"--per-class and --distance are for drawn scenes: {', '.join(vs.scenes.CATEGORIES)}.")
+        else:
+            data = vs.Samples.read(str(source))
+        data = data.assign(prompt=self.prompt) if self.prompt and (main or "prompt" not in data) else data
+        names = [self.label] if self.label and (main or self.label in data) else ["label", *_MAPS]
+        label = next((name for name in names if name in data), names[0])
+        if main and (self.split_by or self.test or self.val):
+            if not (self.split_by and self.test):
+                raise ValueError("Give a column and its test values together: --split-by town --test Town15.")
+            data = data.split_by(self.split_by, self.test, self.val)
+        return vs.scenes.mirrored(data, label, folder=self.out / "runs") if main and self.mirror else data, label
+
+    def _by(self, data: vs.Samples, label: str, by: str | None = None) -> str | None:
+        """Unless a column is given, the distance, if there are a few and each has samples enough."""
+        if by is None and 1 < len(set(data.coordinates().get("distance", ()))) <= _MOST_DISTANCES:
+            with suppress(ValueError):
+                prepare(data, label, self.seed, "distance")
+                return "distance"
+        prepare(data, label, self.seed, by)
+        return by
+
+    def _answers(self, data: vs.Samples, label: str) -> dict[Any, list[str]] | None:
+        labels = {str(cell): cell for cell in data.cells(label)}
+        if self.answers and self.answers.keys() != labels.keys():
+            raise ValueError(f"Give one --answer for each of the labels {', '.join(labels)}.")
+        return {labels[name]: words.split(",") for name, words in self.answers.items()} or None
+
+    def _load(self, name: str, say: Callable[[str], None]) -> vs.Model:
+        self.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.out).close()
+        say(f"Loading {name}")
+        model = vs.load(name, processor_kwargs=self.processor)
+        images = getattr(model.processor, "image_processor", model.processor)
+        if (
+            _is_drawn(self.manifest)
+            and "do_image_splitting" not in self.processor
+            and hasattr(images, "do_image_splitting")
+        ):
+            images.do_image_splitting = False  # The scenes are drawn at one tile's size.
+        return model
+
+
+def _is_drawn(source: str | None) -> bool:
+    return source is None or (source.lower() in vs.scenes.CATEGORIES and not Path(source).exists())

@@ -1,0 +1,7 @@
+"""Sets of twins: pictures that differ in one concept and in nothing else."""
+
+from vlmscope.data.scenes.categories import CATEGORIES
+from vlmscope.data.scenes.mirroring import mirrored
+from vlmscope.data.scenes.sets import counterfactuals, pedestrians
+
+__all__ = ["CATEGORIES", "counterfactuals", "mirrored", "pedestrians"]

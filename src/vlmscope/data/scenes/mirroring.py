@@ -1,0 +1,64 @@
+"""Twins from photographs: each beside its mirror image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageOps
+
+from vlmscope.data.images import open_image
+from vlmscope.data.maps import is_map, listed, open_map
+from vlmscope.data.samples import Samples
+from vlmscope.data.scenes.collecting import Row, collect
+
+_SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
+
+
+def mirrored(
+    data: Samples, label: str = "label", swap: Mapping[Any, Any] | None = None, *, folder: str | Path | None = None
+) -> Samples:
+    """Each row, followed by a twin whose pictures and maps are flipped from left to right and whose label is swapped.
+
+    `swap` pairs the labels that a mirror exchanges, by default left and right. A `mirrored` column tells the copies
+    from the originals. With a `folder`, the copies are files in it.
+    """
+    pairs = dict(_SIDES if swap is None else swap)
+    pairs |= {after: before for before, after in pairs.items()}
+    labels, sizes = data.cells(label), data.image_sizes()
+    if unknown := [cell for cell in labels if cell not in pairs]:
+        raise ValueError(f"What does a mirror make of the label {unknown[0]!r}? Say so with swap={{label: other}}.")
+    if () in sizes:
+        raise ValueError(f"Sample {sizes.index(())} has no picture to mirror.")
+    maps = [name for name, cells in data.columns.items() if name != "image" and all(map(_is_map_or_empty, cells))]
+
+    def flipped() -> Iterator[Row]:
+        for row in range(len(data)):
+            cells = {"image": [ImageOps.mirror(open_image(picture)) for picture in data.pictures(row)]}
+            cells |= {name: [_flipped(one, data.root) for one in listed(data.cells(name)[row])] for name in maps}
+            yield {name: own[0] if len(own) == 1 else own or None for name, own in cells.items()}
+
+    copies = collect(flipped(), 4 * sum(width * height for own in sizes for width, height in own), folder)
+    changed = copies.columns | {data.name_of(label): [pairs[cell] for cell in labels]}
+    both = data[np.arange(len(data)).repeat(2)].assign(
+        **{
+            name: [cell for pair in zip(data.cells(name), cells, strict=True) for cell in pair]
+            for name, cells in changed.items()
+        }
+    )
+    twin = data.name_of("twin") if "twin" in data else "twin"
+    given = both.columns.get(twin, np.arange(len(both)) // 2)
+    twins = [f"row {n // 2}" if pd.isna(cell) else cell for n, cell in enumerate(given)]
+    return both.assign(**{twin: twins}, mirrored=[False, True] * len(data))
+
+
+def _is_map_or_empty(cell: Any) -> bool:
+    return cell is None or is_map(cell)
+
+
+def _flipped(given: Any, root: str | None) -> Any:
+    array = open_map(given, root)[:, ::-1].copy()
+    return Image.fromarray(array) if array.ndim == 3 else array

@@ -1,0 +1,113 @@
+"""Answers as words: which stand for a label, which one a text names, and how likely the model is to say each."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from num2words import num2words
+
+from vlmscope import ops, tokens
+from vlmscope.data import Samples
+from vlmscope.graph import Graph, Read
+from vlmscope.model import Model
+from vlmscope.ops.answers import surface_forms
+from vlmscope.studies.answers import first_token_log_probs, truth_of
+
+Words = dict[Any, tuple[str, ...]]
+"""For each label, in sorted order, the answers that stand for it."""
+Ids = tuple[int, ...]
+
+
+def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
+    """By default Yes and No for labels that mean them, a count's word and digits, or else the label itself."""
+    if given is not None:
+        if missing := [label for label in classes if not given.get(label)]:
+            raise ValueError(f"answers needs a word for each label, and has none for {missing[0]!r}.")
+        return {label: (given[label],) if isinstance(given[label], str) else tuple(given[label]) for label in classes}
+    if len(classes) == 2 and set(map(truth_of, classes)) == {False, True}:
+        return {label: ("Yes" if truth_of(label) else "No",) for label in classes}
+
+    def own(text: str) -> tuple[str, ...]:
+        if not re.fullmatch(r"0|[1-9]\d*", text):
+            return (text.replace("_", " "),)
+        return (num2words(int(text)).capitalize(), text, *["None", "No"] * (text == "0"))
+
+    return {label: own(str(label)) for label in classes}
+
+
+def named(text: str, words: Words) -> int:
+    """The number of the only class that the text names, or else of the one that it begins with; or -1."""
+    owner = {word.strip().lower(): number for number, own in enumerate(words.values()) for word in own}
+    pattern = "|".join(map(re.escape, sorted(owner, key=len, reverse=True)))
+    found = list(re.finditer(rf"(?<![^\W_])({pattern})(?![^\W_])", text := text.lower()))
+    if len({owner[match[0]] for match in found}) < 2:
+        return owner[found[0][0]] if found else -1
+    # A text that lists the possible answers, as in "[Yes, No]", has not chosen one.
+    lists = owner[found[0][0]] != owner[found[1][0]] and re.fullmatch(
+        r"\W*(or\W*)?", text[found[0].end() : found[1].start()]
+    )
+    return -1 if lists or re.search(r"\w", text[: found[0].start()]) else owner[found[0][0]]
+
+
+def answer_log_probs(
+    model: Model, data: Samples, words: Words, edits: Graph | None = None, logits: xr.DataArray | None = None
+) -> xr.DataArray:
+    """`[sample, *sweeps, answer]`: that the reply begins with each class's words, in any surface form.
+
+    A form of several tokens is scored over all of them, by supplying it as the response. Where no form needs that,
+    the last token's `logits` will do, and the model does not run.
+    """
+    forms, supplied = _forms(model, data, words)
+    ids = sorted({token for form in forms for token in form})
+    if logits is not None and not supplied:
+        read = xr.DataArray(first_token_log_probs(logits, ids)[:, None], dims=("sample", "token", "feature"))
+    else:
+        asked = data[np.arange(len(data)).repeat(max(len(supplied), 1))]
+        graph = (edits or Graph()) + Graph(ids=Read("logits", tokens.last | tokens.response, ops.LogProbs(ids)))
+        read = model.run(graph, asked.assign(response=list(supplied.values()) * len(data) or None))["ids"]
+    steps = read.values.astype(float).reshape(len(data), -1, *read.shape[1:])
+
+    def chance(form: Ids) -> np.ndarray:
+        row = next((n for n, response in enumerate(supplied) if response[: len(form) - 1] == form[:-1]), 0)
+        return np.exp(sum(steps[:, row, ..., step, ids.index(token)] for step, token in enumerate(form)))
+
+    # What goes on to be a longer answer, as "1" may to "10", is not the shorter one.
+    totals = np.zeros((*steps[:, 0].shape[:-2], len(words)))
+    for form, number in forms.items():
+        totals[..., number] += chance(form)
+        if shorter := [other for other in forms if other != form and form[: len(other)] == other]:
+            totals[..., forms[max(shorter, key=len)]] -= chance(form)
+    sweeps = {dim: read[dim].values for dim in read.dims[1:-2]}
+    log_probs = np.log(np.maximum(totals, np.finfo(float).tiny))
+    return xr.DataArray(log_probs, sweeps | {"answer": list(words)}, ("sample", *sweeps, "answer"))
+
+
+def _forms(model: Model, data: Samples, words: Words) -> tuple[dict[Ids, int], dict[Ids, str]]:
+    """The class of each sequence of tokens, and the fewest responses that pass through them all."""
+    tokenizer = model.processor.tokenizer
+    owners = [(form, n) for n, own in enumerate(words.values()) for word in own for form in surface_forms(word.strip())]
+    texts = list(dict.fromkeys(form.strip() for form, _ in owners))
+    # The template decides how a response is spaced, and it needs no picture for that.
+    probe = Samples(prompt="?", response=texts) if model.processor.chat_template else data[[0] * len(texts)]
+    probe = probe.assign(response=texts)
+    lengths = model.token_table("llm.0", probe).query("kind == 'response'").groupby("sample").size()
+    rows = zip(texts, model.encode(probe)["input_ids"].tolist(), lengths, strict=True)
+    spaced = {text: tuple(row[-length:]) for text, row, length in rows}
+
+    forms: dict[Ids, int] = {}
+    for form, number in owners:
+        alone = tuple(tokenizer.encode(form, add_special_tokens=False))
+        for ids in {spaced[form.strip()], *[alone] * (len(alone) == 1)}:
+            if tokenizer.unk_token_id not in ids and forms.setdefault(ids, number) != number:
+                raise ValueError(f"The answer {form.strip()!r} would stand for two labels. Give answers= for each.")
+    if unsaid := [own for number, own in enumerate(words.values()) if number not in forms.values()]:
+        raise ValueError(f"This model's tokenizer cannot spell {unsaid[0][0]!r}. Give other words in answers=.")
+    supplied: dict[Ids, str] = {}
+    for text, ids in sorted(spaced.items(), key=lambda pair: -len(pair[1])):
+        if len(ids) > 1 and ids in forms and not any(other[: len(ids) - 1] == ids[:-1] for other in supplied):
+            supplied[ids] = text
+    return forms, supplied
