@@ -1,8 +1,9 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: bench demo test quick lint
+.PHONY: bench demo notebooks test test-remote quick lint
 
 demo: .venv/installed
 	$(BIN)/vlmscope study
@@ -12,6 +13,10 @@ bench: .venv-bench/installed
 
 test: lint
 	$(PYTEST)
+
+test-remote: .venv/installed .venv-ndif/installed
+	$(BIN)/python tests/remote/prepare.py build/remote
+	tests/remote/isolated $(BIN)/pytest tests/remote --basetemp build/remote/tmp --durations 0 --durations-min 5
 
 quick: .venv/installed
 	$(PYTEST) -m "not real"
@@ -25,6 +30,12 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
+	touch $@
+
+# The server has its own Python, and no vlmscope.
+.venv-ndif/installed:
+	$(CONDA) create --yes --prefix $(CURDIR)/.venv-ndif --channel conda-forge python=3.12 pip redis-server seaweedfs
+	.venv-ndif/bin/pip install "ndif[api,ray]==0.1.2" nnsight==0.8.1 "transformers==5.23.*" torch torchvision pillow einops
 	touch $@
 
 # The peers hold transformers back, so they get an environment of their own.

@@ -4,8 +4,9 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vlmscope import ops, studies, tokens
+    from vlmscope import lens, ops, studies, tokens
     from vlmscope.data import Samples, scenes
+    from vlmscope.engine import RemoteError
     from vlmscope.fit import Eraser, Probes, fit_eraser, fit_probes, mlp_scores, reading_vector
     from vlmscope.graph import Edit, Graph, Read, Sweep
     from vlmscope.model import Model, load, wrap
@@ -14,14 +15,15 @@ if TYPE_CHECKING:
 
 __version__ = metadata.version("vlmscope")
 __all__ = [
-    "Direction", "Edit", "Eraser", "Graph", "Model", "Probes", "Read", "Ref", "Samples", "Sweep",
-    "fit_eraser", "fit_probes", "load", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies",
-    "tokens", "wrap",
+    "Direction", "Edit", "Eraser", "Graph", "Model", "Probes", "Read", "Ref", "RemoteError", "Samples", "Sweep",
+    "fit_eraser", "fit_probes", "lens", "load", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes",
+    "studies", "tokens", "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
 _HOMES = {
     "data": ["Samples", "scenes"],
+    "engine": ["RemoteError"],
     "fit": ["Eraser", "Probes", "fit_eraser", "fit_probes", "mlp_scores", "reading_vector"],
     "graph": ["Edit", "Graph", "Read", "Sweep"],
     "model": ["Model", "load", "wrap"],

@@ -19,7 +19,7 @@ from vlmscope.anatomy.observe import evaluating
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
 from vlmscope.graph import Graph
-from vlmscope.graph.sites import expand
+from vlmscope.graph.selector import Selector
 
 
 def load(
@@ -35,18 +35,27 @@ def load(
 
     The default dtype is float32 on a CPU and the checkpoint's on a GPU. The processor keeps its own defaults, apart
     from `processor_kwargs`. `paths` is as in `wrap`.
+
+    With `remote`, no weights are loaded, and graphs run on an NDIF server: True for the one in nnsight's configuration,
+    or "http://host:port".
     """
     if remote:
-        raise NotImplementedError("This version of vlmscope runs models locally only.")
+        if device is not None or paths:
+            raise ValueError("A remote model takes neither device nor paths.")
+        return Model(*engine.load_remote(id_or_folder, remote, dtype, processor_kwargs or {}, kwargs))
     return Model(Anatomy(*load_checkpoint(id_or_folder, dtype, device, processor_kwargs or {}, kwargs), paths))
 
 
 def wrap(hf_model: Any, processor: Any = None, paths: dict[str, str] | None = None) -> Model:
-    """Run graphs on a model that is already loaded. With no processor, it takes only processed inputs.
+    """Run graphs on a loaded model or `TransformerBridge`. With no processor, it takes only processed inputs.
 
     A model with no family has its parts discovered. Where that fails, `paths` names them: "vision" and "llm" are the
     lists of blocks, and "projector" is a module. A forward pass confirms them either way.
     """
+    if hasattr(type(hf_model), "original_model"):
+        model = wrap(hf_model.original_model, processor or getattr(hf_model, "processor", None), paths)
+        model.bridge = hf_model
+        return model
     if not (isinstance(hf_model, torch.nn.Module) and hasattr(hf_model, "base_model_prefix")):
         raise TypeError(f"wrap takes a loaded transformers model, not {type(hf_model).__name__}. For a name, use load.")
     return Model(Anatomy(hf_model, processor, paths=paths))
@@ -55,11 +64,12 @@ def wrap(hf_model: Any, processor: Any = None, paths: dict[str, str] | None = No
 class Model:
     """A model that graphs run on. `data` is always `Samples`, or what the processor returned for one batch."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, anatomy: Anatomy, remote: Any = None) -> None:
         self.anatomy = anatomy
         if anatomy.discovered and anatomy.processor:
             Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).layouts(0)
-        self._traced = engine.Traced(anatomy.model)
+        self._traced = remote or engine.Traced(anatomy.model)
+        self.bridge: Any = None
         self._stores: Path | None = None
         self.name, self.hf_model, self.processor = anatomy.name, anatomy.model, anatomy.processor
 
@@ -68,7 +78,7 @@ class Model:
 
         With `used`, vision blocks past the one that feeds the projector are left out.
         """
-        names = list(self.anatomy.sites) if spec is None else expand(spec, list(self.anatomy.sites))
+        names = list(self.anatomy.sites) if spec is None else self.anatomy.expand(spec)
         return [name for name in names if not (used and self.anatomy.sites[name].unused)]
 
     def run(
@@ -126,6 +136,17 @@ class Model:
         """The samples as one left-padded batch of inputs, for calling `hf_model` yourself."""
         return Feed(self.anatomy, data).batch(list(range(len(data)))).inputs
 
+    def select(self, site: str, tokens: Selector, data: Any) -> engine.Selected:
+        """Those tokens, to mask, read or edit in a trace or hook of your own that runs on `encode(data)`."""
+        if len(sites := self.sites(site)) > 1:
+            raise ValueError(f"select takes one site, and {site!r} is {len(sites)}.")
+        return engine.Selected(self.anatomy, sites[0], tokens, data)
+
+    def hooks(self, graph: Graph, data: Any) -> list[Any]:
+        """What `vs.lens.fwd_hooks` names and exports: each site, with a function of its activation."""
+        with evaluating(self.hf_model):
+            return engine.as_hooks(self.anatomy, self._traced, graph, data)
+
     def token_table(self, site: str, data: Any) -> pd.DataFrame:
         """A row per token at a site: `sample, position, kind, image, tile, x0, y0, x1, y1`.
 
@@ -148,7 +169,7 @@ class Model:
         return token_labels(Feed(self.anatomy, data), self._space(site), column, reduce, invalid)
 
     def randomised(self, seed: int = 0) -> Model:
-        """The same architecture and processor with newly initialised weights, as a control."""
+        """The same architecture and processor with newly initialised weights, as a control. It is always local."""
         return Model(self.anatomy.randomised(seed))
 
     def _space(self, site: str) -> str:
@@ -168,4 +189,5 @@ class Model:
     def __repr__(self) -> str:
         last = {re.sub(r"\d+", "0", name): name for name in self.sites() if not re.search(r"\d\.", name)}
         sites = [first if first == name else f"{first} to {name}" for first, name in last.items()]
-        return f"Model({self.name}, {str(self.hf_model.dtype).removeprefix('torch.')}: {', '.join(sites)})"
+        held = str(self.hf_model.dtype).removeprefix("torch.") + ", remote" * bool(self.anatomy.hosting)
+        return f"Model({self.name}, {held}: {', '.join(sites)})"

@@ -1,10 +1,10 @@
 """Where a model's sites are, and what its tokens are."""
 
-from vlmscope.anatomy.anatomy import Anatomy
+from vlmscope.anatomy.anatomy import Anatomy, Hosting
 from vlmscope.anatomy.family import Family, Processed, Tower
 from vlmscope.anatomy.feed import Feed
 from vlmscope.anatomy.shortcuts import Shortcuts
 from vlmscope.anatomy.sites import Site
 from vlmscope.anatomy.tables import Batch
 
-__all__ = ["Anatomy", "Batch", "Family", "Feed", "Processed", "Shortcuts", "Site", "Tower"]
+__all__ = ["Anatomy", "Batch", "Family", "Feed", "Hosting", "Processed", "Shortcuts", "Site", "Tower"]

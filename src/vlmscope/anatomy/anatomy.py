@@ -3,31 +3,52 @@
 from __future__ import annotations
 
 import copy
+import fnmatch
 import hashlib
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import psutil
 import torch
 
 from vlmscope.anatomy.confirmation import Discovered
 from vlmscope.anatomy.families import family_of
 from vlmscope.anatomy.family import Processed
+from vlmscope.anatomy.hook_names import hook_names
 from vlmscope.anatomy.observe import input_device
-from vlmscope.anatomy.sites import Site, find_sites
+from vlmscope.anatomy.sites import Site, find_sites, unwrapped
 from vlmscope.anatomy.tables import has_images
+from vlmscope.graph.sites import expand
 
 _DUAL_ENCODERS = ("clip", "siglip")
 
 
+@dataclass(frozen=True)
+class Hosting:
+    """How a server holds the model, when the weights are there and not here."""
+
+    sandboxed: bool
+    versions: dict[str, str]
+
+
 class Anatomy:
     def __init__(
-        self, model: Any, processor: Any, revision: str | None = None, paths: Mapping[str, str] | None = None
+        self,
+        model: Any,
+        processor: Any,
+        revision: str | None = None,
+        paths: Mapping[str, str] | None = None,
+        hosting: Hosting | None = None,
     ) -> None:
         model = _without_adapter_shell(model)
         self.name: str = model.name_or_path or type(model).__name__
-        self.model = model.vision_model if model.config.model_type in _DUAL_ENCODERS else model
-        self.revision, self._paths = revision, paths
+        self.is_part = model.config.model_type in _DUAL_ENCODERS
+        self.model = model.vision_model if self.is_part else model
+        self.revision, self._paths, self.hosting = revision, paths, hosting
+        self.sandboxed = bool(hosting and hosting.sandboxed)
 
         family = None if paths else family_of(self.model)
         self.discovered = None if family else Discovered(self.model, paths or {})
@@ -43,6 +64,28 @@ class Anatomy:
     @property
     def sites(self) -> dict[str, Site]:
         return self.discovered.sites if self.discovered else self._sites
+
+    @cached_property
+    def hook_names(self) -> dict[str, list[str]]:
+        return hook_names(self.model, self.family, self._sites)
+
+    @cached_property
+    def is_bridged(self) -> bool:
+        return any(unwrapped(module) is not module for module in self.model.modules())
+
+    def expand(self, spec: Any) -> list[str]:
+        """The sites that a name, a range, a TransformerLens hook or a list of those means."""
+        if not isinstance(spec, str):
+            return list(dict.fromkeys(name for item in spec for name in self.expand(item)))
+        if "hook_" not in spec:
+            return expand(spec, list(self.sites))
+        if found := [site for site, names in self.hook_names.items() if fnmatch.filter(names, spec)]:
+            return found
+        raise ValueError(
+            f"No site of this model holds exactly what the hook {spec!r} does. A block's hook_resid_pre, "
+            "hook_resid_post, attn.hook_out, mlp.hook_out, attn.hook_z and attn.hook_pattern are sites, as is "
+            "ln_final.hook_out. The input of the first block is blocks.0.hook_resid_pre."
+        )
 
     @property
     def placeholders(self) -> list[int]:
@@ -66,6 +109,8 @@ class Anatomy:
             self.discovered.confirm(batch)
 
     def randomised(self, seed: int) -> Anatomy:
+        if (size := self.model.get_memory_footprint()) > psutil.virtual_memory().available:
+            raise ValueError(f"A copy of {self.name} with random weights takes {size / 1e9:.0f} GB, which is not free.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model = type(self.model)._from_config(copy.deepcopy(self.model.config), dtype=self.model.dtype)

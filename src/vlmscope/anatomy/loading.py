@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,53 @@ from transformers.models.auto import modeling_auto
 from transformers.utils.hub import resolve_revision
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
+TASKS = {
+    "image-text-to-text": "AutoModelForImageTextToText",
+    "image-classification": "AutoModelForImageClassification",
+    "image-feature-extraction": "AutoModel",
+    "zero-shot-image-classification": "AutoModelForZeroShotImageClassification",
+}
 
 
 def load_checkpoint(
     name: str | Path, dtype: Any, device: Any, processor_kwargs: dict[str, Any], kwargs: dict[str, Any]
 ) -> tuple[Any, Any, str | None]:
     """The model, its processor and its commit. What can be refused is refused before the weights are read."""
+    name, config, source = _find(name, kwargs)
+    auto = _model_class(config)
+    processor = _load_processor(name, config, processor_kwargs, source)
+
+    if "device_map" not in kwargs:
+        device = torch.device(device or _default_device())
+    elif device is not None:
+        raise ValueError("Give device or device_map, not both.")
+    if dtype is None:
+        dtype = torch.float32 if (device.type == "cpu" if device else not torch.accelerator.is_available()) else "auto"
+    # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
+    with torch.random.fork_rng(devices=[]):
+        model = auto.from_pretrained(name, **kwargs | source, dtype=dtype)
+    return model.to(device) if device else model, processor, _commit(source)
+
+
+def load_structure(
+    name: str | Path, task: str, processor_kwargs: dict[str, Any], kwargs: dict[str, Any]
+) -> tuple[Any, Any, str | None]:
+    """As `load_checkpoint`, with no weights, and as the class that a server loads for `task`."""
+    if unknown := kwargs.keys() - {*_HUB_KEYWORDS, "revision", "attn_implementation"}:
+        raise ValueError(f"The server has loaded the model its own way, so {min(unknown)}= cannot apply.")
+    name, config, source = _find(name, kwargs)
+    attention = {"attn_implementation": kwargs["attn_implementation"]} if "attn_implementation" in kwargs else {}
+    with torch.device("meta"):
+        model = getattr(transformers, TASKS[task]).from_config(config, **attention).float()
+    if model.can_generate():
+        hub = {key: value for key, value in source.items() if key != "trust_remote_code"}
+        with suppress(OSError):  # A checkpoint need not have the file.
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    return model.eval(), _load_processor(name, config, processor_kwargs, source), _commit(source)
+
+
+def _find(name: str | Path, kwargs: dict[str, Any]) -> tuple[str, Any, dict[str, Any]]:
+    """The checkpoint's name, its config, and the keywords that fetch its other files from the same commit."""
     name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
     hub = {key: kwargs[key] for key in _HUB_KEYWORDS if key in kwargs}
     revision = resolve_revision(name, kwargs.get("revision"), **hub)
@@ -31,19 +73,11 @@ def load_checkpoint(
             f"Cannot find the model {name!r}: it is neither a folder with a config.json nor a model that the Hugging "
             f"Face Hub serves to you. transformers says: {str(error).splitlines()[0]}"
         ) from None
-    auto = _model_class(config)
-    processor = _load_processor(name, config, processor_kwargs, source)
+    return name, config, source
 
-    if "device_map" not in kwargs:
-        device = torch.device(device or _default_device())
-    elif device is not None:
-        raise ValueError("Give device or device_map, not both.")
-    if dtype is None:
-        dtype = torch.float32 if (device.type == "cpu" if device else not torch.accelerator.is_available()) else "auto"
-    # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
-    with torch.random.fork_rng(devices=[]):
-        model = auto.from_pretrained(name, **kwargs | source, dtype=dtype)
-    return model.to(device) if device else model, processor, getattr(revision, "resolved", revision)
+
+def _commit(source: dict[str, Any]) -> str | None:
+    return getattr(source["revision"], "resolved", source["revision"])
 
 
 def _default_device() -> torch.device:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 import torch
+from packaging.version import Version
 
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.sites import Site
@@ -33,7 +34,11 @@ class Shortcuts:
     def of(cls, anatomy: Anatomy) -> Shortcuts:
         if anatomy.discovered:
             return cls(caveat="this model has no family to vouch for a shortcut")
+        if anatomy.hosting and Version(anatomy.hosting.versions["transformers"]).release < (5, 23):
+            return cls(caveat="the server's transformers is older than 5.23")
         model, family, last = anatomy.model, anatomy.family, anatomy.towers[-1]
+        if anatomy.is_bridged:
+            return cls(shares=True, features=family.features, caveat="a bridge's blocks run whole, one point at a time")
         # Other kernels take their padding in forms that cannot be repeated and cut as a mask can.
         masked = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")
         # A hook of the user's may go by the number of a row or a token, or change the pixels on their way in.
@@ -45,13 +50,15 @@ class Shortcuts:
         if family.llm and family.llm.stackable:
             # Deepstack adds the image between the first blocks, to rows and tokens as the model laid them out.
             forks += [site for site in stream if site.space == "llm"][len(family.routes) + bool(family.routes) :]
+        # A sandbox can call only the whole model's methods.
+        hidden = anatomy.sandboxed and not hasattr(model, "get_image_features")
         return cls(
             shares=True,
-            features=() if _is_hooked(model) or _is_hooked(model.base_model) else family.features,
+            features=() if hidden or _is_hooked(model) or _is_hooked(model.base_model) else family.features,
             forks=tuple(site for site in forks if site.port == "output" or site.space == stackable),
             stacks=not hooked,
             stackable=stackable,
-            prefix=stackable == "llm" and family.causal,
+            prefix=stackable == "llm" and family.causal and not anatomy.sandboxed,
             caveat=f"points are not stacked, since {hooked[0] or 'the model'} has a hook of yours" if hooked else None,
         )
 

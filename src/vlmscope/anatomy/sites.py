@@ -13,6 +13,9 @@ from vlmscope.anatomy.family import Family, Tower, join_path
 _ATTENTION = ("self_attn", "attention", "attn", "cross_attn")
 _ATTENTION_OUTPUT = ("o_proj", "out_proj", "proj", "projection_layer", "projection", "dense")
 _MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2")
+# A bridge's attention calls the model's own, or computes the pattern itself and passes it through a hook.
+_BRIDGED_PATTERN = dict.fromkeys(["AttentionBridge", "GeneralizedComponent"], "._original_component")
+_BRIDGED_PATTERN["PositionEmbeddingsAttentionBridge"] = ".hook_pattern"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Site:
     """Whether its attention stays within a window of an image."""
     needs_image: bool = False
     """Whether the model skips it for a text-only prompt."""
+    is_output: bool = False
+    """Whether a pattern is simply its module's output."""
 
     @property
     def axes(self) -> list[str]:
@@ -55,6 +60,11 @@ def find_sites(model: Any, family: Family) -> dict[str, Site]:
         width = getattr(model.get_output_embeddings(), "out_features", 0)
         llm.append(Site("logits", "llm", family.head, "logits", width))
     return {site.name: site for site in vision + _with_tail(llm)}
+
+
+def unwrapped(module: Any) -> Any:
+    """A TransformerLens bridge puts the model's modules inside its own, which take their places and names."""
+    return getattr(module, "_modules", {}).get("_original_component", module)
 
 
 def eager_attention(module: Any) -> Any:
@@ -99,8 +109,13 @@ def _block_sites(model: Any, name: str, space: str, path: str) -> Iterator[Site]
     if attention_name:
         heads = _head_count(attention)
         # Cross-attention's keys are another table's tokens.
-        if heads and eager_attention(attention) and not whole.needs_image:
-            yield part("pattern", attention_name, port="pattern", width=0, heads=heads)
+        if heads and eager_attention(unwrapped(attention)) and not whole.needs_image:
+            runs = type(attention).forward.__qualname__.partition(".")[0]
+            suffix = "" if unwrapped(attention) is attention else _BRIDGED_PATTERN.get(runs)
+            if suffix is not None and not ((is_output := suffix == ".hook_pattern") and space == "vision"):
+                yield part(
+                    "pattern", attention_name + suffix, port="pattern", width=0, heads=heads, is_output=is_output
+                )
         if heads and (inner := getattr(output, "in_features", 0)) and inner % heads == 0:
             yield part("heads", f"{attention_name}.{output_name}", port="heads", width=inner // heads, heads=heads)
         yield part("attn", attention_name)
@@ -117,10 +132,10 @@ def _with_tail(sites: list[Site]) -> list[Site]:
 
 
 def _head_count(attention: Any) -> int | None:
-    owners = (attention, getattr(attention, "config", None))
+    owners = (unwrapped(attention), getattr(unwrapped(attention), "config", None))
     counts = (getattr(owner, name, None) for owner in owners for name in ("num_heads", "num_attention_heads"))
     return next((count for count in counts if isinstance(count, int)), None)
 
 
 def _child(module: Any, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if getattr(module, "_modules", {}).get(name) is not None), None)
+    return next((name for name in names if getattr(unwrapped(module), "_modules", {}).get(name) is not None), None)

@@ -48,6 +48,9 @@ def study(
         "vlmscope-report"
     ),
     seed: Annotated[int, typer.Option(min=0, help="For the split, the controls and the intervals.")] = 0,
+    remote: Annotated[
+        bool, typer.Option("--remote", help="Run on the NDIF server in nnsight's configuration, or in NDIF_HOST.")
+    ] = False,
     split_by: Annotated[str | None, _option("Data", "Split by this column, such as town.", "COLUMN")] = None,
     test: Annotated[list[str] | None, _option("Data", "A value of that column to test on.", "VALUE")] = None,
     val: Annotated[list[str] | None, _option("Data", "A value of it to validate on.", "VALUE")] = None,
@@ -72,7 +75,7 @@ def study(
         result = Request(
             manifest, model, prompt, label, reduce, invalid, settings, out, seed, by, split_by, test or [], val or [],
             mirror, per_class, [int(d) if d % 1 == 0 else d for d in distance or []], answers, at, solver, also or [],
-            compare or [],
+            compare or [], remote,
         ).run(typer.echo)  # fmt: skip
         report = write_report(result, out)
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")

@@ -42,6 +42,7 @@ class Request:
     solver: str
     also: list[str]
     compare: list[str]
+    remote: bool
 
     def run(self, say: Callable[[str], None]) -> Any:
         """Whatever is wrong with the data is found before a model is loaded."""
@@ -111,7 +112,7 @@ class Request:
         self.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=self.out).close()
         say(f"Loading {name}")
-        model = vs.load(name, processor_kwargs=self.processor)
+        model = vs.load(name, remote=self.remote, processor_kwargs=self.processor)
         images = getattr(model.processor, "image_processor", model.processor)
         if (
             _is_drawn(self.manifest)

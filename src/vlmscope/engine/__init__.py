@@ -3,8 +3,22 @@
 from vlmscope.engine.experiment import Experiment
 from vlmscope.engine.explain import explain
 from vlmscope.engine.generation import Generation
+from vlmscope.engine.hooks import as_hooks
+from vlmscope.engine.remote import RemoteError, load_remote
 from vlmscope.engine.running import run
+from vlmscope.engine.selected import Selected
 from vlmscope.engine.sinks import sink_for
 from vlmscope.engine.tracing import Traced
 
-__all__ = ["Experiment", "Generation", "Traced", "explain", "run", "sink_for"]
+__all__ = [
+    "Experiment",
+    "Generation",
+    "RemoteError",
+    "Selected",
+    "Traced",
+    "as_hooks",
+    "explain",
+    "load_remote",
+    "run",
+    "sink_for",
+]

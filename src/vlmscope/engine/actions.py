@@ -19,7 +19,6 @@ from vlmscope.anatomy import Anatomy, Site
 from vlmscope.graph import Graph, Sweep
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All, Selector
-from vlmscope.graph.sites import expand
 from vlmscope.ops import Ref
 from vlmscope.ops.base import Place
 from vlmscope.ops.steps import ATTENDED, Step, apply_steps, check_shapes
@@ -68,7 +67,7 @@ def blamed_on(label: str) -> Iterator[None]:
 
 class Compiler:
     def __init__(self, anatomy: Anatomy, fingerprint: str | None) -> None:
-        self.sites = anatomy.sites
+        self.sites, self.expand = anatomy.sites, anatomy.expand
         self.routes = [name for name in self.sites if name.startswith("deepstack")]
         if anatomy.discovered and anatomy.discovered.bypassed:
             self.routes = ["another route, which the vision sites feed"]
@@ -90,7 +89,7 @@ class Compiler:
             for number, (name, node) in enumerate(_nodes(point)):
                 variant = (number, *(n for sweep, n in zip(names, choice, strict=True) if sweep in swept[number]))
                 if variant not in compiled:
-                    sites = [self.sites[site] for site in expand(node.site, list(self.sites))]
+                    sites = [self.sites[site] for site in self.expand(node.site)]
                     compiled[variant] = [self._action(variant, name, node, site) for site in sites]
                 actions += compiled[variant]
             if generating and (needy := [action.label for action in actions if _takes_values(action)]):
@@ -146,6 +145,8 @@ class Compiler:
             action = replace(action, selection=selection, steps=node.op.steps(place) if node.op else [])
             if _takes_values(action) and site.port != "pattern":
                 raise ValueError("ops.VALUES exists only at sites that end in .pattern.")
+            if _takes_values(action) and site.is_output:
+                raise ValueError("a bridge does not show the values beside its pattern. Load the model with vs.load.")
             _rehearse(action)
         return action
 

@@ -26,7 +26,9 @@ Fields = dict[str, dict[str, xr.Variable]]
 TOKENS_PER_PASS = {"cpu": 2_400, "accelerator": 32_000}
 """On a CPU, larger activations fall out of the cache and make a pass slower for each token."""
 _RESULT_BYTES_PER_BATCH = 2**28
-_VERSIONS = json.dumps({name: metadata.version(name) for name in ("vlmscope", "nnsight", "transformers", "torch")})
+_MOST_SAMPLES = {"local": 64, "remote": 8}
+"""A remote batch's pixels make one upload."""
+_VERSIONS = {name: metadata.version(name) for name in ("vlmscope", "nnsight", "transformers", "torch")}
 
 
 class Experiment:
@@ -72,11 +74,23 @@ class Experiment:
             shortcuts = replace(shortcuts, features=())  # Only generate itself hands those on.
         self.shortcuts = replace(shortcuts, stacks=shortcuts.stacks and self.feed.repeats)
         self.planner = Planner(anatomy, self.shortcuts, self.survey)
-        self.tokens = TOKENS_PER_PASS["cpu" if input_device(anatomy.model).type == "cpu" else "accelerator"]
+        on_cpu = input_device(anatomy.model).type == "cpu" and not anatomy.hosting
+        self.tokens = TOKENS_PER_PASS["cpu" if on_cpu else "accelerator"]
         self.batch_size = self._batch_size(batch_size)
         longest = max(max(tokens.values()) for tokens in self.survey.tokens)
         self.largest_activation = 4 * longest * max(s.width for s in anatomy.sites.values() if s.port != "logits")
         """In bytes, for one sample."""
+
+    @property
+    def splits(self) -> bool:
+        """Whether the samples can be batched at will. A processor's output is one batch."""
+        return all(feed.samples is not None for feed in self.feeds)
+
+    @property
+    def keys(self) -> set[str]:
+        """Of the interpreter's values that `fields` needs."""
+        texts = {pseudo_read(TEXT, actions).key for actions in self.points if self.generation}
+        return texts | {action.key for recording in self.recordings for action in recording.actions}
 
     def by_picture(self, rows: list[int]) -> list[int]:
         """Reordered so that rows with the same images are neighbours."""
@@ -106,13 +120,14 @@ class Experiment:
         anatomy = self.anatomy
         images = getattr(anatomy.processor, "image_processor", anatomy.processor)
         settings = "" if images is None else f"{type(images).__name__} {json.dumps(images.to_dict(), default=str)}"
+        server = {f"server's {name}": v for name, v in anatomy.hosting.versions.items()} if anatomy.hosting else {}
         attributes = {
             "model": anatomy.name,
             "revision": anatomy.revision or "unknown",
             "fingerprint": self.fingerprint or "",
             "dtype": str(anatomy.model.dtype).removeprefix("torch."),
             "processor": settings,
-            "versions": _VERSIONS,
+            "versions": json.dumps(_VERSIONS | server),
             "graph": repr(self.graph),
         }
         if self.generation:
@@ -126,4 +141,6 @@ class Experiment:
             return 1  # Without a family, nothing says whose tokens are whose.
         by_tokens = self.tokens // max(sum(tokens.values()) for tokens in self.survey.tokens)
         by_result = _RESULT_BYTES_PER_BATCH * len(self.feed) // max(self.result_bytes, 1)
-        return given or int(np.clip(min(by_tokens, by_result), 1, 64))
+        return given or int(
+            np.clip(min(by_tokens, by_result), 1, _MOST_SAMPLES["remote" if self.anatomy.hosting else "local"])
+        )

@@ -57,6 +57,8 @@ class Generation:
             # Another thread prepares the next batch with the original.
             self.kwargs["tokenizer"] = copy.deepcopy(self.tokenizer)
         self.samples = bool(self.kwargs["do_sample"])
+        if self.samples and anatomy.sandboxed:
+            raise ValueError("This server's sandbox cannot be given a seed, so it can decode only greedily.")
         penalty = given.get("repetition_penalty", defaults.repetition_penalty) not in (None, 1)
         stops = given.keys() & {"stop_strings", "stopping_criteria"}
         self.needs_solitude = self.samples or bool((penalty or stops) and self.pad in self.ends)

@@ -38,14 +38,18 @@ def run_job(model: Any, job: list[Plan], values: Plan, memo: Plan) -> Iterator[N
         yield
 
 
+def serve(model: Any, job: list[Plan], keys: Any) -> Plan:
+    """A whole job on a server, of whose values only `keys` go back."""
+    values: Plan = {}
+    for _ in run_job(model, job, values, {}):
+        pass
+    return {key: values[key] for key in keys}
+
+
 def _run_pass(model: Any, plan: Plan, values: Plan, trunk: Plan) -> None:
     inputs = model_inputs(plan, values)
     prompt = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
     state = {"values": values, "trunk": trunk, "pending": {}, "step": 0, "prompt": prompt, "start": plan["start"]}
-    for visit in plan["visits"]:
-        if visit["port"] == "pattern":
-            # nnsight can look inside a module's forward only if it is asked before that forward starts.
-            _attention_call(model.get(visit["path"]))
     with torch.no_grad():
         (_generate if plan["generate"] else _forward)(model, plan, inputs | plan["options"], state)
 
@@ -54,12 +58,14 @@ def _forward(model: Any, plan: Plan, inputs: Plan, state: Plan) -> None:
     stop = EarlyStopException()
     call = model._module.base_model.get_image_features if plan["call"] == "encode" else plan["call"]
     with model.trace(**inputs, fn=call) as tracer:
+        _open_sources(model, plan["visits"])
         for visit in plan["visits"]:
             if visit["port"] == "features":
                 file_features(visit, tracer.result, plan, state)
             else:
                 _visit(model, tracer, visit, state)
-        raise stop
+        if plan["stops"]:
+            raise stop
     # This is `tracer.stop()`, less the traceback, whose frames would hold every activation until the next collection.
     stop.__traceback__ = stop.__context__ = stop.__intervention_tb__ = None
 
@@ -86,16 +92,26 @@ def _generate(model: Any, plan: Plan, inputs: Plan, state: Plan) -> None:
 
 
 def _follow_llm(model: Any, tracer: Any, plan: Plan, state: Plan) -> None:
-    for step in _passes(model.get(plan["generate"]["llm"]), tracer):
+    visits = [visit for visit in plan["visits"] if visit["space"] == "llm"]
+    _open_sources(model, visits)
+    for step in tracer.iter[:] if visits else ():
         state["step"] = step
-        for visit in plan["visits"]:
-            if visit["space"] == "llm" and not (step and visit["port"] == "enter"):
+        for number, visit in enumerate(visits):
+            try:
                 _visit(model, tracer, visit, state)
+            except OutOfOrderError:
+                # Generation is over when a step's first visit does not come.
+                if step and not number:
+                    return
+                raise
+        if not (visits := [visit for visit in visits if visit["port"] != "enter"]):
+            return
 
 
 def _follow_image(model: Any, tracer: Any, plan: Plan, state: Plan) -> None:
     """Most models encode the image once, but without the cache some do so at every step."""
     if visits := [visit for visit in plan["visits"] if visit["space"] != "llm"]:
+        _open_sources(model, visits)
         for _ in _passes(model.get(plan["generate"]["vision"]), tracer):
             for visit in visits:
                 _visit(model, tracer, visit, state)
@@ -134,8 +150,12 @@ def _visit(model: Any, tracer: Any, visit: Plan, state: Plan) -> None:
         logits, end = module.output.logits, state["prompt"] + state["step"]
         present = torch.arange(end - logits.shape[1], end) if visit["columns"] is None else visit["columns"]
         act(visit, logits, present, state["prompt"], end, state)
-    elif visit["port"] == "pattern":
-        _visit_attention(_attention_call(module), tracer, visit, state)
+    elif visit["port"] in ("pattern", "mixing"):
+        _visit_attention(_last_call(module, "attention_interface"), tracer, visit, state)
+    elif visit["port"] == "probabilities":
+        edited = act_on_prompts(visit, module.output, state)
+        if edited is not None:
+            module.output = edited
     elif visit["port"] == "output":
         output = module.output
         edited = _visit_stream(visit, output[0] if isinstance(output, tuple) else output, state)
@@ -154,13 +174,13 @@ def _visit_stream(visit: Plan, hidden: Float[Tensor, "... d"], state: Plan) -> F
     if visit["keep"]:
         state["trunk"]["forks"][visit["site"]] = hidden.clone()
     if not visit["joining"]:
-        return _visit_hidden(visit, hidden, state)
+        return visit_hidden(visit, hidden, state)
     hidden = joined(visit, hidden, state)
-    edited = _visit_hidden(visit, hidden, state)
+    edited = visit_hidden(visit, hidden, state)
     return hidden if edited is None else edited
 
 
-def _visit_hidden(visit: Plan, hidden: Float[Tensor, "... d"], state: Plan) -> Float[Tensor, "... d"] | None:
+def visit_hidden(visit: Plan, hidden: Float[Tensor, "... d"], state: Plan) -> Float[Tensor, "... d"] | None:
     view = hidden.reshape(visit["rows"], -1, hidden.shape[-1])
     extent = _extent(visit, view.shape[1], state)
     if not visit["heads"]:
@@ -185,9 +205,17 @@ def _extent(visit: Plan, tokens: int, state: Plan) -> tuple[Int[Tensor, " token"
     return torch.arange(end - tokens, end), prompt, end
 
 
-def _attention_call(attention: Any) -> Any:
-    """The call to `attention_interface`. Earlier entries of that name are assignments, or flash attention's branch."""
-    return [call for call in attention.source if call.name.startswith("attention_interface")][-1]
+def _open_sources(model: Any, visits: list[Plan]) -> None:
+    """nnsight can look inside a module's forward only if it is asked before that forward starts."""
+    for visit in visits:
+        if visit["port"] in ("pattern", "mixing"):
+            _last_call(model.get(visit["path"]), "attention_interface")
+
+
+def _last_call(caller: Any, function: str) -> Any:
+    """Earlier entries of that name are assignments, or flash attention's branch."""
+    source = caller.source
+    return getattr(source, [name for name in source.names if name.startswith(function)][-1])
 
 
 def _visit_attention(call: Any, tracer: Any, visit: Plan, state: Plan) -> None:
@@ -202,21 +230,28 @@ def _visit_attention(call: Any, tracer: Any, visit: Plan, state: Plan) -> None:
 
 def _visit_kernel(call: Any, visit: Plan, start: int, state: Plan) -> int:
     """Returns how many of the batch's tokens have been queries by the end of this call."""
-    args, kwargs = call.inputs
-    output, weights = call.output
-    pattern = probabilities(visit["eager"], args, kwargs, output)
-    state["attended"] = args[3], visit["heads"]
+    if visit["port"] == "mixing":
+        # Eager attention ends in the product of the probabilities and the values, which are plain tensors.
+        mix = _last_call(call, "torch_matmul")
+        (pattern, attended), kwargs = mix.inputs
+    else:
+        args, kwargs = call.inputs
+        output, weights = call.output
+        pattern, attended = probabilities(visit["eager"], args, kwargs, output), args[3]
+    state["attended"] = attended, visit["heads"]
     edited = (
-        _act_on_prompts(visit, pattern, state)
+        act_on_prompts(visit, pattern, state)
         if visit["count"] is None
         else _act_on_images(visit, pattern, start, state)
     )
-    if edited is not None:
-        call.output = remixed(output, pattern, edited, args[3]), weights
+    if edited is not None and visit["port"] == "mixing":
+        mix.inputs = (edited, attended), kwargs
+    elif edited is not None:
+        call.output = remixed(output, pattern, edited, attended), weights
     return start + len(pattern) * pattern.shape[2]
 
 
-def _act_on_prompts(visit: Plan, pattern: Pattern, state: Plan) -> Pattern | None:
+def act_on_prompts(visit: Plan, pattern: Pattern, state: Plan) -> Pattern | None:
     present, prompt, end = _extent(visit, pattern.shape[2], state)
     # A sliding window's cache has dropped the oldest keys, which get no attention.
     dropped = max(end - pattern.shape[3], 0)

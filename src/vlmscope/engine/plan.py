@@ -9,7 +9,8 @@ A job is a list of passes, between which values are shared (`share`) and at the 
     samples    the batch's samples that its rows are
     start      how many tokens at the start of the prompts are left to the trunk
     visits     in the model's order, each with a module's `path` and the `port` that says what happens there
-    generate   None, or the settings of generation and the path of each tower's first block
+    stops      whether it ends at its last visit, before the model does
+    generate   None, or the settings of generation and the path of the first `vision` block
 
 A visit to a site has `actions`. An action has the op's `steps`, a `key` if it is a read, and `pieces`: for each sample,
 the `row` and `columns` of its tokens in the activation. The other visits are described in `resuming`.
@@ -30,6 +31,7 @@ from vlmscope.engine.actions import Action, Selection
 from vlmscope.engine.experiment import Experiment
 from vlmscope.engine.lanes import FEATURES, TEXT, Outline
 from vlmscope.engine.picks import Picker
+from vlmscope.engine.sandboxing import for_sandbox
 from vlmscope.engine.schedule import Lot, Task
 
 Pass = dict[str, Any]
@@ -64,6 +66,13 @@ class _Passes:
         self._pieces: dict[Selection, list[dict[str, Any]]] = {}
 
     def plan(self, outline: Outline) -> Pass:
+        if not self.anatomy.sandboxed:
+            return self._plan(outline)
+        later = self.planner.blocks_run(outline.until, TEXT)
+        later = [block for block in later if block.space == self.shortcuts.stackable]
+        return for_sandbox(self._plan(outline), self.anatomy, later)
+
+    def _plan(self, outline: Outline) -> Pass:
         lanes, features = outline.lanes, outline.lanes[0].features
         generates = outline.until is TEXT
         joins = bool(lanes[0].fork) and not (generates and features)
@@ -75,7 +84,7 @@ class _Passes:
         copies = lanes[:1] if joins else lanes
         plan: Pass = {"visits": visits, "inputs": inputs, "samples": self.task.samples, "start": start}
         plan |= {"copies": len(copies), "features": features and [lane.features for lane in copies]}
-        plan |= {"fields": list(self.shortcuts.features), "generate": None}
+        plan |= {"fields": list(self.shortcuts.features), "generate": None, "stops": True}
         if self.task.stage.images_only:
             accepted = self.anatomy.encoder_keywords()
             inputs = {name: value for name, value in inputs.items() if name in accepted}
@@ -86,7 +95,7 @@ class _Passes:
         # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
         self._refuse_early_logits(visits)
         if generates:
-            firsts = {tower: self.anatomy.sites[f"{tower}.embed"].path for tower in self.anatomy.towers}
+            firsts = {"vision": self.anatomy.sites["vision.embed"].path}
             plan["generate"] = (
                 self.generation.plan(self.rows) | firsts | {"keys": [lane.actions[-1].key for lane in lanes]}
             )
@@ -154,7 +163,9 @@ class _Passes:
         )
         if site is FEATURES:
             visit["counts"] = np.isin(self.batch.inputs["input_ids"], self.anatomy.placeholders).sum(-1).tolist()
-        if site.port == "pattern":
+        if site.is_output:
+            visit["port"] = "probabilities"
+        elif site.port == "pattern":
             module = self.anatomy.model.get_submodule(site.path)
             if (kind := module.config._attn_implementation) not in ("sdpa", "eager"):
                 raise ValueError(

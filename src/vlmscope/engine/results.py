@@ -11,7 +11,7 @@ import xarray as xr
 from vlmscope.anatomy import Anatomy
 from vlmscope.engine.actions import Action
 from vlmscope.graph import Sweep
-from vlmscope.graph.sites import expand, is_plural
+from vlmscope.graph.sites import is_plural
 
 
 class Recording:
@@ -25,7 +25,7 @@ class Recording:
         self.by_point = [[action for action in actions if action.read == name] for actions in points]
         self.actions = [action for actions in self.by_point for action in actions]
         specs = list(dict.fromkeys(action.node.site for action in self.actions))
-        self.sites = expand(specs, list(anatomy.sites))
+        self.sites = anatomy.expand(specs)
         if len(specs) > 1:
             self.sites.sort(key=list(anatomy.sites).index)
         self.plural = any(map(is_plural, specs))

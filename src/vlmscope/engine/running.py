@@ -16,13 +16,15 @@ from tqdm import TqdmWarning
 from vlmscope.engine import interpreter
 from vlmscope.engine.experiment import Experiment
 from vlmscope.engine.plan import Pass, plan_job
+from vlmscope.engine.remote import Remote
+from vlmscope.engine.remote.connection import TooLargeError
 from vlmscope.engine.schedule import Lot, Schedule
 from vlmscope.engine.sinks import Sink
 
 with warnings.catch_warnings(category=TqdmWarning, action="ignore"):  # A notebook without widgets gets a text bar.
     from tqdm.auto import tqdm
 
-_BAR = "{percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
+_BAR = "{percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left{postfix}"
 _TICKS = 1000
 """Of the progress bar, for each sample."""
 
@@ -31,7 +33,13 @@ def run(experiment: Experiment, traced: Any, sink: Sink, progress: bool) -> dict
     size, tokens = experiment.batch_size, experiment.tokens
     with closing(sink.shares()) as shares:
         for rows in shares:
-            options = {"disable": not progress, "delay": 1, "leave": False, "smoothing": 0, "bar_format": _BAR}
+            options = {
+                "disable": not progress,
+                "delay": 0 if isinstance(traced, Remote) else 1,
+                "leave": False,
+                "smoothing": 0,
+                "bar_format": _BAR,
+            }
             with tqdm(total=len(rows) * _TICKS, **options) as bar:
                 while left := sink.unfinished(rows):
                     bar.update((len(rows) - len(left)) * _TICKS - bar.n)
@@ -49,11 +57,17 @@ def _attempt(schedule: Schedule, traced: Any, sink: Sink, bar: Any) -> tuple[int
             values: dict[str, Any] = {}
             ticks, begun = len(lot.rows) * _TICKS, bar.n
             try:
-                for done, _ in enumerate(interpreter.run_job(traced, job, values, memo), start=1):
-                    bar.update(begun + ticks * done // len(job) - bar.n)
-            except (RuntimeError, MemoryError) as error:
+                if isinstance(traced, Remote):
+                    values = traced.run_job(job, schedule.experiment.keys, bar.set_postfix_str)
+                    bar.update(ticks)
+                else:
+                    for done, _ in enumerate(interpreter.run_job(traced, job, values, memo), start=1):
+                        bar.update(begun + ticks * done // len(job) - bar.n)
+            except (RuntimeError, MemoryError, TooLargeError) as error:
                 # A CPU's allocator raises a plain RuntimeError.
-                exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+                exhausted = isinstance(
+                    error, torch.OutOfMemoryError | MemoryError | TooLargeError
+                ) or "allocate memory" in str(error)
                 if exhausted and (smaller := _halved(schedule, lot)):
                     return smaller
                 if exhausted:
@@ -67,7 +81,7 @@ def _halved(schedule: Schedule, lot: Lot) -> tuple[int, int] | None:
     """Fewer sweep points to a pass while there are several, and then fewer samples."""
     if stacked := [outline.tokens for outline in lot.outlines if len(outline.lanes) > 1]:
         return schedule.size, int(max(stacked) * len(lot.rows) / 2)
-    splits = len(lot.rows) > 1 and all(feed.samples is not None for feed in schedule.experiment.feeds)
+    splits = len(lot.rows) > 1 and schedule.experiment.splits
     return (len(lot.rows) // 2, schedule.tokens // 2) if splits else None
 
 

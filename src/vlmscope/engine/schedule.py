@@ -52,11 +52,11 @@ class Lot:
 
 def _batches(experiment: Experiment, rows: list[int], size: int) -> list[list[int]]:
     feeds = experiment.feeds
-    if any(feed.samples is None for feed in feeds):
+    if not experiment.splits:
         return [list(range(len(feeds[-1])))] if rows else []
     # Some processors refuse rows with different numbers of images, and in Mllama they would affect each other.
     alike: dict[tuple[int, ...], list[int]] = {}
-    for row in experiment.by_picture(rows):
+    for row in experiment.by_picture(rows) if experiment.shortcuts.shares else rows:
         alike.setdefault(tuple(feed.image_count(row) for feed in feeds), []).append(row)
     return [group[start : start + size] for group in alike.values() for start in range(0, len(group), size)]
 
@@ -96,7 +96,8 @@ class Schedule:
                 uses[name].popleft()
                 carried.pop(name, None)
                 size = len(self._held.get(name, ())) * experiment.largest_activation
-                if uses[name] and (uses[name][0] == number + 1 or sum(carried.values()) + size <= _CARRIED_BYTES):
+                needed = uses[name] and not experiment.anatomy.hosting  # A server keeps nothing between jobs.
+                if needed and (uses[name][0] == number + 1 or sum(carried.values()) + size <= _CARRIED_BYTES):
                     carried |= {name: size} if size else {}
                 elif self._held.pop(name, None):
                     lot.forget.append(name)

@@ -48,8 +48,8 @@ class Store:
     def shares(self) -> Generator[list[int]]:
         """This process's share first. Then each other's, once its owner is done with it or dead."""
         rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        splits = all(feed.samples is not None for feed in self.experiment.feeds)
-        parts = np.array_split(self.experiment.by_picture(list(range(self.samples))), processes if splits else 1)
+        rows = self.experiment.by_picture(list(range(self.samples)))
+        parts = np.array_split(rows, processes if self.experiment.splits else 1)
         for number in np.roll(range(len(parts)), -rank):
             if self.unfinished(parts[number].tolist()):
                 with self._lock(f"share-{number}"):

@@ -43,11 +43,15 @@ class Op(Value):
     def steps(self, place: Place) -> list[Step]:
         raise NotImplementedError
 
-    def __call__(self, hidden: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
+    def bare_steps(self, place: Place) -> list[Step]:
+        """For use outside a graph."""
         if any(isinstance(part, Placeholder) for part in walk(self)):
             raise ValueError(f"{self} holds a Sweep or a Ref, which has a value only while a graph runs.")
+        return self.steps(place)
+
+    def __call__(self, hidden: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         axes = [*(f"axis_{i}" for i in range(hidden.ndim - 2)), *["token", "feature"][-hidden.ndim :]]
-        value = apply_steps(self.steps(Place()), hidden, axes)["value"]
+        value = apply_steps(self.bare_steps(Place()), hidden, axes)["value"]
         return value.to(hidden.dtype) if value.is_floating_point() and hidden.is_floating_point() else value
 
     def __rshift__(self, then: Op | Placeholder) -> Op:

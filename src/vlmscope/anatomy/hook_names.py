@@ -1,0 +1,44 @@
+"""TransformerLens's names for the sites. Knowing them needs no TransformerLens."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vlmscope.anatomy.family import Family
+from vlmscope.anatomy.sites import Site, unwrapped
+
+_PARTS = {
+    "": ["hook_out", "hook_resid_post"],
+    "attn": ["attn.hook_out", "hook_attn_out"],
+    "mlp": ["mlp.hook_out", "hook_mlp_out"],
+    "heads": ["attn.o.hook_in", "attn.hook_z"],
+    "pattern": ["attn.hook_pattern"],
+}
+_NORMS_AFTER = ("post_feedforward_layernorm", "post_mlp_layernorm", "layer_scale1", "lambda_1")
+
+
+def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[str, list[str]]:
+    """For each site, the hooks that hold exactly its activation. The first is the one that a bridge registers."""
+    packed = family.vision.blocks == ("blocks",)
+    stacks = {"llm": "blocks", "vision": f"vision_encoder.{'blocks' if packed else 'encoder_layers'}"}
+    names = {"llm.norm": ["ln_final.hook_out"], "vision.norm": ["vision_encoder.post_layernorm.hook_out"]}
+    names |= {"projector": ["vision_projector.hook_out"]}
+    names |= {f"deepstack.{n}": [f"vision_encoder.deepstack_mergers.{n}.hook_out"] for n in range(len(family.routes))}
+    if family.llm is None:
+        stacks["vision"], names["vision.norm"] = "blocks", names["llm.norm"]
+
+    for name in sites:
+        if match := re.fullmatch(r"(vision|llm)\.(\d+)\.?(\w*)", name):
+            tower, number, part = match[1], int(match[2]), match[3]
+            block, own = f"{stacks[tower]}.{number}", _PARTS[part]
+            # Where a norm or a scale follows a sub-block, the short names stand for what comes after that.
+            children = unwrapped(model.get_submodule(sites[f"{tower}.{number}"].path))
+            differs = part in ("attn", "mlp") and any(hasattr(children, norm) for norm in _NORMS_AFTER)
+            names[name] = [f"{block}.{hook}" for hook in (own[:1] if differs else own)]
+            # Deepstack adds the image between the first blocks.
+            if not part and not (tower == "llm" and 0 < number <= len(family.routes)):
+                before = f"{tower}.{number - 1 if number else 'embed'}"
+                names.setdefault(before, []).extend([f"{block}.hook_in", f"{block}.hook_resid_pre"])
+    return {name: names[name] for name in sites if name in names}

@@ -1,0 +1,119 @@
+"""A model that a server holds."""
+
+from __future__ import annotations
+
+import json
+import pkgutil
+import warnings
+from collections.abc import Collection
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import nnsight
+import torch
+
+from vlmscope.anatomy import Anatomy, Feed, Hosting
+from vlmscope.anatomy.loading import TASKS, load_structure
+from vlmscope.data import Samples
+from vlmscope.data.images import noise_image
+from vlmscope.engine import interpreter
+from vlmscope.engine.plan import Pass
+from vlmscope.engine.remote.connection import Connection, RemoteError, Report
+from vlmscope.engine.sandboxing import whole_call
+
+
+def load_remote(
+    name: str | Path, host: bool | str, dtype: Any, processor_kwargs: dict[str, Any], kwargs: dict[str, Any]
+) -> tuple[Anatomy, Remote]:
+    """One small job tries the key and the deployment, and reports how the server holds the model."""
+    connection = Connection(host)
+    deployment = _deployment(connection, str(name), kwargs.get("revision"))
+    key = deployment["model_key"]
+    backend, root = connection.backend(key, {}), nnsight.NNsight(torch.nn.Module())
+    with root.session(backend=backend):
+        facts = nnsight.save(_inspect(root._module))
+    facts = backend.result["facts"]
+    connection.packages = facts["packages"]
+
+    model, processor, revision = load_structure(name, deployment["task"], processor_kwargs, kwargs)
+    if facts["modules"] and (unknown := [path for path, _ in model.named_modules() if path not in facts["modules"]]):
+        raise RemoteError(
+            f"The server's {name} has no module {unknown[0]}. It runs transformers {facts['versions']['transformers']} "
+            f"and this is {metadata.version('transformers')}: install the server's version."
+        )
+    anatomy = Anatomy(model, processor, revision, hosting=Hosting(facts["dtype"] is None, facts["versions"]))
+    if anatomy.discovered:
+        raise ValueError(
+            f"{name} has no family in vlmscope, and discovering its parts takes its weights. Run it locally."
+        )
+    remote = Remote(connection, key, model, anatomy)
+    served = (facts["dtype"] or remote.observed_dtype(anatomy)).removeprefix("torch.")
+    if dtype not in (None, "auto") and str(dtype).removeprefix("torch.") != served:
+        raise ValueError(f"The server holds {name} in {served}, which a client cannot change. Leave out dtype.")
+    model.to(getattr(torch, served))
+    return anatomy, remote
+
+
+def _deployment(connection: Connection, name: str, revision: str | None) -> dict[str, Any]:
+    named = [json.loads(key.partition(":")[2]) | {"model_key": key} for key in connection.deployments()]
+    named = [own for own in named if own.get("task") in TASKS]
+    for own in sorted(named, key=lambda own: list(TASKS).index(own["task"])):
+        if (own["repo_id"].lower(), own["revision"] or "main") == (name.lower(), revision or "main"):
+            return own
+    offered = sorted({own["repo_id"] + (f" at {own['revision']}" if own["revision"] else "") for own in named})
+    raise RemoteError(
+        f"{name}{f' at {revision}' if revision else ''} is not deployed on {connection.host}. "
+        f"Its vision models are: {', '.join(offered) or 'none'}."
+    )
+
+
+def _inspect(model: Any) -> dict[str, Any]:
+    """Runs on the server. In its sandbox, the model is missing or has no weights."""
+    has_weights = model is not None and model.device.type != "meta"
+    return {
+        "dtype": str(model.dtype) if has_weights else None,
+        "modules": None if model is None else {path for path, _ in model.named_modules()},
+        "packages": {module.name for module in pkgutil.iter_modules()},
+        "versions": {name: metadata.version(name) for name in ("nnsight", "transformers", "torch")},
+    }
+
+
+def _observe(model: Any, call: str, inputs: dict[str, Any], path: str) -> str:
+    """Runs on the server."""
+    seen = []
+    with model.trace(**inputs, fn=call):
+        seen.append(str(model.get(path).input.dtype))
+    return seen[0]
+
+
+class Remote:
+    def __init__(self, connection: Connection, key: str, model: Any, anatomy: Anatomy) -> None:
+        self.connection, self.key = connection, key
+        self.attention = anatomy.model.config._attn_implementation
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Module .* has a submodule named")
+            self.root = nnsight.NNsight(model)
+        self.traced = self.root if anatomy.model is model else self.root.vision_model
+
+    def observed_dtype(self, anatomy: Anatomy) -> str:
+        """Of the activations in one pass, for a sandbox, which shows no weights."""
+        inputs = Feed(anatomy, Samples(image=noise_image((224, 224), 0), prompt="?")).batch([0]).inputs
+        inputs |= {"use_cache": False} if anatomy.family.llm else {}
+        model, call, path = self.traced, whole_call(anatomy), anatomy.sites[f"{anatomy.towers[-1]}.embed"].path
+        backend = self.connection.backend(self.key, {})
+        with model.session(backend=backend):
+            dtype = nnsight.save(_observe(model, call, inputs, path))  # noqa: F841 - it comes back by this name
+        return backend.result["dtype"]
+
+    def run_job(self, job: list[Pass], keys: Collection[str], report: Report) -> dict[str, Any]:
+        """The values of `keys`. Donors, image features and trunks stay on the server, and go with the job's end."""
+        # The setting outlasts a request, so each states its own.
+        eager = any(plan.get("eager") for plan in job)
+        backend = self.connection.backend(
+            self.key, {"attn_implementation": "eager" if eager else self.attention}, report
+        )
+        model, serve = self.traced, interpreter.serve
+        with model.session(backend=backend):
+            values = nnsight.save(serve(model, job, keys))  # noqa: F841 - it comes back by this name
+        return backend.result["values"]

@@ -1,0 +1,68 @@
+"""A selector's tokens in a batch, for activations that the user's own trace or hook supplies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.engine.picks import Picker
+from vlmscope.graph.selector import Selector, as_selector
+from vlmscope.ops.base import Op, Place, as_op
+from vlmscope.ops.steps import apply_steps
+
+Hidden = Float[Tensor, "*batch d"]
+
+
+class Selected:
+    """What `model.select` returns. `hidden` is the site's whole activation for `model.encode(data)`, in any shape."""
+
+    def __init__(self, anatomy: Anatomy, site: str, selector: Selector, data: Any) -> None:
+        self.site, feed = anatomy.sites[site], Feed(anatomy, data)
+        if self.site.heads:
+            raise ValueError(f"{site} has an axis of heads. Select in a block's output, or use a graph.")
+        self.path = self.site.path
+        """For `NNsight(model.hf_model).get(path)`. An `embed` site is that module's input, any other its output."""
+        batch, space = feed.batch(list(range(len(feed)))), self.site.space
+        width = batch.inputs["input_ids"].shape[1] if space == "llm" else 0
+        self._slots, self._indices = len(feed) * width or batch.slots[space], []
+        for row, layouts in enumerate(batch.layouts):
+            picked, layout = Picker(layouts, row).positions(space, as_selector(selector)), layouts[space]
+            self._indices.append(torch.from_numpy(layout.row[picked] * width + layout.column[picked]))
+        self._place = Place(site, anatomy.name, anatomy.fingerprint(), anatomy.tokenizer)
+
+    def mask(self, hidden: Hidden) -> Bool[Tensor, "*batch"]:
+        """So that `hidden[mask]` is the selected tokens of all samples."""
+        mask = torch.zeros(len(self._flat(hidden)), dtype=torch.bool, device=hidden.device)
+        mask[torch.cat(self._indices)] = True
+        return mask.reshape(hidden.shape[:-1])
+
+    def read(self, hidden: Hidden, op: Op | None = None) -> list[Float[Tensor, "..."]]:
+        """For each sample, its selected tokens `[token, d]` or `op` of them. Gradients flow through."""
+        return [value for _, value in self._applied(hidden, op)]
+
+    def edit(self, hidden: Hidden, op: Op) -> Hidden:
+        """A copy, with each sample's selected tokens replaced by `op` of them."""
+        edited = self._flat(hidden).clone()
+        for index, value in self._applied(hidden, op):
+            if value.shape != (len(index), hidden.shape[-1]):
+                raise ValueError(f"An edit must keep the activation's shape, and {op} gave {list(value.shape)}.")
+            edited[index] = value.to(hidden)
+        return edited.reshape(hidden.shape)
+
+    def _applied(self, hidden: Hidden, op: Op | None) -> Iterator[tuple[Int[Tensor, " token"], Float[Tensor, "..."]]]:
+        steps = [] if op is None else as_op(op).bare_steps(self._place)
+        for index in self._indices:
+            yield index, apply_steps(steps, self._flat(hidden)[index], ["token", "feature"])["value"]
+
+    def _flat(self, hidden: Hidden) -> Float[Tensor, "slot d"]:
+        if hidden.shape[:-1].numel() != self._slots:
+            raise ValueError(
+                f"{self.site.name} has {self._slots} tokens for this data, padding included, and the activation has "
+                f"shape {list(hidden.shape)}. Run the model on model.encode(data)."
+            )
+        return hidden.reshape(self._slots, -1)
