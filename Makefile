@@ -11,6 +11,14 @@ demo: .venv/installed
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py
 
+notebooks: .venv/installed .venv-ndif/installed
+	$(BIN)/python tests/remote/prepare.py build/remote
+	$(BIN)/python notebooks/execute.py $(filter-out %remote-and-lens.ipynb,$(wildcard notebooks/*.ipynb))
+	tests/remote/isolated $(BIN)/python tests/remote/serving.py $(BIN)/python notebooks/execute.py notebooks/*remote-and-lens.ipynb
+
+docs/api.md: $(shell find src -name '*.py') docs/api.py .venv/installed
+	$(BIN)/python docs/api.py > $@
+
 test: lint
 	$(PYTEST)
 

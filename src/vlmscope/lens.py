@@ -24,7 +24,7 @@ from vlmscope.model import Model
 def fwd_hooks(model: Model, graph: Graph, data: Any) -> list[tuple[str, Callable[..., Any]]]:
     """For `bridge.run_with_hooks`. The graph has no sweeps, and its reads are left out unless a Ref needs them."""
     _library()
-    hooks = []
+    hooks: list[tuple[str, Callable[..., Any]]] = []
     for site, apply in model.hooks(graph, data):
         if site.port == "pattern" and not site.is_output:
             known = "as here" if model.bridge is not None else "and only vs.wrap(bridge) can tell where that is"
@@ -50,7 +50,7 @@ def activation_cache(model: Model, graph: Graph, data: Any) -> Any:
     if not names:
         raise ValueError("The graph has no reads to put in a cache.")
     feed = Feed(model.anatomy, data)
-    batch, found = feed.batch(list(range(len(feed)))), {}
+    batch, found = feed.batch(list(range(len(feed)))), dict[str, Tensor]()
     for site, read in model.run(Graph(*graph.edits, **{site: Read(site) for site in names}), data).items():
         found |= dict.fromkeys(names[site], _laid_out(read, model.anatomy.sites[site], batch))
     return cache(found, model.bridge)

@@ -18,8 +18,9 @@ from vlmscope.anatomy.loading import load_checkpoint
 from vlmscope.anatomy.observe import evaluating
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
-from vlmscope.graph import Graph
+from vlmscope.graph import Graph, Read
 from vlmscope.graph.selector import Selector
+from vlmscope.views import table_view
 
 
 def load(
@@ -61,6 +62,14 @@ def wrap(hf_model: Any, processor: Any = None, paths: dict[str, str] | None = No
     return Model(Anatomy(hf_model, processor, paths=paths))
 
 
+class Results(dict[str, xr.DataArray]):
+    """What `run` and `generate` return: each read's array, by name."""
+
+    def _repr_html_(self) -> str:
+        sizes = [", ".join(f"{dim}: {size}" for dim, size in read.sizes.items()) for read in self.values()]
+        return table_view("Results", {"read": list(self), "dimensions": sizes})
+
+
 class Model:
     """A model that graphs run on. `data` is always `Samples`, or what the processor returned for one batch."""
 
@@ -69,6 +78,7 @@ class Model:
         if anatomy.discovered and anatomy.processor:
             Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).layouts(0)
         self._traced = remote or engine.Traced(anatomy.model)
+        self.is_remote = remote is not None
         self.bridge: Any = None
         self._stores: Path | None = None
         self.name, self.hf_model, self.processor = anatomy.name, anatomy.model, anatomy.processor
@@ -142,6 +152,10 @@ class Model:
             raise ValueError(f"select takes one site, and {site!r} is {len(sites)}.")
         return engine.Selected(self.anatomy, sites[0], tokens, data)
 
+    def gradients(self, sites: Any, outcome: Read, data: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Each site's activation and the gradient there of `outcome`, summed over `encode(data)`. See also `select`."""
+        return engine.gradients(self.anatomy, self.sites(sites), outcome, data)
+
     def hooks(self, graph: Graph, data: Any) -> list[Any]:
         """What `vs.lens.fwd_hooks` names and exports: each site, with a function of its activation."""
         with evaluating(self.hf_model):
@@ -184,10 +198,18 @@ class Model:
         if not experiment.recordings and not experiment.generation:
             return {}
         with evaluating(self.hf_model):
-            return engine.run(experiment, self._traced, engine.sink_for(experiment, store, self._stores), progress)
+            sink = engine.sink_for(experiment, store, self._stores)
+            return Results(engine.run(experiment, self._traced, sink, progress))
+
+    def _repr_html_(self) -> str:
+        rows: dict[str, dict[str, Any]] = {}
+        for name, site in self.anatomy.sites.items():
+            row = rows.setdefault(re.sub(r"\d+", "N", name), {"first": name})
+            row |= {"last": name * (name != row["first"]), "width": site.width or "", "heads": site.heads or ""}
+        return table_view(repr(self).partition(": ")[0].removeprefix("Model("), list(rows.values()))
 
     def __repr__(self) -> str:
         last = {re.sub(r"\d+", "0", name): name for name in self.sites() if not re.search(r"\d\.", name)}
         sites = [first if first == name else f"{first} to {name}" for first, name in last.items()]
-        held = str(self.hf_model.dtype).removeprefix("torch.") + ", remote" * bool(self.anatomy.hosting)
+        held = str(self.hf_model.dtype).removeprefix("torch.") + ", remote" * self.is_remote
         return f"Model({self.name}, {held}: {', '.join(sites)})"

@@ -14,12 +14,12 @@ from jaxtyping import Float
 
 from vlmscope.data.maps import coverage, inside, maps_in
 from vlmscope.graph.layout import Layout
-from vlmscope.graph.selector import All, Picked, Selector
+from vlmscope.graph.selector import All, Picked, Selector, as_selector
 from vlmscope.values import Placeholder, brief
 
 __all__ = [
-    "Selector", "all", "at", "box", "cls", "generated", "image", "last", "left", "mask", "response", "right", "some",
-    "text", "tile", "visual", "word",
+    "Selector", "after", "all", "at", "box", "cls", "generated", "image", "last", "left", "mask", "response", "right",
+    "some", "text", "tile", "visual", "word",
 ]  # fmt: skip
 
 
@@ -110,6 +110,18 @@ class tile(_Indexed):
         return picked
 
 
+class after(_Called):
+    """Every token that follows the last one of another selection, as the question follows `visual`."""
+
+    other: Any
+
+    def __post_init__(self) -> None:
+        self._set(other=as_selector(self.other))
+
+    def pick(self, layout: Layout) -> Picked:
+        return np.arange(len(layout)) > max(np.flatnonzero(self.other.pick(layout)), default=len(layout))
+
+
 class _Side(_Called):
     at: Any = 0.5
 
@@ -171,7 +183,7 @@ class mask(_Called):
             raise ValueError(f"{self} reads a column, and a processor's output has none. Use vs.Samples.")
         data, row = layout.source
         placed, covered = ~np.isnan(_centres(self, layout)[:, 0]), np.zeros(len(layout))
-        for number, array in enumerate(maps_in(data.cells(self.column)[row], layout.sizes, data.root, "mask")):
+        for number, array in enumerate(maps_in(data, self.column, row, layout.sizes, "mask")):
             own = placed & (layout.image == number)
             covered[own] = coverage(inside(array), layout.box[own])
         return (covered > 1e-9) & (covered >= self.cover - 1e-9)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,12 @@ from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.tables import Batch, build_batch
 from vlmscope.data import Samples
-from vlmscope.data.images import Picture, image_digest, noise_image, open_image
+from vlmscope.data.images import Picture, fingerprint, noise_image, open_image
 from vlmscope.graph.layout import Layout
 
 _REMEMBERED = 256
+_LONGEST_TOKEN = 32
+"""In characters, on average. A text that is longer still is not worth tokenising."""
 
 
 class Feed:
@@ -44,14 +45,19 @@ class Feed:
         else:
             raise TypeError(
                 f"Data is vs.Samples, or what a processor returned with return_tensors='pt' (it needs {needed}), "
-                f"not {type(data).__name__}."
+                f"not {type(data).__name__}. Read a table or chats with vs.Samples.read."
             )
 
     def __len__(self) -> int:
         return len(self._whole.layouts if self.samples is None else self.samples)
 
     def coordinates(self) -> dict[str, np.ndarray]:
-        return {} if self.samples is None else self.samples.coordinates()
+        """The data's columns; and if some pictures recur, `same_picture`, by which a split keeps them together."""
+        if self.samples is None:
+            return {}
+        first: dict[Any, int] = {}
+        copies = [first.setdefault(self.pictures(row) or row, row) for row in range(len(self))]
+        return self.samples.coordinates() | ({"same_picture": np.array(copies)} if 1 < len(first) < len(self) else {})
 
     @property
     def repeats(self) -> bool:
@@ -69,10 +75,8 @@ class Feed:
         return tuple(map(self._name, self.samples.pictures(row)))
 
     def _name(self, picture: Picture) -> str:
-        if isinstance(picture, str | Path):
-            return str(picture)
         if id(picture) not in self._digests:
-            self._digests[id(picture)] = image_digest(picture)
+            self._digests[id(picture)] = fingerprint(picture)
         return self._digests[id(picture)]
 
     def batch(self, rows: list[int]) -> Batch:
@@ -88,15 +92,19 @@ class Feed:
         """One sample's tables. They depend on its text and its images' sizes alone, so most need no processing."""
         if self.samples is None:
             return self._whole.layouts[row]
-        key = (self._sizes[row], self.samples.text("prompt", row), self.samples.text("response", row))
+        key = (self._sizes[row], self.samples.texts(row))
         if key not in self._seen:
             if len(self._seen) == _REMEMBERED:
                 del self._seen[next(iter(self._seen))]
-            self._latest = [row], self.batch([row])
-            self._seen[key] = self._latest[1].layouts[0]
             limit = getattr(self.anatomy.model.config.get_text_config(), "max_position_embeddings", None)
-            if limit and (length := len(self._seen[key].get("llm", ()))) > limit:
+            if limit and self.anatomy.family.llm and (length := len(str(key[1]))) > _LONGEST_TOKEN * limit:
+                raise ValueError(
+                    f"Sample {row} has {length:,} characters, past this model's context of {limit} tokens."
+                )
+            self._latest = [row], self.batch([row])
+            if limit and (length := len(self._latest[1].layouts[0].get("llm", ()))) > limit:
                 raise ValueError(f"Sample {row} makes {length} tokens, past this model's context of {limit}.")
+            self._seen[key] = self._latest[1].layouts[0]
         return self._of_row(self._seen[key], row)
 
     def _encode(self, rows: list[int], noise: int | None) -> tuple[dict[str, Any], list[int]]:

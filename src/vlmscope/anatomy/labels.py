@@ -16,10 +16,10 @@ from vlmscope.graph.layout import Layout
 def token_labels(feed: Feed, space: str, column: str, reduce: str | None, invalid: Any) -> xr.DataArray:
     if (data := feed.samples) is None:
         raise ValueError("Labels come from a column, and a processor's output has none. Use vs.Samples.")
-    reduction, cells, rows = Reduction(column, reduce, invalid), data.cells(column), []
-    for row, cell in enumerate(cells):
+    reduction, rows = Reduction(column, reduce, invalid), []
+    for row in range(len(data.cells(column))):
         try:
-            rows.append(_labels(feed.layouts(row)[space], cell, data, reduction))
+            rows.append(_labels(feed.layouts(row)[space], data, column, row, reduction))
         except (ValueError, FileNotFoundError) as error:
             raise type(error)(f"In column {column!r} of sample {row}: {error}") from None
 
@@ -35,12 +35,14 @@ def token_labels(feed: Feed, space: str, column: str, reduce: str | None, invali
     return xr.DataArray(values, dims=("sample", "token"), coords=coords, name=column, attrs=attributes)
 
 
-def _labels(layout: Layout, cell: Any, data: Samples, reduction: Reduction) -> tuple[np.ndarray, np.ndarray]:
+def _labels(
+    layout: Layout, data: Samples, column: str, row: int, reduction: Reduction
+) -> tuple[np.ndarray, np.ndarray]:
     if layout.unplaced:
         raise ValueError(f"the tokens cannot be placed: {layout.unplaced}")
     positions = np.flatnonzero(layout.kind == "visual")
     labels = np.full(len(positions), np.nan)
-    for number, array in enumerate(maps_in(cell, layout.sizes, data.root, "map")):
+    for number, array in enumerate(maps_in(data, column, row, layout.sizes, "map")):
         own = layout.image[positions] == number
         labels[own] = reduction(array, layout.box[positions[own]])
     return positions, labels

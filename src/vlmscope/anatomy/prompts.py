@@ -10,8 +10,7 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
 from vlmscope.data import Samples
-
-IMAGE = "<image>"
+from vlmscope.data.chats import IMAGE
 
 
 def encode_images(processor: Any, rows: list[int], images: list[list[Image.Image]]) -> dict[str, Any]:
@@ -82,24 +81,23 @@ def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_t
 
 def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> tuple[str, list[int]]:
     """A row's prompt in its template, and the token ids of its response."""
-    prompt, response, count = data.text("prompt", row), data.text("response", row), len(data.pictures(row))
+    (history, prompt, response), count = data.texts(row), len(data.pictures(row))
     if not prompt and not count:
         raise ValueError(f"Sample {row} has neither an image nor a prompt.")
-    parts = (prompt if IMAGE in prompt else IMAGE * count + prompt).split(IMAGE)
-    if len(parts) - 1 != count:
-        raise ValueError(f"Sample {row} has {count} images, and its prompt says {IMAGE} {len(parts) - 1} times.")
+    marks = sum(text.count(IMAGE) for _, text in history) + prompt.count(IMAGE)
+    if marks not in (0, count):
+        raise ValueError(f"Sample {row} has {count} images, and its prompt says {IMAGE} {marks} times.")
+    turns = [*history, ("user", prompt if marks else IMAGE * count + prompt)]
 
     def ids(text: str) -> list[int]:
         return processor.tokenizer.encode(text, add_special_tokens=False)
 
     if not processor.chat_template:
-        return str(getattr(processor, "image_token", "") if placeholder is None else placeholder).join(parts), ids(
-            response
-        )
-    content: list[dict[str, str]] = []
-    for number, part in enumerate(parts):
-        content += [{"type": "image"}] * bool(number) + [{"type": "text", "text": part}] * bool(part)
-    chat = [{"role": "user", "content": content}]
+        if history:
+            raise ValueError(f"Sample {row} has earlier turns, and this model has no chat template to lay them out.")
+        mark = str(getattr(processor, "image_token", "") if placeholder is None else placeholder)
+        return turns[0][1].replace(IMAGE, mark), ids(response)
+    chat = [{"role": role, "content": _content(text)} for role, text in turns]
     asked = processor.apply_chat_template(chat, add_generation_prompt=True)
     if not response:
         return asked, []
@@ -109,3 +107,10 @@ def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> t
     answered = processor.apply_chat_template([*chat, reply], continue_final_message=True)
     before, after = ids(asked), ids(answered)
     return asked, after[len(before) :] if after[: len(before)] == before else ids(response)
+
+
+def _content(text: str) -> list[dict[str, str]]:
+    content: list[dict[str, str]] = []
+    for number, part in enumerate(text.split(IMAGE)):
+        content += [{"type": "image"}] * bool(number) + [{"type": "text", "text": part}] * bool(part)
+    return content

@@ -110,7 +110,7 @@ def _block_sites(model: Any, name: str, space: str, path: str) -> Iterator[Site]
         heads = _head_count(attention)
         # Cross-attention's keys are another table's tokens.
         if heads and eager_attention(unwrapped(attention)) and not whole.needs_image:
-            runs = type(attention).forward.__qualname__.partition(".")[0]
+            runs = inspect.getattr_static(type(attention), "forward").__qualname__.partition(".")[0]
             suffix = "" if unwrapped(attention) is attention else _BRIDGED_PATTERN.get(runs)
             if suffix is not None and not ((is_output := suffix == ".hook_pattern") and space == "vision"):
                 yield part(

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import io
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-Picture = str | Path | Image.Image | np.ndarray
+Picture = str | Path | bytes | Image.Image | np.ndarray
+
+
+def is_url(cell: object) -> bool:
+    return isinstance(cell, str) and bool(re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", cell))
 
 
 @contextmanager
@@ -23,21 +31,63 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
                 f"An image array must be uint8 [height, width, 3], not {picture.dtype} {list(picture.shape)}."
             )
         yield Image.fromarray(picture)
-    elif not Path(picture).is_file():
-        raise FileNotFoundError(f"The image {picture} does not exist.")
+    elif is_url(picture):
+        raise ValueError(f"The image {picture!s} is a URL. To fetch it, pass download_to=FOLDER to Samples.read.")
+    elif not isinstance(picture, bytes) and not os.path.isfile(picture):  # noqa: PTH113 - it takes a name of any length
+        raise FileNotFoundError(f"The image {picture!s:.300} does not exist.")
     else:
+        name = "in this cell" if isinstance(picture, bytes) else str(picture)
         try:
-            with Image.open(picture) as image:
+            with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as image:
                 yield image
-        except (OSError, Image.DecompressionBombError) as error:
-            raise ValueError(f"Cannot read the image {picture}: {error}") from error
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            is_heic = name.lower().endswith((".heic", ".heif"))
+            cause = "Pillow does not decode HEIC. Export it as JPEG." if is_heic else error
+            raise ValueError(f"Cannot read the image {name}: {cause}") from error
 
 
 def image_size(picture: Picture) -> tuple[int, int]:
     """The upright (width, height), from the header alone where the format allows."""
     with _opened(picture) as image:
-        sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if sideways else image.size
+        return (image.height, image.width) if _orientation(image) > 4 else image.size
+
+
+def orientation(picture: Picture) -> int:
+    """Its EXIF tag: 1 if it is stored upright, and above 4 if on its side."""
+    with _opened(picture) as image:
+        return _orientation(image)
+
+
+def _orientation(image: Image.Image) -> int:
+    tag = image.getexif().get(ExifTags.Base.Orientation)
+    return tag if tag in range(1, 9) else 1  # type: ignore[return-value]
+
+
+def fingerprint(picture: Picture) -> str:
+    """Equal for copies of a file. It fails for any picture that cannot be decoded, and reads each file only once."""
+    if isinstance(picture, str | Path) and not is_url(picture) and os.path.isfile(picture):  # noqa: PTH113
+        status = Path(picture).stat()
+        return _of_file(Path(picture).absolute(), status.st_mtime_ns, status.st_size)
+    return _of_content(picture) if isinstance(picture, bytes) else image_digest(picture)
+
+
+@lru_cache(maxsize=2**20)
+def _of_file(path: Path, *_: int) -> str:
+    return _of_content(path)
+
+
+def _of_content(picture: Path | bytes) -> str:
+    with _opened(picture) as image:
+        image.draft(None, (1, 1))  # A JPEG decodes several times faster at an eighth of its size.
+        image.load()
+        _require_range(image)
+    return hashlib.sha256(picture if isinstance(picture, bytes) else picture.read_bytes()).hexdigest()
+
+
+def _require_range(image: Image.Image) -> None:
+    if image.mode in ("I", "F"):
+        name = getattr(image, "filename", "")
+        raise ValueError(f"The image {name} has 32-bit values with no fixed range. Convert it to 8 or 16 bits.")
 
 
 def upright(picture: Picture) -> Image.Image:
@@ -52,8 +102,7 @@ def open_image(picture: Picture) -> Image.Image:
     image = upright(picture)
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError(f"The image {picture} has 32-bit values with no fixed range. Convert it to 8 or 16 bits.")
+    _require_range(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

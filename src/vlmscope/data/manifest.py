@@ -1,4 +1,4 @@
-"""Read a manifest or a folder of images into columns."""
+"""Read a manifest, a folder of images or a table in memory into columns."""
 
 from __future__ import annotations
 
@@ -9,9 +9,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from vlmscope.data import tables
+from vlmscope.data.chats import COLUMNS, chat_columns, is_chat
+from vlmscope.data.locating import embedded_map, locate
+
 IMAGE_COLUMNS = ["image", "images", "image_path", "image_file", "file_name", "filename", "file_path", "filepath",
                  "path", "file"]  # fmt: skip
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".heic", ".heif", ".jfif"}
 SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 
 
@@ -20,35 +26,68 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def read_columns(path: Path) -> dict[str, list[Any]]:
-    if path.is_dir():
-        return _folder(path)
+def read_columns(source: Any) -> tuple[dict[str, list[Any]], Path]:
+    """The columns under their standard names, and the folder that paths in them are relative to."""
+    if isinstance(source, str | Path):
+        name: Any
+        name = path = Path(source).expanduser().absolute()
+        if path.is_dir():
+            return _folder(path), path
+        columns, root = _file(path), path.parent
+    else:
+        name, columns, root = "The table", _in_memory(source), Path.cwd()
+    filled = [row for row in zip(*columns.values(), strict=True) if any(cell is not None for cell in row)]
+    if not filled:
+        raise ValueError(f"{name} has no rows of data.")
+    columns = {key: list(cells) for key, cells in zip(columns, zip(*filled, strict=True), strict=True)}
+
+    images = columns.pop(_image_column(list(columns)) or "", None)
+    chats = next((key for key in COLUMNS if any(map(is_chat, columns.get(key, ())))), None)
+    if chats and "prompt" not in columns:
+        columns = chat_columns(columns.pop(chats), images or [None] * len(filled)) | columns
+        images = columns.pop("image")
+    if images is None and "prompt" not in columns:
+        raise ValueError(f"{name} has no image column. Its columns are {list(columns)}; name one of them 'image'.")
+    columns = {key: list(map(embedded_map, cells)) for key, cells in columns.items()}
+    return ({"image": [locate(cell, root) for cell in images]} if images else {}) | columns, root
+
+
+def _file(path: Path) -> dict[str, list[Any]]:
     if not path.exists():
         raise FileNotFoundError(f"The manifest {path} does not exist.")
+    if path.suffix.lower() in (".parquet", ".pq"):
+        return _named(tables.parquet_columns(path).items(), path)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
+    return _json(text, path) if path.suffix.lower() in (".json", ".jsonl", ".ndjson") else _delimited(text, path)
 
-    columns = _json(text, path) if path.suffix.lower() in (".json", ".jsonl", ".ndjson") else _delimited(text, path)
-    if not any(columns.values()):
-        raise ValueError(f"{path} has no rows of data.")
-    if source := _image_column(list(columns)):
-        images = [_locate(cell, path.parent) for cell in columns.pop(source)]
-        return {"image": images} | columns
-    if "prompt" not in columns:
-        raise ValueError(f"{path} has no image column. Its columns are {list(columns)}; name one of them 'image'.")
-    return columns
+
+def _in_memory(source: Any) -> dict[str, list[Any]]:
+    if isinstance(source, pd.DataFrame):
+        return _named(tables.frame_columns(source), "The table")
+    if hasattr(source, "with_format") and hasattr(source, "__len__") and not isinstance(source, dict):
+        return _named(tables.dataset_columns(source).items(), "The dataset")
+    if is_chat(source) and not source[0].keys() & {"role", "from"}:
+        return _records(source, "The list")
+    if isinstance(source, list | tuple):
+        return {COLUMNS[0]: [source] if is_chat(source) else list(source)}
+    hint = (
+        f" Pick one of its splits, {list(source)}."
+        if hasattr(source, "with_format") and isinstance(source, dict)
+        else ""
+    )
+    raise TypeError(f"Samples.read takes a path, a DataFrame, a Dataset or chats, not {type(source).__name__}.{hint}")
+
+
+def _named(columns: Any, source: Any) -> dict[str, list[Any]]:
+    names, cells = zip(*columns, strict=True) if len(columns) else ((), ())
+    return dict(zip(_names(list(names), source), cells, strict=True))
 
 
 def _image_column(names: list[str]) -> str | None:
     return next((name for name in IMAGE_COLUMNS if name in names), None)
-
-
-def _locate(cell: Any, root: Path) -> Any:
-    if isinstance(cell, list):
-        return [_locate(item, root) for item in cell]
-    return str(root / str(cell).strip().replace("\\", "/")) if cell else None
 
 
 def _folder(root: Path) -> dict[str, list[Any]]:
@@ -77,9 +116,12 @@ def _json(text: str, path: Path) -> dict[str, list[Any]]:
     records = parsed[0] if len(parsed) == 1 and isinstance(parsed[0], list) else parsed
     if not all(isinstance(record, dict) for record in records):
         raise ValueError(f"{path} must hold a list of objects, one for each sample.")
-    rows = [dict(zip(_names(list(record), path), record.values(), strict=True)) for record in records if record]
-    names = dict.fromkeys(name for row in rows for name in row)
-    return _typed_columns({name: [row.get(name) for row in rows] for name in names})
+    return _typed_columns(_records(records, path))
+
+
+def _records(records: Any, source: Any) -> dict[str, list[Any]]:
+    rows = [_named(record.items(), source) for record in records if record]
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
 
 
 def _delimited(text: str, path: Path) -> dict[str, list[Any]]:
@@ -120,7 +162,7 @@ def _delimited(text: str, path: Path) -> dict[str, list[Any]]:
     return _typed_columns({name: [row[i] or None for row in body] for i, name in enumerate(header) if name}, separator)
 
 
-def _names(header: list[str], path: Path) -> list[str]:
+def _names(header: list[str], path: Any) -> list[str]:
     names = list(map(column_key, header))
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path} has more than one column named {repeated[0]!r}.")

@@ -9,25 +9,38 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 from PIL import Image
 
-from vlmscope.data.images import upright
+from vlmscope.data.images import Picture, orientation, upright
 
 MAP_SUFFIXES = (".png", ".npy", ".tif", ".tiff", ".bmp", ".gif")
 REDUCTIONS = ("any", "majority", "mean")
 Boxes = Float[np.ndarray, "token 4"]
 _MOST_CLASSES = 256
 _SLIVER = 1e-9
+_UPRIGHT: dict[int, Any] = {5: np.asarray, 6: np.fliplr, 7: lambda array: array[::-1, ::-1], 8: np.flipud}
+"""For each sideways EXIF orientation, what follows the swap of rows and columns."""
 
 
-def maps_in(cell: Any, sizes: Any, root: str | None, what: str) -> list[Shaped[np.ndarray, "height width *band"]]:
-    """A cell's map for each of its row's pictures, whose sizes are given."""
-    maps = [open_map(one, root) for one in listed(cell)]
+def maps_in(data: Any, column: str, row: int, sizes: Any, what: str) -> list[Shaped[np.ndarray, "height width *band"]]:
+    """A cell's upright map for each of its row's pictures, whose upright sizes are given."""
+    maps = [open_map(one, data.root) for one in listed(data.cells(column)[row])]
     if len(maps) != len(sizes):
         raise ValueError(f"there must be one {what} per image, and there are {len(maps)} for {len(sizes)}.")
-    for array, size in zip(maps, sizes, strict=True):
-        height, width = array.shape[:2]
-        if abs(width * size[1] - height * size[0]) > max(size):
+    for number, (array, size, picture) in enumerate(zip(maps, sizes, data.pictures(row), strict=False)):
+        if lies_as_stored(array, size, picture):
+            maps[number] = _UPRIGHT[orientation(picture)](array.swapaxes(0, 1))
+        elif not _fits(array, size):
+            height, width = array.shape[:2]
             raise ValueError(f"The {what} is {width} x {height}, which does not fit a {size[0]} x {size[1]} picture.")
     return maps
+
+
+def lies_as_stored(array: np.ndarray, size: tuple[int, int], picture: Picture) -> bool:
+    """Whether its shape shows that a map was drawn on a sideways photograph's pixels, without their EXIF rotation."""
+    return not _fits(array, size) and _fits(array, size[::-1]) and orientation(picture) > 4
+
+
+def _fits(array: np.ndarray, size: tuple[int, ...]) -> bool:
+    return abs(array.shape[1] * size[1] - array.shape[0] * size[0]) <= max(size)
 
 
 def listed(cell: Any) -> list[Any]:

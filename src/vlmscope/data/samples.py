@@ -10,17 +10,22 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from vlmscope.data.images import Picture, image_size, open_image
+from vlmscope.data.images import Picture, open_image
+from vlmscope.data.inspection import check_maps, for_each_row, sizes_of
+from vlmscope.data.locating import download
 from vlmscope.data.manifest import column_key, read_columns
 from vlmscope.values import Value
+from vlmscope.views import table_view
 
 
 class Samples(Value):
     """`Samples(image=[...], prompt=..., **columns)`. A list is a column, and a scalar is repeated.
 
-    An `image` cell is a path, a PIL image or a uint8 array; a list of them; or None for a text-only row. Images go
-    before the prompt, or wherever it says `<image>`. A `response` column holds a supplied answer, which follows the
-    prompt. Index by a column's name for its values, and by a slice, positions or a boolean mask for those rows.
+    An `image` cell is a path, a file's bytes, a PIL image or a uint8 array; a list of them; or None for a text-only
+    row. Images go before the prompt, or wherever it says `<image>`. A `response` column holds a supplied answer, which
+    follows the prompt, and a `history` column the (role, text) of earlier turns.
+
+    Index by a column's name for its values, and by a slice, positions or a boolean mask for those rows.
     """
 
     columns: dict[str, tuple[Any, ...]]
@@ -44,15 +49,19 @@ class Samples(Value):
             raise ValueError("There are no samples: the columns are empty.")
 
     @classmethod
-    def read(cls, path: str | Path, **columns: Any) -> Samples:
-        """Read a CSV, TSV, JSON or JSON Lines manifest, or a folder of images whose subfolders name the labels.
+    def read(cls, path: Any, *, download_to: str | Path | None = None, **columns: Any) -> Samples:
+        """Read a manifest (CSV, TSV, JSON, JSON Lines or Parquet), a folder of images whose subfolders name the labels,
+        a DataFrame, a Hugging Face `Dataset`, or chat messages.
 
-        Image paths are relative to the manifest. Keywords add columns, or replace the file's.
+        Image paths are relative to the manifest. URLs are fetched only into `download_to`, if that is given. Other
+        keywords add columns, or replace the source's. Every missing or unreadable file is reported at once.
         """
-        path = Path(path).expanduser().absolute()
-        root = path if path.is_dir() else path.parent
-        samples = cls.from_fields(columns=_columns(read_columns(path) | columns), root=str(root))
-        samples.image_sizes()
+        found, root = read_columns(path)
+        if download_to is not None and (cells := found.get("image")):
+            folder = Path(download_to).expanduser().absolute()
+            found["image"] = for_each_row(len(cells), lambda row: download(cells[row], folder), "Images")
+        samples = cls.from_fields(columns=_columns(found | columns), root=str(root))
+        check_maps(samples, samples.image_sizes())
         return samples
 
     def assign(self, **columns: Any) -> Samples:
@@ -110,26 +119,26 @@ class Samples(Value):
         cell = self.columns[column][row] if column in self.columns else None
         return "" if cell is None or cell != cell else str(cell)
 
+    def history(self, row: int) -> tuple[tuple[str, str], ...]:
+        """The (role, text) of each turn before a row's prompt."""
+        cell = self.columns["history"][row] if "history" in self.columns else None
+        is_turns = isinstance(cell, list | tuple) and all(isinstance(t, list | tuple) and len(t) == 2 for t in cell)
+        return tuple((str(role), str(text)) for role, text in cell) if is_turns and cell else ()
+
+    def texts(self, row: int) -> tuple[Any, ...]:
+        """All that a row says to the model."""
+        return self.history(row), self.text("prompt", row), self.text("response", row)
+
     def image_sizes(self) -> list[tuple[tuple[int, int], ...]]:
         """Each row's (width, height) pairs. Every missing or unreadable image is reported at once."""
-        sizes, faults = [], []
-        for row in range(len(self)):
-            try:
-                sizes.append(tuple(map(image_size, self.pictures(row))))
-            except (FileNotFoundError, ValueError) as error:
-                faults.append((row, error))
-        if faults:
-            lines = [f"  sample {row}: {error}" for row, error in faults[:20]] + ["  ..."] * (len(faults) > 20)
-            heading = f"Images are missing or unreadable in {len(faults)} of {len(self)} samples:"
-            raise type(faults[0][1])("\n".join([heading, *lines]))
-        return sizes
+        return for_each_row(len(self), lambda row: sizes_of(self.pictures(row)), "Images")
 
     def coordinates(self) -> dict[str, np.ndarray]:
         """The columns that hold one plain value per row, which results carry on their `sample` dimension."""
         return {
             name: _array([str(cell) if isinstance(cell, Path) else cell for cell in cells])
             for name, cells in self.columns.items()
-            if all(pd.api.types.is_scalar(cell) or isinstance(cell, Path) for cell in cells)
+            if all(map(_is_plain, cells))
         }
 
     def saved_fields(self) -> dict[str, Any]:
@@ -142,8 +151,17 @@ class Samples(Value):
         cells = [row[0] if len(row) == 1 else row or None for row in images]
         return self.fields() | {"columns": self.columns | {"image": cells}}
 
+    def _repr_html_(self) -> str:
+        first = self[:5]
+        cells = {n: [c if _is_plain(c) else type(c).__name__ for c in own] for n, own in first.columns.items()}
+        return table_view(f"{len(self)} samples", cells, "The first five." * (len(self) > 5))
+
     def __repr__(self) -> str:
         return f"Samples({len(self)} rows: {', '.join(self.columns)})"
+
+
+def _is_plain(cell: Any) -> bool:
+    return isinstance(cell, Path) or (pd.api.types.is_scalar(cell) and not isinstance(cell, bytes))
 
 
 def _columns(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:

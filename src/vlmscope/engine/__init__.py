@@ -3,6 +3,7 @@
 from vlmscope.engine.experiment import Experiment
 from vlmscope.engine.explain import explain
 from vlmscope.engine.generation import Generation
+from vlmscope.engine.gradients import gradients
 from vlmscope.engine.hooks import as_hooks
 from vlmscope.engine.remote import RemoteError, load_remote
 from vlmscope.engine.running import run
@@ -18,6 +19,7 @@ __all__ = [
     "Traced",
     "as_hooks",
     "explain",
+    "gradients",
     "load_remote",
     "run",
     "sink_for",

@@ -51,7 +51,7 @@ def as_hooks(anatomy: Anatomy, traced: Any, graph: Graph, data: Any) -> list[tup
     )
     prompt = plan["inputs"]["input_ids"].shape[1] if anatomy.family.llm else 0
     state = {"values": values, "pending": {}, "step": 0, "prompt": prompt, "start": 0}
-    hooks = []
+    hooks: list[tuple[Site, Hook]] = []
     for visit in plan["visits"]:
         if actions := [action for action in visit["actions"] if not (action["key"] or "").startswith(_END)]:
             hooks.append((anatomy.sites[visit["site"]], partial(_apply, visit | {"actions": actions}, state)))

@@ -105,7 +105,7 @@ def _subject(feed: Feed, picker: Picker, selections: list[Selection], donors: li
     vision = _name([pictures, donors, picks(llm=False)])
     if not (in_prompt := picks(llm=True)):
         return Subject(_name(pictures) if pictures else "", vision, vision)
-    texts = [feed.samples.text(c, picker.row) for c in ("prompt", "response")] if feed.samples else [picker.row]
+    texts = feed.samples.texts(picker.row) if feed.samples else picker.row
     return Subject(_name(pictures) if pictures else "", vision, _name([vision, texts, in_prompt]))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vlmscope.ops import Direction
 from vlmscope.storage import Saveable
+from vlmscope.views import table_view
 
 COLUMNS = ["site", "metric", "value", "low", "high", "null"]
 
@@ -84,6 +85,12 @@ class Probes(Saveable):
             fault = "Name the probe's site" if site is None else f"No probe was fitted at {site}"
             raise ValueError(f"{fault}. There are probes at {', '.join(self.sites)}.")
         return site
+
+    def _repr_html_(self) -> str:
+        scores = self.scores[self.scores["metric"] == self.scores["metric"][0]]
+        classes = f" of {', '.join(map(str, self.classes))}" * bool(self.classes)
+        note = "Test scores with their 95% intervals. The null is for shuffled labels."
+        return table_view(f"{self.task.capitalize()} probes{classes}", scores, note)
 
     def __repr__(self) -> str:
         sites = self.sites if len(self.sites) < 4 else [self.sites[0], "...", self.sites[-1]]

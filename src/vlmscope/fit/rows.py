@@ -28,6 +28,8 @@ class Rows:
         self.dense, self.seed = np.ndim(target) == 2, seed
         self.acts = acts = _by_site(acts, self.dense)
         self.sites: list[str] = acts["site"].values.tolist()
+        # Rows with one picture would let a probe pass by remembering it.
+        groups = "same_picture" if groups is None and "same_picture" in acts.coords else groups
         split, groups = _column(acts, split), _column(acts, groups)
         if self.dense:
             implied = {"mean": "regression", "any": "classification", "majority": "classification"}

@@ -24,7 +24,8 @@ def task_of(target: Column) -> str:
     spellings: dict[str, object] = {}
     for label in distinct:
         if (other := spellings.setdefault(str(label).strip().casefold(), label)) is not label:
-            raise ValueError(f"The target has both {other!r} and {label!r}. Spell one class one way.")
+            row = target.tolist().index(label)
+            raise ValueError(f"The target has both {other!r} and {label!r}, in sample {row}. Spell one class one way.")
     if len(distinct) == 2:
         return "binary"
     kind = pd.Series(distinct).dtype.kind

@@ -10,7 +10,8 @@ from typing import Any
 from vlmscope.graph.nodes import Edit, Read
 from vlmscope.graph.sweep import Sweep
 from vlmscope.storage import Saveable
-from vlmscope.values import substitute, walk
+from vlmscope.values import brief, substitute, walk
+from vlmscope.views import table_view
 
 
 class Graph(Saveable):
@@ -61,6 +62,20 @@ class Graph(Saveable):
         if clash := [name for name, read in other.named_reads if self.reads.get(name, read) != read]:
             raise ValueError(f"Both graphs have a read named {clash[0]!r}. Rename one of them.")
         return Graph(*self.edits, *other.edits, **self.reads | other.reads)
+
+    def _repr_html_(self) -> str:
+        nodes = [*(("edit", edit) for edit in self.edits), *((f"read {name}", read) for name, read in self.named_reads)]
+        rows = [
+            {
+                "step": step,
+                "site": node.site if isinstance(node.site, str) else brief(node.site),
+                "tokens": repr(node.tokens),
+            }
+            | {name: repr(part) for name in ("op", "heads", "keys") if (part := getattr(node, name)) is not None}
+            for step, node in nodes
+        ]
+        points = " x ".join(f"{len(sweep.values)} {sweep.name}" for sweep in self.sweeps)
+        return table_view("Graph", rows, points and f"Sweeps: {points}")
 
     def __repr__(self) -> str:
         lines = [*map(repr, self.edits), *(f"{name}={read}" for name, read in self.named_reads)]

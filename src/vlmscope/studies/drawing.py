@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from vlmscope.data import Samples
 from vlmscope.data.images import Picture, open_image
-from vlmscope.studies.finding import STYLE
+from vlmscope.studies.finding import canvas
 
 
 def overlay(
@@ -50,14 +50,14 @@ def overlay(
             f"The tokens reach outside this {image.width} x {image.height} picture, so they are not its own."
         )
 
-    canvas = np.full((image.height, image.width), np.nan)
+    painted = np.full((image.height, image.width), np.nan)
     area = (drawn["x1"] - drawn["x0"]) * (drawn["y1"] - drawn["y0"])
     for token in drawn.iloc[np.argsort(-area.to_numpy(), kind="stable")].itertuples():
-        canvas[round(token.y0) : round(token.y1), round(token.x0) : round(token.x1)] = token.value
+        painted[round(token.y0) : round(token.y1), round(token.x0) : round(token.x1)] = token.value
 
     ax = plt.subplots(layout="constrained")[1] if ax is None else ax
     ax.imshow(image.convert("L"), cmap="gray", vmin=0, vmax=255)
-    shown = ax.imshow(canvas, **{"alpha": alpha, "interpolation": "nearest"} | style)
+    shown = ax.imshow(painted, **{"alpha": alpha, "interpolation": "nearest"} | style)
     if colorbar:
         ax.figure.colorbar(shown, ax=ax, shrink=0.7)
     ax.set_axis_off()
@@ -70,14 +70,15 @@ def overlay_rows(
     reads: dict[str, xr.DataArray],
     limits: tuple[float, float] | None = None,
     label: str = "",
+    ax: Any = None,
 ) -> Figure:
     """A column for each sample's first picture, and under it each read `[sample, token]`, all on the first's scale."""
     first = next(iter(reads.values()))
     low, high = limits or (float(first.min()), float(first.max()))
     scale: Any = {"vmin": low, "vmax": high, "colorbar": False, "alpha": 0.65}
-    with plt.rc_context(STYLE):
-        shape = (1 + len(reads), len(data))
-        figure, axes = plt.subplots(*shape, figsize=(9, 1.9 * shape[0]), layout="constrained", squeeze=False)
+    shape = (1 + len(reads), len(data))
+    with canvas(ax, shape, (9, 1.9 * shape[0])) as panels:
+        figure, axes = panels[0].figure, np.reshape(panels, shape)
         for row, column in enumerate(axes.T):
             picture, own = data.pictures(row)[0], table[(table["sample"] == row) & (table["image"] == 0)]
             for ax in column:

@@ -6,6 +6,8 @@ import base64
 import html
 import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -69,12 +71,7 @@ class Finding:
 
     def plot(self, ax: Any = None) -> Figure:
         """Draw on a new figure, or on `ax`: as many axes as there are `panels`."""
-        with plt.rc_context(STYLE):
-            if ax is None:
-                _, ax = plt.subplots(*self.grid or (1, self.panels), figsize=self.size, layout="constrained")
-            axes = list(np.ravel(ax))
-            if len(axes) != self.panels:
-                raise ValueError(f"This plot has {self.panels} panels, so ax must be {self.panels} axes.")
+        with canvas(ax, self.grid or (1, self.panels), self.size) as axes:
             self.draw(axes)
         return axes[0].figure
 
@@ -110,6 +107,18 @@ class Study:
 
     def _repr_html_(self) -> str:
         return "".join(finding._repr_html_() for finding in self.findings.values())
+
+
+@contextmanager
+def canvas(ax: Any, grid: tuple[int, int], size: tuple[float, float], **options: Any) -> Iterator[list[Any]]:
+    """The given axes, or those of a new figure, row by row and in the common style."""
+    with plt.rc_context(STYLE):
+        axes = list(
+            np.ravel(plt.subplots(*grid, figsize=size, layout="constrained", **options)[1] if ax is None else ax)
+        )
+        if len(axes) != (panels := math.prod(grid)):
+            raise ValueError(f"This plot has {panels} panels, so ax must be {panels} axes.")
+        yield axes
 
 
 def as_png(figure: Figure) -> bytes:
@@ -151,7 +160,10 @@ def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis
 def legend_below(axes: list[Axes], columns: int = 5) -> None:
     """One for the whole figure, with each label once."""
     handles = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
-    axes[0].figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=columns)
+    # Only that layout makes room outside the axes.
+    inside = not axes[0].figure.get_figure(root=True).get_constrained_layout()  # type: ignore[union-attr]
+    place = "lower center" if inside else "outside lower center"
+    axes[0].figure.legend(handles.values(), handles.keys(), loc=place, ncols=columns)
 
 
 def mark_parts(ax: Axes, sites: list[str], most: int) -> None:

@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image, ImageOps
 
 from vlmscope.data.images import open_image
-from vlmscope.data.maps import is_map, listed, open_map
+from vlmscope.data.maps import is_map, maps_in
 from vlmscope.data.samples import Samples
 from vlmscope.data.scenes.collecting import Row, collect
 
@@ -38,8 +38,12 @@ def mirrored(
     def flipped() -> Iterator[Row]:
         for row in range(len(data)):
             cells = {"image": [ImageOps.mirror(open_image(picture)) for picture in data.pictures(row)]}
-            cells |= {name: [_flipped(one, data.root) for one in listed(data.cells(name)[row])] for name in maps}
-            yield {name: own[0] if len(own) == 1 else own or None for name, own in cells.items()}
+            cells |= {
+                name: [*map(_flipped, maps_in(data, name, row, sizes[row], "map"))]
+                for name in maps
+                if data.cells(name)[row] is not None
+            }
+            yield dict.fromkeys(maps) | {name: own[0] if len(own) == 1 else own for name, own in cells.items()}
 
     copies = collect(flipped(), 4 * sum(width * height for own in sizes for width, height in own), folder)
     changed = copies.columns | {data.name_of(label): [pairs[cell] for cell in labels]}
@@ -59,6 +63,6 @@ def _is_map_or_empty(cell: Any) -> bool:
     return cell is None or is_map(cell)
 
 
-def _flipped(given: Any, root: str | None) -> Any:
-    array = open_map(given, root)[:, ::-1].copy()
+def _flipped(upright: np.ndarray) -> Any:
+    array = upright[:, ::-1].copy()
     return Image.fromarray(array) if array.ndim == 3 else array

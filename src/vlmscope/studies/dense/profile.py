@@ -225,7 +225,7 @@ class DenseProfile(Finding):
             ax.set(ylabel=f"test {NAMES[metric]}")
         legend_below(axes)
 
-    def plot_predictions(self, site: str | None = None, count: int = 4) -> Figure:
+    def plot_predictions(self, site: str | None = None, count: int = 4, ax: Any = None) -> Figure:
         """The labels and the linear probe's predictions, over the first test pictures."""
         site, rows = site or self.best(), np.flatnonzero(self.data["split"] == "test")
         rows = rows[np.sort(np.unique(self.data["group"][rows], return_index=True)[1])][:count]
@@ -237,4 +237,4 @@ class DenseProfile(Finding):
         elif self.probes.task == "multiclass":
             said = said.sum("feature", skipna=False) * 0 + classes[said.values.argmax(-1)]
         maps = {self.target: said.copy(data=truth), f"probe at {site}": said}
-        return overlay_rows(self.data[rows], self.model.token_table(site, self.data[rows]), maps)
+        return overlay_rows(self.data[rows], self.model.token_table(site, self.data[rows]), maps, ax=ax)

@@ -69,8 +69,13 @@ def verdicts(flow: ConceptFlow, good: float = GOOD) -> list[Verdict]:
         else:
             verdict, lost_in = "perceptual", _lost_in(flow, subset, probe.value)
             reason = f"the last layer does not hold the concept well, and most of it is lost in the {lost_in}"
-        facts: tuple[int, int, float] = (len(test), bootstrap.groups, float(silent))
-        found.append(Verdict(subset, flow.name(subset), verdict, reason, lost_in, *facts, gap=gap, **scores))
+        facts: dict[str, Any] = {
+            "samples": len(test),
+            "groups": bootstrap.groups,
+            "unanswered": float(silent),
+            "gap": gap,
+        }
+        found.append(Verdict(subset, flow.name(subset), verdict, reason, lost_in, **facts | scores))
     return found
 
 

@@ -94,7 +94,7 @@ def probe_steering(
     said = answer_log_probs(model, data, flow.answers.words, steered(arms)).values.argmax(-1)
     shown = data[:SHOWN]
     graph = steered(arms) + Graph(logits=Read("logits", tokens.last))
-    log_p = log_softmax(model.run(graph, shown.assign(prompt=unrelated))["logits"].values, axis=-1)
+    log_p = log_softmax(model.run(graph, shown.assign(prompt=unrelated, history=None))["logits"].values, axis=-1)
     damage = (np.exp(log_p[:, :1]) * (log_p[:, :1] - log_p)).sum(-1)
 
     prompts = [prompt for question in shown.cells("prompt") for prompt in (question, describe)]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from itertools import cycle
+from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from vlmscope.fit.stats import Estimate
 from vlmscope.ops.mixing import ALIGNMENTS
-from vlmscope.studies.finding import CONTROL, EFFECT, SECOND, STYLE, THIRD, band
+from vlmscope.studies.finding import CONTROL, EFFECT, SECOND, THIRD, band, canvas, legend_below
 
 
 def curves(ax: Axes, tables: dict[str, pd.DataFrame]) -> None:
@@ -36,11 +36,12 @@ def gaps(ax: Axes, found: dict[str, tuple[pd.DataFrame, Estimate, float]]) -> No
     ax.set(ylabel="spectral gap", ylim=(0, 1.04))
 
 
-def alignment(measures: xr.Dataset) -> Figure:
+def alignment(measures: xr.Dataset, ax: Any) -> Figure:
     blocks = [site.split(".")[1] for site in measures["site"].values]
     angles, around = np.linspace(0, 2 * np.pi, len(blocks) + 1), [*range(len(blocks)), 0]
-    with plt.rc_context(STYLE):
-        figure, axes = plt.subplots(1, 3, figsize=(9, 3.6), layout="constrained", subplot_kw={"projection": "polar"})
+    with canvas(ax, (1, 3), (9, 3.6), subplot_kw={"projection": "polar"}) as axes:
+        if any(ax.name != "polar" for ax in axes):
+            raise ValueError("This plot needs polar axes: plt.subplots(1, 3, subplot_kw={'projection': 'polar'}).")
         for ax, own, null in zip(axes, ALIGNMENTS[::2], ALIGNMENTS[1::2], strict=True):
             ax.plot(angles, measures[null].values[around], "--", color=CONTROL, label="values before attention (null)")
             ax.plot(angles, measures[own].values[around], "o-", color=EFFECT, label="attention output")
@@ -53,18 +54,16 @@ def alignment(measures: xr.Dataset) -> Figure:
             )
             ax.set_xticks(angles[:-1:step], blocks[::step])
             ax.set_title(f"Cosine by {own.removesuffix(' of output')}", loc="center")
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    return figure
+        legend_below(axes)
+    return axes[0].figure
 
 
-def maps(read: xr.DataArray) -> Figure:
+def maps(read: xr.DataArray, ax: Any) -> Figure:
     """From `[site, token, feature]`."""
-    with plt.rc_context(STYLE):
-        count = read.sizes["site"]
-        figure, axes = plt.subplots(1, count, figsize=(9, 0.6 + 8 / max(count, 3)), layout="constrained", squeeze=False)
-        for ax, pattern in zip(axes[0], read, strict=True):
+    with canvas(ax, (1, len(read)), (9, 0.6 + 8 / max(len(read), 3))) as axes:
+        for ax, pattern in zip(axes, read, strict=True):
             image = ax.imshow(pattern.dropna("token", how="all").dropna("feature", how="all"), norm=LogNorm(1e-4, 1))
             ax.set(title=pattern["site"].item().removesuffix(".pattern"), xticks=[], yticks=[], xlabel="key")
-        axes[0, 0].set_ylabel("query")
-        figure.colorbar(image, ax=axes, label="attention", shrink=0.8)
-    return figure
+        axes[0].set_ylabel("query")
+        axes[0].figure.colorbar(image, ax=axes, label="attention", shrink=0.8)
+    return axes[0].figure

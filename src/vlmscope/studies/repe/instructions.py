@@ -45,6 +45,9 @@ def instructed(data: Samples, instruction: str) -> Samples:
 def joined(first: Samples, second: Samples) -> Samples:
     """One after the other, so that one run serves both and encodes their common pictures once."""
     rows = [(data, row) for data in (first, second) for row in range(len(data))]
-    texts = {column: [data.text(column, row) or None for data, row in rows] for column in ("prompt", "response")}
+    texts: dict[str, list[Any]] = {
+        column: [data.text(column, row) or None for data, row in rows] for column in ("prompt", "response")
+    }
+    texts["history"] = [data.history(row) or None for data, row in rows]
     given = {column: cells for column, cells in texts.items() if any(cells)}
     return Samples(image=[data.pictures(row) or None for data, row in rows], **given)

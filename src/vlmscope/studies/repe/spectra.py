@@ -206,24 +206,24 @@ class AttentionSpectra(Finding):
         for ax in row:
             ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22))
 
-    def plot_alignment(self, tower: str | None = None) -> Figure:
+    def plot_alignment(self, tower: str | None = None, ax: Any = None) -> Figure:
         """Each definition as a polar plot of the blocks, beside the same for the values before attention."""
-        return figures.alignment(self.measures[tower or self.towers[-1], HEADS].mean(["sample", "head"]))
+        return figures.alignment(self.measures[tower or self.towers[-1], HEADS].mean(["sample", "head"]), ax)
 
-    def plot_maps(self, tower: str | None = None, sample: int = 0, count: int = 6) -> Figure:
+    def plot_maps(self, tower: str | None = None, sample: int = 0, count: int = 6, ax: Any = None) -> Figure:
         """One sample's mean head at evenly spaced blocks."""
         sites, queries = matrices(self.model, self.data[sample])[tower or self.towers[-1]]
         shown = [sites[n] for n in np.unique(np.linspace(0, len(sites) - 1, count).round().astype(int))]
         read = self.model.run(Graph(maps=Read(shown, queries, ops.MeanHead())), self.data[sample])["maps"][0]
-        return figures.maps(read.dropna("tile", how="all").isel(tile=0) if "tile" in read.dims else read)
+        return figures.maps(read.dropna("tile", how="all").isel(tile=0) if "tile" in read.dims else read, ax)
 
-    def plot_stationary(self, sites: Any = None, count: int = 4) -> Figure:
+    def plot_stationary(self, sites: Any = None, count: int = 4, ax: Any = None) -> Figure:
         """The vision tower's stationary distribution over the first pictures, as a multiple of the uniform one."""
         read, shown = self.stationary["vision"][:count], self.data[:count]
         sites = self.model.sites(sites) if sites else read["site"].values[[0, read.sizes["site"] // 2, -1]]
         reads = {site.removesuffix(".pattern"): _by_position(read.sel(site=site)) for site in sites}
         return overlay_rows(
-            shown, self.model.token_table("vision.0", shown), reads, (-3, 3), "log2 of the share over uniform"
+            shown, self.model.token_table("vision.0", shown), reads, (-3, 3), "log2 of the share over uniform", ax
         )
 
 

@@ -1,0 +1,67 @@
+"""Chat messages as columns: the images, the last question, its answer, and the turns before."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+IMAGE = "<image>"
+COLUMNS = ("messages", "conversations", "conversation")
+_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+_IMAGE_KEYS = ("image", "url", "path", "image_url")
+
+
+def is_chat(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) and bool(cell) and all(isinstance(turn, Mapping) for turn in cell)
+
+
+def chat_columns(chats: list[Any], images: list[Any]) -> dict[str, list[Any]]:
+    """`images` has each row's pictures, for messages that only mark where they go."""
+    rows = []
+    for row, (chat, own) in enumerate(zip(chats, images, strict=True)):
+        try:
+            rows.append(_row(chat, [] if own is None else list(own) if isinstance(own, list | tuple) else [own]))
+        except ValueError as error:
+            raise ValueError(f"In the messages of sample {row}: {error}") from None
+    return {name: [row[name] for row in rows] for name in rows[0] if name == "image" or any(r[name] for r in rows)}
+
+
+def _row(chat: Any, spare: list[Any]) -> dict[str, Any]:
+    if not is_chat(chat):
+        raise ValueError("a chat is a list of messages, each with a role and content.")
+    turns, slots = [], list[Any]()
+    for message in chat:
+        role, content = (message.get(a) or message.get(b) for a, b in [("role", "from"), ("content", "value")])
+        if str(role).lower() not in _ROLES:
+            raise ValueError(f"the role {role!r} is not system, user or assistant.")
+        parts = content if isinstance(content, list | tuple) else [content]
+        turns.append((_ROLES[str(role).lower()], "".join(_text(part, slots) for part in parts)))
+    response = turns.pop()[1] if turns[-1][0] == "assistant" else None
+    if not turns or turns[-1][0] != "user":
+        raise ValueError("a chat must end with the user's turn, or with one answer to it.")
+
+    # With no marks, the pictures go before the first question.
+    if spare and not slots:
+        first = next(n for n, (role, _) in enumerate(turns) if role == "user")
+        turns[first], slots = ("user", IMAGE * len(spare) + turns[first][1]), [None] * len(spare)
+    if (marked := sum(slot is None for slot in slots)) != len(spare):
+        raise ValueError(f"they mark {marked} images without giving them, and the image column has {len(spare)}.")
+    pictures = [spare.pop(0) if slot is None else slot for slot in slots]
+    image = pictures[0] if len(pictures) == 1 else pictures or None
+    return {"image": image, "prompt": turns[-1][1], "response": response, "history": tuple(turns[:-1]) or None}
+
+
+def _text(part: Any, slots: list[Any]) -> str:
+    """Each image goes into `slots`, as None if it is only marked."""
+    part = {"type": "text", "text": part} if isinstance(part, str) else part
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if kind == "text":
+        # A template puts its own line break after an image.
+        text = str(part.get("text") or "").replace(f"{IMAGE}\n", IMAGE)
+        slots += [None] * text.count(IMAGE)
+        return text
+    if kind not in ("image", "image_url"):
+        raise ValueError(f"content is text or images, not {kind!r}.")
+    source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    slots.append(source.get("url", source) if isinstance(source, Mapping) else source)
+    return IMAGE
