@@ -24,7 +24,7 @@ test: lint
 
 test-remote: .venv/installed .venv-ndif/installed
 	$(BIN)/python tests/remote/prepare.py build/remote
-	tests/remote/isolated $(BIN)/pytest tests/remote --basetemp build/remote/tmp --durations 0 --durations-min 5
+	tests/remote/isolated $(BIN)/pytest tests/remote --basetemp build/remote/tmp -rP --show-capture stdout
 
 quick: .venv/installed
 	$(PYTEST) -m "not real"

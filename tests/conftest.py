@@ -15,6 +15,8 @@ torch.set_num_threads(1)  # The tests run in one process per core.
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VIT = "google/vit-base-patch16-224"
+# It keeps the real weights, and takes a fifth of the time.
+QUARTER_TILE = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
 
 
 @dataclass
@@ -70,9 +72,7 @@ def build(name):
     images = [picture(90, 50, 0), picture(40, 70, 1)]
     prompts = ["What is this?", "Describe the cat and the dog. Is there a pedestrian ahead?"]
     if name == "real-smolvlm":
-        # A quarter of the native tile keeps the real weights and takes a fifth of the time.
-        small = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
-        model, case = vs.load(SMOLVLM, device="cpu", processor_kwargs=small), families.VLMS["idefics3"]
+        model, case = vs.load(SMOLVLM, device="cpu", processor_kwargs=QUARTER_TILE), families.VLMS["idefics3"]
     elif name == "real-vit":
         model = vs.load(VIT, device="cpu")
         case = families.Case(None, {"vision": Paths("vit.layers", "vit.layernorm", "attention")})

@@ -20,6 +20,8 @@ from vlmscope.anatomy import Batch, Feed, Site
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
 
+__all__ = ["activation_cache", "fwd_hooks"]
+
 
 def fwd_hooks(model: Model, graph: Graph, data: Any) -> list[tuple[str, Callable[..., Any]]]:
     """For `bridge.run_with_hooks`. The graph has no sweeps, and its reads are left out unless a Ref needs them."""

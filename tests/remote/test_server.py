@@ -60,7 +60,9 @@ def load(name, key=None):
 
 
 def assert_same(name, key, graph, call="run", **options):
-    here, there = (getattr(model, call)(graph, DATA, **options) for model in (load(name), load(name, key)))
+    # The sandbox does not reuse the KV cache, and after a violent edit that order of sums alone moves a logit by 2e-4.
+    here = getattr(load(name), call)(graph, DATA, planner=key != SANDBOXED, **options)
+    there = getattr(load(name, key), call)(graph, DATA, **options)
     for read in here:
         xr.testing.assert_allclose(there[read], here[read], atol=1e-4, rtol=0)
         if read != "text":
@@ -237,5 +239,5 @@ def test_a_study_resumes_after_the_server_is_killed(server, tmp_path):
     study(tmp_path / "near")
     far, near = (json.loads((tmp_path / side / "summary.json").read_text()) for side in ("far", "near"))
     assert [own["value"] for own in far["flow"]["scores"]] == [own["value"] for own in near["flow"]["scores"]]
-    for file in (tmp_path / "far").rglob("*.*"):
-        assert TRUSTED.encode() not in file.read_bytes()
+    for file in (tmp_path / "far").rglob("*"):
+        assert file.is_dir() or TRUSTED.encode() not in file.read_bytes()

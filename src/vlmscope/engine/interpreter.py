@@ -1,4 +1,4 @@
-"""Run a plan on nnsight. This is the only module that opens a trace.
+"""Run a plan on nnsight, here or on a server.
 
 The plan lists the sites in the order in which the model reaches them, so a pass walks that list once, and in
 generation once more for each new token. At each site it takes the activation, has `act` apply the site's actions, and

@@ -14,6 +14,8 @@ Picked = Bool[np.ndarray, " token"]
 
 
 class Selector(Value):
+    """Picks tokens. A subclass has annotated attributes for its arguments, and a `pick` that returns a mask."""
+
     def pick(self, layout: Layout) -> Picked:
         raise NotImplementedError
 
