@@ -1,6 +1,8 @@
 import json
 import pickle
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,9 @@ import torch
 import xarray as xr
 
 import vlmscope as vs
+from oracle import picture
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
+from vlmscope.engine import store
 
 SAVED = Path(__file__).parent / "saved" / "v1"
 
@@ -111,3 +115,22 @@ def test_the_wrong_kind_of_file_is_named(tmp_path):
     vs.Direction([1.0]).save(tmp_path)
     with pytest.raises(ValueError, match="holds a Direction, not a Graph"):
         Graph.load(tmp_path)
+
+
+def test_a_store_and_an_eraser_of_version_1_still_open(tmp_path, encoder):
+    saved = shutil.copytree(SAVED, tmp_path / "v1")
+    edit = vs.Edit("vision.0", tokens.left(), ops.Replace(vs.Sweep("value", [2, 3])))
+    graph = vs.Graph(edit, x=vs.Read("vision.0", tokens.left(), ops.Mean() >> ops.Norm()))
+    data = vs.Samples(image=[picture(8, 8, n) for n in range(2)], label=["a", "b"])
+    # The tiny model's own digest follows the defaults of transformers.
+    model, identity = (
+        json.loads((saved / "store/zarr.json").read_text())["attributes"]["vlmscope"]["model"],
+        store.identity,
+    )
+    with (
+        mock.patch.object(store, "identity", lambda experiment: identity(experiment) | {"model": model}),
+        mock.patch.object(store.Store, "put", side_effect=AssertionError),
+    ):
+        found = encoder.model.run(graph, data, store=saved / "store")["x"]
+    np.testing.assert_allclose(found, [[2 * 24**0.5, 3 * 24**0.5]] * 2, rtol=1e-6)
+    np.testing.assert_allclose(vs.Eraser.load(saved / "eraser")(torch.tensor([[1.0, 2, 3]])), [[0.5, 2, 3]], atol=1e-6)

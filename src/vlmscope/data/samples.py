@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from vlmscope.data.columns import column_key
 from vlmscope.data.images import Picture, open_image
 from vlmscope.data.inspection import check_maps, for_each_row, sizes_of
 from vlmscope.data.locating import download
-from vlmscope.data.manifest import column_key, read_columns
+from vlmscope.data.manifest import read_columns
 from vlmscope.values import Value
 from vlmscope.views import table_view
 

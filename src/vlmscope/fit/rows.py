@@ -10,7 +10,7 @@ import xarray as xr
 from jaxtyping import Float
 from scipy.stats import rankdata
 
-from vlmscope.data.manifest import column_key
+from vlmscope.data.columns import column_key
 from vlmscope.fit.splits import Column, plan_split, task_of
 from vlmscope.fit.stats import Bootstrap
 
