@@ -197,6 +197,15 @@ def test_answers_of_several_tokens_are_scored_over_all_of_them(vlm):
         ([0, 1, 2], "There are two people.", 2),
         ([0, 1, 2], "12", -1),
         ([0, 1, 2], "None.", 0),
+        ([0, 1, 2], "No, there are two.", 2),
+        ([0, 1, 2], "There are five people and no cars.", -1),
+        ([0, 1, 2], "There is no way to tell.", -1),
+        ([0, 1, 2], "There is no one ahead.", 0),
+        ([0, 1, 2], "Twenty-one", -1),
+        ([0.0, 1.0, 2.0], "[One, Two]", -1),
+        ([0.0, 1.0, 2.0], "Two", 2),
+        (["no", "yes"], "There is a pedestrian with no hat.", -1),
+        (["left", "right"], "On the left-hand side.", 0),
     ],
 )
 def test_a_text_names_an_answer_or_none(labels, text, expected):
@@ -247,6 +256,7 @@ def test_directions_agree_and_transfer_where_the_concept_is_the_same():
         assert scores.query("site == 'llm.norm' and metric == 'accuracy'")["value"].item() == accuracy
     with pytest.raises(ValueError, match="probes were fitted on"):
         studies.probe_transfer(planted.model, flow, flow.data)
+    assert studies.probe_transfer(planted.model, flow, flow).samples == len(flow.rows("all", "test"))
     with pytest.raises(ValueError, match="another model's"):
         studies.probe_transfer(shared("idefics3").model.randomised(), flow, again.data[:2])
 

@@ -61,8 +61,9 @@ def test_a_dataset_and_its_parquet_file_keep_class_names_and_embedded_pictures(f
         vs.Samples.read(datasets.DatasetDict(train=dataset))
 
 
-def test_a_datasets_mask_selects_tokens(encoder):
-    rows = {"image": [picture(32, 32, 0)], "mask": [Image.fromarray(np.tile(np.arange(32) < 16, (32, 1)))]}
+def test_a_datasets_mask_selects_tokens(encoder, tmp_path):
+    picture(32, 32, 0).save(tmp_path / "a.png")
+    rows = {"path": [str(tmp_path / "a.png")], "mask": [Image.fromarray(np.tile(np.arange(32) < 16, (32, 1)))]}
     data = vs.Samples.read(datasets.Dataset.from_dict(rows))
     found = encoder.model.run(Graph(a=Read("vision.0", tokens.mask("mask")), b=Read("vision.0", tokens.left())), data)
     np.testing.assert_array_equal(found["a"], found["b"])
@@ -100,6 +101,7 @@ def test_the_common_chat_files_read_alike(files, tmp_path):
     answer = {"role": "assistant", "content": "Yes"}
     for row in [
         {"image": "0.png", "conversations": llava},
+        {"images": ["0.png"], "prompt": [said("user", {"type": "image"}, "What?")], "completion": [answer]},
         {"images": ["0.png"], "messages": [said("user", {"type": "image"}, "What?"), answer]},
         {"image": "0.png", "messages": [{"role": "user", "content": "What?"}, answer]},
         {"messages": [said("user", {"type": "image", "path": "0.png"}, "What?"), answer]},
@@ -107,6 +109,9 @@ def test_the_common_chat_files_read_alike(files, tmp_path):
     ]:
         (tmp_path / "chats.jsonl").write_text(json.dumps(row | {"label": "a"}))
         data = vs.Samples.read(tmp_path / "chats.jsonl")
+        if "conversations" in row:
+            pd.DataFrame([row | {"image": str(tmp_path / "0.png"), "label": "a"}]).to_parquet(tmp_path / "c.parquet")
+            assert vs.Samples.read(pd.read_parquet(tmp_path / "c.parquet")).columns == data.columns
         assert pixels(data) == pixels(files[0]) and data.texts(0) == ((), "<image>What?", "Yes") and "label" in data
 
 
@@ -200,7 +205,7 @@ def test_every_bad_file_is_listed_before_the_model_runs(tmp_path, idle):
     with pytest.raises(ValueError, match=listing):
         idle.model.run(MEAN, vs.Samples(image=[tmp_path / name for name in names], prompt="?"))
     with pytest.raises(FileNotFoundError, match=r"(?s)column 'mask'.*2 of 2.*x\.png.*y\.png"):
-        vs.Samples.read(pd.DataFrame({"image": str(tmp_path / "good.jpg"), "mask": ["x.png", "y.png"]}))
+        idle.model.token_labels("vision.0", vs.Samples(image=tmp_path / "good.jpg", mask=["x.png", "y.png"]), "mask")
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenised(idle):
@@ -215,8 +220,20 @@ def test_a_probe_keeps_copies_of_a_picture_on_one_side(tmp_path, encoder):
     acts = encoder.model.run(MEAN, data)["x"]
     split = vs.fit_probes(acts, "label", shuffles=0).split
     assert split[:10] == split[10:]
-    with pytest.raises(ValueError, match=r"Samples \[0, 10\].*copies of one picture.*both train and test"):
-        vs.fit_probes(acts, "label", ["train"] * 10 + ["test"] * 10)
+    with pytest.raises(ValueError, match=r"Samples \[0, 1, 10, 11\].*copies of one picture.*both train and test"):
+        vs.fit_probes(acts, "label", ["train"] * 10 + ["test"] * 10, np.arange(20) // 2)
+    assert vs.fit_probes(acts, "label", ["train"] * 10 + ["test"] * 10, "sample", shuffles=0).split[10] == "test"
+
+
+def test_a_sideways_tiff_has_the_size_that_it_is_shown_at(tmp_path):
+    picture(8, 4, 0).save(tmp_path / "a.tif", tiffinfo={274: 6})
+    assert vs.Samples(image=tmp_path / "a.tif").image_sizes() == [(open_image(tmp_path / "a.tif").size,)]
+
+
+def test_what_is_not_a_history_or_a_prompt_is_refused(idle):
+    for columns in ({"history": [[["What is it?", "A cat."]]]}, {"prompt": [[said("user", "What?")]]}):
+        with pytest.raises((ValueError, TypeError), match=r"turn of history|is not text"):
+            idle.model.run(MEAN, idle.data[0].assign(**columns))
 
 
 def test_notebook_views_show_the_contents_and_escape_them(vlm):

@@ -122,3 +122,23 @@ def test_cutting_every_route_in_every_block_loses_the_whole_picture(vlm):
     found = studies.attention_knockout(vlm.model, CLEAN, ANSWER, routes=routes, window=4)
     assert found.table["value"].tolist() == pytest.approx([1], abs=1e-3) and "100% in blocks 0 to 3" in found.sentence
     assert len(found.plot().axes) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "site"), [("ovis2", "projector"), ("blip-2", "vision.norm"), ("mllama", "vision.embed")]
+)
+def test_a_gradient_is_the_slope_of_a_small_edit(name, site):
+    subject, outcome = shared(name), Read("logits", tokens.last, ANSWER)
+    selected = subject.model.select(site, tokens.visual, CLEAN[0])
+    (gradient,) = selected.read(subject.model.gradients(site, outcome, CLEAN[0])[site][1])
+    vector = gradient.sum(0) / gradient.sum(0).norm()
+    edit = vs.Edit(site, tokens.visual, ops.Add(vector, vs.Sweep("step", [-1e-3, 1e-3])))
+    slope = subject.model.run(vs.Graph(edit, x=outcome), CLEAN[0])["x"].diff("step").item() / 2e-3
+    assert slope == pytest.approx(gradient.sum(0).norm().item(), rel=0.03)
+
+
+def test_no_control_and_no_question_are_made_up(vlm):
+    for other in (CLEAN[[1, 0]], OTHER[[0, 0]]):
+        assert "control" not in studies.causal_tracing(vlm.model, CLEAN[:2], other, ANSWER, "llm.0").recovery
+    with pytest.raises(ValueError, match="no question follows"):
+        studies.attention_knockout(vlm.model, CLEAN.assign(prompt="What is this?<image>"), ANSWER)

@@ -3,6 +3,7 @@
 import functools
 import json
 import pickle
+import runpy
 import socket
 import subprocess
 import sys
@@ -150,6 +151,15 @@ def test_an_op_that_cannot_travel_is_refused_before_sending(far, function, reaso
     with pytest.raises(ValueError, match=reason):
         far.model.run(Graph(x=Read("llm.1", tokens.last, vs.op(function))), far.data)
     assert not far.replies
+
+
+def test_an_op_whose_file_has_changed_is_refused(far, tmp_path):
+    (file := tmp_path / "mine.py").write_text("def double(hidden):\n    return 2 * hidden\n")
+    graph = Graph(x=Read("llm.1", tokens.last, vs.op(runpy.run_path(str(file))["double"])))
+    far.model.run(graph, far.data)
+    file.write_text("def double(hidden):\n    return 3 * hidden\n")
+    with pytest.raises(ValueError, match="has changed"):
+        far.model.run(graph, far.data)
 
 
 def refusal(status, detail):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from vlmscope.data.maps import coverage, inside, maps_in
+from vlmscope.data.maps import coverage, inside
 from vlmscope.graph.layout import Layout
 from vlmscope.graph.selector import All, Picked, Selector, as_selector
 from vlmscope.values import Placeholder, brief
@@ -183,7 +183,7 @@ class mask(_Called):
             raise ValueError(f"{self} reads a column, and a processor's output has none. Use vs.Samples.")
         data, row = layout.source
         placed, covered = ~np.isnan(_centres(self, layout)[:, 0]), np.zeros(len(layout))
-        for number, array in enumerate(maps_in(data, self.column, row, layout.sizes, "mask")):
+        for number, array in enumerate(data.maps(self.column, row, layout.sizes, "mask")):
             own = placed & (layout.image == number)
             covered[own] = coverage(inside(array), layout.box[own])
         return (covered > 1e-9) & (covered >= self.cover - 1e-9)

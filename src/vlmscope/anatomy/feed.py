@@ -52,12 +52,11 @@ class Feed:
         return len(self._whole.layouts if self.samples is None else self.samples)
 
     def coordinates(self) -> dict[str, np.ndarray]:
-        """The data's columns; and if some pictures recur, `same_picture`, by which a split keeps them together."""
+        """The data's columns, and a `picture_id` by which a split keeps copies of a picture together."""
         if self.samples is None:
             return {}
-        first: dict[Any, int] = {}
-        copies = [first.setdefault(self.pictures(row) or row, row) for row in range(len(self))]
-        return self.samples.coordinates() | ({"same_picture": np.array(copies)} if 1 < len(first) < len(self) else {})
+        ids = ["+".join(name[-12:] for name in self.pictures(row)) for row in range(len(self))]
+        return {"picture_id": np.array(ids)} | self.samples.coordinates()
 
     @property
     def repeats(self) -> bool:

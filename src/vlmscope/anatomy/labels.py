@@ -9,7 +9,7 @@ import xarray as xr
 
 from vlmscope.anatomy.feed import Feed
 from vlmscope.data import Samples
-from vlmscope.data.maps import Reduction, maps_in
+from vlmscope.data.maps import Reduction
 from vlmscope.graph.layout import Layout
 
 
@@ -42,7 +42,7 @@ def _labels(
         raise ValueError(f"the tokens cannot be placed: {layout.unplaced}")
     positions = np.flatnonzero(layout.kind == "visual")
     labels = np.full(len(positions), np.nan)
-    for number, array in enumerate(maps_in(data, column, row, layout.sizes, "map")):
+    for number, array in enumerate(data.maps(column, row, layout.sizes)):
         own = layout.image[positions] == number
         labels[own] = reduction(array, layout.box[positions[own]])
     return positions, labels

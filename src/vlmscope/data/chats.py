@@ -15,6 +15,27 @@ def is_chat(cell: Any) -> bool:
     return isinstance(cell, list | tuple) and bool(cell) and all(isinstance(turn, Mapping) for turn in cell)
 
 
+def take_chats(columns: dict[str, list[Any]]) -> list[Any] | None:
+    """Removes them from the columns. They may also be a `prompt` of messages, and its `completion`."""
+    holding = [key for key in ("prompt", "completion", *COLUMNS) if any(map(is_chat, columns.get(key, ())))]
+    if holding[:2] == ["prompt", "completion"]:
+        return [[*(a or ()), *(b or ())] for a, b in zip(columns.pop("prompt"), columns.pop("completion"), strict=True)]
+    return columns.pop(holding[0]) if holding and (holding[0] == "prompt" or "prompt" not in columns) else None
+
+
+def turns_of(history: Any) -> tuple[tuple[str, str], ...]:
+    """From (role, text) pairs, or messages of text."""
+    pairs = [(turn.get("role"), turn.get("content")) if isinstance(turn, Mapping) else turn for turn in history]
+    for turn in pairs:
+        if not (
+            isinstance(turn, list | tuple) and len(turn) == 2 and str(turn[0]) in _ROLES and isinstance(turn[1], str)
+        ):
+            raise ValueError(
+                f"A turn of history is (role, text), with the role system, user or assistant: not {turn!r:.80}."
+            )
+    return tuple((_ROLES[role], text) for role, text in pairs)
+
+
 def chat_columns(chats: list[Any], images: list[Any]) -> dict[str, list[Any]]:
     """`images` has each row's pictures, for messages that only mark where they go."""
     rows = []
@@ -31,7 +52,7 @@ def _row(chat: Any, spare: list[Any]) -> dict[str, Any]:
         raise ValueError("a chat is a list of messages, each with a role and content.")
     turns, slots = [], list[Any]()
     for message in chat:
-        role, content = (message.get(a) or message.get(b) for a, b in [("role", "from"), ("content", "value")])
+        role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
         if str(role).lower() not in _ROLES:
             raise ValueError(f"the role {role!r} is not system, user or assistant.")
         parts = content if isinstance(content, list | tuple) else [content]

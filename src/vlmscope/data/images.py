@@ -49,7 +49,8 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
 def image_size(picture: Picture) -> tuple[int, int]:
     """The upright (width, height), from the header alone where the format allows."""
     with _opened(picture) as image:
-        return (image.height, image.width) if _orientation(image) > 4 else image.size
+        # Pillow gives a TIFF's size upright already.
+        return (image.height, image.width) if _orientation(image) > 4 and image.format != "TIFF" else image.size
 
 
 def orientation(picture: Picture) -> int:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from vlmscope.data.images import fingerprint, image_size, orientation
-from vlmscope.data.maps import is_map, lies_as_stored, listed, maps_in, open_map
+from vlmscope.data.maps import is_map, lies_as_stored, listed, map_path, open_map
 
 _MOST_LISTED = 50
-_MAP_WORDS = ("mask", "depth", "disparity", "segment")
 T = TypeVar("T")
 
 
@@ -36,30 +36,36 @@ def for_each_row(rows: int, work: Callable[[int], T], what: str) -> list[T]:
 def sizes_of(pictures: list[Any]) -> tuple[tuple[int, int], ...]:
     """A file is also decoded, since one that is cut short has a sound header."""
     for picture in pictures:
-        if isinstance(picture, str | bytes) or hasattr(picture, "is_file"):
+        if isinstance(picture, str | Path | bytes):
             fingerprint(picture)
     return tuple(map(image_size, pictures))
 
 
-def check_maps(data: Any, sizes: list[Any]) -> None:
-    for name, cells in data.columns.items():
-        if any(word in name for word in _MAP_WORDS) and any(map(is_map, cells)):
-            _check_column(data, name, sizes)
+def check_maps(data: Any, name: str) -> None:
+    def look(row: int) -> None:
+        for path in (map_path(one, data.root) for one in listed(cells[row]) if isinstance(one, str | Path)):
+            if not path.is_file():
+                raise FileNotFoundError(f"{path} does not exist.")
+
+    cells = data.cells(name)
+    for_each_row(len(data), look, f"The files in column {name!r}")
+    refuse_unclear_rotation(data, name, data.image_sizes())
 
 
-def _check_column(data: Any, name: str, sizes: list[Any]) -> None:
-    def lie(row: int) -> str:
-        if not (cell := listed(data.cells(name)[row])):
-            return ""
-        maps_in(data, name, row, sizes[row], "map")
-        picture, (width, height) = data.pictures(row)[0], sizes[row][0]
-        if orientation(picture) > 4 and width != height:
-            return "stored" * lies_as_stored(open_map(cell[0], data.root), sizes[row][0], picture)
-        return "unclear" * (orientation(picture) > 1)
-
-    found = for_each_row(len(data), lie, f"The files in column {name!r}")
-    if "stored" in found and "unclear" in found:
-        raise ValueError(
-            f"In column {name!r}, the map of sample {found.index('stored')} ignores its photograph's EXIF rotation. "
-            f"That of sample {found.index('unclear')} may too, and its shape cannot tell. Save the maps upright."
-        )
+def refuse_unclear_rotation(data: Any, name: str, sizes: list[Any]) -> None:
+    """Only a sideways, oblong photograph shows whether its map ignores the rotation, as other maps then may too."""
+    cells = data.cells(name)
+    rows = [row for row in range(len(data)) if sizes[row] and is_map(cells[row])]
+    tags = {row: orientation(data.pictures(row)[0]) for row in rows}
+    telling = [row for row in rows if tags[row] > 4 and len(set(sizes[row][0])) > 1]
+    unclear = sorted({row for row in rows if tags[row] > 1} - set(telling))
+    for row in telling if unclear else ():
+        try:
+            array = open_map(listed(cells[row])[0], data.root)
+        except (OSError, ValueError):
+            continue  # That is for whoever uses the column to report.
+        if lies_as_stored(array, sizes[row][0], data.pictures(row)[0]):
+            raise ValueError(
+                f"In column {name!r}, the map of sample {row} ignores its photograph's EXIF rotation. That of sample "
+                f"{unclear[0]} may too, and its shape cannot tell. Save the maps upright."
+            )

@@ -7,13 +7,13 @@ import io
 import re
 from base64 import b64decode
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import httpx
-import numpy as np
 from PIL import Image
 
 from vlmscope.data.images import is_url
@@ -22,7 +22,7 @@ _MOST_DOWNLOADED = 100_000_000
 
 
 def locate(cell: Any, root: Path) -> Any:
-    if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype.kind in "OU"):
+    if isinstance(cell, list | tuple):
         return [locate(item, root) for item in cell]
     if isinstance(cell, Mapping) and cell.keys() >= {"bytes", "path"}:
         return cell["bytes"] or locate(cell["path"], root)
@@ -38,7 +38,8 @@ def locate(cell: Any, root: Path) -> Any:
 def embedded_map(cell: Any) -> Any:
     """A mask that a dataset stores as it stores an image."""
     if isinstance(cell, Mapping) and cell.keys() == {"bytes", "path"}:
-        return Image.open(io.BytesIO(cell["bytes"])) if cell["bytes"] else cell["path"]
+        with suppress(OSError):  # Audio is stored that way too.
+            return Image.open(io.BytesIO(cell["bytes"])) if cell["bytes"] else cell["path"]
     return cell
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from vlmscope.data import tables
-from vlmscope.data.chats import COLUMNS, chat_columns, is_chat
+from vlmscope.data.chats import COLUMNS, chat_columns, is_chat, take_chats
 from vlmscope.data.columns import from_records, image_column, named
 from vlmscope.data.locating import embedded_map, locate
 from vlmscope.data.texts import delimited_columns, json_columns
@@ -33,9 +33,8 @@ def read_columns(source: Any) -> tuple[dict[str, list[Any]], Path]:
     columns = {key: list(cells) for key, cells in zip(columns, zip(*filled, strict=True), strict=True)}
 
     images = columns.pop(image_column(list(columns)) or "", None)
-    chats = next((key for key in COLUMNS if any(map(is_chat, columns.get(key, ())))), None)
-    if chats and "prompt" not in columns:
-        columns = chat_columns(columns.pop(chats), images or [None] * len(filled)) | columns
+    if chats := take_chats(columns):
+        columns = chat_columns(chats, images or [None] * len(filled)) | columns
         images = columns.pop("image")
     if images is None and "prompt" not in columns:
         raise ValueError(f"{name} has no image column. Its columns are {list(columns)}; name one of them 'image'.")

@@ -53,10 +53,14 @@ def is_map(cell: Any) -> bool:
     return is_file or isinstance(first, Image.Image) or getattr(first, "ndim", 0) > 1
 
 
+def map_path(given: str | Path, root: str | None) -> Path:
+    return Path(root or ".", str(given).replace("\\", "/"))
+
+
 def open_map(given: Any, root: str | None) -> Shaped[np.ndarray, "height width *band"]:
     """The stored numbers of an array, an image or a file of either. Only a picture in colour has bands."""
     if isinstance(given, str | Path):
-        given = Path(root or ".", str(given).replace("\\", "/"))
+        given = map_path(given, root)
         if given.suffix.lower() == ".npy":
             given = np.load(given, allow_pickle=False)
     if isinstance(given, Path | Image.Image):

@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from vlmscope.data.chats import turns_of
 from vlmscope.data.columns import column_key
 from vlmscope.data.images import Picture, open_image
-from vlmscope.data.inspection import check_maps, for_each_row, sizes_of
+from vlmscope.data.inspection import check_maps, for_each_row, refuse_unclear_rotation, sizes_of
 from vlmscope.data.locating import download
 from vlmscope.data.manifest import read_columns
+from vlmscope.data.maps import maps_in
 from vlmscope.values import Value
 from vlmscope.views import table_view
 
@@ -62,7 +64,9 @@ class Samples(Value):
             folder = Path(download_to).expanduser().absolute()
             found["image"] = for_each_row(len(cells), lambda row: download(cells[row], folder), "Images")
         samples = cls.from_fields(columns=_columns(found | columns), root=str(root))
-        check_maps(samples, samples.image_sizes())
+        sizes = samples.image_sizes()
+        for name in samples.columns.keys() - {"image"}:
+            refuse_unclear_rotation(samples, name, sizes)
         return samples
 
     def assign(self, **columns: Any) -> Samples:
@@ -118,13 +122,14 @@ class Samples(Value):
     def text(self, column: str, row: int) -> str:
         """A row's prompt or response; empty if it has none."""
         cell = self.columns[column][row] if column in self.columns else None
+        if isinstance(cell, list | tuple | Mapping):
+            raise TypeError(f"The {column} of sample {row} is not text. Read chat messages with vs.Samples.read.")
         return "" if cell is None or cell != cell else str(cell)
 
     def history(self, row: int) -> tuple[tuple[str, str], ...]:
         """The (role, text) of each turn before a row's prompt."""
         cell = self.columns["history"][row] if "history" in self.columns else None
-        is_turns = isinstance(cell, list | tuple) and all(isinstance(t, list | tuple) and len(t) == 2 for t in cell)
-        return tuple((str(role), str(text)) for role, text in cell) if is_turns and cell else ()
+        return turns_of(cell) if isinstance(cell, list | tuple) else ()
 
     def texts(self, row: int) -> tuple[Any, ...]:
         """All that a row says to the model."""
@@ -133,6 +138,13 @@ class Samples(Value):
     def image_sizes(self) -> list[tuple[tuple[int, int], ...]]:
         """Each row's (width, height) pairs. Every missing or unreadable image is reported at once."""
         return for_each_row(len(self), lambda row: sizes_of(self.pictures(row)), "Images")
+
+    def maps(self, column: str, row: int, sizes: Any, what: str = "map") -> list[np.ndarray]:
+        """A row's upright masks or maps, for pictures of those sizes. A column's first use checks all its files."""
+        if column not in (checked := vars(self).setdefault("_checked", set())):
+            check_maps(self, column)
+            checked.add(column)
+        return maps_in(self, column, row, sizes, what)
 
     def coordinates(self) -> dict[str, np.ndarray]:
         """The columns that hold one plain value per row, which results carry on their `sample` dimension."""

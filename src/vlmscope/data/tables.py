@@ -6,9 +6,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
+
+from vlmscope.data.columns import column_key, image_column
 
 Columns = dict[str, list[Any]]
 
@@ -25,20 +28,30 @@ def parquet_columns(path: Path) -> Columns:
 
 def frame_columns(frame: pd.DataFrame) -> list[tuple[str, list[Any]]]:
     frame = frame.reset_index() if any(frame.index.names) else frame
-    return [(str(name), column.astype(object).where(column.notna(), None).tolist()) for name, column in frame.items()]
+    filled = ((str(name), column.astype(object).where(column.notna(), None)) for name, column in frame.items())
+    return [(name, list(map(_with_lists, column))) for name, column in filled]
+
+
+def _with_lists(cell: Any) -> Any:
+    """pandas reads a Parquet file's lists as arrays of objects."""
+    if isinstance(cell, dict):
+        return {key: _with_lists(part) for key, part in cell.items()}
+    return list(map(_with_lists, cell)) if isinstance(cell, np.ndarray) and cell.dtype.kind in "OU" else cell
 
 
 def dataset_columns(dataset: Any) -> Columns:
     """From its Arrow table, since decoding an image would fetch one that is a URL."""
+    if dataset.format["type"] == "custom":
+        raise ValueError("The dataset has a transform, which is not applied here. Apply it with .map first.")
     return _decoded(dataset.with_format("arrow")[:].to_pydict(), dataset.features.to_dict())
 
 
 def _decoded(columns: Columns, features: dict[str, Any]) -> Columns:
-    """Class numbers become their names, and the one column of images gets the usual name."""
+    """Class numbers become their names. If no column is named for the pictures, a lone one of images is taken."""
     kinds = {name: own.get("_type") for name, own in features.items() if isinstance(own, dict) and name in columns}
     for name in [name for name, kind in kinds.items() if kind == "ClassLabel"]:
         columns[name] = [None if n is None or n < 0 else features[name]["names"][n] for n in columns[name]]
     pictured = [name for name, kind in kinds.items() if kind == "Image"]
-    return {
-        "image" if pictured == [name] and "image" not in columns else name: cells for name, cells in columns.items()
-    }
+    if len(pictured) == 1 and not image_column(list(map(column_key, columns))):
+        columns["image"] = columns.pop(pictured[0])
+    return columns

@@ -29,15 +29,21 @@ def gradients(anatomy: Anatomy, names: list[str], outcome: Read, data: Any) -> d
     selected, seen, nudges = Selected(anatomy, last, outcome.tokens, data), {}, {}
 
     def tap(name: str, hidden: Tensor) -> Tensor:
+        if name in tapped:
+            return hidden  # Some models use a module again, for something else.
         # The graph is recorded only from the first site on.
         torch.set_grad_enabled(True)
         seen[name], nudges[name] = hidden.detach().clone(), torch.zeros_like(hidden, requires_grad=True)
-        return tapped.setdefault(name, hidden + nudges[name])
+        tapped[name] = hidden + nudges[name]
+        return tapped[name]
 
-    def on_input(name: str, _: Any, args: Any) -> Any:
-        return tap(name, args[0]), *args[1:]
+    def on_input(name: str, _: Any, args: Any, kwargs: Any) -> Any:
+        if args:
+            return (tap(name, args[0]), *args[1:]), kwargs
+        first = next(iter(kwargs))
+        return args, kwargs | {first: tap(name, kwargs[first])}
 
-    def on_output(name: str, _: Any, args: Any, output: Any) -> Any:
+    def on_output(name: str, _: Any, args: Any, kwargs: Any, output: Any) -> Any:
         if isinstance(output, tuple | Tensor):
             return (tap(name, output[0]), *output[1:]) if isinstance(output, tuple) else tap(name, output)
         tapped[name] = main_tensor(output)
@@ -52,7 +58,9 @@ def gradients(anatomy: Anatomy, names: list[str], outcome: Read, data: Any) -> d
             # transformers collects hidden states with hooks of its own, which must see the tap.
             register = module.register_forward_pre_hook if site.port == "input" else module.register_forward_hook
             stack.enter_context(
-                register(partial(on_input if site.port == "input" else on_output, site.name), prepend=True)
+                register(
+                    partial(on_input if site.port == "input" else on_output, site.name), prepend=True, with_kwargs=True
+                )
             )
         model(**{name: v.to(input_device(model)) if isinstance(v, Tensor) else v for name, v in inputs.items()})
         total = torch.stack([value.sum() for value in selected.read(tapped[last], outcome.op)]).sum()

@@ -61,6 +61,8 @@ def as_hooks(anatomy: Anatomy, traced: Any, graph: Graph, data: Any) -> list[tup
 def _apply(visit: Plan, state: Plan, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."] | None:
     if visit["space"] == "llm" and len(tensor) != visit["rows"]:
         raise ValueError(f"These hooks are for a batch of {visit['rows']} samples, and were given {len(tensor)}.")
+    if visit["space"] == "llm" and tensor.shape[-2 if visit["port"] == "probabilities" else 1] == 1 < state["prompt"]:
+        raise ValueError("Hooks serve a forward pass over the whole prompt. To steer generation, use model.generate.")
     if visit["port"] != "probabilities":
         by_head = visit["heads"] and tensor.ndim == 4
         edited = interpreter.visit_hidden(visit, tensor.flatten(-2) if by_head else tensor, state)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from scipy.stats import rankdata
 
 from vlmscope.data.columns import column_key
-from vlmscope.fit.splits import Column, plan_split, task_of
+from vlmscope.fit.splits import Column, linked, plan_split, require_filled, task_of
 from vlmscope.fit.stats import Bootstrap
 
 Features = Float[np.ndarray, "row d"]
@@ -28,9 +28,7 @@ class Rows:
         self.dense, self.seed = np.ndim(target) == 2, seed
         self.acts = acts = _by_site(acts, self.dense)
         self.sites: list[str] = acts["site"].values.tolist()
-        # Rows with one picture would let a probe pass by remembering it.
-        groups = "same_picture" if groups is None and "same_picture" in acts.coords else groups
-        split, groups = _column(acts, split), _column(acts, groups)
+        split, groups = _column(acts, split), _groups(acts, groups)
         if self.dense:
             implied = {"mean": "regression", "any": "classification", "majority": "classification"}
             task = task or implied.get(getattr(target, "attrs", {}).get("reduce", ""))
@@ -150,6 +148,19 @@ def _column(acts: xr.DataArray, given: Any) -> Any:
     # Text from a store is of variable length, which pandas and scikit-learn do not take.
     column = np.asarray(given)
     return np.array(column.tolist()) if column.dtype.kind == "T" else column
+
+
+def _groups(acts: xr.DataArray, given: Any) -> Any:
+    """Copies of a picture are one group too, or a probe could pass by remembering it."""
+    groups = _column(acts, given)
+    if "picture_id" not in acts.coords or (isinstance(given, str) and given == "sample"):
+        return groups
+    pictures = [name or None for name in _column(acts, "picture_id").tolist()]
+    if not 1 < len(set(pictures) - {None}) < len(pictures) - pictures.count(None):
+        return groups
+    if groups is not None:
+        require_filled(groups, "group")
+    return linked(pictures, *[] if groups is None else [groups.tolist()])
 
 
 def _kind(target: Column, task: str | None) -> str:

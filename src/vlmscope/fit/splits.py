@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Shaped
+from scipy.cluster.hierarchy import DisjointSet
 
 Column = Shaped[np.ndarray, " sample"]
 
@@ -41,6 +44,17 @@ def task_of(target: Column) -> str:
 def require_filled(column: Column, name: str) -> None:
     if len(empty := np.flatnonzero(pd.isna(column))):
         raise ValueError(f"The {name} is missing for {len(empty)} samples, first for sample {empty[0]}.")
+
+
+def linked(*columns: Sequence[Any]) -> Column:
+    """Rows that share a value, other than None, in any of the columns are one group, numbered by its first row."""
+    groups = DisjointSet(range(len(columns[0])))
+    for column in columns:
+        first: dict[Any, int] = {}
+        for row, cell in enumerate(column):
+            groups.merge(row, row if cell is None else first.setdefault(cell, row))
+    firsts: dict[int, int] = {}
+    return np.array([firsts.setdefault(groups[row], row) for row in range(len(columns[0]))])
 
 
 def plan_split(

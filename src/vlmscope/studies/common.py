@@ -9,13 +9,12 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Shaped
-from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from vlmscope.data import Samples
 from vlmscope.data.images import image_digest
 from vlmscope.fit import Probes
-from vlmscope.fit.splits import plan_split, require_filled, task_of
+from vlmscope.fit.splits import linked, plan_split, require_filled, task_of
 from vlmscope.model import Model
 
 PARTS = {"vision": "vision tower", "projector": "projector", "llm": "LLM"}
@@ -56,14 +55,13 @@ def blocks_after(model: Model, site: str) -> list[str]:
 
 def linked_groups(data: Samples, label: str = "") -> np.ndarray:
     """Rows linked by a `twin`, a `group` or an identical picture are one group, numbered by its first row."""
-    ties = [[(name, cell) for cell in data.cells(name)] for name in {"twin", "group"} - {label.lower()} if name in data]
-    links = [(row, tie) for column in ties for row, tie in enumerate(column) if tie[1] is not None]
-    pictures = (tuple(map(image_digest, data.pictures(row))) for row in range(len(data)))
-    links += [(row, ("pictures", own)) for row, own in enumerate(pictures) if own]
-    groups, first = DisjointSet(range(len(data))), {}  # type: ignore[var-annotated]
-    for row, tie in links:
-        groups.merge(row, first.setdefault(tie, row))
-    return np.array([min(groups.subset(row)) for row in range(len(data))])
+    ties = [data.cells(name) for name in {"twin", "group"} - {label.lower()} if name in data]
+    return linked([pictures or None for pictures in picture_digests(data)], *ties)
+
+
+def picture_digests(data: Samples) -> list[tuple[str, ...]]:
+    """Equal for rows whose pictures have the same pixels."""
+    return [tuple(map(image_digest, data.pictures(row))) for row in range(len(data))]
 
 
 def split_of(

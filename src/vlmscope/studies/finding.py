@@ -112,10 +112,10 @@ class Study:
 @contextmanager
 def canvas(ax: Any, grid: tuple[int, int], size: tuple[float, float], **options: Any) -> Iterator[list[Any]]:
     """The given axes, or those of a new figure, row by row and in the common style."""
+    # The first figure turns a notebook's display on, which the end of the context would undo.
+    figure = plt.figure(figsize=size, layout="constrained") if ax is None else None
     with plt.rc_context(STYLE):
-        axes = list(
-            np.ravel(plt.subplots(*grid, figsize=size, layout="constrained", **options)[1] if ax is None else ax)
-        )
+        axes = list(np.ravel(figure.subplots(*grid, **options) if figure else ax))
         if len(axes) != (panels := math.prod(grid)):
             raise ValueError(f"This plot has {panels} panels, so ax must be {panels} axes.")
         yield axes

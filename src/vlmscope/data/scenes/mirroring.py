@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image, ImageOps
 
 from vlmscope.data.images import open_image
-from vlmscope.data.maps import is_map, maps_in
+from vlmscope.data.maps import is_map, listed, map_path
 from vlmscope.data.samples import Samples
 from vlmscope.data.scenes.collecting import Row, collect
 
@@ -23,30 +23,34 @@ def mirrored(
 ) -> Samples:
     """Each row, followed by a twin whose pictures and maps are flipped from left to right and whose label is swapped.
 
-    `swap` pairs the labels that a mirror exchanges, by default left and right. A `mirrored` column tells the copies
-    from the originals. With a `folder`, the copies are files in it.
+    `swap` pairs the labels and responses that a mirror exchanges, by default left and right. A `mirrored` column tells
+    the copies from the originals. With a `folder`, the copies are files in it.
     """
     pairs = dict(_SIDES if swap is None else swap)
     pairs |= {after: before for before, after in pairs.items()}
-    labels, sizes = data.cells(label), data.image_sizes()
-    if unknown := [cell for cell in labels if cell not in pairs]:
-        raise ValueError(f"What does a mirror make of the label {unknown[0]!r}? Say so with swap={{label: other}}.")
+    swapped, sizes = (
+        {name: data.cells(name) for name in [data.name_of(label), *{"response"} & set(data.columns)]},
+        data.image_sizes(),
+    )
+    for name, cells in swapped.items():
+        if unknown := [cell for cell in cells if cell not in pairs]:
+            raise ValueError(f"What does a mirror make of the {name.lower()} {unknown[0]!r}? Say so with swap=.")
     if () in sizes:
         raise ValueError(f"Sample {sizes.index(())} has no picture to mirror.")
-    maps = [name for name, cells in data.columns.items() if name != "image" and all(map(_is_map_or_empty, cells))]
+    maps = [name for name, cells in data.columns.items() if name != "image" and any(_is_map(c, data) for c in cells)]
 
     def flipped() -> Iterator[Row]:
         for row in range(len(data)):
             cells = {"image": [ImageOps.mirror(open_image(picture)) for picture in data.pictures(row)]}
             cells |= {
-                name: [*map(_flipped, maps_in(data, name, row, sizes[row], "map"))]
+                name: [*map(_flipped, data.maps(name, row, sizes[row]))]
                 for name in maps
                 if data.cells(name)[row] is not None
             }
             yield dict.fromkeys(maps) | {name: own[0] if len(own) == 1 else own for name, own in cells.items()}
 
     copies = collect(flipped(), 4 * sum(width * height for own in sizes for width, height in own), folder)
-    changed = copies.columns | {data.name_of(label): [pairs[cell] for cell in labels]}
+    changed = copies.columns | {name: [pairs[cell] for cell in cells] for name, cells in swapped.items()}
     both = data[np.arange(len(data)).repeat(2)].assign(
         **{
             name: [cell for pair in zip(data.cells(name), cells, strict=True) for cell in pair]
@@ -59,8 +63,11 @@ def mirrored(
     return both.assign(**{twin: twins}, mirrored=[False, True] * len(data))
 
 
-def _is_map_or_empty(cell: Any) -> bool:
-    return cell is None or is_map(cell)
+def _is_map(cell: Any, data: Samples) -> bool:
+    """A column may also just name a file, such as a picture's source."""
+    return is_map(cell) and (
+        not isinstance(first := listed(cell)[0], str | Path) or map_path(first, data.root).exists()
+    )
 
 
 def _flipped(upright: np.ndarray) -> Any:

@@ -15,9 +15,11 @@ import textwrap
 from collections.abc import Collection
 from functools import cache
 from importlib.metadata import packages_distributions
-from types import FunctionType, ModuleType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import psutil
 from nnsight.intervention.serialization import DEFAULT_PROTOCOL, CustomCloudPickler
 
 ASSURED = frozenset({"cloudpickle", "nnsight", "numpy", "torch", "transformers"})
@@ -39,6 +41,20 @@ def dumps(payload: Any, packages: Collection[str]) -> bytes:
 def _installed() -> set[str]:
     """A user's own `utils.py` is not the server's package of that name."""
     return set(packages_distributions()) - {"vlmscope"}
+
+
+def _is_stale(code: CodeType) -> bool:
+    """What travels is the file's text, which must still be what runs here."""
+    file = Path(code.co_filename)
+    if not file.is_file() or file.stat().st_mtime < psutil.Process().create_time() - 2:
+        return False
+    try:
+        found = [compile(file.read_bytes(), file, "exec", dont_inherit=True)]
+    except SyntaxError:
+        return True
+    for outer in found:  # It grows.
+        found += [inner for inner in outer.co_consts if isinstance(inner, CodeType)]
+    return code not in found
 
 
 class _Pickler(CustomCloudPickler):
@@ -76,6 +92,8 @@ class _Pickler(CustomCloudPickler):
         self.culprit = self.culprit if is_ours else f"The function {function.__qualname__}"
         if hasattr(function, "__wrapped__") or not isinstance(function, FunctionType):
             raise self.refusal("is not a plain function. Remove any decorator but @vs.op")
+        if _is_stale(function.__code__):
+            raise self.refusal(f"has changed in {function.__code__.co_filename} since it was imported. Reload it")
         try:
             source = textwrap.dedent(inspect.getsource(function))
         except OSError:

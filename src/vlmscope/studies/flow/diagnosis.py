@@ -69,6 +69,12 @@ def verdicts(flow: ConceptFlow, good: float = GOOD) -> list[Verdict]:
         else:
             verdict, lost_in = "perceptual", _lost_in(flow, subset, probe.value)
             reason = f"the last layer does not hold the concept well, and most of it is lost in the {lost_in}"
+            if (kept := flow.best(subset, [final]))["pooling"] != flow.features.poolings[0] and kept[
+                "low"
+            ] > probe.high:
+                reason = (
+                    "the concept reaches the last layer only in where tokens lie, and the LLM never makes it explicit"
+                )
         facts: dict[str, Any] = {
             "samples": len(test),
             "groups": bootstrap.groups,

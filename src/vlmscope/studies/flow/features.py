@@ -39,7 +39,7 @@ class Features:
         if not poolings or set(poolings) - POOLINGS.keys():
             raise ValueError(f"pooling is 'average', 'sides' or both, not {pooling!r}.")
         llm = [*model.sites("llm.*"), *{"llm.norm"} & set(model.sites())] if "llm.0" in model.sites() else []
-        return cls(poolings, at, visual, llm)
+        return cls(tuple(sorted(poolings)), at, visual, llm)
 
     @property
     def sites(self) -> list[str]:

@@ -28,7 +28,7 @@ from vlmscope.studies.flow import heatmap
 from vlmscope.studies.flow.features import Features
 from vlmscope.studies.flow.replies import ModelAnswers, ask
 from vlmscope.studies.flow.scores import Classes, gain
-from vlmscope.studies.flow.wording import named, words_for
+from vlmscope.studies.flow.wording import words_for
 
 SHUFFLES = 2
 _COST_PER_SITE = 0.01
@@ -78,7 +78,7 @@ def concept_flow(
     # Labels such as dark and bright may answer a question of yes or no.
     if speaks and answers is None and len(classes) == 2:
         found = choose_answer(model.processor.tokenizer, reads["logits"], data[label], split, groups)
-        asked_for = all(named(data.text("prompt", 0), {label: own}) == 0 for label, own in words.items())
+        asked_for = all(own[0].lower() in data.text("prompt", 0).lower() for own in words.values())
         if found.is_inferred and found.mass > 0.5 and not asked_for:
             words = words_for(classes, dict(zip(classes, found.words, strict=True)))
     replies = ModelAnswers.of(model, data, label, groups, words, reads) if speaks else None

@@ -98,7 +98,8 @@ def probe_steering(
     damage = (np.exp(log_p[:, :1]) * (log_p[:, :1] - log_p)).sum(-1)
 
     prompts = [prompt for question in shown.cells("prompt") for prompt in (question, describe)]
-    asked = shown[np.arange(len(shown)).repeat(2)].assign(prompt=prompts)
+    histories = [turns for row in range(len(shown)) for turns in (shown.history(row) or None, None)]
+    asked = shown[np.arange(len(shown)).repeat(2)].assign(prompt=prompts, history=histories)
     text = model.generate(steered(arms[: len(grid)]), asked, max_new_tokens=max_new_tokens)["text"]
     texts = pd.DataFrame(text.values, pd.MultiIndex.from_arrays([np.arange(len(asked)) // 2, prompts]), grid)
     flips = by_direction(said == flow.classes.index(toward))

@@ -8,7 +8,7 @@ from vlmscope.model import Model
 from vlmscope.studies.finding import Finding
 from vlmscope.studies.flow.comparing import compare_flows
 from vlmscope.studies.flow.following import ConceptFlow
-from vlmscope.studies.flow.validating import concept_cosines, probe_transfer
+from vlmscope.studies.flow.validating import concept_cosines, probe_transfer, unseen_rows
 
 
 def related_findings(
@@ -20,7 +20,7 @@ def related_findings(
     if len(flows) > 1 and "average" in flow.features.poolings:
         found["cosines"] = concept_cosines(flows)
     for name, other in [*list(own.items())[1:][-1:], *other_data.items()]:
-        if other.classes == flow.classes:
+        if other.classes == flow.classes and len(set(other.truth[unseen_rows(flow, other)])) > 1:
             found[f"transfer to {name}"] = probe_transfer(model, flow, other)
     if other_models:
         found["comparison"] = compare_flows({model.name: flow} | dict(other_models))

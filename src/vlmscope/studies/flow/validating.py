@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from matplotlib.axes import Axes
 
 from vlmscope.data import Samples
-from vlmscope.data.images import image_digest
 from vlmscope.fit import fit_probes, metrics
 from vlmscope.fit.probes import COLUMNS
 from vlmscope.fit.stats import LEVEL, Bootstrap, Estimate
 from vlmscope.model import Model
-from vlmscope.studies.common import linked_groups
+from vlmscope.studies.common import linked_groups, picture_digests
 from vlmscope.studies.finding import CONTROL, EFFECT, SECOND, Finding, band, legend_below, mark_parts
 from vlmscope.studies.flow.following import ConceptFlow
 
@@ -72,13 +71,14 @@ def probe_transfer(model: Model, flow: ConceptFlow, other: Samples | ConceptFlow
 
     The labels must be the same. Average precision shows a direction that carries over while its threshold does not.
     """
-    rows = other.rows(other.subsets[0], "test") if isinstance(other, ConceptFlow) else np.arange(len(other))
+    rows = unseen_rows(flow, other) if isinstance(other, ConceptFlow) else np.arange(len(other))
+    if not len(rows):
+        raise ValueError("The probes were fitted on all of the other flow's test pictures.")
     data, label = (other.data[rows], other.label) if isinstance(other, ConceptFlow) else (other, flow.label)
     if (labels := set(data.cells(label))) - set(flow.classes) or len(labels) < 2:
         raise ValueError(f"The other data needs two or more of the labels {list(flow.classes)}, and has {labels}.")
     subset, pooling = flow.subsets[0], flow.features.poolings[0]
-    fitted_on = {_digest(flow.data, row) for row in flow.rows(subset, "train", "val")}
-    if known := [row for row in range(len(data)) if _digest(data, row) in fitted_on]:
+    if known := np.flatnonzero(_were_fitted(flow, data)).tolist():
         raise ValueError(f"Sample {known[0]} of the other data is a picture that the probes were fitted on.")
     if isinstance(other, ConceptFlow) and pooling not in other.features.poolings:
         raise ValueError(f"The other flow was not run with pooling={pooling!r}. Pass its data instead.")
@@ -96,8 +96,15 @@ def probe_transfer(model: Model, flow: ConceptFlow, other: Samples | ConceptFlow
     return ProbeTransfer(pd.DataFrame(found, columns=COLUMNS), probes.scores, flow.used[-1], len(data))
 
 
-def _digest(data: Samples, row: int) -> tuple[str, ...]:
-    return tuple(map(image_digest, data.pictures(row)))
+def unseen_rows(flow: ConceptFlow, other: ConceptFlow) -> Int[np.ndarray, " row"]:
+    """The other's test samples, less those whose pictures this flow's probes were fitted on."""
+    rows = other.rows(other.subsets[0], "test")
+    return rows[~_were_fitted(flow, other.data[rows])]
+
+
+def _were_fitted(flow: ConceptFlow, data: Samples) -> Bool[np.ndarray, " sample"]:
+    known = set(picture_digests(flow.data[flow.rows(flow.subsets[0], "train", "val")]))
+    return np.array([pictures in known for pictures in picture_digests(data)])
 
 
 def _require_same_model(flow: ConceptFlow, reads: Mapping[str, Any]) -> None:

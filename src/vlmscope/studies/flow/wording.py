@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from vlmscope.studies.answers import first_token_log_probs, truth_of
 Words = dict[Any, tuple[str, ...]]
 """For each label, in sorted order, the answers that stand for it."""
 Ids = tuple[int, ...]
+_ANY_NUMBER = r"|\d+|" + "|".join(num2words(number) for number in range(21))
+_LEADS = re.compile(r"\W*(answer\W*|there (is|are) )?")
+_UNSURE = re.compile(r" (way|idea|information|indication|clear)\b")
 
 
 def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
@@ -36,21 +40,27 @@ def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
             return (text.replace("_", " "),)
         return (num2words(int(text)).capitalize(), text, *["None", "No"] * (text == "0"))
 
-    return {label: own(str(label)) for label in classes}
+    return {label: own(str(label).removesuffix(".0") if isinstance(label, float) else str(label)) for label in classes}
 
 
 def named(text: str, words: Words) -> int:
     """The number of the only class that the text names, or else of the one that it begins with; or -1."""
     owner = {word.strip().lower(): number for number, own in enumerate(words.values()) for word in own}
-    pattern = "|".join(map(re.escape, sorted(owner, key=len, reverse=True)))
-    found = list(re.finditer(rf"(?<![^\W_])({pattern})(?![^\W_])", text := text.lower()))
-    if len({owner[match[0]] for match in found}) < 2:
-        return owner[found[0][0]] if found else -1
+    counts, text = any(map(str.isdigit, owner)), text.lower().replace("no one", "no people")
+    known = "|".join(map(re.escape, sorted(owner, key=len, reverse=True)))
+    found = list(re.finditer(rf"(?<![^\W_])(?<!\w-)({known}{_ANY_NUMBER * counts})(?![^\W_]|-(?!hand)\w)", text))
     # A text that lists the possible answers, as in "[Yes, No]", has not chosen one.
-    lists = owner[found[0][0]] != owner[found[1][0]] and re.fullmatch(
-        r"\W*(or\W*)?", text[found[0].end() : found[1].start()]
-    )
-    return -1 if lists or re.search(r"\w", text[: found[0].start()]) else owner[found[0][0]]
+    gaps = (text[a.end() : b.start()] for a, b in pairwise(found) if owner.get(a[0]) != owner.get(b[0]))
+    if any(re.fullmatch(r"\W*(or\W*)?", gap) for gap in islice(gaps, 1)):
+        return -1
+    # "No" is an everyday word, so it is an answer only where a sentence leads with it, and any number outranks it.
+    plain = [match for match in found if match[0] not in ("no", "none")]
+    leading = [match for match in found if match not in plain and _LEADS.fullmatch(text[: match.start()])]
+    leading = [match for match in leading if not _UNSURE.match(text[match.end() :])]
+    found = plain if counts and plain else [*leading, *plain]
+    if len(classes := {owner.get(match[0], -1) for match in found}) < 2:
+        return min(classes, default=-1)
+    return -1 if re.search(r"\w", text[: found[0].start()]) else owner.get(found[0][0], -1)
 
 
 def answer_log_probs(

@@ -19,8 +19,16 @@ from vlmscope.fit.stats import Bootstrap
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
 from vlmscope.studies.common import linked_groups
-from vlmscope.studies.finding import EFFECT, SECOND, THIRD, Finding, band, legend_below
-from vlmscope.studies.locate.shared import QUESTION, blanked, numbers, outcome_of, require_difference, share
+from vlmscope.studies.finding import EFFECT, FEWEST_GROUPS, SECOND, THIRD, Finding, band, legend_below
+from vlmscope.studies.locate.shared import (
+    QUESTION,
+    blanked,
+    numbers,
+    outcome_of,
+    require_difference,
+    require_question,
+    share,
+)
 
 ROUTES = {
     "image to question": (tokens.visual, QUESTION),
@@ -61,6 +69,8 @@ def attention_knockout(
         raise ValueError(
             f"Give a window of 1 to {len(blocks)} blocks, a stride above 0, and a counterfactual per sample."
         )
+    if not routes:
+        require_question(data)
     starts = sorted({*range(0, len(blocks) - window, stride), len(blocks) - window})
     windows = Sweep("window", [blocks[start : start + window] for start in starts])
 
@@ -94,7 +104,7 @@ class AttentionKnockout(Finding):
         return (
             f"In {len(self.difference)} sample{'s' * (len(self.difference) > 1)}, the picture moves the answer by "
             f"{np.abs(self.difference).mean():.2f}. The most of that which a cut removes: {losses}."
-        )
+        ) + " So few samples give no reliable interval." * (len(self.difference) < FEWEST_GROUPS)
 
     def summary(self) -> dict[str, Any]:
         return {"difference": self.difference, "losses": self.table.to_dict("records")}

@@ -89,14 +89,21 @@ class LogitLens(Finding):
         return self.word[0].copy(data=[~np.isin(a, b) for a, b in zip(own, grey, strict=True)])
 
     @property
+    def gain(self) -> xr.DataArray:
+        """The probability of `words`, less that in the grey picture."""
+        if self.asked is None:
+            raise ValueError("This lens was given no words.")
+        return np.e ** self.asked[0] - np.e ** self.asked[1]
+
+    @property
     def sentence(self) -> str:
         if self.asked is not None:
-            excess = self.asked[0] - self.asked[1]
+            excess = self.gain
             site = excess.max("token").idxmax("site").item()
             token = self.table.iloc[int(np.argmax(excess.sel(site=site).values))]
             return (
-                f"{' or '.join(self.words)} gains most over a grey picture at {site}: {float(excess.max()):.1f} nats, "
-                f"in the token centred at x = {(token.x0 + token.x1) / 2:.0f}, y = {(token.y0 + token.y1) / 2:.0f}."
+                f"{' or '.join(self.words)} gains most over a grey picture at {site}: {float(excess.max()):.2g} in "
+                f"probability, in the token centred at x = {(token.x0 + token.x1) / 2:.0f}, y = {(token.y0 + token.y1) / 2:.0f}."
             )
         sentences = []
         for word, new in zip(self.word[0], self.is_new, strict=True):
@@ -121,8 +128,8 @@ class LogitLens(Finding):
 
     def draw(self, axes: list[Axes]) -> None:
         picture, sites = self.data.pictures(0)[0], self.word["site"].values
-        values: Any = np.exp(self.log_prob[0]) if self.asked is None else self.asked[0] - self.asked[1]
-        top = 1 if self.asked is None else max(float(values.max()), 1)
+        values: Any = np.exp(self.log_prob[0]) if self.asked is None else self.gain
+        top = 1 if self.asked is None else max(float(values.max()), 0.01)
         for ax, site in zip(axes, sites, strict=False):
             overlay(
                 picture, self.table, values.sel(site=site).values, ax=ax, colorbar=False, vmin=0, vmax=top, alpha=0.45
@@ -132,7 +139,7 @@ class LogitLens(Finding):
                 self._write(ax, site)
         for ax in axes:
             ax.set_axis_off()
-        label = f"log-probability of {' or '.join(self.words)},\nless a grey picture's"
+        label = f"probability of {' or '.join(self.words)},\nless a grey picture's"
         label = (
             label if self.words else "probability of the likeliest word\n(written unless a grey picture gives it too)"
         )

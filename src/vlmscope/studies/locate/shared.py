@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from PIL import Image
+from PIL import ExifTags, Image
 
 from vlmscope import tokens
 from vlmscope.data import Samples
+from vlmscope.data.chats import IMAGE
+from vlmscope.data.images import image_size, orientation
 from vlmscope.fit.stats import Bootstrap, Estimate
 from vlmscope.graph import Read
 from vlmscope.model import Model
@@ -18,11 +21,23 @@ QUESTION = tokens.text & tokens.after(tokens.visual) & ~tokens.last
 """The prompt between the image and its last token."""
 
 
+def require_question(data: Samples) -> None:
+    for row in range(len(data)):
+        if not data.text("prompt", row).rpartition(IMAGE)[2].strip():
+            raise ValueError(f"In sample {row} no question follows the image. Name the groups of tokens yourself.")
+
+
 def blanked(data: Samples) -> Samples:
-    """With a grey picture of the same size in place of each."""
-    sizes = data.image_sizes()
-    grey = {size: Image.new("RGB", size, "grey") for size in {size for own in sizes for size in own}}
-    return data.assign(image=[[grey[size] for size in own] for own in sizes])
+    """With a grey picture in place of each, of the same size and EXIF rotation, so that masks still fit."""
+
+    @cache
+    def grey(size: tuple[int, int], tag: int) -> Image.Image:
+        image = Image.new("RGB", size[::-1] if tag > 4 else size, "grey")
+        image.getexif()[ExifTags.Base.Orientation] = tag
+        return image
+
+    rows = map(data.pictures, range(len(data)))
+    return data.assign(image=[[grey(image_size(picture), orientation(picture)) for picture in own] for own in rows])
 
 
 def spaced(sites: list[str], most: int) -> list[str]:

@@ -20,10 +20,18 @@ from vlmscope.data import Samples
 from vlmscope.fit.stats import Bootstrap
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
-from vlmscope.studies.common import linked_groups, part_of
+from vlmscope.studies.common import linked_groups, part_of, picture_digests
 from vlmscope.studies.drawing import overlay
 from vlmscope.studies.finding import CONTROL, EFFECT, Finding, canvas, label_sites
-from vlmscope.studies.locate.shared import QUESTION, numbers, outcome_of, require_difference, share, spaced
+from vlmscope.studies.locate.shared import (
+    QUESTION,
+    numbers,
+    outcome_of,
+    require_difference,
+    require_question,
+    share,
+    spaced,
+)
 
 GROUPS = {"image": tokens.visual, "question": QUESTION, "last token": tokens.last}
 _MOST_SITES = 10
@@ -52,19 +60,16 @@ def causal_tracing(
     outcome, speaks = outcome_of(model, answer), "logits" in model.sites()
     groups = dict(groups or (_cells(*regions) if regions else GROUPS if speaks else {"image": tokens.visual}))
     sites = model.sites(sites) if sites else spaced(model.sites("llm.*" if speaks else "vision.*")[:-1], _MOST_SITES)
-    donors = {"clean": clean}
-    if (
-        len(clean) > 1
-        and len({(size, counterfactual.texts(n)) for n, size in enumerate(counterfactual.image_sizes())}) == 1
-    ):
-        donors["unrelated"] = counterfactual[np.roll(range(len(clean)), 1)]
+    if groups.get("question") is QUESTION:
+        require_question(clean)
+    donors = {"clean": clean} | _unrelated(clean, counterfactual)
 
     high, low = (numbers(model, Graph(answer=outcome), data) for data in (clean, counterfactual))
     require_difference(high - low, high)
     patch = Edit(Sweep("where", sites), Sweep("tokens", groups), ops.Patch(Sweep("donor", donors)))
     effects = np.moveaxis(numbers(model, Graph(patch, answer=outcome), counterfactual), -1, 0) - low[:, None, None]
     found = dict(zip(["patched", "control"], effects, strict=False))
-    if not model.is_remote:
+    if not model.is_remote and not any(site.endswith(("heads", "pattern")) for site in sites):
         pairs = range(len(clean))
         found["attributed"] = np.array(
             [_attributed(model, clean[n], counterfactual[n], sites, groups, outcome) for n in pairs]
@@ -77,6 +82,16 @@ def causal_tracing(
     }
     summary = xr.Dataset(recovery, coords | {"end": ["value", "low", "high"]})
     return CausalTrace(summary, high - low, clean[0], regions)
+
+
+def _unrelated(clean: Samples, others: Samples) -> dict[str, Samples]:
+    """For each pair, another's counterfactual that is no clean picture and not its own; if all pairs have one."""
+    theirs, cleans = picture_digests(others), set(picture_digests(clean))
+    shapes, rows = list(zip(others.image_sizes(), map(others.texts, range(len(others))), strict=True)), []
+    for row in range(len(others)):
+        following = np.roll(range(len(others)), -row)
+        rows += [n for n in following if shapes[n] == shapes[row] and theirs[n] not in {theirs[row], *cleans}][:1]
+    return {"unrelated": others[rows]} if len(rows) == len(others) else {}
 
 
 def _cells(rows: int, columns: int) -> dict[str, tokens.Selector]:
@@ -121,7 +136,8 @@ class CausalTrace(Finding):
         if not (np.ptp(exact) and np.ptp(estimated)):
             return {}
         fit = stats.linregress(exact, estimated)
-        return {"pearson": fit.rvalue, "spearman": stats.spearmanr(exact, estimated).statistic, "slope": fit.slope}
+        by_rank = stats.spearmanr(exact, estimated).statistic
+        return {"pearson": float(fit.rvalue), "spearman": float(by_rank), "slope": float(fit.slope)}
 
     @property
     def sentence(self) -> str:
@@ -137,7 +153,7 @@ class CausalTrace(Finding):
                 f" Patching from an unrelated picture recovers at most {float(self.recovery['control'][0].max()):.0%}."
             )
         else:
-            text += " A control takes several pairs with one picture size and prompt."
+            text += " A control takes several pairs of one size and prompt, with different counterfactuals."
         if agreement := self.agreement:
             text += " Attribution agrees with r = {pearson:.2f} (by rank {spearman:.2f}) and slope {slope:.2f}.".format(
                 **agreement
