@@ -15,6 +15,8 @@ from vlmscope.report.page import plain
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CATEGORIES = {"presence-1": (5, 40), "count-1": (5, 40), "spatial-2": (10, 40), "orientation-2": (5, 40)}
+INSTRUCTED = ("spatial-2", "orientation-2")
+"""SmolVLM declines these as bare questions. Under the paper's instruction, it repeats the others' list of answers."""
 
 
 def main() -> None:
@@ -33,6 +35,8 @@ def main() -> None:
 
     for category, distances in CATEGORIES.items():
         data = vs.scenes.counterfactuals(category, options.per_class // (2 if "count" in category else 1), distances)
+        other = data["prompt" if category in INSTRUCTED else "instruction"][0]
+        data = data.assign(prompt=data["instruction"]) if category in INSTRUCTED else data
         flow = flows[category] = studies.concept_flow(model, data, by="distance")
         report(f"{category}-flow", flow)
         report(f"{category}-diagnosis", diagnosis := studies.diagnose(model, flow))
@@ -41,7 +45,7 @@ def main() -> None:
             print(f"  picture {picture}: {prompt}", *(f"    {s:g}: {text!r}" for s, text in texts.items()), sep="\n")
         tables[category] = diagnosis.table
         near = flow.data[flow.rows(distances[0], "test")]
-        report(f"{category}-instructed", studies.model_answers(model, near.assign(prompt=near["instruction"])))
+        report(f"{category}-other-prompt", studies.model_answers(model, near.assign(prompt=other)))
 
     barrels = studies.concept_flow(model, vs.scenes.counterfactuals("presence-2", options.per_class, 5))
     report("flows", studies.compare_flows(flows))

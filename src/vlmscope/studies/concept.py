@@ -133,7 +133,7 @@ def _duration(model: Model, data: Samples, tested: int, shown: int) -> str:
         data,
         encodings=len(data) + (encodings if "logits" in model.sites() else (arms + 3) * tested + shown),
         passes=len(data) + (arms + 2) * tested + (strengths * (1 + steer.CONTROLS) + 1) * shown + pushes,
-        decoding_steps=strengths * steer.NEW_TOKENS + grid * pushing.NEW_TOKENS + 4 * len(data),
+        decoding_steps=strengths * steer.NEW_TOKENS + (grid + pushes // 8) * pushing.NEW_TOKENS + 4 * len(data),
         spectra=shown,
     )
 

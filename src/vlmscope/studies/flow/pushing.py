@@ -22,7 +22,8 @@ from vlmscope.model import Model
 from vlmscope.studies.common import enough, random_directions
 from vlmscope.studies.finding import EFFECT, Finding, control_lines, legend_below
 from vlmscope.studies.flow.following import ConceptFlow
-from vlmscope.studies.flow.wording import answer_log_probs
+from vlmscope.studies.flow.scores import Classes
+from vlmscope.studies.flow.wording import answer_log_probs, named
 
 RELATIVE = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 RAW = (1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0)
@@ -77,7 +78,8 @@ def probe_steering(
     if grid[0] < 0 or len(grid) < 2 or pictures < 1:
         raise ValueError("Give strengths above 0, and at least one picture. To steer back, swap toward and against.")
     site, where = _place(flow, site, where)
-    toward, against, data = _chosen(flow, toward, against, pictures)
+    decoding = "greedy" if (flow.answers.greedy[flow.rows(flow.subsets[0], "test")] >= 0).any() else "constrained"
+    toward, against, data = _chosen(flow, getattr(flow.answers, decoding), toward, against, pictures)
     own = {part: flow.direction(site, part, toward, against) for part in (_TOKENS if where == "both" else [where])}
     random = {p: random_directions(enough(controls), own[p].vector, flow.seed + n) for n, p in enumerate(own)}
     arms = [(0, 0.0), *((number, strength) for number in range(controls + 1) for strength in grid[1:])]
@@ -91,19 +93,23 @@ def probe_steering(
         table = values[:, np.insert(np.arange(1, len(arms)).reshape(controls + 1, -1), 0, 0, axis=1)]
         return xr.DataArray(table, {"strength": grid}, ("sample", "direction", "strength"))
 
-    said = answer_log_probs(model, data, flow.answers.words, steered(arms)).values.argmax(-1)
-    shown = data[:SHOWN]
+    # A model that answers in a sentence may change it while the odds of its first token stay as they were.
+    words, shown = flow.answers.words, data[:SHOWN]
+    replies = model.generate(steered(arms), data, max_new_tokens=max_new_tokens)["text"].values
+    said = np.vectorize(lambda text: named(text, words))(replies)
+    if decoding == "constrained":
+        said = answer_log_probs(model, data, words, steered(arms)).values.argmax(-1)
     graph = steered(arms) + Graph(logits=Read("logits", tokens.last))
     log_p = log_softmax(model.run(graph, shown.assign(prompt=unrelated, history=None))["logits"].values, axis=-1)
     damage = (np.exp(log_p[:, :1]) * (log_p[:, :1] - log_p)).sum(-1)
 
-    prompts = [prompt for question in shown.cells("prompt") for prompt in (question, describe)]
-    histories = [turns for row in range(len(shown)) for turns in (shown.history(row) or None, None)]
-    asked = shown[np.arange(len(shown)).repeat(2)].assign(prompt=prompts, history=histories)
-    text = model.generate(steered(arms[: len(grid)]), asked, max_new_tokens=max_new_tokens)["text"]
-    texts = pd.DataFrame(text.values, pd.MultiIndex.from_arrays([np.arange(len(asked)) // 2, prompts]), grid)
+    asked = shown.assign(prompt=describe, history=None)
+    described = model.generate(steered(arms[: len(grid)]), asked, max_new_tokens=max_new_tokens)["text"].values
+    rows = [(n, prompt) for n in range(len(shown)) for prompt in (shown.text("prompt", n), describe)]
+    cells = np.stack([replies[: len(shown), : len(grid)], described], axis=1).reshape(len(rows), -1)
+    texts = pd.DataFrame(cells, pd.MultiIndex.from_tuples(rows), grid)
     flips = by_direction(said == flow.classes.index(toward))
-    return ProbeSteering(site, where, toward, against, relative, data, flips, by_direction(damage), texts)
+    return ProbeSteering(site, where, toward, against, relative, decoding, data, flips, by_direction(damage), texts)
 
 
 def _place(flow: ConceptFlow, site: str | None, where: str | None) -> tuple[str, str]:
@@ -125,15 +131,14 @@ def _place(flow: ConceptFlow, site: str | None, where: str | None) -> tuple[str,
     return site, where or ("both" if site in late else "visual")
 
 
-def _chosen(flow: ConceptFlow, toward: Any, against: Any, pictures: int) -> tuple[Any, Any, Samples]:
+def _chosen(flow: ConceptFlow, answers: Classes, toward: Any, against: Any, pictures: int) -> tuple[Any, Any, Samples]:
     """Pictures for which `against` is also the right answer come first."""
-    assert flow.answers
     classes, test = flow.classes, flow.rows(flow.subsets[0], "test")
     if unknown := [label for label in (toward, against) if label is not None and label not in classes]:
         raise ValueError(f"{unknown[0]!r} is not one of the classes, {list(classes)}.")
-    said = flow.answers.constrained[test]
+    said = answers[test]
     if against is None:
-        counts = np.bincount(said, minlength=len(classes))
+        counts = np.bincount(said[said >= 0], minlength=len(classes))
         against = classes[np.where([label == toward for label in classes], -1, counts).argmax()]
     start = classes.index(against)
     if toward is None:
@@ -150,9 +155,11 @@ class ProbeSteering(Finding):
     toward: Any
     against: Any
     relative: bool
+    decoding: str
+    """Greedy, unless the model's texts name no answer for any test picture."""
     data: Samples
     flips: xr.DataArray
-    """`[sample, direction, strength]`: whether the likeliest answer is `toward`. Direction 0 is the probe's."""
+    """`[sample, direction, strength]`: whether the answer is `toward`. Direction 0 is the probe's."""
     damage: xr.DataArray
     """The same way, in nats, for the first few pictures."""
     texts: pd.DataFrame
@@ -196,7 +203,7 @@ class ProbeSteering(Finding):
         )
 
     def summary(self) -> dict[str, Any]:
-        facts = {name: getattr(self, name) for name in ("site", "where", "toward", "against", "relative")}
+        facts = {name: getattr(self, name) for name in ("site", "where", "toward", "against", "relative", "decoding")}
         arrays = {name: getattr(self, name).values for name in ("flips", "damage", "smallest")}
         texts = [{"picture": n, "prompt": prompt, "texts": list(row)} for (n, prompt), row in self.texts.iterrows()]
         judged = {"random_rate": self.chance, "specific": self.is_specific, "texts": texts}

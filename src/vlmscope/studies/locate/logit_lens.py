@@ -103,7 +103,8 @@ class LogitLens(Finding):
             token = self.table.iloc[int(np.argmax(excess.sel(site=site).values))]
             return (
                 f"{' or '.join(self.words)} gains most over a grey picture at {site}: {float(excess.max()):.2g} in "
-                f"probability, in the token centred at x = {(token.x0 + token.x1) / 2:.0f}, y = {(token.y0 + token.y1) / 2:.0f}."
+                f"probability, in the token at x = {(token.x0 + token.x1) / 2:.0f}, "
+                f"y = {(token.y0 + token.y1) / 2:.0f}."
             )
         sentences = []
         for word, new in zip(self.word[0], self.is_new, strict=True):
