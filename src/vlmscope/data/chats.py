@@ -25,7 +25,9 @@ def take_chats(columns: dict[str, list[Any]]) -> list[Any] | None:
 
 def turns_of(history: Any) -> tuple[tuple[str, str], ...]:
     """From (role, text) pairs, or messages of text."""
-    pairs = [(turn.get("role"), turn.get("content")) if isinstance(turn, Mapping) else turn for turn in history]
+    pairs: list[Any] = [
+        (turn.get("role"), turn.get("content")) if isinstance(turn, Mapping) else turn for turn in history
+    ]
     for turn in pairs:
         if not (
             isinstance(turn, list | tuple) and len(turn) == 2 and str(turn[0]) in _ROLES and isinstance(turn[1], str)

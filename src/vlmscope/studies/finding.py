@@ -161,8 +161,8 @@ def legend_below(axes: list[Axes], columns: int = 5) -> None:
     """One for the whole figure, with each label once."""
     handles = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
     # Only that layout makes room outside the axes.
-    inside = not axes[0].figure.get_figure(root=True).get_constrained_layout()  # type: ignore[union-attr]
-    place = "lower center" if inside else "outside lower center"
+    inside = not axes[0].figure.get_figure(root=True).get_constrained_layout()
+    place: Any = "lower center" if inside else "outside lower center"
     axes[0].figure.legend(handles.values(), handles.keys(), loc=place, ncols=columns)
 
 
@@ -174,6 +174,6 @@ def mark_parts(ax: Axes, sites: list[str], most: int) -> None:
             (span[0] + span[-1]) / 2, 1.01, PARTS[part], transform=ax.get_xaxis_transform(), ha="center", weight="bold"
         )
         if part == "projector":
-            ax.axvspan(span[0] - 0.5, span[-1] + 0.5, color=CONTROL, alpha=0.15, linewidth=0)
+            ax.axvspan(span[0] - 0.5, span[-1] + 0.5, color=CONTROL, alpha=0.15, linewidth=0, zorder=-1)
     label_sites(ax, sites, most)
     ax.set_xlim(-0.7, len(sites) - 0.3)

@@ -81,7 +81,8 @@ def verdicts(flow: ConceptFlow, good: float = GOOD) -> list[Verdict]:
             "unanswered": float(silent),
             "gap": gap,
         }
-        found.append(Verdict(subset, flow.name(subset), verdict, reason, lost_in, **facts | scores))
+        facts.update(scores)
+        found.append(Verdict(subset, flow.name(subset), verdict, reason, lost_in, **facts))
     return found
 
 
