@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import traceback
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -22,6 +23,7 @@ from typer.testing import CliRunner
 
 import vlmscope as vs
 from vlmscope import Edit, Graph, Read, Sweep, ops, studies, tokens
+from vlmscope.anatomy import Shortcuts
 from vlmscope.cli import app
 from vlmscope.engine import running
 from vlmscope.engine.remote import Remote, connection
@@ -60,8 +62,12 @@ def load(name, key=None):
 
 
 def assert_same(name, key, graph, call="run", **options):
-    # The sandbox does not reuse the KV cache, and after a violent edit that order of sums alone moves a logit by 2e-4.
-    here = getattr(load(name), call)(graph, DATA, planner=key != SANDBOXED, **options)
+    # The sandbox does not reuse the KV cache, and after a violent edit the order of sums alone moves a logit by 2e-4.
+    shortcuts = Shortcuts.of(load(name).anatomy)
+    with mock.patch.object(
+        Shortcuts, "of", return_value=replace(shortcuts, prefix=shortcuts.prefix and key == TRUSTED)
+    ):
+        here = getattr(load(name), call)(graph, DATA, **options)
     there = getattr(load(name, key), call)(graph, DATA, **options)
     for read in here:
         xr.testing.assert_allclose(there[read], here[read], atol=1e-4, rtol=0)

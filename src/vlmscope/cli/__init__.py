@@ -67,16 +67,13 @@ def study(
     invalid: Annotated[list[float] | None, _option("Maps", "A value that stands for no label.")] = None,
 ) -> None:
     """Find where a concept is readable in a model, whether the model uses it, and why it fails."""
+    options, start = dict(locals()), time.monotonic()
     with _plain_errors():
-        settings, answers, start = _settings(processor), _pairs(answer), time.monotonic()
+        options |= {"processor": _settings(processor), "answer": _pairs(answer)}
         from vlmscope.cli.studying import Request
         from vlmscope.report import write_report
 
-        result = Request(
-            manifest, model, prompt, label, reduce, invalid, settings, out, seed, by, split_by, test or [], val or [],
-            mirror, per_class, [int(d) if d % 1 == 0 else d for d in distance or []], answers, at, solver, also or [],
-            compare or [], remote,
-        ).run(typer.echo)  # fmt: skip
+        result = Request(**options).run(typer.echo)
         report = write_report(result, out)
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
     size = sum(file.stat().st_size for file in (out / "runs").rglob("*")) / 1e9

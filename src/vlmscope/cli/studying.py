@@ -32,16 +32,16 @@ class Request:
     seed: int
     by: str | None
     split_by: str | None
-    test: list[str]
-    val: list[str]
+    test: list[str] | None
+    val: list[str] | None
     mirror: bool
     per_class: int | None
-    distances: list[float]
-    answers: dict[str, str]
+    distance: list[float] | None
+    answer: dict[str, str]
     at: float
     solver: str
-    also: list[str]
-    compare: list[str]
+    also: list[str] | None
+    compare: list[str] | None
     remote: bool
 
     def run(self, say: Callable[[str], None]) -> Any:
@@ -49,7 +49,7 @@ class Request:
         data, label = self._data(self.manifest, main=True)
         options: dict[str, Any] = {"say": say, "store": self.out / "runs"}
         if any(map(is_map, data.cells(label))):
-            if self.by or self.answers or self.also or self.compare:
+            if self.by or self.answer or self.also or self.compare:
                 raise ValueError(f"--by, --answer, --also and --compare are for labels, and {label!r} holds maps.")
             return vs.studies.dense_study(
                 self._load(self.model, say), data, label, self.reduce, self.invalid, seed=self.seed, **options
@@ -57,7 +57,7 @@ class Request:
         if self.reduce or self.invalid:
             raise ValueError(f"--reduce and --invalid are for a column of masks or maps, and {label!r} is not one.")
 
-        by, others = self._by(data, label, self.by), {name: self._data(name, main=False) for name in self.also}
+        by, others = self._by(data, label, self.by), {name: self._data(name, main=False) for name in self.also or ()}
         shared: dict[str, Any] = {"seed": self.seed, "at": self.at, "solver": check_solver(self.solver)}
         own: dict[str, Any] = shared | {"answers": self._answers(data, label)}
         for other in others.values():
@@ -71,16 +71,17 @@ class Request:
 
         other_data = {name: flow(model, *given, self._by(*given), **shared) for name, given in others.items()}
         same = study.flow.data, study.flow.label, by
-        other_models = {name: flow(self._load(name, say), *same, **own) for name in self.compare}
+        other_models = {name: flow(self._load(name, say), *same, **own) for name in self.compare or ()}
         return replace(study, related=related_findings(model, study.flow, other_data, other_models))
 
     def _data(self, source: str | None, main: bool) -> tuple[vs.Samples, str]:
         if _is_drawn(source):
-            distances, maps = self.distances or [10, 30][: 2 if source else 1], self.label in _MAPS
+            given, maps = self.distance or [10, 30][: 2 if source else 1], self.label in _MAPS
+            distances = [int(metres) if metres % 1 == 0 else metres for metres in given]
             data = vs.scenes.counterfactuals(
                 source or "presence-1", self.per_class or 40, distances, self.seed, maps=maps
             )
-        elif (self.per_class or self.distances) and not any(map(_is_drawn, [self.manifest, *self.also])):
+        elif (self.per_class or self.distance) and not any(map(_is_drawn, [self.manifest, *(self.also or ())])):
             raise ValueError(f"--per-class and --distance are for drawn scenes: {', '.join(vs.scenes.CATEGORIES)}.")
         else:
             data = vs.Samples.read(str(source))
@@ -90,7 +91,7 @@ class Request:
         if main and (self.split_by or self.test or self.val):
             if not (self.split_by and self.test):
                 raise ValueError("Give a column and its test values together: --split-by town --test Town15.")
-            data = data.split_by(self.split_by, self.test, self.val)
+            data = data.split_by(self.split_by, self.test, self.val or ())
         return vs.scenes.mirrored(data, label, folder=self.out / "runs") if main and self.mirror else data, label
 
     def _by(self, data: vs.Samples, label: str, by: str | None = None) -> str | None:
@@ -104,9 +105,9 @@ class Request:
 
     def _answers(self, data: vs.Samples, label: str) -> dict[Any, list[str]] | None:
         labels = {str(cell): cell for cell in data.cells(label)}
-        if self.answers and self.answers.keys() != labels.keys():
+        if self.answer and self.answer.keys() != labels.keys():
             raise ValueError(f"Give one --answer for each of the labels {', '.join(labels)}.")
-        return {labels[name]: words.split(",") for name, words in self.answers.items()} or None
+        return {labels[name]: words.split(",") for name, words in self.answer.items()} or None
 
     def _load(self, name: str, say: Callable[[str], None]) -> vs.Model:
         self.out.mkdir(parents=True, exist_ok=True)
