@@ -30,6 +30,10 @@ class Subject:
     case: families.Case
 
     @property
+    def is_real(self):
+        return self.model.name in (SMOLVLM, VIT)
+
+    @property
     def output(self):
         """The read that `Oracle.output` corresponds to."""
         return vs.Read("logits", tokens.last) if self.oracle.is_vlm else vs.Read("vision.norm", tokens.at(0))

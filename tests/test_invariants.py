@@ -95,6 +95,9 @@ def sharpen(pattern):
 
 def test_every_edit_equals_a_hook_on_the_first_forward_and_on_later_ones(fresh_subject):
     subject = fresh_subject
+    subject.data = subject.data[
+        : 1 if subject.is_real else None
+    ]  # Real weights are slow, and batches are tested above.
     for site in ["vision.1", *(site for site in sites_of(subject) if site not in subject.case.unused)]:
         vector = None if site.endswith("pattern") else subject.vector(site)
         op = sharpen if vector is None else ops.Add(vector, scale=2)

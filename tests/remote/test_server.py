@@ -62,7 +62,7 @@ def load(name, key=None):
 
 
 def assert_same(name, key, graph, call="run", **options):
-    # The sandbox does not reuse the KV cache, and after a violent edit the order of sums alone moves a logit by 2e-4.
+    # The sandbox does not reuse the KV cache, and after a violent edit that alone moves a local logit by 1.1e-4.
     shortcuts = Shortcuts.of(load(name).anatomy)
     with mock.patch.object(
         Shortcuts, "of", return_value=replace(shortcuts, prefix=shortcuts.prefix and key == TRUSTED)

@@ -7,7 +7,10 @@ behind that the next pass takes for its own end.
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
+
+import torch
 
 from vlmscope.anatomy import Anatomy, Site
 
@@ -25,6 +28,9 @@ def for_sandbox(plan: dict[str, Any], anatomy: Anatomy, later: list[Site]) -> di
     if plan["generate"] and any((visit["space"], visit["port"]) == ("llm", "input") for visit in visits):
         options["use_cache"] = False
     if plan["call"] == "__call__":
+        # This saves the logits of a pass that reads none. And given no tensor but text, the server would add positions.
+        if "logits_to_keep" in inspect.signature(type(anatomy.model).forward).parameters:
+            options.setdefault("logits_to_keep", torch.tensor([-1]))
         skip = {"port": "skip", "replay": False}
         visits += [skip | {"site": block.name, "path": block.path, "space": block.space} for block in later]
     eager = any(visit["port"] == "mixing" for visit in visits)
