@@ -1,11 +1,13 @@
 """Print the API reference, from the docstrings. `make docs/api.md` saves it."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import vlmscope as vs
 from vlmscope import engine
+from vlmscope.storage import Saveable
 
 MODULES = {"vs": vs, "ops": vs.ops, "tokens": vs.tokens, "scenes": vs.scenes, "studies": vs.studies, "lens": vs.lens}
 CLASSES = [vs.Model, vs.Samples, vs.Graph, vs.Probes, vs.Direction, engine.Selected]
@@ -16,6 +18,7 @@ def entry(name: str, value: Any) -> str:
     if inspect.isfunction(value) or (inspect.isclass(value) and not issubclass(value, Exception)):
         given = [part for part in inspect.signature(value).parameters.values() if part.name not in ("self", "cls")]
         signature = str(inspect.Signature([part.replace(annotation=part.empty) for part in given]))
+        signature = re.sub(r"<function .*? at 0x\w+>", "...", signature)
     # A dataclass with no docstring is given its signature as one.
     doc = "" if inspect.isclass(value) and doc.startswith(f"{value.__name__}(") else inspect.cleandoc(doc)
     return f"### `{name}{signature}`\n\n{doc}".strip()
@@ -40,7 +43,11 @@ def sections() -> Iterator[str]:
         yield f"## {owner.__name__}"
         for name in dir(owner):
             member = inspect.getattr_static(owner, name)
-            if name[0] != "_" and (name in vars(owner) or name in ("save", "load")) and member.__doc__:
+            if (
+                name[0] != "_"
+                and any(name in vars(base) for base in (owner, *{Saveable} & {*owner.__mro__}))
+                and member.__doc__
+            ):
                 value = getattr(member, "__func__", member)
                 yield from [entry(f"{owner.__name__}.{name}", value)] * (
                     inspect.isfunction(value) or isinstance(value, property)

@@ -133,7 +133,7 @@ class ConceptCosines(Finding):
         pairs = [(a, b) for n, a in enumerate(names) for b in names[n + 1 :]]
         shown = [f"{a} and {b} ({self.cosines[a][b]:+.2f})" for a, b in pairs if beyond[a][b]]
         return (
-            f"At {self.site}, {len(shown)} of {len(pairs)} pairs of directions are closer than those for shuffled "
+            f"At {self.site}, {len(shown)} of {len(pairs)} pairs have a larger cosine than probes for shuffled "
             f"labels, which reach up to {self.chance.max(axis=None):.2f}{': ' * bool(shown)}{'; '.join(shown)}."
         )
 
