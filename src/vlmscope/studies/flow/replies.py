@@ -122,4 +122,4 @@ class ModelAnswers(Finding):
                 ax.text(column, row, str(count), ha="center", va="center")
             ax.set_xticks(range(counts.shape[1]), [*names, "no answer"][: counts.shape[1]])
             ax.set_yticks(range(len(names)), names)
-            ax.set(title=f"{name.capitalize()} decoding", xlabel="the model's answer", ylabel="the right answer")
+            ax.set(title=f"{name.capitalize()} decoding", xlabel="the model's answer", ylabel="the correct answer")
