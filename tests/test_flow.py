@@ -1,5 +1,6 @@
 """The flow of a concept through small models in which its fate is planted."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -118,6 +119,13 @@ def test_labels_that_are_noise_get_no_verdict(seed):
     flow = studies.concept_flow(model, noise, pooling="average")
     assert verdict(followed()[0], flow).verdict == "undecided" and "do not show" in flow.sentence
     assert flow.changes.empty
+
+
+def test_a_site_that_ties_by_luck_is_not_the_best():
+    flow = replace(followed()[1])
+    stretch = flow.used[-4:]
+    vars(flow)["scores"] = flow.scores.assign(validation=flow.scores["site"].isin([flow.used[0], *stretch]) * 1.0)
+    assert flow.best()["site"] in stretch
 
 
 def test_each_subset_gets_its_own_probes_and_verdict():

@@ -1,5 +1,7 @@
 """Studies on small models whose answer is planted."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -64,6 +66,20 @@ def test_a_real_concept_is_readable_and_random_labels_are_not(planted):
     assert "first at vision.embed" in planted.profile.sentence
     noise = planted.data.assign(label=np.random.default_rng(0).permutation(planted.data["label"]))
     assert "do not show" in studies.layer_profile(planted.model, noise, groups="twin").sentence
+
+
+def test_a_site_that_ties_by_luck_does_not_hide_a_readable_stretch(planted):
+    sites = planted.probes.sites
+    stretch, lucky = sites[-4:], sites[0]
+
+    def rows(perfect):
+        return [(s, m, *[float(s in perfect)] * 3, 0.5) for s in sites for m in ("accuracy", "kappa")]
+
+    results = {"val": rows([lucky, *stretch]), "test": rows(stretch)}
+    probes = planted.probes.from_fields(**planted.probes.fields() | {"results": results})
+    profile = replace(planted.profile, probes=probes)
+    assert profile.best() == lucky and profile.judged_at in stretch
+    assert profile.sentence.startswith("The concept is readable")
 
 
 def test_removing_the_direction_that_the_answer_reads_removes_the_answer(planted):
@@ -140,6 +156,8 @@ def test_the_whole_study_finds_a_planted_use_however_the_labels_are_written(plan
     assert "follows the label" in result.use[1] and result.steering.slope > 0
     assert result.answer.is_inferred == (labels[0] == "murky")
     assert write_report(result, tmp_path).read_text().count('class="plot"') == 9
+    only_in_the_flow = replace(result, profile=replace(result.profile, test_groups=1)).readability
+    assert only_in_the_flow[0] == "Yes" and "the flow's probes do" in only_in_the_flow[1]
 
 
 def test_the_whole_study_claims_nothing_from_a_handful_of_pictures(planted):

@@ -33,6 +33,14 @@ def enough(controls: int) -> int:
     return controls
 
 
+def steadied(scores: pd.Series) -> pd.Series:
+    """Validation scores in the sites' order, with ties broken by the two sites on either side.
+
+    Few samples make many ties, and the first of them lies at the very edge of where a concept is readable.
+    """
+    return (scores + 1e-6 * scores.fillna(0).rolling(5, center=True, min_periods=1).mean()).round(12)
+
+
 def positives(data: Samples, label: str, probes: Probes) -> Bool[np.ndarray, " sample"]:
     """Which samples are of the class that the probes point toward."""
     if probes.task != "binary":

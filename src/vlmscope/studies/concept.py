@@ -171,7 +171,12 @@ class ConceptStudy(Study):
     @property
     def readability(self) -> tuple[str, str]:
         """A short answer to "is it readable?", and the reason."""
-        return ("Yes" if self.profile.best() in self.profile.readable else "Not shown"), self.profile.sentence
+        if self.profile.judged_at in self.profile.readable:
+            return "Yes", self.profile.sentence
+        if self.flow.is_readable(best := self.flow.best()):
+            found = self.flow.at(best["subset"]).sentence
+            return "Yes", f"The mean visual token of all pictures does not show it, but the flow's probes do. {found}"
+        return "Not shown", self.profile.sentence
 
     @property
     def use(self) -> tuple[str, str]:
@@ -190,7 +195,10 @@ class ConceptStudy(Study):
             return "Not shown", f"These samples do not show that the answer follows the label: {differ}."
         follows = f"The answer {'follows' if before.value > 0 else 'runs against'} the label: {differ}."
         if self.site not in self.contrast.readable:
-            return "Undecided", f"{follows} But the probe at {self.site} is at chance, so its direction is no test."
+            return (
+                "Undecided",
+                f"{follows} But the probe at {self.site} does not clearly beat chance, so its direction is no test.",
+            )
         share = outcome.loss.value / abs(before.value)
         removal = f"Removing the probe's direction at {self.site} takes away {share:.0%} of that"
         if outcome.is_specific:

@@ -18,7 +18,7 @@ from vlmscope.fit.splits import plan_split
 from vlmscope.fit.stats import Estimate
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
-from vlmscope.studies.common import PARTS, part_of, visual_sites
+from vlmscope.studies.common import PARTS, part_of, steadied, visual_sites
 from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, Finding, band, mark_parts
 
 
@@ -69,12 +69,17 @@ class LayerProfile(Finding):
         """The site with the best validation score; of equals, the earliest."""
         return _rows(self.probes.validation, self.metric)["value"][among or self.probes.sites].idxmax()
 
+    @property
+    def judged_at(self) -> str:
+        """Where readability is judged: the best site on validation data; of equals, that with the best neighbours."""
+        return steadied(_rows(self.probes.validation, self.metric)["value"]).idxmax()
+
     def score(self, site: str) -> Estimate:
         return Estimate(*_rows(self.probes.scores, self.metric).loc[site, ["value", "low", "high"]])
 
     @property
     def sentence(self) -> str:
-        best, sites = self.best(), self.probes.sites
+        best, sites = self.judged_at, self.probes.sites
         name, spec = ("R²", ".2f") if self.metric == "r2" else ("accuracy", ".0%")
         null = _rows(self.probes.scores, self.metric)["null"][best]
         scored = (
@@ -99,6 +104,7 @@ class LayerProfile(Finding):
             "task": self.probes.task,
             "classes": self.probes.classes,
             "best_site": self.best(),
+            "judged_at": self.judged_at,
             "readable_sites": self.readable,
             "test": self.probes.scores.to_dict("records"),
             "validation": self.probes.validation.to_dict("records"),

@@ -22,7 +22,7 @@ from vlmscope.fit.training import check_solver
 from vlmscope.model import Model
 from vlmscope.ops import Direction
 from vlmscope.studies.answers import choose_answer
-from vlmscope.studies.common import classes_of, linked_groups, part_of, split_of, subsets_of
+from vlmscope.studies.common import classes_of, linked_groups, part_of, split_of, steadied, subsets_of
 from vlmscope.studies.finding import FEWEST_GROUPS, Finding
 from vlmscope.studies.flow import heatmap
 from vlmscope.studies.flow.features import Features
@@ -168,10 +168,10 @@ class ConceptFlow(Finding):
         return pd.concat(tables).set_index(["subset", "pooling"]).reset_index()
 
     def best(self, subset: Any = None, sites: Sequence[str] | None = None) -> pd.Series:
-        """The row of `scores` with the best validation score; of equals, the first."""
+        """The row of `scores` with the best validation score; of equals, that with the best neighbours."""
         table = self.scores[self.scores["site"].isin(sites or self.used)]
         table = table if subset is None else table[table["subset"] == subset]
-        return table.loc[table["validation"].idxmax()]
+        return table.loc[table.groupby(["subset", "pooling"])["validation"].transform(steadied).idxmax()]
 
     def is_readable(self, score: pd.Series) -> bool:
         return bool(score["low"] > 0) and self.bootstrap(score["subset"]).groups >= FEWEST_GROUPS
