@@ -31,7 +31,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         lambda name, **given: load(name, **given | {"processor_kwargs": QUARTER_TILE} if name == SMOLVLM else given),
         raising=False,
     )
-    exec(compile(code, str(page), "exec"), {"__name__": page.stem})
+    (tmp_path / "example.py").write_text(code)  # nnsight reads a trace's source from its file.
+    runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
 
 
 def test_links_lead_to_files():

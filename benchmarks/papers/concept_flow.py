@@ -40,9 +40,10 @@ def main() -> None:
         flow = flows[category] = studies.concept_flow(model, data, by="distance")
         report(f"{category}-flow", flow)
         report(f"{category}-diagnosis", diagnosis := studies.diagnose(model, flow))
-        report(f"{category}-steering", steering := studies.probe_steering(model, flow))
-        for (picture, prompt), texts in steering.texts.iterrows():
-            print(f"  picture {picture}: {prompt}", *(f"    {s:g}: {text!r}" for s, text in texts.items()), sep="\n")
+        for where in ("visual", "last"):
+            report(f"{category}-steering-{where}", steering := studies.probe_steering(model, flow, where=where))
+            for (picture, prompt), texts in steering.texts.iterrows():
+                print(f"  picture {picture}: {prompt}", *(f"    {s:g}: {t!r}" for s, t in texts.items()), sep="\n")
         tables[category] = diagnosis.table
         near = flow.data[flow.rows(distances[0], "test")]
         report(f"{category}-other-prompt", studies.model_answers(model, near.assign(prompt=other)))

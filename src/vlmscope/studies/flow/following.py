@@ -209,8 +209,9 @@ class ConceptFlow(Finding):
                 for row in own.itertuples()
             )
             sentences.append(
-                f"{where}: chance-corrected accuracy reaches {best['value']:.2f} (95% interval {best['low']:.2f} to "
-                f"{best['high']:.2f}) at {best['site']}, with {heatmap.POOLINGS[best['pooling']]} pooling{moves}."
+                f"{where}: at {best['site']} with {heatmap.POOLINGS[best['pooling']]} pooling, the best on validation "
+                f"data, chance-corrected accuracy is {best['value']:.2f} (95% interval {best['low']:.2f} to "
+                f"{best['high']:.2f}){moves}."
             )
         return " ".join(sentences)
 
