@@ -61,7 +61,7 @@ def verdicts(flow: ConceptFlow, good: float = GOOD) -> list[Verdict]:
         elif silent > 0.5:
             reason = f"{silent:.0%} of the model's texts name no answer; reword the question, or give answers="
         elif gap.low > 0 and probe.low > 0 and mostly_unused:
-            verdict, reason = "cognitive", "the last layer holds the concept, and the answer does not follow it"
+            verdict, reason = "cognitive", "the last layer holds the concept, and the answers fall short of it"
         elif not (max(probe.high, model.high) < good and gap.high >= 0 and not mostly_unused):
             reason = "the intervals allow more than one verdict; more samples would narrow them"
         elif not flow.is_readable(flow.best()):
