@@ -93,14 +93,19 @@ def jolt(hidden: Float[Tensor, "... d"], size: float) -> Float[Tensor, "... d"]:
 def _edits_move(model: Model, data: Samples) -> tuple[bool, str]:
     sites = [name for name, site in model.anatomy.sites.items() if not site.unused and site.port != "logits"]
 
-    def outputs(sites: list[str], size: float) -> np.ndarray:
-        edit = Edit(Sweep("edited", sites), tokens.all, jolt(size))
+    def outputs(sites: list[str], size: float, planner: bool) -> np.ndarray:
+        graph = Graph(Edit(Sweep("edited", sites), tokens.all, jolt(size)), output=_output(model))
         with _one_tile(model):
-            return model.run(Graph(edit, output=_output(model)), data)["output"].values[0].reshape(len(sites), -1)
+            return model.run(graph, data, planner=planner)["output"].values[0].reshape(len(sites), -1)
 
-    plain, again = outputs([sites[0], sites[-1]], 0)
-    moved = np.abs(outputs(sites, 1) - plain).max(-1) > 10 * np.abs(plain - again).max()
-    still = [site for site, changed in zip(sites, moved, strict=True) if not changed]
+    def within(bound: float, sites: list[str], planner: bool) -> list[str]:
+        changes = np.abs(outputs(sites, 1, planner) - plain).max(-1)
+        return [site for site, change in zip(sites, changes, strict=True) if not change > bound]
+
+    plain, again = outputs([sites[0], sites[-1]], 0, planner=False)
+    # Stacking points changes the rounding, so a faint change is measured again in a pass of its own.
+    faint = within(torch.finfo(model.hf_model.dtype).eps ** 0.5 * np.abs(plain).max(), sites, planner=True)
+    still = faint and within(10 * np.abs(plain - again).max(), faint, planner=False)
     return not still, f"{len(sites) - len(still)} of {len(sites)} sites" + f"; not {', '.join(still)}" * bool(still)
 
 
