@@ -59,7 +59,23 @@ def test_a_study_that_was_cut_short_resumes(folder, tmp_path):
         study(folder, tmp_path / "cut", *options)
     assert rest.call_count < whole.call_count
     assert (tmp_path / "cut/summary.json").read_text() == (tmp_path / "whole/summary.json").read_text()
-    assert study(folder, tmp_path / "cut", *options, model="vit").exit_code == 0
+    assert not (tmp_path / "cut/earlier").exists()
+
+    first = {name: (tmp_path / "cut" / name).read_bytes() for name in ("report.html", "summary.json")}
+    assert "Moved the report of another study" in study(folder, tmp_path / "cut", *options, model="vit").output
+    assert {name: (tmp_path / "cut/earlier/1" / name).read_bytes() for name in first} == first
+
+
+def test_a_workbooks_own_questions_are_asked_in_place_of_the_prompt(folder, tmp_path):
+    questions = ["Is it a cat?", "Is it a dog?", None] * 12
+    table = {"Img Path": [f"{n}.png" for n in range(36)], "Question": questions, "Label": ["yes", "no"] * 18}
+    pd.DataFrame(table).to_excel(tmp_path / "a.xlsx", index=False)
+    arguments = ["study", tmp_path / "a.xlsx", "--model", folder / "vit", "--out", tmp_path, "--prompt", "What?"]
+    assert "pass it as --images" in CliRunner().invoke(app, list(map(str, arguments))).output
+    result = CliRunner().invoke(app, list(map(str, [*arguments, "--images", folder])), catch_exceptions=False)
+    assert "24 of the 36 rows" in result.output
+    rows = json.loads((tmp_path / "summary.json").read_text())["samples"]
+    assert [row["prompt"] for row in rows] == [question or "What?" for question in questions]
 
 
 @pytest.mark.parametrize(("label", "task"), [("count", "multiclass"), ("Depth", "regression")])

@@ -66,12 +66,12 @@ def test_json_and_json_lines_take_several_images_or_none(folder):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("picture,label\na.png,1\n", "no header that names an 'image' column"),
+        ("bild,label\nphotos/a.png,1\n", r"'bild' seems to hold pictures.*image=vs.Column\('bild'\)"),
         ("image,label\n", "no rows"),
         ("image,label,Label\nphotos/a.png,1,2\n", "more than one column named 'label'"),
         ("image,prompt\nphotos/a.png,Well, is it?\n", "line 2, has 3 cells"),
         ('image,label\nphotos/a.png,"yes\nphotos/b.png,no\n', "quote"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("None", "кошка").encode("cp1251"), "not text in UTF-8"),
         ("image\nlabels.csv\n", "Cannot read the image"),
     ],
 )

@@ -201,7 +201,7 @@ def test_every_bad_file_is_listed_before_the_model_runs(tmp_path, idle):
         (tmp_path / name).write_bytes(content)
     Image.new("1", (15_000, 15_000)).save(tmp_path / "huge.png")
     names = ["good.jpg", "cut.jpg", "gone.jpg", "a.heic", "huge.png"]
-    listing = r"(?s)4 of 5.*1: .*truncated.*2: .*not exist.*3: .*HEIC.*4: .*limit of 178956970 pixels"
+    listing = r"(?s)4 of 5.*1: .*truncated.*2: .*not exist.*3: .*a.heic.*4: .*limit of 178956970 pixels"
     with pytest.raises(ValueError, match=listing):
         idle.model.run(MEAN, vs.Samples(image=[tmp_path / name for name in names], prompt="?"))
     with pytest.raises(FileNotFoundError, match=r"(?s)column 'mask'.*2 of 2.*x\.png.*y\.png"):

@@ -1,6 +1,8 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -9,11 +11,12 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+import zarr
 
 import vlmscope as vs
 from oracle import picture
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
-from vlmscope.engine import store
+from vlmscope.engine import migration, store
 
 SAVED = Path(__file__).parent / "saved" / "v1"
 
@@ -88,7 +91,7 @@ def test_a_failed_save_leaves_the_earlier_one(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "Upgrade vlmscope"),
+        ('"version": 2', '"version": 3', "Upgrade vlmscope"),
         ("test_storage.clip", "os.system", "Import or define it"),
         ('"Custom"', '"subprocess.Popen"', "not defined"),
         ("{", "[", "damaged"),
@@ -97,7 +100,7 @@ def test_a_failed_save_leaves_the_earlier_one(tmp_path):
 def test_a_file_cannot_name_code_to_run_and_damage_is_reported(tmp_path, old, new, message):
     Graph(x=Read("llm.0", tokens.all, clip(1))).save(tmp_path)
     index = tmp_path / "vlmscope.json"
-    assert json.loads(index.read_text())["version"] == 1
+    assert json.loads(index.read_text())["version"] == 2
     index.write_text(index.read_text().replace(old, new))
     with pytest.raises(ValueError, match=message):
         Graph.load(tmp_path)
@@ -117,20 +120,80 @@ def test_the_wrong_kind_of_file_is_named(tmp_path):
         Graph.load(tmp_path)
 
 
-def test_a_store_and_an_eraser_of_version_1_still_open(tmp_path, encoder):
-    saved = shutil.copytree(SAVED, tmp_path / "v1")
+@pytest.mark.parametrize("state", ["whole", "half done", "chunk lost", "in a folder", "hooked"])
+def test_a_store_of_version_1_opens_resumes_and_is_brought_up_to_date(tmp_path, encoder, state):
+    path = shutil.copytree(SAVED / "store", tmp_path / "runs/older.zarr")
     edit = vs.Edit("vision.0", tokens.left(), ops.Replace(vs.Sweep("value", [2, 3])))
     graph = vs.Graph(edit, x=vs.Read("vision.0", tokens.left(), ops.Mean() >> ops.Norm()))
     data = vs.Samples(image=[picture(8, 8, n) for n in range(2)], label=["a", "b"])
+    root = zarr.open_group(path, use_consolidated=False)
+    if state == "half done":
+        root["finished"][1], root["x"][1] = False, np.nan
+    if state == "chunk lost":
+        (path / "x/c/0/0").unlink()
+    if state == "hooked":
+        root["x"][:] = 7  # As a hook that version 1 did not see would have left it.
     # The tiny model's own digest follows the defaults of transformers.
-    model, identity = (
-        json.loads((saved / "store/zarr.json").read_text())["attributes"]["vlmscope"]["model"],
-        store.identity,
-    )
     with (
-        mock.patch.object(store, "identity", lambda experiment: identity(experiment) | {"model": model}),
-        mock.patch.object(store.Store, "put", side_effect=AssertionError),
+        mock.patch.object(migration, "model_digest", lambda experiment: root.attrs["vlmscope"]["model"]),
+        mock.patch.object(store.Store, "put", autospec=True, side_effect=store.Store.put) as put,
     ):
-        found = encoder.model.run(graph, data, store=saved / "store")["x"]
-    np.testing.assert_allclose(found, [[2 * 24**0.5, 3 * 24**0.5]] * 2, rtol=1e-6)
-    np.testing.assert_allclose(vs.Eraser.load(saved / "eraser")(torch.tensor([[1.0, 2, 3]])), [[0.5, 2, 3]], atol=1e-6)
+        if state == "hooked":
+            with pytest.raises(ValueError, match="gives other results now"):
+                encoder.model.run(graph, data, store=path)
+            return
+        encoder.model.storing(path.parent).run(graph, data, store=None if state == "in a folder" else path)
+    assert [row for call in put.call_args_list for row in call.args[1]] == {"half done": [1], "chunk lost": [0, 1]}.get(
+        state, []
+    )
+    result = encoder.model.storing(path.parent).run(graph, data)["x"]
+    np.testing.assert_allclose(result, [[2 * 24**0.5, 3 * 24**0.5]] * 2, rtol=1e-6)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_each_kind_of_file_loads_in_a_process_that_has_imported_nothing_else(tmp_path):
+    eraser = vs.Eraser.load(SAVED / "eraser")
+    np.testing.assert_allclose(eraser(torch.tensor([[1.0, 2, 3]])), [[0.5, 2, 3]], atol=1e-6)
+    donors = vs.Samples(image=picture(8, 8, 0))
+    edits = [
+        Edit("llm.2", tokens.left(), op) for op in (ops.Erase(eraser), ops.ProjectOut(probes()), ops.Patch(donors))
+    ]
+    values = {"Graph": Graph(*edits), "Probes": probes(), "Direction": probes().direction()}
+    for name, value in values.items():
+        value.save(tmp_path / name)
+    define = "exec('def clip(hidden, limit): pass', own := {'__name__': 'test_storage'}); vs.op(own['clip'])"
+    folders = [*((name, tmp_path / name) for name in values), ("Eraser", SAVED / "eraser"), ("Graph", SAVED)]
+    # The heavy libraries are imported once, and each child then starts with no vlmscope.
+    script = f"""if True:
+        import os, sklearn.linear_model, torch, xarray
+        for name, folder in {[(name, str(folder)) for name, folder in folders]}:
+            if not os.fork():
+                import vlmscope as vs
+                {define}
+                getattr(vs, name).load(folder)
+                os._exit(0)
+            assert os.wait()[1] == 0, folder
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@vs.op
+def picked(hidden, index):
+    return hidden[index].sum() * hidden.new_ones(hidden.shape)
+
+
+def test_a_list_stays_a_list_in_a_sweep_and_in_a_file(encoder, tmp_path):
+    graph = Graph(x=Read("vision.0", tokens.all, picked(Sweep("index", [[2, 5], (2, 5)]))))
+    graph.save(tmp_path)
+    hidden = encoder.model.run(Graph(x=Read("vision.0")), encoder.data[0])["x"].values[0]
+    for own in (graph, Graph.load(tmp_path)):
+        sums = encoder.model.run(own, encoder.data[0])["x"].values[0, :, 0, 0]
+        np.testing.assert_allclose(sums, [hidden[[2, 5]].sum(), hidden[2, 5]], rtol=1e-4)
+
+
+def test_a_sweep_of_labelled_vectors_is_saved(encoder, tmp_path):
+    vectors = encoder.model.run(Graph(x=Read("vision.*", tokens.visual, ops.Mean())), encoder.data)["x"].mean("sample")
+    graph = Graph(Edit("vision.0", tokens.all, ops.Replace(Sweep("mean", vectors))), x=Read("vision.0", tokens.at(0)))
+    graph.save(tmp_path)
+    assert Graph.load(tmp_path) == graph
+    np.testing.assert_array_equal(encoder.model.run(Graph.load(tmp_path), encoder.data)["x"][0], vectors)

@@ -1,5 +1,6 @@
 """Results on disk equal those in memory, and survive whatever happens to the process that writes them."""
 
+import functools
 import os
 import resource
 import shutil
@@ -22,6 +23,7 @@ import tiny
 import vlmscope as vs
 from oracle import picture
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
+from vlmscope.engine.checksums import signature
 from vlmscope.engine.store import Store
 
 V = torch.linspace(-1, 1, 32)
@@ -187,7 +189,7 @@ def test_what_is_not_a_store_is_refused_and_left_alone(encoder, tmp_path):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "mine.txt").write_text("keep")
     zarr.create_group(tmp_path / "theirs.zarr")
-    zarr.create_group(tmp_path / "newer.zarr", attributes={"vlmscope": {"version": 2}})
+    zarr.create_group(tmp_path / "newer.zarr", attributes={"vlmscope": {"version": 3}})
     before = contents(tmp_path)
     for name in ("notes", "notes/mine.txt", "theirs.zarr", "newer.zarr"):
         with pytest.raises(ValueError, match="Upgrade" if "newer" in name else "not a vlmscope store"):
@@ -319,3 +321,122 @@ def test_a_storing_model_keeps_each_run_apart_and_repeats_none(encoder, tmp_path
         results = [model.run(graph, PICTURES)["x"] for graph in graphs * 2]
     assert pictures_in(spy) == 2 * 6
     xr.testing.assert_identical(results[3], encoder.model.run(graphs[1], PICTURES)["x"])
+
+
+def doubled(module, args, output):
+    return 2 * output
+
+
+CHANGES = {
+    "hook": lambda hf: hf.layers[1].mlp.register_forward_hook(doubled),
+    "buffer": lambda hf: hf.layers[0].extra.add_(1),
+    "attribute": lambda hf: setattr(hf.layers[1].attention, "scaling", 0.5),
+    "private attribute": lambda hf: setattr(hf.layers[1], "_gain", 0.5),
+    "function": lambda hf: setattr(hf.layers[1].mlp, "activation_fn", torch.nn.ReLU()),
+    "swapped rows": lambda hf: hf.layers[1].mlp.fc1.weight.data.copy_(hf.layers[1].mlp.fc1.weight.data.roll(1, 0)),
+    "patched library": lambda hf: mock.patch.object(type(hf.layers[1].mlp), "forward", lambda self, x: x).start(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_store_notices_any_change_to_the_model(tmp_path, change):
+    model = vs.wrap(*tiny.vit())
+    model.hf_model.layers[0].register_buffer("extra", torch.zeros(1), persistent=False)
+    for _ in range(2):
+        model.run(POOLED, PICTURES, store=tmp_path)
+    try:
+        CHANGES[change](model.hf_model)
+        with pytest.raises(ValueError, match="another model"):
+            model.run(POOLED, PICTURES, store=tmp_path)
+    finally:
+        mock.patch.stopall()
+
+
+def test_a_store_notices_a_decorators_argument_an_imported_helper_and_a_private_attribute(
+    encoder, tmp_path, monkeypatch
+):
+    def capped(limit):
+        return lambda fn: functools.wraps(fn)(lambda hidden: fn(hidden).clamp(max=limit))
+
+    def measure(hidden):
+        from helpers_of_a_user import cap
+
+        return layer(cap(hidden))
+
+    def run(limit=1e3):
+        graph = Graph(x=Read("vision.0", tokens.all, vs.op(torch.no_grad()(capped(limit)(measure)))))
+        return encoder.model.run(graph, PICTURES[0], store=tmp_path)
+
+    helpers, layer = ModuleType("helpers_of_a_user"), torch.nn.Identity()
+    helpers.cap, helpers.unrelated, layer._limit = lambda hidden: hidden.clamp(max=1e3), 0, 1e3
+    monkeypatch.setitem(sys.modules, helpers.__name__, helpers)
+    run()
+    # None of these changes this sample's values, so only the digest can tell.
+    with pytest.raises(ValueError, match="another graph"):
+        run(limit=2e3)
+    for change in [(helpers, "cap", lambda hidden: hidden.clamp(max=2e3)), (layer, "_limit", 2e3)]:
+        with mock.patch.object(*change), pytest.raises(ValueError, match="another graph"):
+            run()
+    helpers.unrelated = 1
+    assert run()["x"].notnull().all()
+
+
+def test_what_an_op_reads_from_a_file_is_noticed_by_computing_a_batch_again(encoder, tmp_path):
+    file = tmp_path / "factor"
+    graph = Graph(x=Read("vision.0", tokens.all, vs.op(lambda hidden: hidden * float(file.read_text()))))
+    file.write_text("1")
+    first = [encoder.model.storing(tmp_path).run(graph, PICTURES)["x"].values for _ in range(2)][-1]
+    (store,) = tmp_path.glob("*.zarr")
+    file.write_text("2")
+    with pytest.raises(ValueError, match="gives other results now"):
+        encoder.model.run(graph, PICTURES, store=store)
+    encoder.assert_same(encoder.model.storing(tmp_path).run(graph, PICTURES)["x"], 2 * first)
+
+
+def test_a_devices_signature_moves_with_any_bit_sign_or_order():
+    weight = torch.randn(300, 70)
+    changed = [weight, -weight, weight.roll(1, 0), weight.roll(2, 1), weight.nextafter(weight.clamp(max=3))]
+    changed.append(weight * torch.where(torch.arange(70) % 68 == 1, -1, 1))
+    signatures = [int(signature(one.flatten().view(torch.uint8))) for one in [*changed, weight.clone()]]
+    assert len(set(signatures)) == len(changed)
+
+
+def flip(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+DAMAGE = {
+    "deleted chunk": lambda store: (store / "x/c/0/0/1/0/0").unlink(),
+    "flipped bit": lambda store: flip(store / "x/c/0/0/1/0/0"),
+    "chunk cut short": lambda store: os.truncate(store / "x/c/0/0/1/0/0", 20),
+    "deleted array": lambda store: shutil.rmtree(store / "top"),
+    "indices": lambda store: shutil.rmtree(store / "parts/top.index/c"),
+    "text": lambda store: shutil.rmtree(store / "text/c"),
+    "marks": lambda store: os.truncate(store / "finished/c/0", 3),
+    "checksums": lambda store: shutil.rmtree(store / "parts/checksums"),
+    "coordinate": lambda store: os.truncate(store / "dose/c/0", 3),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_what_is_missing_or_damaged_is_computed_again(vlm, tmp_path, damage):
+    graph = Graph(STEER, x=Read("llm.*", tokens.text), top=Read("logits", tokens.last, ops.TopK(3)))
+    expected = vlm.model.generate(graph, vlm.data, max_new_tokens=2)
+    vlm.model.generate(graph, vlm.data, max_new_tokens=2, store=tmp_path)
+    DAMAGE[damage](tmp_path)
+    for name, array in vlm.model.generate(graph, vlm.data, max_new_tokens=2, store=tmp_path).items():
+        xr.testing.assert_identical(array, expected[name])
+    np.testing.assert_array_equal(xr.open_zarr(tmp_path)["x"].sel(dose=2), expected["x"].sel(dose=2))
+
+
+def test_only_the_samples_of_a_lost_chunk_are_computed_again(encoder, tmp_path):
+    graph = Graph(x=Read("vision.0", tokens.all, ops.Einsum("t d, n -> t d n", torch.ones(200))))
+    lazy = encoder.model.run(graph, PICTURES, store=tmp_path)["x"]
+    shutil.rmtree(tmp_path / "x/c/4")
+    with pytest.raises(FileNotFoundError, match="is gone"):
+        lazy.load()
+    with encodings() as spy:
+        assert encoder.model.run(graph, PICTURES, store=tmp_path)["x"].notnull().all()
+    assert pictures_in(spy) == 1

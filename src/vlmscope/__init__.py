@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from vlmscope.model import Model, load, wrap
     from vlmscope.ops import Direction, Ref, op
     from vlmscope.report import overlay
+    from vlmscope.values import Column
 
 __version__ = metadata.version("vlmscope")
 __all__ = [
-    "Direction", "Edit", "Eraser", "Graph", "Model", "Probes", "Read", "Ref", "RemoteError", "Samples", "Sweep",
-    "fit_eraser", "fit_probes", "lens", "load", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes",
-    "studies", "tokens", "wrap",
+    "Column", "Direction", "Edit", "Eraser", "Graph", "Model", "Probes", "Read", "Ref", "RemoteError", "Samples",
+    "Sweep", "fit_eraser", "fit_probes", "lens", "load", "mlp_scores", "op", "ops", "overlay", "reading_vector",
+    "scenes", "studies", "tokens", "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
@@ -29,6 +30,7 @@ _HOMES = {
     "model": ["Model", "load", "wrap"],
     "ops": ["Direction", "Ref", "op"],
     "report": ["overlay"],
+    "values": ["Column"],
 }
 
 

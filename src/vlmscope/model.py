@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import pandas as pd
 import torch
@@ -21,6 +23,9 @@ from vlmscope.data.images import noise_image
 from vlmscope.graph import Graph, Read
 from vlmscope.graph.selector import Selector
 from vlmscope.views import table_view
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def load(
@@ -70,13 +75,25 @@ class Results(dict[str, xr.DataArray]):
         return table_view("Results", {"read": list(self), "dimensions": sizes})
 
 
+def _in_turn(method: Callable[Concatenate[Model, P], T]) -> Callable[Concatenate[Model, P], T]:
+    """Threads that share a model take turns with it."""
+
+    @wraps(method)
+    def waiting(self: Model, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self.anatomy.lock:
+            return method(self, *args, **kwargs)
+
+    return waiting
+
+
 class Model:
     """A model that graphs run on. `data` is always `Samples`, or what the processor returned for one batch."""
 
     def __init__(self, anatomy: Anatomy, remote: Any = None) -> None:
         self.anatomy = anatomy
         if anatomy.discovered and anatomy.processor:
-            Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).layouts(0)
+            with anatomy.lock:
+                Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).layouts(0)
         self._traced = remote or engine.Traced(anatomy.model)
         self.is_remote = remote is not None
         self.bridge: Any = None
@@ -91,6 +108,7 @@ class Model:
         names = list(self.anatomy.sites) if spec is None else self.anatomy.expand(spec)
         return [name for name in names if not (used and self.anatomy.sites[name].unused)]
 
+    @_in_turn
     def run(
         self,
         graph: Graph,
@@ -108,6 +126,7 @@ class Model:
         """
         return self._execute(engine.Experiment(self.anatomy, graph, data, batch_size, planner), store, progress)
 
+    @_in_turn
     def generate(
         self,
         graph: Graph,
@@ -122,8 +141,8 @@ class Model:
     ) -> dict[str, xr.DataArray]:
         """The reads and the generated `text`, with the edits applied throughout.
 
-        Decoding is greedy and 32 tokens long unless `generate_kwargs` say otherwise. Sampling draws from `seed`, or
-        from the one last given to `torch.manual_seed`, and leaves the global random state alone.
+        Decoding is greedy and 32 tokens long unless `generate_kwargs` say otherwise. Sampling draws from `seed`, and
+        leaves the global random state alone. With no seed, each call takes a new one from torch's global generator.
         """
         if "response" in getattr(data, "columns", ()):
             raise ValueError("generate writes the response itself. Drop that column with data.assign(response=None).")
@@ -132,6 +151,7 @@ class Model:
             engine.Experiment(self.anatomy, graph, data, batch_size, planner, generation), store, progress
         )
 
+    @_in_turn
     def explain(self, graph: Graph, data: Any, batch_size: int | None = None) -> str:
         """What `run` would do and what it would cost, after all its checks, without running the model."""
         return engine.explain(engine.Experiment(self.anatomy, graph, data, batch_size))
@@ -142,25 +162,30 @@ class Model:
         model._stores = Path(folder)
         return model
 
+    @_in_turn
     def encode(self, data: Samples) -> dict[str, Any]:
         """The samples as one left-padded batch of inputs, for calling `hf_model` yourself."""
         return Feed(self.anatomy, data).batch(list(range(len(data)))).inputs
 
+    @_in_turn
     def select(self, site: str, tokens: Selector, data: Any) -> engine.Selected:
         """Those tokens, to mask, read or edit in a trace or hook of your own that runs on `encode(data)`."""
         if len(sites := self.sites(site)) > 1:
             raise ValueError(f"select takes one site, and {site!r} is {len(sites)}.")
         return engine.Selected(self.anatomy, sites[0], tokens, data)
 
+    @_in_turn
     def gradients(self, sites: Any, outcome: Read, data: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each site's activation and the gradient there of `outcome`, summed over `encode(data)`. See also `select`."""
         return engine.gradients(self.anatomy, self.sites(sites), outcome, data)
 
+    @_in_turn
     def hooks(self, graph: Graph, data: Any) -> list[Any]:
         """What `vs.lens.fwd_hooks` names and exports: each site, with a function of its activation."""
         with evaluating(self.hf_model):
             return engine.as_hooks(self.anatomy, self._traced, graph, data)
 
+    @_in_turn
     def token_table(self, site: str, data: Any) -> pd.DataFrame:
         """A row per token at a site: `sample, position, kind, image, tile, x0, y0, x1, y1`.
 
@@ -171,6 +196,7 @@ class Model:
         tables = {row: feed.layouts(row)[space].table() for row in range(len(feed))}
         return pd.concat(tables, names=["sample"]).reset_index("sample").reset_index(drop=True)
 
+    @_in_turn
     def token_labels(
         self, site: str, data: Samples, column: str, reduce: str | None = None, invalid: Any = None
     ) -> xr.DataArray:
@@ -198,8 +224,7 @@ class Model:
         if not experiment.recordings and not experiment.generation:
             return {}
         with evaluating(self.hf_model):
-            sink = engine.sink_for(experiment, store, self._stores)
-            return Results(engine.run(experiment, self._traced, sink, progress))
+            return Results(engine.run(experiment, self._traced, store, self._stores, progress))
 
     def _repr_html_(self) -> str:
         rows: dict[str, dict[str, Any]] = {}

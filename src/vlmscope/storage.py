@@ -1,4 +1,4 @@
-"""Save a value as a folder of JSON plus safetensors. Loading imports nothing and runs no code from the files."""
+"""Save a value as a folder of JSON plus safetensors. Loading runs no code from the files, nor any that they name."""
 
 from __future__ import annotations
 
@@ -6,17 +6,22 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path, PurePath
 from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
 import torch
+import xarray as xr
 from PIL import Image
 
 from vlmscope.values import TYPES, Value
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lacks the tags `list` and `labelled`, and reads as it is."""
+_OWN_TYPES = ("vlmscope.fit", "vlmscope.graph", "vlmscope.tokens")
+"""Importing these defines every kind of value of our own."""
 INDEX = "vlmscope.json"
 
 
@@ -41,14 +46,16 @@ class Saveable(Value):
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Read what `save` wrote."""
+        for module in _OWN_TYPES:
+            import_module(module)
         folder = Path(folder)
         if not (folder / INDEX).is_file():
             raise FileNotFoundError(f"{folder} holds no saved {cls.__name__}: it has no {INDEX}.")
         try:
             index = json.loads((folder / INDEX).read_bytes())
-            if index["version"] != FORMAT_VERSION:
+            if index["version"] not in range(1, FORMAT_VERSION + 1):
                 raise ValueError(
-                    f"{folder} has format version {index['version']}, and this vlmscope reads version "
+                    f"{folder} has format version {index['version']}, and this vlmscope reads up to version "
                     f"{FORMAT_VERSION}. Upgrade vlmscope."
                 )
             blob = _tensor_file(folder, index["tensors"]).read_bytes()
@@ -77,15 +84,19 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return value
         case PurePath():
             return str(value)
-        case list() | tuple():
+        case tuple():
             return [_encode(item, tensors) for item in value]
+        case list():
+            return {"list": _encode(tuple(value), tensors)}
         case Mapping():
-            return {"mapping": _encode(list(value.items()), tensors)}
+            return {"mapping": _encode(tuple(value.items()), tensors)}
         case torch.Tensor():
             tensors[str(len(tensors))] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
             return {"tensor": str(len(tensors) - 1)}
         case np.ndarray():
             return {"array": _encode(torch.from_numpy(value.copy()), tensors)}
+        case xr.DataArray():
+            return {"labelled": _encode((value.dims, value.values), tensors)}
         case Image.Image():
             return {"image": _encode(np.asarray(value), tensors)}
         case Value():
@@ -100,6 +111,10 @@ def _decode(tree: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return tuple(_decode(item, tensors) for item in tree)
         case {"float": text}:
             return float(text)
+        case {"list": items}:
+            return list(_decode(items, tensors))
+        case {"labelled": [dims, values]}:
+            return xr.DataArray(_decode(values, tensors), dims=dims)
         case {"mapping": pairs}:
             return dict(_decode(pairs, tensors))
         case {"tensor": key}:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 import torch
+import xarray as xr
 
 TYPES: dict[str, type[Value]] = {}
 """Every kind of value by name: all that a saved file can construct."""
@@ -73,9 +74,19 @@ class Placeholder(Value):
     """An argument whose value is known only when a graph runs."""
 
 
+class Column(Placeholder):
+    """Each row's own value of a column, as in `Samples.read(path, prompt=vs.Column("frage"))`."""
+
+    name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"A Column takes the name of one of the data's columns, not {self.name!r}.")
+
+
 def brief(value: Any) -> str:
     """A repr in which tensors show only their shape."""
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, torch.Tensor | np.ndarray | xr.DataArray):
         return f"tensor{list(value.shape)}"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
@@ -115,6 +126,8 @@ def _children(value: Any) -> Mapping[Any, Any]:
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return torch.equal(a, b)
+    if isinstance(a, xr.DataArray) or isinstance(b, xr.DataArray):
+        return type(a) is type(b) and a.variable.equals(b.variable)
     if isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray):
         return type(a) is type(b) and np.array_equal(a, b)
     if isinstance(a, Mapping) and isinstance(b, Mapping):

@@ -6,6 +6,8 @@ import copy
 import fnmatch
 import hashlib
 import inspect
+import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +26,7 @@ from vlmscope.anatomy.tables import has_images
 from vlmscope.graph.sites import expand
 
 _DUAL_ENCODERS = ("clip", "siglip")
+_LOCKS: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,17 @@ class Anatomy:
     @property
     def towers(self) -> list[str]:
         return ["vision", "llm"] if self.family.llm else ["vision"]
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the LLM takes."""
+        config = self.model.config.get_text_config()
+        return getattr(config, "max_position_embeddings", None) if self.family.llm else None
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Held during a call, since a trace sees every pass through the model, whichever thread makes it."""
+        return _LOCKS.setdefault(self.model, threading.RLock())
 
     def encoder_keywords(self) -> set[str]:
         return set(inspect.signature(self.model.base_model.get_image_features).parameters)

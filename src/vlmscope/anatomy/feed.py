@@ -15,7 +15,8 @@ from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.tables import Batch, build_batch
 from vlmscope.data import Samples
-from vlmscope.data.images import Picture, fingerprint, noise_image, open_image
+from vlmscope.data.columns import column_key
+from vlmscope.data.images import Picture, fingerprint, noise_image, open_image, picture_id
 from vlmscope.graph.layout import Layout
 
 _REMEMBERED = 256
@@ -55,8 +56,13 @@ class Feed:
         """The data's columns, and a `picture_id` by which a split keeps copies of a picture together."""
         if self.samples is None:
             return {}
-        ids = ["+".join(name[-12:] for name in self.pictures(row)) for row in range(len(self))]
+        ids = [picture_id(self.pictures(row)) for row in range(len(self))]
         return {"picture_id": np.array(ids)} | self.samples.coordinates()
+
+    def text_columns(self) -> set[str]:
+        columns = self.samples.columns if self.samples else {}
+        texts = {column_key(name) for name, cells in columns.items() if any(isinstance(cell, str) for cell in cells)}
+        return texts - {"image", "prompt"}
 
     @property
     def repeats(self) -> bool:
@@ -95,8 +101,8 @@ class Feed:
         if key not in self._seen:
             if len(self._seen) == _REMEMBERED:
                 del self._seen[next(iter(self._seen))]
-            limit = getattr(self.anatomy.model.config.get_text_config(), "max_position_embeddings", None)
-            if limit and self.anatomy.family.llm and (length := len(str(key[1]))) > _LONGEST_TOKEN * limit:
+            limit = self.anatomy.context
+            if limit and (length := len(str(key[1]))) > _LONGEST_TOKEN * limit:
                 raise ValueError(
                     f"Sample {row} has {length:,} characters, past this model's context of {limit} tokens."
                 )

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
+from vlmscope.anatomy.templates import as_templated
 from vlmscope.data import Samples
 from vlmscope.data.chats import IMAGE
 
@@ -84,29 +85,36 @@ def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> t
     (history, prompt, response), count = data.texts(row), len(data.pictures(row))
     if not prompt and not count:
         raise ValueError(f"Sample {row} has neither an image nor a prompt.")
+    if processor.chat_template and (asked := as_templated(processor, prompt, count, row)) is not None:
+        if history:
+            raise ValueError(f"The prompt of sample {row} holds the chat template, so no history can go before it.")
+        return asked, _response_ids(processor, [{"role": "user", "content": _content(IMAGE * count + "?")}], response)
+
     marks = sum(text.count(IMAGE) for _, text in history) + prompt.count(IMAGE)
     if marks not in (0, count):
         raise ValueError(f"Sample {row} has {count} images, and its prompt says {IMAGE} {marks} times.")
     turns = [*history, ("user", prompt if marks else IMAGE * count + prompt)]
-
-    def ids(text: str) -> list[int]:
-        return processor.tokenizer.encode(text, add_special_tokens=False)
-
     if not processor.chat_template:
         if history:
             raise ValueError(f"Sample {row} has earlier turns, and this model has no chat template to lay them out.")
         mark = str(getattr(processor, "image_token", "") if placeholder is None else placeholder)
-        return turns[0][1].replace(IMAGE, mark), ids(response)
+        return turns[0][1].replace(IMAGE, mark), _ids(processor, response)
     chat = [{"role": role, "content": _content(text)} for role, text in turns]
-    asked = processor.apply_chat_template(chat, add_generation_prompt=True)
-    if not response:
-        return asked, []
+    return processor.apply_chat_template(chat, add_generation_prompt=True), _response_ids(processor, chat, response)
 
-    # The response is spaced as the template would space it, which decides its first token.
+
+def _response_ids(processor: Any, chat: list[dict[str, Any]], response: str) -> list[int]:
+    """The response is spaced as the template would space it, which decides its first token."""
+    if not response:
+        return []
     reply = {"role": "assistant", "content": [{"type": "text", "text": response}]}
-    answered = processor.apply_chat_template([*chat, reply], continue_final_message=True)
-    before, after = ids(asked), ids(answered)
-    return asked, after[len(before) :] if after[: len(before)] == before else ids(response)
+    before = _ids(processor, processor.apply_chat_template(chat, add_generation_prompt=True))
+    after = _ids(processor, processor.apply_chat_template([*chat, reply], continue_final_message=True))
+    return after[len(before) :] if after[: len(before)] == before else _ids(processor, response)
+
+
+def _ids(processor: Any, text: str) -> list[int]:
+    return processor.tokenizer.encode(text, add_special_tokens=False)
 
 
 def _content(text: str) -> list[dict[str, str]]:

@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,15 @@ import typer
 import yaml
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_AS_OPTIONS = {
+    r"\b(image|prompt)=vs\.Column\(([^)]*)\)": r"--\1-column \2",
+    r"\broot=": "--images",
+    r"\btask='(\w+)'": r"--task \1",
+    r" For text alone, pass image=None\.|, or give the pictures as image=\[\.\.\.\]": "",
+    r'; prompt="" shows the picture alone': " with --prompt",
+    r"pass split=False or drop": "use --split-by or drop",
+}
+"""The library's errors advise keywords, for which the command line has options."""
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 Settings = Annotated[
@@ -51,6 +61,9 @@ def study(
     remote: Annotated[
         bool, typer.Option("--remote", help="Run on the NDIF server in nnsight's configuration, or in NDIF_HOST.")
     ] = False,
+    images: Annotated[Path | None, _option("Data", "The pictures' folder, if not the manifest's.", "DIR")] = None,
+    image_column: Annotated[str | None, _option("Data", "If the pictures' has an unusual name.", "COLUMN")] = None,
+    prompt_column: Annotated[str | None, _option("Data", "If the questions' has an unusual name.", "COLUMN")] = None,
     split_by: Annotated[str | None, _option("Data", "Split by this column, such as town.", "COLUMN")] = None,
     test: Annotated[list[str] | None, _option("Data", "A value of that column to test on.", "VALUE")] = None,
     val: Annotated[list[str] | None, _option("Data", "A value of it to validate on.", "VALUE")] = None,
@@ -58,6 +71,7 @@ def study(
     per_class: Annotated[int | None, _option("Data", "Drawn scenes at each distance. Default: 40.", min=1)] = None,
     distance: Annotated[list[float] | None, _option("Data", "Of drawn scenes. Default: 10 and 30.", "METRES")] = None,
     by: Annotated[str | None, _option("Labels", "Probe each value apart. Default: distance.", "COLUMN")] = None,
+    task: Annotated[str | None, _option("Labels", "Whether numbers are for classification or regression.")] = None,
     answer: Annotated[list[str] | None, _option("Labels", "What the model says for a label.", "LABEL=WORD")] = None,
     at: Annotated[float, _option("Labels", "Where left ends, as a share of the width.", min=0, max=1)] = 0.5,
     solver: Annotated[str, _option("Labels", "For the concept's flow: l2 or adamw.")] = "l2",
@@ -74,7 +88,7 @@ def study(
         from vlmscope.report import write_report
 
         result = Request(**options).run(typer.echo)
-        report = write_report(result, out)
+        report = write_report(result, out, typer.echo)
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
     size = sum(file.stat().st_size for file in (out / "runs").rglob("*")) / 1e9
     typer.echo(f"{out / 'runs'} ({size:.2f} GB) lets the same command resume, and can be deleted.")
@@ -129,5 +143,8 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        message = str(error)
+        for keyword, option in _AS_OPTIONS.items():
+            message = re.sub(keyword, option, message)
+        typer.echo(f"Error: {message}", err=True)
         raise typer.Exit(1) from None

@@ -10,7 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import vlmscope as vs
+from vlmscope.data import chats
+from vlmscope.data.columns import column_key
+from vlmscope.data.manifest import read_table
 from vlmscope.data.maps import is_map
+from vlmscope.data.roles import are_questions, question_column
+from vlmscope.fit.splits import task_of
 from vlmscope.fit.training import check_solver
 from vlmscope.studies.concept import prepare
 from vlmscope.studies.flow.related import related_findings
@@ -30,6 +35,10 @@ class Request:
     processor: dict[str, Any]
     out: Path
     seed: int
+    images: Path | None
+    image_column: str | None
+    prompt_column: str | None
+    task: str | None
     by: str | None
     split_by: str | None
     test: list[str] | None
@@ -46,7 +55,7 @@ class Request:
 
     def run(self, say: Callable[[str], None]) -> Any:
         """Whatever is wrong with the data is found before a model is loaded."""
-        data, label = self._data(self.manifest, main=True)
+        data, label = self._data(self.manifest, say, main=True)
         options: dict[str, Any] = {"say": say, "store": self.out / "runs"}
         if any(map(is_map, data.cells(label))):
             if self.by or self.answer or self.also or self.compare:
@@ -57,7 +66,10 @@ class Request:
         if self.reduce or self.invalid:
             raise ValueError(f"--reduce and --invalid are for a column of masks or maps, and {label!r} is not one.")
 
-        by, others = self._by(data, label, self.by), {name: self._data(name, main=False) for name in self.also or ()}
+        by, others = (
+            self._by(data, label, self.by),
+            {name: self._data(name, say, main=False) for name in self.also or ()},
+        )
         shared: dict[str, Any] = {"seed": self.seed, "at": self.at, "solver": check_solver(self.solver)}
         own: dict[str, Any] = shared | {"answers": self._answers(data, label)}
         for other in others.values():
@@ -74,25 +86,49 @@ class Request:
         other_models = {name: flow(self._load(name, say), *same, **own) for name in self.compare or ()}
         return replace(study, related=related_findings(model, study.flow, other_data, other_models))
 
-    def _data(self, source: str | None, main: bool) -> tuple[vs.Samples, str]:
+    def _data(self, source: str | None, say: Callable[[str], None], main: bool) -> tuple[vs.Samples, str]:
         if _is_drawn(source):
+            if main and (self.images or self.image_column or self.prompt_column):
+                raise ValueError("--images, --image-column and --prompt-column are for a manifest, and none is given.")
             given, maps = self.distance or [10, 30][: 2 if source else 1], self.label in _MAPS
             distances = [int(metres) if metres % 1 == 0 else metres for metres in given]
             data = vs.scenes.counterfactuals(
                 source or "presence-1", self.per_class or 40, distances, self.seed, maps=maps
             )
+            data = data.assign(prompt=self.prompt) if self.prompt and main else data
         elif (self.per_class or self.distance) and not any(map(_is_drawn, [self.manifest, *(self.also or ())])):
             raise ValueError(f"--per-class and --distance are for drawn scenes: {', '.join(vs.scenes.CATEGORIES)}.")
         else:
-            data = vs.Samples.read(str(source))
-        data = data.assign(prompt=self.prompt) if self.prompt and (main or "prompt" not in data) else data
+            data = self._read(str(source), say, main)
         names = [self.label] if self.label and (main or self.label in data) else ["label", *_MAPS]
         label = next((name for name in names if name in data), names[0])
+        if main and self.task:
+            regresses = task_of(data[label], label, self.task) == "regression"
+            data = data.assign(**{label: data[label].astype(float if regresses else str)})
         if main and (self.split_by or self.test or self.val):
             if not (self.split_by and self.test):
                 raise ValueError("Give a column and its test values together: --split-by town --test Town15.")
             data = data.split_by(self.split_by, self.test, self.val or ())
         return vs.scenes.mirrored(data, label, folder=self.out / "runs") if main and self.mirror else data, label
+
+    def _read(self, source: str, say: Callable[[str], None], main: bool) -> vs.Samples:
+        """--prompt is for the rows that have no question of their own."""
+        options: dict[str, Any] = {"root": self.images} if main else {}
+        named = {"image": self.image_column, "prompt": self.prompt_column} if main else {}
+        options |= {role: vs.Column(name) for role, name in named.items() if name}
+        if not self.prompt:
+            return vs.Samples.read(source, **options)
+        table = read_table(source, [column_key(name) for name in named.values() if name])[0]
+        # A column named `text` may as well hold captions.
+        column = question_column(table)
+        asks = column in ("prompt", "question") or (column is not None and are_questions(table[column]))
+        if not (asks or "prompt" in options or any(name in table for name in chats.COLUMNS)):
+            return vs.Samples.read(source, **options, prompt=self.prompt)
+        data = vs.Samples.read(source, **options)
+        own = [data.text("prompt", row) for row in range(len(data))]
+        if count := sum(map(bool, own)):
+            say(f"{count} of the {len(data)} rows of {source} have a question, which is asked in place of --prompt.")
+        return data.assign(prompt=[text or self.prompt for text in own])
 
     def _by(self, data: vs.Samples, label: str, by: str | None = None) -> str | None:
         """Unless a column is given, the distance, if there are a few and each has samples enough."""

@@ -6,15 +6,27 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+from pillow_heif import register_heif_opener
+
+register_heif_opener()
 
 Picture = str | Path | bytes | Image.Image | np.ndarray
+_NOT_PICTURES = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+_UNDECODED = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".jxl", ".nef", ".svg"}
+IMAGE_SUFFIXES = _UNDECODED | {
+    suffix for suffix, kind in Image.registered_extensions().items() if kind in {*Image.OPEN, "MPO"} - _NOT_PICTURES
+}
+"""With those that Pillow cannot decode, so that such a file is reported and not passed over."""
+VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
+_WITH_EXTRAS = {"MPO", "HEIF", "PSD"}
+"""Their further frames are previews, depth or layers of the first."""
 
 
 def is_url(cell: object) -> bool:
@@ -24,7 +36,7 @@ def is_url(cell: object) -> bool:
 @contextmanager
 def _opened(picture: Picture) -> Iterator[Image.Image]:
     if isinstance(picture, Image.Image):
-        yield picture
+        yield _still(picture)
     elif isinstance(picture, np.ndarray):
         if picture.dtype != np.uint8 or picture.shape[2:] not in [(), (3,), (4,)] or picture.ndim < 2:
             raise ValueError(
@@ -39,11 +51,20 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         name = "in this cell" if isinstance(picture, bytes) else str(picture)
         try:
             with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture) as image:
-                yield image
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            is_heic = name.lower().endswith((".heic", ".heif"))
-            cause = "Pillow does not decode HEIC. Export it as JPEG." if is_heic else error
+                yield _still(image)
+        except (OSError, EOFError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            is_video = Path(name).suffix.lower() in VIDEO_SUFFIXES
+            cause = "vlmscope takes still images only." if is_video else error
             raise ValueError(f"Cannot read the image {name}: {cause}") from error
+
+
+def _still(image: Image.Image) -> Image.Image:
+    if getattr(image, "is_animated", False) and image.format not in _WITH_EXTRAS and image.tell() == 0:
+        raise ValueError(
+            f"The {image.format} has {getattr(image, 'n_frames', 'several')} frames or pages, and the model would see "
+            "only the first. Save the one that you mean as a picture, or give a list of frames as the row's image."
+        )
+    return image
 
 
 def image_size(picture: Picture) -> tuple[int, int]:
@@ -72,6 +93,11 @@ def fingerprint(picture: Picture) -> str:
     return _of_content(picture) if isinstance(picture, bytes) else image_digest(picture)
 
 
+def picture_id(fingerprints: Iterable[str]) -> str:
+    """A short name for one row's pictures."""
+    return "+".join(name[-12:] for name in fingerprints)
+
+
 @lru_cache(maxsize=2**20)
 def _of_file(path: Path, *_: int) -> str:
     return _of_content(path)
@@ -87,8 +113,7 @@ def _of_content(picture: Path | bytes) -> str:
 
 def _require_range(image: Image.Image) -> None:
     if image.mode in ("I", "F"):
-        name = getattr(image, "filename", "")
-        raise ValueError(f"The image {name} has 32-bit values with no fixed range. Convert it to 8 or 16 bits.")
+        raise ValueError("The image has 32-bit values with no fixed range. Convert it to 8 or 16 bits.")
 
 
 def upright(picture: Picture) -> Image.Image:
@@ -97,12 +122,15 @@ def upright(picture: Picture) -> Image.Image:
 
 
 def open_image(picture: Picture) -> Image.Image:
-    """Transparent parts become white, and 16-bit values are scaled to 8 bits. The result may be `picture` itself."""
+    """Transparent parts become white, and deep values are scaled to 8 bits. The result may be `picture` itself."""
     if isinstance(picture, Image.Image) and _is_plain(picture):
         return picture
     image = upright(picture)
     if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        # Cameras and scanners often put 12 or 8 bits into a 16-bit file, and say nothing of it.
+        values = np.asarray(image)
+        bits = next(bits for bits in (8, 12, 16) if int(values.max()) < 2**bits)
+        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
     _require_range(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,9 +26,8 @@ def for_each_row(rows: int, work: Callable[[int], T], what: str) -> list[T]:
         found = list(pool.map(attempt, range(rows)))
     if faults := [(row, error) for row, error in enumerate(found) if isinstance(error, Exception)]:
         lines = [f"  sample {row}: {error}" for row, error in faults[:_MOST_LISTED]]
-        lines += [f"  and samples {', '.join(str(row) for row, _ in faults[_MOST_LISTED:])}"] * (
-            len(faults) > len(lines)
-        )
+        if others := [str(row) for row, _ in faults[_MOST_LISTED:]]:
+            lines.append(f"  and samples {textwrap.shorten(', '.join(others), 2000, placeholder=' ...')}")
         kind = FileNotFoundError if isinstance(faults[0][1], FileNotFoundError) else ValueError
         raise kind("\n".join([f"{what} are missing or unreadable in {len(faults)} of {rows} samples:", *lines]))
     return found

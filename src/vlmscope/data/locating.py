@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
+import binascii
 import hashlib
 import io
 import re
 from base64 import b64decode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,46 @@ from urllib.request import url2pathname
 import httpx
 from PIL import Image
 
-from vlmscope.data.images import is_url
+from vlmscope.data.images import IMAGE_SUFFIXES, is_url
 
 _MOST_DOWNLOADED = 100_000_000
+# A data URI, or the first bytes of a JPEG, PNG, GIF, WebP, BMP or TIFF file in base64.
+_EMBEDDED = re.compile(
+    r"data:image/[\w.+-]+;base64,|(?=(/9j/|iVBORw0K|R0lGOD|UklGR|Qk|SUkq|TU0A)[A-Za-z0-9+/]{40})(?![^.]{0,300}\.)"
+)
+
+
+def is_picture(cell: Any) -> bool:
+    """Whether a cell looks like a picture, or the name of one."""
+    if isinstance(cell, Mapping):
+        return cell.keys() >= {"bytes", "path"}
+    if not isinstance(cell, str | Path):
+        return isinstance(cell, Image.Image | bytes) or getattr(cell, "ndim", 0) == 3
+    text = str(cell).strip()
+    return bool(_EMBEDDED.match(text)) or ("." in text and text[text.rindex(".") :].lower() in IMAGE_SUFFIXES)
+
+
+def locate_all(cells: Sequence[Any], root: Path, index: Sequence[Any] | None = None) -> list[Any]:
+    """A column's pictures. A cell that names no file may be the `index` of a row with an embedded picture, as in
+    VLMEvalKit, or a file's name without its suffix."""
+    located = [locate(cell, root) for cell in cells]
+    embedded = {
+        _name(key): picture
+        for key, picture in zip(index or (), located, strict=False)
+        if isinstance(picture[0] if isinstance(picture, list) and picture else picture, bytes)
+    }
+    by_stem: dict[str, list[Path]] | None = None
+    for row, (cell, path) in enumerate(zip(cells, located, strict=True)):
+        if not isinstance(path, str) or is_url(path) or is_picture(path) or len(path) > 1000 or Path(path).is_file():
+            continue
+        if _name(cell) in embedded:
+            located[row] = embedded[_name(cell)]
+            continue
+        by_stem = _by_stem(root) if by_stem is None else by_stem
+        if len(files := by_stem.get(_name(cell), [])) > 1:
+            raise ValueError(f"The picture {cell!r} of sample {row} could be {files[0]} or {files[1]}.")
+        located[row] = str(files[0]) if files else path
+    return located
 
 
 def locate(cell: Any, root: Path) -> Any:
@@ -29,10 +68,34 @@ def locate(cell: Any, root: Path) -> Any:
     if not isinstance(cell, str | Path | int | float):
         return cell
     text = str(cell).strip()
-    if embedded := re.match(r"data:image/[\w.+-]+;base64,", text):
-        return b64decode(text[embedded.end() :])
+    if text.startswith(("['", '["')):  # A list, as pandas writes it into a cell.
+        with suppress(ValueError, SyntaxError):
+            return locate(ast.literal_eval(text), root)
+    if embedded := _EMBEDDED.match(text):
+        try:
+            return b64decode(text[embedded.end() :] + "==")
+        except binascii.Error:
+            raise ValueError(f"The picture that begins {text[:40]!r} is cut short, or is not base64.") from None
     text = url2pathname(urlsplit(text).path) if text.startswith("file:///") else text
     return text if is_url(text) else str(root / text.replace("\\", "/")) if text else None
+
+
+def _by_stem(root: Path) -> dict[str, list[Path]]:
+    """A folder's pictures by name. COCO_val2014_000000000042.jpg also goes by 42."""
+    exact: dict[str, list[Path]] = {}
+    numbered: dict[str, list[Path]] = {}
+    for file in sorted(root.iterdir()):
+        if file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith("."):
+            exact.setdefault(_name(file.stem), []).append(file)
+            if padded := re.fullmatch(r"COCO_\w+_(\d{12})", file.stem):
+                numbered.setdefault(_name(padded[1]), []).append(file)
+    return numbered | exact
+
+
+def _name(cell: Any) -> str:
+    """The same for 42, 42.0 and 000042."""
+    number = re.fullmatch(r"0*(\d+)(\.0)?", text := str(cell).strip())
+    return number[1] if number else text
 
 
 def embedded_map(cell: Any) -> Any:

@@ -1,64 +1,65 @@
-"""Read a manifest, a folder of images or a table in memory into columns."""
+"""Read a file, a folder of images or a table in memory into columns."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from vlmscope.data import tables
-from vlmscope.data.chats import COLUMNS, chat_columns, is_chat, take_chats
-from vlmscope.data.columns import from_records, image_column, named
-from vlmscope.data.locating import embedded_map, locate
-from vlmscope.data.texts import delimited_columns, json_columns
+from vlmscope.data.chats import COLUMNS, is_chat
+from vlmscope.data.columns import Columns, from_records, named
+from vlmscope.data.delimited import delimited_columns
+from vlmscope.data.documents import json_columns
+from vlmscope.data.folders import folder_columns
+from vlmscope.data.sheets import WORKBOOK_SUFFIXES, workbook_columns
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".heic", ".heif", ".jfif"}
-SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 
+def read_table(source: Any, wanted: Collection[str] = ()) -> tuple[Columns, Path | None]:
+    """The columns under their standard names, and the source's folder if it has one.
 
-def read_columns(source: Any) -> tuple[dict[str, list[Any]], Path]:
-    """The columns under their standard names, and the folder that paths in them are relative to."""
+    `wanted` is the columns that the user has named, which helps to find a header.
+    """
     if isinstance(source, str | Path):
-        name: Any
-        name = path = Path(source).expanduser().absolute()
-        if path.is_dir():
-            return _folder(path), path
-        columns, root = _file(path), path.parent
+        path = Path(source).expanduser().absolute()
+        read_file = partial(_file, wanted=wanted)
+        columns, folder = (folder_columns(path, read_file), path) if path.is_dir() else (read_file(path), path.parent)
     else:
-        name, columns, root = "The table", _in_memory(source), Path.cwd()
+        columns, folder = _in_memory(source), None
     filled = [row for row in zip(*columns.values(), strict=True) if any(cell is not None for cell in row)]
     if not filled:
-        raise ValueError(f"{name} has no rows of data.")
-    columns = {key: list(cells) for key, cells in zip(columns, zip(*filled, strict=True), strict=True)}
-
-    images = columns.pop(image_column(list(columns)) or "", None)
-    if chats := take_chats(columns):
-        columns = chat_columns(chats, images or [None] * len(filled)) | columns
-        images = columns.pop("image")
-    if images is None and "prompt" not in columns:
-        raise ValueError(f"{name} has no image column. Its columns are {list(columns)}; name one of them 'image'.")
-    columns = {key: list(map(embedded_map, cells)) for key, cells in columns.items()}
-    return ({"image": [locate(cell, root) for cell in images]} if images else {}) | columns, root
+        raise ValueError(f"{source if folder else 'The table'} has no rows of data.")
+    return {name: list(cells) for name, cells in zip(columns, zip(*filled, strict=True), strict=True)}, folder
 
 
-def _file(path: Path) -> dict[str, list[Any]]:
+def _file(path: Path, wanted: Collection[str]) -> Columns:
     if not path.exists():
         raise FileNotFoundError(f"The manifest {path} does not exist.")
-    if path.suffix.lower() in (".parquet", ".pq"):
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
         return named(tables.parquet_columns(path).items(), path)
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
-    return (
-        json_columns(text, path)
-        if path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-        else delimited_columns(text, path)
-    )
+    if suffix in WORKBOOK_SUFFIXES:
+        return workbook_columns(path, wanted)
+    reader = json_columns if suffix in (".json", ".jsonl", ".ndjson") else delimited_columns
+    return reader(_text(path), path, wanted)
 
 
-def _in_memory(source: Any) -> dict[str, list[Any]]:
+def _text(path: Path) -> str:
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    # Western text has its accented letters among plain ones. Whole words of them are another script, misread.
+    is_misread = not str(decoded.original_encoding).startswith("utf") and re.search(r"[^\0-\x7f]{4}", text)
+    if is_misread or decoded.contains_replacement_characters or "\0" in text:
+        raise ValueError(f'{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as "CSV UTF-8".')
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _in_memory(source: Any) -> Columns:
     if isinstance(source, pd.DataFrame):
         return named(tables.frame_columns(source), "The table")
     if hasattr(source, "with_format") and isinstance(source, dict):
@@ -70,18 +71,3 @@ def _in_memory(source: Any) -> dict[str, list[Any]]:
     if isinstance(source, list | tuple):
         return {COLUMNS[0]: [source] if is_chat(source) else list(source)}
     raise TypeError(f"Samples.read takes a path, a DataFrame, a Dataset or chats, not {type(source).__name__}.")
-
-
-def _folder(root: Path) -> dict[str, list[Any]]:
-    """`label/picture.jpg` or `split/label/picture.jpg`; images directly in the folder have no label."""
-    found = [file.relative_to(root) for file in sorted(root.rglob("*")) if file.suffix.lower() in IMAGE_SUFFIXES]
-    files = [file for file in found if not any(part.startswith((".", "__MACOSX")) for part in file.parts)]
-    if not files:
-        raise ValueError(f"{root} holds no images.")
-    if odd := [file for file in files if len(file.parts) != len(files[0].parts)]:
-        raise ValueError(f"{files[0]} and {odd[0]} lie at different depths in {root}, so their labels are unclear.")
-    names = ["split"] * all(file.parts[0].lower() in SPLIT_FOLDERS for file in files) + ["label"]
-    columns = {
-        name: [file.parts[depth] for file in files] for depth, name in enumerate(names[: len(files[0].parts) - 1])
-    }
-    return {"image": [str(root / file) for file in files]} | columns

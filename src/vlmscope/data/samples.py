@@ -10,14 +10,15 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from vlmscope.data import roles
 from vlmscope.data.chats import turns_of
 from vlmscope.data.columns import column_key
-from vlmscope.data.images import Picture, open_image
+from vlmscope.data.images import Picture, fingerprint, open_image, picture_id
 from vlmscope.data.inspection import check_maps, for_each_row, refuse_unclear_rotation, sizes_of
 from vlmscope.data.locating import download
-from vlmscope.data.manifest import read_columns
+from vlmscope.data.manifest import read_table
 from vlmscope.data.maps import maps_in
-from vlmscope.values import Value
+from vlmscope.values import Column, Value, walk
 from vlmscope.views import table_view
 
 
@@ -26,7 +27,8 @@ class Samples(Value):
 
     An `image` cell is a path, a file's bytes, a PIL image or a uint8 array; a list of them; or None for a text-only
     row. Images go before the prompt, or wherever it says `<image>`. A `response` column holds a supplied answer, which
-    follows the prompt, and a `history` column the (role, text) of earlier turns.
+    follows the prompt, and a `history` column the (role, text) of earlier turns. With no `image` or no `prompt`, a
+    column with a usual name for it is taken, such as `img` or `question`.
 
     Index by a column's name for its values, and by a slice, positions or a boolean mask for those rows.
     """
@@ -37,10 +39,12 @@ class Samples(Value):
 
     atomic: ClassVar[bool] = True
 
-    def __init__(self, image: Any = None, prompt: Any = None, **columns: Any) -> None:
-        given = {name: cells for name, cells in {"image": image, "prompt": prompt}.items() if cells is not None}
-        self._set(columns=_columns(given | columns), root=None)
+    def __init__(self, image: Any = ..., prompt: Any = ..., **columns: Any) -> None:
+        given = {name: cells for name, cells in {"image": image, "prompt": prompt}.items() if cells is not ...}
+        table = _columns({name: cells for name, cells in given.items() if cells is not None} | columns)
+        self._set(columns=_columns(roles.with_usual_names(table, settled=given)), root=None)
         self.__post_init__()
+        roles.refuse_videos(self.columns)
 
     def __post_init__(self) -> None:
         lengths = {name: len(cells) for name, cells in self.columns.items()}
@@ -52,27 +56,42 @@ class Samples(Value):
             raise ValueError("There are no samples: the columns are empty.")
 
     @classmethod
-    def read(cls, path: Any, *, download_to: str | Path | None = None, **columns: Any) -> Samples:
-        """Read a manifest (CSV, TSV, JSON, JSON Lines or Parquet), a folder of images whose subfolders name the labels,
-        a DataFrame, a Hugging Face `Dataset`, or chat messages.
+    def read(
+        cls, path: Any, *, root: str | Path | None = None, download_to: str | Path | None = None, **columns: Any
+    ) -> Samples:
+        """Read a manifest (CSV, TSV, Excel, JSON, JSON Lines or Parquet), a folder of images, a DataFrame, a Hugging
+        Face `Dataset`, or chat messages.
 
-        Image paths are relative to the manifest. URLs are fetched only into `download_to`, if that is given. Other
-        keywords add columns, or replace the source's. Every missing or unreadable file is reported at once.
+        Pictures are looked for in the folder `root`, or else beside the manifest. URLs are fetched only into
+        `download_to`, if that is given. Other keywords add columns, replace the source's, or with None drop them.
+        `image=vs.Column("bild")` and `prompt=vs.Column("frage")` name columns that do not have a usual name. A table
+        whose picture or question would go unused is refused, and every unreadable file is reported at once.
         """
-        found, root = read_columns(path)
-        if download_to is not None and (cells := found.get("image")):
-            folder = Path(download_to).expanduser().absolute()
-            found["image"] = for_each_row(len(cells), lambda row: download(cells[row], folder), "Images")
-        samples = cls.from_fields(columns=_columns(found | columns), root=str(root))
-        sizes = samples.image_sizes()
+        wanted = [column_key(part.name) for part in walk(columns) if isinstance(part, Column)]
+        table, folder = read_table(path, wanted)
+        pictures = _root(root, folder or Path.cwd())
+        found = roles.with_roles(table, columns, pictures, is_root=root is not None)
+        if download_to is not None and (cells := _columns(found).get("image")):
+            target = Path(download_to).expanduser().absolute()
+            found["image"] = for_each_row(len(cells), lambda row: download(cells[row], target), "Images")
+        samples = cls.from_fields(columns=_columns(found), root=str(folder or pictures))
+        roles.refuse_videos(samples.columns)
+        try:
+            sizes = samples.image_sizes()
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"{error}\nIf the pictures lie in another folder, pass it as root=.") from None
         for name in samples.columns.keys() - {"image"}:
             refuse_unclear_rotation(samples, name, sizes)
         return samples
 
     def assign(self, **columns: Any) -> Samples:
         """A copy with these columns added or replaced. None removes a column."""
-        merged = {name: cells for name, cells in (self.columns | columns).items() if cells is not None}
-        return self.from_fields(columns=_columns(merged), root=self.root)
+        # `label=` replaces a column `Label`, which would otherwise stay beside it.
+        given = {self.name_of(name) if name in self else name: cells for name, cells in columns.items()}
+        given = {name: roles.cells_of(cells, self.columns) for name, cells in given.items()}
+        merged = _columns({name: cells for name, cells in (self.columns | given).items() if cells is not None})
+        roles.refuse_videos({name: cells for name, cells in merged.items() if name in given or name == "image"})
+        return self.from_fields(columns=merged, root=self.root)
 
     def split_by(self, column: str, test: Any, val: Any = ()) -> Samples:
         """A copy whose `split` is test or val for the rows with those values of `column`, and train for the rest."""
@@ -139,6 +158,10 @@ class Samples(Value):
         """Each row's (width, height) pairs. Every missing or unreadable image is reported at once."""
         return for_each_row(len(self), lambda row: sizes_of(self.pictures(row)), "Images")
 
+    def picture_ids(self) -> np.ndarray:
+        """Equal for rows with copies of the same pictures, and empty for a row with none."""
+        return np.array([picture_id(map(fingerprint, self.pictures(row))) for row in range(len(self))])
+
     def maps(self, column: str, row: int, sizes: Any, what: str = "map") -> list[np.ndarray]:
         """A row's upright masks or maps, for pictures of those sizes. A column's first use checks all its files."""
         if column not in (checked := vars(self).setdefault("_checked", set())):
@@ -171,6 +194,16 @@ class Samples(Value):
 
     def __repr__(self) -> str:
         return f"Samples({len(self)} rows: {', '.join(self.columns)})"
+
+
+def _root(given: str | Path | None, beside: Path) -> Path:
+    """A relative folder is looked for in the working directory, and then beside the manifest."""
+    if given is None:
+        return beside
+    for folder in (Path(given).expanduser().absolute(), beside / given):
+        if folder.is_dir():
+            return folder
+    raise FileNotFoundError(f"The folder of pictures {given} does not exist.")
 
 
 def _is_plain(cell: Any) -> bool:

@@ -11,9 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from vlmscope.data.columns import column_key, image_column
-
-Columns = dict[str, list[Any]]
+from vlmscope.data.columns import IMAGE_COLUMNS, Columns, first_of
 
 
 def parquet_columns(path: Path) -> Columns:
@@ -52,6 +50,6 @@ def _decoded(columns: Columns, features: dict[str, Any]) -> Columns:
     for name in [name for name, kind in kinds.items() if kind == "ClassLabel"]:
         columns[name] = [None if n is None or n < 0 else features[name]["names"][n] for n in columns[name]]
     pictured = [name for name, kind in kinds.items() if kind == "Image"]
-    if len(pictured) == 1 and not image_column(list(map(column_key, columns))):
+    if len(pictured) == 1 and not first_of(IMAGE_COLUMNS, columns):
         columns["image"] = columns.pop(pictured[0])
     return columns

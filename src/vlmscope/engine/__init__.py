@@ -8,7 +8,6 @@ from vlmscope.engine.hooks import as_hooks
 from vlmscope.engine.remote import RemoteError, load_remote
 from vlmscope.engine.running import run
 from vlmscope.engine.selected import Selected
-from vlmscope.engine.sinks import sink_for
 from vlmscope.engine.tracing import Traced
 
 __all__ = [
@@ -22,5 +21,4 @@ __all__ = [
     "gradients",
     "load_remote",
     "run",
-    "sink_for",
 ]

@@ -28,6 +28,7 @@ def act(
                 tokens = torch.searchsorted(present, columns)
                 keys = None if piece["keys"] is None else piece["keys"][piece["keys"] < limit]
                 index = _index(piece["row"], action["heads"] or range(visit["heads"] or 0), tokens, keys)
+                _require_finite(action, piece, visit, _copied(tensor, index))
                 if action["key"] is not None and piece["columns"][-1] < prompt:
                     _file(action, piece, _copied(tensor, index), state)
                 elif action["key"] is not None:
@@ -80,6 +81,18 @@ def _index(row: int, heads: Any, tokens: Int[Tensor, " token"], keys: Int[Tensor
 def _copied(tensor: Activation, index: tuple[Any, ...]) -> Float[Tensor, "..."]:
     """`tensor[index]`. Whole rows are copied several times faster than single elements."""
     return tensor[index[0]].index_select(0, index[1].to(tensor.device)) if len(index) == 2 else tensor[index]
+
+
+def _require_finite(action: Plan, piece: Plan, visit: Plan, tokens: Float[Tensor, "..."]) -> None:
+    """NaN in a result means padding, so an overflow must not get there. A logit of minus infinity rules a token out."""
+    if not (tokens < torch.inf if visit["port"] == "logits" else tokens.isfinite()).all():
+        raise ValueError(f"{action['label']} met NaN or infinity. {overflow_advice(tokens.dtype)}")
+
+
+def overflow_advice(dtype: torch.dtype) -> str:
+    if dtype == torch.float16:
+        return "The model overflows in float16, which ends at 65,504. Load it in bfloat16 or float32, or edit less."
+    return "An earlier edit may be too large, or a weight may not be finite."
 
 
 def _edit(action: Plan, piece: Plan, tokens: Float[Tensor, "..."], state: Plan) -> Float[Tensor, "..."]:

@@ -6,7 +6,7 @@ points, give the same result, which is what the planner shares work by.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +22,7 @@ from vlmscope.graph.selector import All, Selector
 from vlmscope.ops import Ref
 from vlmscope.ops.base import Place
 from vlmscope.ops.steps import ATTENDED, Step, apply_steps, check_shapes
-from vlmscope.values import walk
+from vlmscope.values import Column, walk
 
 
 @dataclass(frozen=True)
@@ -66,19 +66,23 @@ def blamed_on(label: str) -> Iterator[None]:
 
 
 class Compiler:
-    def __init__(self, anatomy: Anatomy, fingerprint: str | None) -> None:
+    def __init__(self, anatomy: Anatomy, fingerprint: str | None, text_columns: Collection[str]) -> None:
         self.sites, self.expand = anatomy.sites, anatomy.expand
         self.routes = [name for name in self.sites if name.startswith("deepstack")]
         if anatomy.discovered and anatomy.discovered.bypassed:
             self.routes = ["another route, which the vision sites feed"]
         self.order = {name: position for position, name in enumerate(self.sites)}
-        self.place = Place(model=anatomy.name, fingerprint=fingerprint, tokenizer=anatomy.tokenizer)
+        self.place = Place(
+            model=anatomy.name, fingerprint=fingerprint, tokenizer=anatomy.tokenizer, text_columns=text_columns
+        )
         self.donors: dict[int, tuple[Any, dict[Selection, Action]]] = {}
         """Each donor data set by identity, with the reads that all points need from it."""
         self._keys: dict[Any, str] = {}
 
     def compile(self, graph: Graph, apart: bool, generating: bool) -> list[list[Action]]:
         """Each point's actions, in the order in which they run. With `apart`, no two points have a key in common."""
+        if columns := [part for part in walk(graph) if isinstance(part, Column)]:
+            raise ValueError(f"{columns[0]} names a column for Samples, and cannot be an argument in a graph.")
         names = [sweep.name for sweep in graph.sweeps]
         swept = [{part.name for part in walk(node) if isinstance(part, Sweep)} for _, node in _nodes(graph)]
         choices = product(*(range(len(sweep.values)) for sweep in graph.sweeps))

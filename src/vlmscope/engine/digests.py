@@ -1,169 +1,272 @@
-"""A digest of any value by its content, which is the same in every process. Of a user's op, that includes its code."""
+"""A digest of any value by its content, which is the same in every process: the one test of sameness.
+
+It walks through everything that a value holds. Of a module that is every attribute, buffer, weight and hook. Of a
+user's function it is the code, and whatever the code captures, names or imports. A library's code goes by its name.
+"""
 
 from __future__ import annotations
 
+import copyreg
 import dis
 import hashlib
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import resolve_name
+from operator import methodcaller
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+import xarray as xr
 from PIL import Image
+from torch.utils.hooks import RemovableHandle
 
 from vlmscope.data import Samples
-from vlmscope.data.images import image_digest
+from vlmscope.data.images import fingerprint
+from vlmscope.engine.checksums import checksums
 from vlmscope.values import Value
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
+PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
+_COMMONEST = frozenset({type(None), bool, int, float, str})
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_INCIDENTAL = frozenset(
+    {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "_original_object_hash"}
+    | {"hf_device_map", "_hf_hook", "_old_forward", "_is_hf_initialized", "_weight_conversions"}
+    # What a forward pass, nnsight or a bridge leaves behind, and sets anew before it matters.
+    | {
+        "rope_deltas",
+        "_output_capturing_hooks_installed",
+        "__nnsight__",
+        "_persistent_id",
+        "_fired_hook_out",
+        "forward",
+    }
+    | vars(torch.nn.Module()).keys()
+)
+"""The attributes of modules and configurations that decide no result, or that are digested in another form."""
+
+
+class UnknowableError(ValueError):
+    """A value holds something whose state cannot be seen."""
 
 
 def digest(value: Any) -> str:
-    total = hashlib.sha256()
-    for part in _parts(value, ()):
-        total.update(hashlib.sha256(part if isinstance(part, bytes) else part.encode(errors="replace")).digest())
-    return total.hexdigest()[:32]
+    return Digester().digest(value)
 
 
-def checksum(weight: torch.Tensor) -> Any:
-    """The sum of the bit patterns is exact on any device, and moves with any one number. A sample tells their order."""
-    bits = weight.data.flatten().view(_BITS[weight.element_size()])
-    return str(weight.dtype), sum(int(part.sum()) for part in bits.split(2**22)), bits[:: max(len(bits) // 257, 1)]
+class Digester:
+    def __init__(self) -> None:
+        self.met_user_code = False
+        """Code can also depend on files, the environment and chance, which no digest shows."""
+        self._tensors: list[torch.Tensor] = []
+        self._known: dict[int, tuple[Any, str]] = {}
+
+    def digest(self, value: Any) -> str:
+        """Tensors are summed together at the end, so that a device is waited for once."""
+        self._tensors, self._known = [], {}
+        return _hashed([self._text(value), *checksums(self._tensors)])
+
+    def _text(self, value: Any) -> str:
+        if type(value) in _COMMONEST or isinstance(value, PLAIN):
+            return repr(value)
+        if isinstance(value, PurePath):
+            return repr(str(value))
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return f"{value.dtype} {value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
+        if type(value) in (list, tuple):
+            return f"{type(value).__name__}({','.join(map(self._text, value))})"
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, Value):
+            return _hashed(list(map(self._text, self.inside(value))))
+        if id(value) not in self._known:
+            self._known[id(value)] = value, "an enclosing value"
+            self._known[id(value)] = value, _hashed(list(map(self._text, self.inside(value))))
+        return self._known[id(value)][1]
+
+    def _tensor(self, tensor: torch.Tensor) -> str:
+        """A quantised weight keeps its scales in attributes."""
+        extra = {name: part for name, part in vars(tensor).items() if name not in _INCIDENTAL}
+        if not (tensor.is_meta or hasattr(tensor, "__tensor_flatten__")):
+            self._tensors.append(tensor.to_dense() if tensor.is_sparse else tensor)
+        return f"{tensor.dtype} {tuple(tensor.shape)} {self._text(list(map(_if_knowable, extra.values())))}"
+
+    def inside(self, value: Any) -> list[Any]:
+        """What decides a value's effect."""
+        match value:
+            case torch.nn.Module():
+                return self._module(value)
+            case Samples():
+                pictures = [list(map(fingerprint, value.pictures(row))) for row in range(len(value))]
+                return [pictures, {name: cells for name, cells in value.columns.items() if name != "image"}]
+            case Value():
+                return [type(value), *value.fields().values()]
+            case Mapping():
+                return list(value.items())
+            case list() | tuple():
+                return [type(value), *value]
+            case np.ndarray():
+                return [value.tolist()]
+            case xr.DataArray():
+                return [value.dims, value.values]
+            case set() | frozenset():
+                return sorted(repr(part) if isinstance(part, PLAIN) else digest(part) for part in value)
+            case Image.Image():
+                return [np.asarray(value)]
+            case FunctionType():
+                return self._function(value)
+            case CodeType():
+                return [value.co_code, value.co_consts, value.co_names]
+            case MethodType():
+                return [value.__func__, value.__self__]
+            case ModuleType():
+                own = {} if is_installed(value.__name__) else vars(value)
+                return [value.__name__, {name: _if_knowable(part) for name, part in own.items() if name[:2] != "__"}]
+            case type():
+                return self._class(value)
+            case RemovableHandle():
+                return []  # Its hook is digested with the module.
+        if hasattr(value, "hf_model"):
+            return [value.hf_model]
+        if type(value).__module__.startswith("transformers") and type(value).__name__.endswith("Config"):
+            return [type(value).__name__, _settings(value)]
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()) and is_installed(type(value).__module__):
+            return [type(value), value.__wrapped__]
+        return pickled_state(value)
+
+    def _module(self, module: torch.nn.Module) -> list[Any]:
+        own = vars(module)
+        hooks = [hook for table in _HOOKS for hook in own[table].values() if not _is_capturing(hook)]
+        # nnsight takes the place of `forward`, and keeps what was there.
+        forward = own.get("forward")
+        if type(forward).__module__.startswith("nnsight") or "_hf_hook" in own:
+            forward = getattr(own.get("__nnsight__"), "original", None)
+        parts = [type(module), None if forward is type(module).forward else forward, hooks, _settings(module)]
+        return [*parts, *own["_parameters"].items(), *own["_buffers"].items(), *own["_modules"].items()]
+
+    def _class(self, kind: type) -> list[Any]:
+        """Of a library's class, what a user has patched into it or into the file that defines it."""
+        members: dict[str, Any] = {}
+        for base in reversed(kind.__mro__):
+            if not is_installed(base.__module__):
+                members |= {name: part for name, part in vars(base).items() if _is_written(name, part)}
+            elif issubclass(base, torch.nn.Module):
+                nearby = vars(sys.modules[base.__module__]) | dict(vars(base))
+                members |= {name: part for name, part in nearby.items() if _is_users_function(part)}
+        return [kind.__qualname__, {name: _underlying(member) for name, member in members.items()}]
+
+    def _function(self, function: FunctionType) -> list[Any]:
+        captured = []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                captured.append(cell.cell_contents)
+        if not _is_users_function(function):
+            return [function.__module__, function.__qualname__, list(map(_if_simple, captured))]
+
+        self.met_user_code = True
+        steps = list(instructions(function.__code__))
+        names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__]
+        outside = [*map(function.__globals__.get, names), *captured, *_imported(steps, function.__globals__)]
+        # Of a user's module, only what the code names counts, so that a change elsewhere in it loses no work.
+        attributes = dict.fromkeys(step.argval for step in steps if isinstance(step.argval, str))
+        for module in outside:  # It grows, as one module leads to another.
+            if isinstance(module, ModuleType) and not is_installed(module.__name__):
+                named = [vars(module)[name] for name in attributes if name in vars(module)]
+                outside += [part for part in named if all(part is not known for known in outside)]
+        outside = [part.__name__ if isinstance(part, ModuleType) else part for part in outside]
+        return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), outside]
 
 
-def _parts(value: Any, within: tuple[int, ...]) -> Iterator[str | bytes]:
-    if isinstance(value, (*_PLAIN, PurePath)):
-        yield repr(str(value) if isinstance(value, PurePath) else value)
-    elif isinstance(value, torch.Tensor):
-        yield f"{value.dtype} {list(value.shape)}"
-        yield (
-            value.detach()
-            .cpu()
-            .flatten()
-            .clone(memory_format=torch.contiguous_format)
-            .view(torch.uint8)
-            .numpy()
-            .tobytes()
-        )
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield f"{value.dtype} {value.shape}"
-        yield value.tobytes()
-    elif id(value) not in within:
-        inside = _inside(value)
-        yield str(len(inside))
-        for part in inside:
-            yield from _parts(part, (*within, id(value)))
-
-
-def _inside(value: Any) -> list[Any]:
-    """What decides a value's effect."""
-    match value:
-        case Samples():
-            pictures = [list(map(_picture, value.pictures(row))) for row in range(len(value))]
-            return [pictures, {name: cells for name, cells in value.columns.items() if name != "image"}]
-        case Value():
-            return [type(value), *value.fields().values()]
-        case Mapping():
-            return list(value.items())
-        case list() | tuple():
-            return list(value)
-        case np.ndarray():
-            return [value.tolist()]
-        case set() | frozenset():
-            return sorted(map(digest, value))
-        case Image.Image():
-            return [np.asarray(value)]
-        case FunctionType():
-            return _function(value)
-        case CodeType():
-            return [value.co_code, value.co_consts, value.co_names]
-        case MethodType():
-            return [value.__func__, value.__self__]
-        case ModuleType():
-            return [value.__name__]
-        case type():
-            return _class(value)
-        case torch.nn.Module():
-            # nnsight keeps its own state in `forward` and in private attributes.
-            own = {
-                name: part
-                for name, part in vars(value).items()
-                if name[0] != "_" and name not in ("forward", "training")
-            }
-            tensors = [*value.parameters(recurse=False), *value.buffers(recurse=False)]
-            return [
-                type(value),
-                own,
-                [checksum(tensor) for tensor in tensors if not tensor.is_meta],
-                list(value.children()),
-            ]
-    if hasattr(value, "hf_model"):
-        return [value.hf_model]
-    return _state(value)
-
-
-def _state(value: Any) -> list[Any]:
+def pickled_state(value: Any) -> list[Any]:
     """As pickle would see it."""
-    if isinstance(value, np.ufunc) or (inspect.isroutine(value) and _is_installed(getattr(value, "__module__", None))):
+    if isinstance(value, np.ufunc) or (inspect.isroutine(value) and is_installed(getattr(value, "__module__", None))):
         return [value.__name__]
     try:
-        reduced = value.__reduce_ex__(4)
-    except TypeError:
-        raise ValueError(
-            f"The graph uses a {type(value).__name__}, and a store could not tell whether that has changed. "
-            "Give your op numbers, tensors or other values that can be pickled."
+        reduced = copyreg.dispatch_table.get(type(value), methodcaller("__reduce_ex__", 4))(value)
+    except (TypeError, RuntimeError):
+        raise UnknowableError(
+            f"The graph or the model uses a {type(value).__name__}, and a store could not tell whether that has "
+            "changed. Give your op or hook numbers, tensors or other values that can be pickled."
         ) from None
     return [reduced] if isinstance(reduced, str) else [list(p) if isinstance(p, Iterator) else p for p in reduced]
 
 
-def _picture(picture: Any) -> str:
-    if not isinstance(picture, str | Path):
-        return image_digest(picture)
-    with Path(picture).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _is_installed(module: str | None) -> bool:
+def is_installed(module: str | None) -> bool:
     """Whether it is a library's, whose code does not change under its name as a researcher's does."""
     top = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(top), "__file__", None) or ""
     return top == "vlmscope" or top in sys.stdlib_module_names or "-packages" in file
 
 
-def _class(kind: type) -> list[Any]:
-    members = (member for base in kind.__mro__ if not _is_installed(base.__module__) for member in vars(base).items())
-    own = {
-        name: getattr(member, "__func__", getattr(member, "fget", member))
-        for name, member in members
-        if name == "__call__" or not (name.startswith(("__", "_abc")) or inspect.ismemberdescriptor(member))
-    }
-    return [kind.__qualname__, own]
-
-
-def _function(function: Any) -> list[Any]:
-    function = inspect.unwrap(function)
-    if not isinstance(function, FunctionType):
-        return [function]
-    if _is_installed(function.__module__):
-        return [function.__qualname__]
-    steps = list(_instructions(function.__code__))
-    names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__]
-    outside = [*map(function.__globals__.get, names), *(cell.cell_contents for cell in function.__closure__ or ())]
-    attributes = [step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
-    for module in outside:  # It grows, as one module leads to another.
-        if isinstance(module, ModuleType) and not _is_installed(module.__name__):
-            found = [getattr(module, name) for name in attributes if hasattr(module, name)]
-            outside += [part for part in found if all(part is not known for known in outside)]
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, outside]
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _instructions(inner)
+            yield from instructions(inner)
+
+
+def _hashed(texts: list[str]) -> str:
+    return hashlib.sha256("\n".join(texts).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _settings(owner: Any) -> list[tuple[str, Any]]:
+    own = vars(owner)
+    return [(name, own[name]) for name in sorted(own.keys() - _INCIDENTAL)]
+
+
+def _is_capturing(hook: Any) -> bool:
+    """transformers adds such hooks on a model's first pass."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def _is_users_function(value: Any) -> bool:
+    """A decorator copies `__module__` from the function that it wraps, and so that does not tell."""
+    return isinstance(value, FunctionType) and not is_installed(value.__globals__.get("__name__"))
+
+
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a class's author wrote it, and not Python or `dataclass`."""
+    if isinstance(function := _underlying(member), FunctionType) and name.startswith("__"):
+        return Path(function.__code__.co_filename).name not in ("<string>", "dataclasses.py", "reprlib.py")
+    return not (name.startswith(("__", "_abc")) or inspect.ismemberdescriptor(member))
+
+
+def _underlying(member: Any) -> Any:
+    return getattr(member, "__func__", getattr(member, "fget", member))
+
+
+def _imported(steps: list[dis.Instruction], namespace: dict[str, Any]) -> Iterator[ModuleType]:
+    """The modules that a function imports in its body, and their packages."""
+    constants: list[Any] = []
+    for step in steps:
+        if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            level, members = constants[-2:]
+            name = resolve_name("." * level + step.argval, namespace.get("__package__"))
+            for path in [name.partition(".")[0], name, *(f"{name}.{member}" for member in members or ())]:
+                with suppress(ImportError):
+                    yield import_module(path)
+
+
+def _if_knowable(value: Any) -> Any:
+    if isinstance(value, (*PLAIN, FunctionType, type, ModuleType, torch.Tensor)):
+        return value
+    try:
+        pickled_state(value)
+    except UnknowableError:
+        return type(value).__name__
+    return value
+
+
+def _if_simple(value: Any) -> Any:
+    """A library's decorator also captures its own machinery, which may differ from one process to the next."""
+    if type(value) in (list, tuple):
+        return list(map(_if_simple, value))
+    is_simple = isinstance(value, (*PLAIN, FunctionType, MethodType, torch.Tensor, torch.nn.Module, np.ndarray))
+    return value if is_simple else type(value).__name__

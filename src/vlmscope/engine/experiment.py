@@ -17,7 +17,7 @@ from vlmscope.engine.generation import Generation
 from vlmscope.engine.lanes import TEXT, Planner, pseudo_read
 from vlmscope.engine.results import Recording, by_point, swept, with_columns
 from vlmscope.engine.sizes import bytes_per_sample, expected_sizes
-from vlmscope.engine.survey import survey
+from vlmscope.engine.survey import Survey, survey
 from vlmscope.graph import Graph
 
 Fields = dict[str, dict[str, xr.Variable]]
@@ -53,7 +53,7 @@ class Experiment:
         self.feed = Feed(anatomy, data)
         self.fingerprint = anatomy.fingerprint()
 
-        compiler = Compiler(anatomy, self.fingerprint)
+        compiler = Compiler(anatomy, self.fingerprint, self.feed.text_columns())
         self.points = compiler.compile(graph, apart=not planned, generating=bool(generation))
         with blamed_on("In the donors"):
             self.donors = [
@@ -62,6 +62,8 @@ class Experiment:
             ]
         self.feeds = [*(feed for feed, _ in self.donors), self.feed]
         self.survey = survey(self.points, self.feed, self.donors, generation.steps if generation else None)
+        if generation:
+            _require_room(anatomy, self.survey, generation)
         self.recordings = [
             Recording(name, self.points, graph.sweeps, anatomy, self.survey.tiled) for name in graph.reads
         ]
@@ -143,4 +145,13 @@ class Experiment:
         by_result = _RESULT_BYTES_PER_BATCH * len(self.feed) // max(self.result_bytes, 1)
         return given or int(
             np.clip(min(by_tokens, by_result), 1, _MOST_SAMPLES["remote" if self.anatomy.hosting else "local"])
+        )
+
+
+def _require_room(anatomy: Anatomy, survey: Survey, generation: Generation) -> None:
+    lengths = [tokens["llm"] for tokens in survey.tokens]
+    if anatomy.context and (room := anatomy.context - max(lengths)) < generation.steps:
+        raise ValueError(
+            f"Sample {np.argmax(lengths)} has {max(lengths)} tokens, and {generation.steps + 1} new ones would run "
+            f"past this model's context of {anatomy.context}. Pass max_new_tokens={room + 1} or fewer."
         )

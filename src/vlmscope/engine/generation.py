@@ -37,6 +37,10 @@ class Generation:
         config = kwargs.pop("generation_config", None)
         given = (config.to_diff_dict() if config else {}) | kwargs
         given.pop("transformers_version", None)
+        given = {name: value for name, value in given.items() if value is not None or name not in DEFAULTS}
+        count = given.get("max_new_tokens", 1)
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
+            raise ValueError(f"max_new_tokens must be a whole number of at least 1, not {count!r}. For none, use run.")
         for end in ("min", "max"):
             if given.get(f"{end}_length"):
                 raise ValueError(f"{end}_length counts a batch's padding, which would vary it. Use {end}_new_tokens.")
@@ -71,12 +75,13 @@ class Generation:
         self.plain_cache = settings["use_cache"] is not False and settings["cache_implementation"] is None
         self.steps: int = self.kwargs["max_new_tokens"] - 1
         self.is_repeatable = seed is not None or not self.samples
-        self.seed = torch.initial_seed() if seed is None else seed
+        self.seed = (seed or 0) if self.is_repeatable else int(torch.randint(2**62, (), device="cpu"))
+        self._checks = {"checked": not anatomy.sandboxed, "dtype": anatomy.model.dtype}
 
     def plan(self, rows: Sequence[int]) -> dict[str, Any]:
         """Every sweep point of a sample draws the same random numbers, so that only the edit differs."""
         seed = int(np.random.SeedSequence([self.seed, rows[0]]).generate_state(1)[0])
-        return {"seed": seed, "ends": self.ends, "pad": self.pad}
+        return {"seed": seed, "ends": self.ends, "pad": self.pad} | self._checks
 
     def settings(self) -> dict[str, Any]:
         return self.kwargs | ({"seed": self.seed} if self.samples else {})

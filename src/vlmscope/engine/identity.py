@@ -6,9 +6,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from vlmscope.anatomy import Anatomy
 from vlmscope.data.maps import listed, open_map
-from vlmscope.engine.digests import checksum, digest
+from vlmscope.engine.digests import Digester
 from vlmscope.engine.experiment import Experiment
 from vlmscope.tokens import mask
 from vlmscope.values import walk
@@ -17,32 +19,37 @@ from vlmscope.values import walk
 _INCIDENTAL = ("_name_or_path", "transformers_version", "padding", "truncation")
 
 
-def identity(experiment: Experiment) -> dict[str, str]:
+def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
+    anatomy, everywhere = experiment.anatomy, torch.nn.modules.module
+    elsewhere = any(weight.is_meta for weight in anatomy.model.parameters())
+    model = [
+        anatomy.model,
+        [*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values()],
+        (anatomy.name, anatomy.revision) if elsewhere else None,
+        processor_settings(anatomy),
+        [site.path for site in anatomy.sites.values()],
+    ]
+    return {"model": digester.digest(model)} | graph_and_data(experiment, digester)
+
+
+def graph_and_data(experiment: Experiment, digester: Digester) -> dict[str, str]:
     selectors = [(selection.tokens, selection.keys) for selection in experiment.survey.extents]
     columns = sorted({part.column for part in walk(selectors) if isinstance(part, mask)})
     data: Any = experiment.feed.samples or experiment.feed.batch([]).inputs
-    masks = [digest(open_map(one, data.root)) for name in columns for cell in data.cells(name) for one in listed(cell)]
+    files = (one for name in columns for cell in data.cells(name) for one in listed(cell))
+    masks = [digester.digest(open_map(one, data.root)) for one in files]
     settings = experiment.generation and experiment.generation.settings() | {"tokenizer": None}
-    return {
-        "model": digest(_model(experiment.anatomy)),
-        "graph": digest([experiment.graph, settings]),
-        "data": digest([data, masks]),
-    }
+    return {"graph": digester.digest([experiment.graph, settings]), "data": digester.digest([data, masks])}
 
 
-def _model(anatomy: Anatomy) -> list[Any]:
+def processor_settings(anatomy: Anatomy) -> list[Any]:
+    """The settings of the processor and the model, the processor's templates, and the tokenizer's rules."""
     model, processor = anatomy.model, anatomy.processor
     parts: list[Any] = [processor, getattr(processor, "image_processor", None), model.config]
     parts.append(getattr(model, "generation_config", None))
     settings = [_essential(part.to_dict()) for part in parts if hasattr(part, "to_dict")]
     texts = [getattr(processor, name, None) for name in ("chat_template", "images_kwargs")]
-    adapted = (module for module in model.modules() if hasattr(module, "base_layer"))
-    adapters = [(layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)) for layer in adapted]
-    weights = [
-        (anatomy.name, anatomy.revision) if weight.is_meta else checksum(weight) for weight in model.parameters()
-    ]
-    sites = [site.path for site in anatomy.sites.values()]
-    return [settings, texts, _tokenizer(anatomy.tokenizer), adapters, str(model.dtype), weights, sites]
+    return [settings, texts, _tokenizer(anatomy.tokenizer)]
 
 
 def _tokenizer(tokenizer: Any) -> str | None:

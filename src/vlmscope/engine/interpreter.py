@@ -8,6 +8,7 @@ puts any edit back. Everything here is a plain function of plain data, so that a
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,7 +18,7 @@ from jaxtyping import Float, Int
 from nnsight.intervention.interleaver import EarlyStopException, OutOfOrderError
 from torch import Tensor
 
-from vlmscope.engine.acting import Plan, act, file_generated
+from vlmscope.engine.acting import Plan, act, file_generated, overflow_advice
 from vlmscope.engine.attention import Pattern, probabilities, remixed
 from vlmscope.engine.resuming import file_features, fitted, joined, model_inputs, recording, share
 
@@ -72,6 +73,9 @@ def _forward(model: Any, plan: Plan, inputs: Plan, state: Plan) -> None:
 
 def _generate(model: Any, plan: Plan, inputs: Plan, state: Plan) -> None:
     settings = plan["generate"]
+    if settings["checked"]:
+        check = partial(_require_finite_scores, settings["dtype"])
+        inputs = inputs | {"logits_processor": [check, *inputs.get("logits_processor", ())]}
     with torch.random.fork_rng():
         torch.manual_seed(settings["seed"])
         with model.trace(fn="generate") as tracer:
@@ -89,6 +93,15 @@ def _generate(model: Any, plan: Plan, inputs: Plan, state: Plan) -> None:
     for (key, sample), new in zip(product(settings["keys"], plan["samples"]), state["new"], strict=True):
         state["values"].setdefault(key, {})[sample] = new
     file_generated(state)
+
+
+def _require_finite_scores(
+    dtype: torch.dtype, ids: Int[Tensor, "row token"], scores: Float[Tensor, "row vocab"]
+) -> Float[Tensor, "row vocab"]:
+    """Greedy decoding would take NaN for the largest logit, and go on."""
+    if not (scores < torch.inf).all():
+        raise ValueError(f"Generation met NaN or infinity in the logits. {overflow_advice(dtype)}")
+    return scores
 
 
 def _follow_llm(model: Any, tracer: Any, plan: Plan, state: Plan) -> None:

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +16,12 @@ import xarray as xr
 from tqdm import TqdmWarning
 
 from vlmscope.engine import interpreter
-from vlmscope.engine.experiment import Experiment
+from vlmscope.engine.experiment import Experiment, Fields
 from vlmscope.engine.plan import Pass, plan_job
 from vlmscope.engine.remote import Remote
 from vlmscope.engine.remote.connection import TooLargeError
 from vlmscope.engine.schedule import Lot, Schedule
-from vlmscope.engine.sinks import Sink
+from vlmscope.engine.sinks import Sink, sink_for
 
 with warnings.catch_warnings(category=TqdmWarning, action="ignore"):  # A notebook without widgets gets a text bar.
     from tqdm.auto import tqdm
@@ -29,7 +31,10 @@ _TICKS = 1000
 """Of the progress bar, for each sample."""
 
 
-def run(experiment: Experiment, traced: Any, sink: Sink, progress: bool) -> dict[str, xr.DataArray]:
+def run(
+    experiment: Experiment, traced: Any, store: str | Path | None, folder: Path | None, progress: bool
+) -> dict[str, xr.DataArray]:
+    sink = sink_for(experiment, store, folder, partial(_first_batch, experiment, traced))
     size, tokens = experiment.batch_size, experiment.tokens
     with closing(sink.shares()) as shares:
         for rows in shares:
@@ -47,6 +52,17 @@ def run(experiment: Experiment, traced: Any, sink: Sink, progress: bool) -> dict
                         size, tokens = smaller
                         gc.collect()
     return sink.finish()
+
+
+def _first_batch(experiment: Experiment, traced: Any, rows: list[int]) -> tuple[list[int], Fields]:
+    lot = next(iter(Schedule(experiment, rows, experiment.batch_size, experiment.tokens)))
+    job, keys = plan_job(experiment, lot), experiment.keys
+    values = (
+        traced.run_job(job, keys, lambda _: None)
+        if isinstance(traced, Remote)
+        else interpreter.serve(traced, job, keys)
+    )
+    return lot.rows, experiment.fields(values, len(lot.rows))
 
 
 def _attempt(schedule: Schedule, traced: Any, sink: Sink, bar: Any) -> tuple[int, int] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +15,8 @@ from vlmscope.engine.results import clashing_axes, padded_to
 from vlmscope.engine.sizes import in_words
 
 _SHARE_OF_FREE_MEMORY = 0.8
+Recompute = Callable[[list[int]], tuple[list[int], Fields]]
+"""Runs the first batch of some rows, and returns that batch's rows and values."""
 
 
 class Sink(Protocol):
@@ -28,13 +30,13 @@ class Sink(Protocol):
     def finish(self) -> dict[str, xr.DataArray]: ...
 
 
-def sink_for(experiment: Experiment, store: str | Path | None, folder: Path | None) -> Sink:
+def sink_for(experiment: Experiment, store: str | Path | None, folder: Path | None, recompute: Recompute) -> Sink:
     """With only a `folder`, the store is named for the experiment."""
     if store is None and folder is None:
         return Memory(experiment)
     from vlmscope.engine.store import Store  # Zarr takes a while to import.
 
-    return Store(experiment, store, folder)
+    return Store(experiment, store, folder, recompute)
 
 
 class Memory:

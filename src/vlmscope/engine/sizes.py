@@ -38,7 +38,7 @@ def in_words(size: float) -> str:
 
 
 def _tried(action: Action, shape: tuple[int, ...]) -> dict[str, int] | None:
-    is_users = any(step["takes"] is None and step["pattern"] is None for step in action.steps)
+    is_users = any(step["custom"] for step in action.steps)
     if is_users or not all(shape) or any(step["refs"] for step in action.steps):
         return None
     try:

@@ -6,14 +6,15 @@ So whenever a process dies, all that is marked is whole.
 
 from __future__ import annotations
 
-import math
+import json
 import os
-import re
 import shutil
 import uuid
 import warnings
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,29 +22,41 @@ import numpy as np
 import xarray as xr
 import zarr
 from filelock import FileLock
-from zarr.codecs import BloscCodec
+from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import LocalStore
 
-from vlmscope.engine.digests import digest
+from vlmscope.engine import migration
+from vlmscope.engine.digests import Digester, digest
 from vlmscope.engine.experiment import Experiment, Fields
 from vlmscope.engine.identity import identity
+from vlmscope.engine.integrity import Audit, files_checksum, record_checksums
 from vlmscope.engine.results import clashing_axes, padded_to
+from vlmscope.engine.sinks import Recompute
+from vlmscope.engine.store_layout import Names, chunk_shape, write_coordinates
 
-FORMAT_VERSION = 1
-_CHUNK_BYTES = (2**18, 2**24)
-"""Small values share a chunk with other samples' up to the first, and large ones are cut down to the second."""
+FORMAT_VERSION = 2
 
 
 class Store:
-    def __init__(self, experiment: Experiment, path: str | Path | None, folder: Path | None) -> None:
+    """At `path`, or else in `folder` under a name that follows from the experiment."""
+
+    def __init__(
+        self, experiment: Experiment, path: str | Path | None, folder: Path | None, recompute: Recompute
+    ) -> None:
         if experiment.generation and not experiment.generation.is_repeatable:
             raise ValueError("Sampling into a store needs seed=, so that another process can go on with it.")
-        self.experiment, self.samples, self.identity = experiment, len(experiment.feed), identity(experiment)
-        named = Path(folder or "") / f"{digest(self.identity)[:16]}.zarr"
-        self.path = (named if path is None else Path(path)).expanduser().resolve()
-        if not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())):
-            self._create()
-        self._refuse_another()
+        self.experiment, self.samples, self._recompute = experiment, len(experiment.feed), recompute
+        digester = Digester()
+        self.identity = identity(experiment, digester)
+        self._has_user_code = digester.met_user_code
+        for candidate in self._candidates(Path(folder or "").expanduser()) if path is None else [Path(path)]:
+            self.path = candidate.expanduser().resolve()
+            if (fault := self._open()) is None:
+                return
+        raise ValueError(
+            f"{self.path} was made with {fault}, and is left as it is. "
+            "Choose another path, or delete it to start again."
+        )
 
     def shares(self) -> Generator[list[int]]:
         """This process's share first. Then each other's, once its owner is done with it or dead."""
@@ -64,7 +77,7 @@ class Store:
             reads = {name: list(own["value"].dims) for name, own in fields.items()}
             if "reads" not in root.attrs:
                 root.attrs["reads"] = reads
-            names = _Names(root.attrs["reads"], self.experiment)
+            names = Names(root.attrs["reads"], self.experiment)
             for read, own in fields.items():
                 if reads[read] != root.attrs["reads"][read]:
                     raise ValueError(clashing_axes(read, root.attrs["reads"][read], reads[read]))
@@ -73,12 +86,13 @@ class Store:
                     if (shape := tuple(map(max, array.shape, values.shape))) != array.shape:
                         array.resize(shape)
                     array.oindex[np.array(rows)] = padded_to(values.data, shape)
+            record_checksums(root, rows, fields)
             root["finished"].oindex[np.array(rows)] = True
 
     def finish(self) -> dict[str, xr.DataArray]:
         root = self._root("r")
-        names = _Names(root.attrs["reads"], self.experiment)
-        stored = xr.open_zarr(_Guarded(self.path, read_only=True), chunks=None, consolidated=False, decode_cf=False)
+        names = Names(root.attrs["reads"], self.experiment)
+        stored = xr.open_zarr(_guarded(self.path), chunks=None, consolidated=False, decode_cf=False)
         fields: Fields = {}
         for read, dims in names.dims.items():
             values = stored.variables[names.reads[read]].copy(deep=False)
@@ -91,8 +105,79 @@ class Store:
         if not root.attrs["complete"]:
             with self._writing() as root:
                 if not root.attrs["complete"]:
-                    _label(root, names, arrays)
+                    coordinates = write_coordinates(root, names, arrays)
+                    files = [coordinates, files_checksum(self.path, coordinates)]
+                    root.update_attributes({"complete": True, "coordinate_files": files})
+                    with warnings.catch_warnings(action="ignore"):  # This is not in Zarr's specification yet.
+                        zarr.consolidate_metadata(root.store)
         return arrays
+
+    @cached_property
+    def _older_identity(self) -> dict[str, str]:
+        return migration.identity_in_version_1(self.experiment)
+
+    def _candidates(self, folder: Path) -> Iterator[Path]:
+        """The stores that have this experiment's digests, and then new names."""
+        stamps = {path: _stamp(path) or {} for path in sorted(folder.glob("*.zarr"))}
+        for path, stamp in stamps.items():
+            if stamp and not self._differing(stamp):
+                yield path
+        name = digest(self.identity)[:16]
+        paths = (folder / f"{name}{f'-{number}' * (number > 1)}.zarr" for number in count(1))
+        yield from (path for path in paths if path not in stamps)
+
+    def _differing(self, stamp: dict[str, Any]) -> list[str]:
+        expected = self._older_identity if stamp["version"] == 1 else self.identity
+        return [part for part in expected if stamp.get(part) != expected[part]]
+
+    def _open(self) -> str | None:
+        """Make the store, or make sure of the one that is there. Returns what differs, if it is another's."""
+        if not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())):
+            self._create()
+        if (stamp := _stamp(self.path)) is None:
+            raise ValueError(f"{self.path} exists and is not a vlmscope store. Choose another path.")
+        if stamp["version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} has format version {stamp['version']}, and this vlmscope reads up to version "
+                f"{FORMAT_VERSION}. Upgrade vlmscope."
+            )
+        attributes, is_older = self._root("r").attrs, stamp["version"] < FORMAT_VERSION
+        faults = {
+            "model": f"another model, dtype, hook or processor setting ({attributes['model']}, {attributes['dtype']})",
+            "graph": "another graph, or other settings of generation",
+            "data": "other data",
+        }
+        if differing := self._differing(stamp):
+            return " and with ".join(faults[part] for part in differing)
+
+        audit = Audit(self.path, self.experiment)
+        in_doubt = is_older or self._has_user_code or attributes["versions"] != self.experiment.attributes()["versions"]
+        if in_doubt and audit.whole.any() and not self._reproduces(np.flatnonzero(audit.whole).tolist()):
+            return "code that gives other results now (an op, a hook, something that they read, or a library)"
+        if not audit.is_sound or (is_older and os.access(self.path, os.W_OK)):
+            with self._writing() as root:
+                Audit(self.path, self.experiment).repair(root)
+                root.attrs["vlmscope"] = {"version": FORMAT_VERSION} | self.identity
+        return None
+
+    def _reproduces(self, finished: list[int]) -> bool:
+        """Whether a batch that is computed again has the stored values, up to the rounding of the model's dtype."""
+        rows, fields = self._recompute(finished)
+        root = self._root("r")
+        names = Names(root.attrs["reads"], self.experiment)
+        tolerance = 1e-4 if self.experiment.anatomy.model.dtype.itemsize > 2 else 5e-2
+        for read, own in fields.items():
+            fresh, stored = own["value"].data, root[names.reads[read]].oindex[np.array(rows)]
+            if fresh.ndim != stored.ndim or np.greater(fresh.shape, stored.shape).any():
+                return False
+            if fresh.dtype.kind != "f":
+                is_same = fresh.tolist() == stored.tolist()
+            else:
+                scale = np.abs(stored).max(initial=0, where=np.isfinite(stored))
+                is_same = np.allclose(padded_to(fresh, stored.shape), stored, 0, tolerance * scale, equal_nan=True)
+            if not is_same:
+                return False
+        return True
 
     def _create(self) -> None:
         """Beside its place and then moved there, so that of several processes one succeeds."""
@@ -110,27 +195,7 @@ class Store:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _refuse_another(self) -> None:
-        attributes = self._root("r").attrs if (self.path / "zarr.json").is_file() else {}
-        if (made := attributes.get("vlmscope")) is None:
-            raise ValueError(f"{self.path} exists and is not a vlmscope store. Choose another path.")
-        if made["version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"{self.path} has format version {made['version']}, and this vlmscope reads version {FORMAT_VERSION}. "
-                "Upgrade vlmscope."
-            )
-        faults = {
-            "model": f"another model, dtype or processor setting ({attributes['model']}, {attributes['dtype']})",
-            "graph": "another graph, or other settings of generation",
-            "data": f"other data ({self._root('r')['finished'].shape[0]} samples)",
-        }
-        if found := [fault for part, fault in faults.items() if made[part] != self.identity[part]]:
-            raise ValueError(
-                f"{self.path} was made with {' and with '.join(found)}, and is left as it is. "
-                "Choose another path, or delete it to start again."
-            )
-
-    def _array(self, root: Any, names: _Names, read: str, field: str, values: xr.Variable) -> Any:
+    def _array(self, root: Any, names: Names, read: str, field: str, values: xr.Variable) -> Any:
         name = names.of(read, field)
         if name in root:
             return root[name]
@@ -140,10 +205,10 @@ class Store:
         return root.create_array(
             name,
             shape=(self.samples, *values.shape[1:]),
-            chunks=_chunks(sizes | {"sample": self.samples}, values.dtype.itemsize),
+            chunks=chunk_shape(sizes | {"sample": self.samples}, values.dtype.itemsize),
             dtype=kind,
             fill_value=fill,
-            compressors=BloscCodec(cname="lz4"),  # Activations hardly compress, so speed matters more.
+            compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],  # Activations hardly compress, so speed matters more.
             dimension_names=[
                 names.dims[read][dim] if field == "value" else f"{name}.{dim}".removeprefix("parts/") for dim in sizes
             ],
@@ -171,72 +236,27 @@ class Store:
 
 
 class _Guarded(LocalStore):
-    """Zarr reads a missing chunk as NaN, which must not happen to a lazy result whose folder is gone."""
+    """Zarr reads a missing chunk as NaN, which must not happen to a lazy result whose files have gone since."""
+
+    present: frozenset[str] = frozenset()
 
     async def get(self, key: str, *args: Any, **kwargs: Any) -> Any:
-        found = await super().get(key, *args, **kwargs)
-        if found is None and not (self.root / "zarr.json").exists():
-            raise FileNotFoundError(f"The store {self.root} is gone. Call .load() on a result to keep it in memory.")
-        return found
+        content = await super().get(key, *args, **kwargs)
+        if content is None and key in self.present:
+            raise FileNotFoundError(
+                f"{self.root / key} is gone. Run the same call again, and use .load() to keep a result in memory."
+            )
+        return content
 
 
-class _Names:
-    """All reads lie in one Zarr group, so each dimension and coordinate needs a name that is its alone."""
-
-    def __init__(self, reads: dict[str, list[str]], experiment: Experiment) -> None:
-        self._taken = {"finished", "parts", "zarr.json"}
-        self.common = {dim: self.claim(dim) for dim in ("sample", *(sweep.name for sweep in experiment.graph.sweeps))}
-        self.reads = {read: self.claim(read) for read in reads}
-        every = [dim for dims in reads.values() for dim in dims]
-        self.dims = {
-            read: {
-                dim: self.common.get(dim) or self.claim(dim if every.count(dim) == 1 else f"{read}_{dim}")
-                for dim in dims
-            }
-            for read, dims in reads.items()
-        }
-
-    def claim(self, wish: str) -> str:
-        name = re.sub(r"^[_.]{2}|^\.$|^$|[\s/\\:*?\"<>|]", "-", wish)
-        while name.casefold() in self._taken:
-            name += "_"
-        self._taken.add(name.casefold())
-        return name
-
-    def of(self, read: str, field: str) -> str:
-        return self.reads[read] if field == "value" else f"parts/{self.reads[read]}.{field}"
+def _guarded(path: Path) -> _Guarded:
+    store = _Guarded(path, read_only=True)
+    store.present = frozenset(file.relative_to(path).as_posix() for file in path.rglob("*"))
+    return store
 
 
-def _chunks(sizes: dict[str, int], itemsize: int) -> tuple[int, ...]:
-    """One site to a chunk, since that is how probes read."""
-    chunk = sizes | {dim: 1 for dim in ("sample", "site") if dim in sizes}
-    for dim in sizes:
-        chunk[dim] = max(min(chunk[dim], chunk[dim] * _CHUNK_BYTES[1] // (itemsize * math.prod(chunk.values()))), 1)
-    chunk["sample"] = max(min(sizes["sample"], _CHUNK_BYTES[0] // (itemsize * math.prod(chunk.values()))), 1)
-    return tuple(chunk.values())
-
-
-def _label(root: Any, names: _Names, arrays: dict[str, xr.DataArray]) -> None:
-    """Write the coordinates, for plain xarray. Those along `sample` and the sweeps are the same in every read."""
-    written: dict[tuple[str, str], str] = {}
-    for read, array in arrays.items():
-        dims, own = names.dims[read], []
-        for plain, coordinate in array.coords.items():
-            shared = (coordinate.dims == ("sample",) and plain not in ("index", "word")) or plain in names.common
-            key = ("" if shared else read, str(plain))
-            if key not in written:
-                wish = str(plain) if shared or len(arrays) == 1 else f"{read}_{plain}"
-                written[key] = dims.get(str(plain)) or names.claim(wish)
-                _write(root, written[key], coordinate.values, [dims[str(dim)] for dim in coordinate.dims])
-            own += [written[key]] * (plain not in dims)
-        root[names.reads[read]].attrs.update(array.attrs | {"coordinates": " ".join([*own, "finished"])})
-    root.attrs["complete"] = True
-    with warnings.catch_warnings(action="ignore"):  # Zarr warns that this is not in its specification yet.
-        zarr.consolidate_metadata(root.store)
-
-
-def _write(root: Any, name: str, values: np.ndarray, dims: list[str]) -> None:
-    is_number = values.dtype.kind in "biuf"
-    kind = values.dtype if is_number else str
-    array = root.create_array(name, shape=values.shape, dtype=kind, dimension_names=dims, overwrite=True)
-    array[...] = values if is_number else np.vectorize(lambda cell: "" if cell is None else str(cell), [object])(values)
+def _stamp(path: Path) -> dict[str, Any] | None:
+    """The format's version and the three digests, if this is a store."""
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads((path / "zarr.json").read_bytes())["attributes"]["vlmscope"]
+    return None

@@ -55,7 +55,8 @@ def survey(points: list[list[Action]], feed: Feed, donors: Donors, steps: int | 
     distinct = {action.selection: action for actions in points for action in actions}
     in_vision = [selection for selection in distinct if selection.site.space != "llm"]
     unheard = {action.number: "" for actions in points for action in actions if action.read is None}
-    found = Survey()
+    steps_in_vision = (step for actions in points for a in actions if a.site.space != "llm" for step in a.steps)
+    found, is_custom = Survey(), any(step["custom"] for step in steps_in_vision)
     for row in range(len(feed)):
         layouts = feed.layouts(row)
         picker = Picker(layouts, row, steps or 0)
@@ -78,6 +79,8 @@ def survey(points: list[list[Action]], feed: Feed, donors: Donors, steps: int | 
                         unheard[edit.number] = f"{edit.node} cannot change any result: {cause}."
                     else:
                         del unheard[edit.number]
+        _require_a_question(feed, picker, distinct, generating=steps is not None)
+        patched_in += [f"row {row}"] * is_custom  # A user's op may draw random numbers, so each row gets its own call.
         found.tokens.append({space: len(layout) for space, layout in layouts.items()})
         found.subjects.append([*subjects, _subject(feed, picker, in_vision, patched_in)])
 
@@ -85,6 +88,21 @@ def survey(points: list[list[Action]], feed: Feed, donors: Donors, steps: int | 
     for message in unheard.values():
         raise ValueError(message)
     return found
+
+
+def _require_a_question(feed: Feed, picker: Picker, selections: Iterable[Selection], generating: bool) -> None:
+    """For data that was read from a file with none. What comes before the question does not need one."""
+    data = feed.samples
+    if data is None or data.root is None or "llm" not in picker.layouts:
+        return
+    if "prompt" in data.columns and data.columns["prompt"][picker.row] is not None:
+        return
+    ends = [picker.positions("llm", selection.tokens)[-1] for selection in selections if selection.site.space == "llm"]
+    if generating or any(picker.layouts["llm"].kind[end] in ("text", "response") for end in ends):
+        raise ValueError(
+            f"Sample {picker.row} has no question for the model to answer. The columns are {list(data.columns)}. Pass "
+            'prompt="..." or prompt=vs.Column(NAME) to Samples.read, or prompt="" to show the picture alone.'
+        )
 
 
 def _measure(found: Survey, selection: Selection, picker: Picker, prompt: int) -> None:

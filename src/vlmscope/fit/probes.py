@@ -29,6 +29,8 @@ class Probes(Saveable):
     split: tuple[str, ...]
     model: str | None
     fingerprint: str | None
+    pictures: tuple[str, ...] = ()
+    """Each sample's `picture_id`, by which a study tells what the probes were fitted on."""
 
     atomic: ClassVar[bool] = True
 

@@ -8,24 +8,32 @@ import numpy as np
 import torch
 import xarray as xr
 
+from vlmscope.fit.columns import as_array, split_for
+from vlmscope.fit.splits import sides_of
 from vlmscope.ops import Direction
 
 
-def reading_vector(positive: Any, negative: Any, method: str = "pca") -> Direction:
+def reading_vector(positive: Any, negative: Any, method: str = "pca", split: Any = None) -> Direction:
     """A unit direction from paired activations `[pair, d]`, along which most positives lie higher.
 
     "pca" is the first principal axis of the differences, and "mean" their mean. The differences are not centred,
     since the concept is what they have in common. Reads of one site with a `token` dimension give a pair for each
-    token, and the direction remembers their model and site.
+    token, and the direction remembers their model and site. Where there is a `split`, as in `fit_probes`, only the
+    pairs marked train are used.
     """
     if method not in ("pca", "mean"):
         raise ValueError(f"method is 'pca' or 'mean', not {method!r}.")
+    positive, negative = (side if isinstance(side, xr.DataArray) else as_array(side) for side in (positive, negative))
     if np.shape(positive) != np.shape(negative) or np.ndim(positive) < 2:
         raise ValueError(
             f"The activations must be paired, [pair, d], and their shapes are {list(np.shape(positive))} and "
             f"{list(np.shape(negative))}."
         )
-    first, second = _rows(positive), _rows(negative)
+    positive, negative = _labelled(positive), _labelled(negative)
+    train = _training_pairs(positive, split) & _training_pairs(negative, split)
+    if not train.any():
+        raise ValueError("No pair is marked train. To fit on these pairs all the same, pass split=False.")
+    first, second = _rows(positive, train), _rows(negative, train)
     padding = first.isnan().all(-1) & second.isnan().all(-1)
     differences = (first - second)[~padding]
     if not differences.isfinite().all():
@@ -40,19 +48,22 @@ def reading_vector(positive: Any, negative: Any, method: str = "pca") -> Directi
     if method == "pca":
         # By the majority, since one token with a massive activation can outweigh all the others in a mean.
         lean = (differences @ vector).sign().sum() or lean
-    known = getattr(positive, "attrs", {})
-    site = positive["site"].item() if "site" in getattr(positive, "coords", ()) else None
+    known, site = positive.attrs, positive["site"].item() if "site" in positive.coords else None
     return Direction((lean.sign() * vector).float(), known.get("model"), site, known.get("fingerprint")).unit()
 
 
-def _rows(acts: Any) -> torch.Tensor:
+def _labelled(acts: Any) -> xr.DataArray:
     if isinstance(acts, xr.DataArray):
-        if others := [
-            dim for dim, size in acts.sizes.items() if size > 1 and dim not in ("sample", "token", "feature")
-        ]:
-            raise ValueError(
-                f"A reading vector is fitted at one site and sweep point. Pick one {others[0]} with .sel()."
-            )
-        acts = acts.transpose(..., "feature").values
-    tensor = acts.detach().cpu() if isinstance(acts, torch.Tensor) else torch.tensor(np.asarray(acts))
-    return tensor.double().flatten(0, -2)
+        return acts if "sample" in acts.dims else acts.expand_dims("sample")
+    return xr.DataArray(acts.reshape(len(acts), -1, acts.shape[-1]), dims=["sample", "token", "feature"])
+
+
+def _training_pairs(acts: xr.DataArray, given: Any) -> np.ndarray:
+    split = split_for(acts, given)
+    return np.ones(acts.sizes["sample"], dtype=bool) if split is None else sides_of(split) == "train"
+
+
+def _rows(acts: xr.DataArray, samples: np.ndarray) -> torch.Tensor:
+    if others := [dim for dim, size in acts.sizes.items() if size > 1 and dim not in ("sample", "token", "feature")]:
+        raise ValueError(f"A reading vector is fitted at one site and sweep point. Pick one {others[0]} with .sel().")
+    return torch.tensor(acts.isel(sample=samples).transpose(..., "feature").values).double().flatten(0, -2)

@@ -10,8 +10,8 @@ import xarray as xr
 from jaxtyping import Float
 from scipy.stats import rankdata
 
-from vlmscope.data.columns import column_key
-from vlmscope.fit.splits import Column, linked, plan_split, require_filled, task_of
+from vlmscope.fit.columns import as_array, column_of, groups_for, split_for
+from vlmscope.fit.splits import Column, plan_split, task_of
 from vlmscope.fit.stats import Bootstrap
 
 Features = Float[np.ndarray, "row d"]
@@ -23,27 +23,28 @@ class Rows:
     def __init__(
         self, acts: Any, target: Any, split: Any, groups: Any, task: str | None, seed: int, validate: bool = False
     ) -> None:
-        if task not in (None, "classification", "regression"):
-            raise ValueError(f"task is 'classification' or 'regression', not {task!r}.")
+        name = target if isinstance(target, str) else str(getattr(target, "name", None) or "")
+        target = target if isinstance(target, str | xr.DataArray) else as_array(target)
         self.dense, self.seed = np.ndim(target) == 2, seed
         self.acts = acts = _by_site(acts, self.dense)
         self.sites: list[str] = acts["site"].values.tolist()
-        split, groups = _column(acts, split), _groups(acts, groups)
+        split = split_for(acts, split)
         if self.dense:
             implied = {"mean": "regression", "any": "classification", "majority": "classification"}
             task = task or implied.get(getattr(target, "attrs", {}).get("reduce", ""))
-            labels = aligned(target, acts)
+            labels, groups = aligned(target, acts), groups_for(acts, groups, None)
             self.labelled = ~np.isnan(labels)
             owner, target = np.nonzero(self.labelled)[0], labels[self.labelled]
             target = target if task == "regression" or np.any(target % 1) else target.astype(int)
-            self.kind = _kind(target, task)
+            self.kind = task_of(target, name, task)
             self.sides = plan_split(by_amount(labels), split, groups, seed, "regression", validate)
             plan_split(target, self.sides[owner], task=self.kind)
         else:
-            target = _column(acts, target)
-            owner, self.kind = np.arange(len(target)), _kind(target, task)
+            target = column_of(acts, target)
+            owner, self.kind = np.arange(len(target)), task_of(target, name, task)
+            groups = groups_for(acts, groups, None if self.kind == "regression" else target)
             self.sides = plan_split(target, split, groups, seed, self.kind, validate)
-        self.split, self.units = self.sides[owner], owner if groups is None else groups[owner]
+        self.split, self.units = self.sides[owner], groups[owner]
         regresses = self.kind == "regression"
         self.classes: Any
         self.truth: Column
@@ -113,7 +114,8 @@ def _by_site(acts: Any, dense: bool) -> xr.DataArray:
     if not isinstance(acts, xr.DataArray):
         if isinstance(acts, Mapping):
             raise TypeError(f"fit_probes takes one read, such as result[{next(iter(acts), 'name')!r}].")
-        acts = xr.DataArray(np.asarray(acts), dims=[*["sample", "site"][: np.ndim(acts) - len(inner)], *inner])
+        values = as_array(acts)
+        acts = xr.DataArray(values, dims=[*["sample", "site"][: values.ndim - len(inner)], *inner])
     if "read_site" in acts.coords:
         if "site" in acts.dims:
             raise ValueError("This `site` dimension is a sweep, not the site that was read. Pick one with .sel().")
@@ -132,39 +134,3 @@ def _by_site(acts: Any, dense: bool) -> xr.DataArray:
     if "site" not in acts.dims:
         acts = acts.expand_dims("site")
     return acts.assign_coords(site=list(map(str, acts["site"].values))).transpose("sample", "site", *inner)
-
-
-def _column(acts: xr.DataArray, given: Any) -> Any:
-    if isinstance(given, str):
-        names = [str(name) for name, coord in acts.coords.items() if coord.dims == ("sample",)]
-        matching = [name for name in [given, *names] if name in names and column_key(name) == column_key(given)]
-        if not matching:
-            raise ValueError(f"The activations carry no column {given!r}. They have {names}.")
-        given = acts[matching[0]]
-    if given is None:
-        return None
-    if np.shape(given) != (acts.sizes["sample"],):
-        raise ValueError(f"There are {acts.sizes['sample']} samples, and a column has shape {list(np.shape(given))}.")
-    # Text from a store is of variable length, which pandas and scikit-learn do not take.
-    column = np.asarray(given)
-    return np.array(column.tolist()) if column.dtype.kind == "T" else column
-
-
-def _groups(acts: xr.DataArray, given: Any) -> Any:
-    """Copies of a picture are one group too, or a probe could pass by remembering it."""
-    groups = _column(acts, given)
-    if "picture_id" not in acts.coords or (isinstance(given, str) and given == "sample"):
-        return groups
-    pictures = [name or None for name in _column(acts, "picture_id").tolist()]
-    if not 1 < len(set(pictures) - {None}) < len(pictures) - pictures.count(None):
-        return groups
-    if groups is not None:
-        require_filled(groups, "group")
-    return linked(pictures, *[] if groups is None else [groups.tolist()])
-
-
-def _kind(target: Column, task: str | None) -> str:
-    found = task_of(target)
-    if task == "classification":
-        return "binary" if found == "binary" else "multiclass"
-    return task or found

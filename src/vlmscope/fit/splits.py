@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,22 @@ import pandas as pd
 from jaxtyping import Shaped
 from scipy.cluster.hierarchy import DisjointSet
 
+from vlmscope.data.columns import side_of
+
 Column = Shaped[np.ndarray, " sample"]
 
 SHARES = {"train": 0.5, "val": 0.2, "test": 0.3}
-_ALIASES = {"training": "train", "validation": "val", "valid": "val", "dev": "val", "testing": "test"}
+TIES = ("twin", "group")
+"""The columns whose equal values keep rows on one side of a split."""
 _MOST_NUMBERED_CLASSES = 10
+_AMOUNTS = {"age", "amount", "count", "depth", "distance", "height", "n", "num", "size", "width", "year"}
+_CLASSES = {"category", "class", "id", "label", "labels"}
 
 
-def task_of(target: Column) -> str:
-    """Text, and up to ten distinct integers, are classes. Other numbers are values to regress."""
+def task_of(target: Column, name: str = "", task: str | None = None) -> str:
+    """Binary, multiclass or regression. Text is classes and floats are amounts, unless `task` says otherwise."""
+    if task not in (None, "classification", "regression"):
+        raise ValueError(f"task is 'classification' or 'regression', not {task!r}.")
     require_filled(target, "target")
     distinct = pd.unique(target).tolist()
     if len(distinct) < 2:
@@ -29,16 +37,34 @@ def task_of(target: Column) -> str:
         if (other := spellings.setdefault(str(label).strip().casefold(), label)) is not label:
             row = target.tolist().index(label)
             raise ValueError(f"The target has both {other!r} and {label!r}, in sample {row}. Spell one class one way.")
+    if task == "regression":
+        return task
     if len(distinct) == 2:
         return "binary"
-    kind = pd.Series(distinct).dtype.kind
     words = np.flatnonzero(pd.to_numeric(pd.Series(target), errors="coerce").isna())
     if 0 < len(words) <= len(target) / 10:
         raise ValueError(
             f"The target is numbers except in sample {words[0]}, which has {target.tolist()[words[0]]!r}. "
             "Correct or drop that sample."
         )
-    return "regression" if kind == "f" or (kind in "iu" and len(distinct) > _MOST_NUMBERED_CLASSES) else "multiclass"
+    kind = pd.Series(distinct).dtype.kind
+    if task is None and kind in "iu" and len(distinct) > _MOST_NUMBERED_CLASSES:
+        return _task_of_integers(len(distinct), len(target), name)
+    return "regression" if task is None and kind == "f" else "multiclass"
+
+
+def _task_of_integers(distinct: int, samples: int, name: str) -> str:
+    """Many integers may be class ids or amounts. The column's name tells, or that few of them recur."""
+    words, recur = set(re.findall("[a-z]+", name.lower())), 2 * distinct <= samples
+    if words & _AMOUNTS or not (recur or words & _CLASSES):
+        return "regression"
+    if words & _CLASSES and recur:
+        return "multiclass"
+    raise ValueError(
+        f"The target{f' {name!r}' * bool(name)} holds {distinct} different whole numbers, which may be class ids or "
+        "amounts. Say which with task='classification' or task='regression', or give classes as text and amounts as "
+        "floats."
+    )
 
 
 def require_filled(column: Column, name: str) -> None:
@@ -46,15 +72,47 @@ def require_filled(column: Column, name: str) -> None:
         raise ValueError(f"The {name} is missing for {len(empty)} samples, first for sample {empty[0]}.")
 
 
-def linked(*columns: Sequence[Any]) -> Column:
-    """Rows that share a value, other than None, in any of the columns are one group, numbered by its first row."""
-    groups = DisjointSet(range(len(columns[0])))
-    for column in columns:
-        first: dict[Any, int] = {}
-        for row, cell in enumerate(column):
-            groups.merge(row, row if cell is None else first.setdefault(cell, row))
+def tied_groups(
+    columns: Mapping[str, Column], pictures: Column, given: Column | None = None, target: Column | None = None
+) -> Column:
+    """The groups that a split keeps whole and an interval resamples, each numbered by its first row.
+
+    Rows are one group if they share a value in `given`, in one of the `columns` named in `TIES`, or in `pictures`. An
+    empty cell ties nothing. Neither does a picture that every row has, nor a column that is itself the target.
+    """
+    ties = [_codes(column) for column in columns.values()]
+    if target is not None and np.ndim(target) == 1:
+        ties = [codes for codes in ties if not np.array_equal(codes, _codes(target))]
+    if (copies := _codes(pictures, fold=False)).max() > 0:
+        ties.append(copies)
+    if given is not None:
+        require_filled(given, "group")
+        ties.append(_codes(given, fold=False))
+
+    groups = DisjointSet(range(len(pictures)))
+    for codes in ties:
+        first: dict[int, int] = {}
+        for row in np.flatnonzero(codes >= 0).tolist():
+            groups.merge(row, first.setdefault(codes[row], row))
     firsts: dict[int, int] = {}
-    return np.array([firsts.setdefault(groups[row], row) for row in range(len(columns[0]))])
+    return np.array([firsts.setdefault(groups[row], row) for row in range(len(pictures))])
+
+
+def _codes(column: Column, fold: bool = True) -> Column:
+    """A number for each value in order of appearance, and -1 for an empty cell."""
+
+    def key(cell: Any) -> Any:
+        return ((cell.strip().casefold() if fold else cell) or None) if isinstance(cell, str) else cell
+
+    return pd.factorize(np.fromiter(map(key, column.tolist()), object, len(column)))[0]
+
+
+def sides_of(split: Column) -> Column:
+    """In the standard spelling: train, val or test."""
+    spelled = {cell: side_of(cell) for cell in set(split.tolist())}
+    if unknown := [row for row, cell in enumerate(split.tolist()) if spelled.get(cell) is None]:
+        raise ValueError(f"A split is train, val or test, and sample {unknown[0]} has {split.tolist()[unknown[0]]!r}.")
+    return np.array([spelled[cell] for cell in split.tolist()], dtype="U5")
 
 
 def plan_split(
@@ -103,23 +161,23 @@ def _new_split(target: Column, groups: Column | None, seed: int, task: str) -> C
 
 def _checked(split: Column, target: Column, groups: Column | None, task: str) -> Column:
     """In its standard spelling."""
-    typed = [str(part).strip().lower() for part in split]
-    split = np.array([_ALIASES.get(part, part) for part in typed])
-    if len(unknown := np.flatnonzero(~np.isin(split, list(SHARES)))):
-        raise ValueError(f"A split is train, val or test, and sample {unknown[0]} has {typed[unknown[0]]!r}.")
+    split = sides_of(split)
     if groups is not None:
         sides = pd.Series(split).groupby(pd.Series(groups), sort=False).unique()
         if len(leaking := sides[sides.map(len) > 1]):
             rows = np.flatnonzero(groups == leaking.index[0]).tolist()
             raise ValueError(
                 f"Samples {rows[:10]} are one group, such as twins or copies of one picture, yet lie in both "
-                f"{' and '.join(leaking.iloc[0][:2])}. That distorts held-out scores: keep each group on one side."
+                f"{' and '.join(leaking.iloc[0][:2])}. That distorts held-out scores: keep each group on one side, or "
+                "drop the data's split to have one made."
             )
     for part in ("train", "test"):
         if len(set(target[split == part].tolist())) < 2:
+            tied = "" if groups is None or (count := len(set(groups))) > 9 else f" The samples are only {count} groups."
             raise ValueError(
                 f"The {part} split needs at least two different targets, and it has "
-                f"{dict(Counter(target[split == part].tolist())) or 'no samples'}. Add samples or change the split."
+                f"{dict(Counter(target[split == part].tolist())) or 'no samples'}.{tied} Add samples or change the "
+                "split. To have one made in place of the data's own, pass split=False or drop that column."
             )
     if task != "regression" and (unseen := set(target.tolist()) - set(target[split == "train"].tolist())):
         raise ValueError(f"The class {min(unseen, key=str)!r} has no training sample. Add samples of it, or drop it.")

@@ -14,6 +14,7 @@ from sklearn.metrics import log_loss, mean_squared_error
 from threadpoolctl import threadpool_limits
 
 from vlmscope.fit import adamw, metrics
+from vlmscope.fit.columns import pictures_of
 from vlmscope.fit.probes import Probes
 from vlmscope.fit.rows import Features, Rows
 from vlmscope.fit.splits import Column
@@ -38,10 +39,11 @@ def fit_probes(
     """Fit an L2 logistic or ridge probe to `acts`, `[sample, site, feature]` or `[sample, feature]`, at each site.
 
     `target`, `split` and `groups` are names of the data's columns, or arrays. Features are standardised and probes
-    fitted on `train`, the `penalty` is chosen on `val` if there is any, and `scores` are on `test`. With no split, a
-    seeded and stratified one is made. Samples of one group stay on one side of it and are resampled together.
-    `task` is "classification" or "regression", where the target's type does not say. The null is the mean score of
-    `shuffles` probes fitted to shuffled training labels: 10, or 1 for tokens.
+    fitted on `train`, the `penalty` is chosen on `val` if there is any, and `scores` are on `test`. The split is by
+    default the data's `split` column; if there is none, or with `split=False`, a seeded and stratified one is made.
+    Rows that share a `twin`, a `group`, a picture or a value of `groups` stay on one side of it and are resampled
+    together, unless `groups="sample"`. `task` is "classification" or "regression", where the target does not say. The
+    null is the mean score of `shuffles` probes fitted to shuffled training labels: 10, or 1 for tokens.
 
     With `solver="adamw"`, a classifier is the mean of ten trained by gradient descent, each at the learning rate that
     does best on `val`.
@@ -80,6 +82,7 @@ def fit_probes(
         split=tuple(rows.sides.tolist()),
         model=rows.acts.attrs.get("model"),
         fingerprint=rows.acts.attrs.get("fingerprint"),
+        pictures=tuple(pictures_of(rows.acts).tolist()),
     )
 
 

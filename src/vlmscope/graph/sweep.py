@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xarray as xr
 
 from vlmscope.graph.selector import Selector
 from vlmscope.ops import Op
@@ -39,11 +40,14 @@ class Sweep(Placeholder):
 
 
 def _frozen(value: Any) -> Any:
+    """A private copy. A list stays a list, since as an index it means something else than a tuple does."""
     if isinstance(value, list):
-        return tuple(map(_frozen, value))
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return list(map(_frozen, value))
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic | xr.DataArray):
         if not value.ndim:
             return value.item()
+        if isinstance(value, xr.DataArray):
+            return xr.DataArray(value.values.copy(), dims=value.dims)
         return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
     return value
 

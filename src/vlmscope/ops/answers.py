@@ -76,6 +76,13 @@ def _frozen(answer: Any) -> Any:
 def _token_ids(answers: Any, place: Place) -> list[list[int]]:
     if place.site not in (None, "logits"):
         raise ValueError("Answers are read at the site 'logits'; this site's features are not tokens.")
+    for answer in answers:
+        # Single letters are the answers to a multiple-choice question, whose options have columns of those names.
+        if isinstance(answer, str) and len(answer) > 1 and answer.lower().replace(" ", "_") in place.text_columns:
+            raise ValueError(
+                f"{answer!r} is also a column of the data, and an answer is one word for all rows. To score the word "
+                f"itself, write it as a list: [{answer!r}]. For each row's own answer, read LogProbs of them all."
+            )
     ids = [sorted(_forms(answer, place.tokenizer)) for answer in answers]
     if shared := [token for token, count in Counter(sum(ids, [])).items() if count > 1]:  # noqa: RUF017
         raise ValueError(

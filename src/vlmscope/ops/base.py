@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmscope.ops.direction import Direction, as_tensor, check_same_model
+from vlmscope.ops.direction import Direction, as_tensor, by_name, check_same_model
 from vlmscope.ops.steps import ATTENDED, Step, apply_steps
 from vlmscope.values import Placeholder, Value, walk
 
@@ -35,6 +35,8 @@ class Place:
     tokenizer: Any = None
     record: Callable[[Any], Ref] | None = None
     """Asks for these same tokens' activations on other data."""
+    text_columns: Collection[str] = ()
+    """The names of the data's columns that hold text, in lower case."""
 
 
 class Op(Value):
@@ -86,6 +88,7 @@ class Op(Value):
             {"name": type(self).__name__, "fn": fn, "args": known, "refs": refs}
             | {"takes": None if takes is None else list(takes), "gives": None if gives is None else list(gives)}
             | {"pattern": None, "along": [], "per_token": [], "amounts": [], "labels": None, "overwrites": False}
+            | {"custom": False}
             | details
         ]
 
@@ -133,6 +136,11 @@ def of_site(value: Any, place: Place, part: str = "direction") -> Any:
 def tensor_argument(value: Any, name: str) -> Any:
     """A checked private copy of a tensor that may be zero."""
     return value if isinstance(value, Placeholder | Direction) else as_tensor(value, name)
+
+
+def activation_argument(value: Any, name: str) -> Any:
+    """The same for a tensor that stands beside the activations, with any dimensions' names followed."""
+    return tensor_argument(by_name(value, name, per_token=True), name)
 
 
 def number_argument(value: Any, name: str) -> Any:

@@ -72,7 +72,7 @@ class Custom(Op):
     def steps(self, place: Place) -> list[Step]:
         arguments = self._bind() if self.arguments is None else self.arguments
         gives = None if self.axes is None else self.axes.split()
-        return self.step(place, self.fn, arguments, takes=None, gives=gives, name=self.fn.__name__)
+        return self.step(place, self.fn, arguments, takes=None, gives=gives, name=self.fn.__name__, custom=True)
 
     def saved_fields(self) -> dict[str, Any]:
         """A file holds only the function's name, so the name must identify it."""
@@ -96,4 +96,6 @@ def _private(value: Any) -> Any:
         return value.detach().to("cpu", copy=True)
     if getattr(value, "ndim", 0) and hasattr(value, "__array__"):
         return torch.from_numpy(np.array(value))
-    return value
+    if type(value) in (list, tuple):
+        return type(value)(map(_private, value))
+    return {key: _private(part) for key, part in value.items()} if type(value) is dict else value

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
@@ -26,7 +28,7 @@ class Direction(Saveable):
     atomic: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        vector = as_tensor(self.vector, "direction")
+        vector = as_tensor(by_name(self.vector, "direction", per_token=False), "direction")
         if vector.ndim not in (1, 2) or not vector.numel():
             raise ValueError(f"A direction is a vector [d] or a subspace [rank, d], not shape {list(vector.shape)}.")
         if not vector.any(dim=-1).all():
@@ -85,6 +87,34 @@ def as_tensor(value: Any, name: str) -> Float[Tensor, "..."]:
     if not tensor.isfinite().all():
         raise ValueError(f"The {name} holds NaN or infinity.")
     return tensor
+
+
+def by_name(value: Any, name: str, per_token: bool) -> Any:
+    """A labelled array with its axes where an op expects them: `[head, token, feature]` or `[rank, feature]`.
+
+    Any other value, and an array whose dimensions xarray has merely numbered, is taken as it lies.
+    """
+    if not isinstance(value, xr.DataArray) or all(re.fullmatch(r"dim_\d+", str(dim)) for dim in value.dims):
+        return value
+    value = value.squeeze([dim for dim, size in value.sizes.items() if size == 1 and dim not in ("head", "feature")])
+    is_vector = value.ndim == 1 and value.dims[0] not in ("sample", "site", "head", "token")
+    if is_vector or not value.ndim:
+        return value
+    others = [dim for dim in value.dims if dim not in ("head", "token", "feature")]
+    wrong = others if per_token else [dim for dim in others if dim in ("sample", "site")]
+    if wrong:
+        raise ValueError(
+            f"The {name} has a {wrong[0]!r} dimension, which the op would take for "
+            f"{'tokens' if per_token else 'the vectors of a subspace'}. Pick one with .sel(), average over it, make it "
+            "a vs.Sweep, or if that is what you mean, pass .values."
+        )
+    if "feature" not in value.dims:
+        if per_token:
+            raise ValueError(f"The {name} has the dimensions {value.dims}, and needs one named 'feature'.")
+        return value
+    if per_token and "head" in value.dims and "token" not in value.dims:
+        value = value.expand_dims("token")
+    return value.transpose("head", ..., "feature", missing_dims="ignore")
 
 
 def check_same_model(what: str, fitted: Any, place: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmscope.ops import kernels
-from vlmscope.ops.base import Op, Place, are_probes, direction_argument, number_argument, of_site, tensor_argument
+from vlmscope.ops.base import Op, Place, activation_argument, are_probes, direction_argument, number_argument, of_site
 from vlmscope.ops.direction import Direction, as_tensor, check_same_model
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder, Value
@@ -45,7 +45,9 @@ class ProjectOut(Op):
 
     def __post_init__(self) -> None:
         center = (
-            self.center if self.center is None or are_probes(self.center) else tensor_argument(self.center, "center")
+            self.center
+            if self.center is None or are_probes(self.center)
+            else activation_argument(self.center, "center")
         )
         self._set(direction=_direction(self.direction), dose=number_argument(self.dose, "dose"), center=center)
 
@@ -79,7 +81,9 @@ class Patch(Op):
 
     def __post_init__(self) -> None:
         self._set(
-            donors=self.donors if isinstance(self.donors, Value | Mapping) else as_tensor(self.donors, "donors"),
+            donors=self.donors
+            if isinstance(self.donors, Value | Mapping)
+            else activation_argument(self.donors, "donor"),
             direction=None if self.direction is None else _direction(self.direction),
             dose=number_argument(self.dose, "dose"),
         )
@@ -124,16 +128,19 @@ class Erase(Op):
             check_same_model("The eraser", self.eraser, place)
         if parts := self.eraser if isinstance(self.eraser, dict) else _eraser_parts(self.eraser):
             return self.step(place, kernels.erase, parts, along=["read", "center"])
-        return self.step(place, self.eraser, takes=None, gives=None)
+        return self.step(place, self.eraser, takes=None, gives=None, custom=True)
 
 
 class Replace(Op):
-    """Overwrite with a number, one vector `[d]`, or one vector for each selected token."""
+    """Overwrite with a number, one vector `[d]`, or one vector for each selected token.
+
+    A labelled array lines up by its dimensions' names, `head`, `token` and `feature`, and may have no others.
+    """
 
     value: Any
 
     def __post_init__(self) -> None:
-        self._set(value=tensor_argument(self.value, "value"))
+        self._set(value=activation_argument(self.value, "value"))
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.replace, self.fields(), per_token=["value"], overwrites=True)

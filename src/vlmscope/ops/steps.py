@@ -14,6 +14,7 @@ A step is a dict, so that it can travel to a server that has no vlmscope:
     amounts    arguments that hold one number for all tokens, or one for each
     labels     what the entries of the last axis stand for afterwards
     overwrites whether nothing of the input is meant to remain
+    custom     whether fn is a user's, which may write to its arguments or draw random numbers
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def apply_steps(
         for name, ref in step["refs"].items():
             read = (known or {})[ref["key"]]
             args[name] = ref["prepare"](read) if ref["prepare"] else read
-        args = {name: _beside(arg, value) for name, arg in args.items()}
+        args = {name: _beside(_copied(arg) if step["custom"] else arg, value) for name, arg in args.items()}
 
         if step["takes"] is None:
             result = step["fn"](value, **args)
@@ -60,6 +61,14 @@ def apply_steps(
         value, index = result if isinstance(result, tuple) else (result, None)
         axes = (kept + step["gives"])[: value.ndim]
     return {"value": value, "axes": axes, "index": index}
+
+
+def _copied(arg: Any) -> Any:
+    if type(arg) in (list, tuple):
+        return type(arg)(map(_copied, arg))
+    if type(arg) is dict:
+        return {key: _copied(part) for key, part in arg.items()}
+    return arg.clone() if isinstance(arg, Tensor) else arg
 
 
 def _beside(arg: Any, value: Float[Tensor, "..."]) -> Any:
@@ -83,7 +92,8 @@ def check_shapes(step: Step, args: dict[str, Any], value: Float[Tensor, "..."]) 
                 f"The {name} of {step['name']} must be one number, or one for each of the {value.shape[-2]} selected "
                 f"tokens, not shape {list(arg.shape)}."
             )
-        if name in step["per_token"] and arg.ndim and arg.shape != value.shape[-arg.ndim :]:
+        by_head = arg.ndim == value.ndim == 3 and arg.shape == (len(value), 1, value.shape[-1])
+        if name in step["per_token"] and arg.ndim and arg.shape != value.shape[-arg.ndim :] and not by_head:
             raise ValueError(
                 f"The {name} of {step['name']} has shape {list(arg.shape)}, which does not line up with the "
                 f"selected activations of shape {list(value.shape)}."

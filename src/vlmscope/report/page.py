@@ -7,6 +7,8 @@ import io
 import json
 import math
 from collections import Counter
+from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,14 @@ from vlmscope.studies.flow.pushing import SHOWN
 SUMMARY_VERSION = 1
 
 
-def write_report(study: ConceptStudy | DenseStudy, folder: str | Path) -> Path:
-    """Write `report.html` and `summary.json`, and return the report's path."""
+def write_report(study: ConceptStudy | DenseStudy, folder: str | Path, say: Callable[[str], None] = print) -> Path:
+    """Write `report.html` and `summary.json`, and return the report's path.
+
+    Those of a different study in that folder are first moved to `earlier/N`, and `say` is told so.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     summary = plain({"version": SUMMARY_VERSION} | study.summary())
-    (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False), encoding="utf-8")
-
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("vlmscope.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -42,6 +45,15 @@ def write_report(study: ConceptStudy | DenseStudy, folder: str | Path) -> Path:
         plots={name: _uri("png", finding.png()) for name, finding in study.findings.items()},
         **own,
     )
+    numbers = json.dumps(summary, indent=1, allow_nan=False).encode()
+    earlier = [file for file in (folder / "summary.json", folder / "report.html") if file.exists()]
+    if earlier and earlier[0].read_bytes() != numbers:
+        kept = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
+        kept.mkdir(parents=True)
+        for file in earlier:
+            file.rename(kept / file.name)
+        say(f"Moved the report of another study to {kept}")
+    (folder / "summary.json").write_bytes(numbers)
     (folder / "report.html").write_text(page, encoding="utf-8")
     return folder / "report.html"
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from vlmscope.data import Samples
 from vlmscope.data.images import image_digest
 from vlmscope.fit import Probes
-from vlmscope.fit.splits import linked, plan_split, require_filled, task_of
+from vlmscope.fit.splits import TIES, plan_split, require_filled, sides_of, task_of, tied_groups
 from vlmscope.model import Model
 
 PARTS = {"vision": "vision tower", "projector": "projector", "llm": "LLM"}
@@ -50,8 +50,23 @@ def positives(data: Samples, label: str, probes: Probes) -> Bool[np.ndarray, " s
     return data[label] == probes.classes[1]
 
 
-def groups_of(data: Samples, groups: str | None) -> Shaped[np.ndarray, " sample"]:
-    return np.arange(len(data)) if groups is None else data[groups]
+def held_out(data: Samples, probes: Probes) -> Samples:
+    """The test rows, or failing those the validation rows.
+
+    A picture that the probes know is on the side that it was on for them. Any other follows the `split` column, and
+    without one it is a test picture.
+    """
+    sides = sides_of(data["split"]) if "split" in data else np.full(len(data), "test", dtype="U5")
+    known: dict[str, set[str]] = {}
+    for picture, side in zip(probes.pictures, probes.split, strict=False):
+        known.setdefault(picture, set()).add(side)
+    for row, picture in enumerate(data.picture_ids().tolist()):
+        if picture and len(known.get(picture, ())) == 1:
+            (sides[row],) = known[picture]
+    for side in ("test", "val"):
+        if side in sides:
+            return data[sides == side]
+    raise ValueError("Every row of the data is a training sample, and this study needs some that are held out.")
 
 
 def blocks_after(model: Model, site: str) -> list[str]:
@@ -61,10 +76,13 @@ def blocks_after(model: Model, site: str) -> list[str]:
     return [block for block in stream if order.index(block) > order.index(model.sites(site)[0])]
 
 
-def linked_groups(data: Samples, label: str = "") -> np.ndarray:
-    """Rows linked by a `twin`, a `group` or an identical picture are one group, numbered by its first row."""
-    ties = [data.cells(name) for name in {"twin", "group"} - {label.lower()} if name in data]
-    return linked([pictures or None for pictures in picture_digests(data)], *ties)
+def linked_groups(data: Samples, label: str | None = None, groups: str | None = None) -> np.ndarray:
+    """As in `fit_probes`: rows that share a `twin`, a `group`, a picture or a value of `groups` are one group."""
+    if groups == "sample":
+        return np.arange(len(data))
+    ties = {name: data[name] for name in TIES if name in data}
+    pictures = np.array([" ".join(digests) for digests in picture_digests(data)])
+    return tied_groups(ties, pictures, None if groups is None else data[groups], None if label is None else data[label])
 
 
 def picture_digests(data: Samples) -> list[tuple[str, ...]]:
@@ -100,7 +118,7 @@ def subsets_of(data: Samples, by: str | None) -> Shaped[np.ndarray, " sample"]:
 
 
 def classes_of(data: Samples, label: str) -> list[Any]:
-    if task_of(data[label]) == "regression" and len(set(data[label])) > _MOST_CLASSES:
+    if task_of(data[label], label) == "regression" and len(set(data[label])) > _MOST_CLASSES:
         raise ValueError(
             f"This study tells classes apart, and {label!r} holds {len(set(data[label]))} different numbers."
         )

@@ -47,6 +47,7 @@ def concept_study(
     speaks = "logits" in model.sites()
     if speaks and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
+    regresses = task_of(data[label], label) == "regression"
     data = prepare(data, label, seed, by)
     rows = np.flatnonzero(pd.notna(data["contrast"]))
     pair = data[rows]
@@ -56,11 +57,11 @@ def concept_study(
     model = model if store is None else model.storing(store)
 
     say(f"Probing every site on {len(data)} pictures")
-    target = "contrast" if task_of(data["label"]) == "regression" else "label"
-    flow = concept_flow(model, data, target, by, seed=seed, **flow_options)
-    profile = profile_of({"acts": flow.reads["visual"]}, data["label"], data["split"], data["group"], seed)
+    kind = task_of(data["label"], task="regression" if regresses else "classification")
+    flow = concept_flow(model, data, "contrast" if regresses else "label", by, seed=seed, **flow_options)
+    profile = profile_of({"acts": flow.reads["visual"]}, data["label"], data["split"], data["group"], seed, kind)
     reads = {"acts": flow.reads["visual"][rows]}
-    contrast = profile if profile.probes.task == "binary" else profile_of(reads, pair["contrast"], split, groups, seed)
+    contrast = profile if kind == "binary" else profile_of(reads, pair["contrast"], split, groups, seed, "binary")
     answer, diagnosis, pushed = None, None, None
     if speaks:
         answer = choose_answer(model.processor.tokenizer, flow.reads["logits"][rows], pair["contrast"], split, groups)
@@ -100,8 +101,9 @@ def prepare(data: Samples, label: str, seed: int = 0, by: str | None = None) -> 
     if bare := [row for row in range(len(data)) if not data.pictures(row)]:
         raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
     groups = linked_groups(data, label)
-    regresses = task_of(target) == "regression"
-    split = split_of(data, target, groups, seed, by=None if regresses else by)
+    kind = task_of(target, label)
+    regresses = kind == "regression"
+    split = split_of(data, target, groups, seed, kind, by=None if regresses else by)
     if regresses:
         known = target[split == "train"]
         high = target > np.median(known) if np.median(known) < known.max() else target >= known.max()

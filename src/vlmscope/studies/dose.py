@@ -22,7 +22,7 @@ from vlmscope.fit import Probes, fit_probes
 from vlmscope.fit.stats import Bootstrap, Estimate, Weights, chance_range, weighted_mean
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
-from vlmscope.studies.common import blocks_after, enough, groups_of, positives, random_directions
+from vlmscope.studies.common import blocks_after, enough, held_out, linked_groups, positives, random_directions
 from vlmscope.studies.finding import EFFECT, FEWEST_GROUPS, SECOND, THIRD, Finding, band, control_lines
 
 DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -54,11 +54,15 @@ def dose_response(
     controls: int = CONTROLS,
     seed: int = 0,
 ) -> DoseResponse:
-    """Project a binary probe's direction out of the visual tokens of held-out `data`.
+    """Project a binary probe's direction out of the visual tokens of the held-out rows of `data`.
+
+    Rows that the probes were fitted on, or that the `split` column does not mark test, are left out. `groups` is as in
+    `fit_probes`.
 
     `acts` is what the probes were fitted on, for refitting. `answer` reads the last token's logits, as `ops.LogitDiff`
     does. The outcome is how far apart the two classes stay, in the last probe downstream and in the answer.
     """
+    data = held_out(data, probes)
     positive, doses = positives(data, label, probes), checked_doses(doses)
     u, center = probes.direction(site).unit(), probes.center(site)
 
@@ -71,7 +75,7 @@ def dose_response(
     reads |= {"answer": Read("logits", tokens.last, answer)} if answer else {}
     result = model.run(Graph(Edit(site, tokens.visual, Sweep("arm", list(arms.values()))), **reads), data)
 
-    bootstrap = Bootstrap(groups_of(data, groups), seed)
+    bootstrap = Bootstrap(linked_groups(data, label, groups), seed)
     outcomes = {
         name: _outcome(pd.DataFrame(read.values, columns=pd.MultiIndex.from_tuples(arms)), positive, bootstrap)
         for name, read in result.items()
@@ -91,12 +95,13 @@ def checked_doses(given: Sequence[float]) -> list[float]:
 
 def _reread(acts: xr.DataArray, probes: Probes, label: str, groups: str | None, edit: ops.Op) -> tuple[float, Estimate]:
     """Test accuracy of the same probe and of a new one. The edit is affine, so it can follow the pooling."""
-    edited = edit(torch.tensor(acts.dropna("feature").values))
+    acts = acts.dropna("feature")
+    edited = edit(torch.tensor(acts.values))
     test = np.array(probes.split) == "test"
     # At a full dose the output is a constant, and rounding keeps its float noise from deciding the class.
     says = ops.Score(probes, acts["site"].item())(edited).round(decimals=3).numpy() > 0
     same = np.mean(says[test] == (acts[label].values == probes.classes[1])[test])
-    refit = fit_probes(edited, acts[label], np.array(probes.split), groups and acts[groups], shuffles=0).scores
+    refit = fit_probes(acts.copy(data=edited.numpy()), label, np.array(probes.split), groups, shuffles=0).scores
     return float(same), Estimate(*refit.set_index("metric").loc["accuracy", ["value", "low", "high"]])
 
 

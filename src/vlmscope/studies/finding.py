@@ -8,6 +8,8 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -15,8 +17,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from noto_cjk_sans_otc import FONT_PATH
 
 from vlmscope.data import Samples
 from vlmscope.studies.common import PARTS, part_of
@@ -114,11 +118,21 @@ def canvas(ax: Any, grid: tuple[int, int], size: tuple[float, float], **options:
     """The given axes, or those of a new figure, row by row and in the common style."""
     # The first figure turns a notebook's display on, which the end of the context would undo.
     figure = plt.figure(figsize=size, layout="constrained") if ax is None else None
-    with plt.rc_context(STYLE):
+    with plt.rc_context(STYLE | {"font.family": [*plt.rcParams["font.family"], _cjk_font().family_name]}):
         axes = list(np.ravel(figure.subplots(*grid, **options) if figure else ax))
         if len(axes) != (panels := math.prod(grid)):
             raise ValueError(f"This plot has {panels} panels, so ax must be {panels} axes.")
         yield axes
+
+
+@cache
+def _cjk_font() -> Any:
+    """matplotlib's own font has no Chinese, Japanese or Korean, and a server seldom has another."""
+    font_manager.fontManager.addfont(str(FONT_PATH))
+    font = font_manager.get_font(str(FONT_PATH))
+    # It has one weight, and a search for another would log a complaint on every plot.
+    font_manager.fontManager.ttflist.append(replace(font_manager.ttfFontProperty(font), weight=700))
+    return font
 
 
 def as_png(figure: Figure) -> bytes:
@@ -129,8 +143,9 @@ def as_png(figure: Figure) -> bytes:
 
 
 def printable(token: str) -> str:
-    """With its spaces visible, and with code points for the scripts that matplotlib's font lacks."""
-    return "".join(c if c.isprintable() and ord(c) < 0x530 else ascii(c)[1:-1] for c in token).replace(" ", "␣")
+    """With its spaces visible, and with code points for the scripts that the plots' fonts lack."""
+    drawn = (c.isprintable() and (ord(c) < 0x530 or _cjk_font().get_char_index(ord(c))) for c in token)
+    return "".join(c if shown else ascii(c)[1:-1] for c, shown in zip(token, drawn, strict=True)).replace(" ", "␣")
 
 
 def band(ax: Axes, x: Any, estimates: Any, colour: str, label: str) -> None:

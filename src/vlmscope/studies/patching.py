@@ -16,7 +16,7 @@ from vlmscope.fit import Probes
 from vlmscope.fit.stats import Bootstrap, Estimate, Weights
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
-from vlmscope.studies.common import blocks_after, groups_of, positives
+from vlmscope.studies.common import blocks_after, held_out, linked_groups, positives
 from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, SECOND, THIRD, Finding, band, label_sites
 
 Pooled = Float[np.ndarray, "sample d"]
@@ -40,11 +40,15 @@ def patch_decay(
     Retention at a later block is mean|patched - base| / mean|donor - base|, as that block's probe reads them. It falls
     even if no block touches the change, because the probes point different ways. So the null is passive carry: that
     probe applied to the change as it was made. Only a gap between the two is evidence of what the blocks do.
+
+    The rows and `groups` are chosen as in `dose_response`.
     """
     sites = [site, *(block for block in blocks_after(model, site) if block in probes.sites)]
     if len(sites) == 1:
         raise NothingToPatchError(f"No later block has a probe that could read a change made at {site}.")
-    pairs = _pairs(model, data, site, positives(data, label, probes), groups_of(data, groups))
+    data = held_out(data, probes)
+    members = linked_groups(data, label, groups)
+    pairs = _pairs(model, data, site, positives(data, label, probes), members)
     recipients, donors = data[pairs.ravel()], data[pairs[:, ::-1].ravel()]
     u = probes.direction(site).unit()
     graph = Graph(
@@ -55,7 +59,7 @@ def patch_decay(
 
     # Each donor is a recipient too, so its own unpatched run is already there.
     change, full = patched - base, base[:, np.arange(len(recipients)) ^ 1] - base
-    bootstrap = Bootstrap(groups_of(data, groups)[pairs[:, 0]].repeat(2), seed)
+    bootstrap = Bootstrap(members[pairs[:, 0]].repeat(2), seed)
     rows = [
         _retention(change[0], change[n], full[n], probes.affine(s)[0], u.vector, bootstrap) for n, s in enumerate(sites)
     ]

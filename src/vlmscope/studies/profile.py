@@ -14,11 +14,11 @@ from matplotlib.axes import Axes
 from vlmscope import ops, tokens
 from vlmscope.data import Samples
 from vlmscope.fit import Probes, fit_probes
-from vlmscope.fit.splits import plan_split
+from vlmscope.fit.splits import task_of
 from vlmscope.fit.stats import Estimate
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
-from vlmscope.studies.common import PARTS, part_of, steadied, visual_sites
+from vlmscope.studies.common import PARTS, linked_groups, part_of, split_of, steadied, visual_sites
 from vlmscope.studies.finding import CONTROL, EFFECT, FEWEST_GROUPS, Finding, band, mark_parts
 
 
@@ -26,23 +26,30 @@ def layer_profile(
     model: Model,
     data: Samples,
     label: str = "label",
-    split: str | None = None,
+    split: str | bool | None = None,
     groups: str | None = None,
     also: Graph | None = None,
     seed: int = 0,
+    task: str | None = None,
 ) -> LayerProfile:
-    """Probe the vision tower, the projector and the LLM for `label`. Reads in `also` share the one pass."""
-    members = None if groups is None else data[groups]
-    sides = plan_split(data[label], None if split is None else data[split], members, seed, validate=True)
+    """Probe the vision tower, the projector and the LLM for `label`. Reads in `also` share the one pass.
+
+    `split`, `groups` and `task` are as in `fit_probes`, so the data's `split`, `twin` and `group` columns are followed.
+    """
+    if split is not None:
+        data = data.assign(split=data[split] if split else None)
+    kind, members = task_of(data[label], label, task), linked_groups(data, label, groups)
+    sides = split_of(data, data[label], members, seed, kind)
     reads = model.run(Graph(acts=Read(visual_sites(model, data), tokens.visual, ops.Mean())) + (also or Graph()), data)
-    return profile_of(reads, data[label], sides, members, seed)
+    return profile_of(reads, data[label], sides, "sample" if groups == "sample" else members, seed, kind)
 
 
 def profile_of(
-    reads: dict[str, xr.DataArray], target: np.ndarray, sides: np.ndarray, members: np.ndarray | None, seed: int
+    reads: dict[str, xr.DataArray], target: np.ndarray, sides: np.ndarray, members: Any, seed: int, kind: str
 ) -> LayerProfile:
-    probes = fit_probes(reads["acts"], target, sides, members, seed=seed)
-    tested = np.sum(sides == "test") if members is None else len(set(members[sides == "test"]))
+    task = "regression" if kind == "regression" else "classification"
+    probes = fit_probes(reads["acts"], target, sides, members, task=task, seed=seed)
+    tested = np.sum(sides == "test") if isinstance(members, str) else len(set(members[sides == "test"]))
     return LayerProfile(probes, reads, int(tested))
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from vlmscope import ops, tokens
 from vlmscope.data import Samples
 from vlmscope.fit import fit_probes
+from vlmscope.fit.splits import task_of
 from vlmscope.fit.stats import Estimate
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
@@ -52,7 +53,8 @@ def principal_ablation(
     sites = model.sites(sites or ("llm.*.pattern" if "logits" in model.sites() else "vision.*.pattern"))
     tower, doses = part_of(sites[-1]), checked_doses(doses)
     groups = linked_groups(data, label)
-    split = split_of(data, data[label], groups, seed)
+    kind = task_of(data[label], label)
+    split = split_of(data, data[label], groups, seed, kind)
 
     arms: dict[tuple[str, bool, float], ops.Op] = {("none", False, 0.0): ops.KeepPrincipal(0)}
     for name, edit in EDITS.items():
@@ -64,7 +66,7 @@ def principal_ablation(
 
     found: list[Any] = []
     for number, (name, is_control, dose) in enumerate(arms):
-        probes = fit_probes(acts.isel(arm=number), data[label], split, groups, seed=seed)
+        probes = fit_probes(acts.isel(arm=number), label, split, groups, seed=seed)
         metric = "r2" if probes.task == "regression" else "accuracy"
         scores = probes.scores.set_index("metric").loc[metric, ["value", "low", "high", "null"]]
         found += (

@@ -58,7 +58,7 @@ def reading_vectors(
             < 1e-5 * abs(own).max()
         ):
             continue  # The difference has not reached this site, and its rounding would give a direction.
-        directions[site] = reading_vector(own[train], own[count + train], method)
+        directions[site] = reading_vector(own[train], own[count + train], method, split=False)
         vector = directions[site].vector
         along = own.values @ torch.cat([vector[None], random_directions(_CONTROLS, vector, seed)]).numpy().T
         rows.append(_scored(along[:count], along[count:], split, groups, seed))

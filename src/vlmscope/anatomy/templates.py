@@ -1,0 +1,52 @@
+"""Recognise a prompt that already holds a chat template, which must not get a second one."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from vlmscope.data.chats import IMAGE
+
+_QUESTION = "QUESTION-0f3a"
+# What opens or closes a turn in the templates of the common families.
+_TURN_MARKS = re.compile(
+    r"<\|(im_start|im_end|start_header_id|eot_id|begin_of_text|user|assistant|vision_start)\|>|\[/?INST\]"
+    r"|<(start_of_turn|end_of_turn|end_of_utterance)>|\A\s*(<s>|<bos>)"
+    r"|(?is:\b(user|human)\s*:.*\bassistant\s*:)"
+)
+_ANY_TEMPLATE = re.compile(r"<\S|\[/?INST\]|(?i:assistant|response|answer)\s*:")
+"""A prompt with none of these is bare, and needs no closer look."""
+
+
+def as_templated(processor: Any, prompt: str, images: int, row: int) -> str | None:
+    """The text for the processor if the prompt is in this model's own template, and None if it is bare."""
+    if not _ANY_TEMPLATE.search(prompt.replace(IMAGE, "")):
+        return None
+    chat = [{"role": "user", "content": [{"type": "text", "text": _QUESTION}]}]
+    head, _, tail = processor.apply_chat_template(chat, add_generation_prompt=True).partition(_QUESTION)
+    bos = processor.tokenizer.bos_token or ""
+    # What comes before the user's own opening may be a default system message, which a prompt need not have.
+    opening = head.removeprefix(bos).strip().rpartition("\n")[2]
+    if not (tail.strip() and tail.strip() in prompt and opening in prompt):
+        if turn := _TURN_MARKS.search(prompt):
+            raise ValueError(
+                f"The prompt of sample {row} holds a chat template ({turn[0].strip()[:60]!r}) that is not this "
+                f"model's, which is {head + '...' + tail!r}. Give the bare question as the prompt, and any earlier "
+                "turns as `history`; the model's own template is then applied."
+            )
+        return None
+
+    mark = str(getattr(processor, "image_token", IMAGE))
+    if (marked := prompt.count(mark if mark in prompt else IMAGE)) != images:
+        raise ValueError(
+            f"Sample {row} has {images} images, and its prompt, which holds the chat template, marks {marked}. "
+            "Give the bare question as the prompt."
+        )
+    if images and mark not in prompt:
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _QUESTION}]}]
+        with_image = processor.apply_chat_template(chat, add_generation_prompt=True).partition(_QUESTION)[0]
+        prompt = prompt.replace(IMAGE, with_image.removeprefix(head.rstrip()).removeprefix(head[len(head.rstrip()) :]))
+    # A table's cell has lost the line break that ends many templates.
+    if prompt.rstrip().endswith(tail.strip()):
+        prompt = prompt.rstrip() + tail[len(tail.rstrip()) :]
+    return bos * head.startswith(bos) + prompt.removeprefix(bos)

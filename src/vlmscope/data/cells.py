@@ -1,0 +1,77 @@
+"""Tell numbers from text, in files whose cells have no types."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from vlmscope.data.columns import IMAGE_COLUMNS, Columns, first_of
+
+_INTEGER = re.compile(r"[+-]?(0|[1-9]\d*)")
+_DECIMAL = re.compile(r"[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+"""With points between the thousands, as in 1.200 or 1.200,5."""
+_COMMA_DECIMAL = re.compile(r"[+-]?[\d.]+,\d+([eE][+-]?\d+)?")
+
+
+def typed(columns: Columns, source: Any, decimal_comma: bool = False) -> Columns:
+    """A column becomes numbers if every filled cell is plainly one. `01`, `No` and `None` stay the text that they are.
+
+    With `decimal_comma`, the file is of a kind in which a comma may be the decimal mark.
+    """
+    text = {"prompt", "response", first_of(IMAGE_COLUMNS, columns)}
+    untyped = {
+        name: [cell and _ungrouped(cell) for cell in cells]
+        for name, cells in columns.items()
+        if name not in text and all(isinstance(cell, str | None) for cell in cells)
+    }
+    with_points = _with_decimal_points(untyped, source) if decimal_comma else untyped
+    return columns | {name: _numbers(cells) or columns[name] for name, cells in with_points.items()}
+
+
+def _ungrouped(cell: str) -> str:
+    """Without the separators of thousands that can be nothing else, as in 1,200.5 and 1 200."""
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2}((,\d{3})+\.\d+|([\u00a0\u202f]\d{3})+([.,]\d+)?)", cell):
+        return re.sub(r",(?=.*\.)|\s", "", cell)
+    return cell
+
+
+def _numbers(cells: list[str | None]) -> list[Any] | None:
+    spellings = {cell for cell in cells if cell is not None}
+    if all(map(_INTEGER.fullmatch, spellings)):
+        return [cell and int(cell) for cell in cells]
+    if not all(map(_DECIMAL.fullmatch, spellings)):
+        return None
+    # 1.1 beside 1.10 is a pair of names, such as sections of a taxonomy, which as numbers would merge.
+    fractions = [float(cell) for cell in spellings if float(cell) % 1]
+    return [cell and float(cell) for cell in cells] if len(set(fractions)) == len(fractions) else None
+
+
+def _with_decimal_points(columns: Columns, source: Any) -> Columns:
+    """`1.200` is 1200 where the comma is the decimal mark. Its own column tells that, or else the other columns."""
+    numeric = {
+        name: cells
+        for name, cells in columns.items()
+        if all(re.fullmatch(r"[+-]?[\d.,]+([eE][+-]?\d+)?", cell) for cell in cells if cell)
+    }
+    marks = {name: {_decimal_mark(cell) for cell in cells if cell} - {None} for name, cells in numeric.items()}
+    converted = {}
+    for name, cells in numeric.items():
+        grouped = {cell for cell in cells if cell and _GROUPED.fullmatch(cell)}
+        known = marks[name] or set().union(*marks.values())
+        if grouped and len(known) != 1:
+            raise ValueError(
+                f"In {source}, the column {name!r} has {min(grouped)}, whose point may mark decimals or thousands. "
+                "Save the numbers without separators for thousands, or the file with commas between its cells."
+            )
+        thousands = grouped if known == {","} else set()
+        converted[name] = [
+            cell and (cell.replace(".", "") if cell in thousands else cell).replace(",", ".") for cell in cells
+        ]
+    return converted
+
+
+def _decimal_mark(cell: str) -> str | None:
+    if _COMMA_DECIMAL.fullmatch(cell):
+        return ","
+    return "." if "." in cell and _DECIMAL.fullmatch(cell) and not _GROUPED.fullmatch(cell) else None

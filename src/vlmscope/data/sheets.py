@@ -1,0 +1,82 @@
+"""Rows of text with a header somewhere near the top, as in a CSV file or a workbook."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook
+
+from vlmscope.data.cells import typed
+from vlmscope.data.columns import (
+    IMAGE_COLUMNS,
+    IMAGE_ID_COLUMNS,
+    QUESTION_COLUMNS,
+    Columns,
+    column_key,
+    standard_names,
+)
+from vlmscope.data.locating import is_picture
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+HEADER_WITHIN = 50
+"""How many rows from the top the header may be."""
+_USUAL = {*IMAGE_COLUMNS, *IMAGE_ID_COLUMNS, *QUESTION_COLUMNS, "label", "answer", "response", "split", "mask"}
+
+
+def header_rank(row: list[str], wanted: Collection[str]) -> tuple[bool, bool, int]:
+    """How much a row looks like the header: by the usual names and the `wanted` ones, or else by its width."""
+    names = {column_key(cell) for cell in row if cell.strip()}
+    if any(map(is_picture, row)):
+        return False, False, 0
+    known = len(names & {*_USUAL, *wanted})
+    return bool(known), len(names) > 1, known or len(names)
+
+
+def best_header(ranks: list[tuple[bool, bool, int]]) -> int:
+    """The first of the highest rank. A title such as "Images" is no header if a wider row follows it."""
+    is_wide = any(wide for _, wide, _ in ranks)
+    return max(range(len(ranks)), key=lambda number: (ranks[number][1] == is_wide, ranks[number]))
+
+
+def under_header(header: list[str], rows: Iterable[list[str]], source: Any) -> Columns:
+    """Empty rows, repeats of the header and columns with no name are left out."""
+    names = standard_names(header, source)
+    body = [row for row in rows if any(row) and [column_key(cell[:100]) for cell in row] != names]
+    return {
+        name: [row[number] or None if number < len(row) else None for row in body]
+        for number, name in enumerate(names)
+        if name
+    }
+
+
+def workbook_columns(path: Path, wanted: Collection[str]) -> Columns:
+    """From the one sheet that has a table of samples."""
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+    except CalamineError as error:
+        raise ValueError(f"{path} is not a workbook that can be read: {error}") from None
+
+    tables = {}
+    for name, cells in sheets.items():
+        if rows := [list(map(_as_text, row)) for row in cells]:
+            ranks = [header_rank(row, wanted) for row in rows[:HEADER_WITHIN]]
+            header = best_header(ranks)
+            tables[name] = ranks[header][0], rows[header:]
+    likely = [name for name, (has_known_names, _) in tables.items() if has_known_names] or list(tables)
+    if len(likely) > 1:
+        raise ValueError(
+            f"{path} has tables on the sheets {likely}. Save one as a file of its own, or read "
+            f"pandas.read_excel(path, sheet_name={likely[0]!r}, engine='calamine') with root= for its pictures."
+        )
+    if not likely:
+        return {}
+    header_row, *body = tables[likely[0]][1]
+    return typed(under_header(header_row, body, path), path)
+
+
+def _as_text(cell: Any) -> str:
+    """A workbook keeps whole numbers as floats, and often numbers as text, so its cells are typed as a CSV's are."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
