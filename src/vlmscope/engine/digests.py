@@ -34,20 +34,16 @@ from vlmscope.values import Value
 PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 _COMMONEST = frozenset({type(None), bool, int, float, str})
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_INCIDENTAL = frozenset(
-    {"name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "_original_object_hash"}
-    | {"hf_device_map", "_hf_hook", "_old_forward", "_is_hf_initialized", "_weight_conversions"}
-    # What a forward pass, nnsight or a bridge leaves behind, and sets anew before it matters.
-    | {
-        "rope_deltas",
-        "_output_capturing_hooks_installed",
-        "__nnsight__",
-        "_persistent_id",
-        "_fired_hook_out",
-        "forward",
-    }
-    | vars(torch.nn.Module()).keys()
-)
+_OF_LOADING = {
+    "name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "_original_object_hash", "hf_device_map",
+    "_hf_hook", "_old_forward", "_is_hf_initialized", "_weight_conversions",
+}  # fmt: skip
+# What a forward pass, nnsight or a bridge leaves behind, and sets anew before it matters.
+_OF_RUNNING = {
+    "rope_deltas", "_output_capturing_hooks_installed", "__nnsight__", "_persistent_id", "forward", "_fired_hook_out",
+    "_suppress_next_hook_in",
+}  # fmt: skip
+_INCIDENTAL = frozenset({*_OF_LOADING, *_OF_RUNNING, *vars(torch.nn.Module())})
 """The attributes of modules and configurations that decide no result, or that are digested in another form."""
 
 
