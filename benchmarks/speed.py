@@ -7,69 +7,44 @@ import argparse
 import itertools
 import multiprocessing
 import resource
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 
 import vlmscope as vs
+import workloads
+from harness import (
+    DOSES,
+    EXPERT,
+    LEAN,
+    OURS,
+    PLAIN,
+    QUESTION,
+    RESUMED,
+    SCENES,
+    SMOLVLM,
+    VIT,
+    Contenders,
+    is_visual,
+    ours,
+    peers,
+    processed,
+    timed,
+    unit,
+    with_features,
+)
 from vlmscope import ops, tokens
 
-SMOLVLM, VIT = "HuggingFaceTB/SmolVLM-256M-Instruct", "google/vit-base-patch16-224"
-LAYERS, DOSES = [2, 8, 14, 20, 26], np.linspace(0, 1, 11).tolist()
+LAYERS = [2, 8, 14, 20, 26]
+FORWARD, FASTEST = "a forward pass", "the fastest peer"
 STRENGTHS, NEW_TOKENS = np.linspace(-3, 4, 8).tolist(), 16
-QUESTION = "You are driving along this street. Look at the road in front of the car. Is there a pedestrian ahead?"
-SCENES = vs.scenes.pedestrians(6)
-OURS, PLAIN, RESUMED = "vlmscope", "plain hooks", "nnsight, resumed by hand"
-Contenders = dict[str, Callable[[], Any]]
-
-
-@cache
-def ours(name: str) -> vs.Model:
-    return vs.load(name, device="cpu", processor_kwargs={"do_image_splitting": False} if name == SMOLVLM else {})
-
-
-@cache
-def peers(name: str) -> dict[str, Any]:
-    from peers import PEERS  # Not in the processes whose memory is measured.
-
-    return {label: peer(name) for label, peer in PEERS.items()}
-
-
-def unit(width: int) -> torch.Tensor:
-    return torch.nn.functional.normalize(torch.randn(width, generator=torch.Generator().manual_seed(0)), dim=0)
-
-
-def processed(name: str, data: vs.Samples) -> dict[str, Any]:
-    processor, images = ours(name).processor, list(data.cells("image"))
-    if name == VIT:
-        return dict(processor(images=images, return_tensors="pt"))
-    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": data.cells("prompt")[0]}]}]
-    text = processor.apply_chat_template(chat, add_generation_prompt=True)
-    return dict(processor(text=[text] * len(images), images=[[image] for image in images], return_tensors="pt"))
-
-
-def with_features(peer: Any, inputs: dict[str, Any], rows: int) -> Callable[[], dict[str, Any]]:
-    """Inputs for so many copies of one prompt, with its image encoded once."""
-    features = peer.model.model.get_image_features(inputs["pixel_values"], inputs["pixel_attention_mask"]).pooler_output
-    image = transformers.modeling_outputs.BaseModelOutputWithPooling(pooler_output=list(features) * rows)
-    text = {name: inputs[name].repeat(rows, 1) for name in ("input_ids", "attention_mask")}
-    return lambda: text | {"mm_encoder_outputs": {"image": image}}
-
-
-def is_visual(inputs: dict[str, Any]) -> torch.Tensor:
-    return inputs["input_ids"][0] == ours(SMOLVLM).hf_model.config.image_token_id
-
-
-LEAN = {"use_cache": False, "logits_to_keep": 1}
 
 
 def recording(name: str) -> Contenders:
@@ -100,9 +75,7 @@ def recording(name: str) -> Contenders:
     def unhooked() -> None:
         peers(name)["expert hooks"].model(**processed(name, data), **options)
 
-    return {OURS: declared, "a forward pass": unhooked} | {
-        label: partial(hooked, p) for label, p in peers(name).items()
-    }
+    return {OURS: declared, FORWARD: unhooked} | {label: partial(hooked, p) for label, p in peers(name).items()}
 
 
 def dose_sweep(on_last: bool) -> Contenders:
@@ -227,22 +200,6 @@ def eigenvalues(causal: bool) -> Contenders:
     return {OURS: lambda: torch.stack([ops.Spectrum(2)(heads) for heads in blocks])} | solvers
 
 
-def timed(contenders: Contenders, rounds: int) -> dict[str, float]:
-    """Median seconds. They take turns, so that a noisy minute weighs on all. The slowest run once."""
-    expected, seconds = np.ravel(contenders[OURS]()), {label: [] for label in contenders}
-    for turn, (label, work) in itertools.product(range(rounds), contenders.items()):
-        if (label == PLAIN or label.startswith("eigvals")) and turn != rounds // 2:
-            continue
-        start = time.perf_counter()
-        result = work()
-        seconds[label].append(time.perf_counter() - start)
-        if expected.dtype == object:
-            np.testing.assert_array_equal(np.ravel(result), expected, err_msg=label)
-        elif result is not None:
-            np.testing.assert_allclose(np.ravel(result), expected, rtol=1e-3, atol=1e-3, err_msg=label)
-    return {label: statistics.median(times) for label, times in seconds.items()}
-
-
 def stored(folder: Path, count: int) -> tuple[float, int]:
     """Seconds and peak memory of recording every token at every block of ViT, in a process of its own."""
     data, graph = vs.Samples(image=[folder / f"{n}.jpg" for n in range(count)]), vs.Graph(x=vs.Read("vision.*"))
@@ -265,46 +222,61 @@ def scaling(count: int = 36) -> tuple[float, float]:
     return many[0] / few[0], many[1] / few[1]
 
 
-# For each piece of work: its title, its contenders, and the least speed-up over some of them.
-WORK: dict[str, tuple[str, Callable[[], Contenders], dict[str, float]]] = {
-    "record": ("Record pooled activations at every block, SmolVLM", partial(recording, SMOLVLM), {}),
-    "record-vit": ("The same, ViT", partial(recording, VIT), {}),
-    "visual": ("5 layers x 11 doses on visual tokens", partial(dose_sweep, False), {PLAIN: 15, "expert hooks": 1.7}),
-    "last": ("The same on the last token", partial(dose_sweep, True), {PLAIN: 40, "expert hooks": 4.5}),
-    "patch": ("ViT: patch at each of 12 layers, read all later ones", patching, {"fastest": 1.7, RESUMED: 1.7}),
-    "steer": ("Steered generation at 8 strengths", steering, {PLAIN: 3}),
-    "spectra": ("Two eigenvalues, vision attention of 1,024 tokens", partial(eigenvalues, False), {"fastest": 10}),
-    "causal": ("The same, causal attention", partial(eigenvalues, True), {"fastest": 100}),
+class Work(NamedTuple):
+    title: str
+    contenders: Callable[[], Contenders]
+    against: tuple[str, ...]
+    """The contenders that get a row in the table."""
+    warm: bool = False
+    """Whether vlmscope keeps its cache from one turn to the next."""
+    turns: int = 1
+    """For each round."""
+
+
+WORK = {
+    "record": Work(
+        "Record pooled activations at every block, SmolVLM", partial(recording, SMOLVLM), (FORWARD,), turns=3
+    ),
+    "record-vit": Work("The same, ViT", partial(recording, VIT), (FORWARD,), turns=3),
+    "visual": Work("5 layers x 11 doses on visual tokens", partial(dose_sweep, False), (PLAIN, EXPERT)),
+    "last": Work("The same on the last token", partial(dose_sweep, True), (PLAIN, EXPERT)),
+    "patch": Work("ViT: patch at each of 12 layers, read all later ones", patching, (FASTEST,)),
+    "steer": Work("Steered generation at 8 strengths", steering, (PLAIN, EXPERT)),
+    "free": Work("A nearly free model: 200 rows x 11 doses, 20 pooled reads", workloads.nearly_free, (EXPERT,)),
+    "again": Work(
+        "8 pictures: the next call, on visual tokens", partial(workloads.next_call, False), (EXPERT,), True, 3
+    ),
+    "again-last": Work("The same on the last token", partial(workloads.next_call, True), (EXPERT,), True, 3),
+    "questions": Work("16 questions about one new picture, one tile", partial(workloads.questions, False), (EXPERT,)),
+    "tiles": Work("The same with default tiling", partial(workloads.questions, True), (EXPERT,)),
+    "heads": Work("Patch each of 270 heads at the last token", workloads.heads, (EXPERT,)),
+    "spectra": Work("Two eigenvalues, vision attention of 1,024 tokens", partial(eigenvalues, False), (FASTEST,)),
+    "causal": Work("The same, causal attention", partial(eigenvalues, True), (FASTEST,)),
 }
 
 
-def row(title: str, measure: str, ratio: float, target: float, at_most: bool = False) -> str:
-    met = ratio <= target if at_most else ratio >= target
-    return f"| {title} | {measure} | {ratio:.2f}x | {'at most ' * at_most}{target}x | {'met' if met else 'missed'} |"
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*WORK, "store"], default=["store", *WORK])
+    parser, others = argparse.ArgumentParser(description=__doc__), ["store", "waits", "start"]
+    parser.add_argument("--only", nargs="+", choices=[*WORK, *others], default=[*WORK, *others])
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options, rows = parser.parse_args(), []
     torch.set_grad_enabled(False)
 
     # A child's peak memory starts from its parent's, so this comes before any model is loaded.
     growth = scaling() if "store" in options.only else None
-    targets = []
-    for title, contenders, least in (work for name, work in WORK.items() if name in options.only):
-        seconds = timed(contenders(), options.rounds * (1 if least else 3))
-        print(f"{title}: " + ", ".join(f"{label} {s:.3g} s" for label, s in seconds.items()), flush=True)
-        if not least:
-            targets.append(row(title, "time of a forward pass", seconds[OURS] / seconds["a forward pass"], 1.05, True))
-        for label, target in least.items():
-            label = min(seconds.keys() - {OURS, RESUMED}, key=seconds.get) if label == "fastest" else label
-            targets.append(row(title, f"speed of {label}", seconds[label] / seconds[OURS], target))
-    for measure, ratio, most in zip(("time", "peak memory"), growth or (), (11, 1.2), strict=False):
-        targets.append(row("Ten times the samples, with a store", measure, ratio, most, True))
-
-    print("\n| Work | Against the | Ratio | Target | |\n|---|---|---|---|---|", *targets, sep="\n")
+    for work in (work for name, work in WORK.items() if name in options.only):
+        seconds = timed(work.contenders(), options.rounds * work.turns, work.warm)
+        print(f"{work.title}: " + ", ".join(f"{label} {s:.3g} s" for label, s in seconds.items()), flush=True)
+        for label in work.against:
+            label = min(seconds.keys() - {OURS, RESUMED}, key=seconds.get) if label == FASTEST else label
+            rows.append((work.title, f"{seconds[label] / seconds[OURS]:.2f}x the speed of {label}"))
+    if growth:
+        rows.append(("Ten times the samples, with a store", "{:.1f}x the time, {:.2f}x the memory".format(*growth)))
+    if "waits" in options.only:
+        rows += workloads.operations_and_waits()
+    if "start" in options.only:
+        rows += workloads.start()
+    print("\n| Work | Result |\n|---|---|", *(f"| {title} | {result} |" for title, result in rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from vlmscope import engine
 from vlmscope.storage import Saveable
 
 MODULES = {"vs": vs, "ops": vs.ops, "tokens": vs.tokens, "scenes": vs.scenes, "studies": vs.studies, "lens": vs.lens}
-CLASSES = [vs.Model, vs.Samples, vs.Graph, vs.Probes, vs.Direction, engine.Selected]
+CLASSES = [vs.Model, vs.Samples, vs.Graph, vs.Probes, vs.Direction, engine.Selected, engine.Cache]
 
 
 def entry(name: str, value: Any) -> str:

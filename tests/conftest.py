@@ -1,5 +1,4 @@
 from dataclasses import dataclass
-from functools import cache
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -89,15 +88,25 @@ def build(name):
     return Subject(model, oracle, vs.Samples(image=images, prompt=prompts), 1e-3 if "real" in name else 5e-5, case)
 
 
-shared = cache(build)
+_SHARED = {}
+
+
+def shared(name):
+    if name not in _SHARED:
+        _SHARED[name] = build(name)
+    return _SHARED[name]
+
+
 VLMS = [*families.VLMS, pytest.param("real-smolvlm", marks=pytest.mark.real)]
 ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)]
 
 
 @pytest.fixture(autouse=True)
-def close_figures():
+def leave_nothing_behind():
     yield
     plt.close("all")
+    for subject in _SHARED.values():
+        subject.model.cache.clear()
 
 
 @pytest.fixture(params=VLMS + ENCODERS)

@@ -56,12 +56,12 @@ class Dice:
     def alike(self, tower, count):
         """Sites of one kind and width."""
         kind = self.rng.choice(["stream", "stream", "stream", "pattern", "heads", "after"])
-        found = [site for name, site in self.sites.items() if not site.unused and site.port != "logits"]
+        found = [site for name, site in self.sites.items() if not site.unused and site.kind != "logits"]
         if kind == "after" and tower == "vision" and "llm" in self.towers:
             found = [site for site in found if site.space == "projector"]
         else:
             ports = [kind] if kind in ("pattern", "heads") else ["input", "output"]
-            found = [site for site in found if site.space == tower and site.port in ports]
+            found = [site for site in found if site.space == tower and site.kind in ports]
         found = [site.name for site in found if site.width == found[0].width]
         return self.rng.sample(found, min(count, len(found)))
 

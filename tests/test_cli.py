@@ -14,7 +14,7 @@ import tiny
 from oracle import picture
 from vlmscope.anatomy.families import idefics3
 from vlmscope.cli import app
-from vlmscope.engine import interpreter
+from vlmscope.engine.runtime import interpreter
 from vlmscope.studies import concept
 
 

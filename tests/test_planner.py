@@ -18,7 +18,7 @@ from oracle import picture
 from random_graphs import Dice, samples
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 from vlmscope.anatomy import feed
-from vlmscope.engine import experiment
+from vlmscope.engine.plan import strategy
 
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 4)))
 V = torch.linspace(-1, 1, 32)
@@ -44,7 +44,7 @@ def test_planned_and_plain_runs_agree_on_random_graphs(name, monkeypatch):
         graph, options = dice.graph(), {"max_new_tokens": 3} if generating else {}
         call = subject.model.generate if generating else subject.model.run
         plain = call(graph, dice.data, batch_size=4, planner=False, **options)
-        monkeypatch.setitem(experiment.TOKENS_PER_PASS, "cpu", dice.rng.choice([400, 100_000]))
+        monkeypatch.setitem(strategy.TOKENS_PER_PASS, "cpu", dice.rng.choice([20, 100_000]))
         print(seed, graph)
         assert_alike(call(graph, dice.data, batch_size=dice.rng.choice([1, 2, 4]), **options), plain)
 
@@ -146,7 +146,7 @@ def test_an_edit_of_the_last_token_reuses_the_keys_of_the_others(llava, generati
             llava.model.generate(graph, llava.data[0], max_new_tokens=2, min_new_tokens=2)
         else:
             llava.model.run(graph, llava.data[0])
-    assert Counter(seen["llm"]) == {(1, length): 4, (4, 1): 8 if generating else 3}
+    assert Counter(seen["llm"]) == {(1, length): 4, (4, 1): 3 + 4 * generating}
 
 
 @pytest.mark.parametrize("name", ["paligemma", "gemma3"])

@@ -84,8 +84,9 @@ def test_a_sweep_with_donors_is_one_job_and_only_its_reads_come_back(far):
     patch = ops.Patch(far.data[[3, 1, 0, 0]], dose=Sweep("dose", [0, 0.5, 1]))
     far.model.run(Graph(Edit(Sweep("site", ["llm.0", "llm.2"]), tokens.visual, patch), answer=ANSWER), far.data)
     (reply,) = far.replies
-    pieces = [piece for by_sample in reply["values"].values() for own in by_sample.values() for piece in own.values()]
-    assert sum(piece["value"].numel() for piece in pieces) == 4 * 2 * 3
+    readings = {id(part["source"]): part["source"] for parts in reply["values"].values() for part in parts}
+    assert sum(reading["value"].numel() for reading in readings.values()) == 4 * 2 * 3
+    assert all(reading["on_device"] is None for reading in readings.values())
 
 
 def scaled(hidden):

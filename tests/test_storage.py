@@ -16,7 +16,7 @@ import zarr
 import vlmscope as vs
 from oracle import picture
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
-from vlmscope.engine import migration, store
+from vlmscope.engine.output import migration, store
 
 SAVED = Path(__file__).parent / "saved" / "v1"
 

@@ -24,7 +24,7 @@ import vlmscope as vs
 from oracle import picture
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 from vlmscope.engine.checksums import signature
-from vlmscope.engine.store import Store
+from vlmscope.engine.output.store import Store
 
 V = torch.linspace(-1, 1, 32)
 STEER = Edit("llm.1", tokens.last, ops.Add(V, Sweep("dose", [0, 2])))
@@ -217,7 +217,7 @@ pathlib.Path.replace = die_in_mid_write
 model.run(POOLED, PICTURES, batch_size=2, store=store)
 """
 TOGETHER = """
-from vlmscope.engine import interpreter
+from vlmscope.engine.runtime import interpreter
 rank, run_job = os.environ["RANK"], interpreter.run_job
 
 def once_both_have_begun(*args):

@@ -91,7 +91,7 @@ def jolt(hidden: Float[Tensor, "... d"], size: float) -> Float[Tensor, "... d"]:
 
 
 def _edits_move(model: Model, data: Samples) -> tuple[bool, str]:
-    sites = [name for name, site in model.anatomy.sites.items() if not site.unused and site.port != "logits"]
+    sites = [name for name, site in model.anatomy.sites.items() if not site.unused and site.kind != "logits"]
 
     def outputs(sites: list[str], size: float, planner: bool) -> np.ndarray:
         graph = Graph(Edit(Sweep("edited", sites), tokens.all, jolt(size)), output=_output(model))

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vlmscope import tokens
-from vlmscope.anatomy import Batch, Feed, Site
+from vlmscope.anatomy import Encoded, Feed, Site
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
 
@@ -28,7 +28,7 @@ def fwd_hooks(model: Model, graph: Graph, data: Any) -> list[tuple[str, Callable
     _library()
     hooks: list[tuple[str, Callable[..., Any]]] = []
     for site, apply in model.hooks(graph, data):
-        if site.port == "pattern" and not site.is_output:
+        if site.kind == "pattern" and not site.is_output:
             known = "as here" if model.bridge is not None else "and only vs.wrap(bridge) can tell where that is"
             raise ValueError(
                 f"{site.name} cannot be a hook: TransformerLens discards edits of a pattern where the model's own "
@@ -52,7 +52,7 @@ def activation_cache(model: Model, graph: Graph, data: Any) -> Any:
     if not names:
         raise ValueError("The graph has no reads to put in a cache.")
     feed = Feed(model.anatomy, data)
-    batch, found = feed.batch(list(range(len(feed)))), dict[str, Tensor]()
+    batch, found = feed.encode(list(range(len(feed)))), dict[str, Tensor]()
     for site, read in model.run(Graph(*graph.edits, **{site: Read(site) for site in names}), data).items():
         found |= dict.fromkeys(names[site], _laid_out(read, model.anatomy.sites[site], batch))
     return cache(found, model.bridge)
@@ -62,12 +62,12 @@ def _hook(apply: Callable[[Tensor], Any], tensor: Float[Tensor, "..."], hook: An
     return apply(tensor)
 
 
-def _laid_out(read: xr.DataArray, site: Site, batch: Batch) -> Float[Tensor, "..."]:
+def _laid_out(read: xr.DataArray, site: Site, batch: Encoded) -> Float[Tensor, "..."]:
     values, layouts = torch.from_numpy(read.values), [own[site.space] for own in batch.layouts]
-    if site.port == "pattern" and site.space == "vision":
+    if site.kind == "pattern" and site.space == "vision":
         matrices = values.flatten(0, -4)
         return matrices[~matrices.flatten(1).isnan().all(1)]
-    if site.port == "pattern":
+    if site.kind == "pattern":
         width = batch.inputs["input_ids"].shape[1]
         squares = [own[:, : len(layout), : len(layout)] for own, layout in zip(values, layouts, strict=True)]
         return torch.stack([pad(own, (width - own.shape[1], 0) * 2, value=torch.nan) for own in squares])

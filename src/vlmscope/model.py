@@ -96,6 +96,7 @@ class Model:
                 Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).layouts(0)
         self._traced = remote or engine.Traced(anatomy.model)
         self.is_remote = remote is not None
+        self.cache = engine.Cache()
         self.bridge: Any = None
         self._stores: Path | None = None
         self.name, self.hf_model, self.processor = anatomy.name, anatomy.model, anatomy.processor
@@ -124,7 +125,7 @@ class Model:
         With a `store`, the values go to that Zarr folder as they come and are returned as lazy arrays, and a run that
         was cut short goes on where it stopped. With `planner=False`, every sweep point is an ordinary forward pass.
         """
-        return self._execute(engine.Experiment(self.anatomy, graph, data, batch_size, planner), store, progress)
+        return self._execute(graph, data, None, batch_size, store, planner, progress)
 
     @_in_turn
     def generate(
@@ -147,14 +148,12 @@ class Model:
         if "response" in getattr(data, "columns", ()):
             raise ValueError("generate writes the response itself. Drop that column with data.assign(response=None).")
         generation = engine.Generation(self.anatomy, seed, generate_kwargs)
-        return self._execute(
-            engine.Experiment(self.anatomy, graph, data, batch_size, planner, generation), store, progress
-        )
+        return self._execute(graph, data, generation, batch_size, store, planner, progress)
 
     @_in_turn
     def explain(self, graph: Graph, data: Any, batch_size: int | None = None) -> str:
         """What `run` would do and what it would cost, after all its checks, without running the model."""
-        return engine.explain(engine.Experiment(self.anatomy, graph, data, batch_size))
+        return engine.explain(engine.Strategy(engine.Experiment(self.anatomy, graph, data), batch_size, self.cache))
 
     def storing(self, folder: str | Path) -> Model:
         """This model, with every run kept in a store of its own under `folder`, so that a whole study can resume."""
@@ -165,7 +164,7 @@ class Model:
     @_in_turn
     def encode(self, data: Samples) -> dict[str, Any]:
         """The samples as one left-padded batch of inputs, for calling `hf_model` yourself."""
-        return Feed(self.anatomy, data).batch(list(range(len(data)))).inputs
+        return Feed(self.anatomy, data).encode(list(range(len(data)))).inputs
 
     @_in_turn
     def select(self, site: str, tokens: Selector, data: Any) -> engine.Selected:
@@ -219,12 +218,24 @@ class Model:
         return spaces.pop()
 
     def _execute(
-        self, experiment: engine.Experiment, store: str | Path | None, progress: bool
+        self,
+        graph: Graph,
+        data: Any,
+        generation: engine.Generation | None,
+        batch_size: int | None,
+        store: str | Path | None,
+        planned: bool,
+        progress: bool,
     ) -> dict[str, xr.DataArray]:
-        if not experiment.recordings and not experiment.generation:
+        in_memory = store is None and self._stores is None
+        experiment = engine.Experiment(
+            self.anatomy, graph, data, generation, planned=planned, in_memory=in_memory, progress=progress
+        )
+        if not experiment.reads and not generation:
             return {}
         with evaluating(self.hf_model):
-            return Results(engine.run(experiment, self._traced, store, self._stores, progress))
+            strategy = engine.Strategy(experiment, batch_size, self.cache)
+            return Results(engine.run(strategy, self._traced, store, self._stores, progress))
 
     def _repr_html_(self) -> str:
         rows: dict[str, dict[str, Any]] = {}

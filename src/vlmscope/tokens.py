@@ -7,6 +7,8 @@ absolute, so a selector means the same with and without the KV cache.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -172,6 +174,8 @@ class mask(_Called):
     column: Any
     cover: Any = 0.5
 
+    by_row = True
+
     def __post_init__(self) -> None:
         self._check(
             lambda column, cover: isinstance(column, str) and 0 <= cover <= 1,
@@ -194,6 +198,8 @@ class some(_Called):
 
     count: Any
     seed: Any = 0
+
+    by_row = True
 
     def __post_init__(self) -> None:
         self._check(
@@ -220,16 +226,32 @@ class word(_Called):
             raise ValueError(f"{self} needs a tokenizer. Pass processor= to vs.wrap.")
         positions = np.flatnonzero(~np.isin(layout.kind, ["visual", "generated"]))
         ids = layout.ids[positions].tolist()
-        prefixes = [layout.tokenizer.decode(ids[:n], clean_up_tokenization_spaces=False) for n in range(len(ids) + 1)]
-        # A token that ends in mid-character decodes to U+FFFD, and belongs to the character that it begins.
-        whole = np.array([len(prefix.rstrip("\ufffd")) for prefix in prefixes])
-        starts, ends = whole[:-1], whole[1:] + [prefix.endswith("\ufffd") for prefix in prefixes[1:]]
+        decode = partial(layout.tokenizer.decode, clean_up_tokenization_spaces=False)
+        starts, ends = _spans(ids, decode)
 
         picked = np.zeros(len(layout), dtype=bool)
         letter = "[0-9A-Za-z\u00c0-\u052f]"  # Of the scripts that put spaces between words.
-        for match in re.finditer(f"(?<!{letter}){re.escape(self.phrase.strip())}(?!{letter})", prefixes[-1]):
+        for match in re.finditer(f"(?<!{letter}){re.escape(self.phrase.strip())}(?!{letter})", decode(ids)):
             picked[positions[(starts < match.end()) & (ends > match.start())]] = True
         return picked & (layout.kind != "marker")
+
+
+def _spans(ids: list[int], decode: Callable[[list[int]], str]) -> tuple[np.ndarray, np.ndarray]:
+    """Where each token starts and ends in the decoded text.
+
+    A token's text depends on the one before, so each is decoded after a few others, from the start of a character.
+    """
+    whole, is_partial, anchor, last_clean, offset = [0], [], 0, 0, 0
+    for end in range(1, len(ids) + 1):
+        text = decode(ids[anchor:end])
+        # A token that ends in mid-character decodes to U+FFFD, and belongs to the character that it begins.
+        whole.append(offset + len(text.rstrip("\ufffd")))
+        is_partial.append(text.endswith("\ufffd"))
+        if not is_partial[-1]:
+            if end - anchor > 8:
+                anchor, offset = last_clean, whole[-1] - len(decode(ids[last_clean:end]))
+            last_clean = end
+    return np.array(whole[:-1]), np.add(whole[1:], is_partial)
 
 
 def _require_llm(selector: Selector, layout: Layout) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -59,7 +60,7 @@ class Value:
         )
 
     def __hash__(self) -> int:
-        return hash((type(self), *(value for value in self.fields().values() if isinstance(value, str | Value))))
+        return hash((type(self), *map(_hashable, self.fields().values())))
 
     def __repr__(self) -> str:
         shown = [
@@ -121,6 +122,13 @@ def _children(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else {}
+
+
+def _hashable(value: Any) -> Any:
+    """Equal for values that are the same. Tensors and tables count only when values are compared."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    return value if isinstance(value, str | Value | numbers.Real) and value == value else None
 
 
 def _same(a: Any, b: Any) -> bool:

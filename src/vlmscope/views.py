@@ -1,11 +1,23 @@
-"""Notebook views. Whatever they show is escaped."""
+"""Notebook views, in which whatever is shown is escaped, and progress bars."""
 
 from __future__ import annotations
 
 import html
+import warnings
 from typing import Any
 
 import pandas as pd
+from tqdm import TqdmWarning
+
+with warnings.catch_warnings(category=TqdmWarning, action="ignore"):  # A notebook without widgets gets a text bar.
+    from tqdm.auto import tqdm
+
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left{postfix}"
+
+
+def progress_bar(title: str, total: int, shown: bool, delay: float = 1) -> Any:
+    """It appears only once the work has taken `delay` seconds, and leaves no trace."""
+    return tqdm(desc=title, total=total, disable=not shown, delay=delay, leave=False, smoothing=0, bar_format=_BAR)
 
 
 def table_view(title: str, rows: Any, note: str = "") -> str:

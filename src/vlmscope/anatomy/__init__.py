@@ -5,6 +5,6 @@ from vlmscope.anatomy.family import Family, Processed, Tower
 from vlmscope.anatomy.feed import Feed
 from vlmscope.anatomy.shortcuts import Shortcuts
 from vlmscope.anatomy.sites import Site
-from vlmscope.anatomy.tables import Batch
+from vlmscope.anatomy.tables import Encoded
 
-__all__ = ["Anatomy", "Batch", "Family", "Feed", "Hosting", "Processed", "Shortcuts", "Site", "Tower"]
+__all__ = ["Anatomy", "Encoded", "Family", "Feed", "Hosting", "Processed", "Shortcuts", "Site", "Tower"]

@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import psutil
@@ -63,6 +65,8 @@ class Anatomy:
         if self.family.llm is None:
             processor = getattr(processor, "image_processor", processor)
         self.processor: Any = None if is_tokenizer else processor
+        self.processed_shapes: dict[Any, Any] = {}
+        """What the image processor makes of pictures of each size, without their pixels."""
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -134,15 +138,16 @@ class Anatomy:
 
     def fingerprint(self) -> str | None:
         """A digest of the signs of some weights of each block and projector: the same in any dtype, under any name."""
+        paths = [site.path for name, site in self.sites.items() if name.split(".")[-1].isdigit() or name == "projector"]
+        weights = [weight for path in paths for weight in self.model.get_submodule(path).parameters()]
+        if any(weight.is_meta for weight in weights):
+            return None
         digest = hashlib.sha256()
-        for name, site in self.sites.items():
-            if name.rpartition(".")[2].isdigit() or name == "projector":
-                for weight in self.model.get_submodule(site.path).parameters():
-                    if weight.is_meta:
-                        return None
-                    if weight.ndim > 1:
-                        sample = weight.detach().flatten()[:: max(weight.numel() // 257, 1)]
-                        digest.update(torch.signbit(sample.cpu().float()).numpy().tobytes())
+        for _, matrices in groupby(
+            (weight.data for weight in weights if weight.ndim > 1), attrgetter("device", "dtype")
+        ):
+            samples = torch.cat([matrix.flatten()[:: max(matrix.numel() // 257, 1)] for matrix in matrices])
+            digest.update(torch.signbit(samples.cpu().float()).numpy().tobytes())
         return digest.hexdigest()[:16]
 
 

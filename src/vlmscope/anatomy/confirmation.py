@@ -140,7 +140,7 @@ class Discovered:
         if not self.family.llm:
             return
         plain, vision = self._output(inputs), [site for site in self.sites.values() if site.space == "vision"]
-        ends = [site for site in vision if site.name.count(".") == 1 and site.port == "output"]
+        ends = [site for site in vision if site.name.count(".") == 1 and site.kind == "output"]
         used = next(
             (s for s in ends[::-1] if not torch.equal(plain, self._output(inputs, {point_of(s): _reversed}))), None
         )
@@ -165,7 +165,7 @@ class Discovered:
 
 def point_of(site: Site) -> Point:
     """Where a hook sees a site. A pattern is seen as its attention module's input, which comes just before it."""
-    return site.path, "output" if site.port in ("output", "logits") else "input"
+    return site.path, "output" if site.kind in ("output", "logits") else "input"
 
 
 def _once(seen: Seen, site: Site) -> bool:
@@ -174,7 +174,7 @@ def _once(seen: Seen, site: Site) -> bool:
 
 
 def _width(seen: Seen, site: Site) -> int:
-    return 0 if site.port == "pattern" else seen[point_of(site)][0].shape[-1] // (site.heads or 1)
+    return 0 if site.kind == "pattern" else seen[point_of(site)][0].shape[-1] // (site.heads or 1)
 
 
 def _moved(seen: Seen, other: Seen, site: Site) -> Bool[np.ndarray, " token"]:

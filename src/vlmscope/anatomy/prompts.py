@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
@@ -60,6 +61,23 @@ def pad_left(given: Mapping[str, Any]) -> dict[str, Any]:
             ..., rows, order
         ]
     return inputs | moved
+
+
+def stacked(rows: list[dict[str, Any]], pad: int) -> dict[str, Any]:
+    """Batches of one as a left-padded batch. What is not per token counts rows or images along its first axis."""
+    per_token, inputs = _per_token(rows[0]), dict[str, Any]()
+    width = max(row["input_ids"].shape[1] for row in rows)
+    for name, first in rows[0].items():
+        if name in per_token:
+            padded = np.full((len(rows), width), pad if name == "input_ids" else 0, first.numpy().dtype)
+            for place, row in zip(padded, rows, strict=True):
+                place[width - row[name].shape[1] :] = row[name].numpy()
+            inputs[name] = torch.from_numpy(padded)
+        elif isinstance(first, torch.Tensor):
+            inputs[name] = torch.cat([row[name] for row in rows])
+        else:
+            inputs[name] = [item for row in rows for item in row[name]]
+    return inputs
 
 
 def _per_token(inputs: dict[str, Any]) -> list[str]:

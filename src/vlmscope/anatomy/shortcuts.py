@@ -26,8 +26,12 @@ class Shortcuts:
     """Whether sweep points can be further rows of one pass."""
     stackable: str | None = None
     """The tower in which such rows can join midway."""
+    records: bool = False
+    """Whether one pass can take the LLM's keys and values from another."""
     prefix: bool = False
     """Whether tokens before the first one edited can keep their keys and values."""
+    packs: bool = False
+    """Whether prompts with a common start can be packed into one row."""
     caveat: str | None = None
 
     @classmethod
@@ -52,13 +56,17 @@ class Shortcuts:
             forks += [site for site in stream if site.space == "llm"][len(family.routes) + bool(family.routes) :]
         # A sandbox can call only the whole model's methods.
         hidden = anatomy.sandboxed and not hasattr(model, "get_image_features")
+        features = () if hidden or _is_hooked(model) or _is_hooked(model.base_model) else family.features
+        records = stackable == "llm" and not anatomy.sandboxed
         return cls(
             shares=True,
-            features=() if hidden or _is_hooked(model) or _is_hooked(model.base_model) else family.features,
-            forks=tuple(site for site in forks if site.port == "output" or site.space == stackable),
+            features=features,
+            forks=tuple(site for site in forks if site.kind == "output" or site.space == stackable),
             stacks=not hooked,
             stackable=stackable,
-            prefix=stackable == "llm" and family.causal and not anatomy.sandboxed,
+            records=records,
+            prefix=records and family.causal,
+            packs=records and family.causal and bool(features) and not family.routes,
             caveat=f"points are not stacked, since {hooked[0] or 'the model'} has a hook of yours" if hooked else None,
         )
 

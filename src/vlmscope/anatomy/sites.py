@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 from vlmscope.anatomy.family import Family, Tower, join_path
 
@@ -24,8 +24,8 @@ class Site:
     space: str
     """Whose token table it has: vision, cls, projector or llm."""
     path: str
-    port: str
-    """What is taken from the module: its input, output, heads, pattern or logits."""
+    kind: Literal["input", "output", "heads", "pattern", "logits"]
+    """What is taken from the module."""
     width: int = 0
     """0 if it is not known ahead of a run."""
     heads: int | None = None
@@ -114,10 +114,10 @@ def _block_sites(model: Any, name: str, space: str, path: str) -> Iterator[Site]
             suffix = "" if unwrapped(attention) is attention else _BRIDGED_PATTERN.get(runs)
             if suffix is not None and not ((is_output := suffix == ".hook_pattern") and space == "vision"):
                 yield part(
-                    "pattern", attention_name + suffix, port="pattern", width=0, heads=heads, is_output=is_output
+                    "pattern", attention_name + suffix, kind="pattern", width=0, heads=heads, is_output=is_output
                 )
         if heads and (inner := getattr(output, "in_features", 0)) and inner % heads == 0:
-            yield part("heads", f"{attention_name}.{output_name}", port="heads", width=inner // heads, heads=heads)
+            yield part("heads", f"{attention_name}.{output_name}", kind="heads", width=inner // heads, heads=heads)
         yield part("attn", attention_name)
     if mlp_name:
         yield part("mlp", mlp_name)

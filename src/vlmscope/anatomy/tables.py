@@ -16,7 +16,9 @@ from vlmscope.graph.layout import Layout
 
 
 @dataclass(frozen=True)
-class Batch:
+class Encoded:
+    """Some samples as the model takes them."""
+
     inputs: dict[str, Any]
     layouts: list[dict[str, Layout]]
     """For each sample, its token table in each space."""
@@ -24,7 +26,7 @@ class Batch:
     """How many tokens, padding included, an activation holds in each space but the LLM's."""
 
 
-def build_batch(family: Family, batch: Processed, placeholders: list[int], responses: list[int]) -> Batch:
+def with_token_tables(family: Family, batch: Processed, placeholders: list[int], responses: list[int]) -> Encoded:
     """Outside the LLM a batch is taken as one row of all its tokens."""
     images = family.geometry(batch) if has_images(batch.inputs) else []
     dealt = _deal(images, batch, placeholders) if family.llm else [[image] for image in images]
@@ -44,7 +46,7 @@ def build_batch(family: Family, batch: Processed, placeholders: list[int], respo
             layouts["llm"] = _prompt_layout(family, batch, row, own, placeholders, sizes)
             layouts["llm"].kind[len(layouts["llm"]) - responses[row] :] = "response"
         samples.append(layouts)
-    return Batch(dict(batch.inputs), samples, slots)
+    return Encoded(dict(batch.inputs), samples, slots)
 
 
 def has_images(inputs: Any) -> bool:

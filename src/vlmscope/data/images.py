@@ -86,11 +86,19 @@ def _orientation(image: Image.Image) -> int:
 
 
 def fingerprint(picture: Picture) -> str:
-    """Equal for copies of a file. It fails for any picture that cannot be decoded, and reads each file only once."""
-    if isinstance(picture, str | Path) and not is_url(picture) and os.path.isfile(picture):  # noqa: PTH113
-        status = Path(picture).stat()
-        return _of_file(Path(picture).absolute(), status.st_mtime_ns, status.st_size)
-    return _of_content(picture) if isinstance(picture, bytes) else image_digest(picture)
+    """Equal for copies of a picture."""
+    return inspected(picture)[0] if isinstance(picture, str | Path | bytes) else image_digest(picture)
+
+
+def inspected(picture: str | Path | bytes) -> tuple[str, tuple[int, int]]:
+    """A file's digest and upright size. It fails for any that cannot be decoded, and reads each only once."""
+    if isinstance(picture, bytes) or is_url(picture) or not os.path.isfile(picture):  # noqa: PTH113
+        return _of_content(picture)
+    status = Path(picture).stat()
+    # A copy can keep a file's time of modification, but not that of its last change.
+    return _of_file(
+        str(Path(picture).absolute()), status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_size
+    )
 
 
 def picture_id(fingerprints: Iterable[str]) -> str:
@@ -99,16 +107,17 @@ def picture_id(fingerprints: Iterable[str]) -> str:
 
 
 @lru_cache(maxsize=2**20)
-def _of_file(path: Path, *_: int) -> str:
+def _of_file(path: str, *_: int) -> tuple[str, tuple[int, int]]:
     return _of_content(path)
 
 
-def _of_content(picture: Path | bytes) -> str:
+def _of_content(picture: str | Path | bytes) -> tuple[str, tuple[int, int]]:
     with _opened(picture) as image:
+        size = image_size(image)
         image.draft(None, (1, 1))  # A JPEG decodes several times faster at an eighth of its size.
         image.load()
         _require_range(image)
-    return hashlib.sha256(picture if isinstance(picture, bytes) else picture.read_bytes()).hexdigest()
+    return hashlib.sha256(picture if isinstance(picture, bytes) else Path(picture).read_bytes()).hexdigest(), size
 
 
 def _require_range(image: Image.Image) -> None:

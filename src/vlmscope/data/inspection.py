@@ -8,22 +8,27 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vlmscope.data.images import fingerprint, image_size, orientation
+from vlmscope.data.images import image_size, inspected, orientation
 from vlmscope.data.maps import is_map, lies_as_stored, listed, map_path, open_map
+from vlmscope.views import progress_bar
 
-_MOST_LISTED = 50
+_MOST_LISTED, _ROWS_AT_ONCE = 50, 256
 T = TypeVar("T")
 
 
-def for_each_row(rows: int, work: Callable[[int], T], what: str) -> list[T]:
+def for_each_row(rows: int, work: Callable[[int], T], what: str, progress: bool = True) -> list[T]:
     def attempt(row: int) -> Any:
         try:
             return work(row)
         except (OSError, ValueError) as error:
             return error
 
-    with ThreadPoolExecutor(1 if rows < 16 else None) as pool:
-        found = list(pool.map(attempt, range(rows)))
+    found = []
+    with ThreadPoolExecutor(1 if rows < 16 else None) as pool, progress_bar("Reading", rows, progress) as bar:
+        for start in range(0, rows, _ROWS_AT_ONCE):  # So that Ctrl-C need not wait for them all.
+            for result in pool.map(attempt, range(start, min(start + _ROWS_AT_ONCE, rows))):
+                found.append(result)
+                bar.update()
     if faults := [(row, error) for row, error in enumerate(found) if isinstance(error, Exception)]:
         lines = [f"  sample {row}: {error}" for row, error in faults[:_MOST_LISTED]]
         if others := [str(row) for row, _ in faults[_MOST_LISTED:]]:
@@ -35,10 +40,7 @@ def for_each_row(rows: int, work: Callable[[int], T], what: str) -> list[T]:
 
 def sizes_of(pictures: list[Any]) -> tuple[tuple[int, int], ...]:
     """A file is also decoded, since one that is cut short has a sound header."""
-    for picture in pictures:
-        if isinstance(picture, str | Path | bytes):
-            fingerprint(picture)
-    return tuple(map(image_size, pictures))
+    return tuple(inspected(one)[1] if isinstance(one, str | Path | bytes) else image_size(one) for one in pictures)
 
 
 def check_maps(data: Any, name: str) -> None:

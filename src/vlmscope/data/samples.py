@@ -154,9 +154,9 @@ class Samples(Value):
         """All that a row says to the model."""
         return self.history(row), self.text("prompt", row), self.text("response", row)
 
-    def image_sizes(self) -> list[tuple[tuple[int, int], ...]]:
+    def image_sizes(self, progress: bool = True) -> list[tuple[tuple[int, int], ...]]:
         """Each row's (width, height) pairs. Every missing or unreadable image is reported at once."""
-        return for_each_row(len(self), lambda row: sizes_of(self.pictures(row)), "Images")
+        return for_each_row(len(self), lambda row: sizes_of(self.pictures(row)), "Images", progress)
 
     def picture_ids(self) -> np.ndarray:
         """Equal for rows with copies of the same pictures, and empty for a row with none."""

@@ -1,24 +1,18 @@
-"""From a graph to arrays: compile it to actions, check them on the data, plan each batch, and interpret the plan."""
+"""From a graph to arrays: compile it to checked actions, plan each batch as a job, run the job, label the values."""
 
-from vlmscope.engine.experiment import Experiment
-from vlmscope.engine.explain import explain
-from vlmscope.engine.generation import Generation
+from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.gradients import gradients
 from vlmscope.engine.hooks import as_hooks
+from vlmscope.engine.plan.cache import Cache
+from vlmscope.engine.plan.explain import explain
+from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.remote import RemoteError, load_remote
 from vlmscope.engine.running import run
 from vlmscope.engine.selected import Selected
 from vlmscope.engine.tracing import Traced
 
 __all__ = [
-    "Experiment",
-    "Generation",
-    "RemoteError",
-    "Selected",
-    "Traced",
-    "as_hooks",
-    "explain",
-    "gradients",
-    "load_remote",
-    "run",
-]
+    "Cache", "Experiment", "Generation", "RemoteError", "Selected", "Strategy", "Traced", "as_hooks", "explain",
+    "gradients", "load_remote", "run",
+]  # fmt: skip

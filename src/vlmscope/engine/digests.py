@@ -11,7 +11,7 @@ import dis
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import resolve_name
@@ -56,7 +56,10 @@ def digest(value: Any) -> str:
 
 
 class Digester:
-    def __init__(self) -> None:
+    def __init__(self, left_out: Sequence[Any] = ()) -> None:
+        self._left_out = {id(part): (part, "left out") for part in left_out}
+        self.met_absent_weights = False
+        """Whether some are offloaded, or on a server."""
         self.met_user_code = False
         """Code can also depend on files, the environment and chance, which no digest shows."""
         self._tensors: list[torch.Tensor] = []
@@ -64,7 +67,7 @@ class Digester:
 
     def digest(self, value: Any) -> str:
         """Tensors are summed together at the end, so that a device is waited for once."""
-        self._tensors, self._known = [], {}
+        self._tensors, self._known = [], dict(self._left_out)
         return _hashed([self._text(value), *checksums(self._tensors)])
 
     def _text(self, value: Any) -> str:
@@ -88,6 +91,7 @@ class Digester:
     def _tensor(self, tensor: torch.Tensor) -> str:
         """A quantised weight keeps its scales in attributes."""
         extra = {name: part for name, part in vars(tensor).items() if name not in _INCIDENTAL}
+        self.met_absent_weights |= tensor.is_meta
         if not (tensor.is_meta or hasattr(tensor, "__tensor_flatten__")):
             self._tensors.append(tensor.to_dense() if tensor.is_sparse else tensor)
         return f"{tensor.dtype} {tuple(tensor.shape)} {self._text(list(map(_if_knowable, extra.values())))}"
@@ -138,6 +142,7 @@ class Digester:
     def _module(self, module: torch.nn.Module) -> list[Any]:
         own = vars(module)
         hooks = [hook for table in _HOOKS for hook in own[table].values() if not _is_capturing(hook)]
+        self.met_user_code |= bool(hooks)
         # nnsight takes the place of `forward`, and keeps what was there.
         forward = own.get("forward")
         if type(forward).__module__.startswith("nnsight") or "_hf_hook" in own:

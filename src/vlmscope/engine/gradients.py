@@ -51,15 +51,15 @@ def gradients(anatomy: Anatomy, names: list[str], outcome: Read, data: Any) -> d
 
     tapped: dict[str, Any] = {}
     model, feed = anatomy.model, Feed(anatomy, data)
-    inputs = feed.batch(list(range(len(feed)))).inputs
+    inputs = feed.encode(list(range(len(feed)))).inputs
     with ExitStack() as stack, evaluating(model), torch.inference_mode(False), torch.no_grad():
         for site in (anatomy.sites[name] for name in [*names, last]):
             module = model.get_submodule(site.path)
             # transformers collects hidden states with hooks of its own, which must see the tap.
-            register = module.register_forward_pre_hook if site.port == "input" else module.register_forward_hook
+            register = module.register_forward_pre_hook if site.kind == "input" else module.register_forward_hook
             stack.enter_context(
                 register(
-                    partial(on_input if site.port == "input" else on_output, site.name), prepend=True, with_kwargs=True
+                    partial(on_input if site.kind == "input" else on_output, site.name), prepend=True, with_kwargs=True
                 )
             )
         model(**{name: v.to(input_device(model)) if isinstance(v, Tensor) else v for name, v in inputs.items()})

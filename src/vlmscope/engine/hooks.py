@@ -12,12 +12,16 @@ from torch import Tensor
 
 from vlmscope import ops, tokens
 from vlmscope.anatomy import Anatomy, Site
-from vlmscope.engine import interpreter
-from vlmscope.engine.acting import Plan
-from vlmscope.engine.experiment import Experiment
-from vlmscope.engine.plan import plan_job
-from vlmscope.engine.remote import Remote
-from vlmscope.engine.schedule import Schedule
+from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.plan.cache import Cache
+from vlmscope.engine.plan.jobs import build_job
+from vlmscope.engine.plan.schedule import Schedule
+from vlmscope.engine.plan.strategy import Budget, Strategy
+from vlmscope.engine.running import run_alone
+from vlmscope.engine.runtime.checks import raise_failed
+from vlmscope.engine.runtime.interpreter import new_state
+from vlmscope.engine.runtime.job import SiteVisit, State
+from vlmscope.engine.runtime.sites import visit_hidden, visit_llm_pattern
 from vlmscope.graph import Graph, Read
 from vlmscope.values import walk
 
@@ -37,34 +41,35 @@ def as_hooks(anatomy: Anatomy, traced: Any, graph: Graph, data: Any) -> list[tup
     # The caller may read anything, so an edit is idle only if it reaches no token at the model's end.
     end = Read([site for site in anatomy.sites.values() if site.space == anatomy.towers[-1]][-1].name, tokens.all)
     reads = {name: read for name, read in graph.reads.items() if name in needed} | {_END: end}
-    experiment = Experiment(anatomy, Graph(*graph.edits, **reads), data, None, planned=False)
-    rows = list(range(len(experiment.feed)))
-    lot, *others = Schedule(experiment, rows, len(rows), experiment.tokens)
+    experiment = Experiment(anatomy, Graph(*graph.edits, **reads), data, planned=False)
+    strategy, rows = Strategy(experiment, None, Cache()), list(range(len(experiment.feed)))
+    batch, *others = Schedule(strategy, rows, Budget(len(rows), strategy.budget.tokens, is_fixed=True))
     if others:
         raise ValueError("Hooks are for one batch, whose samples must have equally many images.")
-    *donors, plan, _ = plan_job(experiment, lot)
+    *donors, plan = build_job(strategy, batch)
+    assert plan["kind"] == "pass"
 
-    keys = [read.key for _, own in experiment.donors for read in own]
-    remote = isinstance(traced, Remote)
-    values = (
-        traced.run_job(donors, keys, lambda _: None) if remote and keys else interpreter.serve(traced, donors, keys)
-    )
-    prompt = plan["inputs"]["input_ids"].shape[1] if anatomy.family.llm else 0
-    state = {"values": values, "pending": {}, "step": 0, "prompt": prompt, "start": 0}
+    keys = {read.key for _, donor_reads in experiment.donors for read in donor_reads}
+    state = new_state(plan, run_alone(donors, traced, keys) if keys else {}, [])
     hooks: list[tuple[Site, Hook]] = []
-    for visit in plan["visits"]:
-        if actions := [action for action in visit["actions"] if not (action["key"] or "").startswith(_END)]:
-            hooks.append((anatomy.sites[visit["site"]], partial(_apply, visit | {"actions": actions}, state)))
+    for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
+        if operations := [one for one in visit["operations"] if not (one["keys"] or [""])[0].startswith(_END)]:
+            hooks.append((anatomy.sites[visit["site"]], partial(_apply, {**visit, "operations": operations}, state)))
     return hooks
 
 
-def _apply(visit: Plan, state: Plan, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."] | None:
-    if visit["space"] == "llm" and len(tensor) != visit["rows"]:
+def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."] | None:
+    is_pattern = visit["tap"] == "probabilities"
+    if visit["in_llm"] and len(tensor) != visit["rows"]:
         raise ValueError(f"These hooks are for a batch of {visit['rows']} samples, and were given {len(tensor)}.")
-    if visit["space"] == "llm" and tensor.shape[-2 if visit["port"] == "probabilities" else 1] == 1 < state["prompt"]:
+    if visit["in_llm"] and tensor.shape[-2 if is_pattern else 1] == 1 < visit["length"]:
         raise ValueError("Hooks serve a forward pass over the whole prompt. To steer generation, use model.generate.")
-    if visit["port"] != "probabilities":
-        by_head = visit["heads"] and tensor.ndim == 4
-        edited = interpreter.visit_hidden(visit, tensor.flatten(-2) if by_head else tensor, state)
-        return None if edited is None else torch.reshape(edited, tensor.shape)
-    return interpreter.act_on_prompts(visit, tensor, state)
+    for operation in visit["operations"]:  # A hook may be called any number of times.
+        for key in operation["keys"] or ():
+            state["values"].pop(key, None)
+    if is_pattern:
+        edited = visit_llm_pattern(visit, tensor, state)
+    else:
+        edited = visit_hidden(visit, tensor.flatten(-2) if visit["heads"] and tensor.ndim == 4 else tensor, state)
+    raise_failed(state["checks"])
+    return None if edited is None else torch.reshape(edited, tensor.shape)

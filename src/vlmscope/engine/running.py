@@ -3,107 +3,114 @@
 from __future__ import annotations
 
 import gc
-import warnings
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import xarray as xr
-from tqdm import TqdmWarning
 
-from vlmscope.engine import interpreter
-from vlmscope.engine.experiment import Experiment, Fields
-from vlmscope.engine.plan import Pass, plan_job
+from vlmscope.engine.output.arrays import Fields, batch_fields
+from vlmscope.engine.output.sinks import Sink, sink_for
+from vlmscope.engine.plan.jobs import build_job
+from vlmscope.engine.plan.schedule import Batch, Schedule
+from vlmscope.engine.plan.strategy import Budget, Strategy
 from vlmscope.engine.remote import Remote
 from vlmscope.engine.remote.connection import TooLargeError
-from vlmscope.engine.schedule import Lot, Schedule
-from vlmscope.engine.sinks import Sink, sink_for
+from vlmscope.engine.runtime import interpreter
+from vlmscope.engine.runtime.job import Job, Memo, Values
+from vlmscope.views import progress_bar
 
-with warnings.catch_warnings(category=TqdmWarning, action="ignore"):  # A notebook without widgets gets a text bar.
-    from tqdm.auto import tqdm
-
-_BAR = "{percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left{postfix}"
 _TICKS = 1000
 """Of the progress bar, for each sample."""
 
 
 def run(
-    experiment: Experiment, traced: Any, store: str | Path | None, folder: Path | None, progress: bool
+    strategy: Strategy, traced: Any, store: str | Path | None, folder: Path | None, progress: bool
 ) -> dict[str, xr.DataArray]:
-    sink = sink_for(experiment, store, folder, partial(_first_batch, experiment, traced))
-    size, tokens = experiment.batch_size, experiment.tokens
+    sink, budget = (
+        sink_for(strategy.experiment, store, folder, partial(_first_batch, strategy, traced)),
+        strategy.budget,
+    )
+    strategy.cache.begin_call()
     with closing(sink.shares()) as shares:
         for rows in shares:
-            options = {
-                "disable": not progress,
-                "delay": 0 if isinstance(traced, Remote) else 1,
-                "leave": False,
-                "smoothing": 0,
-                "bar_format": _BAR,
-            }
-            with tqdm(total=len(rows) * _TICKS, **options) as bar:
+            with progress_bar("Running", len(rows) * _TICKS, progress, 0 if isinstance(traced, Remote) else 1) as bar:
                 while left := sink.unfinished(rows):
                     bar.update((len(rows) - len(left)) * _TICKS - bar.n)
-                    if smaller := _attempt(Schedule(experiment, left, size, tokens), traced, sink, bar):
-                        size, tokens = smaller
+                    if smaller := _attempt(Schedule(strategy, left, budget), traced, sink, bar):
+                        budget = smaller
                         gc.collect()
     return sink.finish()
 
 
-def _first_batch(experiment: Experiment, traced: Any, rows: list[int]) -> tuple[list[int], Fields]:
-    lot = next(iter(Schedule(experiment, rows, experiment.batch_size, experiment.tokens)))
-    job, keys = plan_job(experiment, lot), experiment.keys
-    values = (
-        traced.run_job(job, keys, lambda _: None)
-        if isinstance(traced, Remote)
-        else interpreter.serve(traced, job, keys)
-    )
-    return lot.rows, experiment.fields(values, len(lot.rows))
+def run_alone(job: Job, traced: Any, keys: set[str]) -> Values:
+    """A job that neither takes from the one before nor leaves anything to the next."""
+    if isinstance(traced, Remote):
+        return traced.run_job(job, keys, lambda _: None)
+    return interpreter.serve(traced, job, keys)
 
 
-def _attempt(schedule: Schedule, traced: Any, sink: Sink, bar: Any) -> tuple[int, int] | None:
-    """If memory runs out, the batch size and the tokens per pass to go on with."""
-    memo: dict[str, Any] = {}
+def _first_batch(strategy: Strategy, traced: Any, rows: list[int]) -> tuple[list[int], Fields]:
+    batch = next(iter(Schedule(strategy, rows, strategy.budget)))
+    values = run_alone(build_job(strategy, batch), traced, strategy.keys)
+    return batch.rows, batch_fields(strategy.experiment, values, len(batch.rows))
+
+
+def _attempt(schedule: Schedule, traced: Any, sink: Sink, bar: Any) -> Budget | None:
+    """If memory runs out, the budget to go on with."""
+    memo: Memo = {}
     with closing(_ahead(schedule)) as jobs:
-        for lot, job in jobs:
-            values: dict[str, Any] = {}
-            ticks, begun = len(lot.rows) * _TICKS, bar.n
+        for batch, job in jobs:
             try:
-                if isinstance(traced, Remote):
-                    values = traced.run_job(job, schedule.experiment.keys, bar.set_postfix_str)
-                    bar.update(ticks)
-                else:
-                    for done, _ in enumerate(interpreter.run_job(traced, job, values, memo), start=1):
-                        bar.update(begun + ticks * done // len(job) - bar.n)
+                values = _run_batch(schedule, batch, job, traced, memo, bar)
             except (RuntimeError, MemoryError, TooLargeError) as error:
                 # A CPU's allocator raises a plain RuntimeError.
-                exhausted = isinstance(
-                    error, torch.OutOfMemoryError | MemoryError | TooLargeError
-                ) or "allocate memory" in str(error)
-                if exhausted and (smaller := _halved(schedule, lot)):
+                is_known = isinstance(error, torch.OutOfMemoryError | MemoryError | TooLargeError)
+                if not (is_known or "allocate memory" in str(error)):
+                    raise
+                if schedule.strategy.give_up_cache():
+                    return schedule.budget
+                if smaller := _halved(schedule, batch):
                     return smaller
-                if exhausted:
-                    error.add_note("The pass cannot be made smaller. Use fewer images, tiles or tokens, or 16 bits.")
+                error.add_note("The pass cannot be made smaller. Use fewer images, tiles or tokens, or 16 bits.")
                 raise
-            sink.put(lot.rows, schedule.experiment.fields(values, len(lot.rows)))
+            sink.put(batch.rows, batch_fields(schedule.experiment, values, len(batch.rows)))
     return None
 
 
-def _halved(schedule: Schedule, lot: Lot) -> tuple[int, int] | None:
+def _run_batch(schedule: Schedule, batch: Batch, job: Job, traced: Any, memo: Memo, bar: Any) -> Values:
+    ticks, begun = len(batch.rows) * _TICKS, bar.n
+    if isinstance(traced, Remote):
+        values = traced.run_job(job, schedule.strategy.keys, bar.set_postfix_str)
+        bar.update(ticks)
+        return values
+    values = {}
+    for done, _ in enumerate(interpreter.run_job(traced, job, values, memo), start=1):
+        bar.update(begun + ticks * done // len(job) - bar.n)
+    schedule.remember(batch, memo)
+    for sample_key in batch.forget:
+        del memo[sample_key]
+    return values
+
+
+def _halved(schedule: Schedule, batch: Batch) -> Budget | None:
     """Fewer sweep points to a pass while there are several, and then fewer samples."""
-    if stacked := [outline.tokens for outline in lot.outlines if len(outline.lanes) > 1]:
-        return schedule.size, int(max(stacked) * len(lot.rows) / 2)
-    splits = len(lot.rows) > 1 and schedule.experiment.splits
-    return (len(lot.rows) // 2, schedule.tokens // 2) if splits else None
+    budget, rows = schedule.budget, len(batch.rows)
+    stacked = [plan.tokens * task.rows for task in batch.tasks for plan in task.passes if len(plan.branches) > 1]
+    if stacked:
+        return replace(budget, tokens=min(int(max(stacked)), budget.tokens) // 2)
+    splits = rows > 1 and schedule.experiment.splits
+    return replace(budget, rows=rows // 2, tokens=budget.tokens // 2) if splits else None
 
 
-def _ahead(schedule: Schedule) -> Generator[tuple[Lot, list[Pass]]]:
+def _ahead(schedule: Schedule) -> Generator[tuple[Batch, Job]]:
     """Each batch with its job. Another thread decodes and processes the images of the one after."""
-    jobs = ((lot, plan_job(schedule.experiment, lot)) for lot in schedule)
+    jobs = ((batch, build_job(schedule.strategy, batch)) for batch in schedule)
     job = next(jobs, None)
     with ThreadPoolExecutor(1) as pool:
         while job:

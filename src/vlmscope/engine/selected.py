@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlmscope.anatomy import Anatomy, Feed
-from vlmscope.engine.picks import Picker
+from vlmscope.engine.compile.selection import Picker
 from vlmscope.graph.selector import Selector, as_selector
 from vlmscope.ops.base import Op, Place, as_op
 from vlmscope.ops.steps import apply_steps
@@ -27,11 +27,11 @@ class Selected:
             raise ValueError(f"{site} has an axis of heads. Select in a block's output, or use a graph.")
         self.path = self.site.path
         """For `NNsight(model.hf_model).get(path)`. An `embed` site is that module's input, any other its output."""
-        batch, space = feed.batch(list(range(len(feed)))), self.site.space
+        batch, space = feed.encode(list(range(len(feed)))), self.site.space
         width = batch.inputs["input_ids"].shape[1] if space == "llm" else 0
         self._slots, self._indices = len(feed) * width or batch.slots[space], []
         for row, layouts in enumerate(batch.layouts):
-            picked, layout = Picker(layouts, row).positions(space, as_selector(selector)), layouts[space]
+            picked, layout = Picker(feed, row).positions(space, as_selector(selector)), layouts[space]
             self._indices.append(torch.from_numpy(layout.row[picked] * width + layout.column[picked]))
         self._place = Place(site, anatomy.name, anatomy.fingerprint(), anatomy.tokenizer)
 
@@ -57,7 +57,7 @@ class Selected:
     def _applied(self, hidden: Hidden, op: Op | None) -> Iterator[tuple[Int[Tensor, " token"], Float[Tensor, "..."]]]:
         steps = [] if op is None else as_op(op).bare_steps(self._place)
         for index in self._indices:
-            yield index, apply_steps(steps, self._flat(hidden)[index], ["token", "feature"])["value"]
+            yield index, apply_steps(steps, self._flat(hidden)[index][None], ["token", "feature"])["value"][0]
 
     def _flat(self, hidden: Hidden) -> Float[Tensor, "slot d"]:
         if hidden.shape[:-1].numel() != self._slots:

@@ -24,6 +24,12 @@ class Selector(Value):
         """Whether it names one token per sample, so that results need no `token` dimension."""
         return False
 
+    @property
+    def by_row(self) -> bool:
+        """Whether it may pick other tokens in two rows that have the same token table, as one of a user's may."""
+        parts = (part for part in self.fields().values() if isinstance(part, Selector))
+        return not type(self).__module__.startswith("vlmscope.") or any(part.by_row for part in parts)
+
     def __and__(self, other: Any) -> Selector:
         return Both(self, as_selector(other))
 

@@ -5,10 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
 from vlmscope.ops import kernels
 from vlmscope.ops.base import Op, Place, count_argument
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder
+
+_USUAL_FORMS = 6
 
 
 class LogitDiff(Op):
@@ -26,7 +32,8 @@ class LogitDiff(Op):
         self._set(a=_frozen(self.a), b=_frozen(self.b))
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.logit_diff, {"answers": _token_ids([self.a, self.b], place)}, gives=[])
+        ids = _token_ids([self.a, self.b], place)
+        return self.step(place, kernels.logit_diff, {"answers": ids}, gives=[], largest_id=int(ids.max()))
 
 
 class LogProbs(Op):
@@ -39,7 +46,8 @@ class LogProbs(Op):
 
     def steps(self, place: Place) -> list[Step]:
         labels = [answer if isinstance(answer, str | int) else str(list(answer)) for answer in self.answers]
-        return self.step(place, kernels.log_probs, {"answers": _token_ids(self.answers, place)}, labels=labels)
+        ids = _token_ids(self.answers, place)
+        return self.step(place, kernels.log_probs, {"answers": ids}, labels=labels, largest_id=int(ids.max()))
 
 
 class TopK(Op):
@@ -73,7 +81,8 @@ def _frozen(answer: Any) -> Any:
     return tuple(map(_frozen, answer))
 
 
-def _token_ids(answers: Any, place: Place) -> list[list[int]]:
+def _token_ids(answers: Any, place: Place) -> Int[Tensor, "answer form"]:
+    """Padded with -1, and mostly to one width, so that a sweep of answers runs as one."""
     if place.site not in (None, "logits"):
         raise ValueError("Answers are read at the site 'logits'; this site's features are not tokens.")
     for answer in answers:
@@ -89,7 +98,8 @@ def _token_ids(answers: Any, place: Place) -> list[list[int]]:
             f"The answers {list(answers)} share token {shared[0]}, so they are not alternatives. "
             "To tell spellings apart, write each with a leading space or as a token id."
         )
-    return ids
+    width = max(_USUAL_FORMS, *map(len, ids))
+    return torch.tensor([forms + [-1] * (width - len(forms)) for forms in ids])
 
 
 def _forms(answer: Any, tokenizer: Any) -> set[int]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vlmscope.ops import kernels, mixing
-from vlmscope.ops.base import VALUES, Op, Place, count_argument, number_argument
+from vlmscope.ops.base import ANY_PADDING, VALUES, Op, Place, Ref, count_argument, number_argument
 from vlmscope.ops.steps import Step
 
 
@@ -18,6 +18,8 @@ class _OnMatrices(Op):
         if place.site is not None and not place.site.endswith(".pattern"):
             raise ValueError(f"{self} needs attention probabilities: use a site that ends in .pattern.")
         args = details.pop("args", self.fields())
+        # These functions branch on their values, so they cannot be mapped over pieces.
+        details["batching"] = "none" if isinstance(args.get("dose"), Ref) else "leading"
         return self.step(place, fn, args, takes=details.pop("takes", ["token", "feature"]), gives=gives, **details)
 
 
@@ -39,7 +41,7 @@ class MeanHead(Op):
     """The mean over the heads."""
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.mean, takes=["head"], gives=[])
+        return self.step(place, kernels.mean, takes=["head"], gives=[], padding=ANY_PADDING)
 
 
 class Spectrum(_Largest):
@@ -77,7 +79,7 @@ class Entropy(_OnMatrices):
     """Of each query's attention, in nats."""
 
     def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.entropy, [], takes=["feature"])
+        return self.matrix_step(place, mixing.entropy, [], takes=["feature"], padding=ANY_PADDING)
 
 
 class Stationary(_OnMatrices):

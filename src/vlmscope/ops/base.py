@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.ops.direction import Direction, as_tensor, by_name, check_same_model
-from vlmscope.ops.steps import ATTENDED, Step, apply_steps
+from vlmscope.ops.steps import ATTENDED, Reference, Step, apply_steps
 from vlmscope.values import Placeholder, Value, walk
 
 
@@ -23,6 +23,8 @@ class Ref(Placeholder):
 
 VALUES = Ref(ATTENDED)
 """At a pattern site, as an op's argument: the values `[head, key, d]` that the selected keys offer."""
+ANY_PADDING = ["token", "key"]
+"""For a step that neither mixes tokens nor minds zeros among the keys of a pattern."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Op(Value):
 
     def __call__(self, hidden: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         axes = [*(f"axis_{i}" for i in range(hidden.ndim - 2)), *["token", "feature"][-hidden.ndim :]]
-        value = apply_steps(self.bare_steps(Place()), hidden, axes)["value"]
+        value = apply_steps(self.bare_steps(Place()), hidden[None], axes)["value"][0]
         return value.to(hidden.dtype) if value.is_floating_point() and hidden.is_floating_point() else value
 
     def __rshift__(self, then: Op | Placeholder) -> Op:
@@ -70,27 +72,46 @@ class Op(Value):
         *,
         takes: Sequence[str] | None = ("feature",),
         gives: Sequence[str] | None = ("feature",),
-        prepare: dict[str, Callable[[Tensor], Tensor]] | None = None,
+        prepare: Mapping[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] | None = None,
         **details: Any,
     ) -> list[Step]:
-        """One step of this op, as `vlmscope.ops.steps` describes it. `prepare` converts arguments ahead of time."""
-        known, refs = {}, {}
+        """One step of this op, with `details` for the other fields of `Step`.
+
+        `prepare` has two conversions for an argument: of a value that is known now, and of the pieces of a Ref.
+        """
+        known: dict[str, Any] = {}
+        refs: dict[str, Reference] = {}
         for name, arg in (args or {}).items():
-            convert = (prepare or {}).get(name)
+            convert, convert_pieces = (prepare or {}).get(name, (None, None))
             if isinstance(arg, Direction):
                 check_same_model("The direction", arg, place)
                 arg = arg.vector
             if isinstance(arg, Ref):
-                refs[name] = {"key": arg.name, "prepare": convert}
+                refs[name] = {"keys": [arg.name], "prepare": convert_pieces}
             else:
                 known[name] = convert(arg) if convert and arg is not None else arg
-        return [
-            {"name": type(self).__name__, "fn": fn, "args": known, "refs": refs}
-            | {"takes": None if takes is None else list(takes), "gives": None if gives is None else list(gives)}
-            | {"pattern": None, "along": [], "per_token": [], "amounts": [], "labels": None, "overwrites": False}
-            | {"custom": False}
-            | details
-        ]
+        per_token = [known.get(name) for name in details.get("per_token", ())]
+        fits_any_tokens = takes == ("feature",) and all(getattr(arg, "ndim", 0) < 2 for arg in per_token)
+        step: Step = {
+            "name": type(self).__name__,
+            "fn": fn,
+            "args": known,
+            "varying": {},
+            "refs": refs,
+            "takes": None if takes is None else list(takes),
+            "gives": None if gives is None else list(gives),
+            "pattern": None,
+            "batching": "vmap",
+            "padding": ["token"] if fits_any_tokens else [],
+            "along": [],
+            "per_token": [],
+            "amounts": [],
+            "largest_id": -1,
+            "labels": None,
+            "overwrites": False,
+            "custom": False,
+        }
+        return [cast(Step, step | details)]
 
 
 class Chain(Op):

@@ -17,7 +17,7 @@ from vlmscope.values import brief
 _DEFINED: dict[str, Callable[..., Any]] = {}
 
 
-def op(fn: Callable[..., Any] | None = None, *, axes: str | None = None) -> Any:
+def op(fn: Callable[..., Any] | None = None, *, axes: str | None = None, batched: bool = False) -> Any:
     """Make an op of `fn(hidden, ...)`. Call the result with the other arguments, if there are any:
 
         @vs.op
@@ -29,11 +29,14 @@ def op(fn: Callable[..., Any] | None = None, *, axes: str | None = None) -> Any:
     `hidden` is one sample's selected tokens in float32 or better, `[token, feature]`, with `head` in front at head
     and pattern sites. The result's axes are told from its sizes; where that is ambiguous, name them in `axes`, as in
     `axes="... rank"`.
+
+    With `batched`, the function is called once for many samples: `hidden`, any `Ref` and the result have a further
+    leading axis. Those samples have equally many tokens and the same other arguments, and `axes` names one sample's.
     """
     if fn is None:
-        return functools.partial(op, axes=axes)
+        return functools.partial(op, axes=axes, batched=batched)
     _DEFINED[_name(fn)] = fn
-    return Custom(fn, axes, None)
+    return Custom(fn, axes, None, batched)
 
 
 class Custom(Op):
@@ -41,6 +44,7 @@ class Custom(Op):
     axes: str | None
     arguments: dict[str, Any] | None
     """None until the decorated function has been called with them."""
+    batched: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.fn, str):
@@ -55,7 +59,7 @@ class Custom(Op):
         takes_arguments = len(inspect.signature(self.fn).parameters) > 1
         if self.arguments is not None or (args and not takes_arguments):
             return super().__call__(*args, **kwargs)
-        return Custom(self.fn, self.axes, self._bind(*args, **kwargs))
+        return Custom(self.fn, self.axes, self._bind(*args, **kwargs), self.batched)
 
     def _bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         signature = inspect.signature(self.fn)
@@ -72,7 +76,8 @@ class Custom(Op):
     def steps(self, place: Place) -> list[Step]:
         arguments = self._bind() if self.arguments is None else self.arguments
         gives = None if self.axes is None else self.axes.split()
-        return self.step(place, self.fn, arguments, takes=None, gives=gives, name=self.fn.__name__, custom=True)
+        details: Any = {"name": self.fn.__name__, "batching": "leading" if self.batched else "none", "custom": True}
+        return self.step(place, self.fn, arguments, takes=None, gives=gives, **details)
 
     def saved_fields(self) -> dict[str, Any]:
         """A file holds only the function's name, so the name must identify it."""

@@ -6,10 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlmscope.ops import kernels
-from vlmscope.ops.base import Op, Place, activation_argument, are_probes, direction_argument, number_argument, of_site
+from vlmscope.ops.base import (
+    ANY_PADDING,
+    Op,
+    Place,
+    Ref,
+    activation_argument,
+    are_probes,
+    direction_argument,
+    number_argument,
+    of_site,
+)
 from vlmscope.ops.direction import Direction, as_tensor, check_same_model
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder, Value
+
+_BASIS = {"basis": (kernels.orthonormal, kernels.orthonormal_pieces)}
 
 
 class Add(Op):
@@ -60,7 +72,7 @@ class ProjectOut(Op):
                 "center": of_site(self.center, place, "center"),
                 "dose": self.dose,
             },
-            prepare={"basis": kernels.orthonormal},
+            prepare=_BASIS,
             along=["basis", "center"],
             per_token=["center"],
             amounts=["dose"],
@@ -94,15 +106,17 @@ class Patch(Op):
             if place.record is None:
                 raise ValueError("On a bare tensor, Patch needs the donor's activations as a tensor, not its data.")
             donor = place.record(donor)
+        details: Any = {"padding": ANY_PADDING} if self.direction is None and isinstance(donor, Ref) else {}
         return self.step(
             place,
             kernels.patch,
             {"donor": donor, "basis": of_site(self.direction, place), "dose": self.dose},
-            prepare={"basis": kernels.orthonormal},
+            prepare=_BASIS,
             along=["basis", "donor"],
             per_token=["donor"],
             amounts=["dose"],
             overwrites=self.direction is None,
+            **details,
         )
 
 
@@ -128,7 +142,7 @@ class Erase(Op):
             check_same_model("The eraser", self.eraser, place)
         if parts := self.eraser if isinstance(self.eraser, dict) else _eraser_parts(self.eraser):
             return self.step(place, kernels.erase, parts, along=["read", "center"])
-        return self.step(place, self.eraser, takes=None, gives=None, custom=True)
+        return self.step(place, self.eraser, takes=None, gives=None, batching="none", custom=True)
 
 
 class Replace(Op):
@@ -150,7 +164,7 @@ class Zero(Op):
     """Overwrite with zeros. An attention pattern is not renormalised afterwards."""
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.replace, {"value": 0.0}, overwrites=True)
+        return self.step(place, kernels.replace, {"value": 0.0}, padding=ANY_PADDING, overwrites=True)
 
 
 def _direction(value: Any) -> Any:

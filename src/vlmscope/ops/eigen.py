@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from einops import einsum, rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -23,7 +24,7 @@ _STRIP = 128
 
 def largest_moduli(matrix: Float[Tensor, "*batch n n"], k: int) -> Float[Tensor, "*batch k"]:
     """Followed by NaN where the matrix has fewer than k."""
-    flat = matrix.reshape(-1, *matrix.shape[-2:])
+    flat = rearrange(matrix, "... query key -> (...) query key")
     if _is_causal(flat):
         moduli = flat.diagonal(dim1=-2, dim2=-1).abs()
     elif not flat.sum().isfinite():
@@ -63,10 +64,10 @@ def _of_block(matrix: Float[Tensor, "batch n n"], k: int) -> Float[Tensor, "batc
     moduli = torch.full((len(matrix), min(k, side)), torch.nan, dtype=torch.float64)
     if side > _DENSE_UP_TO:
         moduli = _by_powers(matrix, moduli.shape[-1])
-    for row in moduli[:, 0].isnan().nonzero()[:, 0].tolist():
+    if (unsettled := moduli[:, 0].isnan()).any():
         # Not torch's solver, which gives up on some matrices with many equal rows.
-        found = np.abs(np.linalg.eigvals(matrix[row].detach().cpu().double().numpy()))
-        moduli[row] = torch.from_numpy(found).topk(moduli.shape[-1]).values
+        dense = np.abs(np.linalg.eigvals(matrix[unsettled].detach().cpu().double().numpy()))
+        moduli[unsettled] = torch.from_numpy(dense).topk(moduli.shape[-1]).values
     return moduli.to(matrix)
 
 
@@ -104,8 +105,13 @@ def _by_krylov(matrix: Float[Tensor, "batch n n"], k: int, power: int) -> Float[
         # A trace of noise gives the search somewhere to go once it has exhausted a matrix of low rank.
         block = noise[step] * 1e-12 + (images[:, done - k : done] if step else noise[0].expand(len(matrix), -1, -1))
         for _ in range(2):
-            block = torch.linalg.qr((block - block @ basis[:, :done].mT @ basis[:, :done]).mT).Q.mT
-        basis[:, now], images[:, now] = block, block.to(matrix) @ matrix.mT
+            overlaps = einsum(block, basis[:, :done], "batch k n, batch m n -> batch k m")
+            rest = block - einsum(overlaps, basis[:, :done], "batch k m, batch m n -> batch k n")
+            block = torch.linalg.qr(rest.mT).Q.mT
+        basis[:, now], images[:, now] = (
+            block,
+            einsum(block.to(matrix), matrix, "batch k key, batch query key -> batch k query"),
+        )
         if step + 1 in checks:
             found, settled = _ritz(basis[:, : now.stop].cpu(), images[:, : now.stop].cpu(), k, power)
             moduli[left[settled]] = found[settled]
@@ -120,7 +126,7 @@ def _ritz(
     basis: Float[Tensor, "batch m n"], images: Float[Tensor, "batch m n"], k: int, power: int
 ) -> tuple[Float[Tensor, "batch k"], Bool[Tensor, " batch"]]:
     """The `power`-th roots of the k largest Ritz moduli, and whether they can be trusted."""
-    projected = basis @ images.mT
+    projected = einsum(basis, images, "batch i n, batch j n -> batch i j")
     try:
         values, vectors = torch.linalg.eig(projected)
     except torch.linalg.LinAlgError:

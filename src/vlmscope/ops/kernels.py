@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import torch
-from einops import einsum, reduce
-from jaxtyping import Float, Int
+from einops import einsum, rearrange, reduce
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 
@@ -17,6 +17,17 @@ def orthonormal(direction: Float[Tensor, "*given d"]) -> Float[Tensor, "rank d"]
     _, singular, basis = torch.linalg.svd(rows / lengths, full_matrices=False)
     # Rows that are dependent up to float32 rounding, like a softmax probe's, must not add an axis of noise.
     return basis[singular > 1e-5 * singular[0]]
+
+
+def orthonormal_pieces(directions: Float[Tensor, "piece *given d"]) -> Float[Tensor, "piece rank d"]:
+    """The same for each piece, on its device. A dependent row becomes zero, and a zero row makes all NaN."""
+    rows = rearrange(directions, "piece ... d -> piece (...) d")
+    rows = rows / rows.norm(dim=-1, keepdim=True)
+    if rows.shape[1] == 1:
+        return rows
+    _, singular, basis = torch.linalg.svd(rows.nan_to_num(), full_matrices=False)
+    is_real = singular > 1e-5 * singular[:, :1]
+    return basis * is_real[..., None] + 0 * reduce(rows, "piece given d -> piece 1 1", "sum")
 
 
 def component(hidden: Float[Tensor, "*batch d"], basis: Float[Tensor, "rank d"]) -> Float[Tensor, "*batch d"]:
@@ -65,8 +76,12 @@ def replace(hidden: Float[Tensor, "*batch d"], value: float | Float[Tensor, "...
     return torch.zeros_like(hidden) + value
 
 
-def mean(hidden: Float[Tensor, "*batch token"]) -> Float[Tensor, "*batch"]:
-    return reduce(hidden, "... token -> ...", "mean")
+def mean(
+    hidden: Float[Tensor, "*batch token"], counted: Bool[Tensor, " token"] | None = None
+) -> Float[Tensor, "*batch"]:
+    if counted is None:
+        return reduce(hidden, "... token -> ...", "mean")
+    return reduce(hidden.where(counted, 0), "... token -> ...", "sum") / counted.sum()
 
 
 def norm(hidden: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch"]:
@@ -79,19 +94,23 @@ def affine(
     return einsum(hidden, weight, "... d, d -> ..." if weight.ndim == 1 else "... d, rank d -> ... rank") + bias
 
 
-def answer_logits(logits: Float[Tensor, "*batch vocab"], answers: list[list[int]]) -> Float[Tensor, "*batch answer"]:
-    """Each answer's logit, with the probabilities of its token ids added up."""
-    if (largest := max(max(forms) for forms in answers)) >= logits.shape[-1]:
-        raise ValueError(f"Token id {largest} is outside the vocabulary of {logits.shape[-1]}.")
-    return torch.stack([logits[..., forms].logsumexp(-1) for forms in answers], dim=-1)
+def answer_logits(
+    logits: Float[Tensor, "*batch vocab"], answers: Int[Tensor, "answer form"]
+) -> Float[Tensor, "*batch answer"]:
+    """Each answer's logit, with the probabilities of its token ids added up. An id of -1 is padding."""
+    forms = logits.index_select(-1, rearrange(answers.clamp(min=0), "answer form -> (answer form)"))
+    forms = rearrange(forms, "... (answer form) -> ... answer form", answer=len(answers))
+    return forms.where(answers >= 0, -torch.inf).logsumexp(-1)
 
 
-def logit_diff(logits: Float[Tensor, "*batch vocab"], answers: list[list[int]]) -> Float[Tensor, "*batch"]:
+def logit_diff(logits: Float[Tensor, "*batch vocab"], answers: Int[Tensor, "2 form"]) -> Float[Tensor, "*batch"]:
     first, second = answer_logits(logits, answers).unbind(-1)
     return first - second
 
 
-def log_probs(logits: Float[Tensor, "*batch vocab"], answers: list[list[int]]) -> Float[Tensor, "*batch answer"]:
+def log_probs(
+    logits: Float[Tensor, "*batch vocab"], answers: Int[Tensor, "answer form"]
+) -> Float[Tensor, "*batch answer"]:
     return answer_logits(logits, answers) - logits.logsumexp(-1, keepdim=True)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from einops import einsum, rearrange, reduce, repeat
 from jaxtyping import Float
 from torch import Tensor
 
@@ -39,20 +40,22 @@ def effective_count(amounts: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch
 def entropy(shares: Float[Tensor, "*batch key"]) -> Float[Tensor, "*batch"]:
     if (shares < 0).any():
         raise ValueError("Entropy needs probabilities, and some of these are negative.")
-    return torch.special.entr(shares).sum(-1)
+    return reduce(torch.special.entr(shares), "... key -> ...", "sum")
 
 
 def stationary(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch key"]:
     """pi with pi A = pi. Where there are several, the one that a walk from a uniform start settles to."""
-    return principal(matrix).mean(-2)
+    return reduce(principal(matrix), "... query key -> ... key", "mean")
 
 
 def principal(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch query key"]:
     """The projector onto the eigenvalue 1. It is 1 pi^T, unless some tokens never reach the others."""
     _require_square(matrix)
-    if not torch.allclose(matrix.sum(-1), matrix.new_ones(()), atol=0.02):
+    # It is solved on the host in float64, which not every device has.
+    matrices = rearrange(matrix.cpu(), "... query key -> (...) query key")
+    if not torch.allclose(reduce(matrices, "n query key -> n query", "sum"), matrices.new_ones(()), atol=0.02):
         raise ValueError("A stationary distribution needs rows that sum to 1. Select every query and key.")
-    return torch.stack([_settled(one) for one in matrix.reshape(-1, *matrix.shape[-2:])]).reshape(matrix.shape)
+    return torch.stack([_settled(one) for one in matrices]).reshape(matrix.shape).to(matrix.device)
 
 
 def _settled(matrix: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
@@ -60,7 +63,7 @@ def _settled(matrix: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
     # Tokens that all attend back, as under a causal mask, drain into the first block however slowly.
     first = block_bounds(matrix[None])[1]
     side = first if matrix[first:].tril(first - 1).any(-1).all() else len(matrix)
-    walk, identity = matrix[:side, :side].cpu().double(), torch.eye(side, dtype=torch.float64)
+    walk, identity = matrix[:side, :side].double(), torch.eye(side, dtype=torch.float64)
     # The walk restarts once in 1e10 steps, which makes the system regular.
     system = identity - (1 - 1e-10) * walk / walk.sum(-1, keepdim=True)
     # If all attend to one token, every start ends alike, and one solve does for all.
@@ -88,18 +91,25 @@ def alignment(
     """In the order of `ALIGNMENTS`."""
     if matrix.ndim != values.ndim:
         raise ValueError("Each head has its own values, so the mean head has no alignment. Average the result instead.")
-    mixed = principal(matrix) @ values
-    found = []
-    for part in (matrix @ values, values):
-        norms, mean = part.norm(dim=-1, keepdim=True), part.mean(-2, keepdim=True).expand_as(part)
-        found.append(
-            torch.stack([_cosine(norms, torch.ones_like(norms)), _cosine(part, mean), _cosine(part, mixed)], -1)
+    settled, cosines = _mixed(principal(matrix), values), []
+    for part in (_mixed(matrix, values), values):
+        norms = torch.linalg.vector_norm(part, dim=-1, keepdim=True)
+        mean = repeat(reduce(part, "... token d -> ... d", "mean"), "... d -> ... token d", token=part.shape[-2])
+        cosines.append(
+            torch.stack([_cosine(norms, torch.ones_like(norms)), _cosine(part, mean), _cosine(part, settled)])
         )
-    return torch.stack(found, -1).flatten(-2)
+    return rearrange(cosines, "part measure ... -> ... (measure part)")
+
+
+def _mixed(
+    matrix: Float[Tensor, "*batch query key"], values: Float[Tensor, "*batch key d"]
+) -> Float[Tensor, "*batch query d"]:
+    return einsum(matrix, values, "... query key, ... key d -> ... query d")
 
 
 def _cosine(a: Float[Tensor, "*batch n d"], b: Float[Tensor, "*batch n d"]) -> Float[Tensor, "*batch"]:
-    return torch.cosine_similarity(a.flatten(-2), b.flatten(-2), dim=-1)
+    a, b = (rearrange(part, "... n d -> ... (n d)") for part in (a, b))
+    return torch.cosine_similarity(a, b, dim=-1)
 
 
 def _require_square(matrix: Float[Tensor, "*batch query key"]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vlmscope.ops import kernels
-from vlmscope.ops.base import Op, Place, are_probes, direction_argument
+from vlmscope.ops.base import ANY_PADDING, Op, Place, are_probes, direction_argument
 from vlmscope.ops.direction import check_same_model
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder
@@ -15,14 +15,14 @@ class Mean(Op):
     """The mean over the selected tokens."""
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.mean, takes=["token"], gives=[])
+        return self.step(place, kernels.mean, takes=["token"], gives=[], padding=ANY_PADDING)
 
 
 class Norm(Op):
     """The Euclidean length of each vector."""
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.norm, gives=[])
+        return self.step(place, kernels.norm, gives=[], padding=ANY_PADDING)
 
 
 class Dot(Op):

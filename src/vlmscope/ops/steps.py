@@ -1,66 +1,152 @@
-"""Run a compiled op on one tensor, keeping track of what its axes mean.
-
-A step is a dict, so that it can travel to a server that has no vlmscope:
-
-    name       the op, for error messages
-    fn         called as fn(tensor, **args)
-    args       its arguments
-    refs       arguments that come from an earlier read: name -> {"key", "prepare"}
-    takes      the axes that fn consumes, which are moved last; None hands it the tensor as it is
-    gives      the axes that fn leaves in their place; None infers them from `pattern`, or else from the sizes
-    pattern    the two sides of an einops pattern, as lists of axis names
-    along      arguments whose last axis must be as wide as the tensor
-    per_token  arguments that hold one vector for all tokens, or one for each
-    amounts    arguments that hold one number for all tokens, or one for each
-    labels     what the entries of the last axis stand for afterwards
-    overwrites whether nothing of the input is meant to remain
-    custom     whether fn is a user's, which may write to its arguments or draw random numbers
-"""
+"""Run a compiled op on a batch of pieces, keeping track of what its axes mean."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-Step = dict[str, Any]
 ATTENDED = "@values"
 """The key of a ref to the attention's own values."""
 
 
-def apply_steps(
-    steps: list[Step], tensor: Float[Tensor, "..."], axes: list[str], known: dict[str, Tensor] | None = None
-) -> dict[str, Any]:
-    """Returns the `value` in float32 or better, its `axes`, and the `index` of each value if the last step picks."""
-    value, index = tensor.to(torch.promote_types(tensor.dtype, torch.float32)), None
-    for step in steps:
-        args = dict(step["args"])
-        for name, ref in step["refs"].items():
-            read = (known or {})[ref["key"]]
-            args[name] = ref["prepare"](read) if ref["prepare"] else read
-        args = {name: _beside(_copied(arg) if step["custom"] else arg, value) for name, arg in args.items()}
+class Reference(TypedDict):
+    keys: list[str]
+    """Of the earlier read, for each action that the step serves."""
+    prepare: Callable[[Tensor], Tensor] | None
 
+
+class Step(TypedDict):
+    """One function of an op. It is a dict, so that it can travel to a server that has no vlmscope."""
+
+    name: str
+    fn: Callable[..., Any]
+    """Called as `fn(tensor, **args)`."""
+    args: dict[str, Any]
+    varying: dict[str, Tensor]
+    """Arguments with a value for each action, once the planner has made one step of several."""
+    refs: dict[str, Reference]
+    takes: list[str] | None
+    """The axes that `fn` consumes, which are moved last. None hands it the tensor as it is."""
+    gives: list[str] | None
+    """The axes that `fn` leaves in their place. None infers them from `pattern`, or else from the sizes."""
+    pattern: list[list[str]] | None
+    """The two sides of an einops pattern, as lists of axis names."""
+    batching: Literal["vmap", "leading", "none"]
+    """Whether `fn` can be mapped over pieces with any arguments, takes them along a leading axis, or takes one."""
+    padding: list[str]
+    """Along which of "token" and "key" pieces may be padded without a change to their values."""
+    along: list[str]
+    """Arguments whose last axis must be as wide as the tensor."""
+    per_token: list[str]
+    """Arguments that hold one vector for all tokens, or one for each."""
+    amounts: list[str]
+    """Arguments that hold one number for all tokens, or one for each."""
+    largest_id: int
+    """That the last axis must have an entry for."""
+    labels: list[Any] | None
+    """What the entries of the last axis stand for afterwards."""
+    overwrites: bool
+    """Whether nothing of the input is meant to remain."""
+    custom: bool
+    """Whether `fn` is a user's, which may write to its arguments or draw random numbers."""
+
+
+class Applied(TypedDict):
+    value: Float[Tensor, "piece ..."]
+    """In float32 or better."""
+    index: Int[Tensor, "piece ..."] | None
+    """Of each value, if the last step picks some."""
+    axes: list[str]
+    """Those after `piece`."""
+
+
+def apply_steps(
+    steps: list[Step],
+    pieces: Float[Tensor, "piece ..."],
+    axes: list[str],
+    by_piece: list[dict[str, Tensor]] | None = None,
+    counted: Bool[Tensor, "piece token"] | None = None,
+    moved: dict[Any, Any] | None = None,
+) -> Applied:
+    """`by_piece` is each step's arguments that have a leading axis of pieces, and `counted` the tokens that are not
+    padding. `moved` keeps the other arguments once they are on the device."""
+    value, index = pieces.to(torch.promote_types(pieces.dtype, torch.float32)), None
+    for number, step in enumerate(steps):
+        shared = {name: beside(arg, value, {} if moved is None else moved) for name, arg in step["args"].items()}
+        own = dict(by_piece[number]) if by_piece else {}
         if step["takes"] is None:
-            result = step["fn"](value, **args)
-            if not isinstance(result, Tensor):
-                raise TypeError(f"{step['name']} must return a tensor, not {type(result).__name__}.")
-            value, axes, index = result, _infer_axes(step, axes, value.shape, result.shape), None
+            result = _call(step, value, _copied(shared) if step["custom"] else shared, own)
+            value, axes, index = result, _infer_axes(step, axes, value.shape[1:], result.shape[1:]), None
             continue
 
         if missing := [axis for axis in step["takes"] if axis not in axes]:
             raise ValueError(f"{step['name']} works on the {missing[0]} axis, and its input has only {axes}.")
         kept = [axis for axis in axes if axis not in step["takes"]]
-        value = value.permute([axes.index(axis) for axis in kept + step["takes"]])
-        check_shapes(step, args, value)
+        value = value.permute([0, *(1 + axes.index(axis) for axis in kept + step["takes"])])
+        shapes = {name: arg.shape for name, arg in shared.items() if isinstance(arg, Tensor)}
+        check_shapes(step, shapes | {name: arg.shape[1:] for name, arg in own.items()}, value.shape[1:])
         # A Ref can give an amount for each token, which must not be spread along the features.
-        args |= {name: args[name][..., None] for name in step["amounts"] if isinstance(args[name], Tensor)}
-        result = step["fn"](value, **args)
+        own.update({name: own[name][..., None] for name in step["amounts"] if name in own})
+        if counted is not None and step["takes"] == ["token"]:
+            own["counted"] = counted
+        result = _call(step, value, shared, own)
         value, index = result if isinstance(result, tuple) else (result, None)
-        axes = (kept + step["gives"])[: value.ndim]
+        axes = (kept + (step["gives"] or []))[: value.ndim - 1]
     return {"value": value, "axes": axes, "index": index}
+
+
+def beside(arg: Any, value: Float[Tensor, "..."], moved: dict[Any, Any]) -> Any:
+    """A tensor on the value's device, and if it holds floats, in the dtype that ops compute in there."""
+    if not isinstance(arg, Tensor):
+        return arg
+    dtype = torch.promote_types(value.dtype, torch.float32) if arg.is_floating_point() else arg.dtype
+    if (key := (id(arg), value.device, dtype)) not in moved:
+        # Only a copy to a device may go on in the background. Holding on to the original keeps its id taken.
+        moved[key] = arg, arg.to(dtype).to(value.device, non_blocking=not value.is_cpu)
+    return moved[key][1]
+
+
+def check_shapes(step: Step, shapes: dict[str, Any], shape: Any) -> None:
+    """Refuse what torch would broadcast in silence. `shape` is one piece's."""
+    if shape and step["largest_id"] >= shape[-1]:
+        raise ValueError(f"Token id {step['largest_id']} is outside the vocabulary of {shape[-1]}.")
+    for name, given in shapes.items():
+        if name in step["along"] and given[-1:] != shape[-1:]:
+            raise ValueError(
+                f"{step['name']} was given a vector of width {given[-1] if given else 1}, "
+                f"but the activation has width {shape[-1]}."
+            )
+        if name in step["amounts"] and given and given != shape[-1 - len(given) : -1]:
+            raise ValueError(
+                f"The {name} of {step['name']} must be one number, or one for each of the {shape[-2]} selected "
+                f"tokens, not shape {list(given)}."
+            )
+        by_head = len(shape) == 3 and given == (shape[0], 1, shape[-1])
+        if name in step["per_token"] and given and given != shape[-len(given) :] and not by_head:
+            raise ValueError(
+                f"The {name} of {step['name']} has shape {list(given)}, which does not line up with the "
+                f"selected activations of shape {list(shape)}."
+            )
+
+
+def _call(step: Step, value: Float[Tensor, "piece ..."], shared: dict[str, Any], own: dict[str, Tensor]) -> Any:
+    fn = partial(step["fn"], **shared)
+    # A kernel takes any leading axes, whereas an einops pattern names them all.
+    if step["batching"] == "vmap" and (own or step["pattern"]):
+        return torch.vmap(lambda piece, args: fn(piece, **args))(value, own)
+    is_alone = step["batching"] == "none"
+    result = fn(value[0], **{name: arg[0] for name, arg in own.items()}) if is_alone else fn(value, **own)
+    if step["takes"] is None and not isinstance(result, Tensor):
+        raise TypeError(f"{step['name']} must return a tensor, not {type(result).__name__}.")
+    if step["custom"] and not is_alone and result.shape[:1] != value.shape[:1]:
+        raise ValueError(f"{step['name']} was given a batch of {len(value)}, and returned shape {list(result.shape)}.")
+    return result[None] if is_alone else result
 
 
 def _copied(arg: Any) -> Any:
@@ -69,35 +155,6 @@ def _copied(arg: Any) -> Any:
     if type(arg) is dict:
         return {key: _copied(part) for key, part in arg.items()}
     return arg.clone() if isinstance(arg, Tensor) else arg
-
-
-def _beside(arg: Any, value: Float[Tensor, "..."]) -> Any:
-    if not isinstance(arg, Tensor):
-        return arg
-    return arg.to(value) if arg.is_floating_point() and value.is_floating_point() else arg.to(value.device)
-
-
-def check_shapes(step: Step, args: dict[str, Any], value: Float[Tensor, "..."]) -> None:
-    """Refuse what torch would broadcast in silence."""
-    for name, arg in args.items():
-        if not isinstance(arg, Tensor):
-            continue
-        if name in step["along"] and arg.shape[-1:] != value.shape[-1:]:
-            raise ValueError(
-                f"{step['name']} was given a vector of width {arg.shape[-1] if arg.ndim else 1}, "
-                f"but the activation has width {value.shape[-1]}."
-            )
-        if name in step["amounts"] and arg.ndim and arg.shape != value.shape[-1 - arg.ndim : -1]:
-            raise ValueError(
-                f"The {name} of {step['name']} must be one number, or one for each of the {value.shape[-2]} selected "
-                f"tokens, not shape {list(arg.shape)}."
-            )
-        by_head = arg.ndim == value.ndim == 3 and arg.shape == (len(value), 1, value.shape[-1])
-        if name in step["per_token"] and arg.ndim and arg.shape != value.shape[-arg.ndim :] and not by_head:
-            raise ValueError(
-                f"The {name} of {step['name']} has shape {list(arg.shape)}, which does not line up with the "
-                f"selected activations of shape {list(value.shape)}."
-            )
 
 
 def _infer_axes(step: Step, axes: list[str], before: torch.Size, after: torch.Size) -> list[str]:

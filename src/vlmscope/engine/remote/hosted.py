@@ -17,10 +17,10 @@ from vlmscope.anatomy import Anatomy, Feed, Hosting
 from vlmscope.anatomy.loading import TASKS, load_structure
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
-from vlmscope.engine import interpreter
-from vlmscope.engine.plan import Pass
+from vlmscope.engine.plan.sandbox import whole_call
 from vlmscope.engine.remote.connection import Connection, RemoteError, Report
-from vlmscope.engine.sandboxing import whole_call
+from vlmscope.engine.runtime import interpreter
+from vlmscope.engine.runtime.job import Job, Values
 
 
 def load_remote(
@@ -98,7 +98,7 @@ class Remote:
 
     def observed_dtype(self, anatomy: Anatomy) -> str:
         """Of the activations in one pass, for a sandbox, which shows no weights."""
-        inputs = Feed(anatomy, Samples(image=noise_image((224, 224), 0), prompt="?")).batch([0]).inputs
+        inputs = Feed(anatomy, Samples(image=noise_image((224, 224), 0), prompt="?")).encode([0]).inputs
         inputs |= {"use_cache": False} if anatomy.family.llm else {}
         model, call, path = self.traced, whole_call(anatomy), anatomy.sites[f"{anatomy.towers[-1]}.embed"].path
         backend = self.connection.backend(self.key, {})
@@ -106,10 +106,10 @@ class Remote:
             dtype = nnsight.save(_observe(model, call, inputs, path))  # noqa: F841 - it comes back by this name
         return backend.result["dtype"]
 
-    def run_job(self, job: list[Pass], keys: Collection[str], report: Report) -> dict[str, Any]:
+    def run_job(self, job: Job, keys: Collection[str], report: Report) -> Values:
         """The values of `keys`. Donors, image features and trunks stay on the server, and go with the job's end."""
         # The setting outlasts a request, so each states its own.
-        eager = any(plan.get("eager") for plan in job)
+        eager = any(entry["kind"] == "pass" and entry["needs_eager"] for entry in job)
         backend = self.connection.backend(
             self.key, {"attn_implementation": "eager" if eager else self.attention}, report
         )

@@ -22,6 +22,8 @@ from typing import Any
 import psutil
 from nnsight.intervention.serialization import DEFAULT_PROTOCOL, CustomCloudPickler
 
+from vlmscope.engine.digests import instructions
+
 ASSURED = frozenset({"cloudpickle", "nnsight", "numpy", "torch", "transformers"})
 """What every server has."""
 
@@ -103,6 +105,8 @@ class _Pickler(CustomCloudPickler):
             names += [node.module or "."] if isinstance(node, ast.ImportFrom) else []
             if missing := [name for name in names if self.is_missing(name)]:
                 raise self.refusal(f"imports {missing[0]}, which the server lacks. Import its functions at the top")
-        load, (source, name, defaults, keywords, _, *origin), *rest = self._dynamic_function_reduce(function)
-        # Annotations are left behind, and with them jaxtyping.
-        return load, (source, name, defaults, keywords, None, *origin), *rest
+        load, (source, name, defaults, keywords, _, *origin), named, *rest = self._dynamic_function_reduce(function)
+        # Annotations are left behind, and with them jaxtyping and whatever else only they name.
+        used = {step.argval for step in instructions(function.__code__) if isinstance(step.argval, str)}
+        kept = {key: value for key, value in named.items() if key in used}
+        return load, (source, name, defaults, keywords, None, *origin), kept, *rest

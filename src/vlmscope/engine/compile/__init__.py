@@ -1,0 +1,1 @@
+"""From a graph and data to actions that have been checked on every sample."""

@@ -1,0 +1,89 @@
+"""The settings of `generate`, and what its token ids say."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmscope.anatomy import Anatomy
+
+DEFAULTS = {"max_new_tokens": 32, "do_sample": False, "num_beams": 1}
+# With any other value, a forward pass is no longer one step of one sequence per sample.
+_FIXED = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "guidance_scale": 1,
+    "assistant_model": None,
+    "prompt_lookup_num_tokens": None,
+    "prefill_chunk_size": None,
+    "past_key_values": None,
+    "cache": None,
+    "custom_generate": None,
+}
+# A user's function may go by the row's number.
+_CALLBACKS = {"logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria", "streamer"}
+
+
+class Generation:
+    def __init__(self, anatomy: Anatomy, seed: int | None, kwargs: dict[str, Any]) -> None:
+        if "logits" not in anatomy.sites:
+            raise ValueError(f"{anatomy.name} has no language head, so it cannot generate. Use model.run.")
+        kwargs = dict(kwargs)
+        config = kwargs.pop("generation_config", None)
+        given = (config.to_diff_dict() if config else {}) | kwargs
+        given.pop("transformers_version", None)
+        given = {name: value for name, value in given.items() if value is not None or name not in DEFAULTS}
+        count = given.get("max_new_tokens", 1)
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
+            raise ValueError(f"max_new_tokens must be a whole number of at least 1, not {count!r}. For none, use run.")
+        for end in ("min", "max"):
+            if given.get(f"{end}_length"):
+                raise ValueError(f"{end}_length counts a batch's padding, which would vary it. Use {end}_new_tokens.")
+        for name, fixed in _FIXED.items():
+            if given.get(name) not in (None, fixed):
+                raise ValueError(f"generate follows one sequence per sample, a token at a time, so it takes no {name}.")
+
+        # Some models' generate hands over to an inner language model, whose settings then apply.
+        owners = [anatomy.model.get_submodule(anatomy.sites["logits"].path), *anatomy.model.modules()]
+        defaults = next(owner.generation_config for owner in owners if getattr(owner, "generation_config", None))
+        self.tokenizer = anatomy.tokenizer
+        ends = given.get("eos_token_id", defaults.eos_token_id)
+        pads = [given.get("pad_token_id"), defaults.pad_token_id, getattr(self.tokenizer, "pad_token_id", None)]
+        self.ends: list[int] = [] if ends is None else np.atleast_1d(ends).tolist()
+        self.pad: int = next(token for token in [*pads, *self.ends, 0] if token is not None)
+        self.kwargs = DEFAULTS | given | {"pad_token_id": self.pad, "return_dict_in_generate": False}
+        if "stop_strings" in given:
+            # Another thread prepares the next batch with the original.
+            self.kwargs["tokenizer"] = copy.deepcopy(self.tokenizer)
+        self.samples = bool(self.kwargs["do_sample"])
+        if self.samples and anatomy.sandboxed:
+            raise ValueError("This server's sandbox cannot be given a seed, so it can decode only greedily.")
+        penalty = given.get("repetition_penalty", defaults.repetition_penalty) not in (None, 1)
+        stops = given.keys() & {"stop_strings", "stopping_criteria"}
+        self.needs_solitude = self.samples or bool((penalty or stops) and self.pad in self.ends)
+        """Rows of a batch share one random stream; and padding that is also an end token would be taken for one."""
+        self.stacks = not self.needs_solitude and not given.keys() & _CALLBACKS
+        """Whether sweep points can be further rows of one call."""
+        settings = {
+            name: given.get(name, getattr(defaults, name, None)) for name in ("use_cache", "cache_implementation")
+        }
+        self.plain_cache = settings["use_cache"] is not False and settings["cache_implementation"] is None
+        self.steps: int = self.kwargs["max_new_tokens"] - 1
+        self.is_repeatable = seed is not None or not self.samples
+        self.seed = (seed or 0) if self.is_repeatable else int(torch.randint(2**62, (), device="cpu"))
+
+    def seed_for(self, rows: Sequence[int]) -> int:
+        """Every sweep point of a sample draws the same random numbers, so that only the edit differs."""
+        return int(np.random.SeedSequence([self.seed, rows[0]]).generate_state(1)[0])
+
+    def settings(self) -> dict[str, Any]:
+        return self.kwargs | ({"seed": self.seed} if self.samples else {})
+
+    def text(self, ids: list[int]) -> str:
+        if self.tokenizer is None:
+            return " ".join(map(str, ids))
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()

@@ -1,0 +1,196 @@
+"""Check the actions against every sample's token table before the model runs, and note what the planner needs."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from vlmscope.anatomy import Feed
+from vlmscope.engine.compile.actions import Action, Point, blamed_on
+from vlmscope.engine.compile.reach import why_no_effect
+from vlmscope.engine.compile.selection import Picker, Selection
+from vlmscope.views import progress_bar
+
+Donors = list[tuple[Feed, list[Action]]]
+Sharing = Literal["by token", "whole", "never"]
+"""When rows can share edited tokens: any of them, only all that the edit selects, or none."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What is known of a row from its token tables alone."""
+
+    tokens: dict[str, int]
+    """How many it has in each space."""
+    prompt: str
+    vision_picks: str
+    llm_picks: str
+    """Digests of its token ids, and of the tokens that are selected before the LLM and in it."""
+    opening: str | None
+    """A digest of its tokens through its last image and of the edits there. None if no other row can share those."""
+    opening_length: int
+    shareable: int
+    """How many of its first tokens another row may share."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row of the data or of its donors. Rows that have a key in common have that work in common."""
+
+    shape: Shape
+    pictures: str
+    """The key of its images alone, or "" if it has none."""
+    vision: str
+    """With the tokens that are selected in them, and the donors that are patched into them."""
+    whole: str
+    """For a donor, all that its reads depend on."""
+
+
+class Preflight:
+    """`steps` is how many generated tokens can be fed back, and None outside generation."""
+
+    def __init__(self, points: list[Point], feed: Feed, donors: Donors, steps: int | None) -> None:
+        for donor, _ in donors:
+            if len(donor) != len(feed):
+                raise ValueError(
+                    f"The donors do not line up: they pair by row, and there are {len(donor)} for {len(feed)} samples."
+                )
+        self.samples: list[list[Sample]] = []
+        """For each row, its donors and then itself."""
+        self.extents: dict[Selection, tuple[int, int, int]] = {}
+        """The most tiles, tokens and keys that a selection has in any sample."""
+        self.tails: dict[Selection, int] = {}
+        """The most tokens of a prompt that follow the first one selected, itself included."""
+
+        self._points, self._feed, self._donors, self._steps = points, feed, donors, steps
+        actions = list(dict.fromkeys(action for point in points for action in point))
+        self._labels = {action.selection: action.label for action in reversed(actions)}
+        self._by_row = any(selection.by_row for selection in self._labels)
+        self._edits = [(action.selection, _sharing(action)) for action in actions if action.is_edit and action.in_llm]
+        self._edits = list(dict.fromkeys(self._edits))
+        # A user's op may draw random numbers, so each row gets its own call.
+        self._is_custom = any(step["custom"] for action in actions if not action.in_llm for step in action.steps)
+        self._without_effect = {action.number: "" for action in actions if action.is_edit}
+        self._shapes: dict[Any, list[Shape]] = {}
+
+    @property
+    def tiled(self) -> bool:
+        """Whether a vision pattern is selected beyond any sample's first attention matrix."""
+        return any(tiles > 1 for tiles, _, _ in self.extents.values())
+
+    def check_all(self, progress: bool) -> None:
+        with progress_bar("Checking", len(self._feed), progress) as bar:
+            for row in range(len(self._feed)):
+                self.samples.append(self.check(row))
+                bar.update()
+        # One site, sweep point or sample where an edit matters is enough: a sweep may include one where it does not.
+        for message in self._without_effect.values():
+            raise ValueError(message)
+
+    def check(self, row: int) -> list[Sample]:
+        feeds = [*(donor for donor, _ in self._donors), self._feed]
+        key = row if self._by_row else (self._lacks_question(row), *(feed.prompt_key(row) for feed in feeds))
+        if key not in self._shapes:
+            self._shapes[key] = self._check_tables(row)
+        samples, patched_in = [], [f"row {row}"] * self._is_custom
+        for (donor, reads), shape in zip(self._donors, self._shapes[key], strict=False):
+            samples.append(_sample(donor.pictures(row), shape, []))
+            patched_in += [samples[-1].vision] * (not reads[0].in_llm)
+        return [*samples, _sample(self._feed.pictures(row), self._shapes[key][-1], patched_in)]
+
+    def _check_tables(self, row: int) -> list[Shape]:
+        picker, shapes = Picker(self._feed, row, self._steps or 0), []
+        for selection, label in reversed(self._labels.items()):
+            with blamed_on(label):
+                self._measure(selection, picker)
+        for donor, reads in self._donors:
+            theirs, sites = Picker(donor, row, columns_of=self._feed), {read.selection: read.site for read in reads}
+            for selection, site in sites.items():
+                with blamed_on(f"The patch at {site.name}"):
+                    picker.check_donor(theirs, selection)
+            shapes.append(_shape(theirs, list(sites), []))
+        self._look_for_effects(picker)
+        if self._lacks_question(row):
+            self._require_no_question(picker)
+        return [*shapes, _shape(picker, [one for one in self._labels if one.space != "llm"], self._edits)]
+
+    def _measure(self, selection: Selection, picker: Picker) -> None:
+        for tile, tokens, keys in picker.pieces(selection):
+            most = self.extents.get(selection, (0, 0, 0))
+            count = 0 if keys is None else len(keys)
+            self.extents[selection] = max(most[0], tile + 1), max(most[1], len(tokens)), max(most[2], count)
+            if selection.space == "llm":
+                tail = len(picker.prompt.layouts["llm"]) - int(tokens[0])
+                self.tails[selection] = max(self.tails.get(selection, 1), tail)
+
+    def _look_for_effects(self, picker: Picker) -> None:
+        for point in self._points:
+            if not self._without_effect:
+                return
+            for position, edit in enumerate(point):
+                if edit.number in self._without_effect:
+                    later = [action for action in point[position:] if action.read]
+                    if cause := why_no_effect(edit, later, picker, self._feed.anatomy, self._steps is not None):
+                        self._without_effect[edit.number] = f"{edit.node} cannot change any result: {cause}."
+                    else:
+                        del self._without_effect[edit.number]
+
+    def _lacks_question(self, row: int) -> bool:
+        """Whether it was read from a file that has none for it."""
+        data = self._feed.samples
+        if data is None or data.root is None or not self._feed.anatomy.family.llm:
+            return False
+        return "prompt" not in data.columns or data.columns["prompt"][row] is None
+
+    def _require_no_question(self, picker: Picker) -> None:
+        """What comes before the question does not need one."""
+        ends = [picker.tokens(selection)[-1] for selection in self._labels if selection.space == "llm"]
+        if self._steps is not None or any(picker.layouts["llm"].kind[end] in ("text", "response") for end in ends):
+            columns = list(getattr(self._feed.samples, "columns", ()))
+            raise ValueError(
+                f"Sample {picker.row} has no question for the model to answer. The columns are {columns}. Pass "
+                'prompt="..." or prompt=vs.Column(NAME) to Samples.read, or prompt="" to show the picture alone.'
+            )
+
+
+def _sharing(edit: Action) -> Sharing:
+    if edit.references or edit.selection.keys is not None or any(step["custom"] for step in edit.steps):
+        return "never"
+    return "by token" if all(step["takes"] == ["feature"] and step["padding"] for step in edit.steps) else "whole"
+
+
+def _shape(picker: Picker, selections: list[Selection], edits: list[tuple[Selection, Sharing]]) -> Shape:
+    picks: dict[bool, list[Any]] = {False: [], True: []}
+    for selection in selections:
+        for piece in picker.pieces(selection):
+            picks[selection.space == "llm"] += [piece.tokens, piece.keys]
+    tokens = {space: len(layout) for space, layout in picker.prompt.layouts.items()}
+    vision_picks, llm_picks = _digest(*picks[False]), _digest(*picks[True]) if picks[True] else ""
+    if (layout := picker.prompt.layouts.get("llm")) is None or layout.ids is None:
+        return Shape(tokens, "", vision_picks, llm_picks, None, 0, 0)
+
+    length = 1 + int(np.flatnonzero((layout.image >= 0) | (layout.kind == "visual")).max(initial=-1))
+    shareable, inside = len(layout), []
+    for selection, sharing in edits:
+        positions = picker.pieces(selection)[0].tokens
+        is_shared = sharing == "by token" or (sharing == "whole" and positions[-1] < length)
+        count = np.searchsorted(positions, length) if is_shared else 0
+        inside.append(positions[:count])
+        shareable = min([shareable, *positions[count : count + 1].tolist()])
+    opening = _digest(layout.ids[:length], *inside) if shareable >= length else None
+    prompt = _digest(layout.ids, int(np.sum(layout.kind == "response")))
+    return Shape(tokens, prompt, vision_picks, llm_picks, opening, length, shareable)
+
+
+def _sample(pictures: tuple[Any, ...], shape: Shape, patched_in: list[str]) -> Sample:
+    vision = _digest(pictures, patched_in, shape.vision_picks)
+    whole = _digest(vision, shape.prompt, shape.llm_picks) if shape.llm_picks else vision
+    return Sample(shape, _digest(pictures) if pictures else "", vision, whole)
+
+
+def _digest(*parts: Any) -> str:
+    texts = (f"{len(part)} {part.tobytes().hex()}" if isinstance(part, np.ndarray) else repr(part) for part in parts)
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:32]

@@ -1,0 +1,67 @@
+"""Digests of an experiment's model, graph and data. A store goes on only with the three that it began with."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from vlmscope.anatomy import Anatomy
+from vlmscope.data.maps import listed, open_map
+from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.digests import Digester
+from vlmscope.tokens import mask
+from vlmscope.values import walk
+
+# The last two are what a tokenizer was last asked to do.
+_INCIDENTAL = ("_name_or_path", "transformers_version", "padding", "truncation")
+
+
+def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
+    anatomy, everywhere = experiment.anatomy, torch.nn.modules.module
+    elsewhere = any(weight.is_meta for weight in anatomy.model.parameters())
+    model = [
+        anatomy.model,
+        [*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values()],
+        (anatomy.name, anatomy.revision) if elsewhere else None,
+        processor_settings(anatomy),
+        [site.path for site in anatomy.sites.values()],
+    ]
+    return {"model": digester.digest(model)} | graph_and_data(experiment, digester)
+
+
+def graph_and_data(experiment: Experiment, digester: Digester) -> dict[str, str]:
+    selectors = [(selection.tokens, selection.keys) for selection in experiment.preflight.extents]
+    columns = sorted({part.column for part in walk(selectors) if isinstance(part, mask)})
+    data: Any = experiment.feed.samples or experiment.feed.encode([]).inputs
+    files = (one for name in columns for cell in data.cells(name) for one in listed(cell))
+    masks = [digester.digest(open_map(one, data.root)) for one in files]
+    settings = experiment.generation and experiment.generation.settings() | {"tokenizer": None}
+    return {"graph": digester.digest([experiment.graph, settings]), "data": digester.digest([data, masks])}
+
+
+def processor_settings(anatomy: Anatomy) -> list[Any]:
+    """The settings of the processor and the model, the processor's templates, and the tokenizer's rules."""
+    model, processor = anatomy.model, anatomy.processor
+    parts: list[Any] = [processor, getattr(processor, "image_processor", None), model.config]
+    parts.append(getattr(model, "generation_config", None))
+    settings = [_essential(part.to_dict()) for part in parts if hasattr(part, "to_dict")]
+    texts = [getattr(processor, name, None) for name in ("chat_template", "images_kwargs")]
+    return [settings, texts, _tokenizer(anatomy.tokenizer)]
+
+
+def _tokenizer(tokenizer: Any) -> str | None:
+    if tokenizer is None:
+        return None
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab()}
+    kept = {name: part for name, part in rules.items() if name not in _INCIDENTAL}
+    return json.dumps([kept, tokenizer.special_tokens_map], sort_keys=True, default=str)
+
+
+def _essential(settings: Any) -> Any:
+    if not isinstance(settings, Mapping):
+        return settings
+    return {str(key): _essential(settings[key]) for key in sorted(settings, key=str) if key not in _INCIDENTAL}

@@ -1,0 +1,262 @@
+"""Results in a Zarr folder, which a later run resumes and several processes can fill together.
+
+Every write replaces a whole file at once, under one lock, and a sample is marked in `finished` only after its values.
+So whenever a process dies, all that is marked is whole.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+from filelock import FileLock
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import LocalStore
+
+from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.digests import Digester, digest
+from vlmscope.engine.output import migration
+from vlmscope.engine.output.arrays import Fields, clashing_axes, labelled, padded_to, provenance
+from vlmscope.engine.output.identity import identity
+from vlmscope.engine.output.integrity import Audit, files_checksum, record_checksums
+from vlmscope.engine.output.sinks import Recompute
+from vlmscope.engine.output.store_layout import Names, chunk_shape, write_coordinates
+
+FORMAT_VERSION = 2
+
+
+class Store:
+    """At `path`, or else in `folder` under a name that follows from the experiment."""
+
+    def __init__(
+        self, experiment: Experiment, path: str | Path | None, folder: Path | None, recompute: Recompute
+    ) -> None:
+        if experiment.generation and not experiment.generation.is_repeatable:
+            raise ValueError("Sampling into a store needs seed=, so that another process can go on with it.")
+        self.experiment, self.samples, self._recompute = experiment, len(experiment.feed), recompute
+        digester = Digester()
+        self.identity = identity(experiment, digester)
+        self._has_user_code = digester.met_user_code
+        for candidate in self._candidates(Path(folder or "").expanduser()) if path is None else [Path(path)]:
+            self.path = candidate.expanduser().resolve()
+            if (fault := self._open()) is None:
+                return
+        raise ValueError(
+            f"{self.path} was made with {fault}, and is left as it is. "
+            "Choose another path, or delete it to start again."
+        )
+
+    def shares(self) -> Generator[list[int]]:
+        """This process's share first. Then each other's, once its owner is done with it or dead."""
+        rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        rows = self.experiment.by_picture(list(range(self.samples)))
+        parts = np.array_split(rows, processes if self.experiment.splits else 1)
+        for number in np.roll(range(len(parts)), -rank):
+            if self.unfinished(parts[number].tolist()):
+                with self._lock(f"share-{number}"):
+                    yield self.unfinished(parts[number].tolist())
+
+    def unfinished(self, rows: list[int]) -> list[int]:
+        finished = np.asarray(self._root("r")["finished"][:])
+        return [row for row in rows if not finished[row]]
+
+    def put(self, rows: list[int], fields: Fields) -> None:
+        with self._writing() as root:
+            reads = {name: list(own["value"].dims) for name, own in fields.items()}
+            if "reads" not in root.attrs:
+                root.attrs["reads"] = reads
+            names = Names(root.attrs["reads"], self.experiment)
+            for read, own in fields.items():
+                if reads[read] != root.attrs["reads"][read]:
+                    raise ValueError(clashing_axes(read, root.attrs["reads"][read], reads[read]))
+                for field, values in own.items():
+                    array = self._array(root, names, read, field, values)
+                    if (shape := tuple(map(max, array.shape, values.shape))) != array.shape:
+                        array.resize(shape)
+                    array.oindex[np.array(rows)] = padded_to(values.data, shape)
+            record_checksums(root, rows, fields)
+            root["finished"].oindex[np.array(rows)] = True
+
+    def finish(self) -> dict[str, xr.DataArray]:
+        root = self._root("r")
+        names = Names(root.attrs["reads"], self.experiment)
+        stored = xr.open_zarr(_guarded(self.path), chunks=None, consolidated=False, decode_cf=False)
+        fields: Fields = {}
+        for read, dims in names.dims.items():
+            values = stored.variables[names.reads[read]].copy(deep=False)
+            values.dims, values.attrs, values.encoding = tuple(dims), {}, {}
+            fields[read] = {"value": values}
+            for field in ("index", "position"):
+                if (array := root.get(names.of(read, field))) is not None:
+                    fields[read][field] = xr.Variable(array.attrs["dims"], array[...])
+        arrays = labelled(self.experiment, fields)
+        if not root.attrs["complete"]:
+            with self._writing() as root:
+                if not root.attrs["complete"]:
+                    coordinates = write_coordinates(root, names, arrays)
+                    files = [coordinates, files_checksum(self.path, coordinates)]
+                    root.update_attributes({"complete": True, "coordinate_files": files})
+                    with warnings.catch_warnings(action="ignore"):  # This is not in Zarr's specification yet.
+                        zarr.consolidate_metadata(root.store)
+        return arrays
+
+    @cached_property
+    def _older_identity(self) -> dict[str, str]:
+        return migration.identity_in_version_1(self.experiment)
+
+    def _candidates(self, folder: Path) -> Iterator[Path]:
+        """The stores that have this experiment's digests, and then new names."""
+        stamps = {path: _stamp(path) or {} for path in sorted(folder.glob("*.zarr"))}
+        for path, stamp in stamps.items():
+            if stamp and not self._differing(stamp):
+                yield path
+        name = digest(self.identity)[:16]
+        paths = (folder / f"{name}{f'-{number}' * (number > 1)}.zarr" for number in count(1))
+        yield from (path for path in paths if path not in stamps)
+
+    def _differing(self, stamp: dict[str, Any]) -> list[str]:
+        expected = self._older_identity if stamp["version"] == 1 else self.identity
+        return [part for part in expected if stamp.get(part) != expected[part]]
+
+    def _open(self) -> str | None:
+        """Make the store, or make sure of the one that is there. Returns what differs, if it is another's."""
+        if not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())):
+            self._create()
+        if (stamp := _stamp(self.path)) is None:
+            raise ValueError(f"{self.path} exists and is not a vlmscope store. Choose another path.")
+        if stamp["version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} has format version {stamp['version']}, and this vlmscope reads up to version "
+                f"{FORMAT_VERSION}. Upgrade vlmscope."
+            )
+        attributes, is_older = self._root("r").attrs, stamp["version"] < FORMAT_VERSION
+        faults = {
+            "model": f"another model, dtype, hook or processor setting ({attributes['model']}, {attributes['dtype']})",
+            "graph": "another graph, or other settings of generation",
+            "data": "other data",
+        }
+        if differing := self._differing(stamp):
+            return " and with ".join(faults[part] for part in differing)
+
+        audit = Audit(self.path, self.experiment)
+        in_doubt = is_older or self._has_user_code or attributes["versions"] != provenance(self.experiment)["versions"]
+        if in_doubt and audit.whole.any() and not self._reproduces(np.flatnonzero(audit.whole).tolist()):
+            return "code that gives other results now (an op, a hook, something that they read, or a library)"
+        if not audit.is_sound or (is_older and os.access(self.path, os.W_OK)):
+            with self._writing() as root:
+                Audit(self.path, self.experiment).repair(root)
+                root.attrs["vlmscope"] = {"version": FORMAT_VERSION} | self.identity
+        return None
+
+    def _reproduces(self, finished: list[int]) -> bool:
+        """Whether a batch that is computed again has the stored values, up to the rounding of the model's dtype."""
+        rows, fields = self._recompute(finished)
+        root = self._root("r")
+        names = Names(root.attrs["reads"], self.experiment)
+        tolerance = 1e-4 if self.experiment.anatomy.model.dtype.itemsize > 2 else 5e-2
+        for read, own in fields.items():
+            fresh, stored = own["value"].data, root[names.reads[read]].oindex[np.array(rows)]
+            if fresh.ndim != stored.ndim or np.greater(fresh.shape, stored.shape).any():
+                return False
+            if fresh.dtype.kind != "f":
+                is_same = fresh.tolist() == stored.tolist()
+            else:
+                scale = np.abs(stored).max(initial=0, where=np.isfinite(stored))
+                is_same = np.allclose(padded_to(fresh, stored.shape), stored, 0, tolerance * scale, equal_nan=True)
+            if not is_same:
+                return False
+        return True
+
+    def _create(self) -> None:
+        """Beside its place and then moved there, so that of several processes one succeeds."""
+        draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
+        try:
+            attributes = {"vlmscope": {"version": FORMAT_VERSION} | self.identity, "complete": False}
+            root = zarr.create_group(draft, attributes=provenance(self.experiment) | attributes)
+            shape = (self.samples,)
+            root.create_array("finished", shape=shape, chunks=shape, dtype=bool, dimension_names=["sample"])
+            root.create_group("parts")
+            draft.rename(self.path)
+        except OSError:
+            if not (self.path / "zarr.json").exists():
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _array(self, root: Any, names: Names, read: str, field: str, values: xr.Variable) -> Any:
+        name = names.of(read, field)
+        if name in root:
+            return root[name]
+        expected = next((own.sizes for own in self.experiment.reads if own.name == read), None) or {}
+        sizes = {str(dim): max(size, expected.get(str(dim), 1)) for dim, size in values.sizes.items()}
+        kind, fill = {"f": (values.dtype, np.nan), "O": (str, "")}.get(values.dtype.kind, (values.dtype, -1))
+        return root.create_array(
+            name,
+            shape=(self.samples, *values.shape[1:]),
+            chunks=chunk_shape(sizes | {"sample": self.samples}, values.dtype.itemsize),
+            dtype=kind,
+            fill_value=fill,
+            compressors=[BloscCodec(cname="lz4"), Crc32cCodec()],  # Activations hardly compress, so speed matters more.
+            dimension_names=[
+                names.dims[read][dim] if field == "value" else f"{name}.{dim}".removeprefix("parts/") for dim in sizes
+            ],
+            attributes={} if field == "value" else {"dims": list(sizes)},
+        )
+
+    def _root(self, mode: Any) -> Any:
+        return zarr.open_group(self.path, mode=mode, use_consolidated=False)
+
+    def _lock(self, name: str) -> FileLock:
+        return FileLock(self.path / "finished" / f"{name}.lock")  # Zarr does not look inside an array's folder.
+
+    @contextmanager
+    def _writing(self) -> Iterator[Any]:
+        try:
+            with self._lock("write"):
+                yield self._root("r+")
+        except OSError as error:
+            done = self.samples - len(self.unfinished(list(range(self.samples))))
+            raise OSError(
+                error.errno,
+                f"Cannot write to {self.path}: {error.strerror or error}. It keeps the {done} of {self.samples} "
+                "samples that are finished. Make room or move it, and run again to resume",
+            ) from error
+
+
+class _Guarded(LocalStore):
+    """Zarr reads a missing chunk as NaN, which must not happen to a lazy result whose files have gone since."""
+
+    present: frozenset[str] = frozenset()
+
+    async def get(self, key: str, *args: Any, **kwargs: Any) -> Any:
+        content = await super().get(key, *args, **kwargs)
+        if content is None and key in self.present:
+            raise FileNotFoundError(
+                f"{self.root / key} is gone. Run the same call again, and use .load() to keep a result in memory."
+            )
+        return content
+
+
+def _guarded(path: Path) -> _Guarded:
+    store = _Guarded(path, read_only=True)
+    store.present = frozenset(file.relative_to(path).as_posix() for file in path.rglob("*"))
+    return store
+
+
+def _stamp(path: Path) -> dict[str, Any] | None:
+    """The format's version and the three digests, if this is a store."""
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads((path / "zarr.json").read_bytes())["attributes"]["vlmscope"]
+    return None

@@ -1,0 +1,153 @@
+"""What a model remembers between calls: image features, and checkpoints and KV prefixes of unedited runs."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from vlmscope.anatomy import Anatomy
+from vlmscope.anatomy.observe import input_device
+from vlmscope.engine.compile.reads import in_words
+from vlmscope.engine.digests import Digester, UnknowableError
+
+DEFAULT_LIMIT = 2**31
+Kind = Literal["features", "trunk"]
+
+
+@dataclass
+class _Entry:
+    value: Any
+    storages: dict[tuple[torch.device, int], int]
+    """The bytes of each block of memory that it keeps alive, perhaps together with other entries."""
+    call: int
+    """The last that used it."""
+
+
+class Cache:
+    """A model's memory of unedited work, on the model's device. It is `model.cache`.
+
+    An entry is found only while the weights, buffers, attributes and processor settings that it came from are the
+    same. With a hook or other code of yours in the model, nothing is remembered.
+    """
+
+    def __init__(self) -> None:
+        self._limit = DEFAULT_LIMIT
+        self._entries: dict[tuple[Kind, str], _Entry] = {}
+        self._users: Counter[tuple[torch.device, int]] = Counter()
+        self._size = self._call = 0
+        self._lock = threading.RLock()  # The next batch is planned on another thread.
+
+    @property
+    def limit(self) -> int:
+        """The most bytes that it holds, by default 2 GiB. Set it to 0 to turn the cache off."""
+        return self._limit
+
+    @limit.setter
+    def limit(self, size: float) -> None:
+        if not size >= 0:
+            raise ValueError(f"The cache's limit is a number of bytes, or 0 for none, and not {size!r}.")
+        with self._lock:
+            self._limit = int(size)
+            self._make_room(spare_this_call=False)
+
+    @property
+    def size(self) -> int:
+        """The bytes that it holds now."""
+        return self._size
+
+    def clear(self) -> None:
+        """Forget everything, and free the memory."""
+        with self._lock:
+            for key in list(self._entries):
+                self._remove(key)
+
+    def begin_call(self) -> None:
+        self._call += 1
+
+    def get(self, kind: Kind, key: str) -> Any:
+        with self._lock:
+            if (entry := self._entries.pop((kind, key), None)) is None:
+                return None
+            entry.call, self._entries[kind, key] = self._call, entry
+            return entry.value
+
+    def put(self, kind: Kind, key: str, value: Any) -> None:
+        storages = [leaf.untyped_storage() for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+        entry = _Entry(value, {(one.device, one._cdata): one.nbytes() for one in storages}, self._call)
+        with self._lock:
+            if (kind, key) in self._entries:
+                self._remove((kind, key))
+            self._entries[kind, key] = entry
+            self._size += sum(size for storage, size in entry.storages.items() if not self._users[storage])
+            self._users.update(entry.storages.keys())
+            # A call that outgrows the cache keeps its first part, which serves the next call better than its last.
+            self._make_room(spare_this_call=True)
+            if self._size > self._limit:
+                self._remove((kind, key))
+
+    def __repr__(self) -> str:
+        kinds = Counter(kind for kind, _ in self._entries)
+        held = f"the features of {kinds['features']:,} pictures and the checkpoints of {kinds['trunk']:,} batches"
+        return f"Cache({in_words(self._size)} of {in_words(self._limit)}: {held})" if self._limit else "Cache(off)"
+
+    def _make_room(self, spare_this_call: bool) -> None:
+        while self._size > self._limit:
+            key, oldest = next(iter(self._entries.items()))
+            if spare_this_call and oldest.call == self._call:
+                return
+            self._remove(key)
+
+    def _remove(self, key: tuple[Kind, str]) -> None:
+        for storage, size in self._entries.pop(key).storages.items():
+            self._users[storage] -= 1
+            if not self._users[storage]:
+                self._size -= size
+                del self._users[storage]
+
+
+class ModelState:
+    """Digests of the model as it is now, each made when it is first needed. None if no digest can vouch for it."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._anatomy, model = anatomy, anatomy.model
+        self._llm = [model.get_submodule(anatomy.family.llm.path)] if anatomy.family.llm else []
+        self._head = [model.get_output_embeddings()] if anatomy.family.llm else []
+
+    @cached_property
+    def vision(self) -> str | None:
+        """Of all that image features depend on."""
+        model, processor, everywhere = self._anatomy.model, self._anatomy.processor, torch.nn.modules.module
+        if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+            return None
+        device = input_device(model)
+        modes = [
+            torch.amp.is_autocast_available(device.type)
+            and torch.is_autocast_enabled(device.type)
+            and torch.get_autocast_dtype(device.type),
+            torch.is_inference_mode_enabled(),
+            torch.backends.cuda.matmul.fp32_precision,
+        ]
+        settings = {
+            name: part for name, part in vars(processor).items() if name not in ("tokenizer", "video_processor")
+        }
+        return _vouching_digest([model, type(processor), settings, device, modes], [*self._llm, *self._head])
+
+    @cached_property
+    def whole(self) -> str | None:
+        """Of all that comes before the logits."""
+        return self.vision and _vouching_digest([self.vision, self._llm], self._head)
+
+
+def _vouching_digest(value: Any, left_out: list[Any]) -> str | None:
+    digester = Digester(left_out)
+    try:
+        digest = digester.digest(value)
+    except UnknowableError:
+        return None
+    return None if digester.met_user_code or digester.met_absent_weights else digest

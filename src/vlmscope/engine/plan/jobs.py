@@ -1,0 +1,232 @@
+"""Turn a batch's plan into a job: process its pictures, and list what each pass does at each site and block."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmscope.anatomy import Site
+from vlmscope.anatomy.sites import eager_attention
+from vlmscope.engine.compile.selection import Picker
+from vlmscope.engine.plan.operations import Member, Placer
+from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, PassPlan
+from vlmscope.engine.plan.sandbox import for_sandbox
+from vlmscope.engine.plan.schedule import Batch, Task, new_trunk
+from vlmscope.engine.plan.strategy import Strategy
+from vlmscope.engine.runtime.job import BlockVisit, Decoding, FeaturesVisit, Job, Pass, SiteVisit, Trunk, Visit
+
+Placed = list[tuple[float, Visit]]
+"""Visits, each with its place in the model's order."""
+
+
+def build_job(strategy: Strategy, batch: Batch) -> Job:
+    job: Job = []
+    for entry in batch.work:
+        job += _Passes(strategy, entry, batch.rows).build() if isinstance(entry, Task) else [entry]
+    return job
+
+
+class _Passes:
+    def __init__(self, strategy: Strategy, task: Task, batch_rows: list[int]) -> None:
+        experiment = strategy.experiment
+        self.anatomy, self.planner, self.shortcuts = experiment.anatomy, strategy.planner, strategy.shortcuts
+        self.merger, self.task, self.generation = strategy.merger, task, task.stage.generation
+        self.rows = [batch_rows[sample] for sample in task.samples]
+
+        steps = experiment.generation.steps if experiment.generation and task.feed is experiment.feed else 0
+        pickers = [Picker(task.feed, row, steps, columns_of=experiment.feed) for row in self.rows]
+        has_features = not task.stage.from_pixels and self.shortcuts.features
+        encoded = None if has_features else task.feed.encode(self.rows)
+        self.inputs = encoded.inputs if encoded else task.feed.encode_text(self.rows)
+        self.width = self.inputs["input_ids"].shape[1] if self.anatomy.family.llm else 0
+        self.placer = Placer(pickers, task.samples, self.width, task.packing, encoded)
+        self._accepted = inspect.signature(type(self.anatomy.model).forward).parameters
+
+    def build(self) -> list[Pass]:
+        passes = []
+        for tree in self.task.trees:
+            trunk = self.task.trunk if tree.cached else new_trunk()
+            for plan in tree.passes:
+                built = self._pass(plan, trunk, releases=not tree.cached and plan is tree.passes[-1])
+                if self.anatomy.sandboxed:
+                    later = self.planner.blocks_run(plan.until, TEXT)
+                    built = for_sandbox(built, self.anatomy, [b for b in later if b.space == self.shortcuts.stackable])
+                passes.append(built)
+        return passes
+
+    def _pass(self, plan: PassPlan, trunk: Trunk, releases: bool) -> Pass:
+        branches, stage, generates = plan.branches, self.task.stage, plan.until is TEXT
+        start = 0
+        if all(branch.tail for branch in branches):
+            actions = (action for branch in branches for action in branch.actions if action.site is not TEXT)
+            start = self.placer.first_column({action.selection for action in actions})
+        placed = self._at_sites(plan) + self._at_blocks(plan, start)
+        visits = [visit for _, visit in sorted(placed, key=lambda pair: pair[0])]
+
+        copies = branches[:1] if branches[0].fork and not generates else branches
+        call, inputs, options = "__call__", self.inputs, self._savings(visits, start)
+        if stage.images_only:
+            inputs = {name: value for name, value in inputs.items() if name in self.anatomy.encoder_keywords()}
+            call, options = "encode", {"return_dict": True}
+        # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
+        elif self.generation and (generates or not stage.from_pixels):
+            call, options = "generate", self.generation.kwargs
+        elif self.task.packing and not hasattr(self.anatomy.model.base_model, "rope_deltas"):
+            # A shared token must have one position, whatever its rows' padding. Qwen's models count so themselves.
+            inputs = inputs | {"position_ids": (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0)}
+        return {
+            "kind": "pass",
+            "call": call,
+            "inputs": inputs,
+            "options": options,
+            "samples": self.task.samples,
+            "copies": len(copies),
+            "features": [branch.features for branch in copies if branch.features],
+            "feature_fields": list(self.shortcuts.features),
+            "packing": self.task.packing,
+            "length": self.placer.shape("llm", packed=True)[1],
+            "start": start,
+            "trunk": trunk,
+            "records": plan.records,
+            "releases": releases,
+            "visits": visits,
+            "stops": True,
+            "needs_eager": False,
+            "decoding": self._decoding(plan, visits) if generates else None,
+        }
+
+    def _at_sites(self, plan: PassPlan) -> Placed:
+        order, branches = self.planner.order, plan.branches
+        forks = [branch.fork for branch in branches if branch.fork]
+        replayed = [block for block in self._blocks_before(plan.keeps) if block.space != self.shortcuts.stackable]
+        replayed = [block for block in replayed if block not in self._blocks_before(forks[:1])]
+        members: dict[Site, list[Member]] = {site: [] for site in (*forks, *plan.keeps, *replayed, plan.until)}
+        for number, branch in enumerate(branches):
+            for action in branch.actions:
+                members.setdefault(action.site, []).append((action, number))
+        members.pop(TEXT, None)
+
+        placed: Placed = []
+        if encoding := members.pop(FEATURES, None):
+            placed.append((order[FEATURES.name], self._features([action.key for action, _ in encoding])))
+        positions = [order[fork.name] for fork in forks]
+        for site, own in members.items():
+            present = np.searchsorted(positions, order[site.name], "right") if forks else len(branches)
+            visit = self._site(site, own, max(int(present), 1))
+            visit["joining"] = int(present - np.searchsorted(positions, order[site.name])) if forks else 0
+            visit["replaces"] = forks[:1] == [site]
+            visit["keeps"], visit["keeps_output"] = site in plan.keeps, site in replayed
+            placed.append((order[site.name], visit))
+        return placed
+
+    def _at_blocks(self, plan: PassPlan, start: int) -> Placed:
+        fork, packing, sites = plan.branches[0].fork, self.task.packing, self.anatomy.sites
+        kinds: list[tuple[Site, Any]] = []
+        for block in self._blocks_before([fork] if fork else []):
+            kinds.append((block, "skip" if block.space == self.shortcuts.stackable else "replay"))
+        blocks = self._of_stage(self.planner.blocks_run(fork, plan.until))
+        # In 16 bits, another order of the sums would show in the results.
+        if self.task.stage.images_only and not fork and self.anatomy.model.dtype == torch.float32:
+            kinds += [(block, "compact") for block in blocks[:1]]
+        joins = bool(fork) and len(plan.branches) > 1 and plan.until is not TEXT
+        kinds += [(b, "enter") for b in blocks if start or joins or packing or (plan.records and b.space == "llm")]
+
+        placed: Placed = [(self.planner.blocks[block], _block_visit(block, kind)) for block, kind in kinds]
+        if packing and not fork:
+            placed.append((self.planner.order["llm.embed"] - 0.1, _block_visit(sites["llm.embed"], "pack")))
+        if packing and plan.until is TEXT:
+            placed.append((self.planner.order["llm.norm"] + 0.1, _block_visit(sites["llm.norm"], "unpack")))
+        return placed
+
+    def _blocks_before(self, forks: Any) -> list[Site]:
+        last = max(forks, key=lambda fork: self.planner.order[fork.name], default=None)
+        return self._of_stage(self.planner.blocks_run(None, last)) if last else []
+
+    def _of_stage(self, blocks: list[Site]) -> list[Site]:
+        return [block for block in blocks if block.space == "llm" or self.task.stage.from_pixels]
+
+    def _features(self, keys: list[str]) -> FeaturesVisit:
+        counts = np.isin(self.inputs["input_ids"], self.anatomy.placeholders).sum(-1).tolist()
+        # A sweep in the vision tower can make more of them than a device holds.
+        return {"kind": "features", "in_llm": False, "keys": keys, "counts": counts, "on_host": keys != [UNEDITED]}
+
+    def _site(self, site: Site, members: list[Member], branches: int) -> SiteVisit:
+        """`branches` is how many of them the activation holds."""
+        packed = not (self.generation and site.kind == "logits")
+        (rows, length), in_llm = self.placer.shape(site.space, packed), site.space == "llm"
+        taps: dict[str, Any] = {"heads": "input", "pattern": "probabilities" if site.is_output else "attention"}
+        visit: SiteVisit = {
+            "kind": "site",
+            "site": site.name,
+            "path": site.path,
+            "tap": taps.get(site.kind, site.kind),
+            "in_llm": in_llm,
+            "heads": site.heads,
+            "rows": rows * branches if in_llm else 1,
+            "length": length if in_llm else length * branches,
+            "columns": None,
+            "eager": None,
+            "operations": self.merger.operations(members, self.placer, packed),
+            "joining": 0,
+            "replaces": False,
+            "keeps": False,
+            "keeps_output": False,
+        }
+        if visit["tap"] == "attention":
+            module = self.anatomy.model.get_submodule(site.path)
+            if (kind := module.config._attn_implementation) not in ("sdpa", "eager"):
+                raise ValueError(
+                    f"{site.name} needs attn_implementation='sdpa' or 'eager', and this model uses {kind!r}."
+                )
+            visit["eager"] = eager_attention(module)
+        return visit
+
+    def _decoding(self, plan: PassPlan, visits: list[Visit]) -> Decoding:
+        generation = self.generation
+        assert generation is not None
+        if len(columns := _logit_columns(visits)) and columns[0] < self.width - 1:
+            raise ValueError(
+                "generate has logits only for tokens.last and tokens.generated. For others, use model.run."
+            )
+        rows = len(plan.branches) * len(self.rows)
+        later: list[Visit] = [
+            {**visit, "rows": rows, "length": self.width, "joining": 0}
+            for visit in visits
+            if visit["kind"] == "site" and visit["in_llm"] and visit["operations"]
+        ]
+        return {
+            "seed": generation.seed_for(self.rows),
+            "ends": generation.ends,
+            "pad": generation.pad,
+            "dtype": self.anatomy.model.dtype,
+            "checked": not self.anatomy.sandboxed,
+            "keys": [branch.actions[-1].key for branch in plan.branches],
+            "vision": self.anatomy.sites["vision.embed"].path,
+            "visits": later,
+        }
+
+    def _savings(self, visits: list[Visit], start: int) -> dict[str, Any]:
+        """What a forward pass can leave out: the KV cache, and the logits that nothing reads."""
+        if "llm" not in self.anatomy.towers:
+            return {}
+        # BLIP-2 does not name the keyword, and hands it on to its language model.
+        options: dict[str, Any] = (
+            {"use_cache": False} if "use_cache" in self._accepted or not self.anatomy.discovered else {}
+        )
+        columns = _logit_columns(visits if "logits_to_keep" in self._accepted and not self.generation else [])
+        if len(columns) and (last := visits[-1])["kind"] == "site":
+            last["columns"], options["logits_to_keep"] = columns, torch.from_numpy(columns - start)
+        return options
+
+
+def _block_visit(site: Site, kind: Any) -> BlockVisit:
+    return {"kind": kind, "site": site.name, "path": site.path, "in_llm": site.space == "llm"}
+
+
+def _logit_columns(visits: list[Visit]) -> np.ndarray:
+    at_logits = (visit for visit in visits if visit["kind"] == "site" and visit["tap"] == "logits")
+    columns = [operation["pieces"]["columns"].ravel() for visit in at_logits for operation in visit["operations"]]
+    return np.setdiff1d(np.concatenate([[-1], *columns]), [-1])

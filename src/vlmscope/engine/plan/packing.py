@@ -1,0 +1,76 @@
+"""Lay out prompts that have a common start so that each distinct prefix is one token: a trie, as a row."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Int
+
+from vlmscope.engine.compile.preflight import Sample
+from vlmscope.engine.runtime.job import Packing
+
+Ids = Int[np.ndarray, " token"]
+_LEAST_SAVING = 0.2
+_ROOM = 1024
+"""A pack grows by at most so many tokens or its first prompt's length, since attention within it is quadratic."""
+
+
+def opening_of(sample: Sample) -> tuple[str, str] | None:
+    """Equal for samples whose tokens through their last image have the same activations."""
+    return None if sample.shape.opening is None else (sample.vision, sample.shape.opening)
+
+
+def pack(samples: list[Sample], prompts: list[Ids]) -> Packing | None:
+    """None if it would not save enough."""
+    packs = _tries(samples, prompts)
+    width = max(map(len, prompts))
+    sizes = [1 + max(int(nodes.max()) for nodes in trie.values()) for trie in packs]
+    if len(packs) * (length := max(sizes)) > (1 - _LEAST_SAVING) * len(prompts) * width:
+        return None
+
+    slots = np.zeros((len(prompts), width), int)
+    # A pack's padding is a copy of one of its tokens, which no other attends to.
+    rows, columns = (
+        np.repeat([[next(iter(trie))] for trie in packs], length, 1),
+        np.full((len(packs), length), width - 1),
+    )
+    for number, (trie, size) in enumerate(zip(packs, sizes, strict=True)):
+        # The tokens nearest to a prompt's end come last, so that a branch which needs only those runs a short tail.
+        distance = np.full(size, width)
+        for nodes in trie.values():
+            distance[nodes] = np.minimum(distance[nodes], np.arange(len(nodes))[::-1])
+        column_of = length - size + np.argsort(np.argsort(-distance, kind="stable"))
+        for row, nodes in trie.items():
+            slots[row, -len(nodes) :] = number * length + column_of[nodes]
+            rows[number, column_of[nodes]], columns[number, column_of[nodes]] = (
+                row,
+                np.arange(width - len(nodes), width),
+            )
+    return {"slots": slots, "rows": rows, "columns": columns, "padding": width - np.array(list(map(len, prompts)))}
+
+
+def _tries(samples: list[Sample], prompts: list[Ids]) -> list[dict[int, Ids]]:
+    """For each pack, the node of each token of each of its rows."""
+    groups: dict[object, list[int]] = {}
+    for row, sample in enumerate(samples):
+        groups.setdefault(opening_of(sample) or row, []).append(row)
+
+    packs: list[dict[int, Ids]] = []
+    for group in groups.values():
+        previous, size, room = None, 0, 0
+        for row in sorted(group, key=lambda row: prompts[row].tolist()):
+            length, common = len(prompts[row]), 0
+            if previous is not None:
+                common = min(samples[row].shape.shareable, samples[previous].shape.shareable)
+                common = min([common, *np.flatnonzero(prompts[row][:common] != prompts[previous][:common])[:1]])
+            if (
+                previous is None
+                or 2 * common < min(length, len(prompts[previous])) // 2
+                or size + length - common > room
+            ):
+                packs.append({row: np.arange(length)})
+                size, room = length, length + max(length, _ROOM)
+            else:
+                packs[-1][row] = np.concatenate([packs[-1][previous][:common], size + np.arange(length - common)])
+                size += length - common
+            previous = row
+    return packs

@@ -1,0 +1,169 @@
+"""Apply a site's operations to one activation: take the pieces, run the op on them together, and write back or file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from vlmscope.engine.runtime.checks import overflow_advice, raise_failed, total
+from vlmscope.engine.runtime.indexing import Taken, counts, on_device, put, subset, take, take_attended
+from vlmscope.engine.runtime.job import Operation, Pieces, Reading, State
+from vlmscope.engine.runtime.values import Located, file, locate, recall, shapes_of
+from vlmscope.ops.steps import ATTENDED, Applied, Step, apply_steps, beside
+
+References = dict[tuple[int, str], Located]
+"""For a step's number and an argument's name."""
+
+
+def edit(operation: Operation, pieces: Pieces, activation: Tensor, state: State) -> None:
+    """In place."""
+    for bucket, references in _buckets(operation, pieces, state):
+        taken = take(activation, bucket, state)
+        value = _apply(operation, bucket, references, taken, state)["value"]
+        if value.shape != taken.shape:
+            raise ValueError(
+                f"{operation['label']} must keep the shape {list(taken.shape[1:])}, and gave {list(value.shape[1:])}."
+            )
+        value = value.to(taken)
+        fault = f"{operation['label']} gave NaN or infinity in {taken.dtype}. {overflow_advice(taken.dtype)}"
+        state["checks"].append((total(value), fault))
+        put(activation, bucket, value, state)
+
+
+def read(operation: Operation, pieces: Pieces, activation: Tensor, state: State, checked: bool = True) -> None:
+    for bucket, references in _buckets(operation, pieces, state):
+        taken = take(activation, bucket, state)
+        if checked:
+            check_finite(operation, taken, state)
+        if operation["steps"] or operation["returned"]:
+            applied = _apply(operation, bucket, references, taken, state)
+        else:
+            applied = {"value": taken, "index": None, "axes": operation["axes"]}  # A donor needs no float32.
+        reading = _reading(operation, bucket, applied)
+        file(state["values"], operation["keys"] or [], reading, bucket["member"], bucket["sample"])
+
+
+def check_finite(operation: Operation, taken: Taken, state: State) -> None:
+    """NaN in a result means padding, so an overflow must not get there. A logit of minus infinity rules a token out."""
+    number = taken.amax().float() if operation["of_logits"] else total(taken)
+    state["checks"].append((number, f"{operation['label']} met NaN or infinity. {overflow_advice(taken.dtype)}"))
+
+
+def _buckets(operation: Operation, pieces: Pieces, state: State) -> list[tuple[Pieces, References]]:
+    """The pieces that can run together: all of them, unless a step cannot do with padding or takes one at a time."""
+    steps, size = operation["steps"], len(pieces["row"])
+    references = {
+        (number, name): locate(ref["keys"], pieces, state["values"])
+        for number, step in enumerate(steps)
+        for name, ref in step["refs"].items()
+        if ref["keys"][0] != ATTENDED
+    }
+    if any(step["batching"] == "none" for step in steps):
+        labels = np.arange(size)[:, None]
+    else:
+        labels = _unpadded_sizes(steps, pieces, references)
+    if (labels == labels[:1]).all():
+        return [(pieces, references)] if size else []
+    bucket = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+    groups = np.split(np.argsort(bucket, kind="stable"), np.bincount(bucket).cumsum()[:-1])
+    return [
+        (subset(pieces, chosen), {name: [located[at] for at in chosen] for name, located in references.items()})
+        for chosen in groups
+    ]
+
+
+def _unpadded_sizes(steps: list[Step], pieces: Pieces, references: References) -> Int[np.ndarray, "piece size"]:
+    """The sizes that must be equal within a bucket."""
+    keys = pieces["keys"]
+    sizes = {"token": counts(pieces["columns"])} | ({} if keys is None else {"key": counts(keys)})
+    exact = {axis for axis in sizes if any(axis not in step["padding"] for step in steps)}
+    labels = [np.zeros((len(pieces["row"]), 1), int)]
+    for (number, name), located in references.items():
+        shapes, step = shapes_of(located), steps[number]
+        # A value for each token can be padded as the tokens are, if it has as many.
+        if name in step["per_token"] and shapes.shape[1] > 1:
+            ragged = {"token": -2, "key": -1}
+        elif name in step["amounts"] and shapes.shape[1] > 0:
+            ragged = {"token": -1}
+        else:
+            ragged = {"key": -1} if name in step["per_token"] + step["along"] and shapes.shape[1] > 0 else {}
+        for axis in ragged.keys() & sizes.keys():
+            if (shapes[:, ragged[axis]] == sizes[axis]).all():
+                shapes[:, ragged[axis]] = 0
+            else:
+                exact.add(axis)
+        labels.append(shapes)
+    return np.hstack([*labels, *(sizes[axis][:, None] for axis in sorted(exact))])
+
+
+def _apply(operation: Operation, pieces: Pieces, references: References, taken: Taken, state: State) -> Applied:
+    is_real = pieces["columns"] >= 0
+    try:
+        by_piece = [
+            _arguments(operation, number, pieces, references, taken, state) for number in range(len(operation["steps"]))
+        ]
+        counted = None if is_real.all() else on_device(is_real, taken.device, state)
+        return apply_steps(operation["steps"], taken, operation["axes"], by_piece, counted, state["on_device"])
+    except Exception as error:
+        if not isinstance(error, torch.OutOfMemoryError):
+            raise_failed(state["checks"])  # An earlier overflow may be the cause.
+        error.add_note(f"{operation['label']} was given {dict(zip(operation['axes'], taken.shape[1:], strict=True))}.")
+        raise
+
+
+def _arguments(
+    operation: Operation, number: int, pieces: Pieces, references: References, taken: Taken, state: State
+) -> dict[str, Tensor]:
+    """Those of a step that have a value for each piece."""
+    step, arguments = operation["steps"][number], {}
+    for name, table in step["varying"].items():
+        members = on_device(pieces["member"], taken.device, state)
+        arguments[name] = beside(table, taken, state["on_device"]).index_select(0, members)
+    for name, ref in step["refs"].items():
+        is_attended = ref["keys"][0] == ATTENDED
+        value = take_attended(pieces, state) if is_attended else recall(references[number, name], taken.device, state)
+        arguments[name] = beside(value, taken, {})
+        if ref["prepare"]:
+            arguments[name] = ref["prepare"](arguments[name])
+            fault = f"{operation['label']}: the direction is zero or holds NaN or infinity, so it spans nothing."
+            state["checks"].append((total(arguments[name]), fault))
+    return arguments
+
+
+def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
+    value, index, axes = applied["value"], applied["index"], applied["axes"]
+    shapes, tokens = np.tile(np.array(value.shape[1:], int), (len(value), 1)), counts(pieces["columns"])
+    per_token = "token" in axes and value.shape[1 + axes.index("token")] == pieces["columns"].shape[1]
+    if per_token:
+        shapes[:, axes.index("token")] = tokens
+    if (keys := pieces["keys"]) is not None and keys.min() < 0 and "feature" in axes:
+        shapes[:, axes.index("feature")] = counts(keys)
+
+    if operation["single"] and "token" in axes and value.shape[1 + axes.index("token")] == 1:
+        at, axes, per_token = axes.index("token"), [axis for axis in axes if axis != "token"], False
+        value, index = value.squeeze(1 + at), None if index is None else index.squeeze(1 + at)
+        shapes = np.delete(shapes, at, axis=1)
+    positions = np.where(pieces["columns"] >= 0, pieces["positions"][:, : pieces["columns"].shape[1]], -1)
+    # A user's op may return a tensor that it goes on to change.
+    value = value.detach().clone() if any(step["custom"] for step in operation["steps"]) else value
+    return {
+        "value": _to_host(value) if operation["returned"] else None,
+        "index": _to_host(index) if operation["returned"] else None,
+        "on_device": value if operation["referenced"] else None,
+        "axes": axes,
+        "shapes": shapes,
+        "tiles": pieces["tile"],
+        "positions": positions if per_token else None,
+    }
+
+
+def _to_host(tensor: Any) -> Tensor | None:
+    """The copy is whole once the job's checks have come back."""
+    if tensor is None:
+        return None
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if is_narrow else tensor).to("cpu", non_blocking=True)

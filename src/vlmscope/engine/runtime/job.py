@@ -1,0 +1,250 @@
+"""The records that make up a job, and those that the interpreter makes of it.
+
+A job is the work for one batch of samples. It holds only dicts, lists, arrays, tensors and functions, since that is
+what reaches a server intact.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from vlmscope.ops.steps import Step
+
+
+class Pieces(TypedDict):
+    """Where an operation applies. A piece is one sample's selected tokens in one branch, or at a vision pattern in one
+    tile. Ragged rows end in -1."""
+
+    member: Int[np.ndarray, " piece"]
+    """Which of the operation's actions it is for."""
+    sample: Int[np.ndarray, " piece"]
+    tile: Int[np.ndarray, " piece"]
+    row: Int[np.ndarray, " piece"]
+    columns: Int[np.ndarray, "piece token"]
+    """Of its tokens in the activation, generated ones apart."""
+    positions: Int[np.ndarray, "piece selected"]
+    """Of its tokens in the sample's token table, generated ones included."""
+    heads: Int[np.ndarray, "piece head"] | None
+    keys: Int[np.ndarray, "piece key"] | None
+    generated: Bool[np.ndarray, "piece step"] | None
+    """Which generated tokens it has, if any piece has some."""
+    decoding_row: Int[np.ndarray, " piece"]
+    """Its row among the sequences that are generated, which differs from `row` where prompts are packed."""
+
+
+class Operation(TypedDict):
+    """Actions at one site that differ only in their tokens and arguments, and so run as one."""
+
+    label: str
+    steps: list[Step]
+    axes: list[str]
+    pieces: Pieces
+    keys: list[str] | None
+    """Under which each member's value is filed. None for an edit."""
+    of_logits: bool
+    single: bool
+    """Whether a read's one token needs no axis."""
+    returned: bool
+    """Whether the values go to the host."""
+    referenced: bool
+    """Whether they stay on the device, for a later operation."""
+
+
+class SiteVisit(TypedDict):
+    kind: Literal["site"]
+    site: str
+    path: str
+    tap: Literal["input", "output", "logits", "attention", "eager_attention", "probabilities"]
+    """Where the activation is had: from the module itself, recomputed beside its attention kernel, from inside its
+    eager attention function, or from a module whose output is the pattern."""
+    in_llm: bool
+    heads: int | None
+    rows: int
+    length: int
+    """How many rows and tokens the activation has for the input. Outside the LLM, all tokens count as one row."""
+    columns: Int[np.ndarray, " kept"] | None
+    """The columns that logits are computed for, if not the last ones."""
+    eager: Callable[..., Any] | None
+    operations: list[Operation]
+    joining: int
+    """How many branches begin here, from the trunk's checkpoint."""
+    replaces: bool
+    """Whether those are the first, so that what the model has computed so far is dropped."""
+    keeps: bool
+    """Whether the activation becomes a checkpoint."""
+    keeps_output: bool
+    """Whether the module's whole output is kept, to stand in for it when it is skipped."""
+
+
+class BlockVisit(TypedDict):
+    """A change to how a module runs; `resume.py` has each."""
+
+    kind: Literal["skip", "replay", "enter", "compact", "pack", "unpack"]
+    site: str
+    path: str
+    in_llm: bool
+
+
+class FeaturesVisit(TypedDict):
+    """What the image encoder returns."""
+
+    kind: Literal["features"]
+    in_llm: bool
+    keys: list[str]
+    counts: list[int]
+    """How many vectors each sample has."""
+    on_host: bool
+
+
+Visit = SiteVisit | BlockVisit | FeaturesVisit
+
+
+class Packing(TypedDict):
+    """Prompts with a common start as one row, in which each distinct prefix has one token."""
+
+    slots: Int[np.ndarray, "row column"]
+    """For each token of the padded batch, `pack * length + column` of its packed token."""
+    rows: Int[np.ndarray, "pack length"]
+    columns: Int[np.ndarray, "pack length"]
+    """For each packed token, one token of the padded batch that it stands for."""
+    padding: Int[np.ndarray, " row"]
+
+
+class Trunk(TypedDict):
+    """What a trunk leaves for its branches, by site."""
+
+    checkpoints: dict[str, Tensor]
+    outputs: dict[str, Any]
+    keys: dict[str, tuple[Tensor, Tensor, tuple[Any, ...]]]
+    """A block's keys and values, and what else it handed to its KV cache."""
+
+
+class Decoding(TypedDict):
+    seed: int
+    ends: list[int]
+    pad: int
+    dtype: torch.dtype
+    checked: bool
+    """Whether the logits of every step are checked for overflow."""
+    keys: list[str]
+    """Under which each branch's token ids are filed."""
+    vision: str
+    """The path of the first vision block."""
+    visits: list[Visit]
+    """Those of each step after the first."""
+
+
+class Pass(TypedDict):
+    """One call of the model."""
+
+    kind: Literal["pass"]
+    call: str
+    """The model's method, or "encode" for its image features alone."""
+    inputs: dict[str, Any]
+    options: dict[str, Any]
+    samples: list[int]
+    """The batch's samples that the rows of the inputs are."""
+    copies: int
+    """How many times the inputs are repeated, once for each branch that starts from them."""
+    features: list[str]
+    """For each copy, the key of the image features that stand in for its pixels, if any do."""
+    feature_fields: list[str]
+    packing: Packing | None
+    length: int
+    """Of the prompts, as the LLM's blocks get them."""
+    start: int
+    """How many of those tokens are left to the trunk."""
+    trunk: Trunk
+    records: bool
+    """Whether the keys and values of the blocks that it enters go to the trunk."""
+    releases: bool
+    """Whether the trunk is of no use afterwards."""
+    visits: list[Visit]
+    """In the order in which the model reaches them."""
+    stops: bool
+    """Whether it ends at its last visit, before the model does."""
+    needs_eager: bool
+    decoding: Decoding | None
+
+
+class Reading(TypedDict):
+    """What one call of a read's op gave for some pieces."""
+
+    value: Tensor | None
+    index: Tensor | None
+    on_device: Tensor | None
+    axes: list[str]
+    shapes: Int[np.ndarray, "piece axis"]
+    """Without the padding."""
+    tiles: Int[np.ndarray, " piece"]
+    positions: Int[np.ndarray, "piece token"] | None
+
+
+class Features(TypedDict):
+    """The image encoder's output for some samples, each of which is a piece."""
+
+    output_type: type
+    rest: dict[str, Any]
+    fields: dict[str, list[Float[Tensor, "vector d"]]]
+    """For each field, one tensor, or one for each deepstack layer."""
+    forms: dict[str, Any]
+    """What each field was: the trailing shape of a tensor, "tuple" or "layers"."""
+    bounds: Int[np.ndarray, " bound"]
+
+
+class Part(TypedDict):
+    """The pieces of a `Reading`, of `Features` or of a list of generated token ids that are some samples' value."""
+
+    source: Any
+    pieces: Int[np.ndarray, " piece"]
+    samples: Int[np.ndarray, " piece"]
+
+
+Values = dict[str, list[Part]]
+"""By the key of the action that they come from."""
+Memo = dict[str, dict[str, list[tuple[Any, int]]]]
+"""What one job leaves for the next, by a key that is equal for samples with equal values, and then by the action's
+key: sources, each with the sample's piece."""
+
+
+class Share(TypedDict):
+    """Remember the values of the `fresh` samples, and copy them to the samples with the same sample key."""
+
+    kind: Literal["share"]
+    sample_keys: dict[str, dict[int, str]]
+    """For each action's key, the key of each sample."""
+    fresh: list[int]
+    cached: Memo
+    """What earlier calls have left."""
+
+
+class Drop(TypedDict):
+    """Let go of some values, such as the donors' image features once the donors have run."""
+
+    kind: Literal["drop"]
+    keys: list[str]
+
+
+Job = list[Pass | Share | Drop]
+
+
+class State(TypedDict):
+    """Of the interpreter, during one pass."""
+
+    plan: Pass
+    values: Values
+    checks: list[tuple[Tensor, str]]
+    """Numbers that must be finite, each with the error if it is not. They stay on the device until the job ends."""
+    on_device: dict[Any, Any]
+    """The indices and arguments that have been put there."""
+    step: int
+    waiting: dict[int, tuple[Operation, list[Tensor]]]
+    """Reads of generated tokens, with their activations so far."""
+    attended: tuple[Tensor, int] | None
+    """The values of the attention that is being visited, and its number of query heads."""

@@ -1,0 +1,134 @@
+"""How one pass takes over from another.
+
+A trunk keeps checkpoints of the residual stream, and perhaps each block's keys and values. A later pass lets the model
+run as ever, but skips each block before its first fork. At a fork, a copy of the checkpoint joins the activation for
+each branch that begins there, and every block after that is entered with its other arguments fitted to those rows.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from einops import rearrange, repeat
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from vlmscope.engine.runtime.job import BlockVisit, SiteVisit, State
+from vlmscope.engine.runtime.packing import last_tokens, packed, packed_mask, packed_positions, unpacked_keys
+
+Cached = Float[Tensor, "row group token d"]
+
+
+def visit_block(module: Any, visit: BlockVisit, state: State) -> None:
+    plan = state["plan"]
+    if visit["kind"] == "replay":
+        module.skip(plan["trunk"]["outputs"][visit["site"]])
+    elif visit["kind"] == "skip":
+        if plan["decoding"] and visit["in_llm"] and visit["site"] in plan["trunk"]["keys"]:
+            _fill_cache(module.inputs[1], visit["site"], state)
+        # No other route reads this block's output, so anything of its shape will do until the fork.
+        module.skip(module.input)
+    elif visit["kind"] == "enter":
+        module.inputs = _fitted(module.inputs, visit["site"], state)
+    elif visit["kind"] == "compact":
+        # Patch embeddings come transposed, and every residual sum and norm would inherit that slow layout.
+        module.input = module.input.contiguous()
+    elif plan["packing"] and visit["kind"] == "pack":
+        module.input = packed(module.input, plan["packing"], state)
+    elif plan["packing"] and visit["kind"] == "unpack":
+        module.output = last_tokens(module.output, plan["packing"], state)
+
+
+def joined(visit: SiteVisit, hidden: Float[Tensor, "... d"], state: State) -> Float[Tensor, "... d"]:
+    checkpoint, start = state["plan"]["trunk"]["checkpoints"][visit["site"]], state["plan"]["start"]
+    rows = [checkpoint[:, start:] if start else checkpoint] * visit["joining"]
+    return torch.cat(rows if visit["replaces"] else [hidden, *rows])
+
+
+def _fitted(inputs: Any, site: str, state: State) -> Any:
+    """A block's arguments, for the rows of all the branches so far and the tokens from `start` on."""
+    (hidden, *masks), kwargs, plan = inputs[0], dict(inputs[1]), state["plan"]
+    if plan["start"]:
+        hidden = hidden[:, plan["start"] - plan["length"] :]
+    cache = _cache_name(kwargs)
+    if plan["start"] or plan["records"] or (plan["packing"] and plan["decoding"]):
+        kwargs[cache] = SimpleNamespace(update=partial(_update, site, kwargs.get(cache), state))
+
+    for name in ("attention_mask", "position_ids", "position_embeddings"):
+        given = kwargs.get(name)
+        # With no mask, the kernel would take the first query for the first token.
+        if given is not None or (name == "attention_mask" and (plan["start"] or plan["packing"])):
+            # Most blocks get the same ones. Holding on to the original keeps its id taken.
+            key = (name, id(given), len(hidden), hidden.device)
+            if key not in state["on_device"]:
+                state["on_device"][key] = given, _fitted_argument(name, given, hidden, state)
+            kwargs[name] = state["on_device"][key][1]
+    # An encoder's blocks get their mask by position.
+    return (hidden, *(None if mask is None else _repeated(mask, len(hidden), -4) for mask in masks)), kwargs
+
+
+def _fitted_argument(name: str, given: Any, hidden: Float[Tensor, "row token d"], state: State) -> Any:
+    plan = state["plan"]
+    if name == "position_embeddings":
+        return tuple(_fitted_positions(angles, len(hidden), state) for angles in given)
+    if name == "position_ids":
+        return _fitted_positions(given[..., None], len(hidden), state)[..., 0]
+    if plan["packing"]:
+        mask = packed_mask(given, plan["packing"], plan["start"], hidden.device, state)
+    elif given is None:
+        mask = torch.ones(1, 1, hidden.shape[1], plan["length"], dtype=torch.bool, device=hidden.device)
+        mask = mask.tril(plan["start"])
+    else:
+        mask = given[..., plan["start"] :, :]
+    return _repeated(mask, len(hidden), -4)
+
+
+def _fitted_positions(positions: Shaped[Tensor, "... row token d"], rows: int, state: State) -> Tensor:
+    plan = state["plan"]
+    positions = packed_positions(positions, plan["packing"], state) if plan["packing"] else positions
+    return _repeated(positions[..., plan["start"] :, :], rows, -3)
+
+
+def _update(site: str, cache: Any, state: State, keys: Cached, values: Cached, *args: Any) -> tuple[Cached, Cached]:
+    """Stands in for a KV cache's `update`. In generation, the model's own `cache` gets all the keys."""
+    plan = state["plan"]
+    if plan["records"]:
+        plan["trunk"]["keys"][site] = keys, values, args
+        return keys, values
+    if start := plan["start"]:
+        earlier_keys, earlier_values, _ = plan["trunk"]["keys"][site]
+        keys, values = _after(earlier_keys[:, :, :start], keys), _after(earlier_values[:, :, :start], values)
+    if cache is not None:
+        cache.update(_unpacked(keys, state), _unpacked(values, state), *args)
+    return keys, values
+
+
+def _fill_cache(kwargs: dict[str, Any], site: str, state: State) -> None:
+    """The tokens to come attend to the prompt in the blocks that it skips, too."""
+    plan = state["plan"]
+    keys, values, args = plan["trunk"]["keys"][site]
+    copies = (torch.cat([_unpacked(kept, state)] * plan["copies"]) for kept in (keys, values))
+    kwargs[_cache_name(kwargs)].update(*copies, *args)
+
+
+def _unpacked(keys: Cached, state: State) -> Cached:
+    packing = state["plan"]["packing"]
+    return unpacked_keys(keys, packing, state) if packing else keys
+
+
+def _cache_name(kwargs: dict[str, Any]) -> str:
+    """It depends on the version of transformers."""
+    return "cache" if "cache" in kwargs else "past_key_values"
+
+
+def _after(earlier: Cached, later: Cached) -> Cached:
+    by_branch = rearrange(later, "(branch row) group token d -> branch row group token d", row=len(earlier))
+    prefix = repeat(earlier, "row group token d -> branch row group token d", branch=len(by_branch))
+    return rearrange(torch.cat([prefix, by_branch], dim=-2), "branch row group token d -> (branch row) group token d")
+
+
+def _repeated(tensor: Shaped[Tensor, "..."], rows: int, dim: int) -> Shaped[Tensor, "..."]:
+    return tensor if tensor.shape[dim] in (1, rows) else torch.cat([tensor] * (rows // tensor.shape[dim]), dim)

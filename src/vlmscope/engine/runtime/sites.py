@@ -1,0 +1,149 @@
+"""Visit a site: get its activation from the model, apply its operations, and put any edit back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmscope.engine.runtime.attention import Pattern, probabilities, remixed
+from vlmscope.engine.runtime.decoding import Present, apply_operations
+from vlmscope.engine.runtime.indexing import subset
+from vlmscope.engine.runtime.job import Operation, SiteVisit, State, Visit
+from vlmscope.engine.runtime.resume import joined
+
+Hidden = Float[Tensor, "... d"]
+
+
+def visit_site(module: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
+    if visit["tap"] == "input":
+        edited = _visit_stream(visit, module.input, state)
+        if edited is not None:
+            module.input = edited
+    elif visit["tap"] == "output":
+        output = module.output
+        edited = _visit_stream(visit, output[0] if isinstance(output, tuple) else output, state)
+        if edited is not None:
+            module.output = output = (edited, *output[1:]) if isinstance(output, tuple) else edited
+        if visit["keeps_output"]:
+            state["plan"]["trunk"]["outputs"][visit["site"]] = output
+    elif visit["tap"] == "logits":
+        logits, end = module.output.logits, visit["length"] + state["step"]
+        present = np.arange(end - logits.shape[1], end) if visit["columns"] is None else visit["columns"]
+        apply_operations(visit["operations"], logits, present, visit["length"], state["step"], state)
+    elif visit["tap"] == "probabilities":
+        edited = visit_llm_pattern(visit, module.output, state)
+        if edited is not None:
+            module.output = edited
+    else:
+        _visit_attention(_last_call(module, "attention_interface"), tracer, visit, state)
+
+
+def open_sources(model: Any, visits: list[Visit]) -> None:
+    """nnsight can look inside a module's forward only if it is asked before that forward starts."""
+    for visit in visits:
+        if visit["kind"] == "site" and visit["tap"] in ("attention", "eager_attention"):
+            _last_call(model.get(visit["path"]), "attention_interface")
+
+
+def visit_hidden(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | None:
+    if not visit["operations"]:
+        return None
+    view = hidden.reshape(visit["rows"], -1, hidden.shape[-1])
+    if visit["heads"]:
+        view = rearrange(view, "row token (head d) -> row token head d", head=visit["heads"])
+    present, step = _present(visit, view.shape[1], state)
+    edited = apply_operations(visit["operations"], view, present, visit["length"], step, state)
+    if edited is None:
+        return None
+    # The memory layout decides the order of later sums, so a dose of 0 is exact only if it stays the same.
+    edited = edited.reshape(hidden.shape)
+    return edited if hidden.is_contiguous() else torch.empty_like(hidden).copy_(edited)
+
+
+def visit_llm_pattern(visit: SiteVisit, pattern: Pattern, state: State) -> Pattern | None:
+    present, step = _present(visit, pattern.shape[2], state)
+    # A sliding window's cache has dropped the oldest keys, which get no attention.
+    if dropped := max(visit["length"] + step - pattern.shape[3], 0):
+        pattern = torch.nn.functional.pad(pattern, (dropped, 0))
+    edited = apply_operations(visit["operations"], pattern, present, visit["length"], step, state)
+    return None if edited is None else edited[..., dropped:]
+
+
+def _visit_stream(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | None:
+    """Returns what replaces the activation, if anything does."""
+    current = joined(visit, hidden, state) if visit["joining"] else hidden
+    edited = visit_hidden(visit, current, state)
+    current = current if edited is None else edited
+    if visit["keeps"]:
+        state["plan"]["trunk"]["checkpoints"][visit["site"]] = current.clone()
+    return None if current is hidden else current
+
+
+def _present(visit: SiteVisit, tokens: int, state: State) -> tuple[Present, int]:
+    """The columns that an activation of so many tokens holds, and the step, once it is seen to fit the token table."""
+    step = state["step"] if visit["in_llm"] else 0
+    end = visit["length"] + step
+    if tokens not in (end, end - state["plan"]["start"]) and not (step and tokens == 1):
+        raise ValueError(f"{visit['site']} has {tokens} tokens where the token table has {end}.")
+    return np.arange(end - tokens, end), step
+
+
+def _last_call(caller: Any, function: str) -> Any:
+    """Earlier entries of that name are assignments, or flash attention's branch."""
+    source = caller.source
+    return getattr(source, [name for name in source.names if name.startswith(function)][-1])
+
+
+def _visit_attention(call: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
+    """A tower that packs its images calls the kernel once for each image or window."""
+    done = _visit_kernel(call, visit, 0, state)
+    if not visit["in_llm"] and done < visit["length"]:
+        for _ in tracer.iter[1:]:
+            done = _visit_kernel(call, visit, done, state)
+            if done >= visit["length"]:
+                break
+
+
+def _visit_kernel(call: Any, visit: SiteVisit, start: int, state: State) -> int:
+    """Returns how many of the batch's tokens have been queries by the end of this call."""
+    if visit["tap"] == "eager_attention":
+        # Eager attention ends in the product of the probabilities and the values, which are plain tensors.
+        mix = _last_call(call, "torch_matmul")
+        (pattern, attended), kwargs = mix.inputs
+    else:
+        args, kwargs = call.inputs
+        output, weights = call.output
+        pattern, attended = probabilities(visit["eager"], args, kwargs, output, state["checks"]), args[3]
+    state["attended"] = attended, pattern.shape[1]
+    if visit["in_llm"]:
+        edited = visit_llm_pattern(visit, pattern, state)
+    else:
+        side = pattern.shape[2]
+        operations = [_within_call(operation, visit, pattern, start) for operation in visit["operations"]]
+        operations = [operation for operation in operations if len(operation["pieces"]["row"])]
+        edited = apply_operations(operations, pattern, np.arange(side), side, 0, state)
+    if edited is not None and visit["tap"] == "eager_attention":
+        mix.inputs = (edited, attended), kwargs
+    elif edited is not None:
+        call.output = remixed(output, pattern, edited, attended), weights
+    return start + len(pattern) * pattern.shape[2]
+
+
+def _within_call(operation: Operation, visit: SiteVisit, pattern: Pattern, start: int) -> Operation:
+    """Readdress the pieces that fall in this call, from slots of the whole batch to a row and its columns."""
+    side = pattern.shape[2]
+    rows = (operation["pieces"]["columns"][:, 0] - start) // side
+    inside = (rows >= 0) & (rows < len(pattern))
+    pieces = subset(operation["pieces"], inside)
+    pieces["row"] = rows[inside]
+    assert pieces["keys"] is not None
+    origin = start + pieces["row"][:, None] * side
+    columns, keys = (np.where(slots >= 0, slots - origin, -1) for slots in (pieces["columns"], pieces["keys"]))
+    if len(keys) and (max(columns.max(), keys.max()) >= side or keys[:, 0].min() < 0 or pattern.shape[3] != side):
+        raise ValueError(f"{visit['site']} attends within windows that the token table does not have.")
+    return {**operation, "pieces": {**pieces, "columns": columns, "keys": keys}}

@@ -1,0 +1,87 @@
+"""File what a pass has read, find it again for a Ref or a donor, and share it between equal samples."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlmscope.engine.runtime.indexing import collect
+from vlmscope.engine.runtime.job import Memo, Part, Pieces, Reading, Share, State, Values
+
+Located = list[tuple[Reading, int]]
+"""For each piece, the reading that holds its value, and which of that reading's pieces it is."""
+
+
+def file(values: Values, keys: list[str], source: Any, members: np.ndarray, samples: np.ndarray) -> None:
+    """The source's pieces are in the order of their members."""
+    bounds = np.searchsorted(members, np.arange(len(keys) + 1))
+    for member in np.flatnonzero(np.diff(bounds)):
+        pieces = np.arange(bounds[member], bounds[member + 1])
+        values.setdefault(keys[member], []).append({"source": source, "pieces": pieces, "samples": samples[pieces]})
+
+
+def by_sample(parts: list[Part]) -> dict[int, list[tuple[Any, int]]]:
+    """Each sample's sources and pieces."""
+    entries: dict[int, list[tuple[Any, int]]] = {}
+    for part in parts:
+        for sample, piece in zip(part["samples"].tolist(), part["pieces"].tolist(), strict=True):
+            entries.setdefault(sample, []).append((part["source"], piece))
+    return entries
+
+
+def locate(keys: list[str], pieces: Pieces, values: Values) -> Located:
+    """The same sample's value of an earlier read; between two vision patterns, the same tile's."""
+    tables = {key: by_sample(values.get(key, [])) for key in dict.fromkeys(keys)}
+    located = []
+    for member, sample, tile in zip(*(pieces[name].tolist() for name in ("member", "sample", "tile")), strict=True):
+        tiles = {int(reading["tiles"][at]): (reading, at) for reading, at in tables[keys[member]].get(sample, ())}
+        read = keys[member].rpartition("#")[0]
+        if not tiles:
+            raise ValueError(f"The read {read} has no value yet. A Ref cannot use a read of generated tokens.")
+        if len(tiles) > 1 and (pieces["keys"] is None or tile not in tiles):
+            raise ValueError(f"The read {read} has one value per tile, so a Ref to it is ambiguous. Select one tile.")
+        located.append(tiles[tile] if len(tiles) > 1 else next(iter(tiles.values())))
+    return located
+
+
+def shapes_of(located: Located) -> Int[np.ndarray, "piece axis"]:
+    shapes = [reading["shapes"][piece] for reading, piece in located]
+    if len(set(map(len, shapes))) > 1:
+        raise ValueError("A Ref's read has more axes for some samples than for others.")
+    return np.array(shapes)
+
+
+def recall(located: Located, device: torch.device, state: State) -> Float[Tensor, "piece ..."]:
+    """The values, padded with zeros to the largest of them."""
+    readings = {id(reading): reading for reading, _ in located}
+    numbers, shape = {name: number for number, name in enumerate(readings)}, shapes_of(located).max(0).tolist()
+    sources = [_resized(reading["on_device"], shape) for reading in readings.values()]
+    which = np.array([numbers[id(reading)] for reading, _ in located])
+    return collect(sources, which, np.array([piece for _, piece in located]), device, state)
+
+
+def _resized(value: Any, shape: list[int]) -> Float[Tensor, "piece ..."]:
+    if list(value.shape[1:]) == shape:
+        return value
+    ends = [wanted - size for wanted, size in zip(shape, value.shape[1:], strict=True)]
+    return torch.nn.functional.pad(value, [side for end in reversed(ends) for side in (0, end)])
+
+
+def share(step: Share, values: Values, memo: Memo) -> None:
+    for sample_key, cached in step["cached"].items():
+        memo.setdefault(sample_key, {}).update(cached)
+    fresh = set(step["fresh"])
+    for key, sample_keys in step["sample_keys"].items():
+        computed = by_sample(values.setdefault(key, []))
+        for sample, sample_key in sorted(sample_keys.items(), key=lambda pair: pair[0] not in fresh):
+            if sample in fresh:
+                memo.setdefault(sample_key, {})[key] = computed[sample]
+            else:
+                values[key] += [
+                    {"source": source, "pieces": np.array([piece]), "samples": np.array([sample])}
+                    for source, piece in memo[sample_key][key]
+                ]
