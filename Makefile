@@ -27,7 +27,7 @@ test-remote: .venv/installed .venv-ndif/installed
 	tests/remote/isolated $(BIN)/pytest tests/remote --basetemp build/remote/tmp -rP --show-capture stdout
 
 quick: .venv/installed
-	$(PYTEST) -m "not real"
+	$(PYTEST) -m "not real and not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -69,27 +69,27 @@ def plain_model() -> Any:
 
 
 def nearly_free() -> Contenders:
-    """SmolVLM's architecture, 32 wide and with pictures of 64 pixels, so that all the time goes on what surrounds it."""
+    """SmolVLM's architecture, 8 wide and with 4 visual tokens, so that the time goes on all that surrounds a model."""
     config = transformers.AutoConfig.from_pretrained(SMOLVLM)
-    narrow = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
-    config.vision_config.update(narrow | {"num_hidden_layers": 2, "image_size": 64})
-    config.text_config.update(narrow | {"num_hidden_layers": 20, "num_key_value_heads": 2, "head_dim": 8})
+    narrow = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config.vision_config.update(narrow | {"num_hidden_layers": 1, "image_size": 32})
+    config.text_config.update(narrow | {"num_hidden_layers": 20, "num_key_value_heads": 1, "head_dim": 8})
     config.scale_factor = 1
-    settings = {"do_image_splitting": False, "max_image_size": {"longest_edge": 64}, "size": {"longest_edge": 64}}
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, image_seq_len=16, **settings)
+    settings = {"do_image_splitting": False, "max_image_size": {"longest_edge": 32}, "size": {"longest_edge": 32}}
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, image_seq_len=4, **settings)
     hf, wrapped = (transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32) for _ in range(2))
     wrapped.load_state_dict(hf.eval().state_dict())
     LOADED.append(model := vs.wrap(wrapped.eval(), processor))
 
-    images, u = [image.resize((64, 64)) for image in vs.scenes.pedestrians(100).cells("image")], unit(32)
+    images, u = [image.resize((32, 32)) for image in vs.scenes.pedestrians(100).cells("image")], unit(8)
     edit = vs.Edit("llm.0", tokens.visual, ops.ProjectOut(u, vs.Sweep("dose", DOSES)))
     graph, data = (
         vs.Graph(edit, x=vs.Read("llm.*", tokens.visual, ops.Mean())),
-        vs.Samples(image=images, prompt=QUESTION),
+        vs.Samples(image=images, prompt="Why?"),
     )
 
     def hooked_batch(batch: list[Any]) -> torch.Tensor:
-        text, features = encoded(hf, processor, batch, QUESTION)
+        text, features = encoded(hf, processor, batch, "Why?")
         visual, means = (text["input_ids"][0] == config.image_token_id).nonzero()[:, 0], []
         doses = torch.tensor(DOSES).repeat_interleave(len(batch))[:, None, None]
 

@@ -1,101 +1,11 @@
-from dataclasses import dataclass
-
 import matplotlib.pyplot as plt
-import numpy as np
 import pytest
 import torch
 
-import families
-import vlmscope as vs
-from oracle import Oracle, Paths, config_of, heads_of, picture
-from vlmscope import tokens
+from support import families
+from support.subjects import SHARED, build, shared
 
 torch.set_num_threads(1)  # The tests run in one process per core.
-
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-VIT = "google/vit-base-patch16-224"
-# It keeps the real weights, and takes a fifth of the time.
-QUARTER_TILE = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
-
-
-@dataclass
-class Subject:
-    """A model under test, the oracle that judges it, and samples of mixed sizes and lengths."""
-
-    model: vs.Model
-    oracle: Oracle
-    data: vs.Samples
-    tolerance: float
-    case: families.Case
-
-    @property
-    def is_real(self):
-        return self.model.name in (SMOLVLM, VIT)
-
-    @property
-    def output(self):
-        """The read that `Oracle.output` corresponds to."""
-        return vs.Read("logits", tokens.last) if self.oracle.is_vlm else vs.Read("vision.norm", tokens.at(0))
-
-    @property
-    def site(self):
-        """A block early in the last tower."""
-        return "llm.1" if self.oracle.is_vlm else "vision.1"
-
-    @property
-    def seen(self):
-        """The tokens that carry the image at `site`."""
-        return tokens.text if self.oracle.hf.config.model_type == "mllama" else tokens.visual
-
-    def vector(self, site, seed=0):
-        config = config_of(self.oracle.hf, site)
-        width = getattr(config, "embed_dim", config.hidden_size)
-        width //= heads_of(self.oracle.hf, site) if site.endswith("heads") else 1
-        return torch.randn(width, generator=torch.Generator().manual_seed(seed))
-
-    def run(self, *edits, data=None, **options):
-        graph = vs.Graph(*edits, output=self.output)
-        return self.model.run(graph, self.data if data is None else data, **options)["output"].values
-
-    def inputs(self, row):
-        return self.oracle.encode(self.data, [row])
-
-    def plain(self):
-        return torch.stack([self.oracle.output(self.inputs(row)) for row in range(len(self.data))]).numpy()
-
-    def assert_same(self, actual, expected):
-        assert np.shape(actual) == np.shape(expected)
-        np.testing.assert_allclose(actual, expected, atol=self.tolerance, rtol=1e-5)
-
-    def assert_different(self, actual, expected):
-        assert np.abs(np.asarray(actual) - np.asarray(expected)).max() > 10 * self.tolerance
-
-
-def build(name):
-    images = [picture(90, 50, 0), picture(40, 70, 1)]
-    prompts = ["What is this?", "Describe the cat and the dog. Is there a pedestrian ahead?"]
-    if name == "real-smolvlm":
-        model, case = vs.load(SMOLVLM, device="cpu", processor_kwargs=QUARTER_TILE), families.VLMS["idefics3"]
-    elif name == "real-vit":
-        model = vs.load(VIT, device="cpu")
-        case = families.Case(None, {"vision": Paths("vit.layers", "vit.layernorm", "attention")})
-    else:
-        case = families.CASES[name]
-        model = vs.wrap(*case.build())
-        if "llm" in case.paths and case.several_images:
-            images, prompts = [*images, [picture(60, 60, 2), picture(100, 30, 3)]], [*prompts, "A cat."]
-    oracle = Oracle(model.hf_model, model.processor, case.paths)
-    return Subject(model, oracle, vs.Samples(image=images, prompt=prompts), 1e-3 if "real" in name else 5e-5, case)
-
-
-_SHARED = {}
-
-
-def shared(name):
-    if name not in _SHARED:
-        _SHARED[name] = build(name)
-    return _SHARED[name]
-
 
 VLMS = [*families.VLMS, pytest.param("real-smolvlm", marks=pytest.mark.real)]
 ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)]
@@ -105,7 +15,7 @@ ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)
 def leave_nothing_behind():
     yield
     plt.close("all")
-    for subject in _SHARED.values():
+    for subject in SHARED.values():
         subject.model.cache.clear()
 
 
@@ -128,6 +38,12 @@ def any_vlm(request):
 @pytest.fixture
 def vlm():
     return shared("idefics3")
+
+
+@pytest.fixture
+def llava():
+    """One row of the vision tower per picture, 3 vision blocks and 4 LLM blocks."""
+    return shared("llava")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import vlmscope as vs
-from conftest import QUARTER_TILE, SMOLVLM
+from support.subjects import QUARTER_TILE, SMOLVLM
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

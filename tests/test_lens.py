@@ -9,11 +9,11 @@ import pytest
 import torch
 import xarray as xr
 
-import families
 import vlmscope as vs
-from conftest import SMOLVLM, VIT, shared
-from oracle import picture
-from random_graphs import Dice
+from support import families
+from support.oracle import picture
+from support.random_graphs import Dice
+from support.subjects import SMOLVLM, VIT, shared
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 
 TINY = ["idefics3", "llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "vit"]

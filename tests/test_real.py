@@ -6,9 +6,9 @@ import torch
 from PIL import Image, ImageDraw
 
 import vlmscope as vs
-from conftest import SMOLVLM
-from families import IDEFICS
-from oracle import Oracle, picture
+from support.families import IDEFICS
+from support.oracle import Oracle, picture
+from support.subjects import SMOLVLM
 from vlmscope import Edit, Graph, Read, ops, tokens
 from vlmscope.check import check
 

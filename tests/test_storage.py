@@ -14,7 +14,7 @@ import xarray as xr
 import zarr
 
 import vlmscope as vs
-from oracle import picture
+from support.oracle import picture
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 from vlmscope.engine.output import migration, store
 
@@ -151,6 +151,7 @@ def test_a_store_of_version_1_opens_resumes_and_is_brought_up_to_date(tmp_path, 
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_each_kind_of_file_loads_in_a_process_that_has_imported_nothing_else(tmp_path):
     eraser = vs.Eraser.load(SAVED / "eraser")
     np.testing.assert_allclose(eraser(torch.tensor([[1.0, 2, 3]])), [[0.5, 2, 3]], atol=1e-6)

@@ -1,12 +1,14 @@
 """Token tables and selectors, judged by pixels and by the tokenizer."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import vlmscope as vs
-from conftest import shared
-from oracle import picture
+from support.oracle import picture
+from support.subjects import shared
 from vlmscope import Graph, Read, ops, tokens
 
 
@@ -82,3 +84,18 @@ def test_an_encoders_cls_token_is_not_visual(encoder):
 def test_selectors_refuse_pythons_boolean_words():
     with pytest.raises(TypeError, match="&"):
         _ = tokens.visual and tokens.last
+
+
+def test_selectors_that_differ_in_a_number_have_different_hashes():
+    assert len({hash(~tokens.at(n) & tokens.box(0, 0, 1, (n + 1) / 500)) for n in range(500)}) == 500
+    assert hash(tokens.left(1)) == hash(tokens.left(1.0))
+
+
+def test_a_word_is_found_all_through_a_long_prompt_by_decoding_little_at_a_time(vlm):
+    data, tokenizer = vs.Samples(prompt="Où est 猫? A cat. " * 20), vlm.model.processor.tokenizer
+    ids = vlm.model.encode(data)["input_ids"][0]
+    for word in ("猫", "cat"):
+        with mock.patch.object(type(tokenizer), "decode", autospec=True, side_effect=type(tokenizer).decode) as decode:
+            read = vlm.model.run(vs.Graph(x=vs.Read("llm.0", tokens.word(word))), data)["x"]
+        assert tokenizer.decode(ids[read["position"].values[0]]).replace(" ", "") == word * 20
+        assert sum(len(call.args[1]) for call in decode.call_args_list) < 12 * len(ids)

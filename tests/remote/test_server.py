@@ -25,7 +25,6 @@ import vlmscope as vs
 from vlmscope import Edit, Graph, Read, Sweep, ops, studies, tokens
 from vlmscope.anatomy import Shortcuts
 from vlmscope.cli import app
-from vlmscope.engine import running
 from vlmscope.engine.remote import Remote, connection
 
 ROOT = Path(__file__).parents[2]
@@ -232,14 +231,14 @@ def test_a_study_resumes_after_the_server_is_killed(server, tmp_path):
         return values
 
     with (
-        mock.patch.object(running.Remote, "run_job", lambda *given: noting(*given, fatal=1)),
+        mock.patch.object(Remote, "run_job", lambda *given: noting(*given, fatal=1)),
         mock.patch.object(connection, "BACKOFF", [1]),
     ):
         cut = study(tmp_path / "far", "--remote")
     assert cut.exit_code == 1 and "Error: Cannot reach a working NDIF server" in cut.output and stored == [8]
 
     server.start()
-    with mock.patch.object(running.Remote, "run_job", noting):
+    with mock.patch.object(Remote, "run_job", noting):
         assert study(tmp_path / "far", "--remote").exit_code == 0
     assert stored == [8, 8, 4]
     study(tmp_path / "near")

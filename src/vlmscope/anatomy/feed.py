@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,13 +14,13 @@ from vlmscope.anatomy import prompts
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.shapes import RememberingImageProcessor, image_settings
-from vlmscope.anatomy.tables import Encoded, with_token_tables
+from vlmscope.anatomy.tables import Encoded
 from vlmscope.data import Samples
 from vlmscope.data.columns import column_key
 from vlmscope.data.images import Picture, fingerprint, noise_image, open_image, picture_id
 from vlmscope.graph.layout import Layout
 
-_REMEMBERED = 256
+_REMEMBERED, _REMEMBERED_SIZES = 256, 32
 _LONGEST_TOKEN = 32
 """In characters, on average. A text that is longer still is not worth tokenising."""
 
@@ -45,6 +45,7 @@ class Feed:
         self.samples = data if isinstance(data, Samples) else None
         self._prompts: dict[Any, Prompt] = {}
         self._latest: tuple[list[int], Encoded] | None = None
+        self._by_sizes: dict[Any, Encoded] = {}
         self._digests: dict[int, str] = {}
         needed = "input_ids" if anatomy.family.llm else "pixel_values"
         if self.samples is not None:
@@ -55,7 +56,7 @@ class Feed:
         elif isinstance(data, Mapping) and isinstance(data.get(needed), torch.Tensor):
             if videos := [name for name in data if "video" in name]:
                 raise ValueError(f"The inputs hold {videos[0]}, and vlmscope takes still images only.")
-            inputs = self._cast(prompts.pad_left(data))
+            inputs = _cast(self.anatomy, prompts.pad_left(data))
             self._whole = self._tabled(inputs, None, [0] * len(data[needed]), partial(_jittered, inputs))
         else:
             raise TypeError(
@@ -105,10 +106,9 @@ class Feed:
         if self._latest and self._latest[0] == rows:
             return self._latest[1]
         images = [self._opened(row) for row in rows]
-        inputs, responses = self._processed(self.anatomy.processor, rows, images)
+        inputs, responses = _processed(self.anatomy, self.samples, self.anatomy.processor, rows, images)
         sizes = [self._sizes[row] for row in rows]
-        encoded = self._tabled(self._cast(inputs), sizes, responses, partial(self._with_noise, rows))
-        return replace(encoded, layouts=list(map(self._of_row, encoded.layouts, rows)))
+        return self._tabled(_cast(self.anatomy, inputs), sizes, responses, self._noise_maker(rows))
 
     def encode_text(self, rows: list[int]) -> dict[str, Any]:
         """The same inputs without the pixels, for which no picture is opened."""
@@ -133,7 +133,8 @@ class Feed:
 
     def layouts(self, row: int) -> dict[str, Layout]:
         """One sample's token tables."""
-        return self._of_row(self.prompt(row).layouts, row)
+        source = None if self.samples is None else (self.samples, row)
+        return {space: replace(layout, source=source) for space, layout in self.prompt(row).layouts.items()}
 
     def _new_prompt(self, row: int) -> Prompt:
         assert self.samples is not None
@@ -152,39 +153,52 @@ class Feed:
     def _encode_by_size(self, row: int) -> Encoded:
         images = RememberingImageProcessor(self.anatomy, self._sizes[row], self._settings)
         pictures = images.pictures(partial(self._opened, row))
-        inputs, responses = self._processed(images.within(self.anatomy.processor), [row], [pictures])
-        encoded = self._tabled(inputs, [self._sizes[row]], responses, partial(self._with_noise, [row]))
+        inputs, responses = _processed(
+            self.anatomy, self.samples, images.within(self.anatomy.processor), [row], [pictures]
+        )
+        sizes, with_noise = self._sizes[row], self._noise_maker([row])
         if images.has_real_pixels:
-            self._latest = [row], Encoded(self._cast(inputs), [self._of_row(encoded.layouts[0], row)], encoded.slots)
+            self._latest = [row], self._tabled(_cast(self.anatomy, inputs), [sizes], responses, with_noise)
+            return self._latest[1]
+        encoded = self._tabled(inputs, [sizes], responses, with_noise, self._by_sizes.get(sizes))
+        if len(self._by_sizes) == _REMEMBERED_SIZES:
+            self._by_sizes.clear()
+        self._by_sizes[sizes] = encoded
         return encoded
 
     def _opened(self, row: int) -> list[Any]:
         assert self.samples is not None
         return list(map(open_image, self.samples.pictures(row)))
 
-    def _with_noise(self, rows: list[int], seed: int) -> dict[str, Any]:
-        images = [[noise_image(size, seed) for size in self._sizes[row]] for row in rows]
-        return self._cast(self._processed(self.anatomy.processor, rows, images)[0])
+    def _noise_maker(self, rows: list[int]) -> Callable[[int], dict[str, Any]]:
+        """It does not refer to the feed, whose batches would then keep their pixels until the next collection."""
+        return partial(_with_noise, self.anatomy, self.samples, rows, [self._sizes[row] for row in rows])
 
-    def _processed(self, processor: Any, rows: list[int], images: list[list[Any]]) -> tuple[dict[str, Any], list[int]]:
-        """The inputs, and the length of each row's response."""
-        assert self.samples is not None
-        family = self.anatomy.family
-        if family.llm is None:
-            return prompts.encode_images(processor, rows, images), []
-        return prompts.encode_chats(processor, self.samples, rows, images, family.placeholder, family.response_type)
-
-    def _cast(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return inputs | {name: value.to(self.anatomy.model.dtype) for name, value in _pixels(inputs).items()}
-
-    def _of_row(self, layouts: dict[str, Layout], row: int) -> dict[str, Layout]:
-        source = None if self.samples is None else (self.samples, row)
-        return {space: replace(layout, source=source) for space, layout in layouts.items()}
-
-    def _tabled(self, inputs: dict[str, Any], sizes: Any, responses: list[int], with_noise: Any) -> Encoded:
+    def _tabled(
+        self, inputs: dict[str, Any], sizes: Any, responses: list[int], with_noise: Any, like: Encoded | None = None
+    ) -> Encoded:
         processed = Processed(inputs, self.anatomy.model.config, self.anatomy.processor, sizes, with_noise)
         self.anatomy.confirm(processed)
-        return with_token_tables(self.anatomy.family, processed, self.anatomy.placeholders, responses)
+        return Encoded(self.anatomy.family, processed, self.anatomy.placeholders, responses, like)
+
+
+def _processed(
+    anatomy: Anatomy, samples: Any, processor: Any, rows: list[int], images: list[list[Any]]
+) -> tuple[dict[str, Any], list[int]]:
+    """The inputs, and the length of each row's response."""
+    family = anatomy.family
+    if family.llm is None:
+        return prompts.encode_images(processor, rows, images), []
+    return prompts.encode_chats(processor, samples, rows, images, family.placeholder, family.response_type)
+
+
+def _with_noise(anatomy: Anatomy, samples: Any, rows: list[int], sizes: list[Any], seed: int) -> dict[str, Any]:
+    images = [[noise_image(size, seed) for size in row] for row in sizes]
+    return _cast(anatomy, _processed(anatomy, samples, anatomy.processor, rows, images)[0])
+
+
+def _cast(anatomy: Anatomy, inputs: dict[str, Any]) -> dict[str, Any]:
+    return inputs | {name: value.to(anatomy.model.dtype) for name, value in _pixels(inputs).items()}
 
 
 def _without_pixels(inputs: dict[str, Any]) -> dict[str, Any]:

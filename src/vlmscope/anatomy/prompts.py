@@ -32,7 +32,12 @@ def encode_chats(
     response_type: int = 0,
 ) -> tuple[dict[str, Any], list[int]]:
     """The left-padded inputs, and how many tokens at the end of each row are its response."""
-    texts, responses = zip(*(_text(processor, data, row, placeholder) for row in rows), strict=True)
+    keys = [(data.texts(row), len(pictures)) for row, pictures in zip(rows, images, strict=True)]
+    templated: dict[Any, tuple[str, list[int]]] = {}
+    for row, key in zip(rows, keys, strict=True):
+        if key not in templated:
+            templated[key] = _text(processor, data, row, placeholder)
+    texts, responses = zip(*(templated[key] for key in keys), strict=True)
     bos = processor.tokenizer.bos_token
     inputs = processor(
         text=list(texts),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -15,38 +15,66 @@ from vlmscope.anatomy.geometry import ImageTokens, Run, join
 from vlmscope.graph.layout import Layout
 
 
-@dataclass(frozen=True)
 class Encoded:
-    """Some samples as the model takes them."""
+    """Some samples as the model takes them. Their token tables are made when they are first needed.
 
-    inputs: dict[str, Any]
-    layouts: list[dict[str, Layout]]
-    """For each sample, its token table in each space."""
-    slots: Counter[str]
-    """How many tokens, padding included, an activation holds in each space but the LLM's."""
+    `like` is another batch whose pictures have the same sizes, and so the same geometry.
+    """
 
+    def __init__(
+        self,
+        family: Family,
+        batch: Processed,
+        placeholders: list[int],
+        responses: list[int],
+        like: Encoded | None = None,
+    ) -> None:
+        self.inputs = dict(batch.inputs)
+        self._family, self._batch, self._placeholders, self._responses = family, batch, placeholders, responses
+        if like is not None:
+            self._images, self._outside_llm = like._images, like._outside_llm
 
-def with_token_tables(family: Family, batch: Processed, placeholders: list[int], responses: list[int]) -> Encoded:
-    """Outside the LLM a batch is taken as one row of all its tokens."""
-    images = family.geometry(batch) if has_images(batch.inputs) else []
-    dealt = _deal(images, batch, placeholders) if family.llm else [[image] for image in images]
-    samples, slots = [], Counter[str]()
-    for row, own in enumerate(dealt):
-        sizes = batch.sizes[row] if batch.sizes else tuple(image.size or (np.nan, np.nan) for image in own)
-        spaces = {
-            "vision": [image.vision for image in own],
-            "cls": [image.vision[image.vision.kind == "cls"] for image in own],
-            "projector": [join([]) if image.projector is None else image.projector for image in own],
-        }
-        layouts = {}
-        for space, runs in spaces.items():
-            layouts[space] = _flat_layout(own, runs, slots[space], sizes)
-            slots[space] += sum(map(len, runs))
-        if family.llm:
-            layouts["llm"] = _prompt_layout(family, batch, row, own, placeholders, sizes)
-            layouts["llm"].kind[len(layouts["llm"]) - responses[row] :] = "response"
-        samples.append(layouts)
-    return Encoded(dict(batch.inputs), samples, slots)
+    @cached_property
+    def layouts(self) -> list[dict[str, Layout]]:
+        """For each sample, its token table in each space."""
+        samples = [dict(layouts) for layouts in self._outside_llm[0]]
+        for row, images in enumerate(self._dealt if self._family.llm else ()):
+            sizes = samples[row]["vision"].sizes
+            layout = samples[row]["llm"] = _prompt_layout(
+                self._family, self._batch, row, images, self._placeholders, sizes
+            )
+            layout.kind[len(layout) - self._responses[row] :] = "response"
+        return samples
+
+    @property
+    def slots(self) -> Counter[str]:
+        """How many tokens, padding included, an activation holds in each space but the LLM's."""
+        return self._outside_llm[1]
+
+    @cached_property
+    def _images(self) -> list[ImageTokens]:
+        return self._family.geometry(self._batch) if has_images(self.inputs) else []
+
+    @cached_property
+    def _dealt(self) -> list[list[ImageTokens]]:
+        if self._family.llm:
+            return _deal(self._images, self._batch, self._placeholders)
+        return [[image] for image in self._images]
+
+    @cached_property
+    def _outside_llm(self) -> tuple[list[dict[str, Layout]], Counter[str]]:
+        """There a batch is taken as one row of all its tokens."""
+        samples, slots, given = [], Counter[str](), self._batch.sizes
+        for row, images in enumerate(self._dealt):
+            sizes = given[row] if given else tuple(image.size or (np.nan, np.nan) for image in images)
+            spaces = {
+                "vision": [image.vision for image in images],
+                "cls": [image.vision[image.vision.kind == "cls"] for image in images],
+                "projector": [join([]) if image.projector is None else image.projector for image in images],
+            }
+            samples.append({space: _flat_layout(images, runs, slots[space], sizes) for space, runs in spaces.items()})
+            slots.update({space: sum(map(len, runs)) for space, runs in spaces.items()})
+        return samples, slots
 
 
 def has_images(inputs: Any) -> bool:

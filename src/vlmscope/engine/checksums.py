@@ -11,51 +11,67 @@ import xxhash
 from jaxtyping import Int, UInt8
 from torch import Tensor
 
-_ROW, _ROWS_AT_ONCE = 4096, 4096
+_ROW = 4096
+_BUNDLE_BYTES = 4 * _ROW**2
 _THREADED_FROM = 2**26
-_BY_SIGNATURE: dict[tuple[int, int], str] = {}
+_BY_SIGNATURE: dict[tuple[int, ...], list[str]] = {}
 """The checksums of what has been seen on an accelerator, which need not come to the host a second time."""
+
+Bytes = UInt8[Tensor, " byte"]
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[str]:
     """The host waits for each device once, however many tensors lie there."""
     contents = list(map(_bytes, tensors))
-    signatures: dict[int, tuple[int, int]] = {}
-    for device in {content.device for content in contents if not content.is_cpu}:
-        there = [number for number, content in enumerate(contents) if content.device == device]
-        values = torch.stack([signature(contents[number]) for number in there]).tolist()
-        signatures |= {number: (len(contents[number]), value) for number, value in zip(there, values, strict=True)}
-
-    def checksum(number: int) -> str:
-        if number not in signatures:
-            return xxhash.xxh3_128_hexdigest(contents[number].numpy().data)
-        if signatures[number] not in _BY_SIGNATURE:
-            _BY_SIGNATURE[signatures[number]] = xxhash.xxh3_128_hexdigest(contents[number].cpu().numpy().data)
-        return _BY_SIGNATURE[signatures[number]]
-
-    if signatures or sum(map(len, contents)) < _THREADED_FROM:
-        return list(map(checksum, range(len(contents))))
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(checksum, range(len(contents))))
+    by_device = {}
+    for device in {content.device for content in contents}:
+        there = [content for content in contents if content.device == device]
+        by_device[device] = iter(_on_host(there) if device.type == "cpu" else _on_accelerator(there))
+    return [next(by_device[content.device]) for content in contents]
 
 
-def signature(content: UInt8[Tensor, " byte"]) -> Int[Tensor, ""]:
+def signature(content: Bytes) -> Int[Tensor, ""]:
     """A sum of the words, each times a random factor for its place, which a device can compute by itself."""
     if (missing := -len(content) % (4 * _ROW)) or content.storage_offset() % 4:
         content = torch.cat([content, content.new_zeros(missing)])
     by_column, by_row = _factors(content.device)
     total = by_row.new_zeros(())
-    for words in content.view(torch.int32).view(-1, _ROW).split(_ROWS_AT_ONCE):
+    for words in content.view(torch.int32).view(-1, _ROW).split(_ROW):
         total = total * by_column[0] + ((words * by_column).sum(-1) * by_row[: len(words)]).sum()
     return total
 
 
+def _on_host(contents: list[Bytes]) -> list[str]:
+    buffers = [content.numpy().data for content in contents]
+    if sum(map(len, buffers)) < _THREADED_FROM:
+        return list(map(xxhash.xxh3_128_hexdigest, buffers))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(xxhash.xxh3_128_hexdigest, buffers))
+
+
+def _on_accelerator(contents: list[Bytes]) -> list[str]:
+    """Small tensors go in bundles, since each operation on a device costs the host some time."""
+    bundles, size = list[list[Bytes]](), _BUNDLE_BYTES
+    for content in contents:
+        if (size := size + len(content)) > _BUNDLE_BYTES or not bundles:
+            bundles.append([])
+            size = len(content)
+        bundles[-1].append(content)
+    signatures = torch.stack([signature(torch.cat(bundle) if bundle[1:] else bundle[0]) for bundle in bundles])
+    known = []
+    for bundle, value in zip(bundles, signatures.tolist(), strict=True):
+        if (key := (value, *map(len, bundle))) not in _BY_SIGNATURE:
+            _BY_SIGNATURE[key] = _on_host(list(torch.cat(bundle).cpu().split(list(map(len, bundle)))))
+        known += _BY_SIGNATURE[key]
+    return known
+
+
 @cache
 def _factors(device: torch.device) -> Int[Tensor, "2 place"]:
-    drawn = torch.randint(2**62, (2, max(_ROW, _ROWS_AT_ONCE)), generator=torch.Generator().manual_seed(0))
+    drawn = torch.randint(2**62, (2, _ROW), generator=torch.Generator().manual_seed(0))
     return (2 * drawn + 1).to(device)
 
 
-def _bytes(tensor: Tensor) -> UInt8[Tensor, " byte"]:
+def _bytes(tensor: Tensor) -> Bytes:
     flat = tensor.data.reshape(-1)
     return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)

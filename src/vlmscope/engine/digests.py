@@ -62,6 +62,7 @@ class Digester:
         """Whether some are offloaded, or on a server."""
         self.met_user_code = False
         """Code can also depend on files, the environment and chance, which no digest shows."""
+        self._patched: dict[Any, dict[str, Any]] = {}
         self._tensors: list[torch.Tensor] = []
         self._known: dict[int, tuple[Any, str]] = {}
 
@@ -71,6 +72,8 @@ class Digester:
         return _hashed([self._text(value), *checksums(self._tensors)])
 
     def _text(self, value: Any) -> str:
+        if id(value) in self._known:
+            return self._known[id(value)][1]
         if type(value) in _COMMONEST or isinstance(value, PLAIN):
             return repr(value)
         if isinstance(value, PurePath):
@@ -83,18 +86,17 @@ class Digester:
             return self._tensor(value)
         if isinstance(value, Value):
             return _hashed(list(map(self._text, self.inside(value))))
-        if id(value) not in self._known:
-            self._known[id(value)] = value, "an enclosing value"
-            self._known[id(value)] = value, _hashed(list(map(self._text, self.inside(value))))
+        self._known[id(value)] = value, "an enclosing value"
+        self._known[id(value)] = value, _hashed(list(map(self._text, self.inside(value))))
         return self._known[id(value)][1]
 
     def _tensor(self, tensor: torch.Tensor) -> str:
         """A quantised weight keeps its scales in attributes."""
-        extra = {name: part for name, part in vars(tensor).items() if name not in _INCIDENTAL}
+        extra = [_if_knowable(part) for name, part in vars(tensor).items() if name not in _INCIDENTAL]
         self.met_absent_weights |= tensor.is_meta
         if not (tensor.is_meta or hasattr(tensor, "__tensor_flatten__")):
             self._tensors.append(tensor.to_dense() if tensor.is_sparse else tensor)
-        return f"{tensor.dtype} {tuple(tensor.shape)} {self._text(list(map(_if_knowable, extra.values())))}"
+        return f"{tensor.dtype} {tuple(tensor.shape)} {extra and self._text(extra)}"
 
     def inside(self, value: Any) -> list[Any]:
         """What decides a value's effect."""
@@ -134,7 +136,7 @@ class Digester:
         if hasattr(value, "hf_model"):
             return [value.hf_model]
         if type(value).__module__.startswith("transformers") and type(value).__name__.endswith("Config"):
-            return [type(value).__name__, _settings(value)]
+            return [type(value).__name__, *_settings(value)]
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()) and is_installed(type(value).__module__):
             return [type(value), value.__wrapped__]
         return pickled_state(value)
@@ -147,8 +149,9 @@ class Digester:
         forward = own.get("forward")
         if type(forward).__module__.startswith("nnsight") or "_hf_hook" in own:
             forward = getattr(own.get("__nnsight__"), "original", None)
-        parts = [type(module), None if forward is type(module).forward else forward, hooks, _settings(module)]
-        return [*parts, *own["_parameters"].items(), *own["_buffers"].items(), *own["_modules"].items()]
+        members = {**own["_parameters"], **own["_buffers"], **own["_modules"]}
+        changed = [*hooks, *([] if forward in (None, type(module).forward) else [forward])]
+        return [type(module), " ".join(members), *members.values(), *_settings(module), *([changed] if changed else [])]
 
     def _class(self, kind: type) -> list[Any]:
         """Of a library's class, what a user has patched into it or into the file that defines it."""
@@ -157,9 +160,13 @@ class Digester:
             if not is_installed(base.__module__):
                 members |= {name: part for name, part in vars(base).items() if _is_written(name, part)}
             elif issubclass(base, torch.nn.Module):
-                nearby = vars(sys.modules[base.__module__]) | dict(vars(base))
-                members |= {name: part for name, part in nearby.items() if _is_users_function(part)}
+                members |= self._patches(sys.modules[base.__module__]) | self._patches(base)
         return [kind.__qualname__, {name: _underlying(member) for name, member in members.items()}]
+
+    def _patches(self, owner: Any) -> dict[str, Any]:
+        if owner not in self._patched:
+            self._patched[owner] = {name: part for name, part in vars(owner).items() if _is_users_function(part)}
+        return self._patched[owner]
 
     def _function(self, function: FunctionType) -> list[Any]:
         captured = []
@@ -215,9 +222,12 @@ def _hashed(texts: list[str]) -> str:
     return hashlib.sha256("\n".join(texts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _settings(owner: Any) -> list[tuple[str, Any]]:
-    own = vars(owner)
-    return [(name, own[name]) for name in sorted(own.keys() - _INCIDENTAL)]
+def _settings(owner: Any) -> list[Any]:
+    """Most are plain, and those come as one text, since a model has thousands."""
+    attributes = vars(owner)
+    pairs = [(name, attributes[name]) for name in sorted(attributes.keys() - _INCIDENTAL)]
+    plain = [pair for pair in pairs if type(pair[1]) in _COMMONEST]
+    return [repr(plain), *(pair for pair in pairs if type(pair[1]) not in _COMMONEST)]
 
 
 def _is_capturing(hook: Any) -> bool:

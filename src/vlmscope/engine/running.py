@@ -7,12 +7,13 @@ from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import xarray as xr
+from threadpoolctl import ThreadpoolController
 
 from vlmscope.engine.output.arrays import Fields, batch_fields
 from vlmscope.engine.output.sinks import Sink, sink_for
@@ -112,8 +113,19 @@ def _ahead(schedule: Schedule) -> Generator[tuple[Batch, Job]]:
     """Each batch with its job. Another thread decodes and processes the images of the one after."""
     jobs = ((batch, build_job(schedule.strategy, batch)) for batch in schedule)
     job = next(jobs, None)
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1, initializer=_one_core if schedule.strategy.on_cpu else None) as pool:
         while job:
             coming = pool.submit(next, jobs, None)
             yield job
             job = coming.result()
+
+
+def _one_core() -> None:
+    """For the calling thread alone. A second team of OpenMP threads would make the model's team sleep between ops."""
+    torch.get_num_threads()  # torch sets a thread's number on first use, which must not come later.
+    _openmp().limit(limits=1)
+
+
+@cache
+def _openmp() -> Any:
+    return ThreadpoolController().select(user_api="openmp")

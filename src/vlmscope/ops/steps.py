@@ -108,7 +108,7 @@ def beside(arg: Any, value: Float[Tensor, "..."], moved: dict[Any, Any]) -> Any:
     dtype = torch.promote_types(value.dtype, torch.float32) if arg.is_floating_point() else arg.dtype
     if (key := (id(arg), value.device, dtype)) not in moved:
         # Only a copy to a device may go on in the background. Holding on to the original keeps its id taken.
-        moved[key] = arg, arg.to(dtype).to(value.device, non_blocking=not value.is_cpu)
+        moved[key] = arg, arg.to(dtype).contiguous().to(value.device, non_blocking=not value.is_cpu)
     return moved[key][1]
 
 

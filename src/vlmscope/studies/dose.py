@@ -29,16 +29,16 @@ DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
 CONTROLS = 8
 
 
-@ops.op
+@ops.op(batched=True)
 def displace(
-    hidden: Float[Tensor, "token d"],
+    hidden: Float[Tensor, "*batch d"],
     u: Float[Tensor, " d"],
     center: Float[Tensor, " d"],
     along: Float[Tensor, " d"],
     dose: float,
-) -> Float[Tensor, "token d"]:
+) -> Float[Tensor, "*batch d"]:
     """Move each token exactly as far as projecting out `u` would, but along another direction."""
-    return hidden - dose * einsum(einsum(hidden - center, u, "token d, d -> token"), along, "token, d -> token d")
+    return hidden - dose * einsum(einsum(hidden - center, u, "... d, d -> ..."), along, "..., d -> ... d")
 
 
 def dose_response(

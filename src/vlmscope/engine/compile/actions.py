@@ -102,9 +102,10 @@ class Compiler:
         for choice in product(*(range(len(sweep.values)) for sweep in sweeps)):
             actions = []
             for number, (name, node) in enumerate(nodes):
-                chosen = {sweep: at for sweep, at in zip(sweeps, choice, strict=True) if sweep.name in used[number]}
-                if (variant := (number, *chosen.values())) not in variants:
-                    variants[variant] = self._actions(variant, name, node, chosen, generating)
+                chosen = [(sweep, at) for sweep, at in zip(sweeps, choice, strict=True) if sweep.name in used[number]]
+                if (variant := (number, *(at for _, at in chosen))) not in variants:
+                    values = {sweep.name: sweep.values[at] for sweep, at in chosen}
+                    variants[variant] = self._actions(variant, name, node, values, generating)
                 actions += variants[variant]
             self._refuse_idle_edits([action for action in actions if action.is_edit])
             actions.sort(key=lambda action: self.order[action.site.name])
@@ -114,9 +115,8 @@ class Compiler:
         return points
 
     def _actions(
-        self, variant: tuple[int, ...], name: str | None, node: Node, chosen: dict[Sweep, int], generating: bool
+        self, variant: tuple[int, ...], name: str | None, node: Node, values: dict[str, Any], generating: bool
     ) -> list[Action]:
-        values = {sweep.name: sweep.values[at] for sweep, at in chosen.items()}
         node = substitute(node, lambda part: values[part.name] if isinstance(part, Sweep) else part)
         if node.site not in self._expanded:
             self._expanded[node.site] = self.expand(node.site)

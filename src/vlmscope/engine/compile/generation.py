@@ -68,6 +68,8 @@ class Generation:
         """Rows of a batch share one random stream; and padding that is also an end token would be taken for one."""
         self.stacks = not self.needs_solitude and not given.keys() & _CALLBACKS
         """Whether sweep points can be further rows of one call."""
+        self.reaches_model = bool(given.keys() - vars(defaults).keys() - _CALLBACKS - {"tokenizer"})
+        """Whether some keyword is no setting of generation, and so goes to the model's forward pass."""
         settings = {
             name: given.get(name, getattr(defaults, name, None)) for name in ("use_cache", "cache_implementation")
         }

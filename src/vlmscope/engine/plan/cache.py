@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from vlmscope.anatomy import Anatomy
 from vlmscope.anatomy.observe import input_device
@@ -78,7 +78,7 @@ class Cache:
             return entry.value
 
     def put(self, kind: Kind, key: str, value: Any) -> None:
-        storages = [leaf.untyped_storage() for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+        storages = [tensor.untyped_storage() for tensor in _tensors(value)]
         entry = _Entry(value, {(one.device, one._cdata): one.nbytes() for one in storages}, self._call)
         with self._lock:
             if (kind, key) in self._entries:
@@ -142,6 +142,14 @@ class ModelState:
     def whole(self) -> str | None:
         """Of all that comes before the logits."""
         return self.vision and _vouching_digest([self.vision, self._llm], self._head)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(part)
 
 
 def _vouching_digest(value: Any, left_out: list[Any]) -> str | None:

@@ -23,6 +23,8 @@ FEATURES = Site("features", "projector", "", "output")
 TEXT = Site("text", "llm", "", "output")
 UNEDITED = "features#"
 _NO_TOKENS = Selection("", All(), None, False, False)
+_LONGEST_TAIL = 2 / 3
+"""As a share of the prompt. Joining keys, and the mask that it takes, cost more than a longer tail would save."""
 _KEYS_PER_TOKEN = 8
 """About so many tokens' keys and values in one block take the memory of one token's activations."""
 
@@ -218,7 +220,7 @@ class Planner:
         cut, saved, ends = [], 0, [trunk.until]
         for branch in branches:
             tail = max(self.tails.get(action.selection, 1) for action in branch.actions)
-            if branch.fork and branch.fork.space == "llm" and tail < self.length:
+            if branch.fork and branch.fork.space == "llm" and tail <= _LONGEST_TAIL * self.length:
                 blocks = self.blocks_run(branch.fork, branch.until)
                 saved += (self.length - tail) * len(blocks)
                 ends += blocks[-1:]

@@ -17,7 +17,7 @@ TOKENS_PER_PASS = {"cpu": 2_400, "accelerator": 32_000}
 _USUAL_WIDTH = 576
 """A narrower model takes more tokens in proportion."""
 _RESULT_BYTES_PER_BATCH, _FEATURE_BYTES_PER_BATCH = 2**28, 2**30
-_MOST_SAMPLES = {"local": 64, "remote": 8}
+_MOST_SAMPLES = {"local": 256, "remote": 8}
 """A remote batch's pixels make one upload."""
 
 
@@ -54,6 +54,7 @@ class Strategy:
         self._width = max(site.width for site in anatomy.sites.values() if site.kind != "logits")
         self.largest_activation = 4 * self._width * max(max(row[-1].shape.tokens.values()) for row in samples)
         """In bytes, for one sample."""
+        self.on_cpu = input_device(anatomy.model).type == "cpu" and not anatomy.hosting
         self.budget = self._budget(batch_size)
 
         self.features_stamp: str | None = None
@@ -92,9 +93,8 @@ class Strategy:
 
     def _budget(self, given: int | None) -> Budget:
         experiment, anatomy = self.experiment, self.experiment.anatomy
-        on_cpu = input_device(anatomy.model).type == "cpu" and not anatomy.hosting
-        tokens = TOKENS_PER_PASS["cpu" if on_cpu else "accelerator"]
-        tokens = tokens * max(_USUAL_WIDTH // max(self._width, 1), 1) if on_cpu else tokens
+        tokens = TOKENS_PER_PASS["cpu" if self.on_cpu else "accelerator"]
+        tokens = tokens * max(_USUAL_WIDTH // max(self._width, 1), 1) if self.on_cpu else tokens
         if anatomy.discovered or (experiment.generation and experiment.generation.needs_solitude):
             return Budget(1, tokens, is_fixed=True)  # Without a family, nothing says whose tokens are whose.
         by_result = _RESULT_BYTES_PER_BATCH * len(experiment.feed) // max(experiment.result_bytes, 1)
@@ -135,6 +135,7 @@ class Strategy:
 def _shortcuts(experiment: Experiment) -> Shortcuts:
     anatomy, generation = experiment.anatomy, experiment.generation
     shortcuts = Shortcuts.of(anatomy) if experiment.planned else Shortcuts()
-    if generation and shortcuts.features and generation.kwargs.keys() & anatomy.encoder_keywords():
-        shortcuts = replace(shortcuts, features=(), packs=False)  # Only generate itself hands those on.
+    if generation and generation.reaches_model:
+        # Only generate itself hands such a keyword on, so no other pass can do any of its work.
+        shortcuts = replace(shortcuts, features=(), forks=(), records=False, prefix=False, packs=False)
     return replace(shortcuts, stacks=shortcuts.stacks and experiment.feed.repeats)

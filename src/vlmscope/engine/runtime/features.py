@@ -35,7 +35,7 @@ def file_features(visit: FeaturesVisit, output: Any, state: State) -> None:
         file(state["values"], [key], features, 0 * samples, samples)
 
 
-def model_inputs(device: torch.device, state: State) -> dict[str, Any]:
+def model_inputs(state: State) -> dict[str, Any]:
     """Whatever an input's first axis counts, whether rows, images or patches, it repeats along that."""
     plan = state["plan"]
     inputs = dict(plan["inputs"])
@@ -43,11 +43,11 @@ def model_inputs(device: torch.device, state: State) -> dict[str, Any]:
         tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         inputs.update({name: torch.cat([value] * plan["copies"]) for name, value in tensors.items()})
     if plan["features"]:
-        inputs["mm_encoder_outputs"] = {"image": _encoder_output(device, state)}
+        inputs["mm_encoder_outputs"] = {"image": _encoder_output(state)}
     return inputs
 
 
-def _encoder_output(device: torch.device, state: State) -> Any:
+def _encoder_output(state: State) -> Any:
     plan = state["plan"]
     tables = {key: by_sample(state["values"][key]) for key in dict.fromkeys(plan["features"])}
     located = [tables[key][sample][0] for key in plan["features"] for sample in plan["samples"]]
@@ -60,7 +60,10 @@ def _encoder_output(device: torch.device, state: State) -> Any:
     fields: dict[str, Any] = {}
     for name, form in first["forms"].items():
         by_layer = zip(*(source["fields"][name] for source in sources.values()), strict=True)
-        layers = [collect(list(layer), which, np.concatenate(vectors), device, state) for layer in by_layer]
+        layers = []
+        for layer in by_layer:
+            device = next((part.device for part in layer if not part.is_cpu), layer[0].device)
+            layers.append(collect(list(layer), which, np.concatenate(vectors), device, state))
         if form == "layers":
             fields[name] = [(layer,) for layer in layers]
         else:

@@ -77,9 +77,10 @@ def collect(
 ) -> Shaped[Tensor, "n ..."]:
     """`sources[which[i]][rows[i]]` for each i, with one copy from each source."""
     parts = [
-        source.index_select(0, on_device(rows[which == number], source.device, state)).to(device, non_blocking=True)
+        source.index_select(0, on_device(rows[which == number], source.device, state))
         for number, source in enumerate(sources)
     ]
+    parts = [part.to(device, non_blocking=device.type != "cpu") for part in parts]
     if len(parts) == 1:
         return parts[0]
     return torch.cat(parts).index_select(0, on_device(np.argsort(np.argsort(which, kind="stable")), device, state))

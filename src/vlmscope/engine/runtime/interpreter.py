@@ -45,6 +45,9 @@ def serve(model: Any, job: Job, keys: Collection[str]) -> Values:
     values: Values = {}
     for _ in run_job(model, job, values, {}):
         pass
+    for part in (part for key in keys for part in values[key]):
+        if isinstance(part["source"], dict) and part["source"]["value"] is not None:
+            part["source"]["on_device"] = None
     return {key: values[key] for key in keys}
 
 
@@ -63,7 +66,7 @@ def new_state(plan: Pass, values: Values, checks: list[tuple[Tensor, str]]) -> S
 def _run_pass(model: Any, state: State) -> None:
     plan = state["plan"]
     with torch.no_grad():
-        inputs = model_inputs(model.device, state) | plan["options"]
+        inputs = model_inputs(state) | plan["options"]
         if plan["decoding"]:
             _generate(model, inputs, plan["decoding"], state)
         else:

@@ -37,8 +37,8 @@ ROUTES = {
 }
 
 
-@ops.op
-def renormalise(pattern: Float[Tensor, "head query key"]) -> Float[Tensor, "head query key"]:
+@ops.op(batched=True)
+def renormalise(pattern: Float[Tensor, "*batch key"]) -> Float[Tensor, "*batch key"]:
     return pattern / pattern.sum(-1, keepdim=True).clamp(min=1e-30)
 
 

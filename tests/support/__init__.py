@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, the hook oracle, random graphs and a pretend accelerator."""

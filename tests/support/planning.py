@@ -1,0 +1,40 @@
+"""Compare planned with plain results, and count the planner's savings at torch's own linear layers."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import xarray as xr
+
+
+def assert_alike(planned, plain):
+    assert planned.keys() == plain.keys()
+    for name in plain:
+        if name == "text" and plain[name].dtype == object:
+            xr.testing.assert_equal(planned[name], plain[name])
+        else:
+            xr.testing.assert_allclose(planned[name], plain[name], atol=1e-4, rtol=1e-4)
+
+
+@contextmanager
+def counted(subject):
+    """For each tower, the [rows, tokens] that enter the attention output of one of its blocks, call by call."""
+    towers = {
+        id(block.get_submodule(f"{paths.attn}.{paths.out}").weight): tower
+        for tower, paths in subject.oracle.paths.items()
+        if tower != "projector"
+        for block in subject.oracle.hf.get_submodule(paths.blocks)
+    }
+    seen, linear = {tower: [] for tower in towers.values()}, torch.nn.functional.linear
+
+    def noting(hidden, weight, bias=None):
+        if id(weight) in towers:
+            seen[towers[id(weight)]].append(tuple(hidden.shape[:2]))
+        return linear(hidden, weight, bias)
+
+    with mock.patch("torch.nn.functional.linear", noting):
+        yield seen
+
+
+def rows(calls):
+    return sum(count for count, _ in calls)
