@@ -250,6 +250,7 @@ WORK = {
     "questions": Work("16 questions about one new picture, one tile", partial(workloads.questions, False), (EXPERT,)),
     "tiles": Work("The same with default tiling", partial(workloads.questions, True), (EXPERT,)),
     "heads": Work("Patch each of 270 heads at the last token", workloads.heads, (EXPERT,)),
+    "objects": Work("24 POPE-style rows: mean-ablate each object and a matched region", workloads.objects, (EXPERT,)),
     "spectra": Work("Two eigenvalues, vision attention of 1,024 tokens", partial(eigenvalues, False), (FASTEST,)),
     "causal": Work("The same, causal attention", partial(eigenvalues, True), (FASTEST,)),
 }

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
@@ -181,6 +182,61 @@ def heads() -> Contenders:
         return torch.cat(found)
 
     return {OURS: lambda: model.run(vs.Graph(edit, x=ANSWER), data, progress=False)["x"], EXPERT: hooked}
+
+
+def objects(pictures: int = 4) -> Contenders:
+    """A POPE-style file with boxes: mean-ablate each row's object beside a matched region, and read its own answers."""
+    model, hf, folder = ours(SMOLVLM), plain_model(), tempfile.TemporaryDirectory()
+    file, boxes = Path(folder.name, "questions.json"), np.random.default_rng(0).integers(40, 200, (6 * pictures, 4))
+    for number, image in enumerate(SCENES.cells("image")[:pictures]):
+        image.resize((640, 480)).save(file.with_name(f"{number}.jpg"))
+    records = [
+        {"image": f"{row // 6}.jpg", "text": f"Is there a {THINGS[row % 16]} in the image?", "bbox": box.tolist()}
+        | {"label": ["yes", "no"][row % 2]}
+        for row, box in enumerate(boxes)
+    ]
+    file.write_text("\n".join(map(json.dumps, records)))
+    thing = tokens.box(vs.Column("bbox"))
+
+    def declared() -> Any:
+        data = vs.Samples.read(Path(folder.name, "questions.json"))
+        data = data.assign(wrong=["no" if label == "yes" else "yes" for label in data["label"]])
+        means = model.run(vs.Graph(x=vs.Read("llm.*", tokens.visual, ops.Mean())), data, progress=False)["x"]
+        region = vs.Sweep("region", {"none": vs.UNEDITED, "object": thing, "random": tokens.matched(thing)})
+        answer = vs.Read("logits", tokens.last, ops.LogitDiff(vs.Column("label"), vs.Column("wrong")))
+        graph = vs.Graph(vs.Edit("llm.*", region, ops.Replace(means.mean("sample"))), x=answer)
+        return model.run(graph, data, progress=False)["x"]
+
+    # The expert is handed the regions' tokens, which hooks alone could not find.
+    data, processor, blocks = vs.Samples.read(file), model.processor, hf.model.text_model.layers
+    regions = [model.select("llm.0", selector, data) for selector in (thing, tokens.matched(thing))]
+    masks = [region.mask(model.encode(data)["input_ids"][..., None]) for region in regions]
+    forms = [processor.tokenizer([w, f" {w}", w.title(), f" {w.title()}"])["input_ids"] for w in ("yes", "no")]
+
+    def hooked() -> Any:
+        images = [Image.open(file.with_name(f"{number}.jpg")) for number in range(pictures)]
+        first, features = encoded(hf, processor, images, "?")
+        opening = processor.tokenizer.decode(first["input_ids"][0]).rpartition("?")[0]
+        texts = [opening + text.partition("<image>")[2] for text in templated(processor, list(data.cells("prompt")))]
+        text = dict(processor.tokenizer(texts, return_tensors="pt", padding=True, padding_side="left"))
+        features = features.unflatten(0, (pictures, -1)).repeat_interleave(6, 0).flatten(0, 1)
+        visual, means = text["input_ids"] == hf.config.image_token_id, []
+
+        def with_hook(hook: Any) -> torch.Tensor:
+            with ExitStack() as stack:
+                for number, block in enumerate(blocks):
+                    stack.enter_context(block.register_forward_hook(partial(hook, number)))
+                return logits(hf, text, features)
+
+        def ablate(mask: torch.Tensor, number: int, module: Any, args: Any, hidden: torch.Tensor) -> None:
+            hidden[mask] = means[number]
+
+        plain = with_hook(lambda number, module, args, hidden: means.append(hidden[visual].mean(0)))
+        found = torch.stack([plain, *(with_hook(partial(ablate, mask)) for mask in masks)], 1)
+        yes, no = (found[..., [ids[0] for ids in own if len(ids) == 1]].logsumexp(-1) for own in forms)
+        return (yes - no) * torch.tensor([1, -1]).repeat(3 * pictures)[:, None]
+
+    return {OURS: declared, EXPERT: hooked}
 
 
 def operations_and_waits() -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """TransformerLens as both a place to run and an independent judge."""
 
+import re
 import sys
 from functools import cache
 
@@ -69,11 +70,12 @@ def test_exported_hooks_give_the_logits_that_the_graph_gives(name, bridged):
 def test_a_wrapped_bridge_runs_graphs_as_the_plain_model_does(name, bridged):
     subject = shared(name)
     wrapped = vs.wrap(bridged(name), subject.model.processor)
-    assert wrapped.sites() == subject.model.sites()
+    assert {*wrapped.sites()} == {s for s in subject.model.sites() if not re.search(r"\.([qkv]|scores|result|mid)$", s)}
     assert wrapped.anatomy.fingerprint() == subject.model.anatomy.fingerprint()
     for seed in range(3):
         generating = subject.oracle.is_vlm and seed == 2
-        dice, options = Dice(subject, f"bridge {name} {seed}", generating), {"max_new_tokens": 3} if generating else {}
+        dice = Dice(subject, f"bridge {name} {seed}", generating, wrapped.anatomy)
+        options = {"max_new_tokens": 3} if generating else {}
         graph = dice.graph() + Graph(patterns=Read([s for s in wrapped.sites() if s.endswith("1.pattern")][-1]))
         ours, theirs = (
             (m.generate if generating else m.run)(graph, dice.data, **options) for m in (subject.model, wrapped)
@@ -85,20 +87,31 @@ def test_a_wrapped_bridge_runs_graphs_as_the_plain_model_does(name, bridged):
 @pytest.mark.parametrize("name", TINY)
 def test_every_hook_name_holds_what_transformer_lens_caches_under_it(name, bridged):
     subject, bridge = shared(name), bridged(name)
-    model, inputs = vs.wrap(bridge, subject.model.processor), subject.model.encode(subject.data[:2])
+    model, inputs = subject.model, subject.model.encode(subject.data[:2])
     with torch.no_grad():
         theirs = bridge.run_with_cache(inputs.pop("input_ids" if "input_ids" in inputs else "pixel_values"), **inputs)[
             1
         ]
     hooks = [hook for names in model.anatomy.hook_names.values() for hook in names if hook in theirs.cache_dict]
+    hooks = [hook for hook in hooks if not hook.endswith("scores")]  # Theirs are masked.
     ours = vs.lens.activation_cache(model, Graph(**{hook: Read(hook) for hook in hooks}), subject.data[:2])
     assert {"blocks.1.hook_resid_post", "blocks.1.attn.hook_z", "blocks.1.attn.hook_pattern"} <= set(hooks)
+    assert {"blocks.1.hook_resid_mid", "blocks.1.mlp.hook_post", "blocks.1.hook_mlp_out"} <= set(hooks)
     for hook in hooks:
         assert ours[hook].shape == theirs[hook].shape, hook
         real = ~ours[hook].isnan()
         assert real.float().mean() > 0.4
         np.testing.assert_allclose(ours[hook][real], theirs[hook][real], atol=1e-4, err_msg=hook)
     assert ours["resid_post", 1] is ours["blocks.1.hook_out"]
+
+
+def test_an_edit_of_the_block_that_llava_takes_its_features_from_reaches_the_projector(bridged):
+    subject, bridge = shared("llava"), bridged("llava")
+    edit, data = Edit("vision.1", tokens.left(), ops.Zero()), subject.data[:2]
+    wrapped = vs.wrap(bridge, subject.model.processor).run(Graph(edit, output=subject.output), data)["output"]
+    hooked = run_with_hooks(bridge, subject.model.encode(data), vs.lens.fwd_hooks(subject.model, Graph(edit), data))
+    for logits in (wrapped, hooked[:, -1]):
+        subject.assert_same(logits, subject.run(edit, data=data))
 
 
 def test_a_bridge_brings_its_processor_and_keeps_its_hooks(bridged):
@@ -112,7 +125,7 @@ def test_hook_names_are_sites_of_any_model(vlm):
     assert vlm.model.sites(["blocks.0.hook_resid_pre", "blocks.2.attn.hook_z"]) == ["llm.embed", "llm.2.heads"]
     for name, hook in [
         ("idefics3", "hook_embed"),
-        ("gemma3", "blocks.1.hook_mlp_out"),
+        ("gemma3", "blocks.1.attn.hook_q"),
         ("qwen3_vl", "blocks.1.hook_in"),
     ]:
         with pytest.raises(ValueError, match="No site of this model holds exactly"):

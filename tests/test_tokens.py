@@ -28,7 +28,19 @@ def words(vlm, selector, data):
 
 def test_tiles_cover_the_picture_once_and_the_thumbnail_again(vlm):
     table = vlm.model.token_table("llm.0", vlm.data[2]).query("kind == 'visual'")
-    assert list(table) == ["sample", "position", "kind", "image", "tile", "x0", "y0", "x1", "y1"]
+    assert list(table) == [
+        "sample",
+        "position",
+        "kind",
+        "image",
+        "tile",
+        "x0",
+        "y0",
+        "x1",
+        "y1",
+        "token_id",
+        "token_text",
+    ]
     area = ((table.x1 - table.x0) * (table.y1 - table.y0)).groupby(table.image).sum()
     np.testing.assert_allclose(area, [2 * 60 * 60, 2 * 100 * 30])
     thumbnail = selected(vlm, "llm.0", tokens.tile(-1) & tokens.image(1), vlm.data[2])
@@ -61,7 +73,7 @@ def test_a_mask_is_read_beside_its_manifest_and_must_fit(encoder, tmp_path):
     (tmp_path / "m.csv").write_text("image,dot\na.png,dot.png\n")
     data = vs.Samples.read(tmp_path / "m.csv")
     rows = selected(encoder, "vision.0", tokens.mask("dot", cover=0), data)
-    assert rows[["x0", "y0", "x1", "y1"]].values.tolist() == [[0, 24, 16, 32]]
+    assert rows[["x0", "y0", "x1", "y1", "token_id", "token_text"]].values.tolist() == [[0, 24, 16, 32]]
     with pytest.raises(ValueError, match="does not fit"):
         selected(encoder, "vision.0", tokens.mask("dot"), data.assign(dot=[dot.T]))
 
@@ -98,4 +110,4 @@ def test_a_word_is_found_all_through_a_long_prompt_by_decoding_little_at_a_time(
         with mock.patch.object(type(tokenizer), "decode", autospec=True, side_effect=type(tokenizer).decode) as decode:
             read = vlm.model.run(vs.Graph(x=vs.Read("llm.0", tokens.word(word))), data)["x"]
         assert tokenizer.decode(ids[read["position"].values[0]]).replace(" ", "") == word * 20
-        assert sum(len(call.args[1]) for call in decode.call_args_list) < 12 * len(ids)
+        assert sum(np.size(call.args[1]) for call in decode.call_args_list) < 12 * len(ids)

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import xarray as xr
 from jaxtyping import Float
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from vlmscope import ops, tokens
 from vlmscope.anatomy.observe import observe
+from vlmscope.anatomy.sites import is_basic
 from vlmscope.data import Samples, scenes
 from vlmscope.data.images import noise_image
 from vlmscope.graph import Edit, Graph, Read, Sweep
@@ -23,6 +25,13 @@ from vlmscope.model import Model
 PROMPT = "What is this?"
 _SIZE = (640, 300)
 _REGIONS = [(0.27, 0.08, 0.45, 0.42), (0.58, 0.55, 0.95, 0.93)]
+_LEADS_TO = [
+    ([".q", ".k"], ".scores"),
+    ([".scores", ".v"], ".heads"),
+    ([".mid"], ""),
+    ([".mlp_in"], ".neurons"),
+    ([".neurons"], ".mlp"),
+]
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ def check(model: Model) -> Iterator[Verdict]:
         "An empty graph matches the plain model": lambda: _matches(model, data),
         "An edit at each site moves the output": lambda: _edits_move(model, data),
         "Attention rows sum to 1": lambda: _rows_sum(model, data),
+        "The parts of a block lead to one another": lambda: _parts_agree(model, picture),
         "Pixels change the tokens that the table names": lambda: _geometry_holds(model, picture),
     }
     for name, run in checks.items():
@@ -91,7 +101,9 @@ def jolt(hidden: Float[Tensor, "... d"], size: float) -> Float[Tensor, "... d"]:
 
 
 def _edits_move(model: Model, data: Samples) -> tuple[bool, str]:
-    sites = [name for name, site in model.anatomy.sites.items() if not site.unused and site.kind != "logits"]
+    # The further parts of a block are alike in all blocks, so the second stands for the others.
+    wanted = (site for site in model.anatomy.sites.values() if is_basic(site) or str(site.block).endswith(".1"))
+    sites = [site.name for site in wanted if not site.unused and site.kind != "logits"]
 
     def outputs(sites: list[str], size: float, planner: bool) -> np.ndarray:
         graph = Graph(Edit(Sweep("edited", sites), tokens.all, jolt(size)), output=_output(model))
@@ -116,6 +128,43 @@ def _rows_sum(model: Model, data: Samples) -> tuple[bool | None, str]:
     read = Read(sites, tokens.all, ops.Reduce("head query key -> head query", "sum"))
     error = float(abs(model.run(Graph(sums=read), data)["sums"] - 1).max())
     return error <= max(1e-4, 4 * torch.finfo(model.hf_model.dtype).eps), f"{len(sites)} sites, within {error:.1e}"
+
+
+def _parts_agree(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
+    """Once some parts have another picture's activations, what is computed from those alone must have them too."""
+    data = Samples(image=picture, prompt=PROMPT)
+    donor, known, errors = data.assign(image=ImageOps.invert(picture)), set(model.sites(used=True)), {}
+    for block in (f"{tower}.{min(1, len(model.sites(f'{tower}.*')) - 1)}" for tower in model.anatomy.towers):
+        for causes, effect in _LEADS_TO:
+            if known >= {*(sites := [block + part for part in causes]), block + effect}:
+                read = Read(block + effect)
+                with _one_tile(model):
+                    patched = model.run(Graph(Edit(sites, tokens.all, ops.Patch(donor)), x=read), data)["x"]
+                    errors[" and ".join(sites)] = _relative_error(patched, model.run(Graph(x=read), donor)["x"])
+        if known >= {f"{block}.result", f"{block}.mid"}:
+            errors[f"{block}.result"] = _unexplained(model, block, data)
+    if not errors:
+        return None, "this model has no such sites"
+    wrong = [
+        name for name, error in errors.items() if not error <= max(1e-3, 8 * torch.finfo(model.hf_model.dtype).eps)
+    ]
+    return (
+        not wrong,
+        f"not {', '.join(wrong)}" if wrong else f"{len(errors)} identities, within {max(errors.values()):.1e}",
+    )
+
+
+def _unexplained(model: Model, block: str, data: Samples) -> float:
+    """The heads' contributions add up to what the residual stream loses without the heads."""
+    graph = Graph(Edit(f"{block}.heads", tokens.all, ops.Zero()), x=Read(f"{block}.mid"))
+    with _one_tile(model):
+        reads = model.run(Graph(after=Read(f"{block}.mid"), parts=Read(f"{block}.result")), data)
+        without = model.run(graph, data)["x"]
+    return _relative_error(without + reads["parts"].sum("head"), reads["after"])
+
+
+def _relative_error(found: xr.DataArray, expected: xr.DataArray) -> float:
+    return float(np.sqrt(((found - expected) ** 2).sum() / (expected**2).sum()))
 
 
 def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:

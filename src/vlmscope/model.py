@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -15,13 +16,21 @@ import xarray as xr
 
 from vlmscope import engine
 from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.anatomy.classes import with_texts
 from vlmscope.anatomy.labels import token_labels
 from vlmscope.anatomy.loading import load_checkpoint
+from vlmscope.anatomy.modules import with_modules
 from vlmscope.anatomy.observe import evaluating
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
 from vlmscope.graph import Graph, Read
+from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import Selector
+from vlmscope.graph.standing import standing_edits
+from vlmscope.graph.sweep import alternatives
+from vlmscope.ops import Patch
+from vlmscope.tokens.by_value import TokenValues
+from vlmscope.values import walk
 from vlmscope.views import table_view
 
 P = ParamSpec("P")
@@ -35,12 +44,13 @@ def load(
     remote: bool | str = False,
     processor_kwargs: dict[str, Any] | None = None,
     paths: dict[str, str] | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Model:
     """Load a checkpoint, on a GPU if there is one. Other keywords go to `from_pretrained`.
 
     The default dtype is float32 on a CPU and the checkpoint's on a GPU. The processor keeps its own defaults, apart
-    from `processor_kwargs`. `paths` is as in `wrap`.
+    from `processor_kwargs`. `paths` and `chat_template_kwargs` are as in `wrap`.
 
     With `remote`, no weights are loaded, and graphs run on an NDIF server: True for the one in nnsight's configuration,
     or "http://host:port".
@@ -48,39 +58,60 @@ def load(
     if remote:
         if device is not None or paths:
             raise ValueError("A remote model takes neither device nor paths.")
-        return Model(*engine.load_remote(id_or_folder, remote, dtype, processor_kwargs or {}, kwargs))
-    return Model(Anatomy(*load_checkpoint(id_or_folder, dtype, device, processor_kwargs or {}, kwargs), paths))
+        return Model(
+            *engine.load_remote(id_or_folder, remote, dtype, processor_kwargs or {}, chat_template_kwargs, kwargs)
+        )
+    loaded = load_checkpoint(id_or_folder, dtype, device, processor_kwargs or {}, kwargs)
+    return Model(Anatomy(*loaded, paths, chat_options=chat_template_kwargs))
 
 
-def wrap(hf_model: Any, processor: Any = None, paths: dict[str, str] | None = None) -> Model:
+def wrap(
+    hf_model: Any,
+    processor: Any = None,
+    paths: dict[str, str] | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
+) -> Model:
     """Run graphs on a loaded model or `TransformerBridge`. With no processor, it takes only processed inputs.
 
     A model with no family has its parts discovered. Where that fails, `paths` names them: "vision" and "llm" are the
     lists of blocks, and "projector" is a module. A forward pass confirms them either way.
+
+    `chat_template_kwargs` sets options of the chat template, such as `enable_thinking`, and results record them.
     """
     if hasattr(type(hf_model), "original_model"):
-        model = wrap(hf_model.original_model, processor or getattr(hf_model, "processor", None), paths)
+        processor = processor or getattr(hf_model, "processor", None)
+        model = wrap(hf_model.original_model, processor, paths, chat_template_kwargs)
         model.bridge = hf_model
         return model
     if not (isinstance(hf_model, torch.nn.Module) and hasattr(hf_model, "base_model_prefix")):
         raise TypeError(f"wrap takes a loaded transformers model, not {type(hf_model).__name__}. For a name, use load.")
-    return Model(Anatomy(hf_model, processor, paths=paths))
+    return Model(Anatomy(hf_model, processor, paths=paths, chat_options=chat_template_kwargs))
 
 
 class Results(dict[str, xr.DataArray]):
     """What `run` and `generate` return: each read's array, by name."""
 
+    @property
+    def left_out(self) -> dict[int, str]:
+        """The rows that `skip_empty` has left out, each with the reason."""
+        listed = next((read.attrs.get("left_out", "{}") for read in self.values()), "{}")
+        return {int(row): reason for row, reason in json.loads(listed).items()}
+
     def _repr_html_(self) -> str:
         sizes = [", ".join(f"{dim}: {size}" for dim, size in read.sizes.items()) for read in self.values()]
-        return table_view("Results", {"read": list(self), "dimensions": sizes})
+        return table_view(
+            "Results",
+            {"read": list(self), "dimensions": sizes},
+            f"Rows left out: {list(self.left_out)}" if self.left_out else "",
+        )
 
 
 def _in_turn(method: Callable[Concatenate[Model, P], T]) -> Callable[Concatenate[Model, P], T]:
-    """Threads that share a model take turns with it."""
+    """Threads that share a model take turns with it, and edits that `hf_model` carries meanwhile are set aside."""
 
     @wraps(method)
     def waiting(self: Model, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self.anatomy.lock:
+        with self.anatomy.lock, engine.suspended(self.anatomy):
             return method(self, *args, **kwargs)
 
     return waiting
@@ -99,15 +130,22 @@ class Model:
         self.cache = engine.Cache()
         self.bridge: Any = None
         self._stores: Path | None = None
+        self._carrier: engine.Carrier | None = None
         self.name, self.hf_model, self.processor = anatomy.name, anatomy.model, anatomy.processor
+
+    @property
+    def can_generate(self) -> bool:
+        """Whether it answers in words, as an image encoder does not."""
+        return self.anatomy.family.llm is not None and "logits" in self.anatomy.sites
 
     def sites(self, spec: Any = None, *, used: bool = False) -> list[str]:
         """Every site in the order in which the model reaches them, or those that `spec` means.
 
         With `used`, vision blocks past the one that feeds the projector are left out.
         """
-        names = list(self.anatomy.sites) if spec is None else self.anatomy.expand(spec)
-        return [name for name in names if not (used and self.anatomy.sites[name].unused)]
+        anatomy = self._having(spec)
+        names = list(anatomy.sites) if spec is None else anatomy.expand(spec)
+        return [name for name in names if not (used and anatomy.sites[name].unused)]
 
     @_in_turn
     def run(
@@ -119,13 +157,16 @@ class Model:
         *,
         planner: bool = True,
         progress: bool = True,
+        skip_empty: bool = False,
     ) -> dict[str, xr.DataArray]:
         """Each read's values, by name. The default batch size follows from the samples' token counts.
 
         With a `store`, the values go to that Zarr folder as they come and are returned as lazy arrays, and a run that
         was cut short goes on where it stopped. With `planner=False`, every sweep point is an ordinary forward pass.
+        With `skip_empty`, a row in which a selector picks nothing is left out, and listed in the result's `left_out`.
         """
-        return self._execute(graph, data, None, batch_size, store, planner, progress)
+        options = {"planned": planner, "progress": progress, "skip_empty": skip_empty}
+        return self._execute(graph, data, batch_size, store, **options)
 
     @_in_turn
     def generate(
@@ -138,22 +179,57 @@ class Model:
         seed: int | None = None,
         planner: bool = True,
         progress: bool = True,
+        skip_empty: bool = False,
         **generate_kwargs: Any,
     ) -> dict[str, xr.DataArray]:
         """The reads and the generated `text`, with the edits applied throughout.
 
         Decoding is greedy and 32 tokens long unless `generate_kwargs` say otherwise. Sampling draws from `seed`, and
         leaves the global random state alone. With no seed, each call takes a new one from torch's global generator.
+        A row's `response` is a prefill, and `text` is what follows it.
         """
-        if "response" in getattr(data, "columns", ()):
-            raise ValueError("generate writes the response itself. Drop that column with data.assign(response=None).")
         generation = engine.Generation(self.anatomy, seed, generate_kwargs)
-        return self._execute(graph, data, generation, batch_size, store, planner, progress)
+        options = {"planned": planner, "progress": progress, "skip_empty": skip_empty}
+        return self._execute(graph, data, batch_size, store, generation=generation, **options)
 
     @_in_turn
-    def explain(self, graph: Graph, data: Any, batch_size: int | None = None) -> str:
-        """What `run` would do and what it would cost, after all its checks, without running the model."""
-        return engine.explain(engine.Strategy(engine.Experiment(self.anatomy, graph, data), batch_size, self.cache))
+    def explain(self, graph: Graph, data: Any, batch_size: int | None = None, *, skip_empty: bool = False) -> str:
+        """What `run` would do and what it would cost, after all its checks.
+
+        The model runs only for what those depend on: a read that tokens are chosen by, or a new `module:` site.
+        """
+        anatomy, resolved = self._resolved(graph, data, batch_size, skip_empty=skip_empty)
+        experiment = engine.Experiment(anatomy, resolved, data, skip_empty=skip_empty)
+        return engine.explain(engine.Strategy(experiment, batch_size, self.cache))
+
+    def edited(self, graph: Graph) -> Model:
+        """This model with the graph's edits made in every pass, those of donors, baselines and studies included.
+
+        Inside `with model.edited(graph) as hf_model:`, the plain transformers model carries the edits too, in its own
+        `forward` and `generate`. The graph has no sweeps, donors or baselines, and keeps only the reads that its edits
+        refer to.
+        """
+        anatomy = copy.copy(self._having([node.site for node in walk(graph) if isinstance(node, Node)]))
+        anatomy.edits += standing_edits(graph, len(anatomy.edits.edits))
+        anatomy.expand([edit.site for edit in graph.edits])
+        return self._with(anatomy)
+
+    def __enter__(self) -> Any:
+        if not self.anatomy.edits.edits:
+            raise ValueError("Only an edited model is a context: with model.edited(graph) as hf_model.")
+        carrier = engine.Carrier(self.anatomy, self._traced)
+        carrier.__enter__()
+        self._carrier = carrier
+        return self.anatomy.dual_encoder or self.hf_model
+
+    def __exit__(self, *_: object) -> None:
+        if self._carrier:
+            self._carrier.__exit__()
+
+    @_in_turn
+    def zero_shot(self, texts: Sequence[str]) -> Model:
+        """This CLIP or SigLIP model with the site `logits`, which compares each picture with each of the texts."""
+        return self._with(with_texts(self.anatomy, texts))
 
     def storing(self, folder: str | Path) -> Model:
         """This model, with every run kept in a store of its own under `folder`, so that a whole study can resume."""
@@ -171,22 +247,23 @@ class Model:
         """Those tokens, to mask, read or edit in a trace or hook of your own that runs on `encode(data)`."""
         if len(sites := self.sites(site)) > 1:
             raise ValueError(f"select takes one site, and {site!r} is {len(sites)}.")
-        return engine.Selected(self.anatomy, sites[0], tokens, data)
+        return engine.Selected(self._having(site), sites[0], tokens, data)
 
     @_in_turn
     def gradients(self, sites: Any, outcome: Read, data: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each site's activation and the gradient there of `outcome`, summed over `encode(data)`. See also `select`."""
-        return engine.gradients(self.anatomy, self.sites(sites), outcome, data)
+        return engine.gradients(self._having([sites, outcome.site]), self._traced, self.sites(sites), outcome, data)
 
     @_in_turn
     def hooks(self, graph: Graph, data: Any) -> list[Any]:
         """What `vs.lens.fwd_hooks` names and exports: each site, with a function of its activation."""
+        anatomy, graph = self._resolved(graph, data, None)
         with evaluating(self.hf_model):
-            return engine.as_hooks(self.anatomy, self._traced, graph, data)
+            return engine.as_hooks(anatomy, self._traced, graph, data)
 
     @_in_turn
     def token_table(self, site: str, data: Any) -> pd.DataFrame:
-        """A row per token at a site: `sample, position, kind, image, tile, x0, y0, x1, y1`.
+        """A row per token at a site: `sample, position, kind, image, tile, x0, y0, x1, y1, token_id, token_text`.
 
         Boxes are pixels of the original picture; for a processor's output, of the picture as it was resized. Tokens
         that belong to no image or tile have -1 there.
@@ -212,40 +289,56 @@ class Model:
         return Model(self.anatomy.randomised(seed))
 
     def _space(self, site: str) -> str:
-        spaces = {self.anatomy.sites[name].space for name in self.sites(site)}
+        spaces = {self._having(site).sites[name].space for name in self.sites(site)}
         if len(spaces) > 1:
             raise ValueError(f"The sites {site} have different tokens. Ask for one of them.")
         return spaces.pop()
 
-    def _execute(
-        self,
-        graph: Graph,
-        data: Any,
-        generation: engine.Generation | None,
-        batch_size: int | None,
-        store: str | Path | None,
-        planned: bool,
-        progress: bool,
-    ) -> dict[str, xr.DataArray]:
-        in_memory = store is None and self._stores is None
-        experiment = engine.Experiment(
-            self.anatomy, graph, data, generation, planned=planned, in_memory=in_memory, progress=progress
+    def _with(self, anatomy: Anatomy) -> Model:
+        model = copy.copy(self)
+        model.anatomy = anatomy
+        return model
+
+    def _having(self, specs: Any, data: Any = None) -> Anatomy:
+        """With the `module:` sites among those."""
+        with self.anatomy.lock, engine.suspended(self.anatomy):
+            return with_modules(self.anatomy, alternatives(specs), data)
+
+    def _resolved(self, graph: Graph, data: Any, batch_size: int | None, **options: Any) -> tuple[Anatomy, Graph]:
+        """All the graph's sites, and the graph with the values that its selectors go by."""
+        if not isinstance(graph, Graph):
+            raise TypeError(f"The first argument is a vs.Graph and the second the data, not {type(graph).__name__}.")
+        anatomy = self._having(
+            [part.site for part in walk(graph) if isinstance(part, Node | Patch | TokenValues)], data
         )
-        if not experiment.reads and not generation:
-            return {}
+
+        def run(first: Graph) -> dict[str, xr.DataArray]:
+            return self._execute(first, data, batch_size, None, **options | {"generation": None, "strict": False})
+
+        return anatomy, engine.with_token_values(graph, anatomy, data, run)
+
+    def _execute(
+        self, graph: Graph, data: Any, batch_size: int | None, store: str | Path | None, **options: Any
+    ) -> dict[str, xr.DataArray]:
+        anatomy, resolved = self._resolved(graph, data, batch_size, **options)
+        in_memory = store is None and self._stores is None
+        experiment = engine.Experiment(anatomy, resolved, data, in_memory=in_memory, declared=graph, **options)
+        if not experiment.reads and not experiment.generation:
+            return Results()
         with evaluating(self.hf_model):
             strategy = engine.Strategy(experiment, batch_size, self.cache)
-            return Results(engine.run(strategy, self._traced, store, self._stores, progress))
+            return Results(engine.run(strategy, self._traced, store, self._stores, options.get("progress", False)))
 
     def _repr_html_(self) -> str:
         rows: dict[str, dict[str, Any]] = {}
         for name, site in self.anatomy.sites.items():
             row = rows.setdefault(re.sub(r"\d+", "N", name), {"first": name})
             row |= {"last": name * (name != row["first"]), "width": site.width or "", "heads": site.heads or ""}
-        return table_view(repr(self).partition(": ")[0].removeprefix("Model("), list(rows.values()))
+        return table_view(repr(self).partition(": ")[0].removeprefix("Model("), list(rows.values()), most=len(rows))
 
     def __repr__(self) -> str:
         last = {re.sub(r"\d+", "0", name): name for name in self.sites() if not re.search(r"\d\.", name)}
         sites = [first if first == name else f"{first} to {name}" for first, name in last.items()]
         held = str(self.hf_model.dtype).removeprefix("torch.") + ", remote" * self.is_remote
+        held += ", edited" * bool(self.anatomy.edits.edits)
         return f"Model({self.name}, {held}: {', '.join(sites)})"

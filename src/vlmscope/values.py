@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -76,13 +77,25 @@ class Placeholder(Value):
 
 
 class Column(Placeholder):
-    """Each row's own value of a column, as in `Samples.read(path, prompt=vs.Column("frage"))`."""
+    """Each row's own value of a column, as any argument of an op or a selector.
+
+    It also names a column for `Samples`, as in `Samples.read(path, prompt=vs.Column("frage"))`.
+    """
 
     name: str
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"A Column takes the name of one of the data's columns, not {self.name!r}.")
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and cell != cell) or (isinstance(cell, str) and not cell.strip())
+
+
+def unquoted(cell: Any) -> Any:
+    """A list that a text file holds as text."""
+    return json.loads(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
 
 
 def brief(value: Any) -> str:

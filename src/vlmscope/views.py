@@ -20,9 +20,9 @@ def progress_bar(title: str, total: int, shown: bool, delay: float = 1) -> Any:
     return tqdm(desc=title, total=total, disable=not shown, delay=delay, leave=False, smoothing=0, bar_format=_BAR)
 
 
-def table_view(title: str, rows: Any, note: str = "") -> str:
+def table_view(title: str, rows: Any, note: str = "", most: int = 20) -> str:
     with pd.option_context("display.max_colwidth", 200):
         table = pd.DataFrame(rows).to_html(
-            index=False, border=0, justify="left", na_rep="", max_rows=20, float_format="{:.3g}".format
+            index=False, border=0, justify="left", na_rep="", max_rows=most, float_format="{:.3g}".format
         )
     return f"<b>{html.escape(title)}</b>{table}" + f"<small>{html.escape(note)}</small>" * bool(note)

@@ -166,7 +166,7 @@ def test_a_dual_encoder_is_its_vision_half():
 @pytest.mark.parametrize("name", [*ALL, *families.VARIANTS, *families.DISCOVERED])
 def test_check_passes(name):
     verdicts = list(check(shared(name).model))
-    expected = [True, True, True, None if name in families.DISCOVERED else True]
+    expected = [True] * 3 + [None if name in families.DISCOVERED else True] * 2
     assert [verdict.passed for verdict in verdicts] == expected, verdicts
 
 
@@ -181,7 +181,7 @@ def test_the_study_runs_on_unlike_families(name, tmp_path):
 def test_another_package_adds_a_family_by_its_entry_point(tmp_path, monkeypatch):
     deit = tiny.randomised(tf.DeiTModel, tf.DeiTConfig(**tiny.PATCHES), 0)
     processor = tf.DeiTImageProcessor(size={"height": 40, "width": 40}, crop_size=tiny.SQUARE)
-    assert [verdict.passed for verdict in check(vs.wrap(deit, processor))] == [True, True, True, None]
+    assert [verdict.passed for verdict in check(vs.wrap(deit, processor))] == [True, True, True, None, None]
 
     example = Path(__file__).parents[2] / "examples" / "deit-family"
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path, example]

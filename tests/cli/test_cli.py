@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from support import tiny
 from support.oracle import picture
+from vlmscope.anatomy import blocks
 from vlmscope.anatomy.families import idefics3
 from vlmscope.cli import app
 from vlmscope.engine.runtime import interpreter
@@ -36,6 +37,7 @@ def study(folder, out, *options, model="idefics3"):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_a_manifest_becomes_a_self_contained_report(folder, tmp_path):
     result = study(folder, tmp_path, "--prompt", "Is <script>it</script> a cat?")
     assert result.exit_code == 0
@@ -156,7 +158,7 @@ def test_help_does_not_wait_for_torch():
 def test_check_shows_what_it_found_and_passes(folder):
     result = CliRunner().invoke(app, ["check", str(folder / "idefics3")])
     assert result.exit_code == 0
-    assert "3 blocks at model.vision_model.encoder.layers" in result.output and result.output.count("\nok ") == 4
+    assert "3 blocks at model.vision_model.encoder.layers" in result.output and result.output.count("\nok ") == 5
 
 
 def test_check_fails_on_a_wrong_geometry(folder, monkeypatch):
@@ -166,10 +168,16 @@ def test_check_fails_on_a_wrong_geometry(folder, monkeypatch):
     assert result.exit_code == 1 and "FAILED  Pixels" in result.output
 
 
+def test_check_fails_on_a_site_that_is_not_what_its_name_says(folder, monkeypatch):
+    monkeypatch.setattr(blocks, "_NORM_BEFORE_MLP", ("layer_norm2", "mlp"))
+    result = CliRunner().invoke(app, ["check", str(folder / "idefics3")])
+    assert result.exit_code == 1 and "lead to one another: not llm.1.mid" in result.output
+
+
 def test_check_fails_on_a_site_that_does_nothing(tmp_path):
     hf, processor = tiny.idefics3()
     hf.model.text_model.layers[1].self_attn.o_proj.weight.data.zero_()
     for part in (hf, processor):
         part.save_pretrained(tmp_path)
     result = CliRunner().invoke(app, ["check", str(tmp_path)])
-    assert result.exit_code == 1 and "not llm.1.pattern, llm.1.heads" in result.output
+    assert result.exit_code == 1 and "llm.1.scores, llm.1.pattern, llm.1.heads" in result.output

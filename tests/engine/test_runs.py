@@ -79,10 +79,11 @@ def test_a_labelled_argument_lines_up_by_its_dimensions_names(vlm):
 @pytest.mark.parametrize(
     "make", [ops.Replace, ops.ProjectOut, ops.Dot, ops.Patch, lambda x: ops.ProjectOut([1, 1], 1, x)]
 )
-@pytest.mark.parametrize("dim", ["sample", "site"])
-def test_a_dimension_that_an_op_would_take_for_another_is_refused(make, dim):
-    with pytest.raises(ValueError, match=f"has a '{dim}' dimension"):
-        make(xr.DataArray(np.eye(2), dims=[dim, "feature"]))
+def test_a_dimension_that_cannot_be_lined_up_is_refused(make):
+    with pytest.raises(ValueError, match="has a 'site' dimension with no coordinate"):
+        make(xr.DataArray(np.eye(2), dims=["site", "feature"]))
+    with pytest.raises(ValueError, match="only while a graph runs"):
+        make(xr.DataArray(np.eye(2), dims=["sample", "feature"]))(torch.ones(2, 2))
 
 
 def test_an_answer_that_is_also_a_column_is_not_taken_for_a_word(vlm):

@@ -62,9 +62,10 @@ def load(name, key=None):
 
 def assert_same(name, key, graph, call="run", **options):
     # The sandbox does not reuse the KV cache, and after a violent edit that alone moves a local logit by 1.1e-4.
-    shortcuts = Shortcuts.of(load(name).anatomy)
+    shortcuts, lacking = Shortcuts.of(load(name).anatomy), dict.fromkeys(["records", "prefix", "packs"], False)
+    load(name).cache.limit = 0  # A server keeps none, and so takes no shortcut for its sake.
     with mock.patch.object(
-        Shortcuts, "of", return_value=replace(shortcuts, prefix=shortcuts.prefix and key == TRUSTED)
+        Shortcuts, "of", return_value=shortcuts if key == TRUSTED else replace(shortcuts, **lacking)
     ):
         here = getattr(load(name), call)(graph, DATA, **options)
     there = getattr(load(name, key), call)(graph, DATA, **options)
@@ -119,6 +120,19 @@ def test_a_custom_op(name, key):
 def test_spectra(name, key):
     sites = ["vision.2.pattern", "llm.3.pattern"][: 2 if name == SMOLVLM else 1]
     assert_same(name, key, Graph(**{site: Read(site, tokens.all, ops.Spectrum(2), heads=[0, 1]) for site in sites}))
+
+
+def test_the_sites_inside_a_block(key):
+    edits = [Edit(f"llm.4.{part}", tokens.last, squash(2)) for part in ("q", "k", "v", "scores", "result", "mid")]
+    assert_same(SMOLVLM, key, Graph(*edits, output=parts(SMOLVLM)[2]))
+
+
+@both_actors
+def test_arguments_by_row_and_answers_of_several_tokens(key):
+    by_row = ops.Replace(xr.DataArray([0.5, -0.5], dims="sample"))
+    edit = Edit("llm.4.neurons", tokens.matched(tokens.box(0, 0, 0.5, 0.5)), by_row, neurons=[3, 9])
+    answer = Read("logits", tokens.last, ops.LogProbs(["fire hydrant", "Yes"]))
+    assert_same(SMOLVLM, key, Graph(edit, answer=answer, damage=Read("logits", tokens.last, ops.KL())))
 
 
 @both_actors
@@ -227,7 +241,7 @@ def test_a_study_resumes_after_the_server_is_killed(server, tmp_path):
                 server.stop()
 
         values = run_job(self, job, keys, watch)
-        stored.extend([len(next(iter(values.values())))] * is_first)
+        stored.extend([len({n for part in next(iter(values.values())) for n in part["samples"]})] * is_first)
         return values
 
     with (

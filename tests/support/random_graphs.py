@@ -24,15 +24,17 @@ def samples(subject):
     """Pictures that recur, under prompts of different lengths, and donors among which one recurs."""
     wide, tall, other = picture(90, 50, 0), picture(40, 70, 1), picture(90, 50, 4)
     prompts = ["What is this?", "Describe the cat and the dog.", "A cat. Is there a pedestrian ahead?", "What is this?"]
-    data = vs.Samples(image=[wide, tall, wide.copy(), other], prompt=prompts)
+    data = vs.Samples(image=[wide, tall, wide.copy(), other], prompt=prompts, weight=[0.5, 1, -1, 0.5])
     return data, data.assign(image=[other, picture(40, 70, 5), other, wide])
 
 
 class Dice:
-    def __init__(self, subject, seed, generating=False):
+    def __init__(self, subject, seed, generating=False, anatomy=None):
         self.subject, self.generating, self.rng = subject, generating, random.Random(seed)
         self.data, self.donors = samples(subject)
-        self.sites = subject.model.anatomy.sites
+        self.sites = (anatomy or subject.model.anatomy).sites
+        kinds = {site.kind for site in self.sites.values()}
+        self.parts = [kind for kind in ("q", "k", "v", "scores", "result", "mid", "neurons") if kind in kinds]
         self.towers = ["vision", "llm", "llm"] if subject.oracle.is_vlm else ["vision"]
 
     def graph(self):
@@ -55,12 +57,13 @@ class Dice:
 
     def alike(self, tower, count):
         """Sites of one kind and width."""
-        kind = self.rng.choice(["stream", "stream", "stream", "pattern", "heads", "after"])
+        kind = self.rng.choice(["stream", "stream", "stream", "pattern", "heads", "after", "part", "part"])
+        kind = self.rng.choice([*self.parts]) if kind == "part" else kind
         found = [site for name, site in self.sites.items() if not site.unused and site.kind != "logits"]
         if kind == "after" and tower == "vision" and "llm" in self.towers:
             found = [site for site in found if site.space == "projector"]
         else:
-            ports = [kind] if kind in ("pattern", "heads") else ["input", "output"]
+            ports = ["input", "output"] if kind in ("stream", "after") else [kind]
             found = [site for site in found if site.space == tower and site.kind in ports]
         found = [site.name for site in found if site.width == found[0].width]
         return self.rng.sample(found, min(count, len(found)))
@@ -76,9 +79,10 @@ class Dice:
         selector, width = self.selector(tower), self.sites[site].width
         vector = torch.randn(width or 1, generator=torch.Generator().manual_seed(self.rng.randrange(1000)))
         choices = [ops.Add(vector, amount), ops.ProjectOut(vector, amount), blend(amount)]
+        choices.append(ops.Add(vector, vs.Column("weight")) >> ops.Add(vector, amount))
         if not (self.generating and tower == "llm"):
             choices.append(ops.Patch(self.donors, vector, amount))
-        op = flatten(amount) if site.endswith("pattern") else self.rng.choice(choices)
+        op = flatten(amount) if site.endswith(("pattern", "scores")) else self.rng.choice(choices)
         return vs.Edit(site if where is None else where, selector, op)
 
     def read(self, tower):

@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,14 +19,18 @@ from typing import Any
 import psutil
 import torch
 
+from vlmscope.anatomy.blocks import unwrapped
 from vlmscope.anatomy.confirmation import Discovered
 from vlmscope.anatomy.families import family_of
 from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.hook_names import hook_names
-from vlmscope.anatomy.observe import input_device
-from vlmscope.anatomy.sites import Site, find_sites, unwrapped
+from vlmscope.anatomy.observe import Point, input_device
+from vlmscope.anatomy.site import Site
+from vlmscope.anatomy.sites import find_sites
 from vlmscope.anatomy.tables import has_images
-from vlmscope.graph.sites import expand
+from vlmscope.anatomy.templates import with_options
+from vlmscope.graph import Graph
+from vlmscope.graph.sites import MODULE, expand
 
 _DUAL_ENCODERS = ("clip", "siglip")
 _LOCKS: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
@@ -39,6 +44,16 @@ class Hosting:
     versions: dict[str, str]
 
 
+@dataclass(frozen=True)
+class ModuleCalls:
+    """What one forward pass showed."""
+
+    shapes: dict[Point, list[torch.Size | None]]
+    """Of each module's output on each call, in the order of the first calls."""
+    tokens: Counter[str]
+    modules_of_text: set[str]
+
+
 class Anatomy:
     def __init__(
         self,
@@ -47,11 +62,13 @@ class Anatomy:
         revision: str | None = None,
         paths: Mapping[str, str] | None = None,
         hosting: Hosting | None = None,
+        chat_options: Mapping[str, Any] | None = None,
     ) -> None:
         model = _without_adapter_shell(model)
         self.name: str = model.name_or_path or type(model).__name__
         self.is_part = model.config.model_type in _DUAL_ENCODERS
         self.model = model.vision_model if self.is_part else model
+        self.dual_encoder: Any = model if self.is_part else None
         self.revision, self._paths, self.hosting = revision, paths, hosting
         self.sandboxed = bool(hosting and hosting.sandboxed)
 
@@ -64,13 +81,28 @@ class Anatomy:
         self.tokenizer = processor if is_tokenizer else getattr(processor, "tokenizer", None)
         if self.family.llm is None:
             processor = getattr(processor, "image_processor", processor)
-        self.processor: Any = None if is_tokenizer else processor
+        self.chat_options = dict(chat_options or {})
+        self.processor: Any = with_options(None if is_tokenizer else processor, self.chat_options)
         self.processed_shapes: dict[Any, Any] = {}
         """What the image processor makes of pictures of each size, without their pixels."""
+        self.module_calls: dict[tuple[str, ...], ModuleCalls] = {}
+        self.added_sites: dict[str, Site] = {}
+        """All sites, in a copy that has more than the model's own."""
+        self.edits = Graph()
+        """Those of an edited model, which are made in every pass, with the reads that they refer to."""
+        names = self.model.config.id2label if "logits" in self._sites and not self.family.llm else {}
+        self.classes: tuple[str, ...] = tuple(str(names[number]) for number in sorted(names))
+        self.zero_shot: dict[str, torch.Tensor] = {}
+        """What turns a dual encoder's pooled output into the logits of those classes."""
 
     @property
     def sites(self) -> dict[str, Site]:
-        return self.discovered.sites if self.discovered else self._sites
+        return self.added_sites or (self.discovered.sites if self.discovered else self._sites)
+
+    def site_named(self, spec: str) -> str | None:
+        """The site that is the output of `module:PATH`."""
+        path = spec.removeprefix(MODULE)
+        return next((name for name, site in self.sites.items() if (site.path, site.kind) == (path, "output")), None)
 
     @cached_property
     def hook_names(self) -> dict[str, list[str]]:
@@ -84,14 +116,16 @@ class Anatomy:
         """The sites that a name, a range, a TransformerLens hook or a list of those means."""
         if not isinstance(spec, str):
             return list(dict.fromkeys(name for item in spec for name in self.expand(item)))
+        if spec.startswith(MODULE) and (name := self.site_named(spec)):
+            return [name]
         if "hook_" not in spec:
             return expand(spec, list(self.sites))
         if found := [site for site, names in self.hook_names.items() if fnmatch.filter(names, spec)]:
             return found
         raise ValueError(
-            f"No site of this model holds exactly what the hook {spec!r} does. A block's hook_resid_pre, "
-            "hook_resid_post, attn.hook_out, mlp.hook_out, attn.hook_z and attn.hook_pattern are sites, as is "
-            "ln_final.hook_out. The input of the first block is blocks.0.hook_resid_pre."
+            f"No site of this model holds exactly what the hook {spec!r} does. Those of its first block are "
+            f"{', '.join(hook for hooks in self.hook_names.values() for hook in hooks if hook.startswith('blocks.0.'))}"
+            f". Any other module's output is '{MODULE}PATH'."
         )
 
     @property
@@ -133,12 +167,13 @@ class Anatomy:
             torch.default_generator.manual_seed(seed)
             model = type(self.model)._from_config(copy.deepcopy(self.model.config), dtype=self.model.dtype)
         twin = Anatomy(model.eval().to(input_device(self.model)), self.processor or self.tokenizer, paths=self._paths)
+        twin.chat_options = self.chat_options
         twin.name = f"{self.name} with random weights"
         return twin
 
     def fingerprint(self) -> str | None:
         """A digest of the signs of some weights of each block and projector: the same in any dtype, under any name."""
-        paths = [site.path for name, site in self.sites.items() if name.split(".")[-1].isdigit() or name == "projector"]
+        paths = [site.path for name, site in self.sites.items() if name in (site.block, "projector")]
         weights = [weight for path in paths for weight in self.model.get_submodule(path).parameters()]
         if any(weight.is_meta for weight in weights):
             return None

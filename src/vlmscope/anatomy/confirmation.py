@@ -19,7 +19,8 @@ from vlmscope.anatomy.discovery import PATHS_HELP, guess_towers
 from vlmscope.anatomy.family import Family, Processed
 from vlmscope.anatomy.geometry import ImageTokens, Run
 from vlmscope.anatomy.observe import Point, Seen, observe
-from vlmscope.anatomy.sites import Site, find_sites
+from vlmscope.anatomy.site import Site
+from vlmscope.anatomy.sites import find_sites, is_basic
 
 
 class Discovered:
@@ -29,7 +30,7 @@ class Discovered:
         self.model = model
         vision, llm = guess_towers(model, paths)
         self.family = Family(self.geometry, vision, paths.get("projector"), llm, causal=False)
-        self.sites = find_sites(model, self.family)
+        self.sites = {name: site for name, site in find_sites(model, self.family).items() if is_basic(site)}
         self.placeholders: list[int] = []
         self.confirmed = self.bypassed = False
         self._measured: dict[Any, list[ImageTokens]] = {}
@@ -165,7 +166,7 @@ class Discovered:
 
 def point_of(site: Site) -> Point:
     """Where a hook sees a site. A pattern is seen as its attention module's input, which comes just before it."""
-    return site.path, "output" if site.kind in ("output", "logits") else "input"
+    return site.path, "output" if site.kind in ("output", "result", "logits") else "input"
 
 
 def _once(seen: Seen, site: Site) -> bool:

@@ -19,6 +19,7 @@ from vlmscope.data import Samples
 from vlmscope.data.columns import column_key
 from vlmscope.data.images import Picture, fingerprint, noise_image, open_image, picture_id
 from vlmscope.graph.layout import Layout
+from vlmscope.ops import Tokens
 
 _REMEMBERED, _REMEMBERED_SIZES = 256, 32
 _LONGEST_TOKEN = 32
@@ -38,11 +39,31 @@ class Prompt:
 
 
 class Feed:
-    """`Samples`, which can be batched in any way, or a processor's output, which is one batch."""
+    """`Samples`, which can be batched in any way, or a processor's output, which is one batch.
 
-    def __init__(self, anatomy: Anatomy, data: Any, progress: bool = False) -> None:
-        self.anatomy = anatomy
+    It can hold just some `rows` of the data, even repeatedly. `replies` is then perhaps, for each, some tokens that
+    follow the prompt as if they had been generated.
+    """
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        data: Any,
+        progress: bool = False,
+        rows: list[int] | None = None,
+        replies: list[tuple[int, ...]] | None = None,
+    ) -> None:
+        self.anatomy, self.data, self.has_replies = anatomy, data, replies is not None
         self.samples = data if isinstance(data, Samples) else None
+        if rows is not None and self.samples is None:
+            raise ValueError(
+                "A processor's output is one batch, whose rows cannot be repeated or left out, as one donor for all "
+                "rows, an answer of several tokens and skip_empty need. Use vs.Samples."
+            )
+        if rows is not None:
+            self.samples = data[rows]
+        if self.samples and replies is not None:
+            self.samples = self.samples.assign(response=[Tokens(ids) if ids else None for ids in replies])
         self._prompts: dict[Any, Prompt] = {}
         self._latest: tuple[list[int], Encoded] | None = None
         self._by_sizes: dict[Any, Encoded] = {}
@@ -63,6 +84,8 @@ class Feed:
                 f"Data is vs.Samples, or what a processor returned with return_tensors='pt' (it needs {needed}), "
                 f"not {type(data).__name__}. Read a table or chats with vs.Samples.read."
             )
+        self.rows = list(range(len(self))) if rows is None else rows
+        """The number that each row has in the data."""
 
     def __len__(self) -> int:
         return len(self._whole.layouts if self.samples is None else self.samples)
@@ -133,8 +156,10 @@ class Feed:
 
     def layouts(self, row: int) -> dict[str, Layout]:
         """One sample's token tables."""
-        source = None if self.samples is None else (self.samples, row)
-        return {space: replace(layout, source=source) for space, layout in self.prompt(row).layouts.items()}
+        return {space: replace(layout, source=self.source(row)) for space, layout in self.prompt(row).layouts.items()}
+
+    def source(self, row: int) -> tuple[Samples, int] | None:
+        return None if self.samples is None else (self.data, self.rows[row])
 
     def _new_prompt(self, row: int) -> Prompt:
         assert self.samples is not None

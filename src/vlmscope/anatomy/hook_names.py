@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from vlmscope.anatomy.blocks import unwrapped
 from vlmscope.anatomy.family import Family
-from vlmscope.anatomy.sites import Site, unwrapped
+from vlmscope.anatomy.site import Site
 
 _PARTS = {
     "": ["hook_out", "hook_resid_post"],
@@ -15,6 +17,14 @@ _PARTS = {
     "mlp": ["mlp.hook_out", "hook_mlp_out"],
     "heads": ["attn.o.hook_in", "attn.hook_z"],
     "pattern": ["attn.hook_pattern"],
+    "scores": ["attn.hook_attn_scores"],
+    "result": ["attn.hook_result"],
+    "v": ["attn.v.hook_out", "attn.hook_v"],
+    "mid": ["ln2.hook_in", "hook_resid_mid"],
+    "mlp_in": ["mlp.hook_in"],
+    "neurons": ["mlp.out.hook_in", "mlp.hook_post"],
+    "attn_out": ["ln1_post.hook_out", "hook_attn_out"],
+    "mlp_out": ["ln2_post.hook_out", "hook_mlp_out"],
 }
 _NORMS_AFTER = ("post_feedforward_layernorm", "post_mlp_layernorm", "layer_scale1", "lambda_1")
 
@@ -32,7 +42,11 @@ def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[st
     for name in sites:
         if match := re.fullmatch(r"(vision|llm)\.(\d+)\.?(\w*)", name):
             tower, number, part = match[1], int(match[2]), match[3]
-            block, own = f"{stacks[tower]}.{number}", _PARTS[part]
+            block, own = f"{stacks[tower]}.{number}", _PARTS.get(part, [])
+            if part in ("q", "k"):
+                own = _before_scores(model.get_submodule(sites[name].path), part, tower)
+            if not own or sites[name].gain:
+                continue
             # Where a norm or a scale follows a sub-block, the short names stand for what comes after that.
             children = unwrapped(model.get_submodule(sites[f"{tower}.{number}"].path))
             differs = part in ("attn", "mlp") and any(hasattr(children, norm) for norm in _NORMS_AFTER)
@@ -42,3 +56,11 @@ def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[st
                 before = f"{tower}.{number - 1 if number else 'embed'}"
                 names.setdefault(before, []).extend([f"{block}.hook_in", f"{block}.hook_resid_pre"])
     return {name: names[name] for name in sites if name in names}
+
+
+def _before_scores(attention: Any, part: str, tower: str) -> list[str]:
+    """`hook_q` and `hook_k` come before any rotation, norm or scale."""
+    if "position_embeddings" in inspect.signature(type(attention).forward).parameters:
+        return [f"attn.hook_rot_{part}"]
+    is_plain = tower == "vision" and not hasattr(attention, "q_norm")
+    return [f"attn.{part}.hook_out", f"attn.hook_{part}"] if is_plain else []

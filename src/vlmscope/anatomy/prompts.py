@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from vlmscope.anatomy.templates import as_templated
 from vlmscope.data import Samples
 from vlmscope.data.chats import IMAGE
+from vlmscope.ops import Tokens
 
 
 def encode_images(processor: Any, rows: list[int], images: list[list[Image.Image]]) -> dict[str, Any]:
@@ -105,7 +106,9 @@ def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_t
 
 def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> tuple[str, list[int]]:
     """A row's prompt in its template, and the token ids of its response."""
-    (history, prompt, response), count = data.texts(row), len(data.pictures(row))
+    (history, prompt, _), count = data.texts(row), len(data.pictures(row))
+    cell = data.columns["response"][row] if "response" in data.columns else None
+    response = cell if isinstance(cell, Tokens) else data.text("response", row)
     if not prompt and not count:
         raise ValueError(f"Sample {row} has neither an image nor a prompt.")
     if processor.chat_template and (asked := as_templated(processor, prompt, count, row)) is not None:
@@ -121,15 +124,22 @@ def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> t
         if history:
             raise ValueError(f"Sample {row} has earlier turns, and this model has no chat template to lay them out.")
         mark = str(getattr(processor, "image_token", "") if placeholder is None else placeholder)
-        return turns[0][1].replace(IMAGE, mark), _ids(processor, response)
+        return turns[0][1].replace(IMAGE, mark), _response_ids(processor, [], response)
     chat = [{"role": role, "content": _content(text)} for role, text in turns]
     return processor.apply_chat_template(chat, add_generation_prompt=True), _response_ids(processor, chat, response)
 
 
-def _response_ids(processor: Any, chat: list[dict[str, Any]], response: str) -> list[int]:
+def reply_ids(processor: Any, text: str) -> tuple[int, ...]:
+    """Of a reply that begins with the text."""
+    return tuple(_response_ids(processor, [{"role": "user", "content": _content("?")}], text))
+
+
+def _response_ids(processor: Any, chat: list[dict[str, Any]], response: str | Tokens) -> list[int]:
     """The response is spaced as the template would space it, which decides its first token."""
-    if not response:
-        return []
+    if isinstance(response, Tokens):
+        return list(response.ids)
+    if not (response and processor.chat_template):
+        return _ids(processor, response)
     reply = {"role": "assistant", "content": [{"type": "text", "text": response}]}
     before = _ids(processor, processor.apply_chat_template(chat, add_generation_prompt=True))
     after = _ids(processor, processor.apply_chat_template([*chat, reply], continue_final_message=True))

@@ -9,7 +9,7 @@ import torch
 from packaging.version import Version
 
 from vlmscope.anatomy.anatomy import Anatomy
-from vlmscope.anatomy.sites import Site
+from vlmscope.anatomy.site import Site
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from vlmscope.anatomy.family import Family, Processed
-from vlmscope.anatomy.geometry import ImageTokens, Run, join
+from vlmscope.anatomy.geometry import ImageTokens, Run, join, special
 from vlmscope.graph.layout import Layout
 
 
@@ -71,7 +71,7 @@ class Encoded:
                 "vision": [image.vision for image in images],
                 "cls": [image.vision[image.vision.kind == "cls"] for image in images],
                 "projector": [join([]) if image.projector is None else image.projector for image in images],
-            }
+            } | ({} if self._family.llm else {"pooled": [special("pooled") for _ in images]})
             samples.append({space: _flat_layout(images, runs, slots[space], sizes) for space, runs in spaces.items()})
             slots.update({space: sum(map(len, runs)) for space, runs in spaces.items()})
         return samples, slots

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from typing import Any
 
@@ -16,6 +17,24 @@ _TURN_MARKS = re.compile(
 )
 _ANY_TEMPLATE = re.compile(r"<\S|\[/?INST\]|(?i:assistant|response|answer)\s*:")
 """A prompt with none of these is bare, and needs no closer look."""
+
+
+def with_options(processor: Any, options: dict[str, Any]) -> Any:
+    """A copy whose chat template sets those variables itself, so that they hold wherever it is applied."""
+    if not options:
+        return processor
+    template = getattr(processor, "chat_template", None)
+    template = template.get("default") if isinstance(template, dict) else template
+    for name, value in options.items():
+        if not (name.isidentifier() and re.search(rf"\b{name}\b", template or "")):
+            raise ValueError(f"This model has no chat template that uses {name!r}, so that option would do nothing.")
+        if not isinstance(value, bool | int | float | str | None):
+            raise TypeError(f"The chat template's option {name} must be a number, text, True, False or None.")
+    processor = copy.copy(processor)
+    # Jinja drops the line break that follows a tag.
+    settings = "".join(f"{{% set {name} = {value!r} %}}\n" for name, value in options.items())
+    processor.chat_template = f"{settings}{template}"
+    return processor
 
 
 def as_templated(processor: Any, prompt: str, images: int, row: int) -> str | None:

@@ -1,5 +1,7 @@
 """From a graph to arrays: compile it to checked actions, plan each batch as a job, run the job, label the values."""
 
+from vlmscope.engine.by_value import with_token_values
+from vlmscope.engine.carrying import Carrier, suspended
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.gradients import gradients
@@ -13,6 +15,6 @@ from vlmscope.engine.selected import Selected
 from vlmscope.engine.tracing import Traced
 
 __all__ = [
-    "Cache", "Experiment", "Generation", "RemoteError", "Selected", "Strategy", "Traced", "as_hooks", "explain",
-    "gradients", "load_remote", "run",
+    "Cache", "Carrier", "Experiment", "Generation", "RemoteError", "Selected", "Strategy", "Traced", "as_hooks",
+    "explain", "gradients", "load_remote", "run", "suspended", "with_token_values",
 ]  # fmt: skip

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from vlmscope.anatomy import Anatomy, Feed
 from vlmscope.anatomy.observe import evaluating, input_device, main_tensor
+from vlmscope.engine.carrying import Carrier
 from vlmscope.engine.selected import Selected
 from vlmscope.graph import Read
 
 Pair = tuple[Float[Tensor, "*batch d"], Float[Tensor, "*batch d"]]
 
 
-def gradients(anatomy: Anatomy, names: list[str], outcome: Read, data: Any) -> dict[str, Pair]:
+def gradients(anatomy: Anatomy, traced: Any, names: list[str], outcome: Read, data: Any) -> dict[str, Pair]:
     if anatomy.hosting:
         raise ValueError("A server returns no gradients. Load the model locally.")
     (last,), order = anatomy.expand(outcome.site)[-1:], list(anatomy.sites)
@@ -26,6 +27,8 @@ def gradients(anatomy: Anatomy, names: list[str], outcome: Read, data: Any) -> d
         raise ValueError(
             f"Gradients are for sites before {last} that have no axis of heads, and {wrong[0]} is not one."
         )
+    if mids := [name for name in names if anatomy.sites[name].kind == "mid"]:
+        raise ValueError(f"{mids[0]} has no gradient of its own here. It is that of the block's attention output.")
     selected, seen, nudges = Selected(anatomy, last, outcome.tokens, data), {}, {}
 
     def tap(name: str, hidden: Tensor) -> Tensor:
@@ -56,12 +59,12 @@ def gradients(anatomy: Anatomy, names: list[str], outcome: Read, data: Any) -> d
         for site in (anatomy.sites[name] for name in [*names, last]):
             module = model.get_submodule(site.path)
             # transformers collects hidden states with hooks of its own, which must see the tap.
-            register = module.register_forward_pre_hook if site.kind == "input" else module.register_forward_hook
-            stack.enter_context(
-                register(
-                    partial(on_input if site.kind == "input" else on_output, site.name), prepend=True, with_kwargs=True
-                )
-            )
+            is_input = site.kind in ("input", "neurons")
+            register = module.register_forward_pre_hook if is_input else module.register_forward_hook
+            hook = partial(on_input if is_input else on_output, site.name)
+            stack.enter_context(register(hook, prepend=True, with_kwargs=True))
+        if anatomy.edits.edits:
+            stack.enter_context(Carrier(anatomy, traced))
         model(**{name: v.to(input_device(model)) if isinstance(v, Tensor) else v for name, v in inputs.items()})
         total = torch.stack([value.sum() for value in selected.read(tapped[last], outcome.op)]).sum()
         found = torch.autograd.grad(total, [nudges[name] for name in names], materialize_grads=True)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmscope import ops, tokens
+from vlmscope import tokens
 from vlmscope.anatomy import Anatomy, Site
 from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.jobs import build_job
 from vlmscope.engine.plan.schedule import Schedule
@@ -20,10 +20,9 @@ from vlmscope.engine.plan.strategy import Budget, Strategy
 from vlmscope.engine.running import run_alone
 from vlmscope.engine.runtime.checks import raise_failed
 from vlmscope.engine.runtime.interpreter import new_state
-from vlmscope.engine.runtime.job import SiteVisit, State
+from vlmscope.engine.runtime.job import Job, Pass, SiteVisit, State, Visit
 from vlmscope.engine.runtime.sites import visit_hidden, visit_llm_pattern
 from vlmscope.graph import Graph, Read
-from vlmscope.values import walk
 
 _END = "the end of the model"
 Hook = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."] | None]
@@ -35,27 +34,45 @@ def as_hooks(anatomy: Anatomy, traced: Any, graph: Graph, data: Any) -> list[tup
         raise ValueError(
             f"Hooks are one experiment, and this sweeps {graph.sweeps[0].name!r}. Loop over graph.points()."
         )
-    if not graph.edits:
+    if not (graph.edits or anatomy.edits.edits):
         raise ValueError("The graph has no edits to make hooks of.")
-    needed = {part.name for part in walk(graph) if isinstance(part, ops.Ref)}
+    donors, plan = one_pass(anatomy, graph, data)
+    shared = (
+        visit for entry in donors if entry["kind"] == "pass" for visit in entry["visits"] if visit["kind"] == "site"
+    )
+    keys = {key for visit in shared for one in visit["operations"] + visit["on_scores"] for key in one["keys"] or ()}
+    state = new_state(plan, run_alone(donors, traced, keys) if keys else {}, [])
+    hooks: list[tuple[Site, Hook]] = []
+    for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
+        if visit["on_scores"] or visit["tap"] in ("mid", "q", "k", "v", "result"):
+            raise ValueError(
+                f"An edit of {visit['site']} cannot be a hook: TransformerLens would apply it differently."
+            )
+        hooks.append((anatomy.sites[visit["site"]], partial(_apply, visit, state)))
+    return hooks
+
+
+def one_pass(anatomy: Anatomy, graph: Graph, data: Any, generation: Generation | None = None) -> tuple[Job, Pass]:
+    """The donors' job, and a pass that makes the edits on the samples as one batch and runs to the model's end."""
     # The caller may read anything, so an edit is idle only if it reaches no token at the model's end.
-    end = Read([site for site in anatomy.sites.values() if site.space == anatomy.towers[-1]][-1].name, tokens.all)
-    reads = {name: read for name, read in graph.reads.items() if name in needed} | {_END: end}
-    experiment = Experiment(anatomy, Graph(*graph.edits, **reads), data, planned=False)
+    last = [site for site in anatomy.sites.values() if site.space in (anatomy.towers[-1], "cls")][-1]
+    ends = [site for site in anatomy.sites.values() if site.space == anatomy.towers[-1]][-1:] + [last] * (
+        last.space == "cls"
+    )
+    reads = graph.needed_by(graph.edits) | ({} if generation else {_END: Read([end.name for end in ends], tokens.all)})
+    experiment = Experiment(anatomy, Graph(*graph.edits, **reads), data, generation, planned=False)
     strategy, rows = Strategy(experiment, None, Cache()), list(range(len(experiment.feed)))
     batch, *others = Schedule(strategy, rows, Budget(len(rows), strategy.budget.tokens, is_fixed=True))
     if others:
         raise ValueError("Hooks are for one batch, whose samples must have equally many images.")
     *donors, plan = build_job(strategy, batch)
     assert plan["kind"] == "pass"
-
-    keys = {read.key for _, donor_reads in experiment.donors for read in donor_reads}
-    state = new_state(plan, run_alone(donors, traced, keys) if keys else {}, [])
-    hooks: list[tuple[Site, Hook]] = []
+    visits: list[Visit] = []
     for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
-        if operations := [one for one in visit["operations"] if not (one["keys"] or [""])[0].startswith(_END)]:
-            hooks.append((anatomy.sites[visit["site"]], partial(_apply, {**visit, "operations": operations}, state)))
-    return hooks
+        operations = [one for one in visit["operations"] if not (one["keys"] or [""])[0].startswith(_END)]
+        if operations or visit["on_scores"]:
+            visits.append({**visit, "operations": operations})
+    return donors, {**plan, "visits": visits, "stops": False, "returns": True}
 
 
 def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."] | None:
@@ -68,8 +85,12 @@ def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Floa
         for key in operation["keys"] or ():
             state["values"].pop(key, None)
     if is_pattern:
-        edited = visit_llm_pattern(visit, tensor, state)
+        edited = visit_llm_pattern(visit, visit["operations"], tensor, state)
     else:
         edited = visit_hidden(visit, tensor.flatten(-2) if visit["heads"] and tensor.ndim == 4 else tensor, state)
     raise_failed(state["checks"])
-    return None if edited is None else torch.reshape(edited, tensor.shape)
+    if edited is None:
+        return None
+    # LLaVA takes its features from hidden states that were collected before a bridge's hook.
+    is_collected = not visit["in_llm"] and visit["tap"] == "output"
+    return tensor.copy_(edited.reshape(tensor.shape)) if is_collected else edited.reshape(tensor.shape)

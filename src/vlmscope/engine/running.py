@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -15,6 +15,7 @@ import torch
 import xarray as xr
 from threadpoolctl import ThreadpoolController
 
+from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.output.arrays import Fields, batch_fields
 from vlmscope.engine.output.sinks import Sink, sink_for
 from vlmscope.engine.plan.jobs import build_job
@@ -24,26 +25,33 @@ from vlmscope.engine.remote import Remote
 from vlmscope.engine.remote.connection import TooLargeError
 from vlmscope.engine.runtime import interpreter
 from vlmscope.engine.runtime.job import Job, Memo, Values
+from vlmscope.engine.scoring import scored_fields
 from vlmscope.views import progress_bar
 
 _TICKS = 1000
 """Of the progress bar, for each sample."""
+_SCORED_TOGETHER = 64
+"""So many rows have their answers of several tokens scored before any is put into the sink."""
 
 
 def run(
     strategy: Strategy, traced: Any, store: str | Path | None, folder: Path | None, progress: bool
 ) -> dict[str, xr.DataArray]:
-    sink, budget = (
-        sink_for(strategy.experiment, store, folder, partial(_first_batch, strategy, traced)),
-        strategy.budget,
-    )
+    experiment, budget = strategy.experiment, strategy.budget
+    sink = sink_for(experiment, store, folder, partial(_first_batch, strategy, traced))
     strategy.cache.begin_call()
     with closing(sink.shares()) as shares:
         for rows in shares:
             with progress_bar("Running", len(rows) * _TICKS, progress, 0 if isinstance(traced, Remote) else 1) as bar:
                 while left := sink.unfinished(rows):
                     bar.update((len(rows) - len(left)) * _TICKS - bar.n)
-                    if smaller := _attempt(Schedule(strategy, left, budget), traced, sink, bar):
+                    left = experiment.by_picture(left)[:_SCORED_TOGETHER] if experiment.scored else left
+                    scores = _scores(strategy, traced, left)
+                    if len(scores) == len(experiment.reads) > 0:
+                        sink.put(left, scores)
+                        continue
+                    put = partial(_put, sink, scores, left)
+                    if smaller := _attempt(Schedule(strategy, left, budget), traced, put, bar):
                         budget = smaller
                         gc.collect()
     return sink.finish()
@@ -57,12 +65,26 @@ def run_alone(job: Job, traced: Any, keys: set[str]) -> Values:
 
 
 def _first_batch(strategy: Strategy, traced: Any, rows: list[int]) -> tuple[list[int], Fields]:
+    experiment = strategy.experiment
     batch = next(iter(Schedule(strategy, rows, strategy.budget)))
     values = run_alone(build_job(strategy, batch), traced, strategy.keys)
-    return batch.rows, batch_fields(strategy.experiment, values, len(batch.rows))
+    return batch.rows, batch_fields(experiment, values, batch) | _scores(strategy, traced, batch.rows)
 
 
-def _attempt(schedule: Schedule, traced: Any, sink: Sink, bar: Any) -> Budget | None:
+def _scores(strategy: Strategy, traced: Any, rows: list[int]) -> Fields:
+    def run_again(again: Experiment) -> dict[str, xr.DataArray]:
+        size = strategy.budget.rows if strategy.budget.is_fixed else None
+        return run(Strategy(again, size, strategy.cache), traced, None, None, progress=False)
+
+    return scored_fields(strategy.experiment, rows, run_again) if strategy.experiment.scored else {}
+
+
+def _put(sink: Sink, scores: Fields, scored_rows: list[int], rows: list[int], fields: Fields) -> None:
+    own = {name: {"value": read["value"][[scored_rows.index(row) for row in rows]]} for name, read in scores.items()}
+    sink.put(rows, fields | own)
+
+
+def _attempt(schedule: Schedule, traced: Any, put: Callable[[list[int], Fields], None], bar: Any) -> Budget | None:
     """If memory runs out, the budget to go on with."""
     memo: Memo = {}
     with closing(_ahead(schedule)) as jobs:
@@ -80,7 +102,7 @@ def _attempt(schedule: Schedule, traced: Any, sink: Sink, bar: Any) -> Budget | 
                     return smaller
                 error.add_note("The pass cannot be made smaller. Use fewer images, tiles or tokens, or 16 bits.")
                 raise
-            sink.put(batch.rows, batch_fields(schedule.experiment, values, len(batch.rows)))
+            put(batch.rows, batch_fields(schedule.experiment, values, batch))
     return None
 
 

@@ -25,15 +25,17 @@ class Selected:
         self.site, feed = anatomy.sites[site], Feed(anatomy, data)
         if self.site.heads:
             raise ValueError(f"{site} has an axis of heads. Select in a block's output, or use a graph.")
+        if self.site.kind == "mid" or (self.site.kind == "logits" and anatomy.zero_shot):
+            raise ValueError(f"{site} is no one module's input or output. Use a graph.")
         self.path = self.site.path
-        """For `NNsight(model.hf_model).get(path)`. An `embed` site is that module's input, any other its output."""
+        """For `NNsight(model.hf_model).get(path)`. `embed`, `mlp_in` and `neurons` are its input, others its output."""
         batch, space = feed.encode(list(range(len(feed)))), self.site.space
         width = batch.inputs["input_ids"].shape[1] if space == "llm" else 0
         self._slots, self._indices = len(feed) * width or batch.slots[space], []
         for row, layouts in enumerate(batch.layouts):
             picked, layout = Picker(feed, row).positions(space, as_selector(selector)), layouts[space]
             self._indices.append(torch.from_numpy(layout.row[picked] * width + layout.column[picked]))
-        self._place = Place(site, anatomy.name, anatomy.fingerprint(), anatomy.tokenizer)
+        self._place = Place(site, anatomy.name, anatomy.fingerprint(), anatomy.tokenizer, classes=anatomy.classes)
 
     def mask(self, hidden: Hidden) -> Bool[Tensor, "*batch"]:
         """So that `hidden[mask]` is the selected tokens of all samples."""

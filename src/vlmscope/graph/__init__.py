@@ -2,6 +2,6 @@
 
 from vlmscope.graph.graph import Graph
 from vlmscope.graph.nodes import Edit, Read
-from vlmscope.graph.sweep import Sweep
+from vlmscope.graph.sweep import UNEDITED, Sweep
 
-__all__ = ["Edit", "Graph", "Read", "Sweep"]
+__all__ = ["UNEDITED", "Edit", "Graph", "Read", "Sweep"]

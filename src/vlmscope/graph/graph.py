@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
-from itertools import product
 from typing import Any
 
 from vlmscope.graph.nodes import Edit, Read
-from vlmscope.graph.sweep import Sweep
+from vlmscope.graph.sweep import Sweep, Unedited, choices, chosen
+from vlmscope.ops import Baseline, Ref
 from vlmscope.storage import Saveable
-from vlmscope.values import brief, substitute, walk
+from vlmscope.values import brief, walk
 from vlmscope.views import table_view
 
 
@@ -34,7 +33,13 @@ class Graph(Saveable):
         for name, read in self.named_reads:
             if not isinstance(read, Read):
                 raise TypeError(f"{name}={read!r} is not a Read. Edits take no name: Graph(edit, name=read).")
-        self.sweeps  # noqa: B018 - refuses two sweeps of one name now, not when the graph runs
+        unedited = [sweep for sweep in self.sweeps if any(isinstance(value, Unedited) for value in sweep.values)]
+        for name, read in self.named_reads if unedited else ():
+            if used := [part for part in walk(read) if isinstance(part, Sweep) and part in unedited]:
+                raise ValueError(
+                    f"The read {name!r} uses the sweep {used[0].name!r}, which has no value for it at vs.UNEDITED. "
+                    "Read all the sites at once, or compare with vs.Baseline."
+                )
 
     @property
     def reads(self) -> dict[str, Read]:
@@ -46,15 +51,23 @@ class Graph(Saveable):
         found: dict[str, Sweep] = {}
         for part in walk(self):
             if isinstance(part, Sweep) and found.setdefault(part.name, part) != part:
-                raise ValueError(f"Two sweeps named {part.name!r} have different values. Rename one of them.")
+                raise ValueError(f"Two sweeps named {part.name!r} have different values. Rename one, or sweep tuples.")
         return list(found.values())
 
     def points(self) -> Iterator[Graph]:
         """The graph at each combination of its sweeps' values, the last sweep varying fastest."""
-        sweeps = self.sweeps
-        for values in product(*(sweep.values for sweep in sweeps)):
-            chosen = {sweep.name: value for sweep, value in zip(sweeps, values, strict=True)}
-            yield substitute(self, partial(_choose, chosen))
+        for choice, is_unedited in choices(self.sweeps):
+            yield chosen(Graph(**self.reads) if is_unedited else self, choice)
+
+    def needed_by(self, nodes: Any) -> dict[str, Read]:
+        """The reads that some edits or reads refer to, directly or through one another."""
+        reads, needed, pending = self.reads, dict[str, Read](), [nodes]
+        while pending:
+            for part in walk(pending.pop()):
+                name = part.name if isinstance(part, Ref) else part.read if isinstance(part, Baseline) else None
+                if isinstance(name, str) and name in reads and name not in needed:
+                    pending.append(needed.setdefault(name, reads[name]))
+        return {name: read for name, read in reads.items() if name in needed}
 
     def __add__(self, other: Graph) -> Graph:
         if not isinstance(other, Graph):
@@ -71,7 +84,11 @@ class Graph(Saveable):
                 "site": node.site if isinstance(node.site, str) else brief(node.site),
                 "tokens": repr(node.tokens),
             }
-            | {name: repr(part) for name in ("op", "heads", "keys") if (part := getattr(node, name)) is not None}
+            | {
+                name: repr(part)
+                for name in ("op", "heads", "keys", "neurons")
+                if (part := getattr(node, name)) is not None
+            }
             for step, node in nodes
         ]
         points = " x ".join(f"{len(sweep.values)} {sweep.name}" for sweep in self.sweeps)
@@ -80,7 +97,3 @@ class Graph(Saveable):
     def __repr__(self) -> str:
         lines = [*map(repr, self.edits), *(f"{name}={read}" for name, read in self.named_reads)]
         return "Graph(" + "".join(f"\n    {line}," for line in lines) + "\n" * bool(lines) + ")"
-
-
-def _choose(chosen: dict[str, Any], part: Any) -> Any:
-    return chosen[part.name] if isinstance(part, Sweep) else part

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from jaxtyping import Float, Int, Shaped
 
 from vlmscope.data import Samples
@@ -19,7 +20,7 @@ class Layout:
     """One entry per real token, in the model's order. Padding has no entry, so nothing can select it."""
 
     kind: Shaped[np.ndarray, " token"]
-    """visual, cls, register, newline, filler, marker, text, response or generated."""
+    """visual, cls, register, newline, filler, marker, text, response, generated or pooled."""
     image: Int[np.ndarray, " token"]
     """Which of the sample's images it belongs to, or -1."""
     tile: Int[np.ndarray, " token"]
@@ -63,6 +64,21 @@ class Layout:
         # The extra last row is where image -1 points.
         scale = np.array([(*size, *size) for size in [*self.sizes, (np.nan, np.nan)]])[self.image]
         boxes = dict(zip(["x0", "y0", "x1", "y1"], (self.box * scale).T, strict=True))
-        return pd.DataFrame(
-            {"position": np.arange(len(self)), "kind": self.kind, "image": self.image, "tile": self.tile} | boxes
-        )
+        ids = np.full(len(self), -1) if self.ids is None else self.ids
+        places = {"position": np.arange(len(self)), "kind": self.kind, "image": self.image, "tile": self.tile}
+        return pd.DataFrame(places | boxes | {"token_id": ids, "token_text": token_texts(ids, self.tokenizer)})
+
+
+def token_texts(ids: Int[np.ndarray, "..."], tokenizer: Any) -> Shaped[np.ndarray, "..."]:
+    """Each token decoded alone, and nothing for an id of -1."""
+    distinct, where = np.unique(ids, return_inverse=True)
+    texts = [tokenizer.decode(token) if token >= 0 and tokenizer is not None else "" for token in distinct.tolist()]
+    return np.array(texts, dtype=str)[where]
+
+
+def along_tokens(read: xr.DataArray) -> xr.DataArray | None:
+    """The position of each value's token or key, if a read has one value for each."""
+    for name, dim in [("position", "token"), ("key_position", "feature")]:
+        if name in read.coords and dim in read[name].dims and set(read.dims) <= {"sample", "tile", dim}:
+            return read[name]
+    return None

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from vlmscope.graph.selector import All, as_selector
+from vlmscope.graph.sites import is_plural
+from vlmscope.graph.sweep import Sweep
 from vlmscope.ops.base import as_op
 from vlmscope.values import Placeholder, Value
+
+_KEYWORDS = ("heads", "keys", "neurons")
 
 
 class Node(Value):
@@ -18,9 +22,18 @@ class Node(Value):
     """At a pattern site, the queries."""
     op: Any = None
     heads: Any = None
-    """At head and pattern sites: a head or a list of heads, rather than all of them."""
+    """At head and pattern sites: a head, a list of heads or a list of (layer, head) pairs, rather than all of them."""
     keys: Any = None
     """At a pattern site: a selector for the keys, rather than all of them."""
+    neurons: Any = None
+    """At a neurons site: which of them, in the same forms as `heads`."""
+
+    @classmethod
+    def from_fields(cls, **fields: Any) -> Self:
+        node = super().from_fields(**fields)
+        # What a sweep's tuples mean was settled when the node was first made.
+        node._set(**{name: fields[name] for name in ("heads", "neurons") if isinstance(fields.get(name), Sweep)})
+        return node
 
     def __post_init__(self) -> None:
         site = tuple(np.asarray(self.site, dtype=object)) if isinstance(self.site, list | np.ndarray) else self.site
@@ -31,13 +44,14 @@ class Node(Value):
             site=site,
             tokens=as_selector(self.tokens),
             op=None if self.op is None else as_op(self.op),
-            heads=tuple(self.heads) if isinstance(self.heads, list | range | np.ndarray) else self.heads,
+            heads=_units(self.heads, site),
+            neurons=_units(self.neurons, site),
             keys=None if self.keys is None else as_selector(self.keys),
         )
 
     def __repr__(self) -> str:
         shown = [repr(part) for part in (self.site, self.tokens, self.op) if part is not None]
-        shown += [f"{name}={part!r}" for name in ("heads", "keys") if (part := getattr(self, name)) is not None]
+        shown += [f"{name}={part!r}" for name in _KEYWORDS if (part := getattr(self, name)) is not None]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
@@ -52,3 +66,12 @@ class Edit(Node):
 
 class Read(Node):
     """`Read(site, tokens, op)`: record `op` of those tokens' activations, or with no op the activations."""
+
+
+def _units(given: Any, site: Any) -> Any:
+    """Over several layers, a swept tuple of two numbers is a (layer, unit) pair, and so becomes a list of one."""
+    if isinstance(given, Sweep) and not isinstance(site, Placeholder) and is_plural(site):
+        has_pairs = any(isinstance(value, tuple) and len(value) == 2 for value in given.values)
+        return (given,) if has_pairs else given
+    given = given.tolist() if hasattr(given, "tolist") else given
+    return tuple(given) if isinstance(given, list | range) else given

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Bool
 
 from vlmscope.graph.layout import Layout
-from vlmscope.values import Placeholder, Value
+from vlmscope.values import Column, Placeholder, Value, brief, walk
 
 Picked = Bool[np.ndarray, " token"]
 
 
 class Selector(Value):
     """Picks tokens. A subclass has annotated attributes for its arguments, and a `pick` that returns a mask."""
+
+    follows_donor: ClassVar[bool] = False
+    """Whether in a donor its Columns are the donor's own. Otherwise they are the recipient's, as a region is."""
 
     def pick(self, layout: Layout) -> Picked:
         raise NotImplementedError
@@ -27,8 +31,13 @@ class Selector(Value):
     @property
     def by_row(self) -> bool:
         """Whether it may pick other tokens in two rows that have the same token table, as one of a user's may."""
-        parts = (part for part in self.fields().values() if isinstance(part, Selector))
-        return not type(self).__module__.startswith("vlmscope.") or any(part.by_row for part in parts)
+        parts = self.fields().values()
+        is_ours = type(self).__module__.startswith("vlmscope.")
+        return not is_ours or self.has_columns or any(part.by_row for part in parts if isinstance(part, Selector))
+
+    @cached_property
+    def has_columns(self) -> bool:
+        return any(isinstance(part, Column) for part in walk(self))
 
     def __and__(self, other: Any) -> Selector:
         return Both(self, as_selector(other))
@@ -89,9 +98,21 @@ class Not(Selector):
         return f"~{self.a}"
 
 
+class Called(Selector):
+    """A selector with arguments, shown as it is typed."""
+
+    def __repr__(self) -> str:
+        return f"tokens.{type(self).__name__}({', '.join(map(brief, self.fields().values()))})"
+
+    def _check(self, is_valid: Any, expected: str) -> None:
+        values = self.fields().values()
+        if not any(isinstance(value, Placeholder) for value in values) and not is_valid(*values):
+            raise ValueError(f"{self} is not valid: {expected}.")
+
+
 def as_selector(tokens: Any) -> Any:
     """The selector itself, or a Sweep that stands for one."""
-    if isinstance(tokens, Selector | Placeholder):
+    if isinstance(tokens, Selector | Placeholder) and not isinstance(tokens, Column):
         return tokens
     if isinstance(tokens, type) and issubclass(tokens, Selector):
         raise TypeError(f"tokens.{tokens.__name__} makes a selector when called: tokens.{tokens.__name__}(...).")

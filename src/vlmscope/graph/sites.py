@@ -6,12 +6,13 @@ import difflib
 import re
 from collections.abc import Sequence
 
+MODULE = "module:"
 _BLOCKS = re.compile(r"(?P<tower>\w+)\.(?P<which>\*|-?\d+|(-?\d+)?:(-?\d+)?(:([1-9]\d*)?)?)(?P<part>\.\w+)?")
 
 
 def is_plural(spec: str | Sequence[str]) -> bool:
     """Whether results get a `site` dimension. That depends on how the sites are written, not on how many match."""
-    return not isinstance(spec, str) or "*" in spec or ":" in spec
+    return not isinstance(spec, str) or "*" in spec or ":" in spec.removeprefix(MODULE)
 
 
 def expand(spec: str | Sequence[str], sites: Sequence[str]) -> list[str]:

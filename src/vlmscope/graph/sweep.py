@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,28 @@ import xarray as xr
 
 from vlmscope.graph.selector import Selector
 from vlmscope.ops import Op
-from vlmscope.values import Placeholder
+from vlmscope.ops.rows import aligned
+from vlmscope.values import Placeholder, Value, brief, substitute
+
+
+class Unedited(Value):
+    def __repr__(self) -> str:
+        return "unedited"
+
+
+UNEDITED = Unedited()
+"""As a value of any sweep: a point at which none of the graph's edits is made. Its label is "unedited"."""
 
 
 class Sweep(Placeholder):
     """Stands in for any op argument, op, site or selector. Used twice, it is still one dimension.
 
     `values` is a sequence, or a dict whose keys label the values. Numbers, text, selectors and ops label themselves,
-    and anything else is numbered.
+    and anything else is numbered. At the value `vs.UNEDITED`, the graph makes no edit.
+
+    To move several arguments together, sweep tuples or dicts, and index or unpack the sweep:
+
+        site, dose = vs.Sweep("case", [("llm.2", 1.0), ("llm.20", 0.5)])
     """
 
     name: str
@@ -35,15 +50,68 @@ class Sweep(Placeholder):
             raise ValueError(f"The sweep {name!r} has no values.")
         self._set(name=name, values=items, labels=tuple(values) if isinstance(values, Mapping) else _labels(items))
 
+    def __getitem__(self, key: Any) -> Linked:
+        try:
+            return Linked(self, tuple(value if isinstance(value, Unedited) else value[key] for value in self.values))
+        except (TypeError, LookupError):
+            raise ValueError(f"Not every value of the sweep {self.name!r} has a part {key!r}.") from None
+
+    def __iter__(self) -> Iterator[Linked]:
+        values = [value for value in self.values if not isinstance(value, Unedited)]
+        if not all(isinstance(value, tuple | list) for value in values) or len(set(map(len, values))) != 1:
+            raise TypeError(f"Only a sweep of equally long tuples unpacks. For the values of {self}, use .values.")
+        return (self[part] for part in range(len(values[0])))
+
     def __repr__(self) -> str:
         return f"Sweep({self.name!r}, {list(self.labels)})"
+
+
+class Linked(Placeholder):
+    """An argument that moves together with a sweep, and has a value of its own for each of the sweep's."""
+
+    sweep: Sweep
+    values: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        return f"Sweep({self.sweep.name!r}, {brief(self.values)})"
+
+
+def choices(sweeps: list[Sweep]) -> Iterator[tuple[dict[str, int], bool]]:
+    """For each point, the last sweep varying fastest: the number of each sweep's value, and whether it is unedited."""
+    for numbers in product(*(range(len(sweep.values)) for sweep in sweeps)):
+        pairs = list(zip(sweeps, numbers, strict=True))
+        yield {sweep.name: at for sweep, at in pairs}, any(isinstance(s.values[at], Unedited) for s, at in pairs)
+
+
+def chosen(value: Any, choice: Mapping[str, int]) -> Any:
+    """With each sweep replaced by its value of that number."""
+
+    def choose(part: Any) -> Any:
+        if isinstance(part, Sweep | Linked):
+            return part.values[choice[part.name if isinstance(part, Sweep) else part.sweep.name]]
+        return part
+
+    return substitute(value, choose)
+
+
+def alternatives(value: Any) -> Iterator[Any]:
+    """All that a value, a list or a sweep of them can stand for."""
+    if isinstance(value, Sweep | Linked | tuple | list):
+        for part in value if isinstance(value, tuple | list) else value.values:
+            yield from alternatives(part)
+    elif not isinstance(value, Unedited):
+        yield value
 
 
 def _frozen(value: Any) -> Any:
     """A private copy. A list stays a list, since as an index it means something else than a tuple does."""
     if isinstance(value, list):
         return list(map(_frozen, value))
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic | xr.DataArray):
+    if type(value) is tuple:
+        return tuple(map(_frozen, value))
+    if type(value) is dict:
+        return {key: _frozen(part) for key, part in value.items()}
+    if isinstance(value := aligned(value), torch.Tensor | np.ndarray | np.generic | xr.DataArray):
         if not value.ndim:
             return value.item()
         if isinstance(value, xr.DataArray):
@@ -53,6 +121,9 @@ def _frozen(value: Any) -> Any:
 
 
 def _labels(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if any(isinstance(value, Unedited) for value in values):
+        others = iter(_labels(tuple(value for value in values if not isinstance(value, Unedited))))
+        return tuple("unedited" if isinstance(value, Unedited) else next(others) for value in values)
     if all(isinstance(value, int | float) for value in values) or all(isinstance(value, str) for value in values):
         return values
     shown = tuple(repr(value).replace("tokens.", "") for value in values if isinstance(value, Selector | Op))

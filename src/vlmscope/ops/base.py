@@ -11,14 +11,24 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.ops.direction import Direction, as_tensor, by_name, check_same_model
+from vlmscope.ops.rows import ByRow, for_each_row
 from vlmscope.ops.steps import ATTENDED, Reference, Step, apply_steps
-from vlmscope.values import Placeholder, Value, walk
+from vlmscope.values import Column, Placeholder, Value, unquoted, walk
 
 
 class Ref(Placeholder):
     """The same sample's value of an earlier read, as an op's argument."""
 
     name: str
+
+
+class Baseline(Placeholder):
+    """The same sample's value of a read in the unedited run, as an op's argument. The read may be at any site.
+
+    `read` is the name of one of the graph's reads, or a `vs.Read`. By default it is the op's own site and tokens.
+    """
+
+    read: Any = None
 
 
 VALUES = Ref(ATTENDED)
@@ -35,8 +45,12 @@ class Place:
     model: str | None = None
     fingerprint: str | None = None
     tokenizer: Any = None
-    record: Callable[[Any], Ref] | None = None
-    """Asks for these same tokens' activations on other data."""
+    record: Callable[[Any, str | None], Ref] | None = None
+    """Asks for these same tokens' activations on other data, perhaps at another site."""
+    spell: Callable[[str], tuple[int, ...]] | None = None
+    """The token ids of a reply that begins with some text."""
+    classes: tuple[str, ...] = ()
+    """What an image classifier's logits stand for."""
     text_columns: Collection[str] = ()
     """The names of the data's columns that hold text, in lower case."""
 
@@ -50,7 +64,7 @@ class Op(Value):
     def bare_steps(self, place: Place) -> list[Step]:
         """For use outside a graph."""
         if any(isinstance(part, Placeholder) for part in walk(self)):
-            raise ValueError(f"{self} holds a Sweep or a Ref, which has a value only while a graph runs.")
+            raise ValueError(f"{self} holds a Sweep, Ref or other argument that has a value only while a graph runs.")
         return self.steps(place)
 
     def __call__(self, hidden: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
@@ -83,13 +97,11 @@ class Op(Value):
         refs: dict[str, Reference] = {}
         for name, arg in (args or {}).items():
             convert, convert_pieces = (prepare or {}).get(name, (None, None))
-            if isinstance(arg, Direction):
-                check_same_model("The direction", arg, place)
-                arg = arg.vector
+            arg = arg if isinstance(arg, Ref) else _plain(arg, Place(None, place.model, place.fingerprint))
             if isinstance(arg, Ref):
                 refs[name] = {"keys": [arg.name], "prepare": convert_pieces}
             else:
-                known[name] = convert(arg) if convert and arg is not None else arg
+                known[name] = for_each_row(convert)(arg) if convert and arg is not None else arg
         per_token = [known.get(name) for name in details.get("per_token", ())]
         fits_any_tokens = takes == ("feature",) and all(getattr(arg, "ndim", 0) < 2 for arg in per_token)
         step: Step = {
@@ -97,6 +109,7 @@ class Op(Value):
             "fn": fn,
             "args": known,
             "varying": {},
+            "by_row": {},
             "refs": refs,
             "takes": None if takes is None else list(takes),
             "gives": None if gives is None else list(gives),
@@ -107,6 +120,7 @@ class Op(Value):
             "per_token": [],
             "amounts": [],
             "largest_id": -1,
+            "forms": None,
             "labels": None,
             "overwrites": False,
             "custom": False,
@@ -130,16 +144,26 @@ class Chain(Op):
 
 def as_op(op: Any) -> Any:
     """The op itself, or a Sweep that stands for one."""
-    if isinstance(op, Op | Placeholder) and not isinstance(op, Ref):
+    if isinstance(op, Op | Placeholder) and not isinstance(op, Ref | Baseline | Column):
         return op
     if isinstance(op, type) and issubclass(op, Op):
         raise TypeError(f"{op.__name__} is a class. Call it to make the op: ops.{op.__name__}(...).")
     raise TypeError(f"{op!r} is not an op. Use one from vlmscope.ops, or mark your function with @vs.op.")
 
 
+def _plain(argument: Any, place: Place) -> Any:
+    if isinstance(argument, ByRow):
+        return argument.map(_plain, place)
+    if isinstance(argument, Direction):
+        check_same_model("The direction", argument, place)
+        return argument.vector
+    return argument
+
+
+@for_each_row
 def direction_argument(value: Any) -> Any:
     """A checked private copy of a vector or a `[rank, d]` subspace."""
-    return value if isinstance(value, Placeholder | Direction) else Direction(value).vector
+    return value if isinstance(value, Direction) else Direction(unquoted(value)).vector
 
 
 def are_probes(value: Any) -> bool:
@@ -154,19 +178,20 @@ def of_site(value: Any, place: Place, part: str = "direction") -> Any:
     return getattr(value, part)(place.site)
 
 
+@for_each_row
 def tensor_argument(value: Any, name: str) -> Any:
     """A checked private copy of a tensor that may be zero."""
-    return value if isinstance(value, Placeholder | Direction) else as_tensor(value, name)
+    return value if isinstance(value, Direction) else as_tensor(unquoted(value), name)
 
 
+@for_each_row
 def activation_argument(value: Any, name: str) -> Any:
     """The same for a tensor that stands beside the activations, with any dimensions' names followed."""
     return tensor_argument(by_name(value, name, per_token=True), name)
 
 
+@for_each_row
 def number_argument(value: Any, name: str) -> Any:
-    if isinstance(value, Placeholder):
-        return value
     if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"The {name} must be one number, not {value!r}. To try several, use vs.Sweep({name!r}, ...).")
     if not math.isfinite(value):
@@ -174,9 +199,8 @@ def number_argument(value: Any, name: str) -> Any:
     return float(value)
 
 
+@for_each_row
 def count_argument(value: Any, name: str) -> Any:
-    if isinstance(value, Placeholder):
-        return value
     if not hasattr(value, "__index__") or value < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
     return int(value)

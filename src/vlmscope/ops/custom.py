@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmscope.ops.base import Op, Place
+from vlmscope.ops.base import Op, Place, Ref
+from vlmscope.ops.rows import ByRow, for_each_row
 from vlmscope.ops.steps import Step
-from vlmscope.values import brief
+from vlmscope.values import Placeholder, brief, walk
 
 _DEFINED: dict[str, Callable[..., Any]] = {}
 
@@ -75,6 +76,9 @@ class Custom(Op):
 
     def steps(self, place: Place) -> list[Step]:
         arguments = self._bind() if self.arguments is None else self.arguments
+        for name, value in arguments.items():
+            if not isinstance(value, Placeholder) and any(isinstance(part, ByRow | Ref) for part in walk(value)):
+                raise ValueError(f"A Column or Ref must be a whole argument, and not a part of {name}.")
         gives = None if self.axes is None else self.axes.split()
         details: Any = {"name": self.fn.__name__, "batching": "leading" if self.batched else "none", "custom": True}
         return self.step(place, self.fn, arguments, takes=None, gives=gives, **details)
@@ -96,6 +100,7 @@ def _name(fn: Callable[..., Any]) -> str:
     return f"{fn.__module__}.{fn.__qualname__}"
 
 
+@for_each_row
 def _private(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)

@@ -18,6 +18,7 @@ from vlmscope.ops.base import (
     of_site,
 )
 from vlmscope.ops.direction import Direction, as_tensor, check_same_model
+from vlmscope.ops.rows import refuse_by_row
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder, Value
 
@@ -80,32 +81,34 @@ class ProjectOut(Op):
 
 
 class Patch(Op):
-    """Take on a donor's activations: h + dose * ((donor - h) . u) u, or all of `donor - h` with no direction.
+    """Activation patching: h + dose * ((donor - h) . u) u, or all of `donor - h` with no direction.
 
-    `donors` is data with one row for each sample. The donors run unedited, and the selector must pick matching
-    tokens in them. On a bare tensor, `donors` is the donor's activations. `direction` may be probes, as in
-    `ProjectOut`.
+    `donors` is data with one row for each sample, or one row for all. The donors run unedited, and the selector must
+    pick matching tokens in them. They are read at the site that is edited, or else at `site`. On a bare tensor,
+    `donors` is the donor's activations. `direction` may be probes, as in `ProjectOut`.
     """
 
     donors: Any
     direction: Any = None
     dose: Any = 1.0
+    site: Any = None
 
     def __post_init__(self) -> None:
         self._set(
-            donors=self.donors
-            if isinstance(self.donors, Value | Mapping)
-            else activation_argument(self.donors, "donor"),
+            donors=self.donors if _is_data(self.donors) else activation_argument(self.donors, "donor"),
             direction=None if self.direction is None else _direction(self.direction),
             dose=number_argument(self.dose, "dose"),
         )
 
     def steps(self, place: Place) -> list[Step]:
         donor = self.donors
-        if isinstance(donor, Value | Mapping) and not isinstance(donor, Placeholder | Direction):
+        refuse_by_row(self.site, "The donors' site")
+        if _is_data(donor):
             if place.record is None:
                 raise ValueError("On a bare tensor, Patch needs the donor's activations as a tensor, not its data.")
-            donor = place.record(donor)
+            donor = place.record(donor, self.site)
+        elif self.site is not None:
+            raise ValueError("site= says where donors are read, and this Patch is given activations, not data.")
         details: Any = {"padding": ANY_PADDING} if self.direction is None and isinstance(donor, Ref) else {}
         return self.step(
             place,
@@ -136,6 +139,7 @@ class Erase(Op):
             raise TypeError("Erase needs a fitted eraser that can be called. To remove a direction, use ProjectOut.")
 
     def steps(self, place: Place) -> list[Step]:
+        refuse_by_row(self.eraser, "The eraser")
         if isinstance(self.eraser, Op):
             return self.eraser.steps(place)
         if hasattr(self.eraser, "fingerprint"):
@@ -148,7 +152,7 @@ class Erase(Op):
 class Replace(Op):
     """Overwrite with a number, one vector `[d]`, or one vector for each selected token.
 
-    A labelled array lines up by its dimensions' names, `head`, `token` and `feature`, and may have no others.
+    A labelled array lines up by its dimensions' names, `sample`, `site`, `head`, `token` and `feature`.
     """
 
     value: Any
@@ -165,6 +169,10 @@ class Zero(Op):
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.replace, {"value": 0.0}, padding=ANY_PADDING, overwrites=True)
+
+
+def _is_data(donors: Any) -> bool:
+    return isinstance(donors, Value | Mapping) and not isinstance(donors, Placeholder | Direction)
 
 
 def _direction(value: Any) -> Any:

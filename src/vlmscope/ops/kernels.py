@@ -119,3 +119,14 @@ def top_k(values: Float[Tensor, "*batch d"], k: int) -> tuple[Float[Tensor, "*ba
         raise ValueError(f"Cannot take the top {k} of {values.shape[-1]} values.")
     top = values.topk(k)
     return top.values, top.indices
+
+
+def log_likelihood(logits: Float[Tensor, "token vocab"], ids: Int[Tensor, " token"]) -> Float[Tensor, " token"]:
+    return logits.gather(-1, ids[:, None])[:, 0] - logits.logsumexp(-1)
+
+
+def kl(logits: Float[Tensor, "*batch vocab"], reference: Float[Tensor, "... vocab"]) -> Float[Tensor, "*batch"]:
+    """sum p log(p / q), where `reference` gives p. A token that p rules out adds nothing."""
+    log_p, log_q = reference.log_softmax(-1), logits.log_softmax(-1)
+    terms = torch.where(log_p > -torch.inf, log_p.exp() * (log_p - log_q), 0)
+    return reduce(terms, "... vocab -> ...", "sum").clamp(min=0)

@@ -7,6 +7,7 @@ from typing import Any
 from vlmscope.ops import kernels
 from vlmscope.ops.base import ANY_PADDING, Op, Place, are_probes, direction_argument
 from vlmscope.ops.direction import check_same_model
+from vlmscope.ops.rows import refuse_by_row
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder
 
@@ -52,6 +53,8 @@ class Score(Op):
             raise TypeError("Score needs what vs.fit_probes returned. To read along one direction, use Dot.")
 
     def steps(self, place: Place) -> list[Step]:
+        refuse_by_row(self.probes, "The probes")
+        refuse_by_row(self.site, "The probe's site")
         check_same_model("These probes", self.probes, place)
         weight, bias = self.probes.affine(self.site or place.site)
         labels = list(self.probes.classes) if weight.ndim == 2 else None

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.ops.base import Op, Place, tensor_argument
+from vlmscope.ops.rows import refuse_by_row
 from vlmscope.ops.steps import Step
 
 
@@ -67,6 +68,7 @@ def _einsum(hidden: Float[Tensor, "..."], pattern: str, **operands: Float[Tensor
 
 def _sides(pattern: str) -> list[list[str]]:
     """The axes of the first input and of the output; a group such as `(head d)` counts as one axis, `head_d`."""
+    refuse_by_row(pattern, "An einops pattern")
     left, arrow, right = pattern.partition("->")
     if not arrow:
         raise ValueError(f"The einops pattern {pattern!r} has no '->'.")

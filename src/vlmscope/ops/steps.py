@@ -7,12 +7,25 @@ from functools import partial
 from itertools import combinations
 from typing import Any, Literal, TypedDict
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 ATTENDED = "@values"
 """The key of a ref to the attention's own values."""
+TARGETS = "@targets"
+"""The key of a ref to the ids of the tokens that the selected logits predict."""
+BUILT_IN = (ATTENDED, TARGETS)
+
+
+class RowValues(TypedDict):
+    """An argument that differs between the samples of a batch. Those of one group can run together."""
+
+    groups: Int[np.ndarray, " sample"]
+    values: list[Any]
+    """For each group, the value that its samples share, or with `places` a stack of theirs."""
+    places: Int[np.ndarray, " sample"] | None
 
 
 class Reference(TypedDict):
@@ -30,6 +43,8 @@ class Step(TypedDict):
     args: dict[str, Any]
     varying: dict[str, Tensor]
     """Arguments with a value for each action, once the planner has made one step of several."""
+    by_row: dict[str, RowValues]
+    """Arguments with a value for each sample, once the planner knows the batch."""
     refs: dict[str, Reference]
     takes: list[str] | None
     """The axes that `fn` consumes, which are moved last. None hands it the tensor as it is."""
@@ -49,6 +64,8 @@ class Step(TypedDict):
     """Arguments that hold one number for all tokens, or one for each."""
     largest_id: int
     """That the last axis must have an entry for."""
+    forms: Any
+    """If it scores answers, their sequences of tokens. The planner leaves them behind."""
     labels: list[Any] | None
     """What the entries of the last axis stand for afterwards."""
     overwrites: bool

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from vlmscope import ops
 from vlmscope.fit.stats import Estimate, wilson
-from vlmscope.ops.answers import surface_forms
+from vlmscope.ops.forms import surface_forms
 
 _TRUTH = {"yes": True, "y": True, "true": True, "1": True, "1.0": True}
 _TRUTH |= {"no": False, "n": False, "false": False, "0": False, "0.0": False}

@@ -44,7 +44,7 @@ def concept_study(
     `store`, every run is kept in that folder, and a study that was cut short resumes. `by` and `flow_options` are as
     in `concept_flow`.
     """
-    speaks = "logits" in model.sites()
+    speaks = model.can_generate
     if speaks and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
     regresses = task_of(data[label], label) == "regression"
@@ -133,7 +133,7 @@ def _duration(model: Model, data: Samples, tested: int, shown: int) -> str:
     return duration.estimate(
         model,
         data,
-        encodings=len(data) + (encodings if "logits" in model.sites() else (arms + 3) * tested + shown),
+        encodings=len(data) + (encodings if model.can_generate else (arms + 3) * tested + shown),
         passes=len(data) + (arms + 2) * tested + (strengths * (1 + steer.CONTROLS) + 1) * shown + pushes,
         decoding_steps=strengths * steer.NEW_TOKENS + (grid + pushes // 8) * pushing.NEW_TOKENS + 4 * len(data),
         spectra=shown,

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from vlmscope.data import Samples
 from vlmscope.data.images import Picture, open_image
+from vlmscope.graph.layout import along_tokens
 from vlmscope.studies.finding import canvas
 
 
@@ -27,14 +28,17 @@ def overlay(
 ) -> Figure:
     """Colour each visual token's box by its value. `style` goes to `imshow`, as in `cmap` or `vmax`.
 
-    `table` is one image's rows of a token table. `values` is a read of one sample with only a `token` dimension, which
-    is matched by position, or an array with a value for each row. Where a thumbnail and tiles overlap, the tiles show.
+    `table` is one image's rows of a token table. `values` is a read of one sample with a value for each token or each
+    key of a pattern, which is matched by position, or an array with a value for each row. Where a thumbnail and tiles
+    overlap, the tiles show.
     """
     image = open_image(picture)
-    if isinstance(values, xr.DataArray) and "position" in values.coords:
-        if (values := values.squeeze()).ndim > 1:
+    if isinstance(values, xr.DataArray) and {"position", "key_position"} & set(values.coords):
+        values = values.squeeze([dim for dim, size in values.sizes.items() if size == 1 and dim != values.dims[-1]])
+        if (positions := along_tokens(values)) is None or "sample" in values.dims:
             raise ValueError(f"overlay draws one value per token, and this read has the dimensions {values.dims}.")
-        by_position = pd.Series(np.ravel(values), np.ravel(values["position"])).drop(-1, errors="ignore")
+        values, positions = xr.broadcast(values, positions)
+        by_position = pd.Series(np.ravel(values), np.ravel(positions)).drop(-1, errors="ignore")
         values = by_position.reindex(table["position"]).to_numpy()
     if np.shape(values) != (len(table),):
         raise ValueError(f"The table has {len(table)} tokens, and the values have shape {list(np.shape(values))}.")

@@ -54,7 +54,7 @@ def _tower_seconds(model: Model, tower: str, sample: Samples) -> float:
 
     def until(site: str) -> float:
         graph = Graph(timed=Read(site, tokens.at(0)))
-        return min(_seconds(lambda: model.run(graph, sample, progress=False)) for _ in range(2))
+        return min(_seconds(lambda: model.run(graph, sample, planner=False, progress=False)) for _ in range(2))
 
     start = until(f"{tower}.embed")
     return start / 2 + float(np.maximum(until(timed[-1]) - start, 0)) * len(blocks) / len(timed)

@@ -68,6 +68,7 @@ def far(process, monkeypatch):
     return far
 
 
+@pytest.mark.slow
 def test_the_client_has_no_weights_and_gets_the_local_results(far):
     assert all(weight.is_meta for weight in far.model.hf_model.parameters())
     for seed in range(8):

@@ -18,7 +18,7 @@ _CROPS = "pan and scan's crops follow from the picture's size, which a processor
 def paligemma(model: Any) -> Family | None:
     parts = llava.family(model)
     # Image and prompt attend both ways, and a response is told apart by its token type.
-    return parts and replace(parts, causal=False, response_type=1)
+    return parts and replace(parts, causal=False, response_type=1, first_position=1)
 
 
 def gemma3(model: Any) -> Family | None:

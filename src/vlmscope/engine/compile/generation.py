@@ -13,7 +13,7 @@ from vlmscope.anatomy import Anatomy
 
 DEFAULTS = {"max_new_tokens": 32, "do_sample": False, "num_beams": 1}
 # With any other value, a forward pass is no longer one step of one sequence per sample.
-_FIXED = {
+FIXED = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "guidance_scale": 1,
@@ -30,7 +30,7 @@ _CALLBACKS = {"logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria
 
 class Generation:
     def __init__(self, anatomy: Anatomy, seed: int | None, kwargs: dict[str, Any]) -> None:
-        if "logits" not in anatomy.sites:
+        if "logits" not in anatomy.sites or not anatomy.family.llm:
             raise ValueError(f"{anatomy.name} has no language head, so it cannot generate. Use model.run.")
         kwargs = dict(kwargs)
         config = kwargs.pop("generation_config", None)
@@ -43,7 +43,7 @@ class Generation:
         for end in ("min", "max"):
             if given.get(f"{end}_length"):
                 raise ValueError(f"{end}_length counts a batch's padding, which would vary it. Use {end}_new_tokens.")
-        for name, fixed in _FIXED.items():
+        for name, fixed in FIXED.items():
             if given.get(name) not in (None, fixed):
                 raise ValueError(f"generate follows one sequence per sample, a token at a time, so it takes no {name}.")
 

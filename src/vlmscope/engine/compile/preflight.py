@@ -10,6 +10,7 @@ import numpy as np
 
 from vlmscope.anatomy import Feed
 from vlmscope.engine.compile.actions import Action, Point, blamed_on
+from vlmscope.engine.compile.arguments import varying
 from vlmscope.engine.compile.reach import why_no_effect
 from vlmscope.engine.compile.selection import Picker, Selection
 from vlmscope.views import progress_bar
@@ -49,15 +50,35 @@ class Sample:
     """For a donor, all that its reads depend on."""
 
 
-class Preflight:
-    """`steps` is how many generated tokens can be fed back, and None outside generation."""
+class _Run:
+    """What decides which rows of one feed can share work, given all the actions that run on it."""
 
-    def __init__(self, points: list[Point], feed: Feed, donors: Donors, steps: int | None) -> None:
-        for donor, _ in donors:
-            if len(donor) != len(feed):
-                raise ValueError(
-                    f"The donors do not line up: they pair by row, and there are {len(donor)} for {len(feed)} samples."
-                )
+    def __init__(self, actions: list[Action]) -> None:
+        self.labels = {action.selection: action.label for action in reversed(actions)}
+        edits = (action for action in actions if action.is_edit and action.in_llm)
+        self.edits = list(dict.fromkeys((action.selection, _sharing(action)) for action in edits))
+        early = [action for action in actions if not action.in_llm]
+        self.early_references = {key for action in early for key in action.references}
+        self._groups = [
+            (
+                any(step["custom"] for one in group for step in one.steps),
+                {a for one in group for a in varying(one.steps)},
+            )
+            for group in (early, actions)
+        ]
+
+    def own_work(self, row: int) -> list[Any]:
+        """What sets the row's ops apart, before the LLM and in all. A user's op may draw random numbers for each."""
+        return [row if is_custom else [int(a.index[row]) for a in arguments] for is_custom, arguments in self._groups]
+
+
+class Preflight:
+    """`steps` is how many generated tokens can be fed back, and None outside generation.
+
+    Unless it is `strict`, an edit need not reach a read.
+    """
+
+    def __init__(self, points: list[Point], feed: Feed, donors: Donors, steps: int | None, strict: bool = True) -> None:
         self.samples: list[list[Sample]] = []
         """For each row, its donors and then itself."""
         self.extents: dict[Selection, tuple[int, int, int]] = {}
@@ -67,13 +88,12 @@ class Preflight:
 
         self._points, self._feed, self._donors, self._steps = points, feed, donors, steps
         actions = list(dict.fromkeys(action for point in points for action in point))
-        self._labels = {action.selection: action.label for action in reversed(actions)}
-        self._by_row = any(selection.by_row for selection in self._labels)
-        self._edits = [(action.selection, _sharing(action)) for action in actions if action.is_edit and action.in_llm]
-        self._edits = list(dict.fromkeys(self._edits))
-        # A user's op may draw random numbers, so each row gets its own call.
-        self._is_custom = any(step["custom"] for action in actions if not action.in_llm for step in action.steps)
-        self._without_effect = {action.number: "" for action in actions if action.is_edit}
+        self._runs = [*(_Run(point) for _, point in donors), _Run(actions)]
+        self._labels = self._runs[-1].labels
+        self._by_row = any(selection.by_row for run in self._runs for selection in run.labels)
+        self._without_effect = {one.number: "" for one in actions if one.is_edit and strict and not one.standing}
+        referenced = {key for action in actions for key in action.references} if feed.has_replies else ()
+        self._referenced = [action for action in actions if action.key in referenced]
         self._shapes: dict[Any, list[Shape]] = {}
 
     @property
@@ -95,27 +115,34 @@ class Preflight:
         key = row if self._by_row else (self._lacks_question(row), *(feed.prompt_key(row) for feed in feeds))
         if key not in self._shapes:
             self._shapes[key] = self._check_tables(row)
-        samples, patched_in = [], [f"row {row}"] * self._is_custom
-        for (donor, reads), shape in zip(self._donors, self._shapes[key], strict=False):
-            samples.append(_sample(donor.pictures(row), shape, []))
-            patched_in += [samples[-1].vision] * (not reads[0].in_llm)
-        return [*samples, _sample(self._feed.pictures(row), self._shapes[key][-1], patched_in)]
+        samples, patched_in = [], list[str]()
+        for feed, run, shape in zip(feeds, self._runs, self._shapes[key], strict=True):
+            samples.append(
+                _sample(feed.pictures(row), shape, run.own_work(row), patched_in if feed is self._feed else [])
+            )
+            actions = self._donors[len(samples) - 1][1] if feed is not self._feed else []
+            if used := [action for action in actions if action.key in self._runs[-1].early_references]:
+                patched_in.append(samples[-1].whole if used[-1].in_llm else samples[-1].vision)
+        return samples
 
     def _check_tables(self, row: int) -> list[Shape]:
         picker, shapes = Picker(self._feed, row, self._steps or 0), []
         for selection, label in reversed(self._labels.items()):
             with blamed_on(label):
                 self._measure(selection, picker)
-        for donor, reads in self._donors:
-            theirs, sites = Picker(donor, row, columns_of=self._feed), {read.selection: read.site for read in reads}
-            for selection, site in sites.items():
+        for read in self._referenced:
+            if "generated" in picker.layouts[read.site.space].kind[picker.tokens(read.selection)]:
+                raise ValueError(f"{read.label} would show a Ref the answer. Select its tokens & ~tokens.generated.")
+        for (donor, actions), run in zip(self._donors, self._runs, strict=False):
+            theirs = Picker(donor, row, columns_of=self._feed)
+            for selection, site in {read.selection: read.site for read in actions if read.is_donor}.items():
                 with blamed_on(f"The patch at {site.name}"):
                     picker.check_donor(theirs, selection)
-            shapes.append(_shape(theirs, list(sites), []))
+            shapes.append(_shape(theirs, list(run.labels), run.edits))
         self._look_for_effects(picker)
         if self._lacks_question(row):
             self._require_no_question(picker)
-        return [*shapes, _shape(picker, [one for one in self._labels if one.space != "llm"], self._edits)]
+        return [*shapes, _shape(picker, [one for one in self._labels if one.space != "llm"], self._runs[-1].edits)]
 
     def _measure(self, selection: Selection, picker: Picker) -> None:
         for tile, tokens, keys in picker.pieces(selection):
@@ -132,7 +159,7 @@ class Preflight:
                 return
             for position, edit in enumerate(point):
                 if edit.number in self._without_effect:
-                    later = [action for action in point[position:] if action.read]
+                    later = [action for action in point[position:] if action.read and not action.standing]
                     if cause := why_no_effect(edit, later, picker, self._feed.anatomy, self._steps is not None):
                         self._without_effect[edit.number] = f"{edit.node} cannot change any result: {cause}."
                     else:
@@ -147,7 +174,7 @@ class Preflight:
 
     def _require_no_question(self, picker: Picker) -> None:
         """What comes before the question does not need one."""
-        ends = [picker.tokens(selection)[-1] for selection in self._labels if selection.space == "llm"]
+        ends = [picker.tokens(one)[-1] for one in self._labels if one.space == "llm" and not one.optional]
         if self._steps is not None or any(picker.layouts["llm"].kind[end] in ("text", "response") for end in ends):
             columns = list(getattr(self._feed.samples, "columns", ()))
             raise ValueError(
@@ -157,7 +184,8 @@ class Preflight:
 
 
 def _sharing(edit: Action) -> Sharing:
-    if edit.references or edit.selection.keys is not None or any(step["custom"] for step in edit.steps):
+    is_own = varying(edit.steps) or any(step["custom"] for step in edit.steps)
+    if is_own or edit.references or edit.selection.keys is not None:
         return "never"
     return "by token" if all(step["takes"] == ["feature"] and step["padding"] for step in edit.steps) else "whole"
 
@@ -175,7 +203,8 @@ def _shape(picker: Picker, selections: list[Selection], edits: list[tuple[Select
     length = 1 + int(np.flatnonzero((layout.image >= 0) | (layout.kind == "visual")).max(initial=-1))
     shareable, inside = len(layout), []
     for selection, sharing in edits:
-        positions = picker.pieces(selection)[0].tokens
+        if not len(positions := picker.tokens(selection)):
+            continue
         is_shared = sharing == "by token" or (sharing == "whole" and positions[-1] < length)
         count = np.searchsorted(positions, length) if is_shared else 0
         inside.append(positions[:count])
@@ -185,9 +214,9 @@ def _shape(picker: Picker, selections: list[Selection], edits: list[tuple[Select
     return Shape(tokens, prompt, vision_picks, llm_picks, opening, length, shareable)
 
 
-def _sample(pictures: tuple[Any, ...], shape: Shape, patched_in: list[str]) -> Sample:
-    vision = _digest(pictures, patched_in, shape.vision_picks)
-    whole = _digest(vision, shape.prompt, shape.llm_picks) if shape.llm_picks else vision
+def _sample(pictures: tuple[Any, ...], shape: Shape, own_work: list[Any], patched_in: list[str]) -> Sample:
+    vision = _digest(pictures, patched_in, shape.vision_picks, own_work[0])
+    whole = _digest(vision, shape.prompt, shape.llm_picks, own_work[1]) if shape.llm_picks else vision
     return Sample(shape, _digest(pictures) if pictures else "", vision, whole)
 
 

@@ -8,6 +8,8 @@ from vlmscope.anatomy import Anatomy
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.selection import Picker, Positions
 
+_POOL_CLS = ("vit", "clip_vision_model")
+
 
 def why_no_effect(edit: Action, later: list[Action], picker: Picker, anatomy: Anatomy, generating: bool) -> str | None:
     """None if the edit can reach the generated text or one of the `later` reads, at its site or after it."""
@@ -40,10 +42,14 @@ def why_no_effect(edit: Action, later: list[Action], picker: Picker, anatomy: An
             else onward
         )
     for read in later:
-        if read.site.space != site.space:
+        if read.site.space == "pooled":
+            causes.append(onward if anatomy.model.config.model_type in _POOL_CLS else None)
+        elif read.site.space != site.space:
             causes.append(onward)
         elif read.site.unused and read.site.name != site.name:
             causes.append(None)  # The tower goes on past the features that the model uses.
+        elif read.site.kind == "scores" and read.site.name != site.name:
+            causes.append(None)  # Before the mask, a query meets every key.
         else:
             causes.append(blocked(read.site.name, picker.tokens(read.selection)))
     if None in causes:

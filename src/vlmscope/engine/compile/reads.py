@@ -9,10 +9,13 @@ import torch
 
 from vlmscope.anatomy import Anatomy
 from vlmscope.engine.compile.actions import Action, Point, signature
+from vlmscope.engine.compile.arguments import kinds_of_row
 from vlmscope.engine.compile.preflight import Preflight
 from vlmscope.graph import Sweep
 from vlmscope.graph.sites import is_plural
+from vlmscope.ops.forms import longest
 from vlmscope.ops.steps import apply_steps
+from vlmscope.tokens import last
 
 
 class CompiledRead:
@@ -23,13 +26,23 @@ class CompiledRead:
         self.by_point = [[action for action in point if action.read == name] for point in points]
         self.actions = list(dict.fromkeys(action for point in self.by_point for action in point))
         specs = list(dict.fromkeys(action.node.site for action in self.actions))
-        self.sites = anatomy.expand(specs)
+        used = {action.site.name for action in self.actions}
+        if not used:
+            raise ValueError(f"The read {name!r} has no heads or neurons to read.")
+        self.sites = [site for site in anatomy.expand(specs) if site in used]
         if len(specs) > 1:
             self.sites.sort(key=list(anatomy.sites).index)
         self.plural = any(map(is_plural, specs))
-        self.tiled = preflight.tiled and any(one.site.kind == "pattern" and not one.in_llm for one in self.actions)
-        self.single = all(selection.tokens.single for selection in {action.selection for action in self.actions})
+        self.tiled = preflight.tiled and any(one.site.has_keys and not one.in_llm for one in self.actions)
+        self.single = all(one.tokens.single or one.space == "pooled" for one in {a.selection for a in self.actions})
         """Whether it takes one token at every point, and so needs no token axis."""
+        self.is_scored = any(map(has_long_answers, {id(action.steps): action for action in self.actions}.values()))
+        """Whether it has an answer of several tokens, and so takes passes of its own."""
+        if self.is_scored and not all(map(_is_plain_answer, self.actions)):
+            raise ValueError(
+                f"The read {name!r} has an answer of several tokens, which is scored at tokens.last, by LogitDiff or "
+                "LogProbs with no other op. To score one position, give a token id."
+            )
 
         if len({action.site.kind if action.site.heads else None for action in self.actions}) > 1:
             raise ValueError(f"The read {name!r} mixes head, pattern and other sites. Give each its own read.")
@@ -56,7 +69,7 @@ class CompiledRead:
         tiles = 1
         for action in {(id(action.steps), action.selection): action for action in self.actions}.values():
             most_tiles, tokens, keys = preflight.extents[action.selection]
-            shape = (*[len(action.heads)] * bool(action.heads), tokens, keys or action.site.width)
+            shape = (*[len(action.heads)] * bool(action.heads), tokens, keys or action.width)
             tiles = max(tiles, most_tiles)
             if (trial := (signature(action), shape)) not in tried:
                 tried[trial] = _tried_on_zeros(action, shape)
@@ -67,6 +80,14 @@ class CompiledRead:
         return self.front(tiles) | {axis: max(sizes.get(axis, 1) for sizes in known) for axis in axes}
 
 
+def has_long_answers(action: Action) -> bool:
+    return any(step["forms"] is not None and longest(step["forms"]) > 1 for step in action.steps)
+
+
+def _is_plain_answer(action: Action) -> bool:
+    return len(action.steps) == 1 and action.steps[0]["forms"] is not None and action.selection.tokens == last
+
+
 def in_words(size: float) -> str:
     power = min(int(math.log(max(size, 1), 1000)), 4)
     return f"{size / 1000**power:.3g} {['bytes', 'kB', 'MB', 'GB', 'TB'][power]}"
@@ -75,8 +96,11 @@ def in_words(size: float) -> str:
 def _tried_on_zeros(action: Action, shape: tuple[int, ...]) -> dict[str, int] | None:
     if not all(shape) or any(step["custom"] or step["refs"] for step in action.steps):
         return None
+    steps, *others = kinds_of_row(action.steps).values()
+    if others:
+        return None
     try:
-        applied = apply_steps(action.steps, torch.zeros(()).expand(1, *shape), action.site.axes)
+        applied = apply_steps(steps, torch.zeros(()).expand(1, *shape), action.site.axes)
     except (ValueError, RuntimeError):
         return None  # The run will say what is wrong, and in which sample.
     return dict(zip(applied["axes"], applied["value"].shape[1:], strict=True))

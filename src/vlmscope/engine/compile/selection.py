@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from vlmscope.anatomy import Feed
+from vlmscope.data import Samples
 from vlmscope.graph.layout import Layout
 from vlmscope.graph.selector import Selector
+from vlmscope.tokens.by_value import TokenValues
+from vlmscope.values import Column, Placeholder, is_missing, substitute, walk
 
 Positions = Int[np.ndarray, " picked"]
 
@@ -25,10 +28,24 @@ class Selection:
     keys: Selector | None
     windowed: bool
     needs_image: bool
+    predicts: bool = False
+    """Whether each selected token stands for the one before it, whose logits predict it."""
+    stepwise: bool = False
+    """Whether each token of a supplied reply is a piece of its own, as a generated one is for an edit."""
+    optional: bool = False
+    """Whether it may be empty for want of an image or of generated tokens, as an edited model's may."""
+
+    @cached_property
+    def token_values(self) -> list[TokenValues]:
+        return [part for part in walk([self.tokens, self.keys]) if isinstance(part, TokenValues)]
 
     @cached_property
     def by_row(self) -> bool:
         return self.tokens.by_row or (self.keys is not None and self.keys.by_row)
+
+
+class EmptySelectionError(ValueError):
+    """A sample has none of the tokens."""
 
 
 class Piece(NamedTuple):
@@ -46,14 +63,16 @@ class Picker:
     """
 
     def __init__(self, feed: Feed, row: int, steps: int = 0, columns_of: Feed | None = None) -> None:
-        self.row, self.prompt, self._steps = row, feed.prompt(row), steps
-        self._samples = (feed if columns_of is None else columns_of).samples
+        self.row, self.prompt, self._steps, self._has_reply = feed.rows[row], feed.prompt(row), steps, feed.has_replies
+        self._source, self._own_source = (feed if columns_of is None else columns_of).source(row), feed.source(row)
         self._by_row: dict[Selection, list[Piece]] = {}
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
-        source = None if self._samples is None else (self._samples, self.row)
-        layouts = {space: replace(layout, source=source) for space, layout in self.prompt.layouts.items()}
+        layouts = {space: replace(layout, source=self._source) for space, layout in self.prompt.layouts.items()}
+        if self._has_reply:
+            kinds = layouts["llm"].kind
+            layouts["llm"] = replace(layouts["llm"], kind=np.where(kinds == "response", "generated", kinds))
         return layouts | ({"llm": layouts["llm"].extended(self._steps)} if self._steps else {})
 
     def pieces(self, selection: Selection) -> list[Piece]:
@@ -63,22 +82,21 @@ class Picker:
         return known[selection]
 
     def tokens(self, selection: Selection) -> Positions:
-        return np.sort(np.concatenate([piece.tokens for piece in self.pieces(selection)]))
+        return np.sort(np.concatenate([np.arange(0), *(piece.tokens for piece in self.pieces(selection))]))
 
     def positions(self, space: str, selector: Selector) -> Positions:
         layout = self.layouts[space]
-        try:
-            picked = np.flatnonzero(selector.pick(layout))
-        except ValueError as error:
-            raise ValueError(f"in sample {self.row}, {error}") from None
-        if not len(picked):
-            raise ValueError(f"{selector} selects no token in sample {self.row}. {_why_empty(layout, selector)}")
+        if not len(picked := self._picked(layout, selector)):
+            raise EmptySelectionError(
+                f"{selector} selects no token in sample {self.row}. {_why_empty(layout, selector)} To leave such rows "
+                "out, pass skip_empty=True."
+            )
         return picked
 
     def check_donor(self, donor: Picker, selection: Selection) -> None:
         ours, theirs = self.layouts[selection.space], donor.layouts[selection.space]
         for selector in (part for part in (selection.tokens, selection.keys) if part is not None):
-            here, there = self.positions(selection.space, selector), np.flatnonzero(selector.pick(theirs))
+            here, there = self.positions(selection.space, selector), donor._picked(theirs, selector)
             if "generated" in ours.kind[here]:
                 raise ValueError(f"donors generate nothing to patch from. Select {selector} & ~tokens.generated.")
             if len(here) != len(there):
@@ -94,12 +112,55 @@ class Picker:
                 "same shape and prompts of the same length, or select only tokens that both have."
             )
 
+    def _picked(self, layout: Layout, selector: Selector) -> Positions:
+        try:
+            resolved = substitute(selector, self._cell) if selector.has_columns else selector
+            if any(isinstance(part, Placeholder) for part in walk(resolved)):
+                raise ValueError(f"{selector} has an argument that has no value here.")
+            return np.flatnonzero(resolved.pick(layout))
+        except (ValueError, TypeError) as error:
+            if isinstance(error, TypeError) and not selector.has_columns:
+                raise
+            kind = EmptySelectionError if isinstance(error, EmptySelectionError) else ValueError
+            raise kind(
+                f"in sample {self.row}, " + (f"for {selector}: " if selector.has_columns else "") + str(error)
+            ) from None
+
+    def _cell(self, part: Any, source: tuple[Samples, int] | None = None) -> Any:
+        if isinstance(part, Selector) and part.follows_donor and source is None:
+            return substitute(part, partial(self._cell, source=self._own_source)) if self._own_source else part
+        if not isinstance(part, Column):
+            return part
+        if (source := source if source and part.name in source[0] else self._source) is None:
+            raise ValueError("a processor's output has no columns. Use vs.Samples.")
+        if is_missing(cell := source[0].cells(part.name)[source[1]]):
+            raise EmptySelectionError(
+                f"the column {part.name!r} is empty. To leave such rows out, pass skip_empty=True."
+            )
+        return cell
+
     def _pieces(self, selection: Selection) -> list[Piece]:
+        try:
+            return self._required_pieces(selection)
+        except EmptySelectionError:
+            layout = self.layouts[selection.space]
+            awaits_steps = "generated" in repr(selection.tokens) and "generated" not in layout.kind
+            if selection.optional and (awaits_steps or not layout.sizes):
+                return []
+            raise
+
+    def _required_pieces(self, selection: Selection) -> list[Piece]:
         layout = self.layouts[selection.space]
         if selection.needs_image and not layout.sizes:
-            raise ValueError(f"the model skips that block for sample {self.row}, which has no image.")
+            raise EmptySelectionError(f"the model skips that block for sample {self.row}, which has no image.")
         tokens = self.positions(selection.space, selection.tokens)
         keys = None if selection.keys is None else self.positions(selection.space, selection.keys)
+        if selection.predicts:
+            if np.any(layout.kind[tokens] != "response"):
+                raise ValueError(f"LogLikelihood scores tokens of the response, and {selection.tokens} picks others.")
+            return [Piece(0, tokens - 1, None)]
+        if selection.stepwise:
+            return _step_by_step(tokens, keys, int(np.sum(layout.kind != "generated")))
         if keys is None or selection.space == "llm":
             return [Piece(0, tokens, keys)]
         if np.any(layout.image < 0):
@@ -108,6 +169,12 @@ class Picker:
         if not (shared := np.intersect1d(matrix[tokens], matrix[keys]).tolist()):
             raise ValueError(f"the queries and keys of sample {self.row} lie in different tiles, which never meet.")
         return [Piece(tile, tokens[matrix[tokens] == tile], keys[matrix[keys] == tile]) for tile in shared]
+
+
+def _step_by_step(tokens: Positions, keys: Positions | None, prompt: int) -> list[Piece]:
+    groups = [(tokens[tokens < prompt], prompt), *((token[None], token + 1) for token in tokens[tokens >= prompt])]
+    pieces = [Piece(0, group, None if keys is None else keys[keys < end]) for group, end in groups]
+    return [piece for piece in pieces if len(piece.tokens) and (piece.keys is None or len(piece.keys))]
 
 
 def _why_empty(layout: Layout, selector: Selector) -> str:
@@ -119,5 +186,7 @@ def _why_empty(layout: Layout, selector: Selector) -> str:
         return "That sample has no image: leave it out, or select its text at an llm site."
     if layout.unplaced and "visual" not in layout.kind:
         return layout.unplaced
+    if "matched" in repr(selector):
+        return "Either its selection is empty, or too few tokens lie apart from that."
     kinds = ", ".join(f"{n} {kind}" for kind, n in zip(*np.unique(layout.kind, return_counts=True), strict=True))
     return f"Its tokens there are {kinds}; model.token_table(site, data) lists them."

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vlmscope.anatomy import Anatomy
+from vlmscope.anatomy.sites import is_basic
 from vlmscope.data.maps import listed, open_map
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import Digester
@@ -27,9 +28,15 @@ def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
         [*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values()],
         (anatomy.name, anatomy.revision) if elsewhere else None,
         processor_settings(anatomy),
-        [site.path for site in anatomy.sites.values()],
+        site_paths(anatomy),
+        [anatomy.edits, anatomy.zero_shot],
     ]
     return {"model": digester.digest(model)} | graph_and_data(experiment, digester)
+
+
+def site_paths(anatomy: Anatomy) -> list[str]:
+    """Enough to tell where all sites lie, whatever kinds of site a release or a package adds."""
+    return [site.path for site in anatomy.sites.values() if is_basic(site)]
 
 
 def graph_and_data(experiment: Experiment, digester: Digester) -> dict[str, str]:
@@ -39,7 +46,8 @@ def graph_and_data(experiment: Experiment, digester: Digester) -> dict[str, str]
     files = (one for name in columns for cell in data.cells(name) for one in listed(cell))
     masks = [digester.digest(open_map(one, data.root)) for one in files]
     settings = experiment.generation and experiment.generation.settings() | {"tokenizer": None}
-    return {"graph": digester.digest([experiment.graph, settings]), "data": digester.digest([data, masks])}
+    rows = [experiment.feed.rows] if experiment.left_out else []
+    return {"graph": digester.digest([experiment.declared, settings]), "data": digester.digest([data, masks, *rows])}
 
 
 def processor_settings(anatomy: Anatomy) -> list[Any]:

@@ -16,10 +16,9 @@ import zarr
 from jaxtyping import Shaped, UInt64
 
 from vlmscope.engine.compile.experiment import Experiment
-from vlmscope.engine.output.arrays import Fields
+from vlmscope.engine.output.arrays import FIELDS, Fields
 from vlmscope.engine.output.store_layout import Names
 
-_FIELDS = ("value", "index", "position")
 _CHECKSUMS = "parts/checksums"
 _READ_ERRORS = (ValueError, RuntimeError, KeyError, TypeError)
 """What Zarr and its codecs raise on a damaged file."""
@@ -27,10 +26,10 @@ _READ_ERRORS = (ValueError, RuntimeError, KeyError, TypeError)
 
 def record_checksums(root: Any, rows: list[int], fields: Fields) -> None:
     reads = list(root.attrs["reads"])
-    checksums = np.zeros((len(rows), len(reads), len(_FIELDS)), np.uint64)
+    checksums = np.zeros((len(rows), len(reads), len(FIELDS)), np.uint64)
     for read, own in fields.items():
         for field, values in own.items():
-            checksums[:, reads.index(read), _FIELDS.index(field)] = _row_checksums(values.data)
+            checksums[:, reads.index(read), FIELDS.index(field)] = _row_checksums(values.data)
     shape = (root["finished"].shape[0], *checksums.shape[1:])
     root.require_array(_CHECKSUMS, shape=shape, dtype=np.uint64).oindex[np.array(rows)] = checksums
 
@@ -55,10 +54,10 @@ class Audit:
         self.marked = np.zeros(samples, bool) if marked is None else marked
         root: Any = zarr.open_group(path, mode="r", use_consolidated=False)
         names = Names(root.attrs.get("reads", {}), experiment)
-        self.checksums = np.zeros((samples, len(names.dims), len(_FIELDS)), np.uint64)
+        self.checksums = np.zeros((samples, len(names.dims), len(FIELDS)), np.uint64)
         self._lack_chunks = np.zeros(samples, bool)
         for number, read in enumerate(names.dims):
-            for place, field in enumerate(_FIELDS):
+            for place, field in enumerate(FIELDS):
                 if field == "value" or (path / names.of(read, field)).exists():
                     self._add_up(names.of(read, field), self.checksums[:, number, place])
 

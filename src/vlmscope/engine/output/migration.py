@@ -17,12 +17,20 @@ import torch
 
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import PLAIN, Digester, instructions, is_installed
-from vlmscope.engine.output.identity import graph_and_data, processor_settings
+from vlmscope.engine.output.identity import graph_and_data, processor_settings, site_paths
 from vlmscope.fit import Probes
+from vlmscope.graph import Edit, Read
+from vlmscope.ops import Patch
 from vlmscope.ops.custom import Custom
 from vlmscope.values import Value
 
-_LATER_FIELDS: dict[type, str] = {Probes: "pictures", Custom: "batched"}
+_LATER_FIELDS: dict[type, str] = {
+    Probes: "pictures",
+    Custom: "batched",
+    Patch: "site",
+    Edit: "neurons",
+    Read: "neurons",
+}
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -35,7 +43,8 @@ def model_digest(experiment: Experiment) -> str:
     adapted = (module for module in model.modules() if hasattr(module, "base_layer"))
     adapters = [(layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)) for layer in adapted]
     weights = [(anatomy.name, anatomy.revision) if one.is_meta else _checksum(one) for one in model.parameters()]
-    sites = [site.path for site in anatomy.sites.values()]
+    # No store of that version was made by an edited model or with texts for classes, and so none may match.
+    sites = site_paths(anatomy) + ["later"] * bool(anatomy.edits.edits or anatomy.zero_shot)
     return Version1().digest([*processor_settings(anatomy), adapters, str(model.dtype), weights, sites])
 
 

@@ -28,7 +28,7 @@ from zarr.storage import LocalStore
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import Digester, digest
 from vlmscope.engine.output import migration
-from vlmscope.engine.output.arrays import Fields, clashing_axes, labelled, padded_to, provenance
+from vlmscope.engine.output.arrays import FIELDS, Fields, clashing_axes, labelled, padded_to, provenance
 from vlmscope.engine.output.identity import identity
 from vlmscope.engine.output.integrity import Audit, files_checksum, record_checksums
 from vlmscope.engine.output.sinks import Recompute
@@ -98,7 +98,7 @@ class Store:
             values = stored.variables[names.reads[read]].copy(deep=False)
             values.dims, values.attrs, values.encoding = tuple(dims), {}, {}
             fields[read] = {"value": values}
-            for field in ("index", "position"):
+            for field in FIELDS[1:]:
                 if (array := root.get(names.of(read, field))) is not None:
                     fields[read][field] = xr.Variable(array.attrs["dims"], array[...])
         arrays = labelled(self.experiment, fields)

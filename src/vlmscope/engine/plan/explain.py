@@ -34,6 +34,11 @@ def explain(strategy: Strategy) -> Explanation:
         ],
         "Points": _points(experiment),
         "Shared": _shared(strategy, tasks) or ["nothing"],
+        "Scored": [
+            f"{read.name!r} has answers of several tokens, whose passes are not counted" for read in experiment.scored
+        ],
+        "Left out": [f"{_counted(len(experiment.left_out), 'row')} with an empty selection"]
+        * bool(experiment.left_out),
         "Cached": _cached(strategy, batches),
         "Cost": [" and ".join(f"{planned[space]:,} {space}" for space in towers) + " block evaluations"],
         "Saved": [" and ".join(f"{plain[space] - planned[space]:,} of {plain[space]:,} {space}" for space in towers)],

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from vlmscope.anatomy import Site
-from vlmscope.anatomy.sites import eager_attention
+from vlmscope.anatomy.blocks import eager_attention
 from vlmscope.engine.compile.selection import Picker
 from vlmscope.engine.plan.operations import Member, Placer
 from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, PassPlan
@@ -42,7 +42,9 @@ class _Passes:
         encoded = None if has_features else task.feed.encode(self.rows)
         self.inputs = encoded.inputs if encoded else task.feed.encode_text(self.rows)
         self.width = self.inputs["input_ids"].shape[1] if self.anatomy.family.llm else 0
-        self.placer = Placer(pickers, task.samples, self.width, task.packing, encoded)
+        self.placer = Placer(
+            pickers, dict(zip(task.samples, self.rows, strict=True)), self.width, task.packing, encoded
+        )
         self._accepted = inspect.signature(type(self.anatomy.model).forward).parameters
 
     def build(self) -> list[Pass]:
@@ -64,7 +66,7 @@ class _Passes:
             actions = (action for branch in branches for action in branch.actions if action.site is not TEXT)
             start = self.placer.first_column({action.selection for action in actions})
         placed = self._at_sites(plan) + self._at_blocks(plan, start)
-        visits = [visit for _, visit in sorted(placed, key=lambda pair: pair[0])]
+        visits = _one_for_each_kernel([visit for _, visit in sorted(placed, key=lambda pair: pair[0])])
 
         copies = branches[:1] if branches[0].fork and not generates else branches
         call, inputs, options = "__call__", self.inputs, self._savings(visits, start)
@@ -74,9 +76,9 @@ class _Passes:
         # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
         elif self.generation and (generates or not stage.from_pixels):
             call, options = "generate", self.generation.kwargs
-        elif self.task.packing and not hasattr(self.anatomy.model.base_model, "rope_deltas"):
-            # A shared token must have one position, whatever its rows' padding. Qwen's models count so themselves.
-            inputs = inputs | {"position_ids": (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0)}
+        elif self._needs_positions():
+            positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0) + self.anatomy.family.first_position
+            inputs = inputs | {"position_ids": positions}
         return {
             "kind": "pass",
             "call": call,
@@ -94,9 +96,16 @@ class _Passes:
             "releases": releases,
             "visits": visits,
             "stops": True,
+            "returns": False,
             "needs_eager": False,
             "decoding": self._decoding(plan, visits) if generates else None,
         }
+
+    def _needs_positions(self) -> bool:
+        """Most models count padding, which would turn queries and keys by a row's batch. Qwen's and OPT do not."""
+        counts_padding = "position_ids" in self._accepted and not hasattr(self.anatomy.model.base_model, "rope_deltas")
+        mask = self.inputs.get("attention_mask")
+        return counts_padding and mask is not None and "position_ids" not in self.inputs and not mask.all()
 
     def _at_sites(self, plan: PassPlan) -> Placed:
         order, branches = self.planner.order, plan.branches
@@ -157,7 +166,12 @@ class _Passes:
         """`branches` is how many of them the activation holds."""
         packed = not (self.generation and site.kind == "logits")
         (rows, length), in_llm = self.placer.shape(site.space, packed), site.space == "llm"
-        taps: dict[str, Any] = {"heads": "input", "pattern": "probabilities" if site.is_output else "attention"}
+        taps: dict[str, Any] = {"heads": "input", "neurons": "input", "scores": "attention"}
+        taps |= {
+            "pattern": "probabilities" if site.is_output else "attention",
+            "logits": "logits" if in_llm else "classes",
+        }
+        operations = self.merger.operations(members, self.placer, packed)
         visit: SiteVisit = {
             "kind": "site",
             "site": site.name,
@@ -169,7 +183,12 @@ class _Passes:
             "length": length if in_llm else length * branches,
             "columns": None,
             "eager": None,
-            "operations": self.merger.operations(members, self.placer, packed),
+            "operations": [] if site.kind == "scores" else operations,
+            "on_scores": operations if site.kind == "scores" else [],
+            # transformers collects a bridged block's hidden state from the block within.
+            "in_place": site.space == "vision" and site.name == site.block and self.anatomy.is_bridged,
+            "gain": site.gain and (site.gain.kind, site.gain.path, site.gain.eps),
+            "zero_shot": self.anatomy.zero_shot if site.kind == "logits" else {},
             "joining": 0,
             "replaces": False,
             "keeps": False,
@@ -189,13 +208,14 @@ class _Passes:
         assert generation is not None
         if len(columns := _logit_columns(visits)) and columns[0] < self.width - 1:
             raise ValueError(
-                "generate has logits only for tokens.last and tokens.generated. For others, use model.run."
+                "generate has logits only for tokens.last and tokens.generated, or after a prefilled response for "
+                "tokens.at(-1) and those. For others, use model.run."
             )
         rows = len(plan.branches) * len(self.rows)
         later: list[Visit] = [
             {**visit, "rows": rows, "length": self.width, "joining": 0}
             for visit in visits
-            if visit["kind"] == "site" and visit["in_llm"] and visit["operations"]
+            if visit["kind"] == "site" and visit["in_llm"] and (visit["operations"] or visit["on_scores"])
         ]
         return {
             "seed": generation.seed_for(self.rows),
@@ -220,6 +240,18 @@ class _Passes:
         if len(columns) and (last := visits[-1])["kind"] == "site":
             last["columns"], options["logits_to_keep"] = columns, torch.from_numpy(columns - start)
         return options
+
+
+def _one_for_each_kernel(visits: list[Visit]) -> list[Visit]:
+    """Scores and pattern come from the same call of the attention kernel."""
+    merged: dict[object, Visit] = {}
+    for number, visit in enumerate(visits):
+        if visit["kind"] == "site" and visit["tap"] == "attention":
+            scores = merged.get(visit["path"], visit)
+            merged[visit["path"]] = {**visit, "on_scores": scores["on_scores"] if scores["kind"] == "site" else []}
+        else:
+            merged[number] = visit
+    return list(merged.values())
 
 
 def _block_visit(site: Site, kind: Any) -> BlockVisit:

@@ -15,7 +15,8 @@ from vlmscope.engine.compile.actions import Action, signature
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.selection import Picker, Selection
 from vlmscope.engine.runtime.job import Operation, Packing, Pieces
-from vlmscope.ops.steps import Step
+from vlmscope.ops.rows import ByRow
+from vlmscope.ops.steps import RowValues, Step
 
 Member = tuple[Action, int]
 """An action, and which of the pass's branches it belongs to."""
@@ -24,19 +25,21 @@ Member = tuple[Action, int]
 class Placer:
     """Where the tokens of some samples lie in the activations of a batch.
 
-    Prompts are padded on the left to `width` tokens. The other spaces are as in `encoded`.
+    `rows` has each sample's row of the feed. Prompts are padded on the left to `width` tokens.
+    The other spaces are as in `encoded`.
     """
 
     def __init__(
-        self, pickers: list[Picker], samples: list[int], width: int, packing: Packing | None, encoded: Encoded | None
+        self,
+        pickers: list[Picker],
+        rows: dict[int, int],
+        width: int,
+        packing: Packing | None,
+        encoded: Encoded | None,
     ) -> None:
-        self._pickers, self._samples, self._width, self._packing, self._encoded = (
-            pickers,
-            samples,
-            width,
-            packing,
-            encoded,
-        )
+        self._pickers, self._samples, self._rows = pickers, list(rows), list(rows.values())
+        self._width, self._packing, self._encoded = width, packing, encoded
+        self._by_row: dict[tuple[ByRow, bool], RowValues] = {}
         self._placed: dict[Any, Pieces] = {}
 
     def shape(self, space: str, packed: bool) -> tuple[int, int]:
@@ -53,14 +56,36 @@ class Placer:
         firsts = []
         for row, picker in enumerate(self._pickers):
             padding = self._width - len(picker.prompt.layouts["llm"])
-            first = min([self._width - 1, *(padding + int(picker.pieces(one)[0].tokens[0]) for one in selections)])
+            starts = (piece.tokens[0] for one in selections for piece in picker.pieces(one)[:1])
+            first = min([self._width - 1, *(padding + int(start) for start in starts)])
             if self._packing:
                 first = (self._packing["slots"][row, first:] % self._packing["rows"].shape[1]).min()
             firsts.append(int(first))
         return min(firsts)
 
+    def is_empty(self, selection: Selection) -> bool:
+        may_be = selection.optional or selection.stepwise
+        return may_be and not any(picker.pieces(selection) for picker in self._pickers)
+
+    def row_values(self, argument: ByRow, stacks: bool) -> RowValues:
+        """With `stacks`, samples whose values have one shape are a group, and otherwise those with one value."""
+        if (argument, stacks) not in self._by_row:
+            groups: dict[Any, list[int]] = {}
+            for sample, row in zip(self._samples, self._rows, strict=True):
+                value = argument.at(row)
+                form = (getattr(value, "shape", ()), getattr(value, "dtype", None)) if stacks else argument.index[row]
+                groups.setdefault(form, []).append(sample)
+            numbers, places = np.zeros((2, max(self._samples) + 1), int)
+            row_of, values = dict(zip(self._samples, self._rows, strict=True)), []
+            for number, samples in enumerate(groups.values()):
+                numbers[samples], places[samples] = number, range(len(samples))
+                own = [argument.at(row_of[sample]) for sample in samples]
+                values.append(_stacked(own) if stacks else own[0])
+            self._by_row[argument, stacks] = {"groups": numbers, "values": values, "places": places if stacks else None}
+        return self._by_row[argument, stacks]
+
     def pieces(self, members: Sequence[Member], packed: bool) -> Pieces:
-        key = (packed, *((action.selection, action.heads, branch) for action, branch in members))
+        key = (packed, *((action.selection, action.heads, action.neurons, branch) for action, branch in members))
         if key not in self._placed:
             self._placed[key] = self._of_members(members, packed)
         return self._placed[key]
@@ -73,6 +98,8 @@ class Placer:
         first, branch = members[0][0], np.repeat([branch for _, branch in members], sizes)
         if first.heads:
             pieces["heads"] = np.repeat([action.heads for action, _ in members], sizes, axis=0)
+        if first.neurons:
+            pieces["neurons"] = np.repeat([action.neurons for action, _ in members], sizes, axis=0)
         rows, columns = self.shape(first.site.space, packed)
         if first.in_llm:
             pieces["row"] = pieces["row"] + branch * rows
@@ -94,12 +121,18 @@ class Placer:
             "tile": np.array([piece.tile for _, piece in located]),
             "row": rows if selection.space == "llm" else 0 * rows,
             "columns": self._columns(selection.space, rows, positions),
-            "positions": positions,
+            "positions": np.where(positions >= 0, positions + selection.predicts, -1),
+            "targets": None,
             "heads": None,
+            "neurons": None,
+            "key_positions": keys,
             "keys": None if keys is None else self._columns(selection.space, rows, keys),
             "generated": None,
             "decoding_row": rows,
         }
+        if selection.predicts:
+            ids = _ragged([picker.prompt.layouts["llm"].ids for picker in self._pickers])
+            pieces["targets"] = _mapped(ids[rows], pieces["positions"])
         if selection.space == "llm" and (later := pieces["columns"] >= self._width).any():
             steps = len(self._pickers[0].layouts["llm"]) - len(self._pickers[0].prompt.layouts["llm"])
             pieces["generated"] = generated = np.zeros((len(rows), steps), bool)
@@ -127,29 +160,34 @@ class Merger:
 
     def __init__(self, experiment: Experiment) -> None:
         self._single = {read.name for read in experiment.reads if read.single}
-        self._referenced = {key for point in experiment.points for action in point for key in action.references}
+        points = [*experiment.points, *(actions for _, actions in experiment.donors)]
+        self._referenced = {key for point in points for action in point for key in action.references}
         self._signature, self._steps = cache(signature), cache(_merged_steps)
 
     def operations(self, members: list[Member], placer: Placer, packed: bool) -> list[Operation]:
         """In the order of the graph's nodes, which is that of each branch's own actions."""
         groups: dict[Any, list[Member]] = {}
-        for action, branch in sorted(members, key=lambda member: member[0].number):
+        for action, branch in sorted(members, key=lambda member: (not member[0].is_edit, member[0].number)):
+            if placer.is_empty(action.selection):
+                continue
             waits = placer.pieces([(action, 0)], packed)["generated"] is not None
             groups.setdefault((self._signature(action), waits), []).append((action, branch))
-        return [self._operation(group, placer.pieces(group, packed)) for group in groups.values()]
+        return [self._operation(group, placer, packed) for group in groups.values()]
 
-    def _operation(self, members: list[Member], pieces: Pieces) -> Operation:
+    def _operation(self, members: list[Member], placer: Placer, packed: bool) -> Operation:
         actions = tuple(action for action, _ in members)
         first = actions[0]
         return {
             "label": first.label,
-            "steps": self._steps(actions),
+            "steps": [_with_rows(step, placer) for step in self._steps(actions)],
             "axes": first.site.axes,
-            "pieces": pieces,
+            "pieces": placer.pieces(members, packed),
             "keys": None if first.is_edit else [action.key for action in actions],
             "of_logits": first.site.kind == "logits",
-            "single": first.read in self._single,
-            "returned": first.number >= 0,
+            "single": first.squeezed
+            or first.read in self._single
+            or (first.standing and first.selection.tokens.single),
+            "returned": not (first.is_donor or first.standing),
             "referenced": any(action.key in self._referenced for action in actions),
         }
 
@@ -158,20 +196,35 @@ def _merged_steps(actions: tuple[Action, ...]) -> list[Step]:
     merged: list[Step] = []
     for steps in zip(*(action.steps for action in actions), strict=True):
         step: Step = steps[0].copy()
-        step["args"], step["varying"], step["refs"] = {}, {}, {}
+        step["args"], step["varying"], step["refs"], step["forms"] = {}, {}, {}, None
         step["largest_id"] = max(one["largest_id"] for one in steps)
         for name, first in steps[0]["args"].items():
             values = [one["args"][name] for one in steps]
             if step["batching"] != "vmap" or all(_is_same(value, first) for value in values):
                 step["args"][name] = first
-            elif isinstance(first, torch.Tensor):
-                step["varying"][name] = torch.stack(values)
             else:
-                step["varying"][name] = torch.tensor(values, dtype=torch.float64)
+                step["varying"][name] = _stacked(values)
         for name, ref in steps[0]["refs"].items():
             step["refs"][name] = {"keys": [one["refs"][name]["keys"][0] for one in steps], "prepare": ref["prepare"]}
         merged.append(step)
     return merged
+
+
+def _with_rows(step: Step, placer: Placer) -> Step:
+    by_row = {}
+    for name, value in step["args"].items():
+        if isinstance(value, ByRow):
+            are_numbers = name in step["amounts"] or all(isinstance(one, torch.Tensor) for one in value.values[:1])
+            by_row[name] = placer.row_values(value, stacks=step["batching"] == "vmap" and are_numbers)
+    return (
+        {**step, "args": {n: v for n, v in step["args"].items() if n not in by_row}, "by_row": by_row}
+        if by_row
+        else step
+    )
+
+
+def _stacked(values: list[Any]) -> torch.Tensor:
+    return torch.stack(values) if isinstance(values[0], torch.Tensor) else torch.tensor(values, dtype=torch.float64)
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -91,7 +91,7 @@ class Held:
 
 def pseudo_read(site: Site, point: Point) -> Action:
     """Of the features or the text that a point leads to."""
-    return Action(site, _NO_TOKENS, (), [], 0, Read(site.name), site.name, f"{site.name}#{last_edit(point)}")
+    return Action(site, _NO_TOKENS, (), (), [], 0, Read(site.name), site.name, f"{site.name}#{last_edit(point)}")
 
 
 class Planner:
@@ -102,8 +102,8 @@ class Planner:
         self.blocks: dict[Site, float] = {}
         """Where each block begins among the sites."""
         for name, position in self.order.items():
-            if len(parts := name.split(".")) > 1 and parts[0] in ("vision", "llm") and parts[1].isdigit():
-                self.blocks.setdefault(anatomy.sites[".".join(parts[:2])], position - 0.25)
+            if block := anatomy.sites[name].block:
+                self.blocks.setdefault(anatomy.sites[block], position - 0.25)
         self.order |= {FEATURES.name: self.order.get("llm.embed", 0) - 0.5, TEXT.name: len(self.order)}
         self.length = max(samples[-1].shape.tokens[anatomy.towers[-1]] for samples in preflight.samples)
         self._blocks_run: dict[tuple[str | None, str], list[Site]] = {}
@@ -275,7 +275,7 @@ class Planner:
 
     def _in_order(self, actions: Iterable[Action]) -> list[Action]:
         distinct = {action.key: action for action in actions}.values()
-        return sorted(distinct, key=lambda action: (self.order[action.site.name], action.number))
+        return sorted(distinct, key=lambda action: (self.order[action.site.name], not action.is_edit, action.number))
 
     def _last(self, sites: list[Site]) -> Site:
         return max(sites, key=self._position)

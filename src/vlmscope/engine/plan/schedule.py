@@ -46,6 +46,8 @@ class Task:
 class Batch:
     rows: list[int]
     work: list[Task | Share | Drop] = field(default_factory=list)
+    prompts: list[np.ndarray] = field(default_factory=list)
+    """Each row's token ids, where results name their tokens."""
     forget: list[str] = field(default_factory=list)
     """The sample keys that are not kept for later batches."""
 
@@ -141,9 +143,11 @@ class Schedule:
 
     def _batch(self, rows: list[int]) -> Batch:
         batch, everyone = Batch(rows), list(range(len(rows)))
+        if self.experiment.anatomy.family.llm and not all(read.single for read in self.experiment.reads):
+            batch.prompts = [np.asarray(self.experiment.feed.prompt(row).layouts["llm"].ids) for row in rows]
         for source, (_, reads) in enumerate(self.experiment.donors):
             keys = {sample: self._samples[row][source].whole for sample, row in enumerate(rows)}
-            sample_keys = {read.key: keys for read in reads}
+            sample_keys = {read.key: keys for read in reads if read.is_donor}
             fresh = self._fresh(sample_keys, everyone)
             self._add_stages(batch, source, fresh)
             self._share(batch, sample_keys, fresh, {})

@@ -46,12 +46,13 @@ class Strategy:
             for source in range(len(experiment.feeds))
             for has_image in {bool(row[source].pictures) for row in samples}
         }
-        # In generation the model's own KV cache takes over, whose keys are not where a packed pattern has them.
-        has_patterns = any(selection.keys is not None for selection in experiment.preflight.tails)
-        unpacks = generation is None or (generation.plain_cache and not has_patterns)
+        # In generation the model's own KV cache takes over, whose keys are not where a packed pass has them.
+        sites = {action.site for point in experiment.points for action in point if action.in_llm} if generation else ()
+        has_keys = any(site.has_keys or site.kind in ("k", "v") for site in sites)
+        unpacks = generation is None or (generation.plain_cache and not has_keys)
         self.packs = self.shortcuts.packs and experiment.splits and unpacks
 
-        self._width = max(site.width for site in anatomy.sites.values() if site.kind != "logits")
+        self._width = max(site.width for site in anatomy.sites.values() if site.name in (site.block, "projector"))
         self.largest_activation = 4 * self._width * max(max(row[-1].shape.tokens.values()) for row in samples)
         """In bytes, for one sample."""
         self.on_cpu = input_device(anatomy.model).type == "cpu" and not anatomy.hosting
@@ -68,7 +69,7 @@ class Strategy:
         """Of the interpreter's values that make the results."""
         experiment = self.experiment
         texts = {pseudo_read(TEXT, point).key for point in experiment.points if experiment.generation}
-        return texts | {action.key for read in experiment.reads for action in read.actions}
+        return texts | {action.key for read in experiment.reads if not read.is_scored for action in read.actions}
 
     def stages(self, source: int, has_image: bool) -> list[Stage]:
         """`source` counts the donors, and then the data itself."""
@@ -87,9 +88,11 @@ class Strategy:
 
     def _plan_stages(self, source: int, has_image: bool) -> list[Stage]:
         experiment = self.experiment
-        if source < len(experiment.donors):
-            return self.planner.stages([experiment.donors[source][1]], has_image)
-        return self.planner.stages(experiment.points, has_image, experiment.generation)
+        is_donor, scored = source < len(experiment.donors), {read.name for read in experiment.scored}
+        points = [experiment.donors[source][1]] if is_donor else experiment.points
+        if scored or not has_image:
+            points = [[a for a in point if a.read not in scored and (has_image or a.in_llm)] for point in points]
+        return self.planner.stages(points, has_image, None if is_donor else experiment.generation)
 
     def _budget(self, given: int | None) -> Budget:
         experiment, anatomy = self.experiment, self.experiment.anatomy

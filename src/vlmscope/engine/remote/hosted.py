@@ -24,7 +24,12 @@ from vlmscope.engine.runtime.job import Job, Values
 
 
 def load_remote(
-    name: str | Path, host: bool | str, dtype: Any, processor_kwargs: dict[str, Any], kwargs: dict[str, Any]
+    name: str | Path,
+    host: bool | str,
+    dtype: Any,
+    processor_kwargs: dict[str, Any],
+    chat_options: dict[str, Any] | None,
+    kwargs: dict[str, Any],
 ) -> tuple[Anatomy, Remote]:
     """One small job tries the key and the deployment, and reports how the server holds the model."""
     connection = Connection(host)
@@ -42,7 +47,8 @@ def load_remote(
             f"The server's {name} has no module {unknown[0]}. It runs transformers {facts['versions']['transformers']} "
             f"and this is {metadata.version('transformers')}: install the server's version."
         )
-    anatomy = Anatomy(model, processor, revision, hosting=Hosting(facts["dtype"] is None, facts["versions"]))
+    hosting = Hosting(facts["dtype"] is None, facts["versions"])
+    anatomy = Anatomy(model, processor, revision, hosting=hosting, chat_options=chat_options)
     if anatomy.discovered:
         raise ValueError(
             f"{name} has no family in vlmscope, and discovering its parts takes its weights. Run it locally."

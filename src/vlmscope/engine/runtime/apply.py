@@ -13,7 +13,7 @@ from vlmscope.engine.runtime.checks import overflow_advice, raise_failed, total
 from vlmscope.engine.runtime.indexing import Taken, counts, on_device, put, subset, take, take_attended
 from vlmscope.engine.runtime.job import Operation, Pieces, Reading, State
 from vlmscope.engine.runtime.values import Located, file, locate, recall, shapes_of
-from vlmscope.ops.steps import ATTENDED, Applied, Step, apply_steps, beside
+from vlmscope.ops.steps import ATTENDED, BUILT_IN, TARGETS, Applied, Step, apply_steps, beside
 
 References = dict[tuple[int, str], Located]
 """For a step's number and an argument's name."""
@@ -60,12 +60,13 @@ def _buckets(operation: Operation, pieces: Pieces, state: State) -> list[tuple[P
         (number, name): locate(ref["keys"], pieces, state["values"])
         for number, step in enumerate(steps)
         for name, ref in step["refs"].items()
-        if ref["keys"][0] != ATTENDED
+        if ref["keys"][0] not in BUILT_IN
     }
     if any(step["batching"] == "none" for step in steps):
         labels = np.arange(size)[:, None]
     else:
-        labels = _unpadded_sizes(steps, pieces, references)
+        groups = [rows["groups"][pieces["sample"], None] for step in steps for rows in step["by_row"].values()]
+        labels = np.hstack([_unpadded_sizes(steps, pieces, references), *groups])
     if (labels == labels[:1]).all():
         return [(pieces, references)] if size else []
     bucket = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
@@ -107,12 +108,20 @@ def _apply(operation: Operation, pieces: Pieces, references: References, taken: 
             _arguments(operation, number, pieces, references, taken, state) for number in range(len(operation["steps"]))
         ]
         counted = None if is_real.all() else on_device(is_real, taken.device, state)
-        return apply_steps(operation["steps"], taken, operation["axes"], by_piece, counted, state["on_device"])
+        steps = [_with_shared_values(step, pieces["sample"][0]) for step in operation["steps"]]
+        return apply_steps(steps, taken, operation["axes"], by_piece, counted, state["on_device"])
     except Exception as error:
         if not isinstance(error, torch.OutOfMemoryError):
             raise_failed(state["checks"])  # An earlier overflow may be the cause.
         error.add_note(f"{operation['label']} was given {dict(zip(operation['axes'], taken.shape[1:], strict=True))}.")
         raise
+
+
+def _with_shared_values(step: Step, sample: int) -> Step:
+    """With the by-row arguments that all samples of a bucket have in common."""
+    shared = {name: rows for name, rows in step["by_row"].items() if rows["places"] is None}
+    values = {name: rows["values"][rows["groups"][sample]] for name, rows in shared.items()}
+    return {**step, "args": step["args"] | values} if shared else step
 
 
 def _arguments(
@@ -123,7 +132,14 @@ def _arguments(
     for name, table in step["varying"].items():
         members = on_device(pieces["member"], taken.device, state)
         arguments[name] = beside(table, taken, state["on_device"]).index_select(0, members)
+    for name, rows in step["by_row"].items():
+        if rows["places"] is not None:
+            table = beside(rows["values"][rows["groups"][pieces["sample"][0]]], taken, state["on_device"])
+            arguments[name] = table.index_select(0, on_device(rows["places"][pieces["sample"]], taken.device, state))
     for name, ref in step["refs"].items():
+        if ref["keys"][0] == TARGETS and pieces["targets"] is not None:
+            arguments[name] = on_device(pieces["targets"][:, : taken.shape[1]].clip(0), taken.device, state)
+            continue
         is_attended = ref["keys"][0] == ATTENDED
         value = take_attended(pieces, state) if is_attended else recall(references[number, name], taken.device, state)
         arguments[name] = beside(value, taken, {})
@@ -140,8 +156,12 @@ def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
     per_token = "token" in axes and value.shape[1 + axes.index("token")] == pieces["columns"].shape[1]
     if per_token:
         shapes[:, axes.index("token")] = tokens
-    if (keys := pieces["keys"]) is not None and keys.min() < 0 and "feature" in axes:
+    keys, key_positions = pieces["keys"], None
+    if keys is not None and "feature" in axes and value.shape[1 + axes.index("feature")] == keys.shape[1]:
         shapes[:, axes.index("feature")] = counts(keys)
+        makers = [step for step in operation["steps"] if step["takes"] is None or "feature" in step["takes"]]
+        if pieces["key_positions"] is not None and not any(step["labels"] for step in makers):
+            key_positions = np.where(keys >= 0, pieces["key_positions"][:, : keys.shape[1]], -1)
 
     if operation["single"] and "token" in axes and value.shape[1 + axes.index("token")] == 1:
         at, axes, per_token = axes.index("token"), [axis for axis in axes if axis != "token"], False
@@ -158,6 +178,7 @@ def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
         "shapes": shapes,
         "tiles": pieces["tile"],
         "positions": positions if per_token else None,
+        "key_positions": key_positions,
     }
 
 

@@ -54,7 +54,7 @@ def finish_reads(lengths: Int[np.ndarray, " row"], prompt: int, state: State) ->
         chosen = np.hstack([chosen, ~chosen.any(1, keepdims=True)])
         columns = np.argsort(~chosen, axis=1, kind="stable")
         everyone = np.arange(len(chosen))
-        gathered: Pieces = {**pieces, "row": everyone, "generated": None}
+        gathered: Pieces = {**pieces, "row": everyone, "generated": None, "neurons": None}
         gathered["columns"] = np.where(np.take_along_axis(chosen, columns, 1), columns, -1)
 
         # Rows of attention grow as generation goes on.

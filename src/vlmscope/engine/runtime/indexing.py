@@ -42,6 +42,8 @@ def subset(pieces: Pieces, chosen: np.ndarray) -> Pieces:
 def take(activation: Tensor, pieces: Pieces, state: State) -> Taken:
     """A copy. A padding token repeats a real one, and a padding key is 0."""
     taken = _vectors(activation, _slots(activation, pieces), state)
+    if pieces["neurons"] is not None:
+        return taken.gather(-1, _for_each_token(pieces["neurons"], taken, state))
     if (keys := pieces["keys"]) is None or _are_all(keys, activation):
         return taken
     taken = taken.gather(-1, _for_each_query(keys.clip(0), taken, state))
@@ -51,6 +53,10 @@ def take(activation: Tensor, pieces: Pieces, state: State) -> Taken:
 def put(activation: Tensor, pieces: Pieces, values: Taken, state: State) -> None:
     """In place, into a contiguous activation."""
     slots = _slots(activation, pieces)
+    if pieces["neurons"] is not None:
+        values = _vectors(activation, slots, state).scatter(
+            -1, _for_each_token(pieces["neurons"], values, state), values
+        )
     if (keys := pieces["keys"]) is not None and not _are_all(keys, activation):
         # Padding keys write to an extra column.
         whole = torch.nn.functional.pad(_vectors(activation, slots, state), (0, 1))
@@ -104,6 +110,10 @@ def _vectors(activation: Tensor, slots: Int[np.ndarray, "..."], state: State) ->
 
 def _are_all(keys: Int[np.ndarray, "piece key"], pattern: Tensor) -> bool:
     return keys.shape[1] == pattern.shape[-1] and bool((keys == np.arange(keys.shape[1])).all())
+
+
+def _for_each_token(neurons: np.ndarray, like: Taken, state: State) -> Int[Tensor, "piece token neuron"]:
+    return repeat(on_device(neurons, like.device, state), "piece neuron -> piece token neuron", token=like.shape[1])
 
 
 def _for_each_query(by_key: np.ndarray, like: Taken, state: State) -> Shaped[Tensor, "piece head query key"]:

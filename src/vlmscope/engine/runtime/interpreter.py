@@ -70,7 +70,8 @@ def _run_pass(model: Any, state: State) -> None:
         if plan["decoding"]:
             _generate(model, inputs, plan["decoding"], state)
         else:
-            _forward(model, inputs, state)
+            call = model._module.base_model.get_image_features if plan["call"] == "encode" else plan["call"]
+            trace_forward(model, call, inputs, state)
     state["on_device"].clear()
     if plan["releases"]:
         plan["trunk"].update({"checkpoints": {}, "outputs": {}, "keys": {}})
@@ -80,40 +81,46 @@ def _visit(model: Any, tracer: Any, visit: Visit, state: State) -> None:
     if visit["kind"] == "features":
         file_features(visit, tracer.result, state)
     elif visit["kind"] == "site":
-        visit_site(model.get(visit["path"]) if visit["path"] else model, tracer, visit, state)
+        visit_site(model, tracer, visit, state)
     else:
         visit_block(model.get(visit["path"]), visit, state)
 
 
-def _forward(model: Any, inputs: dict[str, Any], state: State) -> None:
-    plan, stop = state["plan"], EarlyStopException()
-    call = model._module.base_model.get_image_features if plan["call"] == "encode" else plan["call"]
+def trace_forward(model: Any, call: Any, inputs: dict[str, Any], state: State) -> Any:
+    """Returns the call's output, if the pass asks for that."""
+    plan, stop, returned = state["plan"], EarlyStopException(), [None]
     with model.trace(**inputs, fn=call) as tracer:
         open_sources(model, plan["visits"])
         for visit in plan["visits"]:
             _visit(model, tracer, visit, state)
         if plan["stops"]:
             raise stop
+        if plan["returns"]:
+            returned.append(tracer.result)
     # This is `tracer.stop()`, less the traceback, whose frames would hold every activation until the next collection.
     stop.__traceback__ = stop.__context__ = stop.__intervention_tb__ = None
+    return returned.pop()
+
+
+def trace_generate(model: Any, inputs: dict[str, Any], decoding: Decoding, state: State) -> Any:
+    returned = []
+    with model.trace(fn="generate") as tracer:
+        with tracer.invoke(**inputs):
+            _follow_llm(model, tracer, decoding, state)
+        with tracer.invoke():
+            _follow_image(model, tracer, decoding, state)
+        with tracer.invoke():
+            returned.append(tracer.result)
+    return returned[0]
 
 
 def _generate(model: Any, inputs: dict[str, Any], decoding: Decoding, state: State) -> None:
     if decoding["checked"]:
         check = partial(_check_logits, decoding["dtype"], state["checks"])
         inputs = inputs | {"logits_processor": [check, *(inputs.get("logits_processor") or ())]}
-    returned = []
     with torch.random.fork_rng():
         torch.manual_seed(decoding["seed"])
-        with model.trace(fn="generate") as tracer:
-            with tracer.invoke(**inputs):
-                _follow_llm(model, tracer, decoding, state)
-            with tracer.invoke():
-                _follow_image(model, tracer, decoding, state)
-            with tracer.invoke():
-                returned.append(tracer.result)
-
-    ids, prompts = returned[0].cpu().numpy(), inputs["input_ids"].numpy()
+        ids, prompts = trace_generate(model, inputs, decoding, state).cpu().numpy(), inputs["input_ids"].numpy()
     # A generate that works from embeddings returns the new tokens alone.
     ids = ids[:, prompts.shape[1] :] if np.array_equal(ids[:, : prompts.shape[1]], prompts) else ids
     new = [_until_finished(row, decoding) for row in ids]

@@ -30,7 +30,11 @@ class Pieces(TypedDict):
     """Of its tokens in the activation, generated ones apart."""
     positions: Int[np.ndarray, "piece selected"]
     """Of its tokens in the sample's token table, generated ones included."""
+    targets: Int[np.ndarray, "piece token"] | None
+    """The ids of the tokens that they predict, if an op needs those."""
     heads: Int[np.ndarray, "piece head"] | None
+    neurons: Int[np.ndarray, "piece neuron"] | None
+    key_positions: Int[np.ndarray, "piece key"] | None
     keys: Int[np.ndarray, "piece key"] | None
     generated: Bool[np.ndarray, "piece step"] | None
     """Which generated tokens it has, if any piece has some."""
@@ -56,13 +60,19 @@ class Operation(TypedDict):
     """Whether they stay on the device, for a later operation."""
 
 
+Tap = Literal[
+    "input", "output", "mid", "q", "k", "v", "result", "logits", "classes",
+    "attention", "eager_attention", "probabilities",
+]  # fmt: skip
+"""How an activation is had; `sites.py` has each. A pattern is recomputed beside the attention kernel, taken from inside
+the eager attention function, or a module's output."""
+
+
 class SiteVisit(TypedDict):
     kind: Literal["site"]
     site: str
     path: str
-    tap: Literal["input", "output", "logits", "attention", "eager_attention", "probabilities"]
-    """Where the activation is had: from the module itself, recomputed beside its attention kernel, from inside its
-    eager attention function, or from a module whose output is the pattern."""
+    tap: Tap
     in_llm: bool
     heads: int | None
     rows: int
@@ -72,6 +82,12 @@ class SiteVisit(TypedDict):
     """The columns that logits are computed for, if not the last ones."""
     eager: Callable[..., Any] | None
     operations: list[Operation]
+    in_place: bool
+    """Whether an edit of the output is written into the original, which the model may have collected already."""
+    on_scores: list[Operation]
+    """Those before the softmax, where the others are on the pattern."""
+    gain: tuple[str, str, float] | None
+    zero_shot: dict[str, Tensor]
     joining: int
     """How many branches begin here, from the trunk's checkpoint."""
     replaces: bool
@@ -169,6 +185,8 @@ class Pass(TypedDict):
     """In the order in which the model reaches them."""
     stops: bool
     """Whether it ends at its last visit, before the model does."""
+    returns: bool
+    """Whether the model's output is wanted."""
     needs_eager: bool
     decoding: Decoding | None
 
@@ -184,6 +202,7 @@ class Reading(TypedDict):
     """Without the padding."""
     tiles: Int[np.ndarray, " piece"]
     positions: Int[np.ndarray, "piece token"] | None
+    key_positions: Int[np.ndarray, "piece key"] | None
 
 
 class Features(TypedDict):

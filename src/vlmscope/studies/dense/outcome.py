@@ -21,14 +21,14 @@ class Output:
 
     def __init__(self, profile: DenseProfile, answer: ops.Op | None) -> None:
         model, self.answers = profile.model, answer is not None
-        self.speaks = "logits" in model.sites()
+        self.speaks = model.can_generate
         if self.speaks:
             self.read = Read("logits", tokens.last, answer)
             self.measure = "change in the answer" if answer else "KL divergence of the next token"
         elif answer:
             raise ValueError(f"{model.name} gives no answer to read. Leave answer= out.")
         else:
-            last = model.sites()[-1]
+            last = [site for site in model.sites() if site != "logits"][-1]
             has_cls = "cls" in model.token_table(last, profile.data[0])["kind"].values
             self.read = Read(last, tokens.cls if has_cls else tokens.visual, ops.Mean())
             self.measure = f"cosine distance of the final {'CLS' if has_cls else 'mean'} token"

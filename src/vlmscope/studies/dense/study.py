@@ -43,7 +43,7 @@ def dense_study(
     The interventions run on `causal_samples` test pictures, or pairs of them. Other arguments are as in
     `dense_profile`. With a `store`, a study that was cut short resumes.
     """
-    speaks = "logits" in model.sites()
+    speaks = model.can_generate
     if speaks:
         data = data.assign(prompt=[data.text("prompt", row) or PROMPT for row in range(len(data))], response=None)
     say(_duration(model, data, causal_samples))
@@ -72,7 +72,7 @@ def dense_study(
 
 def _duration(model: Model, data: Samples, count: int) -> str:
     """An edit reruns half of its tower on average."""
-    vision, llm = len(model.sites("vision.*")), len(model.sites("llm.*")) if "logits" in model.sites() else 0
+    vision, llm = len(model.sites("vision.*")), len(model.sites("llm.*")) if model.can_generate else 0
     ablations = _ARMS * (1 if llm else vision) / 2
     return (
         duration.estimate(

@@ -65,7 +65,7 @@ def concept_flow(
         given = features.joined(reads, pooling, site, rows), data[label][rows], split[rows], groups[rows]
         return fit_probes(*given, task="classification", solver=solver, shuffles=SHUFFLES, seed=seed)
 
-    speaks = "logits" in model.sites()
+    speaks = model.can_generate
     reads = ask(model, data, features.graph()) if speaks else model.run(features.graph(), data)
     for part in features.graph().reads:
         reads[part].load()

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
-import numpy as np
 import xarray as xr
 from num2words import num2words
 
@@ -15,7 +14,7 @@ from vlmscope import ops, tokens
 from vlmscope.data import Samples
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
-from vlmscope.ops.answers import surface_forms
+from vlmscope.ops.forms import surface_forms
 from vlmscope.studies.answers import first_token_log_probs, truth_of
 
 Words = dict[Any, tuple[str, ...]]
@@ -68,36 +67,19 @@ def answer_log_probs(
 ) -> xr.DataArray:
     """`[sample, *sweeps, answer]`: that the reply begins with each class's words, in any surface form.
 
-    A form of several tokens is scored over all of them, by supplying it as the response. Where no form needs that,
-    the last token's `logits` will do, and the model does not run.
+    Where every form is one token, the last token's `logits` will do, and the model does not run.
     """
-    forms, supplied = _forms(model, data, words)
-    ids = sorted({token for form in forms for token in form})
-    if logits is not None and not supplied:
-        read = xr.DataArray(first_token_log_probs(logits, ids)[:, None], dims=("sample", "token", "feature"))
-    else:
-        asked = data[np.arange(len(data)).repeat(max(len(supplied), 1))]
-        graph = (edits or Graph()) + Graph(ids=Read("logits", tokens.last | tokens.response, ops.LogProbs(ids)))
-        read = model.run(graph, asked.assign(response=list(supplied.values()) * len(data) or None))["ids"]
-    steps = read.values.astype(float).reshape(len(data), -1, *read.shape[1:])
-
-    def chance(form: Ids) -> np.ndarray:
-        row = next((n for n, response in enumerate(supplied) if response[: len(form) - 1] == form[:-1]), 0)
-        return np.exp(sum(steps[:, row, ..., step, ids.index(token)] for step, token in enumerate(form)))
-
-    # What goes on to be a longer answer, as "1" may to "10", is not the shorter one.
-    totals = np.zeros((*steps[:, 0].shape[:-2], len(words)))
-    for form, number in forms.items():
-        totals[..., number] += chance(form)
-        if shorter := [other for other in forms if other != form and form[: len(other)] == other]:
-            totals[..., forms[max(shorter, key=len)]] -= chance(form)
-    sweeps = {dim: read[dim].values for dim in read.dims[1:-2]}
-    log_probs = np.log(np.maximum(totals, np.finfo(float).tiny))
-    return xr.DataArray(log_probs, sweeps | {"answer": list(words)}, ("sample", *sweeps, "answer"))
+    answers = _forms(model, data, words)
+    if logits is not None and all(len(form.ids) == 1 for forms in answers for form in forms):
+        values = first_token_log_probs(logits, answers).astype(float)
+        return xr.DataArray(values, {"answer": list(words)}, ("sample", "answer"))
+    graph = (edits or Graph()) + Graph(answers=Read("logits", tokens.last, ops.LogProbs(answers)))
+    read = model.run(graph, data)["answers"].reset_coords(drop=True).drop_vars(["sample", "feature"])
+    return read.astype(float).rename(feature="answer").assign_coords(answer=list(words))
 
 
-def _forms(model: Model, data: Samples, words: Words) -> tuple[dict[Ids, int], dict[Ids, str]]:
-    """The class of each sequence of tokens, and the fewest responses that pass through them all."""
+def _forms(model: Model, data: Samples, words: Words) -> list[list[ops.Tokens]]:
+    """For each class, every spelling of its words, whether that is one token or several."""
     tokenizer = model.processor.tokenizer
     owners = [(form, n) for n, own in enumerate(words.values()) for word in own for form in surface_forms(word.strip())]
     texts = list(dict.fromkeys(form.strip() for form, _ in owners))
@@ -116,8 +98,4 @@ def _forms(model: Model, data: Samples, words: Words) -> tuple[dict[Ids, int], d
                 raise ValueError(f"The answer {form.strip()!r} would stand for two labels. Give answers= for each.")
     if unsaid := [own for number, own in enumerate(words.values()) if number not in forms.values()]:
         raise ValueError(f"This model's tokenizer cannot spell {unsaid[0][0]!r}. Give other words in answers=.")
-    supplied: dict[Ids, str] = {}
-    for text, ids in sorted(spaced.items(), key=lambda pair: -len(pair[1])):
-        if len(ids) > 1 and ids in forms and not any(other[: len(ids) - 1] == ids[:-1] for other in supplied):
-            supplied[ids] = text
-    return forms, supplied
+    return [[ops.Tokens(ids) for ids, owner in forms.items() if owner == number] for number in range(len(words))]

@@ -57,7 +57,7 @@ def causal_tracing(
     """
     if len(clean) != len(counterfactual) or (groups and regions):
         raise ValueError("Give one counterfactual for each clean sample, and either groups or regions.")
-    outcome, speaks = outcome_of(model, answer), "logits" in model.sites()
+    outcome, speaks = outcome_of(model, answer), model.can_generate
     groups = dict(groups or (_cells(*regions) if regions else GROUPS if speaks else {"image": tokens.visual}))
     sites = model.sites(sites) if sites else spaced(model.sites("llm.*" if speaks else "vision.*")[:-1], _MOST_SITES)
     if groups.get("question") is QUESTION:

@@ -50,7 +50,7 @@ def principal_ablation(
     mean visual token. Each edit's control changes every head's output by as much, at random. `split`, `twin` and
     `group` are followed.
     """
-    sites = model.sites(sites or ("llm.*.pattern" if "logits" in model.sites() else "vision.*.pattern"))
+    sites = model.sites(sites or ("llm.*.pattern" if model.can_generate else "vision.*.pattern"))
     tower, doses = part_of(sites[-1]), checked_doses(doses)
     groups = linked_groups(data, label)
     kind = task_of(data[label], label)

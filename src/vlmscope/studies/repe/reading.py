@@ -43,7 +43,7 @@ def reading_vectors(
     positive, negative = (instructed(data, text) for text in instructions) if instructions else (data, contrast)
     if len(negative) != len(data):
         raise ValueError(f"The negatives pair with the data by row, and there are {len(negative)} for {len(data)}.")
-    sites = model.sites(sites or ("llm.*" if "logits" in model.sites() else "vision.*"))
+    sites = model.sites(sites or ("llm.*" if model.can_generate else "vision.*"))
     both, count = joined(positive, negative), len(data)
     groups = linked_groups(data)
     split = split_of(data, np.arange(count, dtype=float), groups, seed, "regression")

@@ -1,0 +1,56 @@
+"""One place in a model where activations can be read or edited."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Kind = Literal["input", "output", "q", "k", "v", "scores", "pattern", "heads", "result", "mid", "neurons", "logits"]
+
+
+class Gain(NamedTuple):
+    """How a block scales its attention's output: by a weight, by the tanh of one, or by Gemma's RMS norm."""
+
+    kind: Literal["scale", "gate", "norm"]
+    path: str
+    """Of the weight."""
+    eps: float = 0
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    space: str
+    """Whose token table it has: vision, cls, pooled, projector or llm."""
+    path: str
+    kind: Kind
+    """What is taken from the module."""
+    width: int = 0
+    """0 if it is not known ahead of a run."""
+    heads: int | None = None
+    block: str | None = None
+    """The block that it is part of."""
+    final: bool = False
+    """No attention follows it in its tower, so a change to one token reaches no other there."""
+    unused: str | None = None
+    """Why nothing depends on it, if that is so."""
+    windowed: bool = False
+    """Whether its attention stays within a window of an image."""
+    needs_image: bool = False
+    """Whether the model skips it for a text-only prompt."""
+    is_output: bool = False
+    """Whether a pattern is simply its module's output."""
+    gain: Gain | None = None
+
+    @property
+    def has_keys(self) -> bool:
+        return self.kind in ("scores", "pattern")
+
+    @property
+    def in_kernel(self) -> bool:
+        """Whether it is had from the call of the attention kernel."""
+        return self.kind in ("q", "k", "v", "scores", "pattern") and not self.is_output
+
+    @property
+    def axes(self) -> list[str]:
+        return ["head", "token", "feature"] if self.heads else ["token", "feature"]

@@ -1,0 +1,31 @@
+"""What each attention head adds to the residual stream."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from einops import einsum, rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+
+def contributions(
+    heads: Float[Tensor, "row token inner"], weight: Float[Tensor, "d inner"], count: int
+) -> Float[Tensor, "row token head d"]:
+    """W_O z for each head, without the bias, which belongs to no head."""
+    by_head = rearrange(heads, "row token (head n) -> row token head n", head=count)
+    matrices = rearrange(weight, "d (head n) -> head n d", head=count)
+    parts = einsum(by_head, matrices, "row token head n, head n d -> row token head d")
+    return parts.to(torch.promote_types(parts.dtype, torch.float32))
+
+
+def gain_of(model: Any, gain: tuple[str, str, float] | None, output: Float[Tensor, "row token d"]) -> Tensor:
+    """By what the block multiplies each number of its attention's output."""
+    if gain is None:
+        return output.new_ones(1, dtype=torch.float32)
+    kind, path, eps = gain
+    weight = model.get_parameter(path).float()
+    if kind == "norm":
+        return (1 + weight) * (output.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return weight.tanh() if kind == "gate" else weight

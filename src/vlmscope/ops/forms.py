@@ -1,0 +1,146 @@
+"""The sequences of tokens that an answer stands for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from vlmscope.ops.base import Place
+from vlmscope.ops.rows import ByRow, aligned, for_each_row
+from vlmscope.values import Placeholder, Value, substitute, walk
+
+Forms = list[list[tuple[int, ...]]]
+"""For each answer, the sequences of token ids that say it."""
+_USUAL_FORMS = 6
+
+
+class Tokens(Value):
+    """An answer that is exactly this sequence of token ids."""
+
+    ids: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self._set(ids=tuple(map(int, self.ids)))
+        if min(self.ids, default=-1) < 0:
+            raise ValueError(f"Tokens needs at least one id, and none that is negative, not {list(self.ids)}.")
+
+
+def answer_argument(answer: Any) -> Any:
+    if isinstance(answer := aligned(answer), ByRow):
+        return answer.map(_as_text if answer.column else answer_argument)
+    if isinstance(answer, str | Tokens | Placeholder):
+        return answer
+    answer = answer.item() if getattr(answer, "ndim", None) == 0 else answer
+    if isinstance(answer, int):
+        if answer < 0:
+            raise ValueError(f"A token id cannot be negative, and this is {answer}.")
+        return int(answer)
+    if not isinstance(answer, str) and not len(answer):
+        raise ValueError("A list of answers cannot be empty.")
+    return answer if isinstance(answer, str) else tuple(map(answer_argument, answer))
+
+
+def surface_forms(word: str) -> list[str]:
+    if word != word.lstrip():
+        return [word]
+    spellings = dict.fromkeys([word, word.lower(), word[:1].upper() + word[1:]])
+    return [space + spelling for spelling in spellings for space in (" ", "")]
+
+
+def forms_of(answers: Any, place: Place) -> Forms | ByRow:
+    if isinstance(answers, ByRow):
+        return answers.map(lambda cell: _all_forms(cell if isinstance(cell, tuple) else (cell,), place))
+    for answer in answers:
+        # Single letters are the answers to a multiple-choice question, whose options have columns of those names.
+        if isinstance(answer, str) and len(answer) > 1 and answer.lower().replace(" ", "_") in place.text_columns:
+            raise ValueError(
+                f"{answer!r} is also a column of the data. For each row's own answer, write vs.Column({answer!r}). To "
+                f"score the word itself, write it as a list: [{answer!r}]."
+            )
+    if not (varying := [part for part in walk(answers) if isinstance(part, ByRow)]):
+        return _all_forms(answers, place)
+
+    def of_row(cells: tuple[Any, ...]) -> Forms:
+        return _all_forms(substitute(answers, partial(_cell, dict(zip(varying, cells, strict=True)))), place)
+
+    return ByRow.together(varying).map(of_row)
+
+
+def longest(forms: Forms | ByRow) -> int:
+    """How many tokens the longest form has."""
+    every = forms.values if isinstance(forms, ByRow) else [forms]
+    return max(len(form) for answers in every for answer in answers for form in answer)
+
+
+@for_each_row
+def first_tokens(forms: Forms) -> Int[Tensor, "answer form"]:
+    """Padded with -1, and mostly to one width, so that a sweep of answers runs as one."""
+    width = max(_USUAL_FORMS, *map(len, forms))
+    return torch.tensor([[form[0] for form in answer] + [-1] * (width - len(answer)) for answer in forms])
+
+
+def _cell(cells: dict[ByRow, Any], part: Any) -> Any:
+    return cells[part] if isinstance(part, ByRow) else part
+
+
+def _as_text(cell: Any) -> Any:
+    """A number in a column is a count or a label, and not a token id."""
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    if isinstance(cell, list | tuple) and cell:
+        return tuple(map(_as_text, cell))
+    if isinstance(cell, bool) or not isinstance(cell, str | int | float | Tokens):
+        raise TypeError(f'An answer is a word, such as "Yes", or a list of words, not {cell!r}.')
+    return cell if isinstance(cell, str | Tokens) else str(cell).removesuffix(".0")
+
+
+def _all_forms(answers: tuple[Any, ...], place: Place) -> Forms:
+    forms = [sorted(_forms(answer, place)) for answer in answers]
+    if shared := [form for form, count in Counter(form for one in forms for form in one).items() if count > 1]:
+        raise ValueError(
+            f"The answers {list(answers)} share token {' '.join(map(str, shared[0]))}, so they are not alternatives. "
+            "To tell spellings apart, write each with a leading space or as a token id."
+        )
+    if place.spell is None and longest(forms) > 1:
+        raise ValueError("An answer of several tokens takes further passes, so only model.run can score it.")
+    return forms
+
+
+def _forms(answer: Any, place: Place) -> set[tuple[int, ...]]:
+    if isinstance(answer, int | Tokens):
+        return {answer.ids if isinstance(answer, Tokens) else (answer,)}
+    if not isinstance(answer, str):
+        return {form for part in answer for form in _forms(part, place)}
+    if place.classes:
+        return {(_class_number(answer, place.classes),)}
+    if (tokenizer := place.tokenizer) is None:
+        raise ValueError(f"There is no tokenizer here to look up {answer!r}. Give token ids.")
+    if not answer:
+        raise ValueError("An answer cannot be empty.")
+    encoded: dict[str, tuple[int, ...]] = {
+        form: tuple(tokenizer.encode(form, add_special_tokens=False)) for form in surface_forms(answer)
+    }
+    if single := [ids for ids in encoded.values() if len(ids) == 1 and ids[0] != tokenizer.unk_token_id]:
+        return {*single}
+    if place.spell and answer == answer.lstrip():
+        encoded = {form: place.spell(form.strip()) for form in encoded}
+    if not (spelt := {ids for ids in encoded.values() if ids and tokenizer.unk_token_id not in ids}):
+        raise ValueError(f"This model's tokenizer cannot spell {answer!r}.")
+    return spelt
+
+
+def _class_number(name: str, classes: tuple[str, ...]) -> int:
+    """ImageNet gives a class several names, with commas between them."""
+    wanted = name.strip().casefold()
+    whole = [number for number, text in enumerate(classes) if text.casefold() == wanted]
+    found = whole or [number for number, text in enumerate(classes) if wanted in text.casefold().split(", ")]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ValueError(f"{name!r} names several classes: { ({n: classes[n] for n in found}) }. Give its number.")
+    near = [text for text in classes if wanted in text.casefold()] or classes
+    raise ValueError(f"This model has no class {name!r}. Among its classes are {list(near[:8])}.")

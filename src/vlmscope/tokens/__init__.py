@@ -1,0 +1,32 @@
+"""Which tokens an edit or a read applies to. Selectors combine with `&`, `|` and `~`, and never select padding.
+
+Regions are fractions of the original picture, and hold the visual tokens whose centres lie in them. Positions are
+absolute, so a selector means the same with and without the KV cache.
+"""
+
+from vlmscope.graph.selector import All, Selector
+from vlmscope.tokens.by_value import above, top
+from vlmscope.tokens.positions import Kind, Last, after, at, image, tile
+from vlmscope.tokens.random import matched, some
+from vlmscope.tokens.regions import box, left, mask, polygon, right
+from vlmscope.tokens.words import word
+
+__all__ = [
+    "Selector", "above", "after", "all", "at", "box", "cls", "generated", "image", "last", "left", "mask", "matched",
+    "polygon", "response", "right", "some", "text", "tile", "top", "visual", "word",
+]  # fmt: skip
+
+all = All()
+"""Every token, generated ones included."""
+visual = Kind("visual")
+"""The tokens that stand for pixels: no CLS, register, newline or marker."""
+text = Kind("text")
+"""The prompt's text, with its chat template."""
+cls = Kind("cls")
+"""The CLS token of each image."""
+last = Last()
+"""The prompt's last token, which predicts the first token of the answer."""
+response = Kind("response")
+"""The answer supplied in the data's `response` column."""
+generated = Kind("generated")
+"""The tokens that `generate` feeds back into the model, which is all but the final one."""

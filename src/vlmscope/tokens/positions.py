@@ -1,0 +1,90 @@
+"""Selectors by a token's kind and its place in the sequence."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from vlmscope.graph.layout import Layout
+from vlmscope.graph.selector import Called, Picked, Selector, as_selector
+
+
+class Kind(Selector):
+    kind: str
+
+    def pick(self, layout: Layout) -> Picked:
+        return layout.kind == self.kind
+
+    def __repr__(self) -> str:
+        return f"tokens.{self.kind}"
+
+
+class Last(Selector):
+    single = True
+
+    def pick(self, layout: Layout) -> Picked:
+        if layout.kind.tolist() != ["pooled"]:
+            require_llm(self, layout)
+        return np.arange(len(layout)) == np.sum(~np.isin(layout.kind, ["response", "generated"])) - 1
+
+    def __repr__(self) -> str:
+        return "tokens.last"
+
+
+visual = Kind("visual")
+
+
+class _Indexed(Called):
+    i: Any
+
+    def __post_init__(self) -> None:
+        self._check(lambda i: hasattr(i, "__index__"), "give one whole number")
+
+
+class at(_Indexed):
+    """The token at position `i` of the token table. Negative positions count back from the end of the input."""
+
+    single = True
+
+    def pick(self, layout: Layout) -> Picked:
+        return np.arange(len(layout)) == (self.i if self.i >= 0 else np.sum(layout.kind != "generated") + self.i)
+
+
+class image(_Indexed):
+    """The visual tokens of the sample's image `i`."""
+
+    def pick(self, layout: Layout) -> Picked:
+        if np.any(layout.image[visual.pick(layout)] < 0):
+            raise ValueError(f"{self} cannot be placed: {layout.unplaced}")
+        return visual.pick(layout) & (
+            layout.image == (self.i if self.i >= 0 else layout.image.max(initial=-1) + 1 + self.i)
+        )
+
+
+class tile(_Indexed):
+    """Every token of tile `i` of each image. An image that is not tiled is its own tile 0."""
+
+    def pick(self, layout: Layout) -> Picked:
+        picked = np.zeros(len(layout), dtype=bool)
+        for number in np.unique(layout.image[layout.tile >= 0]):
+            own = (layout.image == number) & (layout.tile >= 0)
+            picked |= own & (layout.tile == (self.i if self.i >= 0 else layout.tile[own].max() + 1 + self.i))
+        return picked
+
+
+class after(Called):
+    """Every token that follows the last one of another selection, as the question follows `visual`."""
+
+    other: Any
+
+    def __post_init__(self) -> None:
+        self._set(other=as_selector(self.other))
+
+    def pick(self, layout: Layout) -> Picked:
+        return np.arange(len(layout)) > max(np.flatnonzero(self.other.pick(layout)), default=len(layout))
+
+
+def require_llm(selector: Selector, layout: Layout) -> None:
+    if layout.ids is None:
+        raise ValueError(f"{selector} is part of the prompt, which only llm sites see. Use tokens.visual here.")

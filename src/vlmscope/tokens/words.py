@@ -1,0 +1,58 @@
+"""Select tokens by their text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vlmscope.graph.layout import Layout
+from vlmscope.graph.selector import Called, Picked
+from vlmscope.tokens.positions import require_llm
+
+
+class word(Called):
+    """The tokens of every occurrence of a whole word or phrase in the prompt and response. Case matters."""
+
+    phrase: Any
+
+    follows_donor = True
+
+    def __post_init__(self) -> None:
+        self._check(lambda phrase: isinstance(phrase, str) and phrase.strip(), "give some text")
+
+    def pick(self, layout: Layout) -> Picked:
+        require_llm(self, layout)
+        if layout.tokenizer is None or layout.ids is None:
+            raise ValueError(f"{self} needs a tokenizer. Pass processor= to vs.wrap.")
+        positions = np.flatnonzero(~np.isin(layout.kind, ["visual", "generated"]))
+        ids = layout.ids[positions].tolist()
+        decode = partial(layout.tokenizer.decode, clean_up_tokenization_spaces=False)
+        starts, ends = _spans(ids, decode)
+
+        picked = np.zeros(len(layout), dtype=bool)
+        letter = "[0-9A-Za-z\u00c0-\u052f]"  # Of the scripts that put spaces between words.
+        for match in re.finditer(f"(?<!{letter}){re.escape(self.phrase.strip())}(?!{letter})", decode(ids)):
+            picked[positions[(starts < match.end()) & (ends > match.start())]] = True
+        return picked & (layout.kind != "marker")
+
+
+def _spans(ids: list[int], decode: Callable[[list[int]], str]) -> tuple[np.ndarray, np.ndarray]:
+    """Where each token starts and ends in the decoded text.
+
+    A token's text depends on the one before, so each is decoded after a few others, from the start of a character.
+    """
+    whole, is_partial, anchor, last_clean, offset = [0], [], 0, 0, 0
+    for end in range(1, len(ids) + 1):
+        text = decode(ids[anchor:end])
+        # A token that ends in mid-character decodes to U+FFFD, and belongs to the character that it begins.
+        whole.append(offset + len(text.rstrip("\ufffd")))
+        is_partial.append(text.endswith("\ufffd"))
+        if not is_partial[-1]:
+            if end - anchor > 8:
+                anchor, offset = last_clean, whole[-1] - len(decode(ids[last_clean:end]))
+            last_clean = end
+    return np.array(whole[:-1]), np.add(whole[1:], is_partial)
