@@ -7,11 +7,10 @@ from typing import Any
 
 import vlmscope as vs
 from vlmscope import engine
-from vlmscope.model import Results
 from vlmscope.storage import Saveable
 
 MODULES = {"vs": vs, "ops": vs.ops, "tokens": vs.tokens, "scenes": vs.scenes, "studies": vs.studies, "lens": vs.lens}
-CLASSES = [vs.Model, vs.Samples, vs.Graph, vs.Probes, vs.Direction, Results, engine.Selected, engine.Cache]
+CLASSES = [vs.Model, vs.Samples, vs.Graph, vs.Probes, vs.Direction, engine.Results, engine.Selected, engine.Cache]
 
 
 def entry(name: str, value: Any) -> str:

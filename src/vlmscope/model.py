@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import re
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -86,24 +85,6 @@ def wrap(
     if not (isinstance(hf_model, torch.nn.Module) and hasattr(hf_model, "base_model_prefix")):
         raise TypeError(f"wrap takes a loaded transformers model, not {type(hf_model).__name__}. For a name, use load.")
     return Model(Anatomy(hf_model, processor, paths=paths, chat_options=chat_template_kwargs))
-
-
-class Results(dict[str, xr.DataArray]):
-    """What `run` and `generate` return: each read's array, by name."""
-
-    @property
-    def left_out(self) -> dict[int, str]:
-        """The rows that `skip_empty` has left out, each with the reason."""
-        listed = next((read.attrs.get("left_out", "{}") for read in self.values()), "{}")
-        return {int(row): reason for row, reason in json.loads(listed).items()}
-
-    def _repr_html_(self) -> str:
-        sizes = [", ".join(f"{dim}: {size}" for dim, size in read.sizes.items()) for read in self.values()]
-        return table_view(
-            "Results",
-            {"read": list(self), "dimensions": sizes},
-            f"Rows left out: {list(self.left_out)}" if self.left_out else "",
-        )
 
 
 def _in_turn(method: Callable[Concatenate[Model, P], T]) -> Callable[Concatenate[Model, P], T]:
@@ -315,7 +296,7 @@ class Model:
         def run(first: Graph) -> dict[str, xr.DataArray]:
             return self._execute(first, data, batch_size, None, **options | {"generation": None, "strict": False})
 
-        return anatomy, engine.with_token_values(graph, anatomy, data, run)
+        return anatomy, engine.with_token_values(graph, anatomy, bool(options.get("generation")), run)
 
     def _execute(
         self, graph: Graph, data: Any, batch_size: int | None, store: str | Path | None, **options: Any
@@ -324,10 +305,12 @@ class Model:
         in_memory = store is None and self._stores is None
         experiment = engine.Experiment(anatomy, resolved, data, in_memory=in_memory, declared=graph, **options)
         if not experiment.reads and not experiment.generation:
-            return Results()
+            return engine.Results()
         with evaluating(self.hf_model):
             strategy = engine.Strategy(experiment, batch_size, self.cache)
-            return Results(engine.run(strategy, self._traced, store, self._stores, options.get("progress", False)))
+            return engine.Results(
+                engine.run(strategy, self._traced, store, self._stores, options.get("progress", False))
+            )
 
     def _repr_html_(self) -> str:
         rows: dict[str, dict[str, Any]] = {}

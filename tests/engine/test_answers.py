@@ -160,3 +160,13 @@ def test_chat_template_options_are_applied_and_recorded():
     assert json.loads(brief.run(graph, data)["x"].attrs["chat_template_kwargs"]) == {"enable_thinking": False}
     with pytest.raises(ValueError, match="would do nothing"):
         vs.wrap(hf, processor, chat_template_kwargs={"enable_thinkng": False})
+
+
+def test_an_edit_of_generated_tokens_reaches_only_an_answers_later_tokens(llava):
+    read = Graph(x=Read("logits", tokens.last, ops.LogProbs(["zebra", "Yes"])))
+    graph = Graph(Edit("llm.1", tokens.generated, ops.Add(V, 5))) + read
+    edited, plain = (llava.model.run(one, llava.data)["x"] for one in (graph, read))
+    llava.assert_same(edited[:, 1], plain[:, 1])
+    llava.assert_different(edited[:, 0], plain[:, 0])
+    with pytest.raises(ValueError, match="response=None"):
+        llava.model.run(graph, llava.data.assign(response="A cat."))

@@ -250,3 +250,54 @@ def test_tokens_over_a_threshold_and_the_keys_attended_most(vlm):
         assert own.position.tolist() == [weights["key_position"][int(weights.argmax("feature"))]]
     with pytest.raises(ValueError, match="other tokens"):
         vlm.model.run(Graph(x=Read("vision.0", tokens.top(result["norms"], 1))), DATA)
+
+
+@pytest.mark.parametrize(
+    ("site", "recorded", "edited"),
+    [
+        ("llm.1.heads", {}, {"heads": [3, 2, 1, 0]}),
+        ("llm.1.heads", {"heads": [3, 2, 1, 0]}, {}),
+        ("llm.1.heads", {"heads": [1, 0]}, {"heads": [0, 1]}),
+        ("llm.*.heads", {"heads": [(0, 1), (0, 2), (1, 3), (1, 0)]}, {"heads": [(0, 1), (1, 0), (1, 3)]}),
+        ("llm.1.neurons", {}, {"neurons": range(47, -1, -1)}),
+        ("llm.1.neurons", {"neurons": [5, 2, 9]}, {"neurons": [2, 5]}),
+    ],
+)
+def test_putting_back_what_was_read_changes_nothing_whatever_the_order_of_heads_and_neurons(
+    vlm, site, recorded, edited
+):
+    read = vlm.model.run(Graph(x=Read(site, tokens.last, **recorded)), DATA)["x"]
+    vlm.assert_same(vlm.run(Edit(site, tokens.last, ops.Replace(read), **edited), data=DATA), vlm.run(data=DATA))
+    back = Edit(site, tokens.last, ops.Zero() >> ops.Add(read[0]), **edited)
+    vlm.assert_same(vlm.run(back, data=DATA[0]), vlm.run(data=DATA[0]))
+
+
+def test_an_array_goes_by_its_row_numbers_or_is_refused(vlm):
+    data = DATA.assign(k=[1, None, 2, 1])
+    where = tokens.at(Column("k"))
+    read = vlm.model.run(Graph(x=Read("llm.1", where)), data, skip_empty=True)["x"]
+    back = vlm.run(Edit("llm.1", where, ops.Replace(read)), data=data, skip_empty=True)
+    vlm.assert_same(back, vlm.run(data=data[[0, 2, 3]]))
+    with pytest.raises(ValueError, match="out of order"):
+        ops.Replace(read[::-1])
+    with pytest.raises(ValueError, match="'head' dimension"):
+        ops.ProjectOut(xr.DataArray(np.eye(4), dims=("head", "feature")))
+
+
+def test_a_baselines_tokens_are_chosen_in_the_unedited_run(vlm):
+    reads = {
+        "norms": Read("llm.1", tokens.visual, ops.Norm()),
+        "top": Read("llm.1", tokens.top(Ref("norms"), 1), ops.Mean()),
+    }
+    unedited = vlm.model.run(Graph(**reads), DATA)["top"]
+    reads |= {name: Read("llm.2", tokens.last, ops.Dot(one)) for name, one in [("a", Baseline("top")), ("b", unedited)]}
+    result = vlm.model.run(Graph(Edit("llm.0", tokens.left(), ops.Add(VECTORS[0], 9)), **reads), DATA)
+    vlm.assert_same(result["a"], result["b"])
+
+
+def test_generation_chooses_by_value_among_the_prompts_tokens(vlm):
+    edits = Edit("llm.0", tokens.generated, ops.Zero()), Edit("llm.1", tokens.above(Ref("n"), 0), ops.Replace(1))
+    with pytest.raises(ValueError, match="takes generated tokens too"):
+        vlm.model.generate(Graph(*edits, n=Read("llm.0", tokens.all, ops.Norm())), DATA, max_new_tokens=2)
+    graph = Graph(*edits, n=Read("llm.0", ~tokens.generated, ops.Norm()), x=Read("llm.1", tokens.last))
+    assert (vlm.model.generate(graph, DATA, max_new_tokens=2)["x"] == 1).all()

@@ -121,7 +121,15 @@ def test_stores_and_gradients_see_the_edits(llava, tmp_path):
 def test_a_study_runs_on_it():
     model, data = vs.wrap(*tiny.llava()), vs.scenes.pedestrians(12)
     blind = model.edited(Graph(Edit("llm.embed", tokens.visual, ops.Zero())))
-    acts = vs.studies.layer_profile(blind, data, "label")
-    assert "edited" in repr(blind) and acts.sentence
-    read = blind.run(Graph(x=Read("llm.*", tokens.last)), data)["x"]
-    assert float(read.std("sample").max()) < 1e-5
+    acts = vs.studies.layer_profile(blind, data, "label").reads["acts"]
+    spread = acts.std("sample").max("feature")
+    assert spread.sel(site="llm.2") < 1e-5 < spread.sel(site="projector") and "llm.embed" in acts.attrs["model_edits"]
+
+
+def test_it_treats_a_donor_by_the_donors_own_columns(llava):
+    data = vs.Samples(image=[picture(40, 40, 0), picture(40, 40, 1)], prompt="A cat.", dose=[1, -2])
+    data = data.assign(box=[[0, 0, 0.5, 0.5], [0.5, 0, 1, 1]])
+    edit = Edit("llm.0", tokens.box(vs.Column("box")), ops.Add(llava.vector("llm.0"), vs.Column("dose")))
+    model, read = llava.model.edited(Graph(edit)), Graph(x=Read("llm.1"))
+    patched = model.run(Graph(Edit("llm.1", tokens.all, ops.Patch(data[::-1]))) + read, data)["x"]
+    llava.assert_same(patched, model.run(read, data[::-1])["x"])

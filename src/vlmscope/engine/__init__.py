@@ -6,6 +6,7 @@ from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.gradients import gradients
 from vlmscope.engine.hooks import as_hooks
+from vlmscope.engine.output.results import Results
 from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.explain import explain
 from vlmscope.engine.plan.strategy import Strategy
@@ -15,6 +16,6 @@ from vlmscope.engine.selected import Selected
 from vlmscope.engine.tracing import Traced
 
 __all__ = [
-    "Cache", "Carrier", "Experiment", "Generation", "RemoteError", "Selected", "Strategy", "Traced", "as_hooks",
-    "explain", "gradients", "load_remote", "run", "suspended", "with_token_values",
+    "Cache", "Carrier", "Experiment", "Generation", "RemoteError", "Results", "Selected", "Strategy", "Traced",
+    "as_hooks", "explain", "gradients", "load_remote", "run", "suspended", "with_token_values",
 ]  # fmt: skip

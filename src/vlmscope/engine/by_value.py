@@ -10,9 +10,12 @@ import numpy as np
 import xarray as xr
 
 from vlmscope.anatomy import Anatomy
-from vlmscope.graph import UNEDITED, Graph, Read, Sweep
-from vlmscope.graph.sweep import Linked, alternatives
+from vlmscope.graph import Graph, Read, Sweep
+from vlmscope.graph.baselines import with_baselines
+from vlmscope.graph.selector import All, Both, Either, Not
+from vlmscope.graph.sweep import Linked, Unedited, alternatives
 from vlmscope.ops import Baseline, Ref
+from vlmscope.tokens import after, generated
 from vlmscope.tokens.by_value import ByValue, TokenValues
 from vlmscope.values import substitute, walk
 
@@ -20,7 +23,7 @@ _NAME = "the values that tokens are chosen by"
 
 
 def with_token_values(
-    graph: Graph, anatomy: Anatomy, data: Any, run: Callable[[Graph], dict[str, xr.DataArray]]
+    graph: Graph, anatomy: Anatomy, generating: bool, run: Callable[[Graph], dict[str, xr.DataArray]]
 ) -> Graph:
     """With numbers in place of each selector's Ref or Baseline."""
     order = list(anatomy.sites)
@@ -28,6 +31,7 @@ def with_token_values(
     def places(node: Any) -> list[int]:
         return [order.index(name) for name in anatomy.expand(list(alternatives(node.site)))]
 
+    graph = with_baselines(graph) if _sources(graph) else graph
     while sources := _sources(graph):
         source = min(sources, key=lambda one: (isinstance(one, Ref), max(places(_read_of(one, graph)))))
         read, is_ref = _read_of(source, graph), isinstance(source, Ref)
@@ -37,11 +41,14 @@ def with_token_values(
         edits = [edit for edit in edits if source not in _sources(edit)]
         first = Graph(*edits, **graph.needed_by([read, edits]), **{_NAME: read})
         left_out = [sweep for sweep in graph.sweeps if sweep not in first.sweeps]
-        if edits and source in _sources(graph.reads) and any(v is UNEDITED for one in left_out for v in one.values):
+        if edits and source in _sources(graph.reads) and any(isinstance(part, Unedited) for part in walk(left_out)):
             raise ValueError(f"A read's tokens are chosen by {source}, which differs at vs.UNEDITED. Use vs.Baseline.")
         values = run(first)[_NAME]
-        if "left_out" in values.attrs:
-            values = values.reindex(sample=range(len(data)), fill_value={"position": -1, "key_position": -1})
+        if generating and "token_id" in values.coords and _takes_generated(read.tokens):
+            raise ValueError(
+                f"Tokens are chosen before any is generated, by a read at {read.site} that takes generated tokens too. "
+                "Give it its tokens & ~tokens.generated."
+            )
         graph = substitute(graph, partial(_filled, source, _by_point(values, first.sweeps, is_ref)))
     return graph
 
@@ -49,6 +56,19 @@ def with_token_values(
 def _sources(nodes: Any) -> list[Ref | Baseline]:
     selectors = (part for part in walk(nodes) if isinstance(part, ByValue))
     return [one for selector in selectors for one in alternatives(selector.values) if isinstance(one, Ref | Baseline)]
+
+
+def _takes_generated(tokens: Any) -> bool:
+    match tokens:
+        case Both(a, b):
+            return _takes_generated(a) and _takes_generated(b)
+        case Either(a, b):
+            return _takes_generated(a) or _takes_generated(b)
+        case Not(a):
+            return not _takes_generated(a)
+        case Sweep() | Linked():
+            return any(map(_takes_generated, alternatives(tokens)))
+    return isinstance(tokens, All | after) or tokens == generated
 
 
 def _read_of(source: Ref | Baseline, graph: Graph) -> Read:

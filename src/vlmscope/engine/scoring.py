@@ -38,8 +38,14 @@ def scored_fields(
     wanted = ops.LogProbs(ByRow.of("the answers", [tuple(vocabularies[owner]) for owner in owners], repeated))
     graph, name = experiment.graph, experiment.scored[0].name
     reads = graph.needed_by(graph.edits) | {name: Read("logits", tokens.last | tokens.generated, wanted)}
-    again = experiment.continued(Graph(*graph.edits, **reads), repeated, [ids for own in replies for ids in own])
-    steps = run(again)[name].values.astype(float)
+    try:
+        again = experiment.continued(Graph(*graph.edits, **reads), repeated, [ids for own in replies for ids in own])
+        steps = run(again)[name].values.astype(float)
+    except ValueError as error:
+        error.add_note(
+            "This run has an answer's tokens after each prompt. An edit spares them with & ~tokens.generated."
+        )
+        raise
     # The sweeps that only the reads use are not in that run.
     names = [sweep.name for sweep in again.sweeps]
     at = tuple(np.array([choice[name] for choice, _ in choices(experiment.sweeps)]) for name in names)

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.ops.direction import Direction, as_tensor, by_name, check_same_model
-from vlmscope.ops.rows import ByRow, for_each_row
+from vlmscope.ops.rows import Aligned, ByRow, for_each_row
 from vlmscope.ops.steps import ATTENDED, Reference, Step, apply_steps
-from vlmscope.values import Column, Placeholder, Value, unquoted, walk
+from vlmscope.values import Column, Placeholder, Value, substitute, unquoted, walk
 
 
 class Ref(Placeholder):
@@ -63,9 +63,10 @@ class Op(Value):
 
     def bare_steps(self, place: Place) -> list[Step]:
         """For use outside a graph."""
-        if any(isinstance(part, Placeholder) for part in walk(self)):
+        op = substitute(self, _by_position)
+        if any(isinstance(part, Placeholder) for part in walk(op)):
             raise ValueError(f"{self} holds a Sweep, Ref or other argument that has a value only while a graph runs.")
-        return self.steps(place)
+        return op.steps(place)
 
     def __call__(self, hidden: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         axes = [*(f"axis_{i}" for i in range(hidden.ndim - 2)), *["token", "feature"][-hidden.ndim :]]
@@ -149,6 +150,11 @@ def as_op(op: Any) -> Any:
     if isinstance(op, type) and issubclass(op, Op):
         raise TypeError(f"{op.__name__} is a class. Call it to make the op: ops.{op.__name__}(...).")
     raise TypeError(f"{op!r} is not an op. Use one from vlmscope.ops, or mark your function with @vs.op.")
+
+
+def _by_position(part: Any) -> Any:
+    """A bare tensor's heads and neurons have no numbers to go by."""
+    return part.array if isinstance(part, Aligned) and not {"sample", "site"} & set(part.array.dims) else part
 
 
 def _plain(argument: Any, place: Place) -> Any:

@@ -101,7 +101,11 @@ def by_name(value: Any, name: str, per_token: bool) -> Any:
     if is_vector or not value.ndim:
         return value
     others = [dim for dim in value.dims if dim not in ("head", "token", "feature")]
-    wrong = others if per_token else [dim for dim in others if dim in ("sample", "site")]
+    wrong = (
+        others
+        if per_token
+        else [dim for dim in value.dims if dim in ("sample", "site", "head") and value.sizes[dim] > 1]
+    )
     if wrong:
         raise ValueError(
             f"The {name} has a {wrong[0]!r} dimension, which the op would take for "

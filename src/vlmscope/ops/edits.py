@@ -18,7 +18,7 @@ from vlmscope.ops.base import (
     of_site,
 )
 from vlmscope.ops.direction import Direction, as_tensor, check_same_model
-from vlmscope.ops.rows import refuse_by_row
+from vlmscope.ops.rows import for_each_row, refuse_by_row
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder, Value
 
@@ -26,14 +26,14 @@ _BASIS = {"basis": (kernels.orthonormal, kernels.orthonormal_pieces)}
 
 
 class Add(Op):
-    """Steer: h + scale * vector. The vector is used at the length it has."""
+    """Steer: h + scale * vector. The vector is used at the length it has, and may differ by `head`."""
 
     vector: Any
     scale: Any = 1.0
 
     def __post_init__(self) -> None:
-        self._set(vector=direction_argument(self.vector), scale=number_argument(self.scale, "scale"))
-        if getattr(getattr(self.vector, "vector", self.vector), "ndim", 1) != 1:
+        self._set(vector=_vector(self.vector), scale=number_argument(self.scale, "scale"))
+        if getattr(getattr(self.vector, "vector", self.vector), "ndim", 1) == 2:
             raise ValueError(
                 "Add needs one vector, and this is a subspace. For a multi-class probe, name two classes: "
                 "probes.direction(site, toward=..., against=...)."
@@ -169,6 +169,13 @@ class Zero(Op):
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.replace, {"value": 0.0}, padding=ANY_PADDING, overwrites=True)
+
+
+@for_each_row
+def _vector(value: Any) -> Any:
+    """One vector, or one for each head."""
+    by_head = "head" in getattr(value, "dims", ()) or getattr(value, "ndim", 0) == 3
+    return activation_argument(value, "vector") if by_head else direction_argument(value)
 
 
 def _is_data(donors: Any) -> bool:

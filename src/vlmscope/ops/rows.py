@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 import xarray as xr
+from jaxtyping import Int
 
 from vlmscope.values import Placeholder
 
@@ -76,46 +77,88 @@ class ByRow(Placeholder):
 
 
 class Aligned(Placeholder):
-    """A labelled array whose `sample` dimension goes by row, and whose `site` dimension by the site's name."""
+    """A labelled array whose samples, sites, heads or neurons are matched with those that its op is applied to."""
 
     array: xr.DataArray
     sites: tuple[str, ...]
+    rows: tuple[int, ...]
+    """Its `sample` coordinate, if it has one."""
+    units: xr.DataArray | None
+    """The number of each head or neuron, if its coordinates say."""
 
     atomic: ClassVar[bool] = True
 
-    def at(self, site: str, rows: Sequence[int], total: int) -> Any:
-        """For some `rows` of data that has `total` of them."""
-        array = self.array
+    def at(self, site: str, chosen: tuple[int, ...], count: int, rows: Sequence[int], total: int) -> Any:
+        """For the `chosen` of a site's `count` heads or neurons, in some `rows` of data that has `total` of them."""
+        array, units = self.array, self.units
         if self.sites:
             if site not in self.sites:
                 raise ValueError(f"its array has nothing for this site, only for {self.sites[0]} to {self.sites[-1]}.")
-            array = array.isel(site=self.sites.index(site))
+            place = {"site": self.sites.index(site)}
+            array, units = array.isel(place), None if units is None else units.isel(place, missing_dims="ignore")
+        if units is not None and chosen:
+            numbers = units.values.tolist()
+            if absent := [unit for unit in chosen if unit not in numbers]:
+                raise ValueError(
+                    f"its array has nothing for head or neuron {absent[0]}. To go by position, pass .values."
+                )
+            # All of them stay in the model's order, from which any argument is narrowed.
+            array = array.isel(
+                {units.dims[0]: [numbers.index(n) for n in (sorted(chosen) if len(chosen) == count else chosen)]}
+            )
         if "sample" not in array.dims:
             return array if array.ndim else array.item()
-        if array.sizes["sample"] != total:
-            raise ValueError(f"its array lines up by row, and has {array.sizes['sample']} samples for {total} rows.")
+        places = places_of_rows(self.rows, array.sizes["sample"], total)
+        if absent := [row for row in rows if places[row] < 0]:
+            raise ValueError(
+                f"its array has {array.sizes['sample']} samples for {total} rows, and nothing for row {absent[0]}."
+            )
         array = array.transpose("sample", ...)
         if array.dims[1:] in ((), ("feature",)):
             cells = array.values.tolist() if array.ndim == 1 else list(array.values)
         else:
             cells = [cell.dropna("token", how="all") if "token" in cell.dims else cell for cell in array]
-        return ByRow.of("its array", [cells[row] for row in rows], rows)
+        return ByRow.of("its array", [cells[places[row]] for row in rows], rows)
 
     def __repr__(self) -> str:
         return f"array[{', '.join(f'{dim}: {size}' for dim, size in self.array.sizes.items())}]"
 
 
 def aligned(value: Any) -> Any:
-    """An `Aligned` for a labelled array of several samples or sites. One sample or site serves all."""
-    if not isinstance(value, xr.DataArray) or not {"sample", "site"} & set(value.dims):
+    """An `Aligned` for a labelled array that needs one. One sample or site serves all."""
+    if not isinstance(value, xr.DataArray):
         return value
-    value = value.squeeze([dim for dim in ("sample", "site") if value.sizes.get(dim) == 1])
-    if not {"sample", "site"} & set(value.dims):
+    alone = [dim for dim in ("sample", "site") if value.sizes.get(dim) == 1]
+    value = value.squeeze([dim for dim in alone if dim == "site" or "left_out" not in value.attrs])
+    names = [name for name in ("head_number", "neuron_number", "head", "feature") if name in value.coords]
+    units = next((value[name] for name in names if value[name].ndim and value[name].dtype.kind == "i"), None)
+    if units is None and not {"sample", "site"} & set(value.dims):
         return value
     if "site" in value.dims and "site" not in value.coords:
         raise ValueError("The array has a 'site' dimension with no coordinate, which would name each entry's site.")
     sites = tuple(map(str, value["site"].values)) if "site" in value.dims else ()
-    return Aligned(xr.DataArray(value.values.copy(), dims=value.dims), sites)
+    bare = [None if part is None else xr.DataArray(part.values.copy(), dims=part.dims) for part in (value, units)]
+    assert bare[0] is not None
+    return Aligned(bare[0], sites, row_labels(value), bare[1])
+
+
+def row_labels(array: xr.DataArray) -> tuple[int, ...]:
+    if "sample" not in array.indexes or array["sample"].dtype.kind != "i":
+        return ()
+    if (np.diff(array["sample"]) <= 0).any():
+        raise ValueError(
+            "The array's samples are out of order, so it is unclear which row each is for. To go by their numbers, use "
+            ".sortby('sample'); to go by position, as for donors, .drop_vars('sample')."
+        )
+    return tuple(array["sample"].values.tolist())
+
+
+def places_of_rows(labels: tuple[int, ...], size: int, total: int) -> Int[np.ndarray, " row"]:
+    """Where an array has each row of the data, or -1. One that has fewer goes by its labels, as after `skip_empty`."""
+    places = np.arange(total) if size == total else np.full(total, -1)
+    if size < total and max(labels, default=total) < total:
+        places[list(labels)] = np.arange(size)
+    return places
 
 
 def for_each_row(convert: Callable[..., Any]) -> Callable[..., Any]:

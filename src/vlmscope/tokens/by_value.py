@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from vlmscope.graph.layout import Layout, along_tokens
 from vlmscope.graph.selector import Called, Picked
+from vlmscope.ops.rows import places_of_rows, row_labels
 from vlmscope.values import Column, Placeholder, Value
 
 
@@ -19,6 +20,8 @@ class TokenValues(Value):
     values: Float[np.ndarray, "sample token"]
     positions: Int[np.ndarray, "sample token"]
     site: str
+    rows: tuple[int, ...]
+    """The read's `sample` coordinate."""
     is_ref: bool = False
     """Whether it stands for a read in the same run, which must then come first."""
 
@@ -36,17 +39,20 @@ class TokenValues(Value):
             )
         read, positions = xr.broadcast(read.transpose("sample", ...), positions)
         values, places = (np.array(array.values).reshape(len(read), -1) for array in (read, positions))
-        return cls(values, places, str(site.item()), is_ref)
+        return cls(values, places, str(site.item()), row_labels(read), is_ref)
 
     def spread(self, layout: Layout) -> Float[np.ndarray, " token"]:
         """Over a sample's token table, with NaN where nothing was read."""
         if layout.source is None:
             raise ValueError("choosing tokens by value goes by row, and a processor's output has none. Use vs.Samples.")
         data, row = layout.source
-        if len(data) != len(self.values) or self.positions[row].max() >= len(layout):
+        if len(data) not in (places := vars(self).setdefault("_places", {})):
+            places[len(data)] = places_of_rows(self.rows, len(self.values), len(data))
+        spread, place = np.full(len(layout), np.nan), places[len(data)][row]
+        if places[len(data)].max() < 0 or (place >= 0 and self.positions[place].max() >= len(layout)):
             raise ValueError(f"the values at {self.site} were read on other data: they do not fit these rows' tokens.")
-        spread, is_real = np.full(len(layout), np.nan), self.positions[row] >= 0
-        spread[self.positions[row][is_real]] = self.values[row][is_real]
+        is_real = (self.positions[place] >= 0) & (place >= 0)
+        spread[self.positions[place][is_real]] = self.values[place][is_real]
         return spread
 
     def __repr__(self) -> str:

@@ -17,13 +17,14 @@ class Arguments:
         self._feed = feed
         self._known: dict[Any, Any] = {}
 
-    def value_of(self, part: Any, site: Site) -> Any:
+    def value_of(self, part: Any, site: Site, heads: tuple[int, ...], neurons: tuple[int, ...]) -> Any:
         if isinstance(part, Column) and part.name not in self._known:
             self._known[part.name] = self._column(part.name)
         if isinstance(part, Aligned):
-            if (key := (id(part), site.name if part.sites else None)) not in self._known:
+            chosen = _chosen_units(part, site, heads, neurons)
+            if (key := (id(part), site.name if part.sites else None, chosen)) not in self._known:
                 total = len(self._feed.data if self._feed.samples else self._feed)
-                self._known[key] = part, part.at(site.name, self._feed.rows, total)
+                self._known[key] = part, part.at(site.name, chosen, site.heads or site.width, self._feed.rows, total)
             return self._known[key][1]
         return self._known[part.name] if isinstance(part, Column) else part
 
@@ -39,7 +40,7 @@ class Arguments:
 def narrowed(step: Step, site: Site, heads: tuple[int, ...], neurons: tuple[int, ...]) -> Step:
     """An argument that has a vector for every head, or a number for every neuron, keeps those of the chosen ones."""
     axis, chosen, size = (-1, neurons, site.width) if neurons else (-3, heads, site.heads)
-    if not chosen or len(chosen) == size:
+    if not chosen or chosen == tuple(range(size or 0)):
         return step
     names = [name for name in step["per_token"] if name in step["args"]]
     return {**step, "args": step["args"] | {name: _narrow(step["args"][name], axis, chosen, size) for name in names}}
@@ -57,6 +58,13 @@ def kinds_of_row(steps: list[Step]) -> dict[int, list[Step]]:
     forms = [argument.map(_form) for argument in arguments if id(argument) not in amounts]
     rows = {tuple(form.at(row) for form in forms): row for row in reversed(range(len(arguments[0].index)))}
     return {row: [_at_row(step, row) for step in steps] for row in sorted(rows.values())}
+
+
+def _chosen_units(array: Aligned, site: Site, heads: tuple[int, ...], neurons: tuple[int, ...]) -> tuple[int, ...]:
+    """Those that the array's own numbers are to be matched with."""
+    if array.units is None or "head" in array.units.dims:
+        return () if array.units is None else heads
+    return neurons or tuple(range(site.width)) if site.kind == "neurons" else ()
 
 
 def _at_row(step: Step, row: int) -> Step:

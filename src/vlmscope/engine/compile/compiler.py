@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -13,7 +14,8 @@ from vlmscope.engine.compile.arguments import Arguments, narrowed
 from vlmscope.engine.compile.refusals import refuse_idle_edits, refuse_unreachable, refuse_wrong_values
 from vlmscope.engine.compile.selection import Selection
 from vlmscope.engine.compile.units import checked_heads, checked_neurons, sites_and_units
-from vlmscope.graph import Graph, Read, Sweep
+from vlmscope.graph import Graph, Sweep
+from vlmscope.graph.baselines import with_baselines
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All
 from vlmscope.graph.sweep import choices, chosen
@@ -25,9 +27,14 @@ from vlmscope.values import substitute, walk
 
 
 class Compiler:
-    """Without `with_ops`, the actions have only their sites and selections."""
+    """Without `with_ops`, the actions have only their sites and selections.
 
-    def __init__(self, feed: Feed, fingerprint: str | None, generating: bool, with_ops: bool = True) -> None:
+    With `may_generate`, an edit of generated tokens alone is passed over where there are none.
+    """
+
+    def __init__(
+        self, feed: Feed, fingerprint: str | None, generating: bool, with_ops: bool = True, may_generate: bool = False
+    ) -> None:
         self.feed, self.anatomy, self.generating, self._with_ops = feed, feed.anatomy, generating, with_ops
         anatomy, self._arguments = feed.anatomy, Arguments(feed)
         self.order = {name: position for position, name in enumerate(anatomy.sites)}
@@ -42,16 +49,12 @@ class Compiler:
         self._expand = cache(anatomy.expand)
         self._rehearsed: set[Any] = set()
         self._linked_actions: dict[Any, Action] = {}
-        self._standing = [
-            replace(action, standing=True)
-            for number, (name, node) in enumerate(_nodes(anatomy.edits))
-            for action in self._actions((number,), name, node, standing=True)
-        ]
+        self._may_generate, self._standing = may_generate, self._standing_actions()
         refuse_idle_edits([action for action in self._standing if action.is_edit], anatomy)
 
     def compile(self, graph: Graph, apart: bool) -> list[Point]:
         """With `apart`, no two points have a key in common."""
-        nodes = [(name, _with_baselines(node, graph.reads)) for name, node in _nodes(graph)]
+        nodes = _nodes(with_baselines(graph))
         used = [sorted({part.name for part in walk(node) if isinstance(part, Sweep)}) for _, node in nodes]
         variants: dict[tuple[int, ...], list[Action]] = {}
         points, first = [], len(_nodes(self.anatomy.edits))
@@ -70,13 +73,23 @@ class Compiler:
             points.append(self._linked(actions, "", last_edit(linked)) if self.generating and not apart else linked)
         return points
 
-    def donors(self) -> list[tuple[Any, Point]]:
-        """Each data set that the points need an unedited run of, with that run's actions."""
+    def donors(self, feed_of: Callable[[Any], Feed]) -> list[tuple[Feed, Point]]:
+        """Each data set that the points need an unedited run of, with that run's actions. This comes last."""
         runs = []
         for number, (data, reads) in enumerate(self._donors.values()):
+            # An edited model treats a donor by the donor's own columns.
+            self._arguments = Arguments(feed := feed_of(data))
+            self._standing = self._standing_actions()
             standing = self._linked(self._in_order(self._standing_for([*reads.values()])), f"donors {number}", "")
-            runs.append((data, self._in_order([*standing, *reads.values()])))
+            runs.append((feed, self._in_order([*standing, *reads.values()])))
         return runs
+
+    def _standing_actions(self) -> Point:
+        return [
+            replace(action, standing=True)
+            for number, (name, node) in enumerate(_nodes(self.anatomy.edits))
+            for action in self._actions((number,), name, node, standing=True)
+        ]
 
     def _standing_for(self, actions: Point) -> Point:
         """The edited model's own actions, as far as the last read."""
@@ -112,7 +125,8 @@ class Compiler:
                 node,
                 predicts=isinstance(first_op, LogLikelihood) and site.kind == "logits",
                 stepwise=name is None and self.feed.has_replies,
-                optional=standing and name is None,
+                optional=name is None and (standing or self._may_generate) and "generated" in repr(node.tokens),
+                standing=standing,
             )
             refuse_wrong_values(selection, site, name is None, self.anatomy.sites, self.order)
             units = checked_heads(heads, site), checked_neurons(neurons, site)
@@ -123,7 +137,11 @@ class Compiler:
         site = action.site
 
         def value_of(part: Any) -> Any:
-            return self._baseline(action, part) if isinstance(part, Baseline) else self._arguments.value_of(part, site)
+            return (
+                self._baseline(action, part)
+                if isinstance(part, Baseline)
+                else self._arguments.value_of(part, site, action.heads, action.neurons)
+            )
 
         place = replace(self.place, site=site.name, record=partial(self._donor_read, action))
         steps = substitute(action.node.op, value_of).steps(place)
@@ -143,12 +161,18 @@ class Compiler:
         return action.steps
 
     def _selection(
-        self, site: Site, node: Node, predicts: bool = False, stepwise: bool = False, optional: bool = False
+        self,
+        site: Site,
+        node: Node,
+        predicts: bool = False,
+        stepwise: bool = False,
+        optional: bool = False,
+        standing: bool = False,
     ) -> Selection:
         keys = (All() if node.keys is None else node.keys) if site.has_keys else None
         tokens = response if predicts and isinstance(node.tokens, All) else node.tokens
         windowed = keys is not None and site.windowed
-        fields = site.space, tokens, keys, windowed, site.needs_image, predicts, stepwise, optional
+        fields = site.space, tokens, keys, windowed, site.needs_image, predicts, stepwise, optional, standing
         return self._selections.setdefault(fields, Selection(*fields))
 
     def _donor_read(self, action: Action, data: Any, elsewhere: str | None = None) -> Ref:
@@ -219,26 +243,6 @@ class Compiler:
 
 def _nodes(graph: Graph) -> list[tuple[str | None, Node]]:
     return [*((None, edit) for edit in graph.edits), *graph.named_reads]
-
-
-def _with_baselines(node: Any, reads: dict[str, Read], within: tuple[str, ...] = (), is_baseline: bool = False) -> Any:
-    """With each Baseline holding its read itself. In the unedited run, a Ref is a Baseline too."""
-
-    def spelt_out(part: Any) -> Any:
-        is_ref = is_baseline and isinstance(part, Ref) and part.name not in BUILT_IN
-        source = part.name if is_ref else part.read if isinstance(part, Baseline) else None
-        if source is None:
-            return part
-        if isinstance(source, Read):
-            inner = _with_baselines(source, reads, within, is_baseline=True)
-            return part if inner is source else Baseline(inner)
-        if not isinstance(source, str) or source not in reads:
-            raise ValueError(f"Baseline({source!r}) names no read. The graph's reads are {list(reads)}.")
-        if source in within:
-            raise ValueError(f"The read {source!r} uses its own Baseline. For its tokens as they are, use Baseline().")
-        return Baseline(_with_baselines(reads[source], reads, (*within, source), is_baseline=True))
-
-    return substitute(node, spelt_out) if any(isinstance(part, Baseline | Ref) for part in walk(node)) else node
 
 
 def _with_sources(step: Step, sources: dict[str, str]) -> Step:

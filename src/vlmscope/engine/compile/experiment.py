@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,9 +102,14 @@ class Experiment:
             )
 
     def _compiled(self, graph: Graph, progress: bool) -> tuple[list[Point], Donors, Preflight]:
-        compiler = Compiler(self.feed, self.fingerprint, bool(self.generation))
-        points = compiler.compile(graph, apart=not self.planned)
-        donors = [(self._donor_feed(data, progress), actions) for data, actions in compiler.donors()]
+        for may_generate in (not self._strict, True):
+            compiler = Compiler(self.feed, self.fingerprint, bool(self.generation), may_generate=may_generate)
+            points = compiler.compile(graph, apart=not self.planned)
+            # Only now is it known whether answers of several tokens will stand for generated ones.
+            reads = {id(action.steps): action for point in points for action in point if action.site.kind == "logits"}
+            if may_generate or not any(map(has_long_answers, reads.values())):
+                break
+        donors = compiler.donors(partial(self._donor_feed, progress=progress))
         steps = self.generation.steps if self.generation else None
         return points, donors, Preflight(points, self.feed, donors, steps, self._strict and graph is self.graph)
 
@@ -120,8 +126,10 @@ class Experiment:
             return feed if rows == feed.rows else Feed(self.anatomy, data, rows=rows)
 
     def _empty_rows(self, progress: bool) -> dict[int, str]:
-        points = Compiler(self.feed, None, bool(self.generation), with_ops=False).compile(self.graph, apart=False)
-        labels, empty = {action.selection: action.label for point in points for action in point}, {}
+        points = Compiler(self.feed, None, bool(self.generation), with_ops=False, may_generate=True).compile(
+            self.graph, apart=False
+        )
+        labels, empty = {action.selection: action.label for point in points for action in point}, dict[int, str]()
         with progress_bar("Selecting", len(self.feed), progress) as bar:
             for row in range(len(self.feed)):
                 picker = Picker(self.feed, row, self.generation.steps if self.generation else 0)
@@ -130,7 +138,7 @@ class Experiment:
                         try:
                             picker.pieces(selection)
                         except EmptySelectionError as error:
-                            empty[row] = f"{label}: {str(error).partition(' To leave')[0]}"
+                            empty.setdefault(row, f"{label}: {str(error).partition(' To leave')[0]}")
                 bar.update()
         if len(empty) == len(self.feed):
             raise ValueError(f"Every row would be left out. {empty[0]}")
@@ -143,6 +151,12 @@ class Experiment:
             raise ValueError(
                 f"The read {self.scored[0].name!r} has an answer of several tokens, which takes further passes. "
                 "Score it with model.run, on vs.Samples."
+            )
+        responses = self.feed.samples.columns.get("response", ()) if self.feed.samples else ()
+        if self.scored and any(responses) and (self.graph.edits or self.anatomy.edits.edits):
+            raise ValueError(
+                "Answers of several tokens take the place of the data's response, which would change what the edits "
+                "select. Score them on data.assign(response=None)."
             )
         points = [*(self.points if scored else ()), *(actions for _, actions in self.donors)]
         for action in (action for point in points for action in point):

@@ -91,7 +91,9 @@ class Preflight:
         self._runs = [*(_Run(point) for _, point in donors), _Run(actions)]
         self._labels = self._runs[-1].labels
         self._by_row = any(selection.by_row for run in self._runs for selection in run.labels)
-        self._without_effect = {one.number: "" for one in actions if one.is_edit and strict and not one.standing}
+        self._without_effect = {
+            one.number: "" for one in actions if one.is_edit and strict and not (one.standing or one.selection.optional)
+        }
         referenced = {key for action in actions for key in action.references} if feed.has_replies else ()
         self._referenced = [action for action in actions if action.key in referenced]
         self._shapes: dict[Any, list[Shape]] = {}
@@ -174,7 +176,9 @@ class Preflight:
 
     def _require_no_question(self, picker: Picker) -> None:
         """What comes before the question does not need one."""
-        ends = [picker.tokens(one)[-1] for one in self._labels if one.space == "llm" and not one.optional]
+        ends = [
+            picker.tokens(one)[-1] for one in self._labels if one.space == "llm" and not (one.optional or one.standing)
+        ]
         if self._steps is not None or any(picker.layouts["llm"].kind[end] in ("text", "response") for end in ends):
             columns = list(getattr(self._feed.samples, "columns", ()))
             raise ValueError(

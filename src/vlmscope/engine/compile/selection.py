@@ -33,7 +33,9 @@ class Selection:
     stepwise: bool = False
     """Whether each token of a supplied reply is a piece of its own, as a generated one is for an edit."""
     optional: bool = False
-    """Whether it may be empty for want of an image or of generated tokens, as an edited model's may."""
+    """Whether it may be empty for want of generated tokens."""
+    standing: bool = False
+    """Whether it is an edited model's. That may be empty for want of an image, and goes by a donor's own columns."""
 
     @cached_property
     def token_values(self) -> list[TokenValues]:
@@ -65,6 +67,7 @@ class Picker:
     def __init__(self, feed: Feed, row: int, steps: int = 0, columns_of: Feed | None = None) -> None:
         self.row, self.prompt, self._steps, self._has_reply = feed.rows[row], feed.prompt(row), steps, feed.has_replies
         self._source, self._own_source = (feed if columns_of is None else columns_of).source(row), feed.source(row)
+        self._as_itself = None if columns_of in (None, feed) else partial(Picker, feed, row, steps)
         self._by_row: dict[Selection, list[Piece]] = {}
 
     @cached_property
@@ -140,12 +143,13 @@ class Picker:
         return cell
 
     def _pieces(self, selection: Selection) -> list[Piece]:
+        if selection.standing and self._as_itself:
+            return self._as_itself().pieces(selection)
         try:
             return self._required_pieces(selection)
         except EmptySelectionError:
             layout = self.layouts[selection.space]
-            awaits_steps = "generated" in repr(selection.tokens) and "generated" not in layout.kind
-            if selection.optional and (awaits_steps or not layout.sizes):
+            if (selection.optional and "generated" not in layout.kind) or (selection.standing and not layout.sizes):
                 return []
             raise
 

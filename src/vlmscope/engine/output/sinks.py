@@ -10,7 +10,8 @@ import numpy as np
 import xarray as xr
 
 from vlmscope.engine.compile.experiment import Experiment
-from vlmscope.engine.output.arrays import Fields, clashing_axes, labelled, padded_to
+from vlmscope.engine.output.arrays import Fields, clashing_axes, padded_to
+from vlmscope.engine.output.results import labelled
 
 Recompute = Callable[[list[int]], tuple[list[int], Fields]]
 """Runs the first batch of some rows, and returns that batch's rows and values."""

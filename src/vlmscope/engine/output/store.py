@@ -28,9 +28,10 @@ from zarr.storage import LocalStore
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import Digester, digest
 from vlmscope.engine.output import migration
-from vlmscope.engine.output.arrays import FIELDS, Fields, clashing_axes, labelled, padded_to, provenance
+from vlmscope.engine.output.arrays import FIELDS, Fields, clashing_axes, padded_to
 from vlmscope.engine.output.identity import identity
 from vlmscope.engine.output.integrity import Audit, files_checksum, record_checksums
+from vlmscope.engine.output.results import labelled, provenance
 from vlmscope.engine.output.sinks import Recompute
 from vlmscope.engine.output.store_layout import Names, chunk_shape, write_coordinates
 

@@ -44,6 +44,8 @@ def explain(strategy: Strategy) -> Explanation:
         "Saved": [" and ".join(f"{plain[space] - planned[space]:,} of {plain[space]:,} {space}" for space in towers)],
         "Result": _result(experiment),
     }
+    if experiment.scored:
+        del sections["Saved"]
     lines = (f"{title * (not n):9}{line}" for title, texts in sections.items() for n, line in enumerate(texts))
     return Explanation("\n".join(lines))
 

@@ -11,7 +11,7 @@ import torch
 from vlmscope.anatomy import Site
 from vlmscope.anatomy.blocks import eager_attention
 from vlmscope.engine.compile.selection import Picker
-from vlmscope.engine.plan.operations import Member, Placer
+from vlmscope.engine.plan.placing import Member, Placer
 from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, PassPlan
 from vlmscope.engine.plan.sandbox import for_sandbox
 from vlmscope.engine.plan.schedule import Batch, Task, new_trunk

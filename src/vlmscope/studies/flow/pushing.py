@@ -29,7 +29,7 @@ RELATIVE = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 RAW = (1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0)
 PICTURES, SHOWN, CONTROLS, NEW_TOKENS = 6, 2, 6, 24
 DESCRIBE, UNRELATED = "Describe the image briefly.", "What is the capital of France? Answer in one word."
-_TOKENS = {"visual": tokens.visual, "last": tokens.last | tokens.generated | tokens.response}
+_TOKENS = {"visual": tokens.visual, "last": tokens.last | tokens.generated}
 _WHERE = {"visual": "the visual tokens", "last": "the last token", "both": "the visual and last tokens"}
 
 
