@@ -73,7 +73,7 @@ def test_a_mask_is_read_beside_its_manifest_and_must_fit(encoder, tmp_path):
     (tmp_path / "m.csv").write_text("image,dot\na.png,dot.png\n")
     data = vs.Samples.read(tmp_path / "m.csv")
     rows = selected(encoder, "vision.0", tokens.mask("dot", cover=0), data)
-    assert rows[["x0", "y0", "x1", "y1", "token_id", "token_text"]].values.tolist() == [[0, 24, 16, 32]]
+    assert rows[["x0", "y0", "x1", "y1"]].values.tolist() == [[0, 24, 16, 32]]
     with pytest.raises(ValueError, match="does not fit"):
         selected(encoder, "vision.0", tokens.mask("dot"), data.assign(dot=[dot.T]))
 

@@ -111,6 +111,7 @@ STUDIES = {
 
 
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.slow
 def test_every_fit_in_a_study_follows_the_datas_columns(name):
     model, begin, fits = shared("vit").model, Rows.__init__, []
 

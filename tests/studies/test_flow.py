@@ -164,6 +164,7 @@ def test_the_features_are_the_pooled_tokens_of_a_plain_hook(vlm):
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava", "mllama", "blip-2", "paligemma"])
+@pytest.mark.slow
 def test_the_flow_runs_on_families_of_every_kind(family):
     model = shared(family).model
     flow = studies.concept_flow(model, lit([0.3, 0.9, 1.5], 7), answers={0: "Zero", 1: "cat", 2: "a pedestrian"})

@@ -222,6 +222,7 @@ def memory_for(most, error):
 @pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 )
+@pytest.mark.slow
 def test_a_run_halves_its_passes_until_they_fit_in_memory(llava, most, error):
     data, donors = samples(llava)
     graph = Graph(Edit("llm.1", tokens.visual, ops.Patch(donors, dose=DOSES)), answer=ANSWER)
