@@ -9,6 +9,17 @@ torch.set_num_threads(1)  # The tests run in one process per core.
 
 VLMS = [*families.VLMS, pytest.param("real-smolvlm", marks=pytest.mark.real)]
 ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)]
+ONLY_IN_THE_FULL_RUN = {
+    "smolvlm", "idefics2", "llava_next", "llava_onevision", "qwen2_vl", "internvl", "ovis2", "mistral3", "paligemma",
+    "dinov2_with_registers", "siglip",
+}  # fmt: skip
+"""`make quick` keeps one family of each kind: tiled, cropped, packed, deepstack, bidirectional, cross-attending."""
+
+
+def pytest_itemcollected(item):
+    given = getattr(item, "callspec", None) and item.callspec.params.values()
+    if any(isinstance(name, str) and name in ONLY_IN_THE_FULL_RUN for name in given or ()):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

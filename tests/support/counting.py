@@ -41,6 +41,22 @@ def work(rows, points):
         ),
         "knockout": (Graph(Edit("llm.1.pattern", tokens.last, ops.Zero(), heads, tokens.text), x=ANSWER), data),
         "questions": (Graph(steer, x=ANSWER), data.assign(image=data.cells("image")[0])),
+        "by row": (
+            Graph(
+                Edit("llm.1.neurons", tokens.last, ops.Add(torch.ones(2), vs.Column("dose")), neurons=[1, 5]),
+                Edit("llm.2", tokens.text, ops.ProjectOut(vs.Column("vector"), doses)),
+                x=Read("logits", tokens.last, ops.KL()),
+            ),
+            data.assign(dose=range(rows), vector=list(torch.linspace(1, 2, 32) ** torch.linspace(0, 1, rows)[:, None])),
+        ),
+        "inside a block": (
+            Graph(
+                *(Edit(f"llm.1.{part}", tokens.last, ops.Replace(doses)) for part in ("q", "k", "scores", "result")),
+                Edit("llm.2.mid", tokens.last, ops.Add(vectors[0])),
+                x=Read("logits", tokens.response, ops.LogLikelihood()),
+            ),
+            data.assign(response="A cat."),
+        ),
         "generation": (Graph(steer, x=Read("llm.2", steps, ops.Norm())), data),
     }
 

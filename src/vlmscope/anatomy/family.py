@@ -97,11 +97,11 @@ class Family:
     """Whether every token of the LLM is known to attend only to earlier ones."""
     response_type: int = 0
     """The `token_type_ids` of a response."""
-    first_position: int = 0
-    """The position that the LLM gives its first token."""
     features: tuple[str, ...] = ()
     """The fields of `get_image_features` that hold a vector per placeholder, if the model takes them back as
     `mm_encoder_outputs`. Then images are encoded apart from their prompts."""
+    first_position: int = 0
+    """The position that the LLM gives its first token."""
 
 
 def base_path(model: Any, path: str = "") -> str:
