@@ -51,7 +51,8 @@ def work(rows, points):
         ),
         "inside a block": (
             Graph(
-                *(Edit(f"llm.1.{part}", tokens.last, ops.Replace(doses)) for part in ("q", "k", "scores", "result")),
+                *(Edit(f"llm.1.{part}", tokens.last, ops.Replace(doses)) for part in ("q", "k", "result")),
+                Edit("llm.1.scores", tokens.last, ops.Zero()),
                 Edit("llm.2.mid", tokens.last, ops.Add(vectors[0])),
                 x=Read("logits", tokens.response, ops.LogLikelihood()),
             ),

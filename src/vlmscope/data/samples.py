@@ -207,7 +207,8 @@ def _root(given: str | Path | None, beside: Path) -> Path:
 
 
 def _is_plain(cell: Any) -> bool:
-    return isinstance(cell, Path) or (pd.api.types.is_scalar(cell) and not isinstance(cell, bytes))
+    is_scalar = pd.api.types.is_scalar(cell) and not getattr(cell, "ndim", 0)  # pandas takes any tensor for a number.
+    return isinstance(cell, Path) or (is_scalar and not isinstance(cell, bytes))
 
 
 def _columns(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
