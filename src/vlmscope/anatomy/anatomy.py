@@ -66,9 +66,9 @@ class Anatomy:
     ) -> None:
         model = _without_adapter_shell(model)
         self.name: str = model.name_or_path or type(model).__name__
-        self.is_part = model.config.model_type in _DUAL_ENCODERS
-        self.model = model.vision_model if self.is_part else model
-        self.dual_encoder: Any = model if self.is_part else None
+        self.dual_encoder: Any = model if model.config.model_type in _DUAL_ENCODERS else None
+        """The whole CLIP or SigLIP model, of which `model` is then the vision half."""
+        self.model = model if self.dual_encoder is None else model.vision_model
         self.revision, self._paths, self.hosting = revision, paths, hosting
         self.sandboxed = bool(hosting and hosting.sandboxed)
 

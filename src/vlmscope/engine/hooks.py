@@ -55,11 +55,11 @@ def as_hooks(anatomy: Anatomy, traced: Any, graph: Graph, data: Any) -> list[tup
 def one_pass(anatomy: Anatomy, graph: Graph, data: Any, generation: Generation | None = None) -> tuple[Job, Pass]:
     """The donors' job, and a pass that makes the edits on the samples as one batch and runs to the model's end."""
     # The caller may read anything, so an edit is idle only if it reaches no token at the model's end.
-    last = [site for site in anatomy.sites.values() if site.space in (anatomy.towers[-1], "cls")][-1]
-    ends = [site for site in anatomy.sites.values() if site.space == anatomy.towers[-1]][-1:] + [last] * (
-        last.space == "cls"
-    )
-    reads = graph.needed_by(graph.edits) | ({} if generation else {_END: Read([end.name for end in ends], tokens.all)})
+    spaces = ("llm",) if anatomy.family.llm else ("vision", "cls")
+    last_sites = {site.space: name for name, site in anatomy.sites.items() if site.space in spaces}
+    reads = graph.needed_by(graph.edits)
+    if not generation:
+        reads[_END] = Read(list(last_sites.values()), tokens.all)
     experiment = Experiment(anatomy, Graph(*graph.edits, **reads), data, generation, planned=False)
     strategy, rows = Strategy(experiment, None, Cache()), list(range(len(experiment.feed)))
     batch, *others = Schedule(strategy, rows, Budget(len(rows), strategy.budget.tokens, is_fixed=True))

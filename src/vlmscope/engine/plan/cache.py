@@ -33,7 +33,7 @@ class Cache:
     """A model's memory of unedited work, on the model's device. It is `model.cache`.
 
     An entry is found only while the weights, buffers, attributes and processor settings that it came from are the
-    same. With a hook or other code of yours in the model, nothing is remembered.
+    same. Nothing that depends on a hook or other code of yours is remembered.
     """
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from vlmscope.engine.runtime.job import Pass, Visit
 
 def whole_call(anatomy: Anatomy) -> str:
     """The name of a forward pass on the server's own wrapper of the whole model."""
-    return "get_image_features" if anatomy.is_part else "_call"
+    return "_call" if anatomy.dual_encoder is None else "get_image_features"
 
 
 def for_sandbox(plan: Pass, anatomy: Anatomy, later: list[Site]) -> Pass:
