@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -18,16 +19,16 @@ from vlmscope.anatomy import Anatomy, Feed
 from vlmscope.anatomy.classes import with_texts
 from vlmscope.anatomy.labels import token_labels
 from vlmscope.anatomy.loading import load_checkpoint
-from vlmscope.anatomy.modules import with_modules
-from vlmscope.anatomy.observe import evaluating
+from vlmscope.anatomy.modules import with_sites
+from vlmscope.anatomy.observe import evaluating, frozen
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
-from vlmscope.graph import Graph, Read
+from vlmscope.graph import Grad, Graph, Read
 from vlmscope.graph.nodes import Node
-from vlmscope.graph.selector import Selector
+from vlmscope.graph.selector import All, Selector
 from vlmscope.graph.standing import standing_edits
 from vlmscope.graph.sweep import alternatives
-from vlmscope.ops import Patch
+from vlmscope.ops import Learn, Patch, Sum
 from vlmscope.tokens.by_value import TokenValues
 from vlmscope.values import walk
 from vlmscope.views import table_view
@@ -174,6 +175,45 @@ class Model:
         return self._execute(graph, data, batch_size, store, generation=generation, **options)
 
     @_in_turn
+    def fit(
+        self,
+        graph: Graph,
+        data: Samples,
+        loss: str | Read,
+        *,
+        maximize: bool = False,
+        epochs: int = 50,
+        batch_size: int = 8,
+        learning_rate: float = 0.05,
+        patience: int = 5,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Graph:
+        """Train the graph's `vs.Learn` arguments with Adam, while the model stays frozen.
+
+        Rows follow the data's `split` column, and test rows are never run. Where no row is for validation, a fifth of
+        the training rows are set aside for that, with twins and copies of a picture kept together.
+
+        Args:
+            graph: It has no sweeps.
+            loss: A read that gives one number for each sample, or the name of one in the graph. Its mean is minimised,
+                or with `maximize` maximised.
+            epochs: The most passes over the training rows.
+            batch_size: The rows of one step.
+            learning_rate: The size of a step, as a share of an argument's scale. That is the activations' root mean
+                square for what is added to them or replaces them, 1 for a dose, and otherwise that of the start.
+            patience: Training ends after so many epochs with no better validation loss.
+            seed: It decides the random starts, the validation rows and the batches.
+
+        Returns:
+            The graph with the values of the epoch that validated best. Its `training` has each epoch's losses.
+        """
+        training = engine.Training(graph, data, loss, maximize, epochs, batch_size, learning_rate, patience, seed)
+        with self._running(training.graph):
+            anatomy, resolved = self._resolved(training.graph, data, None, progress=progress)
+            return engine.fit(training, anatomy, resolved, self._traced, self.cache, progress)
+
+    @_in_turn
     def explain(self, graph: Graph, data: Any, batch_size: int | None = None, *, skip_empty: bool = False) -> str:
         """What `run` would do and what it would cost, after all its checks.
 
@@ -232,8 +272,21 @@ class Model:
 
     @_in_turn
     def gradients(self, sites: Any, outcome: Read, data: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """Each site's activation and the gradient there of `outcome`, summed over `encode(data)`. See also `select`."""
-        return engine.gradients(self._having([sites, outcome.site]), self._traced, self.sites(sites), outcome, data)
+        """Each site's activation and the gradient there of `outcome`'s sum, laid out for `select`.
+
+        Both are `[row, token, d]`, with zeros for padding. `vs.Grad` does the same in a graph, at any site.
+        """
+        selected = {site: self.select(site, All(), data) for site in self.sites(sites)}
+        reads = {
+            "outcome": outcome.from_fields(**outcome.fields() | {"op": outcome.op >> Sum() if outcome.op else Sum()})
+        }
+        for site in selected:
+            reads |= {site: Read(site), f"gradient at {site}": Grad(site, of="outcome")}
+        found = {name: read.values for name, read in self.run(Graph(**reads), data).items()}
+        return {
+            site: (own.scattered(found[site]), own.scattered(found[f"gradient at {site}"]))
+            for site, own in selected.items()
+        }
 
     @_in_turn
     def hooks(self, graph: Graph, data: Any) -> list[Any]:
@@ -281,9 +334,9 @@ class Model:
         return model
 
     def _having(self, specs: Any, data: Any = None) -> Anatomy:
-        """With the `module:` sites among those."""
+        """With `pixels` and the `module:` sites, if they are among those."""
         with self.anatomy.lock, engine.suspended(self.anatomy):
-            return with_modules(self.anatomy, alternatives(specs), data)
+            return with_sites(self.anatomy, alternatives(specs), data)
 
     def _resolved(self, graph: Graph, data: Any, batch_size: int | None, **options: Any) -> tuple[Anatomy, Graph]:
         """All the graph's sites, and the graph with the values that its selectors go by."""
@@ -298,15 +351,25 @@ class Model:
 
         return anatomy, engine.with_token_values(graph, anatomy, bool(options.get("generation")), run)
 
+    @contextmanager
+    def _running(self, graph: Graph) -> Iterator[None]:
+        """The interpreter turns autograd on for the passes that need it, whatever the caller has set."""
+        with ExitStack() as stack:
+            if any(isinstance(part, Grad | Learn) for part in walk(graph)):
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(frozen(self.hf_model))
+            with evaluating(self.hf_model), torch.no_grad():
+                yield
+
     def _execute(
         self, graph: Graph, data: Any, batch_size: int | None, store: str | Path | None, **options: Any
     ) -> dict[str, xr.DataArray]:
-        anatomy, resolved = self._resolved(graph, data, batch_size, **options)
-        in_memory = store is None and self._stores is None
-        experiment = engine.Experiment(anatomy, resolved, data, in_memory=in_memory, declared=graph, **options)
-        if not experiment.reads and not experiment.generation:
-            return engine.Results()
-        with evaluating(self.hf_model):
+        with self._running(graph):
+            anatomy, resolved = self._resolved(graph, data, batch_size, **options)
+            in_memory = store is None and self._stores is None
+            experiment = engine.Experiment(anatomy, resolved, data, in_memory=in_memory, declared=graph, **options)
+            if not experiment.reads and not experiment.generation:
+                return engine.Results()
             strategy = engine.Strategy(experiment, batch_size, self.cache)
             return engine.Results(
                 engine.run(strategy, self._traced, store, self._stores, options.get("progress", False))

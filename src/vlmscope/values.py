@@ -57,7 +57,7 @@ class Value:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, Value) and type(self) is type(other) and _same(self.fields(), other.fields())
+            isinstance(other, Value) and type(self) is type(other) and same(self.fields(), other.fields())
         )
 
     def __hash__(self) -> int:
@@ -67,7 +67,7 @@ class Value:
         shown = [
             brief(value) if field.default is dataclasses.MISSING else f"{field.name}={brief(value)}"
             for field, value in zip(dataclasses.fields(self), self.fields().values(), strict=True)  # type: ignore[arg-type]
-            if not _same(value, field.default)
+            if not same(value, field.default)
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -144,7 +144,7 @@ def _hashable(value: Any) -> Any:
     return value if isinstance(value, str | Value | numbers.Real) and value == value else None
 
 
-def _same(a: Any, b: Any) -> bool:
+def same(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return torch.equal(a, b)
     if isinstance(a, xr.DataArray) or isinstance(b, xr.DataArray):
@@ -152,7 +152,7 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray):
         return type(a) is type(b) and np.array_equal(a, b)
     if isinstance(a, Mapping) and isinstance(b, Mapping):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
+        return len(a) == len(b) and all(map(same, a, b))
     return bool(a == b or (a != a and b != b))

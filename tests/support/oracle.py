@@ -59,6 +59,9 @@ class Oracle:
 
     @torch.no_grad()
     def output(self, inputs):
+        return self.differentiable(inputs)
+
+    def differentiable(self, inputs):
         """The last token's logits, or an encoder's first token after its final norm."""
         if self.is_vlm:
             return self.hf(**inputs).logits[0, -1]

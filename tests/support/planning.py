@@ -7,13 +7,13 @@ import torch
 import xarray as xr
 
 
-def assert_alike(planned, plain):
+def assert_alike(planned, plain, atol=1e-4):
     assert planned.keys() == plain.keys()
     for name in plain:
         if name == "text" and plain[name].dtype == object:
             xr.testing.assert_equal(planned[name], plain[name])
         else:
-            xr.testing.assert_allclose(planned[name], plain[name], atol=1e-4, rtol=1e-4)
+            xr.testing.assert_allclose(planned[name], plain[name], atol=atol, rtol=1e-4)
 
 
 @contextmanager

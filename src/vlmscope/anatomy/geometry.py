@@ -49,6 +49,9 @@ class ImageTokens:
     """The width and height that the model saw, for when the original's are unknown."""
     whole: bool = True
     """False if these may be the tokens of several images."""
+    patches: Int[np.ndarray, " patch"] | None = None
+    """Which vision token each patch becomes, or -1, in the order in which the patch embedding meets them. By default
+    they become, in order, all tokens but CLS and registers."""
 
     def in_prompt(self) -> Run:
         run = self.projector if self.llm is None else self.llm

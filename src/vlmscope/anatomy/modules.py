@@ -1,4 +1,7 @@
-"""`module:PATH` sites. One forward pass shows when each module runs, and on which tokens."""
+"""The sites that a model gets only when a graph names them: `pixels`, and `module:PATH`.
+
+One forward pass shows when each module runs, and on which tokens.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +24,33 @@ from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
 from vlmscope.graph.sites import MODULE
 
+PIXELS = "pixels"
 
-def with_modules(anatomy: Anatomy, specs: Iterable[Any], data: Any = None) -> Anatomy:
-    """A copy that has the `module:` sites among `specs`. A model with no processor is watched on `data`."""
-    named = [spec for spec in specs if isinstance(spec, str) and spec.startswith(MODULE)]
+
+def with_sites(anatomy: Anatomy, specs: Iterable[Any], data: Any = None) -> Anatomy:
+    """A copy that has such sites among `specs`. A model with no processor is watched on `data`."""
+    names = [spec for spec in specs if isinstance(spec, str)]
+    anatomy = _with_modules(anatomy, names, data)
+    return _with_pixels(anatomy) if PIXELS in names and PIXELS not in anatomy.sites else anatomy
+
+
+def _with_pixels(anatomy: Anatomy) -> Anatomy:
+    tower = anatomy.family.vision.path
+    embeddings = [
+        (path, module)
+        for path, module in anatomy.model.get_submodule(tower).named_modules(prefix=tower)
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.kernel_size == module.stride
+    ]
+    if anatomy.discovered or not embeddings:
+        raise ValueError("It is not known which pixels make each of this model's tokens. Use vision.embed.")
+    path, module = embeddings[0]
+    extended = copy.copy(anatomy)
+    extended.added_sites = {PIXELS: Site(PIXELS, "vision", path, "pixels", module.weight[0].numel())} | anatomy.sites
+    return extended
+
+
+def _with_modules(anatomy: Anatomy, specs: list[str], data: Any) -> Anatomy:
+    named = [spec for spec in specs if spec.startswith(MODULE)]
     if not (paths := [spec.removeprefix(MODULE) for spec in dict.fromkeys(named) if not anatomy.site_named(spec)]):
         return anatomy
     if anatomy.hosting:
@@ -41,7 +67,7 @@ def with_modules(anatomy: Anatomy, specs: Iterable[Any], data: Any = None) -> An
     timed, time = list[tuple[int, Site]](), len(times)
     for site in reversed(anatomy.sites.values()):
         # What lies inside the attention kernel is reached just before the next site.
-        time = time if site.in_kernel else times.get(point_of(site), time)
+        time = time if site.in_kernel else -1 if site.kind == "pixels" else times.get(point_of(site), time)
         timed.insert(0, (time, site))
     added = [(times.get((path, "output"), 0), _site(anatomy, path, calls, times, timed)) for path in paths]
     extended = copy.copy(anatomy)
@@ -57,7 +83,7 @@ def _site(
         raise ValueError(f"{name} runs {len(shapes)} times in a forward pass, and a site must run once.")
     if (shape := shapes[0]) is None:
         raise ValueError(f"{name} does not return a tensor of activations.")
-    earlier = [site for time, site in timed if time < times[path, "output"]]
+    earlier = [site for time, site in timed if 0 <= time < times[path, "output"]]
     previous = earlier[-1] if earlier else None
     blocks = (site for site in anatomy.sites.values() if site.block == site.name)
     if block := next((site for site in blocks if path.startswith(f"{site.path}.")), None):

@@ -75,6 +75,19 @@ def input_device(model: Any) -> torch.device:
 
 
 @contextmanager
+def frozen(model: torch.nn.Module) -> Iterator[None]:
+    """No weight asks for a gradient, so autograd records nothing before the first site that does."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    try:
+        for weight in weights:
+            weight.requires_grad = False
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad = True
+
+
+@contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """Dropout is off, whatever mode the model was given in."""
     training = [module for module in model.modules() if module.training]

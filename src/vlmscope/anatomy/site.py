@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Kind = Literal["input", "output", "q", "k", "v", "scores", "pattern", "heads", "result", "mid", "neurons", "logits"]
+Kind = Literal[
+    "pixels", "input", "output", "q", "k", "v", "scores", "pattern", "heads", "result", "mid", "neurons", "logits"
+]
 
 
 class Gain(NamedTuple):

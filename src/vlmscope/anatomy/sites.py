@@ -14,6 +14,8 @@ from vlmscope.anatomy.site import Site
 
 def is_basic(site: Site) -> bool:
     """Whether it is one of the sites that every model has, as far as they can be found."""
+    if site.kind == "pixels":
+        return False
     is_part = site.block not in (None, site.name)
     return site.name.rpartition(".")[2] in BASIC_PARTS if is_part else site.space != "pooled" and ":" not in site.name
 

@@ -52,6 +52,17 @@ class Encoded:
         return self._outside_llm[1]
 
     @cached_property
+    def patches(self) -> Int[np.ndarray, " patch"]:
+        """The slot of the vision token that each patch of the pixels becomes, or -1."""
+        slots, offset = [], 0
+        for image in self._images:
+            in_order = np.flatnonzero(~np.isin(image.vision.kind, ["cls", "register"]))
+            own = in_order if image.patches is None else image.patches
+            slots.append(np.where(own >= 0, own + offset, -1))
+            offset += len(image.vision)
+        return np.concatenate(slots)
+
+    @cached_property
     def _images(self) -> list[ImageTokens]:
         return self._family.geometry(self._batch) if has_images(self.inputs) else []
 

@@ -4,7 +4,7 @@ from vlmscope.engine.by_value import with_token_values
 from vlmscope.engine.carrying import Carrier, suspended
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.generation import Generation
-from vlmscope.engine.gradients import gradients
+from vlmscope.engine.fitting import Training, fit
 from vlmscope.engine.hooks import as_hooks
 from vlmscope.engine.output.results import Results
 from vlmscope.engine.plan.cache import Cache
@@ -17,5 +17,5 @@ from vlmscope.engine.tracing import Traced
 
 __all__ = [
     "Cache", "Carrier", "Experiment", "Generation", "RemoteError", "Results", "Selected", "Strategy", "Traced",
-    "as_hooks", "explain", "gradients", "load_remote", "run", "suspended", "with_token_values",
+    "Training", "as_hooks", "explain", "fit", "load_remote", "run", "suspended", "with_token_values",
 ]  # fmt: skip

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from vlmscope.anatomy import Anatomy
-from vlmscope.graph import Graph, Read, Sweep
+from vlmscope.graph import Grad, Graph, Read, Sweep
 from vlmscope.graph.baselines import with_baselines
 from vlmscope.graph.selector import All, Both, Either, Not
 from vlmscope.graph.sweep import Linked, Unedited, alternatives
@@ -37,9 +37,13 @@ def with_token_values(
         read, is_ref = _read_of(source, graph), isinstance(source, Ref)
         if source in _sources([read, graph.needed_by(read)]):
             raise ValueError(f"{source} chooses the tokens of its own read.")
+        if is_ref and isinstance(read, Grad):
+            raise ValueError(f"{source} is a gradient, which exists only after the pass. Use vs.Baseline.")
         edits = [edit for edit in graph.edits if is_ref and min(places(edit)) <= max(places(read))]
         edits = [edit for edit in edits if source not in _sources(edit)]
         first = Graph(*edits, **graph.needed_by([read, edits]), **{_NAME: read})
+        if first.learned:
+            raise ValueError(f"Tokens are chosen once, and {source} would change as the graph learns. Use vs.Baseline.")
         left_out = [sweep for sweep in graph.sweeps if sweep not in first.sweeps]
         if edits and source in _sources(graph.reads) and any(isinstance(part, Unedited) for part in walk(left_out)):
             raise ValueError(f"A read's tokens are chosen by {source}, which differs at vs.UNEDITED. Use vs.Baseline.")

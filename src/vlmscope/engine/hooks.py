@@ -44,7 +44,7 @@ def as_hooks(anatomy: Anatomy, traced: Any, graph: Graph, data: Any) -> list[tup
     state = new_state(plan, run_alone(donors, traced, keys) if keys else {}, [])
     hooks: list[tuple[Site, Hook]] = []
     for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
-        if visit["on_scores"] or visit["tap"] in ("mid", "q", "k", "v", "result"):
+        if visit["on_scores"] or visit["tap"] in ("pixels", "mid", "q", "k", "v", "result"):
             raise ValueError(
                 f"An edit of {visit['site']} cannot be a hook: TransformerLens would apply it differently."
             )

@@ -92,18 +92,23 @@ def _attempt(schedule: Schedule, traced: Any, put: Callable[[list[int], Fields],
             try:
                 values = _run_batch(schedule, batch, job, traced, memo, bar)
             except (RuntimeError, MemoryError, TooLargeError) as error:
-                # A CPU's allocator raises a plain RuntimeError.
-                is_known = isinstance(error, torch.OutOfMemoryError | MemoryError | TooLargeError)
-                if not (is_known or "allocate memory" in str(error)):
-                    raise
-                if schedule.strategy.give_up_cache():
-                    return schedule.budget
-                if smaller := _halved(schedule, batch):
-                    return smaller
-                error.add_note("The pass cannot be made smaller. Use fewer images, tiles or tokens, or 16 bits.")
-                raise
+                return budget_after(error, schedule, batch)
             put(batch.rows, batch_fields(schedule.experiment, values, batch))
     return None
+
+
+def budget_after(error: Exception, schedule: Schedule, batch: Batch) -> Budget:
+    """The budget to try next, if the error is a lack of memory and there is one. Otherwise the error is raised."""
+    # A CPU's allocator raises a plain RuntimeError.
+    is_known = isinstance(error, torch.OutOfMemoryError | MemoryError | TooLargeError)
+    if not (is_known or "allocate memory" in str(error)):
+        raise error
+    if schedule.strategy.give_up_cache():
+        return schedule.budget
+    if smaller := _halved(schedule, batch):
+        return smaller
+    error.add_note("The pass cannot be made smaller. Use fewer images, tiles or tokens, or 16 bits.")
+    raise error
 
 
 def _run_batch(schedule: Schedule, batch: Batch, job: Job, traced: Any, memo: Memo, bar: Any) -> Values:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -25,7 +26,7 @@ class Selected:
         self.site, feed = anatomy.sites[site], Feed(anatomy, data)
         if self.site.heads:
             raise ValueError(f"{site} has an axis of heads. Select in a block's output, or use a graph.")
-        if self.site.kind == "mid" or (self.site.kind == "logits" and anatomy.zero_shot):
+        if self.site.kind in ("pixels", "mid") or (self.site.kind == "logits" and anatomy.zero_shot):
             raise ValueError(f"{site} is no one module's input or output. Use a graph.")
         self.path = self.site.path
         """For `NNsight(model.hf_model).get(path)`. `embed`, `mlp_in` and `neurons` are its input, others its output."""
@@ -55,6 +56,14 @@ class Selected:
                 raise ValueError(f"An edit must keep the activation's shape, and {op} gave {list(value.shape)}.")
             edited[index] = value.to(hidden)
         return edited.reshape(hidden.shape)
+
+    def scattered(self, values: Float[np.ndarray, "sample token d"]) -> Float[Tensor, "row token d"]:
+        """A read of these tokens, laid out as the batch's activation is. Every other token is zero."""
+        whole = torch.zeros(self._slots, values.shape[-1])
+        for index, own in zip(self._indices, values, strict=True):
+            whole[index] = torch.from_numpy(own[: len(index)]).float()
+        is_by_sample = self.site.space == "llm" or len(set(map(len, self._indices))) == 1
+        return whole.unflatten(0, (len(values) if is_by_sample and not self._slots % len(values) else 1, -1))
 
     def _applied(self, hidden: Hidden, op: Op | None) -> Iterator[tuple[Int[Tensor, " token"], Float[Tensor, "..."]]]:
         steps = [] if op is None else as_op(op).bare_steps(self._place)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
-from vlmscope.graph.nodes import Edit, Read
-from vlmscope.graph.sweep import Sweep, Unedited, choices, chosen
-from vlmscope.ops import Baseline, Ref
+from vlmscope.graph.nodes import KEYWORDS, Edit, Grad, Read
+from vlmscope.graph.sweep import Sweep, Unedited, alternatives, choices, chosen
+from vlmscope.ops import Baseline, Learn, Ref
 from vlmscope.storage import Saveable
 from vlmscope.values import brief, walk
 from vlmscope.views import table_view
@@ -21,6 +21,9 @@ class Graph(Saveable):
 
     edits: tuple[Edit, ...]
     named_reads: tuple[tuple[str, Read], ...]
+
+    training: ClassVar[Any] = None
+    """Of a graph that `model.fit` has just returned: a table of each epoch's mean loss. It is not saved."""
 
     def __init__(self, /, *edits: Edit, **reads: Read) -> None:
         self._set(edits=edits, named_reads=tuple(reads.items()))
@@ -54,6 +57,15 @@ class Graph(Saveable):
                 raise ValueError(f"Two sweeps named {part.name!r} have different values. Rename one, or sweep tuples.")
         return list(found.values())
 
+    @property
+    def learned(self) -> dict[str, Learn]:
+        """The arguments that `model.fit` would train, by name."""
+        found: dict[str, Learn] = {}
+        for part in walk(self):
+            if isinstance(part, Learn) and found.setdefault(part.name, part) != part:
+                raise ValueError(f"Two vs.Learn arguments are named {part.name!r} and start differently. Rename one.")
+        return found
+
     def points(self) -> Iterator[Graph]:
         """The graph at each combination of its sweeps' values, the last sweep varying fastest."""
         for choice, is_unedited in choices(self.sweeps):
@@ -65,8 +77,9 @@ class Graph(Saveable):
         while pending:
             for part in walk(pending.pop()):
                 name = part.name if isinstance(part, Ref) else part.read if isinstance(part, Baseline) else None
-                if isinstance(name, str) and name in reads and name not in needed:
-                    pending.append(needed.setdefault(name, reads[name]))
+                for one in alternatives(part.of if isinstance(part, Grad) else name):
+                    if isinstance(one, str) and one in reads and one not in needed:
+                        pending.append(needed.setdefault(one, reads[one]))
         return {name: read for name, read in reads.items() if name in needed}
 
     def __add__(self, other: Graph) -> Graph:
@@ -84,11 +97,7 @@ class Graph(Saveable):
                 "site": node.site if isinstance(node.site, str) else brief(node.site),
                 "tokens": repr(node.tokens),
             }
-            | {
-                name: repr(part)
-                for name in ("op", "heads", "keys", "neurons")
-                if (part := getattr(node, name)) is not None
-            }
+            | {name: repr(part) for name in ("op", *KEYWORDS) if (part := getattr(node, name, None)) is not None}
             for step, node in nodes
         ]
         points = " x ".join(f"{len(sweep.values)} {sweep.name}" for sweep in self.sweeps)

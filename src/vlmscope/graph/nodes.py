@@ -1,4 +1,4 @@
-"""The two things a graph can do at a site."""
+"""What a graph can do at a site: edit it, read it, or take a gradient there."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from vlmscope.graph.sweep import Sweep
 from vlmscope.ops.base import as_op
 from vlmscope.values import Placeholder, Value
 
-_KEYWORDS = ("heads", "keys", "neurons")
+KEYWORDS = ("heads", "keys", "neurons", "of")
 
 
 class Node(Value):
@@ -51,7 +51,7 @@ class Node(Value):
 
     def __repr__(self) -> str:
         shown = [repr(part) for part in (self.site, self.tokens, self.op) if part is not None]
-        shown += [f"{name}={part!r}" for name in _KEYWORDS if (part := getattr(self, name)) is not None]
+        shown += [f"{name}={part!r}" for name in KEYWORDS if (part := getattr(self, name, None)) is not None]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
@@ -66,6 +66,24 @@ class Edit(Node):
 
 class Read(Node):
     """`Read(site, tokens, op)`: record `op` of those tokens' activations, or with no op the activations."""
+
+
+class Grad(Read):
+    """`Grad(site, tokens, op, of=name)`: record `op` of a gradient with respect to those tokens' activations.
+
+    `of` names another read of the graph, which gives one number for each sample. The gradient is taken with the graph's
+    edits in place, and with respect to what a `Read` at that site would see. It is a slope at one point, so it
+    predicts the effect of a large edit only roughly.
+    """
+
+    of: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.of, str | Placeholder):
+            raise TypeError(
+                'A gradient is that of one of the graph\'s reads, by name: Grad(site, tokens, of="answer").'
+            )
+        super().__post_init__()
 
 
 def _units(given: Any, site: Any) -> Any:

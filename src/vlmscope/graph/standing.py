@@ -19,6 +19,8 @@ def standing_edits(graph: Graph, earlier: int) -> Graph:
     kept = Graph(*graph.edits, **graph.needed_by(graph.edits))
     if kept.sweeps:
         raise ValueError(f"An edited model is one model, and this sweeps {kept.sweeps[0].name!r}. Use graph.points().")
+    if kept.learned:
+        raise ValueError("The graph has vs.Learn arguments. Train them first: model.edited(model.fit(graph, ...)).")
     for part in walk(kept):
         has_donors = isinstance(part, Patch) and isinstance(part.donors, Samples | Mapping)
         goes_by_read = isinstance(part, Selector) and any(isinstance(inner, Ref) for inner in walk(part))

@@ -13,17 +13,22 @@ from vlmscope.ops.attention import (
     Spectrum,
     Stationary,
 )  # fmt: skip
+from vlmscope.ops.attribution import Attribution, TimesActivation
+from vlmscope.ops.autoencoders import AblateLatents, ClampLatents, Latents, Reconstruct, SteerLatents
 from vlmscope.ops.base import VALUES, Baseline, Op, Ref
 from vlmscope.ops.custom import op
 from vlmscope.ops.direction import Direction
 from vlmscope.ops.edits import Add, Erase, Patch, ProjectOut, Replace, Zero
 from vlmscope.ops.forms import Tokens
-from vlmscope.ops.readouts import Dot, Mean, Norm, Score
+from vlmscope.ops.learn import Learn
+from vlmscope.ops.readouts import Dot, Mean, Norm, Score, Sum
+from vlmscope.ops.sae import load_sae
 from vlmscope.ops.shapes import Einsum, Rearrange, Reduce
 
 __all__ = [
-    "KL", "VALUES", "Add", "Alignment", "Baseline", "Direction", "Dot", "EffectiveRank", "Einsum", "Entropy", "Erase",
-    "KeepPrincipal", "LogLikelihood", "LogProbs", "LogitDiff", "Mean", "MeanHead", "Norm", "Op", "Patch", "ProjectOut",
-    "Rearrange", "Reduce", "Ref", "RemovePrincipal", "Replace", "Score", "SingularValues", "SpectralGap", "Spectrum",
-    "Stationary", "Tokens", "TopK", "Zero", "op",
+    "KL", "VALUES", "AblateLatents", "Add", "Alignment", "Attribution", "Baseline", "ClampLatents", "Direction", "Dot",
+    "EffectiveRank", "Einsum", "Entropy", "Erase", "KeepPrincipal", "Latents", "Learn", "LogLikelihood", "LogProbs",
+    "LogitDiff", "Mean", "MeanHead", "Norm", "Op", "Patch", "ProjectOut", "Rearrange", "Reconstruct", "Reduce", "Ref",
+    "RemovePrincipal", "Replace", "Score", "SingularValues", "SpectralGap", "Spectrum", "Stationary", "SteerLatents",
+    "Sum", "TimesActivation", "Tokens", "TopK", "Zero", "load_sae", "op",
 ]  # fmt: skip

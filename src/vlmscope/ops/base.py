@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.ops.direction import Direction, as_tensor, by_name, check_same_model
+from vlmscope.ops.learn import Learn
 from vlmscope.ops.rows import Aligned, ByRow, for_each_row
-from vlmscope.ops.steps import ATTENDED, Reference, Step, apply_steps
+from vlmscope.ops.steps import ATTENDED, Learned, Reference, Step, apply_steps
 from vlmscope.values import Column, Placeholder, Value, substitute, unquoted, walk
 
 
@@ -53,6 +55,8 @@ class Place:
     """What an image classifier's logits stand for."""
     text_columns: Collection[str] = ()
     """The names of the data's columns that hold text, in lower case."""
+    width: int = 0
+    """Of the activations, if it is known."""
 
 
 class Op(Value):
@@ -96,8 +100,11 @@ class Op(Value):
         """
         known: dict[str, Any] = {}
         refs: dict[str, Reference] = {}
+        learned: dict[str, Learned] = {}
         for name, arg in (args or {}).items():
             convert, convert_pieces = (prepare or {}).get(name, (None, None))
+            if isinstance(arg, Learn):
+                learned[name], arg = {"name": arg.name, "prepare": convert}, arg.start(seed=0)
             arg = arg if isinstance(arg, Ref) else _plain(arg, Place(None, place.model, place.fingerprint))
             if isinstance(arg, Ref):
                 refs[name] = {"keys": [arg.name], "prepare": convert_pieces}
@@ -112,6 +119,7 @@ class Op(Value):
             "varying": {},
             "by_row": {},
             "refs": refs,
+            "learned": learned,
             "takes": None if takes is None else list(takes),
             "gives": None if gives is None else list(gives),
             "pattern": None,
@@ -145,7 +153,7 @@ class Chain(Op):
 
 def as_op(op: Any) -> Any:
     """The op itself, or a Sweep that stands for one."""
-    if isinstance(op, Op | Placeholder) and not isinstance(op, Ref | Baseline | Column):
+    if isinstance(op, Op | Placeholder) and not isinstance(op, Ref | Baseline | Column | Learn):
         return op
     if isinstance(op, type) and issubclass(op, Op):
         raise TypeError(f"{op.__name__} is a class. Call it to make the op: ops.{op.__name__}(...).")
@@ -162,14 +170,25 @@ def _plain(argument: Any, place: Place) -> Any:
         return argument.map(_plain, place)
     if isinstance(argument, Direction):
         check_same_model("The direction", argument, place)
-        return argument.vector
+        argument = argument.vector
+    if is_trainable(argument):
+        # As it is now, in the form of any other argument. The copy passes gradients back where they are recorded.
+        return argument.to("cpu", torch.promote_types(argument.dtype, torch.float32), copy=True)
     return argument
+
+
+def is_trainable(value: Any) -> bool:
+    """An op holds such a tensor itself, and no copy, so that it gets its gradients and follows an optimiser's steps."""
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 @for_each_row
 def direction_argument(value: Any) -> Any:
     """A checked private copy of a vector or a `[rank, d]` subspace."""
-    return value if isinstance(value, Direction) else Direction(unquoted(value)).vector
+    if isinstance(value, Direction):
+        return value
+    copy = Direction(unquoted(value)).vector
+    return value if is_trainable(value) else copy
 
 
 def are_probes(value: Any) -> bool:
@@ -187,7 +206,10 @@ def of_site(value: Any, place: Place, part: str = "direction") -> Any:
 @for_each_row
 def tensor_argument(value: Any, name: str) -> Any:
     """A checked private copy of a tensor that may be zero."""
-    return value if isinstance(value, Direction) else as_tensor(unquoted(value), name)
+    if isinstance(value, Direction):
+        return value
+    copy = as_tensor(unquoted(value), name)
+    return value if is_trainable(value) else copy
 
 
 @for_each_row
@@ -200,9 +222,9 @@ def activation_argument(value: Any, name: str) -> Any:
 def number_argument(value: Any, name: str) -> Any:
     if isinstance(value, str) or not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"The {name} must be one number, not {value!r}. To try several, use vs.Sweep({name!r}, ...).")
-    if not math.isfinite(value):
+    if not math.isfinite(value.detach() if is_trainable(value) else value):
         raise ValueError(f"The {name} must be finite, not {value}.")
-    return float(value)
+    return value if is_trainable(value) else float(value)
 
 
 @for_each_row

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmscope.ops.base import Op, Place, Ref
+from vlmscope.ops.base import Op, Place, Ref, is_trainable
+from vlmscope.ops.learn import Learn
 from vlmscope.ops.rows import ByRow, for_each_row
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder, brief, walk
@@ -77,8 +78,10 @@ class Custom(Op):
     def steps(self, place: Place) -> list[Step]:
         arguments = self._bind() if self.arguments is None else self.arguments
         for name, value in arguments.items():
-            if not isinstance(value, Placeholder) and any(isinstance(part, ByRow | Ref) for part in walk(value)):
-                raise ValueError(f"A Column or Ref must be a whole argument, and not a part of {name}.")
+            if not isinstance(value, Placeholder) and any(
+                isinstance(part, ByRow | Ref | Learn) for part in walk(value)
+            ):
+                raise ValueError(f"A Column, Ref or Learn must be a whole argument, and not a part of {name}.")
         gives = None if self.axes is None else self.axes.split()
         details: Any = {"name": self.fn.__name__, "batching": "leading" if self.batched else "none", "custom": True}
         return self.step(place, self.fn, arguments, takes=None, gives=gives, **details)
@@ -103,7 +106,7 @@ def _name(fn: Callable[..., Any]) -> str:
 @for_each_row
 def _private(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+        return value if is_trainable(value) else value.to("cpu", copy=True)
     if getattr(value, "ndim", 0) and hasattr(value, "__array__"):
         return torch.from_numpy(np.array(value))
     if type(value) in (list, tuple):

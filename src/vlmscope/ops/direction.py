@@ -31,7 +31,7 @@ class Direction(Saveable):
         vector = as_tensor(by_name(self.vector, "direction", per_token=False), "direction")
         if vector.ndim not in (1, 2) or not vector.numel():
             raise ValueError(f"A direction is a vector [d] or a subspace [rank, d], not shape {list(vector.shape)}.")
-        if not vector.any(dim=-1).all():
+        if not vector.any(dim=-1).all() and not (vector.ndim == 1 and getattr(self.vector, "requires_grad", False)):
             raise ValueError(
                 f"The direction {'is zero' if vector.ndim == 1 else 'has a zero row'}, so it points nowhere. "
                 "For a baseline, use a real direction with a dose or scale of 0."

@@ -95,20 +95,13 @@ class Patch(Op):
 
     def __post_init__(self) -> None:
         self._set(
-            donors=self.donors if _is_data(self.donors) else activation_argument(self.donors, "donor"),
+            donors=donor_argument(self.donors),
             direction=None if self.direction is None else _direction(self.direction),
             dose=number_argument(self.dose, "dose"),
         )
 
     def steps(self, place: Place) -> list[Step]:
-        donor = self.donors
-        refuse_by_row(self.site, "The donors' site")
-        if _is_data(donor):
-            if place.record is None:
-                raise ValueError("On a bare tensor, Patch needs the donor's activations as a tensor, not its data.")
-            donor = place.record(donor, self.site)
-        elif self.site is not None:
-            raise ValueError("site= says where donors are read, and this Patch is given activations, not data.")
+        donor = recorded(self.donors, place, self.site)
         details: Any = {"padding": ANY_PADDING} if self.direction is None and isinstance(donor, Ref) else {}
         return self.step(
             place,
@@ -176,6 +169,22 @@ def _vector(value: Any) -> Any:
     """One vector, or one for each head."""
     by_head = "head" in getattr(value, "dims", ()) or getattr(value, "ndim", 0) == 3
     return activation_argument(value, "vector") if by_head else direction_argument(value)
+
+
+def donor_argument(donors: Any) -> Any:
+    return donors if _is_data(donors) else activation_argument(donors, "donor")
+
+
+def recorded(donors: Any, place: Place, site: Any = None) -> Any:
+    """The donors' activations, or a Ref to them if they are data."""
+    refuse_by_row(site, "The donors' site")
+    if not _is_data(donors):
+        if site is not None:
+            raise ValueError("site= says where donors are read, and this Patch is given activations, not data.")
+        return donors
+    if place.record is None:
+        raise ValueError("On a bare tensor, Patch needs the donor's activations as a tensor, not its data.")
+    return place.record(donors, site)
 
 
 def _is_data(donors: Any) -> bool:

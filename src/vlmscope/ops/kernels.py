@@ -14,9 +14,11 @@ def orthonormal(direction: Float[Tensor, "*given d"]) -> Float[Tensor, "rank d"]
     lengths = rows.norm(dim=-1, keepdim=True)
     if not (lengths.isfinite().all() and lengths.all()):
         raise ValueError("The direction is zero or holds NaN or infinity, so it spans nothing.")
-    _, singular, basis = torch.linalg.svd(rows / lengths, full_matrices=False)
+    mixing, singular, _ = torch.linalg.svd((rows / lengths).detach(), full_matrices=False)
     # Rows that are dependent up to float32 rounding, like a softmax probe's, must not add an axis of noise.
-    return basis[singular > 1e-5 * singular[0]]
+    independent = mixing[:, singular > 1e-5 * singular[0]].T @ (rows / lengths)
+    # The gradient of an SVD is infinite where singular values are equal, and that of a QR decomposition is not.
+    return torch.linalg.qr(independent.T).Q.T
 
 
 def orthonormal_pieces(directions: Float[Tensor, "piece *given d"]) -> Float[Tensor, "piece rank d"]:
@@ -37,7 +39,7 @@ def component(hidden: Float[Tensor, "*batch d"], basis: Float[Tensor, "rank d"])
 
 
 def add(
-    hidden: Float[Tensor, "*batch d"], vector: Float[Tensor, "... d"], scale: float | Float[Tensor, "... 1"]
+    hidden: Float[Tensor, "*batch d"], vector: Float[Tensor, "... d"], scale: float | Float[Tensor, "..."]
 ) -> Float[Tensor, "*batch d"]:
     return hidden + scale * vector
 
@@ -46,7 +48,7 @@ def project_out(
     hidden: Float[Tensor, "*batch d"],
     basis: Float[Tensor, "rank d"],
     center: Float[Tensor, "... d"] | None,
-    dose: float | Float[Tensor, "... 1"],
+    dose: float | Float[Tensor, "..."],
 ) -> Float[Tensor, "*batch d"]:
     return hidden - dose * component(hidden if center is None else hidden - center, basis)
 
@@ -55,7 +57,7 @@ def patch(
     hidden: Float[Tensor, "*batch d"],
     donor: Float[Tensor, "... d"],
     basis: Float[Tensor, "rank d"] | None,
-    dose: float | Float[Tensor, "... 1"],
+    dose: float | Float[Tensor, "..."],
 ) -> Float[Tensor, "*batch d"]:
     if basis is None:
         return torch.lerp(hidden, donor, dose)
@@ -82,6 +84,22 @@ def mean(
     if counted is None:
         return reduce(hidden, "... token -> ...", "mean")
     return reduce(hidden.where(counted, 0), "... token -> ...", "sum") / counted.sum()
+
+
+def total(hidden: Float[Tensor, "*batch n"], counted: Bool[Tensor, " n"] | None = None) -> Float[Tensor, "*batch"]:
+    return reduce(hidden if counted is None else hidden.where(counted, 0), "... n -> ...", "sum")
+
+
+def times_activation(
+    gradient: Float[Tensor, "*batch d"], hidden: Float[Tensor, "*batch d"]
+) -> Float[Tensor, "*batch d"]:
+    return gradient * hidden
+
+
+def attribution(
+    gradient: Float[Tensor, "*batch d"], hidden: Float[Tensor, "*batch d"], donor: Float[Tensor, "..."]
+) -> Float[Tensor, "*batch d"]:
+    return gradient * (donor - hidden)
 
 
 def norm(hidden: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch"]:

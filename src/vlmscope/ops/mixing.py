@@ -74,13 +74,13 @@ def _settled(matrix: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
 
 
 def keep_principal(
-    matrix: Float[Tensor, "*batch query key"], dose: float | Float[Tensor, "... 1"]
+    matrix: Float[Tensor, "*batch query key"], dose: float | Float[Tensor, "..."]
 ) -> Float[Tensor, "*batch query key"]:
     return torch.lerp(matrix, principal(matrix), dose)
 
 
 def remove_principal(
-    matrix: Float[Tensor, "*batch query key"], dose: float | Float[Tensor, "... 1"]
+    matrix: Float[Tensor, "*batch query key"], dose: float | Float[Tensor, "..."]
 ) -> Float[Tensor, "*batch query key"]:
     return matrix - dose * principal(matrix)
 

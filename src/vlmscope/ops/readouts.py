@@ -8,6 +8,7 @@ from vlmscope.ops import kernels
 from vlmscope.ops.base import ANY_PADDING, Op, Place, are_probes, direction_argument
 from vlmscope.ops.direction import check_same_model
 from vlmscope.ops.rows import refuse_by_row
+from vlmscope.ops.shapes import Reduce
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder
 
@@ -17,6 +18,27 @@ class Mean(Op):
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.mean, takes=["token"], gives=[], padding=ANY_PADDING)
+
+
+class Sum(Op):
+    """The sum over the named axes, such as `Sum("token", "feature")`. With no names, the sum of everything."""
+
+    axes: tuple[str, ...]
+
+    def __init__(self, *axes: str) -> None:
+        if not all(isinstance(axis, str) for axis in axes):
+            raise TypeError(f"Sum takes the names of axes, such as 'token' and 'feature', not {axes}.")
+        self._set(axes=axes)
+
+    def steps(self, place: Place) -> list[Step]:
+        if not self.axes:
+            return Reduce("... ->", "sum").steps(place)
+        # Features go first, which leaves the least to mask where tokens are padded.
+        ordered = sorted(self.axes, key=lambda axis: axis != "feature")
+        return [self.step(place, kernels.total, takes=[axis], gives=[], padding=ANY_PADDING)[0] for axis in ordered]
+
+    def __repr__(self) -> str:
+        return f"Sum({', '.join(map(repr, self.axes))})"
 
 
 class Norm(Op):

@@ -16,7 +16,9 @@ ATTENDED = "@values"
 """The key of a ref to the attention's own values."""
 TARGETS = "@targets"
 """The key of a ref to the ids of the tokens that the selected logits predict."""
-BUILT_IN = (ATTENDED, TARGETS)
+ACTIVATION = "@activation"
+"""The key of a ref to the activations at which a gradient was taken."""
+BUILT_IN = (ATTENDED, TARGETS, ACTIVATION)
 
 
 class RowValues(TypedDict):
@@ -34,6 +36,13 @@ class Reference(TypedDict):
     prepare: Callable[[Tensor], Tensor] | None
 
 
+class Learned(TypedDict):
+    """An argument that is being trained. Each pass brings its present value."""
+
+    name: str
+    prepare: Callable[[Tensor], Tensor] | None
+
+
 class Step(TypedDict):
     """One function of an op. It is a dict, so that it can travel to a server that has no vlmscope."""
 
@@ -46,6 +55,8 @@ class Step(TypedDict):
     by_row: dict[str, RowValues]
     """Arguments with a value for each sample, once the planner knows the batch."""
     refs: dict[str, Reference]
+    learned: dict[str, Learned]
+    """In `args`, these have their initial values."""
     takes: list[str] | None
     """The axes that `fn` consumes, which are moved last. None hands it the tensor as it is."""
     gives: list[str] | None
@@ -125,7 +136,8 @@ def beside(arg: Any, value: Float[Tensor, "..."], moved: dict[Any, Any]) -> Any:
     dtype = torch.promote_types(value.dtype, torch.float32) if arg.is_floating_point() else arg.dtype
     if (key := (id(arg), value.device, dtype)) not in moved:
         # Only a copy to a device may go on in the background. Holding on to the original keeps its id taken.
-        moved[key] = arg, arg.to(dtype).contiguous().to(value.device, non_blocking=not value.is_cpu)
+        usable = arg.clone() if arg.is_inference() else arg  # Autograd can keep no tensor from inference mode.
+        moved[key] = arg, usable.to(dtype).contiguous().to(value.device, non_blocking=not value.is_cpu)
     return moved[key][1]
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from vlmscope.anatomy.families import encoders
 from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
 from vlmscope.anatomy.geometry import ImageTokens, patches
@@ -17,7 +19,12 @@ def family(model: Any) -> Family:
 
 def geometry(batch: Processed) -> list[ImageTokens]:
     patch, merge = batch.config.vision_config.patch_size, batch.config.spatial_merge_size
-    return [
-        ImageTokens(patches(width, height, patch), patches(width, height, patch * merge), size=(width, height))
-        for height, width in batch.inputs["image_sizes"].tolist()
-    ]
+    images = []
+    for height, width in batch.inputs["image_sizes"].tolist():
+        # The pictures are padded to the batch's largest, and their patches cropped again once they are embedded.
+        canvas, rows, columns = np.array(batch.inputs["pixel_values"].shape[-2:]), height // patch, width // patch
+        tokens = np.full(canvas // patch, -1)
+        tokens[:rows, :columns] = np.arange(rows * columns).reshape(rows, columns)
+        runs = patches(width, height, patch), patches(width, height, patch * merge)
+        images.append(ImageTokens(*runs, size=(width, height), patches=tokens.ravel()))
+    return images

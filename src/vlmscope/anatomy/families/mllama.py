@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from transformers.models.mllama.image_processing_mllama import get_image_size_fit_to_canvas
 
 from vlmscope.anatomy.family import Family, Processed, Size, Tower, base_path, decoder
@@ -43,7 +44,9 @@ def geometry(batch: Processed) -> list[ImageTokens]:
             images[-1] = replace(
                 last, vision=vision, projector=join([last.projector, special("padding", len(blank.projector))])
             )
-    return images
+    count = (config.image_size // config.patch_size) ** 2
+    is_patch = np.isin(np.arange(count + 1 + -(count + 1) % 8), range(1, count + 1))
+    return [replace(image, patches=np.flatnonzero(np.resize(is_patch, len(image.vision)))) for image in images]
 
 
 def _image(config: Any, rows: int, columns: int, size: Size | None) -> ImageTokens:

@@ -47,4 +47,5 @@ def _image(config: Any, rows: int, columns: int) -> ImageTokens:
     shape = torch.tensor([[1, rows, columns]])
     order, bounds = (t.numpy() for t in get_vision_window_index(shape, merge, config.window_size, config.patch_size))
     vision = replace(grid[groups[order].ravel()], window=np.arange(len(bounds) - 1).repeat(np.diff(bounds)))
-    return ImageTokens(vision, merged[order], merged, size)
+    embedded = np.arange(rows * columns).reshape(groups.shape)[order].ravel()
+    return ImageTokens(vision, merged[order], merged, size, patches=np.argsort(embedded))

@@ -42,6 +42,22 @@ class Action:
     """Whether it is a read of an unedited run, for another action's op."""
     squeezed: bool = False
     """Whether such a read's one token has no axis."""
+    outcome: str | None = None
+    """Of a gradient, the read that it is the gradient of: its name, and once the point is linked its key."""
+
+    @property
+    def learns(self) -> bool:
+        return any(step["learned"] for step in self.steps)
+
+    @property
+    def is_tracked(self) -> bool:
+        """Whether a backward pass has to reach it."""
+        return self.outcome is not None or self.learns
+
+    @property
+    def turn(self) -> int:
+        """At one site the edits come first, and then gradients, so that a read there can be their outcome."""
+        return 0 if self.is_edit else 2 if self.outcome is None else 1
 
     @property
     def width(self) -> int:

@@ -42,8 +42,13 @@ def narrowed(step: Step, site: Site, heads: tuple[int, ...], neurons: tuple[int,
     axis, chosen, size = (-1, neurons, site.width) if neurons else (-3, heads, site.heads)
     if not chosen or chosen == tuple(range(size or 0)):
         return step
-    names = [name for name in step["per_token"] if name in step["args"]]
-    return {**step, "args": step["args"] | {name: _narrow(step["args"][name], axis, chosen, size) for name in names}}
+    args = {name: _narrow(arg, axis, chosen, size) for name, arg in step["args"].items() if name in step["per_token"]}
+    if wider := [name for name in step["learned"] if name in args and args[name] is not step["args"][name]]:
+        raise ValueError(
+            f"the learned {wider[0]} has values for all {size} heads or neurons, and only {len(chosen)} are picked. "
+            "Give it values for those alone."
+        )
+    return {**step, "args": step["args"] | args}
 
 
 def varying(steps: list[Step]) -> list[ByRow]:

@@ -11,17 +11,18 @@ from vlmscope.anatomy import Feed, Site
 from vlmscope.anatomy.prompts import reply_ids
 from vlmscope.engine.compile.actions import Action, Point, blamed_on, label_of, last_edit, rehearse, signature
 from vlmscope.engine.compile.arguments import Arguments, narrowed
+from vlmscope.engine.compile.outcomes import outcome_of, refuse_gradient
 from vlmscope.engine.compile.refusals import refuse_idle_edits, refuse_unreachable, refuse_wrong_values
 from vlmscope.engine.compile.selection import Selection
 from vlmscope.engine.compile.units import checked_heads, checked_neurons, sites_and_units
-from vlmscope.graph import Graph, Sweep
+from vlmscope.graph import Grad, Graph, Sweep
 from vlmscope.graph.baselines import with_baselines
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All
 from vlmscope.graph.sweep import choices, chosen
 from vlmscope.ops import Baseline, LogLikelihood, Ref
 from vlmscope.ops.base import Chain, Place
-from vlmscope.ops.steps import ATTENDED, BUILT_IN, TARGETS, Reference, Step
+from vlmscope.ops.steps import ACTIVATION, ATTENDED, BUILT_IN, TARGETS, Reference, Step
 from vlmscope.tokens import response
 from vlmscope.values import substitute, walk
 
@@ -97,7 +98,7 @@ class Compiler:
         return [action for action in self._standing if self.order[action.site.name] <= end]
 
     def _in_order(self, actions: Point) -> Point:
-        return sorted(actions, key=lambda action: (self.order[action.site.name], not action.is_edit))
+        return sorted(actions, key=lambda action: (self.order[action.site.name], action.turn))
 
     def _actions(self, variant: tuple[int, ...], name: str | None, node: Node, standing: bool = False) -> list[Action]:
         if not all(isinstance(part, str | tuple) for part in walk(node.site)):
@@ -131,6 +132,9 @@ class Compiler:
             refuse_wrong_values(selection, site, name is None, self.anatomy.sites, self.order)
             units = checked_heads(heads, site), checked_neurons(neurons, site)
             action = Action(site, selection, *units, [], variant[0], node, name, f"{variant}@{site.name}")
+            if isinstance(node, Grad):
+                refuse_gradient(self.anatomy, self.generating)
+                action = replace(action, outcome=node.of)
             return replace(action, steps=self._steps(action)) if node.op is not None and self._with_ops else action
 
     def _steps(self, action: Action) -> list[Step]:
@@ -143,7 +147,7 @@ class Compiler:
                 else self._arguments.value_of(part, site, action.heads, action.neurons)
             )
 
-        place = replace(self.place, site=site.name, record=partial(self._donor_read, action))
+        place = replace(self.place, site=site.name, record=partial(self._donor_read, action), width=action.width)
         steps = substitute(action.node.op, value_of).steps(place)
         action = replace(action, steps=[narrowed(step, site, action.heads, action.neurons) for step in steps])
         if ATTENDED in action.references and not site.has_keys:
@@ -152,6 +156,8 @@ class Compiler:
             raise ValueError("a bridge does not show the values beside its pattern. Load the model with vs.load.")
         if ATTENDED in action.references and self.generating:
             raise ValueError("it needs the attention's values, which generate does not keep. Use model.run.")
+        if ACTIVATION in action.references and action.outcome is None:
+            raise ValueError("its op multiplies a gradient, so it belongs in a vs.Grad.")
         if TARGETS in action.references and not action.selection.predicts:
             raise ValueError("LogLikelihood takes the logits themselves, so it must be the first op.")
         largest_id = max(step["largest_id"] for step in steps)
@@ -188,7 +194,7 @@ class Compiler:
         selection = self._selection(site, action.node, predicts=action.selection.predicts)
         _, reads = self._donors.setdefault(id(data), (data, {}))
         if (where := (site.name, selection, action.heads, action.neurons)) not in reads:
-            read = replace(action, site=site, selection=selection, steps=[], number=-1)
+            read = replace(action, site=site, selection=selection, steps=[], number=-1, outcome=None)
             reads[where] = self._as_donor(read)
         return Ref(reads[where].key)
 
@@ -200,6 +206,11 @@ class Compiler:
             found = self._actions((0,), "of the Baseline", read)
             if len(found) != 1:
                 raise ValueError(f"a Baseline needs a read of one site, and that read has {len(found)}.")
+            if found[0].is_tracked:
+                raise ValueError(
+                    "a Baseline cannot be a gradient or have learned arguments. Run that read first, and give the op "
+                    "its result."
+                )
             is_single = found[0].selection.tokens.single or found[0].site.space == "pooled"
             reads[read] = self._as_donor(replace(found[0], number=len(self._donor_keys), squeezed=is_single))
         return Ref(reads[read].key)
@@ -221,7 +232,15 @@ class Compiler:
                 self._linked_actions[identity] = replace(action, steps=steps, key=key)
             linked.append(self._linked_actions[identity])
             history = linked[-1].key if action.is_edit else history
-        return linked
+        return [self._with_outcome(action, linked) if action.outcome else action for action in linked]
+
+    def _with_outcome(self, gradient: Action, point: Point) -> Action:
+        """A gradient also depends on every edit up to its outcome, whose key stands for those."""
+        outcome = outcome_of(gradient, point).key
+        if (identity := (gradient.key, outcome)) not in self._linked_actions:
+            key = f"{gradient.read}@{gradient.site.name}#{len(self._linked_actions)}"
+            self._linked_actions[identity] = replace(gradient, key=key, outcome=outcome)
+        return self._linked_actions[identity]
 
     def _source(self, name: str, action: Action, actions: Point, earlier: Point) -> str:
         if name in BUILT_IN or name in self._donor_keys:
@@ -233,6 +252,11 @@ class Compiler:
                 raise ValueError(f"Ref({name!r}) names no read. The graph's reads are {reads}.")
             if len(places) > 1:
                 raise ValueError(f"Ref({name!r}) needs a read of one site, and that read has {len(places)}.")
+            if actions[places[0]].outcome:
+                raise ValueError(
+                    f"Ref({name!r}) is a gradient, which exists only after the pass. Run it first, and give the op its "
+                    "result."
+                )
             if places[0] >= len(earlier):
                 raise ValueError(
                     f"Ref({name!r}) is read at {actions[places[0]].site.name}, which is not earlier. A read comes "

@@ -13,6 +13,7 @@ from vlmscope.anatomy import Anatomy, Feed
 from vlmscope.engine.compile.actions import Point, blamed_on
 from vlmscope.engine.compile.compiler import Compiler
 from vlmscope.engine.compile.generation import Generation
+from vlmscope.engine.compile.outcomes import require_one_number
 from vlmscope.engine.compile.preflight import Donors, Preflight
 from vlmscope.engine.compile.reads import CompiledRead, has_long_answers, in_words
 from vlmscope.engine.compile.selection import EmptySelectionError, Picker
@@ -28,6 +29,7 @@ class Experiment:
 
     Without `planned`, its points share nothing. With `in_memory`, its results must fit there. Unless it is `strict`,
     an edit need not reach a read. `rows` and `replies` are as in `Feed`. `declared` is the graph as the user wrote it.
+    `loss` names the read that the graph's learned arguments are trained on.
     """
 
     def __init__(
@@ -45,7 +47,10 @@ class Experiment:
         declared: Graph | None = None,
         rows: list[int] | None = None,
         replies: list[tuple[int, ...]] | None = None,
+        loss: str | None = None,
     ) -> None:
+        if graph.learned and loss is None:
+            raise ValueError("The graph has vs.Learn arguments, which have no value yet. Train them with model.fit.")
         if generation and "text" in graph.reads:
             raise ValueError("generate returns its own 'text'. Give that read another name.")
         self.anatomy, self.graph, self.generation, self.planned = anatomy, graph, generation, planned
@@ -70,6 +75,12 @@ class Experiment:
         self.feeds = [*(feed for feed, _ in self.donors), self.feed]
         self.reads = [CompiledRead(name, self.points, self.sweeps, anatomy, self.preflight) for name in graph.reads]
         self.scored = [read for read in self.reads if read.is_scored]
+        self.tracked = list(dict.fromkeys(action for point in self.points for action in point if action.is_tracked))
+        """The actions that a backward pass has to reach."""
+        self.loss = next((read.actions[0].key for read in self.reads if read.name == loss), None)
+        outcomes = {self.loss, *(action.outcome for action in self.tracked)}
+        for read in (read for read in self.reads if any(action.key in outcomes for action in read.actions)):
+            require_one_number(read)
         self._check_scored()
         self.result_bytes = len(self.feed) * sum(read.bytes_per_sample for read in self.reads)
         """Of the reads whose size can be known ahead."""

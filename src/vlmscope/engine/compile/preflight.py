@@ -55,20 +55,21 @@ class _Run:
 
     def __init__(self, actions: list[Action]) -> None:
         self.labels = {action.selection: action.label for action in reversed(actions)}
-        edits = (action for action in actions if action.is_edit and action.in_llm)
+        edits = (action for action in actions if (action.is_edit or action.is_tracked) and action.in_llm)
         self.edits = list(dict.fromkeys((action.selection, _sharing(action)) for action in edits))
         early = [action for action in actions if not action.in_llm]
         self.early_references = {key for action in early for key in action.references}
         self._groups = [
             (
-                any(step["custom"] for one in group for step in one.steps),
+                any(step["custom"] or step["learned"] for one in group for step in one.steps),
                 {a for one in group for a in varying(one.steps)},
             )
             for group in (early, actions)
         ]
 
     def own_work(self, row: int) -> list[Any]:
-        """What sets the row's ops apart, before the LLM and in all. A user's op may draw random numbers for each."""
+        """What sets the row's ops apart, before the LLM and in all. A user's op may draw random numbers for each, and
+        each adds to a learned argument's gradient."""
         return [row if is_custom else [int(a.index[row]) for a in arguments] for is_custom, arguments in self._groups]
 
 
@@ -189,7 +190,7 @@ class Preflight:
 
 def _sharing(edit: Action) -> Sharing:
     is_own = varying(edit.steps) or any(step["custom"] for step in edit.steps)
-    if is_own or edit.references or edit.selection.keys is not None:
+    if is_own or edit.is_tracked or edit.references or edit.selection.keys is not None:
         return "never"
     return "by token" if all(step["takes"] == ["feature"] and step["padding"] for step in edit.steps) else "whole"
 

@@ -13,7 +13,9 @@ def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
     if is_edit and site.kind == "logits":
         before = "llm.norm" if site.space == "llm" else "vision.norm"
         raise ValueError(f"logits can only be read. Edit {before}, which is what they are computed from.")
-    if anatomy.sandboxed and (site.kind in ("q", "k", "v", "scores", "result") or (is_edit and site.kind == "mid")):
+    if anatomy.sandboxed and (
+        site.kind in ("pixels", "q", "k", "v", "scores", "result") or (is_edit and site.kind == "mid")
+    ):
         raise ValueError(
             "this server's sandbox hands out copies and no modules, which that site needs. Run it locally."
         )

@@ -17,7 +17,7 @@ from vlmscope.engine.compile.reads import in_words
 from vlmscope.engine.digests import Digester, UnknowableError
 
 DEFAULT_LIMIT = 2**31
-Kind = Literal["features", "trunk"]
+Kind = Literal["features", "trunk", "replay"]
 
 
 @dataclass
@@ -60,6 +60,11 @@ class Cache:
     def size(self) -> int:
         """The bytes that it holds now."""
         return self._size
+
+    def forget(self, kind: Kind) -> None:
+        with self._lock:
+            for key in [key for key in self._entries if key[0] == kind]:
+                self._remove(key)
 
     def clear(self) -> None:
         """Forget everything, and free the memory."""

@@ -26,6 +26,7 @@ def explain(strategy: Strategy) -> Explanation:
     shapes = [row[-1].shape for row in experiment.preflight.samples]
     tokens = (f"{max(shape.tokens[space] for shape in shapes):,} {space} tokens" for space in towers)
     planned, plain = _planned_blocks(strategy, tasks), _plain_blocks(strategy)
+    backward = ", and those from the first gradient's site on again, backwards" * bool(experiment.tracked)
     sections = {
         "Model": [experiment.anatomy.name],
         "Data": [
@@ -40,7 +41,7 @@ def explain(strategy: Strategy) -> Explanation:
         "Left out": [f"{_counted(len(experiment.left_out), 'row')} with an empty selection"]
         * bool(experiment.left_out),
         "Cached": _cached(strategy, batches),
-        "Cost": [" and ".join(f"{planned[space]:,} {space}" for space in towers) + " block evaluations"],
+        "Cost": [" and ".join(f"{planned[space]:,} {space}" for space in towers) + " block evaluations" + backward],
         "Saved": [" and ".join(f"{plain[space] - planned[space]:,} of {plain[space]:,} {space}" for space in towers)],
         "Result": _result(experiment),
     }
@@ -61,7 +62,7 @@ def _points(experiment: Experiment) -> list[str]:
     for _, group in groupby(in_order, key=lambda action: action.number):
         first, *others = group
         sites = first.site.name + (f" to {others[-1].site.name} ({len(others) + 1} sites)" if others else "")
-        verb = "edit" if first.read is None else f"read {first.read!r} at"
+        verb = "edit" if first.read is None else f"{'take the gradient' if first.outcome else 'read'} {first.read!r} at"
         lines.append(f"{verb} {sites}, {first.node.tokens}" + (f": {first.node.op}" if first.node.op else ""))
     return lines
 

@@ -34,6 +34,7 @@ class _Passes:
         experiment = strategy.experiment
         self.anatomy, self.planner, self.shortcuts = experiment.anatomy, strategy.planner, strategy.shortcuts
         self.merger, self.task, self.generation = strategy.merger, task, task.stage.generation
+        self._loss = experiment.loss
         self.rows = [batch_rows[sample] for sample in task.samples]
 
         steps = experiment.generation.steps if experiment.generation and task.feed is experiment.feed else 0
@@ -98,8 +99,15 @@ class _Passes:
             "stops": True,
             "returns": False,
             "needs_eager": False,
+            "differentiates": any(self._outcomes(plan)),
+            "learned": {},
             "decoding": self._decoding(plan, visits) if generates else None,
         }
+
+    def _outcomes(self, plan: PassPlan) -> list[list[str]]:
+        """For each branch, the keys of the reads whose gradients it takes."""
+        keys = ((self._loss if a.learns else a.outcome for a in branch.actions) for branch in plan.branches)
+        return [list(dict.fromkeys(filter(None, own))) for own in keys]
 
     def _needs_positions(self) -> bool:
         """Most models count padding, which would turn queries and keys by a row's batch. Qwen's and OPT do not."""
@@ -121,10 +129,10 @@ class _Passes:
         placed: Placed = []
         if encoding := members.pop(FEATURES, None):
             placed.append((order[FEATURES.name], self._features([action.key for action, _ in encoding])))
-        positions = [order[fork.name] for fork in forks]
+        positions, outcomes = [order[fork.name] for fork in forks], self._outcomes(plan)
         for site, own in members.items():
             present = np.searchsorted(positions, order[site.name], "right") if forks else len(branches)
-            visit = self._site(site, own, max(int(present), 1))
+            visit = self._site(site, own, max(int(present), 1), outcomes)
             visit["joining"] = int(present - np.searchsorted(positions, order[site.name])) if forks else 0
             visit["replaces"] = forks[:1] == [site]
             visit["keeps"], visit["keeps_output"] = site in plan.keeps, site in replayed
@@ -162,7 +170,7 @@ class _Passes:
         # A sweep in the vision tower can make more of them than a device holds.
         return {"kind": "features", "in_llm": False, "keys": keys, "counts": counts, "on_host": keys != [UNEDITED]}
 
-    def _site(self, site: Site, members: list[Member], branches: int) -> SiteVisit:
+    def _site(self, site: Site, members: list[Member], branches: int, outcomes: list[list[str]]) -> SiteVisit:
         """`branches` is how many of them the activation holds."""
         packed = not (self.generation and site.kind == "logits")
         (rows, length), in_llm = self.placer.shape(site.space, packed), site.space == "llm"
@@ -171,7 +179,7 @@ class _Passes:
             "pattern": "probabilities" if site.is_output else "attention",
             "logits": "logits" if in_llm else "classes",
         }
-        operations = self.merger.operations(members, self.placer, packed)
+        operations = self.merger.operations(members, self.placer, packed, outcomes)
         visit: SiteVisit = {
             "kind": "site",
             "site": site.name,
@@ -183,6 +191,7 @@ class _Passes:
             "length": length if in_llm else length * branches,
             "columns": None,
             "eager": None,
+            "patches": self.placer.patches() if site.kind == "pixels" else None,
             "operations": [] if site.kind == "scores" else operations,
             "on_scores": operations if site.kind == "scores" else [],
             # transformers collects a bridged block's hidden state from the block within.

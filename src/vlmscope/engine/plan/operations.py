@@ -25,17 +25,24 @@ class Merger:
         self._referenced = {key for point in points for action in point for key in action.references}
         self._signature, self._steps = cache(signature), cache(_merged_steps)
 
-    def operations(self, members: list[Member], placer: Placer, packed: bool) -> list[Operation]:
-        """In the order of the graph's nodes, which is that of each branch's own actions."""
+    def operations(
+        self, members: list[Member], placer: Placer, packed: bool, outcomes: list[list[str]]
+    ) -> list[Operation]:
+        """In the order of the graph's nodes, which is that of each branch's own actions.
+
+        `outcomes` has, for each branch, the key of the read that each backward pass starts from.
+        """
         groups: dict[Any, list[Member]] = {}
-        for action, branch in sorted(members, key=lambda member: (not member[0].is_edit, member[0].number)):
+        for action, branch in sorted(members, key=lambda member: (member[0].turn, member[0].number)):
             if placer.is_empty(action.selection):
                 continue
             waits = placer.pieces([(action, 0)], packed)["generated"] is not None
-            groups.setdefault((self._signature(action), waits), []).append((action, branch))
-        return [self._operation(group, placer, packed) for group in groups.values()]
+            key = action.outcome or action.key
+            backward = outcomes[branch].index(key) if key in outcomes[branch] else None
+            groups.setdefault((self._signature(action), waits, backward), []).append((action, branch))
+        return [self._operation(group, placer, packed, backward) for (*_, backward), group in groups.items()]
 
-    def _operation(self, members: list[Member], placer: Placer, packed: bool) -> Operation:
+    def _operation(self, members: list[Member], placer: Placer, packed: bool, backward: int | None) -> Operation:
         actions = tuple(action for action, _ in members)
         first = actions[0]
         return {
@@ -50,6 +57,9 @@ class Merger:
             or (first.standing and first.selection.tokens.single),
             "returned": not (first.is_donor or first.standing),
             "referenced": any(action.key in self._referenced for action in actions),
+            "backward": backward,
+            "is_gradient": first.outcome is not None,
+            "is_idle": first.site.unused is not None,
         }
 
 
@@ -85,4 +95,4 @@ def _with_rows(step: Step, placer: Placer) -> Step:
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (np.array_equal(a.numpy(), b.numpy()) if isinstance(a, torch.Tensor) else a == b)
+    return a is b or (np.array_equal(a.detach().numpy(), b.detach().numpy()) if isinstance(a, torch.Tensor) else a == b)

@@ -49,6 +49,10 @@ class Placer:
             return cast(tuple[int, int], self._packing["rows"].shape)
         return len(self._samples), self._width
 
+    def patches(self) -> Int[np.ndarray, " patch"]:
+        assert self._encoded is not None
+        return self._encoded.patches
+
     def first_column(self, selections: set[Selection]) -> int:
         """The first that a pass must compute, so that it has the selected tokens and all that follow them."""
         firsts = []

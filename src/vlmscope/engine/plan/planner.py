@@ -206,7 +206,11 @@ class Planner:
     def _first_own(self, branch: Branch, common: set[str], stage: Stage, is_alone: bool) -> int | None:
         """The place of the first action that the trunk cannot do for it."""
         for place, action in enumerate(branch.actions):
-            if (action.is_edit and action.key not in common) or (stage.generation and action.in_llm):
+            if (
+                (action.is_edit and action.key not in common)
+                or action.is_tracked
+                or (stage.generation and action.in_llm)
+            ):
                 return place
         # A lone branch of reads is worth a checkpoint if that lies late.
         site = branch.actions[0].site
@@ -275,7 +279,7 @@ class Planner:
 
     def _in_order(self, actions: Iterable[Action]) -> list[Action]:
         distinct = {action.key: action for action in actions}.values()
-        return sorted(distinct, key=lambda action: (self.order[action.site.name], not action.is_edit, action.number))
+        return sorted(distinct, key=lambda action: (self.order[action.site.name], action.turn, action.number))
 
     def _last(self, sites: list[Site]) -> Site:
         return max(sites, key=self._position)

@@ -14,6 +14,8 @@ from vlmscope.engine.plan.planner import TEXT, UNEDITED, Held, Planner, Stage, p
 
 TOKENS_PER_PASS = {"cpu": 2_400, "accelerator": 32_000}
 """On a CPU, larger activations fall out of the cache and make a pass slower for each token."""
+_BACKWARD_COST = {"cpu": 2, "accelerator": 8}
+"""A pass that is differentiated keeps every block's activations, and so holds fewer tokens."""
 _USUAL_WIDTH = 576
 """A narrower model takes more tokens in proportion."""
 _RESULT_BYTES_PER_BATCH, _FEATURE_BYTES_PER_BATCH = 2**28, 2**30
@@ -58,6 +60,7 @@ class Strategy:
         self.on_cpu = input_device(anatomy.model).type == "cpu" and not anatomy.hosting
         self.budget = self._budget(batch_size)
 
+        self.uses_cache = True
         self.features_stamp: str | None = None
         """The model's part of the key of cached image features, if they are cached."""
         self._trunk_stamps: dict[tuple[int, Stage], str | None] = {}
@@ -81,9 +84,9 @@ class Strategy:
 
     def give_up_cache(self) -> bool:
         """Free its memory, and use it no more in this call. Returns whether that changes anything."""
-        was_used = bool(self.cache.size or self.features_stamp or self._trunk_stamps)
+        was_used = self.uses_cache and bool(self.cache.size or self.features_stamp or self._trunk_stamps)
         self.cache.clear()
-        self.features_stamp, self._trunk_stamps = None, {}
+        self.uses_cache, self.features_stamp, self._trunk_stamps = False, None, {}
         return was_used
 
     def _plan_stages(self, source: int, has_image: bool) -> list[Stage]:
@@ -98,6 +101,7 @@ class Strategy:
         experiment, anatomy = self.experiment, self.experiment.anatomy
         tokens = TOKENS_PER_PASS["cpu" if self.on_cpu else "accelerator"]
         tokens = tokens * max(_USUAL_WIDTH // max(self._width, 1), 1) if self.on_cpu else tokens
+        tokens //= _BACKWARD_COST["cpu" if self.on_cpu else "accelerator"] if experiment.tracked else 1
         if anatomy.discovered or (experiment.generation and experiment.generation.needs_solitude):
             return Budget(1, tokens, is_fixed=True)  # Without a family, nothing says whose tokens are whose.
         by_result = _RESULT_BYTES_PER_BATCH * len(experiment.feed) // max(experiment.result_bytes, 1)
@@ -141,4 +145,7 @@ def _shortcuts(experiment: Experiment) -> Shortcuts:
     if generation and generation.reaches_model:
         # Only generate itself hands such a keyword on, so no other pass can do any of its work.
         shortcuts = replace(shortcuts, features=(), forks=(), records=False, prefix=False, packs=False)
+    if any(not action.in_llm for action in experiment.tracked):
+        # The backward pass goes on from the LLM into the vision tower, so both run in one call.
+        shortcuts = replace(shortcuts, features=(), packs=False)
     return replace(shortcuts, stacks=shortcuts.stacks and experiment.feed.repeats)

@@ -13,7 +13,7 @@ from vlmscope.engine.runtime.checks import overflow_advice, raise_failed, total
 from vlmscope.engine.runtime.indexing import Taken, counts, on_device, put, subset, take, take_attended
 from vlmscope.engine.runtime.job import Operation, Pieces, Reading, State
 from vlmscope.engine.runtime.values import Located, file, locate, recall, shapes_of
-from vlmscope.ops.steps import ATTENDED, BUILT_IN, TARGETS, Applied, Step, apply_steps, beside
+from vlmscope.ops.steps import ACTIVATION, ATTENDED, BUILT_IN, TARGETS, Applied, Step, apply_steps, beside
 
 References = dict[tuple[int, str], Located]
 """For a step's number and an argument's name."""
@@ -43,13 +43,25 @@ def read(operation: Operation, pieces: Pieces, activation: Tensor, state: State,
             applied = _apply(operation, bucket, references, taken, state)
         else:
             applied = {"value": taken, "index": None, "axes": operation["axes"]}  # A donor needs no float32.
+        if operation["backward"] is not None and not operation["is_gradient"]:
+            _note_outcome(operation, operation["backward"], applied["value"], state)
         reading = _reading(operation, bucket, applied)
         file(state["values"], operation["keys"] or [], reading, bucket["member"], bucket["sample"])
 
 
+def _note_outcome(operation: Operation, backward: int, value: Tensor, state: State) -> None:
+    """No sample's outcome depends on another's activations, so the gradient of their sum is each one's own."""
+    if value[0].numel() != 1:
+        raise ValueError(
+            f"{operation['label']} must give one number for each sample to be differentiated, and gives "
+            f"{value[0].numel()}. Reduce it, as >> ops.Sum() does."
+        )
+    state["outcomes"].setdefault(backward, []).append(value.sum())
+
+
 def check_finite(operation: Operation, taken: Taken, state: State) -> None:
     """NaN in a result means padding, so an overflow must not get there. A logit of minus infinity rules a token out."""
-    number = taken.amax().float() if operation["of_logits"] else total(taken)
+    number = taken.detach().amax().float() if operation["of_logits"] else total(taken)
     state["checks"].append((number, f"{operation['label']} met NaN or infinity. {overflow_advice(taken.dtype)}"))
 
 
@@ -108,7 +120,7 @@ def _apply(operation: Operation, pieces: Pieces, references: References, taken: 
             _arguments(operation, number, pieces, references, taken, state) for number in range(len(operation["steps"]))
         ]
         counted = None if is_real.all() else on_device(is_real, taken.device, state)
-        steps = [_with_shared_values(step, pieces["sample"][0]) for step in operation["steps"]]
+        steps = [_with_shared_values(step, pieces["sample"][0], state) for step in operation["steps"]]
         return apply_steps(steps, taken, operation["axes"], by_piece, counted, state["on_device"])
     except Exception as error:
         if not isinstance(error, torch.OutOfMemoryError):
@@ -117,11 +129,14 @@ def _apply(operation: Operation, pieces: Pieces, references: References, taken: 
         raise
 
 
-def _with_shared_values(step: Step, sample: int) -> Step:
-    """With the by-row arguments that all samples of a bucket have in common."""
+def _with_shared_values(step: Step, sample: int, state: State) -> Step:
+    """With the by-row arguments that all samples of a bucket have in common, and the learned ones."""
     shared = {name: rows for name, rows in step["by_row"].items() if rows["places"] is None}
     values = {name: rows["values"][rows["groups"][sample]] for name, rows in shared.items()}
-    return {**step, "args": step["args"] | values} if shared else step
+    for name, learned in step["learned"].items():
+        value = state["learned"][learned["name"]]
+        values[name] = learned["prepare"](value) if learned["prepare"] else value
+    return {**step, "args": step["args"] | values} if values else step
 
 
 def _arguments(
@@ -140,8 +155,12 @@ def _arguments(
         if ref["keys"][0] == TARGETS and pieces["targets"] is not None:
             arguments[name] = on_device(pieces["targets"][:, : taken.shape[1]].clip(0), taken.device, state)
             continue
-        is_attended = ref["keys"][0] == ATTENDED
-        value = take_attended(pieces, state) if is_attended else recall(references[number, name], taken.device, state)
+        if ref["keys"][0] == ACTIVATION and state["activation"] is not None:
+            value = take(state["activation"], pieces, state)
+        elif ref["keys"][0] == ATTENDED:
+            value = take_attended(pieces, state)
+        else:
+            value = recall(references[number, name], taken.device, state)
         arguments[name] = beside(value, taken, {})
         if ref["prepare"]:
             arguments[name] = ref["prepare"](arguments[name])
@@ -169,7 +188,7 @@ def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
         shapes = np.delete(shapes, at, axis=1)
     positions = np.where(pieces["columns"] >= 0, pieces["positions"][:, : pieces["columns"].shape[1]], -1)
     # A user's op may return a tensor that it goes on to change.
-    value = value.detach().clone() if any(step["custom"] for step in operation["steps"]) else value
+    value = value.clone() if any(step["custom"] for step in operation["steps"]) else value
     return {
         "value": _to_host(value) if operation["returned"] else None,
         "index": _to_host(index) if operation["returned"] else None,
@@ -187,4 +206,4 @@ def _to_host(tensor: Any) -> Tensor | None:
     if tensor is None:
         return None
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return (tensor.float() if is_narrow else tensor).to("cpu", non_blocking=True)
+    return (tensor.float() if is_narrow else tensor).detach().to("cpu", non_blocking=True)

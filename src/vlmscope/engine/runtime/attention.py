@@ -30,7 +30,7 @@ def probabilities(
         f"Attention probabilities recomputed for {type(module).__name__} do not give its output. "
         "Load the model with attn_implementation='eager'."
     )
-    checks.append((error.nan_to_num().masked_fill(is_off, torch.nan), fault))
+    checks.append((error.detach().nan_to_num().masked_fill(is_off, torch.nan), fault))
     return pattern
 
 
@@ -46,7 +46,7 @@ def scores_of(
         scores = cap * (scores / cap).tanh()
     error = (normalised(scores, args, kwargs) - pattern).nan_to_num().norm() / pattern.float().nan_to_num().norm()
     fault = f"The scores recomputed for {type(module).__name__} do not give its attention pattern."
-    checks.append((error.masked_fill(error > _tolerance(pattern), torch.nan), fault))
+    checks.append((error.detach().masked_fill(error > _tolerance(pattern), torch.nan), fault))
     return scores
 
 
@@ -65,7 +65,12 @@ def remixed(output: Mixed, before: Pattern, after: Pattern, value: Float[Tensor,
     """
     value = repeat(value, "row group k d -> row (group n) k d", n=after.shape[1] // value.shape[1])
     changed = rearrange((after != before).any(-1), "row head q -> row q head 1")
-    return torch.where(changed, einsum(after, value, "row head q k, row head k d -> row q head d"), output)
+    return where_changed(changed, einsum(after, value, "row head q k, row head k d -> row q head d"), output)
+
+
+def where_changed(is_changed: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """The values of `old` wherever an edit changed nothing, with the gradient of `new` everywhere."""
+    return torch.where(is_changed, new, old.detach() + (new - new.detach()) if new.requires_grad else old)
 
 
 def _additive_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

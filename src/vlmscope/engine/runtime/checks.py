@@ -23,7 +23,7 @@ def raise_failed(checks: list[tuple[Tensor, str]]) -> None:
 
 def total(tensor: Tensor) -> Tensor:
     """A number that is finite if all of the tensor's are."""
-    return tensor.sum(dtype=torch.float32)
+    return tensor.detach().sum(dtype=torch.float32)
 
 
 def overflow_advice(dtype: torch.dtype) -> str:

@@ -23,7 +23,7 @@ def apply_operations(
     operations: list[Operation], activation: Tensor, present: Present, prompt: int, step: int, state: State
 ) -> Tensor | None:
     """Returns the edited copy, if there was an edit. The input ends at the column `prompt`."""
-    edited = False
+    edited, offset = False, None
     for operation in operations:
         pieces = operation["pieces"]
         if operation["keys"] is None:
@@ -31,6 +31,12 @@ def apply_operations(
                 activation = activation if edited else activation.clone(memory_format=torch.contiguous_format)
                 edit(operation, chosen, activation, state)
                 edited = True
+        elif operation["is_gradient"]:
+            if offset is None:
+                offset, plain = activation.new_zeros(()).expand_as(activation).requires_grad_(), activation.detach()
+                activation, edited = activation + offset, True
+            located = _of_prompt(pieces, present, prompt)
+            state["tapped"].append({"operation": operation, "pieces": located, "activation": plain, "offset": offset})
         elif pieces["generated"] is not None:
             everyone = np.arange(len(pieces["row"]))
             newest = _generated(pieces, everyone, 0 * everyone + step - 1, present, prompt) if step else None

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from nnsight.intervention.interleaver import EarlyStopException, OutOfOrderError
 from torch import Tensor
 
+from vlmscope.engine.runtime.backward import differentiate
 from vlmscope.engine.runtime.checks import overflow_advice, raise_failed
 from vlmscope.engine.runtime.decoding import finish_reads
 from vlmscope.engine.runtime.features import file_features, model_inputs
@@ -60,18 +61,24 @@ def new_state(plan: Pass, values: Values, checks: list[tuple[Tensor, str]]) -> S
         "step": 0,
         "waiting": {},
         "attended": None,
+        "tapped": [],
+        "outcomes": {},
+        "activation": None,
+        "learned": {name: value.detach().requires_grad_() for name, value in plan["learned"].items()},
     }
 
 
 def _run_pass(model: Any, state: State) -> None:
     plan = state["plan"]
-    with torch.no_grad():
+    with torch.set_grad_enabled(plan["differentiates"]):
         inputs = model_inputs(state) | plan["options"]
         if plan["decoding"]:
             _generate(model, inputs, plan["decoding"], state)
         else:
             call = model._module.base_model.get_image_features if plan["call"] == "encode" else plan["call"]
             trace_forward(model, call, inputs, state)
+    if plan["differentiates"]:
+        differentiate(state)
     state["on_device"].clear()
     if plan["releases"]:
         plan["trunk"].update({"checkpoints": {}, "outputs": {}, "keys": {}})

@@ -58,10 +58,15 @@ class Operation(TypedDict):
     """Whether the values go to the host."""
     referenced: bool
     """Whether they stay on the device, for a later operation."""
+    backward: int | None
+    """Which of the pass's backward passes gives this gradient, or starts from this read."""
+    is_gradient: bool
+    is_idle: bool
+    """Whether the model is known to make no use of its site."""
 
 
 Tap = Literal[
-    "input", "output", "mid", "q", "k", "v", "result", "logits", "classes",
+    "pixels", "input", "output", "mid", "q", "k", "v", "result", "logits", "classes",
     "attention", "eager_attention", "probabilities",
 ]  # fmt: skip
 """How an activation is had; `sites.py` has each. A pattern is recomputed beside the attention kernel, taken from inside
@@ -81,6 +86,8 @@ class SiteVisit(TypedDict):
     columns: Int[np.ndarray, " kept"] | None
     """The columns that logits are computed for, if not the last ones."""
     eager: Callable[..., Any] | None
+    patches: Int[np.ndarray, " patch"] | None
+    """At the pixels, the token that each patch becomes, or -1."""
     operations: list[Operation]
     in_place: bool
     """Whether an edit of the output is written into the original, which the model may have collected already."""
@@ -188,6 +195,9 @@ class Pass(TypedDict):
     returns: bool
     """Whether the model's output is wanted."""
     needs_eager: bool
+    differentiates: bool
+    learned: dict[str, Tensor]
+    """The present values of the arguments that are being trained."""
     decoding: Decoding | None
 
 
@@ -253,6 +263,16 @@ class Drop(TypedDict):
 Job = list[Pass | Share | Drop]
 
 
+class Tapped(TypedDict):
+    """An activation whose gradient some pieces want."""
+
+    operation: Operation
+    pieces: Pieces
+    activation: Tensor
+    offset: Tensor
+    """Zeros that were added to it. Their gradient is the activation's, whatever the model does to that in place."""
+
+
 class State(TypedDict):
     """Of the interpreter, during one pass."""
 
@@ -267,3 +287,9 @@ class State(TypedDict):
     """Reads of generated tokens, with their activations so far."""
     attended: tuple[Tensor, int] | None
     """The values of the attention that is being visited, and its number of query heads."""
+    tapped: list[Tapped]
+    outcomes: dict[int, list[Tensor]]
+    """What each backward pass starts from."""
+    activation: Tensor | None
+    """The one whose gradient is being read."""
+    learned: dict[str, Tensor]

@@ -11,11 +11,12 @@ from einops import rearrange, reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmscope.engine.runtime.attention import Pattern, normalised, probabilities, remixed, scores_of
+from vlmscope.engine.runtime.attention import Pattern, normalised, probabilities, remixed, scores_of, where_changed
 from vlmscope.engine.runtime.contributions import contributions, gain_of
 from vlmscope.engine.runtime.decoding import Present, apply_operations
 from vlmscope.engine.runtime.indexing import on_device, subset
 from vlmscope.engine.runtime.job import Operation, SiteVisit, State, Visit
+from vlmscope.engine.runtime.pixels import by_token, with_tokens
 from vlmscope.engine.runtime.resume import joined
 from vlmscope.ops.steps import beside
 
@@ -37,6 +38,12 @@ def visit_site(model: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
             module.output = output = (edited, *output[1:]) if isinstance(output, tuple) else edited
         if visit["keeps_output"]:
             state["plan"]["trunk"]["outputs"][visit["site"]] = output
+    elif visit["tap"] == "pixels":
+        assert visit["patches"] is not None
+        pixels, size = module.input, module._module.kernel_size[-2:]
+        edited = visit_hidden(visit, by_token(pixels, size, visit["patches"], visit["length"], state), state)
+        if edited is not None:
+            module.input = with_tokens(pixels, size, visit["patches"], edited, state)
     elif visit["tap"] == "mid":
         # The block holds on to the norm's input as its residual, so only an edit in place reaches both.
         hidden = module.input
@@ -131,7 +138,7 @@ def _visit_result(model: Any, projection: Any, visit: SiteVisit, state: State) -
     parts = parts * gain.unsqueeze(-2)
     edited = apply_operations(visit["operations"], parts.contiguous(), kept, visit["length"], step, state)
     if edited is not None:
-        change = torch.where(gain == 0, 0, reduce(edited - parts, "row token head d -> row token d", "sum") / gain)
+        change = reduce(edited - parts, "row token head d -> row token d", "sum") / gain.where(gain != 0, torch.inf)
         projection.output = output.index_add(1, index, change.to(output)).reshape(whole.shape)
 
 
@@ -195,7 +202,7 @@ def _visit_kernel(call: Any, visit: SiteVisit, start: int, state: State) -> int:
         scores = scores_of(args, kwargs, pattern, state["checks"])
         if (changed := _visit_matrices(visit, visit["on_scores"], scores, start, state)) is not None:
             is_changed = (changed != scores).any(-1, keepdim=True)
-            edited = torch.where(is_changed, normalised(changed, args, kwargs).to(pattern), pattern)
+            edited = where_changed(is_changed, normalised(changed, args, kwargs).to(pattern), pattern)
     later = _visit_matrices(visit, visit["operations"], pattern if edited is None else edited, start, state)
     edited = edited if later is None else later
     if edited is not None and visit["tap"] == "eager_attention":

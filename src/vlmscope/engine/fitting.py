@@ -1,0 +1,246 @@
+"""Train a graph's learned arguments.
+
+The graph is compiled once, and the rows are dealt into the same batches in every epoch. So whatever does not depend on
+a learned argument runs once for each batch: its pictures, its donors, and the blocks and tokens before the first such
+argument. Later epochs replay only the rest, for as many batches as the model's cache can hold.
+"""
+
+from __future__ import annotations
+
+import gc
+import math
+from collections.abc import Iterator
+from typing import Any, TypedDict, cast
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmscope import ops
+from vlmscope.anatomy import Anatomy
+from vlmscope.data import Samples
+from vlmscope.engine.compile.actions import Action
+from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.plan.cache import Cache
+from vlmscope.engine.plan.jobs import build_job
+from vlmscope.engine.plan.schedule import Batch, Schedule
+from vlmscope.engine.plan.strategy import Budget, Strategy
+from vlmscope.engine.remote import Remote
+from vlmscope.engine.remote.connection import TooLargeError
+from vlmscope.engine.running import budget_after, run, run_alone
+from vlmscope.engine.runtime.backward import GRADIENT
+from vlmscope.engine.runtime.interpreter import run_job
+from vlmscope.engine.runtime.job import Job, Memo, Pass, Values
+from vlmscope.fit.splits import TIES, sides_of, tied_groups
+from vlmscope.graph import Grad, Graph, Read
+from vlmscope.ops import Learn
+from vlmscope.values import substitute
+from vlmscope.views import progress_bar
+
+Arguments = dict[str, Float[Tensor, "..."]]
+_VALIDATION_SHARE = 0.2
+_ROWS_FOR_SCALE = 8
+
+
+class Training:
+    """What `model.fit` was asked for, checked. `graph` has the edits and the reads that the loss needs."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        data: Samples,
+        loss: str | Read,
+        maximize: bool,
+        epochs: int,
+        batch_size: int,
+        learning_rate: float,
+        patience: int,
+        seed: int,
+    ) -> None:
+        if not (isinstance(graph, Graph) and isinstance(data, Samples)):
+            raise TypeError("fit takes a vs.Graph and then vs.Samples, which it divides into batches.")
+        if not graph.learned:
+            raise ValueError("The graph has nothing to train. Give an op a vs.Learn(...) as its argument.")
+        if graph.sweeps:
+            raise ValueError(f"fit trains one graph, and this sweeps {graph.sweeps[0].name!r}. Use graph.points().")
+        read = graph.reads.get(loss) if isinstance(loss, str) else loss
+        if not isinstance(read, Read) or isinstance(read, Grad):
+            raise ValueError(f"loss is a vs.Read or one of the names {list(graph.reads)}, and not {loss!r}.")
+        if min(epochs, batch_size, patience) < 1 or not 0 < learning_rate < math.inf:
+            raise ValueError("epochs, batch_size and patience must be at least 1, and learning_rate above 0.")
+        self.declared, self.data, self.loss = graph, data, loss if isinstance(loss, str) else "the loss"
+        self.graph = Graph(*graph.edits, **graph.needed_by([graph.edits, read]) | {self.loss: read})
+        if idle := [learn for name, learn in graph.learned.items() if name not in self.graph.learned]:
+            raise ValueError(f"{idle[0]} is in a read that the loss does not use, so it cannot be trained.")
+        self.sign, self.epochs, self.batch_size = -1 if maximize else 1, epochs, batch_size
+        self.learning_rate, self.patience, self.random = learning_rate, patience, np.random.default_rng(seed)
+        self.start = {name: learn.start(int(self.random.integers(2**62))) for name, learn in self.graph.learned.items()}
+        # An op that would refuse the trained values must do so now. They will hardly be zero, which some ops refuse.
+        self.fitted({name: value + (value == 0) for name, value in self.start.items()})
+        self.train, self.validation = self._rows()
+
+    def fitted(self, arguments: Arguments) -> Graph:
+        return substitute(self.declared, lambda part: arguments[part.name] if isinstance(part, Learn) else part)
+
+    def _rows(self) -> tuple[list[int], list[int]]:
+        data = self.data
+        sides = sides_of(data["split"]) if "split" in data else np.full(len(data), "train")
+        if "train" not in sides:
+            raise ValueError("The data's split has no training rows.")
+        if "val" not in sides:
+            groups = tied_groups({name: data[name] for name in TIES if name in data}, data.picture_ids())
+            names = self.random.permutation(np.unique(groups[sides == "train"]))
+            spared = np.isin(groups, names[: int(_VALIDATION_SHARE * len(names))])
+            sides = np.where(spared & (sides == "train"), "val", sides)
+        return np.flatnonzero(sides == "train").tolist(), np.flatnonzero(sides == "val").tolist()
+
+
+def fit(training: Training, anatomy: Anatomy, graph: Graph, traced: Any, cache: Cache, progress: bool) -> Graph:
+    if anatomy.sandboxed:
+        raise ValueError("This server's sandbox hands out copies, through which no gradient flows. Fit locally.")
+    rows, size = sorted(training.train + training.validation), training.batch_size
+    experiment = Experiment(anatomy, graph, training.data, progress=progress, rows=rows, loss=training.loss)
+    steps = _dealt(training.random.permutation(np.searchsorted(rows, training.train)).tolist(), size)
+    # With too few groups of rows to spare any, the training rows say which epoch is best.
+    checks = _dealt(np.searchsorted(rows, training.validation).tolist(), size) or steps
+
+    arguments = {name: value.clone() for name, value in training.start.items()}
+    scales = _scales(training, experiment, traced, cache)
+    optimiser = torch.optim.Adam(
+        [{"params": [value], "lr": training.learning_rate * scales[name]} for name, value in arguments.items()],
+        eps=1e-12,
+    )
+    losses, history, best = _Losses(Strategy(experiment, None, cache), traced), list[tuple[float, float]](), arguments
+    cache.begin_call()
+    try:
+        with progress_bar("Fitting", training.epochs * len(steps), progress) as bar:
+            for epoch in range(training.epochs):
+                total = 0.0
+                for step in training.random.permutation(len(steps)):
+                    loss, gradients = losses.of(steps[step], arguments, differentiates=True)
+                    for name, value in arguments.items():
+                        value.grad = training.sign * gradients[name] / len(steps[step])
+                    optimiser.step()
+                    total += loss
+                    bar.update()
+                validated = sum(losses.of(own, arguments, differentiates=False)[0] for own in checks)
+                history.append((total / len(training.train), validated / sum(map(len, checks))))
+                bar.set_postfix_str(f"epoch {epoch + 1}, validation loss {history[-1][1]:.3g}", refresh=False)
+                since_best = epoch - int(np.argmin([training.sign * loss for _, loss in history]))
+                best = best if since_best else {name: value.clone() for name, value in arguments.items()}
+                if since_best >= training.patience:
+                    break
+    finally:
+        cache.forget("replay")
+    fitted = training.fitted(best)
+    table = pd.DataFrame(history, pd.RangeIndex(1, len(history) + 1, name="epoch"), ["train", "validation"])
+    fitted._set(training=table if training.validation else table.assign(validation=np.nan))
+    return fitted
+
+
+def _dealt(rows: list[int], size: int) -> list[list[int]]:
+    """Evenly, since a last batch of one row would get as large a step as any."""
+    return [sorted(part.tolist()) for part in np.array_split(rows, math.ceil(len(rows) / size))] if rows else []
+
+
+def _scales(training: Training, experiment: Experiment, traced: Any, cache: Cache) -> dict[str, float]:
+    """Adam's steps have a size whatever the gradient, so each argument needs a unit."""
+    scales = {name: float(value.square().mean().sqrt()) or 1.0 for name, value in training.start.items()}
+    beside: dict[str, Action] = {}
+    for action in experiment.tracked:
+        for step in action.steps:
+            for argument, learned in step["learned"].items():
+                if argument in step["amounts"]:
+                    scales[learned["name"]] = max(scales[learned["name"]], 1.0)
+                elif argument in step["per_token"]:
+                    beside.setdefault(learned["name"], action)
+    if not beside:
+        return scales
+    norms = {
+        name: Read(one.site.name, one.node.tokens, ops.Norm() >> ops.Mean(), keys=one.node.keys)
+        for name, one in beside.items()
+    }
+    rows = training.train[:_ROWS_FOR_SCALE]
+    unedited = Experiment(experiment.anatomy, Graph(**norms), training.data, rows=rows)
+    for name, read in run(Strategy(unedited, None, cache), traced, None, None, progress=False).items():
+        scales[name] = float(read.mean()) / math.sqrt(beside[name].site.width or 1) or 1.0
+    return scales
+
+
+class _Replay(TypedDict):
+    job: Job
+    """From the first pass that has a learned argument."""
+    values: Values
+    """What the passes before it have left."""
+
+
+class _Losses:
+    def __init__(self, strategy: Strategy, traced: Any) -> None:
+        self._strategy, self._traced, self._budget = strategy, traced, strategy.budget
+
+    def of(self, rows: list[int], arguments: Arguments, differentiates: bool) -> tuple[float, Arguments]:
+        """The sum of the rows' losses, and its gradients."""
+        while isinstance(found := self._attempt(rows, arguments, differentiates), Budget):
+            self._budget = found
+            gc.collect()
+        parts = [part for values in found for part in values[cast(str, self._strategy.experiment.loss)]]
+        loss = sum(float(part["source"]["value"][part["pieces"]].sum()) for part in parts)
+        gradients = {}
+        for name in arguments if differentiates else ():
+            own = [part["source"] for values in found for part in values.get(GRADIENT + name, ())]
+            if not (own := [gradient for gradient in own if gradient is not None]):
+                learn = self._strategy.experiment.graph.learned[name]
+                raise ValueError(f"The loss does not depend on {learn} in a way that autograd can follow.")
+            gradients[name] = torch.stack(own).sum(0)
+            if not (gradients[name].isfinite().all() and math.isfinite(loss)):
+                raise ValueError(
+                    "The loss or its gradient is NaN or infinite. Lower the learning rate, or avoid float16."
+                )
+        return loss, gradients
+
+    def _attempt(self, rows: list[int], arguments: Arguments, differentiates: bool) -> list[Values] | Budget:
+        """The values of each batch that the rows take; or if memory runs out, the budget to go on with."""
+        found: list[Values] = []
+        for batch_rows in Schedule(self._strategy, rows, self._budget).batches:
+            schedule = Schedule(self._strategy, batch_rows, self._budget)
+            try:
+                found += self._run(schedule, arguments, differentiates)
+            except (RuntimeError, MemoryError, TooLargeError) as error:
+                return budget_after(error, schedule, next(iter(schedule)))
+        return found
+
+    def _run(self, schedule: Schedule, arguments: Arguments, differentiates: bool) -> Iterator[Values]:
+        cache, key = self._strategy.cache, repr(schedule.batches)
+        if (replay := cache.get("replay", key)) is None:
+            (batch,) = schedule
+            replay = self._prepared(schedule, batch)
+            if self._strategy.uses_cache:
+                cache.put("replay", key, replay)
+        changes = {"learned": arguments, "differentiates": differentiates, "releases": False}
+        job = [cast(Pass, entry | changes) if _learns(entry) else entry for entry in replay["job"]]
+        if isinstance(self._traced, Remote):
+            gradients = {GRADIENT + name for name in arguments if differentiates}
+            yield run_alone(job, self._traced, self._strategy.keys | gradients)
+            return
+        values = {name: list(parts) for name, parts in replay["values"].items()}
+        for _ in run_job(self._traced, job, values, {}):
+            pass
+        yield {
+            name: parts for name, parts in values.items() if name.startswith(GRADIENT) or name in self._strategy.keys
+        }
+
+    def _prepared(self, schedule: Schedule, batch: Batch) -> _Replay:
+        job = build_job(self._strategy, batch)
+        if isinstance(self._traced, Remote):  # A server keeps nothing between jobs.
+            return {"job": job, "values": {}}
+        first, values, memo = list(map(_learns, job)).index(True), Values(), Memo()
+        for _ in run_job(self._traced, job[:first], values, memo):
+            pass
+        schedule.remember(batch, memo)
+        return {"job": job[first:], "values": values}
+
+
+def _learns(entry: Any) -> bool:
+    return entry["kind"] == "pass" and entry["differentiates"]
