@@ -3,13 +3,16 @@ CONDA ?= micromamba
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: bench demo notebooks test test-remote quick lint
+.PHONY: bench calibrate demo notebooks test test-remote quick lint
 
 demo: .venv/installed
 	$(BIN)/vlmscope study
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/speed.py
+
+calibrate: .venv/installed
+	$(BIN)/python benchmarks/calibration.py
 
 notebooks: .venv/installed .venv-ndif/installed
 	$(BIN)/python tests/remote/prepare.py build/remote

@@ -120,6 +120,11 @@ class Model:
         """Whether it answers in words, as an image encoder does not."""
         return self.anatomy.family.llm is not None and "logits" in self.anatomy.sites
 
+    @property
+    def has_gradients(self) -> bool:
+        """Whether `vs.Grad` and `fit` work, as they do everywhere but in a server's sandbox."""
+        return not self.anatomy.sandboxed
+
     def sites(self, spec: Any = None, *, used: bool = False) -> list[str]:
         """Every site in the order in which the model reaches them, or those that `spec` means.
 

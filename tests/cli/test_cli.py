@@ -43,11 +43,11 @@ def test_a_manifest_becomes_a_self_contained_report(folder, tmp_path):
     assert result.exit_code == 0
     assert re.search(r"(?s)will take about.*do_image_splitting=false.*Probing", result.output)
     page, summary = (tmp_path / "report.html").read_text(), json.loads((tmp_path / "summary.json").read_text())
-    assert page.count('class="plot"') == 8
-    assert not re.search(r'(src|href)="(?!data:)|<script|<b>', page)
+    assert page.count('class="plot"') == 7 and not summary["skipped"]
+    assert not re.search(r'(src|href)="(?!data:|#)|<script|<b>', page)
     assert "&lt;script&gt;it" in page
-    assert summary["version"] == 1 and len(summary["samples"]) == 36
-    assert len({row["site"] for row in summary["profile"]["test"]}) == 11
+    assert summary["version"] == 2 and len(summary["samples"]) == 36
+    assert len({row["site"] for row in summary["profile"]["table"]}) == 11
     assert summary["readable"]["verdict"] == "Not shown"
 
 
@@ -56,7 +56,7 @@ def test_a_study_that_was_cut_short_resumes(folder, tmp_path):
     options, run_job = ("--prompt", "Is it a cat?"), interpreter.run_job
     with mock.patch.object(interpreter, "run_job", wraps=run_job) as whole:
         study(folder, tmp_path / "whole", *options)
-    with mock.patch.object(concept, "patch_decay", side_effect=KeyboardInterrupt):
+    with mock.patch.object(concept.patching, "patch_pooled", side_effect=KeyboardInterrupt):
         assert study(folder, tmp_path / "cut", *options).exit_code != 0
     with mock.patch.object(interpreter, "run_job", wraps=run_job) as rest:
         study(folder, tmp_path / "cut", *options)
@@ -82,13 +82,14 @@ def test_a_workbooks_own_questions_are_asked_in_place_of_the_prompt(folder, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("label", "task"), [("count", "multiclass"), ("Depth", "regression")])
-def test_other_kinds_of_label_are_studied_too(folder, tmp_path, label, task):
+@pytest.mark.parametrize(("label", "contrast"), [("count", [0, 1]), ("Depth", ["high", "low"])])
+def test_other_kinds_of_label_are_studied_too(folder, tmp_path, label, contrast):
     result = study(
         folder, tmp_path, "--prompt", "How many?", "--label", label, "--processor", "do_image_splitting=False"
     )
     assert result.exit_code == 0 and "tiles" not in result.output
-    assert json.loads((tmp_path / "summary.json").read_text())["profile"]["task"] == task
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["contrast"] == contrast and not summary["skipped"]
 
 
 @pytest.mark.slow
@@ -122,15 +123,15 @@ def test_a_category_by_name_is_set_beside_other_data_and_another_model(folder, t
     arguments = ["study", "Presence-1", "--model", folder / "idefics3", "--out", tmp_path, *options]
     assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert [own["subset"] for own in summary["diagnosis"]["verdicts"]] == [5, 20]
-    assert summary["cosines"]["names"] == ["distance 5", "distance 20", "presence-2"]
+    assert [own["subset"] for own in summary["diagnosis"]["table"]] == [5, 20]
+    assert [row["b"] for row in summary["cosines"]["table"][:3]] == ["distance 5", "distance 20", "presence-2"]
     assert summary.keys() >= {"transfer to distance 20", "transfer to presence-2", "comparison"}
 
 
 @pytest.mark.slow
 def test_an_encoder_is_studied_without_a_question(folder, tmp_path):
     assert study(folder, tmp_path, model="vit").exit_code == 0
-    assert (tmp_path / "report.html").read_text().count('class="plot"') == 5
+    assert (tmp_path / "report.html").read_text().count('class="plot"') == 4
 
 
 @pytest.mark.parametrize(

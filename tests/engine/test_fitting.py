@@ -6,9 +6,10 @@ import torch
 
 import vlmscope as vs
 from support.oracle import picture
+from support.subjects import shared
 from vlmscope import Edit, Graph, Learn, Read, ops, tokens
 
-ANSWER = Read("logits", tokens.last, ops.LogitDiff(5, 9))
+ANSWER = Read("logits", tokens.last, ops.LogitDiff(100, 200))
 DATA = vs.Samples(image=[picture(40, 40, seed) for seed in range(10)], prompt=["A cat.", "What is this?"] * 5)
 
 
@@ -57,12 +58,12 @@ def test_an_edited_model_passes_gradients_to_an_argument_and_follows_its_steps(l
         vector.data += found
 
 
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3", "mllama", "blip-2", "vit"])
 @pytest.mark.parametrize("site", ["vision.1", None])
-def test_fit_takes_the_steps_of_a_hand_written_loop(subject, site):
+def test_fit_takes_the_steps_of_a_hand_written_loop(name, site):
     """With all rows in one batch, some of them equal, and donors."""
+    subject = shared(name)
     site = site or subject.site
-    if subject.is_real and site != subject.site:
-        pytest.skip("Too slow for what it adds.")
     rows, start = [0, 0, 1], torch.stack([subject.vector(site, seed) for seed in (1, 2)])
     data, donor = subject.data[rows], 3 * subject.vector(site, 3)
     target = 5 if subject.oracle.is_vlm else 0
@@ -119,7 +120,7 @@ def test_training_stops_early_and_keeps_the_epoch_that_validates_best(llava):
     """The validation rows want the opposite of the training rows, and the test row could not run."""
     data = DATA.assign(split=["train"] * 6 + ["val"] * 3 + ["test"], sign=[1] * 6 + [-1] * 3 + [None])
     graph = steering(initial=torch.zeros(32))
-    loss = Read("logits", tokens.last, ops.LogitDiff(5, 9) >> scaled(vs.Column("sign")))
+    loss = Read("logits", tokens.last, ops.LogitDiff(100, 200) >> scaled(vs.Column("sign")))
     fitted = llava.model.fit(graph, data, loss, patience=2)
     assert fitted.training.index.tolist() == [1, 2, 3]
     kept = -float(llava.model.run(fitted, data[6:9])["answer"].mean())

@@ -7,19 +7,20 @@ import pytest
 import torch
 
 import vlmscope as vs
+from support import families
 from support.oracle import picture
 from support.planning import assert_alike
 from support.sites import PARTS, hooked
 from support.subjects import shared
 from vlmscope import Edit, Grad, Graph, Read, Sweep, ops, tokens
 
-ANSWER = Read("logits", tokens.last, ops.LogitDiff(5, 9))
+ANSWER = Read("logits", tokens.last, ops.LogitDiff(100, 200))
 
 
 def outcome_of(subject):
     """A read, and the same number from the oracle's output."""
     if subject.oracle.is_vlm:
-        return ANSWER, lambda output: output[5] - output[9]
+        return ANSWER, lambda output: output[100] - output[200]
     vector = subject.vector("vision.norm") / 5
     return Read("vision.norm", tokens.at(0), ops.Dot(vector)), lambda output: output @ vector
 
@@ -78,8 +79,10 @@ def test_gradients_equal_autograd_in_a_padded_batch_and_under_edits(subject):
         np.testing.assert_allclose(real(result[site][row]), expected, atol=1e-4 * np.abs(expected).max(), err_msg=site)
 
 
-def test_planned_gradients_equal_plain_ones(subject):
+@pytest.mark.parametrize("name", [*families.VLMS, *families.ENCODERS])
+def test_planned_gradients_equal_plain_ones(name):
     """Rows share a picture, points are stacked, and the second call starts from the cache."""
+    subject = shared(name)
     last = subject.model.sites(f"{subject.site.partition('.')[0]}.-1")[0]
     data = subject.data[[0, 0, 0, 1]].assign(prompt=["A cat.", "A cat.", "A dog. What is this?", "A cat."])
     doses = Sweep("dose", [0, 1, 3])
@@ -90,11 +93,9 @@ def test_planned_gradients_equal_plain_ones(subject):
             whole=Grad([*early, subject.site], subject.seen if not early else tokens.all, of="answer"),
             tail=Grad(f"{last}.heads", tokens.at(-1), ops.TimesActivation() >> ops.Sum("feature"), of="answer"),
         )
-        plain = subject.model.run(graph, data[: 1 if subject.is_real else 4], planner=False, batch_size=1)
+        plain = subject.model.run(graph, data, planner=False, batch_size=1)
         for _ in range(1 if early else 2):
-            assert_alike(subject.model.run(graph, data[: len(plain["answer"])]), plain, atol=10 * subject.tolerance)
-        if subject.is_real:
-            break
+            assert_alike(subject.model.run(graph, data), plain, atol=10 * subject.tolerance)
 
 
 def test_the_gradient_at_the_pixels_is_autograds_patch_by_patch(subject):
@@ -146,7 +147,7 @@ def test_attribution_is_the_gradient_times_the_donors_difference(llava):
 
 
 def test_one_pass_serves_several_outcomes(llava):
-    swept = Read("logits", tokens.last, ops.LogitDiff(Sweep("id", [5, 7]), 9))
+    swept = Read("logits", tokens.last, ops.LogitDiff(Sweep("id", [100, 7]), 200))
     norm = Read("llm.2", tokens.all, ops.Norm() >> ops.Mean())
     both = Graph(a=swept, b=norm, of_a=Grad("llm.1", of="a"), of_b=Grad("llm.1", of="b"))
     found = llava.model.run(both, llava.data)

@@ -12,8 +12,7 @@ from support import tiny
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, ops, studies, tokens
 from vlmscope.report import write_report
-from vlmscope.studies.dense.ablation import Control
-from vlmscope.studies.dense.outcome import independent_tests
+from vlmscope.studies.toolkit import control_directions
 
 
 def marked_patches(count=80, fixed=False):
@@ -58,7 +57,7 @@ def test_a_concept_in_one_direction_is_told_from_one_held_redundantly(single, re
     for ablation in (one, several):
         assert ablation.at("same probe", "vision.0", 0).value > 0.95
         assert ablation.at("same probe", "vision.0").value == pytest.approx(0.5, abs=0.06)
-        assert ablation.chance("same probe", "vision.0").low > 0.95
+        assert ablation.random("same probe", "vision.0").min() > 0.95
     assert one.at("refitted probe", "vision.0").value < 0.65
     assert several.at("refitted probe", "vision.0").value > 0.85
 
@@ -70,7 +69,9 @@ def test_a_concept_in_one_direction_is_told_from_one_held_redundantly(single, re
 def test_the_curves_of_an_ablation_equal_edits_made_by_hand(redundant):
     model, probes, test = redundant.model, redundant.probes, redundant.data[redundant.data["split"] == "test"]
     table = studies.dense_ablation(redundant, "vision.0", samples=1000).table.set_index(["curve", "control", "dose"])
-    for number, dose, op in [(0, 0.75, ops.ProjectOut(probes, 0.75, probes)), (2, 1.0, Control(probes, 2, 1.0, 0))]:
+    along = control_directions(redundant.residuals("vision.0"), 2, 0)[1]
+    control = ops.Displace(probes.direction("vision.0"), along, probes.center("vision.0"))
+    for number, dose, op in [(0, 0.75, ops.ProjectOut(probes, 0.75, probes)), (2, 1.0, control)]:
         graph = Graph(Edit("vision.0", tokens.visual, op), x=Read("vision.*", tokens.visual, ops.Score(probes)))
         said = model.run(graph, test)["x"].transpose("site", ...).values
         own, *later = (average_precision_score(np.ravel(test.cells("mask")), site.ravel()) for site in said)
@@ -84,7 +85,7 @@ def test_a_change_carried_untouched_equals_its_null(redundant):
     np.testing.assert_allclose(found.matrix("along").loc["vision.embed"].iloc[:-1], 1, atol=1e-4)
     np.testing.assert_allclose(found.matrix("observed", "whole").loc["vision.embed"].iloc[:-1], 1, atol=1e-4)
     assert np.isinf(found.half_lives()).all(axis=None)
-    assert "below that null in 0 of them and above it in 0" in found.sentence
+    assert not found.significant and found.gain == pytest.approx(1, abs=1e-3) and len(found.plot().axes) > 5
 
 
 def test_a_change_that_a_block_overwrites_falls_below_its_null():
@@ -103,7 +104,7 @@ def test_a_change_that_a_block_overwrites_falls_below_its_null():
     assert found.matrix("excess", column="high").loc["vision.0", "vision.2"] < -0.1
     assert found.matrix("along").loc["vision.0", "vision.2"] == pytest.approx(1 - red**2 + 0.12 * red * green, abs=1e-4)
     assert 1 < found.half_lives()["value"]["vision.0"] < 2
-    assert "below that null in 1 of them" in found.sentence
+    assert found.significant and "suppress" in found.sentence
 
 
 def test_the_controls_tell_what_position_and_random_weights_give(single):
@@ -121,7 +122,7 @@ def test_the_best_site_is_judged_against_its_own_parts_chance(single):
 
 def test_interventions_prefer_pictures_with_something_marked(single):
     empty = single.labels["vision"].where(single.labels["vision"]["sample"] % 4 == 0, 0)
-    assert all(independent_tests(replace(single, labels={"vision": empty}))[:3] % 4 == 0)
+    assert all(replace(single, labels={"vision": empty}).independent_tests()[:3] % 4 == 0)
 
 
 def test_depth_is_read_from_rendered_scenes_with_twins_kept_together():
@@ -141,7 +142,7 @@ def test_the_whole_study_follows_a_vlm_as_far_as_its_tokens_have_places(name, pa
     reached = study.retention.matrix("observed").loc["vision.0"].iloc[1:]
     assert (reached > 0).all() and reached.index[-2:].tolist() == ["llm.3" if parts == 3 else "vision.2", "output"]
     assert study.retention.matrix("signed", "whole").loc["vision.embed", "output"] == pytest.approx(1, abs=1e-3)
-    assert write_report(study, tmp_path).read_text().count('class="plot"') == 5
+    assert write_report(study, tmp_path).read_text().count('class="plot"') == 5 and not study.skipped
 
 
 def test_several_classes_are_probed_and_erased_but_have_no_direction_to_follow(tmp_path):
@@ -149,4 +150,4 @@ def test_several_classes_are_probed_and_erased_but_have_no_direction_to_follow(t
     data = data.assign(mask=[mask * (1 + np.arange(4) // 2) for mask in data.cells("mask")])
     study = studies.dense_study(shared("vit").model, data, "mask", "majority")
     assert study.profile.probes.classes == (0, 1, 2) and study.erasure.table["rank"]["LEACE"] == 2
-    assert "no one direction" in write_report(study, tmp_path).read_text()
+    assert "follows one direction" in write_report(study, tmp_path).read_text()

@@ -1,68 +1,53 @@
 """The flow of a concept through small models in which its fate is planted."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
-from PIL import ImageEnhance
-from sklearn.metrics import cohen_kappa_score
 
 import vlmscope as vs
-from support import tiny
 from support.oracle import picture
+from support.planted import copying_model
+from support.planted import lit as lit_twins
 from support.subjects import shared
 from vlmscope import studies
-from vlmscope.fit.stats import Bootstrap
-from vlmscope.studies.flow.scores import gain, kappa
-from vlmscope.studies.flow.wording import answer_log_probs, named, words_for
+from vlmscope.studies.causal.steering import Steerer
+from vlmscope.studies.toolkit import answer_log_probs, control_directions, named, words_for
 
 TWINS = 50
-
-
-def lit(levels, twins=TWINS, start=0, **columns):
-    images = [ImageEnhance.Brightness(picture(32, 32, start + n)).enhance(x) for n in range(twins) for x in levels]
-    labels = ["no", "yes"] if len(levels) == 2 else list(range(len(levels)))
-    columns = {"label": labels * twins, "twin": np.arange(twins).repeat(len(levels))} | columns
-    return vs.Samples(image=images, prompt="Is this bright?", **columns)
+lit = partial(lit_twins, twins=TWINS)
 
 
 class Planted:
-    """An LLM whose blocks do nothing, but for one that copies the mean visual token to the end of the prompt.
+    """Yes leads No by `slope` times the brightness, which is -1 or 1, plus `bias`.
 
-    Yes leads No by `slope` times the brightness, which is -1 or 1, plus `bias`. `forget` names a part that drops all.
+    `forget` names a part that drops all. If it is `obedient`, an instruction after the question removes the bias.
     """
 
-    def __init__(self, slope=5.0, bias=0.0, forget=None):
-        hf, processor = tiny.idefics3()
-        processor.image_processor.do_image_splitting = False
-        llm = hf.model.text_model
-        for block in llm.layers:
-            block.self_attn.o_proj.weight.data.zero_()
-            block.mlp.down_proj.weight.data.zero_()
-        llm.norm = torch.nn.Identity()
-        self.model = vs.wrap(hf, processor)
-        table = self.model.token_table("llm.0", lit([1, 1], 1)[0])
-        visual = (table.query("kind == 'visual'")["position"]).tolist()
-        means = self.model.run(vs.Graph(x=vs.Read("llm.0", vs.tokens.visual, vs.ops.Mean())), lit([0.5, 1.3], 8))["x"]
+    def __init__(self, slope=5.0, bias=0.0, forget=None, obedient=False):
+        self.model = copying_model(1)
+        hf, processor, llm = self.model.hf_model, self.model.processor, self.model.hf_model.model.text_model
+        means = self.model.run(vs.Graph(x=vs.Read("llm.0", vs.tokens.visual, vs.ops.Mean())), lit([0.5, 1.3], twins=8))[
+            "x"
+        ]
         dark, bright = torch.tensor(means.groupby("label").mean().values)
         self.u, middle = (bright - dark) / (bright - dark).norm(), (bright + dark) / 2
         self.unit = (bright - dark).norm().item() / 2
+        plain = len(self.model.token_table("llm.0", lit()[0]))
         self.yes, self.no = processor.tokenizer.convert_tokens_to_ids(["ĠYes", "ĠNo"])
-
-        def copy(module, args, hidden):
-            return hidden if hidden.shape[1] == 1 else torch.cat([hidden[:, :-1], hidden[:, visual].mean(1, True)], 1)
 
         def answer(module, args, logits):
             logits = torch.zeros_like(logits)
             logits[..., self.no] = 20
-            logits[..., self.yes] = 20 + bias + slope * ((args[0] - middle) @ self.u) / self.unit
+            logits[..., self.yes] = (
+                20 + bias * (not (obedient and self.length > plain)) + slope * ((args[0] - middle) @ self.u) / self.unit
+            )
             logits[..., hf.generation_config.eos_token_id] = 1e3 * (self.steps > 0)
             self.steps += 1
             return logits
 
-        llm.layers[1].register_forward_hook(copy)
         hf.lm_head.register_forward_hook(answer)
         llm.register_forward_pre_hook(self.restart, with_kwargs=True)
         parts = {"vision tower": hf.model.vision_model.encoder.layers[1], "projector": hf.model.connector}
@@ -71,6 +56,7 @@ class Planted:
 
     def restart(self, module, args, kwargs):
         self.steps = int(kwargs["inputs_embeds"].shape[1] == 1)
+        self.length = kwargs["inputs_embeds"].shape[1]
 
 
 @cache
@@ -94,14 +80,30 @@ def test_an_answer_with_a_bad_threshold_is_a_cognitive_failure_that_a_shift_mend
     diagnosis = studies.diagnose(planted.model, flow)
     (found,) = diagnosis.verdicts
     assert (found.verdict, found.model.value, found.gap.value) == ("cognitive", 0, 1)
-    assert found.closed(found.shifted) == found.closed(found.logit_probe) == 1
+    assert found.shifted.value == found.logit_probe.value == 1 and abs(found.logit_null.value) < 0.5
+    assert "with shuffled labels" in diagnosis.sentence
     assert diagnosis.logit_probe.tokens[["token", "label"]].values.tolist() == [[" Yes", "yes"]]
     assert diagnosis.logit_probe.tokens["weight"][0] > 0 and len(diagnosis.plot().axes) == 2
 
 
 def test_an_answer_that_ignores_the_concept_is_a_cognitive_failure_that_no_shift_mends():
     found = verdict(*followed(slope=0, bias=1))
-    assert found.verdict == "cognitive" and found.closed(found.shifted) == found.closed(found.logit_probe) == 0
+    assert found.verdict == "cognitive" and found.shifted.value <= 0 and found.logit_probe.value <= 0
+
+
+def test_a_failure_that_the_standard_instruction_removes_is_one_of_wording():
+    found = verdict(*followed(bias=-15, obedient=True))
+    assert (found.verdict, found.model.value, found.reworded.value) == ("wording", 0, 1)
+
+
+def test_a_concept_that_never_reaches_the_last_token_is_no_cognitive_failure():
+    model = copying_model(1)
+    model.hf_model.model.text_model.layers[2].register_forward_hook(
+        lambda *call: torch.cat([call[2][:, :-1], 0 * call[2][:, -1:] + 1], 1)
+    )
+    model.hf_model.lm_head.weight.data[model.processor.tokenizer.convert_tokens_to_ids("ĠYes")] = 5
+    (found,) = studies.diagnose(model, studies.concept_flow(model, lit(), pooling="average")).verdicts
+    assert (found.verdict, found.probe.value) == ("undecided", 1) and "only the visual tokens" in found.reason
 
 
 @pytest.mark.parametrize(("part", "site"), [("vision tower", "vision.1"), ("projector", "projector"), ("LLM", "llm.2")])
@@ -117,7 +119,7 @@ def test_labels_that_are_noise_get_no_verdict(seed):
     model, data = followed()[0].model, lit([0.5, 1.3])
     noise = data.assign(label=np.random.default_rng(seed).permutation(data["label"]))
     flow = studies.concept_flow(model, noise, pooling="average")
-    assert verdict(followed()[0], flow).verdict == "undecided" and "do not show" in flow.sentence
+    assert verdict(followed()[0], flow).verdict == "undecided" and "not shown" in flow.sentence
     assert flow.changes.empty
 
 
@@ -142,7 +144,7 @@ def test_each_subset_gets_its_own_probes_and_verdict():
 
 
 def test_a_model_that_names_no_answer_is_not_blamed():
-    planted, data = followed()[0], lit([0.5, 1.3], 20)
+    planted, data = followed()[0], lit([0.5, 1.3], twins=20)
     flow = studies.concept_flow(planted.model, data, pooling="average", answers={"no": "cat", "yes": "dog"})
     assert "name no answer" in verdict(planted, flow).reason
 
@@ -167,7 +169,7 @@ def test_the_features_are_the_pooled_tokens_of_a_plain_hook(vlm):
 @pytest.mark.slow
 def test_the_flow_runs_on_families_of_every_kind(family):
     model = shared(family).model
-    flow = studies.concept_flow(model, lit([0.3, 0.9, 1.5], 7), answers={0: "Zero", 1: "cat", 2: "a pedestrian"})
+    flow = studies.concept_flow(model, lit([0.3, 0.9, 1.5], twins=7), answers={0: "Zero", 1: "cat", 2: "a pedestrian"})
     assert flow.scores.query("site == 'vision.0' and pooling == 'average'")["value"].item() > 0.4
     assert flow.features.sites[-1] == "llm.norm" and verdict(shared(family), flow).verdict == "undecided"
     steered = studies.probe_steering(model, flow, strengths=[1], pictures=1, controls=2, max_new_tokens=2)
@@ -215,20 +217,17 @@ def test_answers_of_several_tokens_are_scored_over_all_of_them(vlm):
         ([0.0, 1.0, 2.0], "Two", 2),
         (["no", "yes"], "There is a pedestrian with no hat.", -1),
         (["left", "right"], "On the left-hand side.", 0),
+        (["no", "yes"], "The image does not depict a person.", 0),
+        (["no", "yes"], "There isn't a pedestrian ahead.", 0),
+        (["no", "yes"], "The picture shows no people.", 0),
+        (["no", "yes"], "The image does not contain enough information.", -1),
+        (["no", "yes"], "A man is there, and he does not have a hat.", -1),
+        (["no", "yes"], "Yes, but it does not show his face.", 1),
+        (["left", "right"], "The image does not depict a person.", -1),
     ],
 )
 def test_a_text_names_an_answer_or_none(labels, text, expected):
     assert named(text, words_for(labels, None)) == expected
-
-
-def test_scores_are_cohens_and_a_gap_seen_in_few_samples_stays_uncertain():
-    truth, first, second = np.random.default_rng(0).integers([[0], [-1], [0]], 3, (3, 60))
-    bootstrap = Bootstrap(np.arange(60))
-    assert kappa(truth, first, bootstrap).value == pytest.approx(cohen_kappa_score(truth, first))
-    expected = cohen_kappa_score(truth, second) - cohen_kappa_score(truth, first)
-    assert gain(truth, first, second, bootstrap).value == pytest.approx(expected)
-    pairs = np.array([0, 1] * 3)
-    assert gain(pairs, 0 * pairs, pairs, Bootstrap(np.arange(6) // 2)).low < 0
 
 
 @pytest.mark.parametrize(("where", "site"), [("visual", "llm.0"), ("last", "llm.2"), ("both", "llm.2")])
@@ -249,15 +248,18 @@ def test_steering_flips_at_the_strength_that_algebra_gives(where, site):
 
 def test_a_relative_strength_moves_each_token_by_that_share_of_its_length():
     hidden, own, random = torch.randn(4, 8), torch.randn(8), torch.randn(2, 8)
-    for number, vector in enumerate([own, *random]):
-        moved = studies.flow.pushing.push(own, random, (number, 0.3), True)(hidden) - hidden
+    for number, vector in enumerate([own, *control_directions(random, 2, 0)]):
+        moved = (
+            Steerer("0", {"last": vs.Direction(own)}, {"last": random}, 0, True).op("last", number, 0.3)(hidden)
+            - hidden
+        )
         torch.testing.assert_close(moved, 0.3 * torch.outer(hidden.norm(dim=-1), vector / vector.norm()))
 
 
 def test_directions_agree_and_transfer_where_the_concept_is_the_same():
     planted, flow = followed()
-    again = studies.concept_flow(planted.model, lit([0.5, 1.3], 20, start=200), pooling="average")
-    opposed = studies.concept_flow(planted.model, lit([1.3, 0.5], 20, start=300), pooling="average")
+    again = studies.concept_flow(planted.model, lit([0.5, 1.3], twins=20, start=200), pooling="average")
+    opposed = studies.concept_flow(planted.model, lit([1.3, 0.5], twins=20, start=300), pooling="average")
     found = studies.concept_cosines({"one": flow, "again": again, "opposed": opposed})
     assert found.cosines["one"]["again"] > found.chance["one"]["again"] and found.cosines["one"]["opposed"] < -0.8
     for other, accuracy in [(again, 1), (opposed.data, 0)]:

@@ -66,7 +66,7 @@ def test_recovery_is_that_of_a_plain_hook(vlm):
         with blocks(vlm)[2].register_forward_hook(lambda m, a, out, donor=donor: torch.where(visual, donor, out)):
             gains.append(answer(vlm, OTHER[n]) - low)
         wholes.append(answer(vlm, CLEAN[n]) - low)
-    found = trace.recovery["patched"].sel(end="value", site="llm.2", tokens="image")
+    found = trace.recovery["patched"].loc["llm.2", "image"]
     assert found == pytest.approx(np.sign(wholes) @ gains / np.abs(wholes).sum(), abs=1e-3)
     assert set(trace.recovery) == {"patched", "control", "attributed"}
     assert trace.plot(plt.subplots(1, 4)[1]).axes[3].get_xlabel() == "patching"
@@ -91,7 +91,7 @@ def test_only_the_region_that_differs_recovers_the_answer(vlm):
     trace = studies.causal_tracing(
         vlm.model, CLEAN[0], CLEAN[0].assign(image=changed), ANSWER, "vision.embed", regions=(2, 2)
     )
-    np.testing.assert_allclose(trace.recovery["patched"][0, 0], [0, 1, 0, 0], atol=0.01)
+    np.testing.assert_allclose(trace.recovery["patched"].iloc[0], [0, 1, 0, 0], atol=0.01)
     drawn = trace.plot_regions().axes[0].images[1].get_array()
     assert drawn[10, 50] > 0.9 > drawn[50, 10]
     with pytest.raises(ValueError, match="nothing to follow"):

@@ -10,7 +10,7 @@ import vlmscope as vs
 from support.oracle import picture
 from support.subjects import shared
 from vlmscope import Graph, Read, ops, studies, tokens
-from vlmscope.studies.repe.principal import scrambled
+from vlmscope.studies.attention.principal import scrambled
 
 CONTRAST = ("Yes cat", "No dog")
 
@@ -97,7 +97,7 @@ def test_a_contrast_of_images_is_found_and_one_of_noise_is_not(encoder):
     real = studies.reading_vectors(encoder.model, vs.Samples(image=bright), vs.Samples(image=dark))
     assert (real.scores["low"] > 0.7).all() and real.plot().axes
     noise = studies.reading_vectors(encoder.model, vs.Samples(image=bright[:30]), vs.Samples(image=bright[30:]))
-    assert (noise.scores["low"] < 0.5).all() and "cannot be told from" in noise.sentence
+    assert (noise.scores["low"] < 0.5).all() and not noise.significant and real.significant
 
 
 def test_one_baseline_picture_can_serve_every_pair_and_sites_that_it_cannot_reach_are_left_out(answered):
@@ -157,7 +157,7 @@ def test_a_control_changes_the_output_as_much_as_its_edit_and_stays_causal():
     generator = torch.Generator().manual_seed(0)
     pattern = (torch.randn(3, 9, 9, generator=generator) + torch.full((9, 9), -torch.inf).triu(1)).softmax(-1)
     values, edit = torch.randn(3, 9, 4, generator=generator), ops.KeepPrincipal(0.5)
-    control = scrambled(values, edit, 0)(pattern)
+    control = scrambled(values, "keep", 0.5, 0)(pattern)
     torch.testing.assert_close(*(((a - pattern) @ values).norm(dim=(1, 2)) for a in (control, edit(pattern))))
     assert not control.triu(1).any()
 

@@ -185,7 +185,7 @@ def test_the_study_measures_each_head_and_the_mean_head_and_draws_its_figures(na
         assert plot().axes
 
 
-def test_a_trend_is_found_only_where_attention_sharpens_with_depth():
+def test_the_gap_shrinks_where_attention_sharpens_with_depth():
     def trend(sharpness):
         config = transformers.ViTConfig(**tiny.PATCHES | {"num_hidden_layers": 8})
         hf = tiny.randomised(transformers.ViTModel, config, 0)
@@ -195,9 +195,7 @@ def test_a_trend_is_found_only_where_attention_sharpens_with_depth():
         return studies.attention_spectra(vs.wrap(hf, tiny.vit()[1]), shared("vit").data).trend("vision")
 
     rising = np.geomspace(0.3, 3, 8)
-    slope, p = trend(rising)
-    assert slope.high < 0 and p < 0.01
-    assert trend(rising[[3, 7, 0, 4, 6, 1, 5, 2]])[1] > 0.2
+    assert trend(rising).value < -0.01 < 0.01 < trend(rising[::-1]).value
 
 
 @pytest.mark.real

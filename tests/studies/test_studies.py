@@ -1,59 +1,47 @@
 """Studies on small models whose answer is planted."""
 
-from dataclasses import replace
+import json
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from PIL import ImageEnhance
 
 import vlmscope as vs
 from support import tiny
 from support.oracle import picture
+from support.planted import copying_model, lit
 from vlmscope import ops, studies
 from vlmscope.report import write_report
-from vlmscope.studies.common import random_directions
+from vlmscope.studies import concept, toolkit
+from vlmscope.studies.causal.directions import MEANS, PROBE
 from vlmscope.studies.concept import prepare
-from vlmscope.studies.dose import displace
 
 ANSWER = ops.LogitDiff(10, 11)
 
 
-def dark_and_bright(twins=30):
-    images = [ImageEnhance.Brightness(picture(32, 32, n)).enhance(level) for n in range(twins) for level in (0.5, 1.3)]
-    return vs.Samples(
-        image=images, prompt="Is this bright?", label=["no", "yes"] * twins, twin=np.arange(twins).repeat(2)
-    )
-
-
 class Planted:
-    """An LLM whose blocks do nothing, but for one that copies the mean visual token to the end of the prompt."""
-
     def __init__(self):
-        self.hf, processor = tiny.idefics3()
-        processor.image_processor.do_image_splitting = False
-        self.blocks = self.hf.model.text_model.layers
-        for block in self.blocks:
-            block.self_attn.o_proj.weight.data.zero_()
-            block.mlp.down_proj.weight.data.zero_()
-        self.hf.model.text_model.norm = torch.nn.Identity()
-        self.model, self.data = vs.wrap(self.hf, processor), dark_and_bright()
-        visual = self.model.token_table("llm.0", self.data[0]).query("kind == 'visual'")["position"].tolist()
-
-        def copy(module, args, hidden):
-            return hidden if hidden.shape[1] == 1 else torch.cat([hidden[:, :-1], hidden[:, visual].mean(1, True)], 1)
-
-        self.blocks[2].register_forward_hook(copy)
-        self.profile = studies.layer_profile(self.model, self.data, groups="twin")
+        self.model, self.data = copying_model(2), lit()
+        self.hf, self.blocks = self.model.hf_model, self.model.hf_model.model.text_model.layers
+        self.profile = studies.layer_profile(self.model, self.data)
         self.probes, self.acts = self.profile.probes, self.profile.reads["acts"]
-        self.test = self.data[np.array(self.probes.split) == "test"]
-        self.u = self.probes.direction("llm.0").unit()
+        self.sides = np.array(self.probes.split)
+        self.test, self.u = self.data[self.sides == "test"], self.probes.direction("llm.0").unit()
+
+    def difference(self, side):
+        means = self.acts.sel(site="llm.0")[self.sides == side].groupby("label").mean().values
+        return torch.tensor(means[1] - means[0])
 
     def answer_along(self, vector, first=10, second=11):
         self.hf.lm_head.weight.data[first], self.hf.lm_head.weight.data[second] = vector, 0
 
-    def dose_response(self):
-        return studies.dose_response(self.model, self.test, self.probes, "llm.0", self.acts, ANSWER, groups="twin")
+    def dose_response(self, **options):
+        return studies.dose_response(self.model, self.test, self.probes, "llm.0", self.acts, ANSWER, **options)
+
+    def patch_decay(self):
+        return studies.patch_decay(self.model, self.test, self.probes, "llm.0")
 
 
 @pytest.fixture
@@ -62,77 +50,93 @@ def planted():
 
 
 def test_a_real_concept_is_readable_and_random_labels_are_not(planted):
-    assert planted.profile.readable == planted.probes.sites
-    assert "first at vision.embed" in planted.profile.sentence
+    assert planted.profile.readable == planted.probes.sites and planted.profile.samples == 60
+    assert planted.profile.significant and "first at vision.embed" in planted.profile.sentence
     noise = planted.data.assign(label=np.random.default_rng(0).permutation(planted.data["label"]))
-    assert "do not show" in studies.layer_profile(planted.model, noise, groups="twin").sentence
+    assert "not shown" in studies.layer_profile(planted.model, noise).sentence
+    assert studies.layer_profile(planted.model, planted.data.assign(split=planted.sides)).samples == 18
 
 
-def test_a_site_that_ties_by_luck_does_not_hide_a_readable_stretch(planted):
-    sites = planted.probes.sites
-    stretch, lucky = sites[-4:], sites[0]
+def test_a_question_that_gives_the_label_away_makes_nothing_readable(vlm):
+    images, labels = [picture(32, 32, n) for n in range(40)], np.array([0, 1] * 20)
+    for slips, caveat in [(0, "The question could give the label away"), (8, "Only pictures with the same question")]:
+        prompts = np.array(["A cat.", "What is this?"])[labels ^ (np.arange(40) < slips)]
+        flow = studies.concept_flow(
+            vlm.model, vs.Samples(image=images, prompt=prompts, label=labels), pooling="average"
+        )
+        assert flow.scores.query("site == 'llm.norm'")["value"].item() > 0.4
+        assert not flow.profile.significant and caveat in flow.sentence
 
-    def rows(perfect):
-        return [(s, m, *[float(s in perfect)] * 3, 0.5) for s in sites for m in ("accuracy", "kappa")]
 
-    results = {"val": rows([lucky, *stretch]), "test": rows(stretch)}
-    probes = planted.probes.from_fields(**planted.probes.fields() | {"results": results})
-    profile = replace(planted.profile, probes=probes)
-    assert profile.best() == lucky and profile.judged_at in stretch
-    assert profile.sentence.startswith("The concept is readable")
+def separations(result, removed):
+    return result.table.query("outcome == 'answer' and removed == @removed").set_index("dose")["value"]
 
 
 def test_removing_the_direction_that_the_answer_reads_removes_the_answer(planted):
     planted.answer_along(planted.u.vector)
     result = planted.dose_response()
-    curve = np.array([point.value for point in result.outcomes["answer"].curve])
-    np.testing.assert_allclose(curve / curve[0], 1 - np.array(result.doses), atol=1e-4)
-    assert result.outcomes["answer"].is_specific and "beyond" in result.sentence
-    assert result.same_probe[0] == 1 and result.same_probe[-1] == 0.5
+    curve = separations(result, PROBE)
+    np.testing.assert_allclose(curve / curve[0], 1 - curve.index, atol=1e-4)
+    assert result.share > 0.99 and result.whole_share == pytest.approx(1, abs=1e-4)
+    assert result.significant and result.p == 0.05 and "is beyond chance" in result.sentence
+    assert result.table.query("outcome == 'same probe'")["value"].tolist()[::4] == [1, 0]
+    assert not planted.dose_response(controls=8).significant
 
 
-def test_an_answer_that_reads_the_concept_elsewhere_survives(planted):
-    means = planted.acts.sel(site="llm.0").groupby("label").mean().values
-    planted.answer_along(ops.ProjectOut(planted.u)(torch.tensor(means[1] - means[0])))
+def test_an_answer_that_reads_the_concept_elsewhere_survives_and_costs_few_controls(planted):
+    both = torch.stack([planted.u.vector, planted.difference("train")])
+    planted.answer_along(ops.ProjectOut(both)(planted.difference("test")))
     result = planted.dose_response()
-    assert result.outcomes["answer"].curve[-1].low > 0
-    assert not result.outcomes["answer"].is_specific and "cannot be told from" in result.sentence
-    assert result.refitted_probe[-1].value > 0.8
+    assert result.follows_p < 0.05 and result.share == pytest.approx(0, abs=1e-3)
+    assert not result.significant and len(result.random) == toolkit.FIRST_CONTROLS
 
 
-def test_the_controls_are_judged_at_the_full_dose(planted):
-    reader = torch.linspace(-1, 1, 32) + planted.u.vector
+def test_the_losses_are_those_that_algebra_gives(planted):
+    reader, mean = torch.linspace(-1, 1, 32) + planted.u.vector, planted.difference("train")
     planted.answer_along(reader)
-    outcome = planted.dose_response().outcomes["answer"]
-    tested = planted.acts.sel(site="llm.0")[np.array(planted.probes.split) == "test"]
-    gap = tested.groupby("label").mean().diff("label").values[0] @ planted.u.vector.numpy()
-    losses = gap * (random_directions(8, planted.u.vector, seed=0) @ reader).numpy()
-    np.testing.assert_allclose(outcome.curve[0].value - outcome.random, np.outer(losses, [0, 0.5, 1]), atol=1e-4)
-    assert outcome.chance.value == pytest.approx(losses.mean() * np.sign(outcome.curve[0].value), abs=1e-4)
+    result, gap = planted.dose_response(), planted.difference("test")
+    units = {PROBE: planted.u.vector, MEANS: mean / mean.norm()}
+    for name, u in units.items():
+        assert separations(result, name)[1] == pytest.approx(float((gap - (gap @ u) * u) @ reader), abs=1e-4)
+    train = planted.acts.sel(site="llm.0")[planted.sides == "train"]
+    drawn = toolkit.control_directions(train.groupby("label") - train.groupby("label").mean(), len(result.random), 0)
+    np.testing.assert_allclose(
+        result.random, result.sign * (gap @ units[result.direction]) * (drawn @ reader), atol=1e-4
+    )
 
 
 def test_a_control_moves_each_token_exactly_as_far():
-    hidden, (u, along, center) = torch.randn(5, 8), torch.nn.functional.normalize(torch.randn(3, 8), dim=-1)
-    moved = [op(hidden) - hidden for op in (ops.ProjectOut(u, 0.6, center), displace(u, center, along, 0.6))]
-    torch.testing.assert_close(moved[0].norm(dim=-1), moved[1].norm(dim=-1))
+    hidden, donor, (u, along, center) = *torch.randn(2, 5, 8), torch.randn(3, 8)
+    for edit, toward in [(ops.ProjectOut(u, 0.6, center), center), (ops.Patch(donor, u, 0.6), donor)]:
+        own, control = (op(hidden) - hidden for op in (edit, ops.Displace(u, along, toward, 0.6)))
+        torch.testing.assert_close(own.norm(dim=-1), control.norm(dim=-1))
+        torch.testing.assert_close(torch.cosine_similarity(control, along).abs(), torch.ones(5))
 
 
-def test_patch_decay_tells_a_carried_change_from_an_overwritten_one(planted):
-    carried = studies.patch_decay(planted.model, planted.test, planted.probes, "llm.0", groups="twin")
-    np.testing.assert_allclose(carried.observed, carried.passive, atol=1e-4)
-    np.testing.assert_allclose([carried.observed[0].value, carried.along_direction[-1].value], 1, atol=1e-4)
-    assert carried.half_life is None and "no evidence" in carried.sentence
+def test_patch_decay_tells_an_overwritten_change_from_one_that_is_carried_rescaled_or_rotated(planted):
+    carried = planted.patch_decay()
+    np.testing.assert_allclose(
+        carried.matrix("observed").iloc[:, :-1], carried.matrix("passive").iloc[:, :-1], atol=1e-4
+    )
+    np.testing.assert_allclose(carried.matrix("along").iloc[:, :-1], 1, atol=1e-4)
+    assert not carried.significant and "never falls to a half" in carried.sentence
 
-    planted.blocks[2].register_forward_pre_hook(lambda module, args: ops.ProjectOut(planted.u, 0.8)(args[0]))
-    overwritten = studies.patch_decay(planted.model, planted.test, planted.probes, "llm.0", groups="twin")
-    assert overwritten.along_direction[-1].value == pytest.approx(0.2, abs=1e-3)
-    assert overwritten.half_life == 2 and "overwrite" in overwritten.sentence
+    rotation = torch.linalg.qr(torch.randn(32, 32, generator=torch.Generator().manual_seed(0))).Q
+    for change in (lambda hidden: hidden / 2, lambda hidden: hidden @ rotation, ops.ProjectOut(planted.u, 0.8)):
+        with planted.blocks[2].register_forward_pre_hook(lambda module, args, change=change: change(args[0])):
+            found = planted.patch_decay()
+        assert found.significant == isinstance(change, ops.Op) and found.matrix("excess").iloc[0, -2] < -0.1
+    assert found.matrix("along").iloc[0, -2] == pytest.approx(0.2, abs=1e-3) and "suppress" in found.sentence
+    assert found.half_lives()["value"].item() == pytest.approx(1 + 0.5 / 0.8, abs=1e-2) and len(found.plot().axes) == 3
 
 
 def test_steering_measures_the_planted_slope(planted):
     planted.answer_along(3 * planted.u.vector)
     result = studies.steering(planted.model, planted.test[:2], planted.u * 0.5, ANSWER, max_new_tokens=2)
-    assert result.slope == pytest.approx(1.5, abs=1e-3) and result.is_specific
+    assert result.slope == pytest.approx(1.5, abs=1e-3) and result.significant and len(result.random) == 19
+    planted.answer_along(ops.ProjectOut(planted.u)(torch.ones(32)))
+    result = studies.steering(planted.model, planted.test[:2], planted.u, ANSWER, max_new_tokens=2)
+    assert not result.significant and len(result.random) == toolkit.FIRST_CONTROLS
 
 
 def test_uniform_attention_has_the_gaps_that_theory_gives(planted):
@@ -151,19 +155,50 @@ def test_the_whole_study_finds_a_planted_use_however_the_labels_are_written(plan
     words = planted.model.processor.tokenizer
     planted.hf.lm_head.weight.data.zero_()
     bright, dark = words.convert_tokens_to_ids(["ĠNo", "ĠYes"] if labels[0] == "Yes" else ["ĠYes", "ĠNo"])
-    planted.answer_along(5 * planted.u.vector, bright, dark)
+    planted.answer_along(50 * planted.u.vector, bright, dark)
     result = studies.concept_study(planted.model, planted.data.assign(label=list(labels) * 30))
-    assert (result.readability[0], result.use[0]) == ("Yes", "Yes")
-    assert "follows the label" in result.use[1] and result.steering.slope > 0
-    assert result.answer.is_inferred == (labels[0] == "murky")
-    assert write_report(result, tmp_path).read_text().count('class="plot"') == 9
-    only_in_the_flow = replace(result, profile=replace(result.profile, test_groups=1)).readability
-    assert only_in_the_flow[0] == "Yes" and "the flow's probes do" in only_in_the_flow[1]
+    assert [own["verdict"] for own in result.verdicts.values()] == ["Yes", "Yes", "No special treatment shown", "Yes"]
+    assert result.dose.sign == 1 and result.steering.slope > 0 and result.dose.where == "visual" and not result.skipped
+    page = write_report(result, tmp_path).read_text()
+    assert re.findall('class="numbered" id="(.*?)"', page) == [
+        "profile",
+        "dose",
+        "patching",
+        "steering",
+        "diagnosis",
+        "spectra",
+    ]
+    assert json.loads((tmp_path / "summary.json").read_text())["used"]["share"] > 0.95
+    assert all(len(finding.table) for finding in result.findings.values())
+
+
+@pytest.mark.slow
+def test_given_answers_reach_every_section_and_a_section_that_fails_loses_no_other(planted, tmp_path):
+    planted.hf.lm_head.weight.data.zero_()
+    planted.answer_along(
+        50 * planted.u.vector, *planted.model.processor.tokenizer.convert_tokens_to_ids(["Ġcat", "Ġdog"])
+    )
+    with mock.patch.object(concept.patching, "patch_pooled", side_effect=MemoryError):
+        result = studies.concept_study(planted.model, planted.data, answers={"yes": "cat", "no": "dog"})
+    assert result.dose.significant and result.steering.significant and result.skipped == {"patching": "MemoryError()"}
+    page = write_report(result, tmp_path).read_text()
+    assert "could not be done: MemoryError" in page and "log-odds of “cat” against “dog”" in page
+
+
+@pytest.mark.slow
+def test_several_questions_about_each_picture_are_studied(planted):
+    planted.answer_along(
+        5 * planted.u.vector, *planted.model.processor.tokenizer.convert_tokens_to_ids(["ĠYes", "ĠNo"])
+    )
+    data = planted.data[np.arange(60).repeat(2)].assign(prompt=["Is this bright?", "Is it a bright picture?"] * 60)
+    result = studies.concept_study(planted.model, data)
+    assert result.profile.questions == "several" and result.dose.significant and not result.skipped
 
 
 def test_the_whole_study_claims_nothing_from_a_handful_of_pictures(planted):
-    result = studies.concept_study(planted.model, planted.data[:12])
-    assert (result.readability[0], result.use[0]) == ("Not shown", "Undecided")
+    result = studies.concept_study(planted.model, planted.data[:8])
+    assert not any(finding.significant for finding in (result.profile, result.dose, result.patching))
+    assert result.verdicts["used"]["verdict"] == "Undecided" and "Add samples" in result.verdicts["used"]["next"]
 
 
 def test_copies_of_a_picture_stay_on_one_side_of_the_split():
@@ -179,8 +214,9 @@ def test_an_encoder_whose_blocks_do_nothing_is_not_said_to_use_the_concept():
     for block in hf.layers:
         block.attention.o_proj.weight.data.zero_()
         block.mlp.fc2.weight.data.zero_()
-    result = studies.concept_study(vs.wrap(hf, processor), dark_and_bright())
-    assert (result.readability[0], result.use[0]) == ("Yes", "Not tested")
+    result = studies.concept_study(vs.wrap(hf, processor), lit())
+    assert [result.verdicts[name]["verdict"] for name in ("readable", "used")] == ["Yes", "Not tested"]
+    assert not result.skipped
 
 
 def test_a_gap_is_called_blind_exactly_where_it_ignores_the_picture():

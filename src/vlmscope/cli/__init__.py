@@ -61,6 +61,9 @@ def study(
     remote: Annotated[
         bool, typer.Option("--remote", help="Run on the NDIF server in nnsight's configuration, or in NDIF_HOST.")
     ] = False,
+    causal_samples: Annotated[
+        int | None, typer.Option(min=2, help="The most test samples to intervene on. Default: 128, or 8 for maps.")
+    ] = None,
     images: Annotated[Path | None, _option("Data", "The pictures' folder, if not the manifest's.", "DIR")] = None,
     image_column: Annotated[str | None, _option("Data", "If the pictures' has an unusual name.", "COLUMN")] = None,
     prompt_column: Annotated[str | None, _option("Data", "If the questions' has an unusual name.", "COLUMN")] = None,

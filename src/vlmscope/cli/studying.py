@@ -18,7 +18,7 @@ from vlmscope.data.roles import are_questions, question_column
 from vlmscope.fit.splits import task_of
 from vlmscope.fit.training import check_solver
 from vlmscope.studies.concept import prepare
-from vlmscope.studies.flow.related import related_findings
+from vlmscope.studies.probing.transfer import related_findings
 
 _MAPS = ("mask", "depth")
 _MOST_DISTANCES = 8
@@ -47,6 +47,7 @@ class Request:
     per_class: int | None
     distance: list[float] | None
     answer: dict[str, str]
+    causal_samples: int | None
     at: float
     solver: str
     also: list[str] | None
@@ -57,6 +58,7 @@ class Request:
         """Whatever is wrong with the data is found before a model is loaded."""
         data, label = self._data(self.manifest, say, main=True)
         options: dict[str, Any] = {"say": say, "store": self.out / "runs"}
+        options |= {"causal_samples": self.causal_samples} if self.causal_samples else {}
         if any(map(is_map, data.cells(label))):
             if self.by or self.answer or self.also or self.compare:
                 raise ValueError(f"--by, --answer, --also and --compare are for labels, and {label!r} holds maps.")
@@ -84,7 +86,8 @@ class Request:
         other_data = {name: flow(model, *given, self._by(*given), **shared) for name, given in others.items()}
         same = study.flow.data, study.flow.label, by
         other_models = {name: flow(self._load(name, say), *same, **own) for name in self.compare or ()}
-        return replace(study, related=related_findings(model, study.flow, other_data, other_models))
+        related = related_findings(model, study.flow, other_data, other_models) if others or self.compare else {}
+        return replace(study, findings=study.findings | related)
 
     def _data(self, source: str | None, say: Callable[[str], None], main: bool) -> tuple[vs.Samples, str]:
         if _is_drawn(source):

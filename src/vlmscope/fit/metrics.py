@@ -9,8 +9,9 @@ from functools import partial
 
 import numpy as np
 from jaxtyping import Float, Shaped
+from scipy import stats
 
-from vlmscope.fit.stats import Bootstrap, Weights, weighted_mean, wilson
+from vlmscope.fit.stats import LEVEL, Bootstrap, Weights, weighted_mean, wilson
 
 Truth = Shaped[np.ndarray, " sample"]
 Output = Float[np.ndarray, "sample *classes"]
@@ -78,9 +79,25 @@ def scored(
                 chance = chance_agreement(truth, outputs[0], whole)[0] if metric is kappa else 0
                 bounds = np.array(wilson(accuracy(truth, outputs[0], whole)[0], bootstrap.groups))
                 lowest, highest = np.clip((bounds - chance) / (1 - chance), -1, 1).tolist()
+                low, high = float(np.minimum(lowest, low)), float(np.maximum(highest, high))
+            elif metric is r2 and np.isfinite(low):
+                lowest, highest = _ratio_interval(r2(truth, outputs[0], bootstrap.weights), bootstrap.groups)
                 low, high = min(lowest, low), max(highest, high)
             elif metric is ap and not dense:
                 lowest, highest = wilson(value, min(int(truth.sum()), bootstrap.groups))
-                low, high = min(lowest, low), max(highest, high)
+                low, high = float(np.minimum(lowest, low)), float(np.maximum(highest, high))
+        limits = {mae: (0, np.inf), r2: (-np.inf, 1), kappa: (-1, 1)}.get(metric, (0, 1))
+        low, high = np.clip([low, high], *limits).tolist()
         rows.append((metric.__name__, value, low, high, float(null)))
     return rows
+
+
+def _ratio_interval(draws: Draws, groups: int) -> tuple[float, float]:
+    """For R², on the logarithm of its ratio of variances.
+
+    A sample seldom holds a skewed target's tail, which a bootstrap therefore misses. So this allows for fewer degrees
+    of freedom and a larger deviation than it sees.
+    """
+    logs = np.log((1 - draws[np.isfinite(draws)]).clip(1e-12))
+    half = stats.t.ppf((1 + LEVEL) / 2, max(groups / 4, 2)) * 1.2 * logs.std()
+    return float(1 - np.exp(logs[0] + half)), float(1 - np.exp(logs[0] - half))

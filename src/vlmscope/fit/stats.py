@@ -11,6 +11,9 @@ from jaxtyping import Float, Shaped
 from scipy import stats
 
 LEVEL = 0.95
+FEWEST_GROUPS = 5
+"""Fewer independent samples than this give no interval and no test."""
+_FEW_GROUPS = 8
 Weights = Float[np.ndarray, "draw sample"]
 
 
@@ -24,6 +27,8 @@ class Estimate(NamedTuple):
         return self.low > 0 or self.high < 0
 
     def __format__(self, spec: str) -> str:
+        if np.isnan(self.low):
+            return f"{self.value:{spec}}"
         return f"{self.value:{spec}} (95% interval {self.low:{spec}} to {self.high:{spec}})"
 
 
@@ -42,28 +47,29 @@ class Bootstrap:
         """
         with np.errstate(divide="ignore", invalid="ignore"):
             values = statistic(self.weights)
-        if not np.isfinite(values[0]) or self.groups < 2:
+        if not np.isfinite(values[0]) or self.groups < FEWEST_GROUPS:
             return Estimate(float(values[0]), np.nan, np.nan)
         n = self.groups
         tail = stats.norm.cdf(np.sqrt(n / (n - 1)) * stats.t.ppf((1 - LEVEL) / 2, n - 1))
-        low, high = np.quantile(values[np.isfinite(values)], [tail, 1 - tail])
+        drawn = values[np.isfinite(values)]
+        low, high = np.quantile(drawn, [tail, 1 - tail])
+        if n < _FEW_GROUPS:  # No draw can leave the range of so few groups, which their mean's interval must.
+            half = -stats.norm.ppf(tail) * drawn.std()
+            low, high = min(low, values[0] - half), max(high, values[0] + half)
         return Estimate(float(values[0]), float(low), float(high))
+
+    def ratio(self, top: Float[np.ndarray, " sample"], bottom: Float[np.ndarray, " sample"]) -> Estimate:
+        """Of two sums over the samples."""
+        return self.estimate(lambda weights: (weights @ top) / (weights @ bottom))
 
 
 def weighted_mean(values: Shaped[np.ndarray, " sample"], weights: Weights) -> Float[np.ndarray, " draw"]:
     return weights @ values / weights.sum(-1)
 
 
-def wilson(proportion: float, n: int) -> tuple[float, float]:
+def wilson(proportion: float, n: float) -> tuple[float, float]:
     """Wilson's interval, which unlike the bootstrap's does not collapse at a perfect score."""
     z = stats.norm.ppf((1 + LEVEL) / 2)
     centre, half = proportion + z**2 / (2 * n), z * np.sqrt(proportion * (1 - proportion) / n + z**2 / (4 * n**2))
     low, high = np.clip(np.array([centre - half, centre + half]) / (1 + z**2 / n), 0, 1)
     return float(low), float(high)
-
-
-def chance_range(controls: Float[np.ndarray, " control"]) -> Estimate:
-    """Where one more random control would fall: the controls' mean with Student's prediction interval."""
-    n, mean = len(controls), float(np.mean(controls))
-    half = float(stats.t.ppf((1 + LEVEL) / 2, n - 1) * np.std(controls, ddof=1) * np.sqrt(1 + 1 / n))
-    return Estimate(mean, mean - half, mean + half)

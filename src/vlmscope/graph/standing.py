@@ -8,7 +8,7 @@ from typing import Any
 from vlmscope.data import Samples
 from vlmscope.graph.graph import Graph
 from vlmscope.graph.selector import Selector
-from vlmscope.ops import Baseline, Patch, Ref
+from vlmscope.ops import Baseline, Displace, Patch, Ref
 from vlmscope.values import substitute, walk
 
 
@@ -22,7 +22,9 @@ def standing_edits(graph: Graph, earlier: int) -> Graph:
     if kept.learned:
         raise ValueError("The graph has vs.Learn arguments. Train them first: model.edited(model.fit(graph, ...)).")
     for part in walk(kept):
-        has_donors = isinstance(part, Patch) and isinstance(part.donors, Samples | Mapping)
+        has_donors = isinstance(part, Patch | Displace) and any(
+            isinstance(argument, Samples | Mapping) for argument in part.fields().values()
+        )
         goes_by_read = isinstance(part, Selector) and any(isinstance(inner, Ref) for inner in walk(part))
         if has_donors or goes_by_read or isinstance(part, Baseline):
             raise ValueError(

@@ -18,7 +18,7 @@ from vlmscope.ops.autoencoders import AblateLatents, ClampLatents, Latents, Reco
 from vlmscope.ops.base import VALUES, Baseline, Op, Ref
 from vlmscope.ops.custom import op
 from vlmscope.ops.direction import Direction
-from vlmscope.ops.edits import Add, Erase, Patch, ProjectOut, Replace, Zero
+from vlmscope.ops.edits import Add, Displace, Erase, Patch, ProjectOut, Replace, Zero
 from vlmscope.ops.forms import Tokens
 from vlmscope.ops.learn import Learn
 from vlmscope.ops.readouts import Dot, Mean, Norm, Score, Sum
@@ -26,8 +26,9 @@ from vlmscope.ops.sae import load_sae
 from vlmscope.ops.shapes import Einsum, Rearrange, Reduce
 
 __all__ = [
-    "KL", "VALUES", "AblateLatents", "Add", "Alignment", "Attribution", "Baseline", "ClampLatents", "Direction", "Dot",
-    "EffectiveRank", "Einsum", "Entropy", "Erase", "KeepPrincipal", "Latents", "Learn", "LogLikelihood", "LogProbs",
+    "KL", "VALUES", "AblateLatents", "Add", "Alignment", "Attribution", "Baseline", "ClampLatents", "Direction",
+    "Displace", "Dot", "EffectiveRank",
+    "Einsum", "Entropy", "Erase", "KeepPrincipal", "Latents", "Learn", "LogLikelihood", "LogProbs",
     "LogitDiff", "Mean", "MeanHead", "Norm", "Op", "Patch", "ProjectOut", "Rearrange", "Reconstruct", "Reduce", "Ref",
     "RemovePrincipal", "Replace", "Score", "SingularValues", "SpectralGap", "Spectrum", "Stationary", "SteerLatents",
     "Sum", "TimesActivation", "Tokens", "TopK", "Zero", "load_sae", "op",

@@ -116,6 +116,34 @@ class Patch(Op):
         )
 
 
+class Displace(Op):
+    """The control for removing or patching a direction: h + dose * ((toward - h) . u) r, for unit u and r.
+
+    Each token moves exactly as far as under `ProjectOut(direction, dose, center=toward)`, or if `toward` is data, as
+    under `Patch(toward, direction, dose)`; but it moves along r, which is `along`.
+    """
+
+    direction: Any
+    along: Any
+    toward: Any = 0.0
+    dose: Any = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(direction=direction_argument(self.direction), along=direction_argument(self.along))
+        self._set(toward=donor_argument(self.toward), dose=number_argument(self.dose, "dose"))
+
+    def steps(self, place: Place) -> list[Step]:
+        return self.step(
+            place,
+            kernels.displace,
+            {"toward": recorded(self.toward, place), "basis": self.direction, "along": self.along, "dose": self.dose},
+            prepare=dict.fromkeys(["basis", "along"], (kernels.unit, kernels.unit_pieces)),
+            along=["basis", "along"],
+            per_token=["toward"],
+            amounts=["dose"],
+        )
+
+
 class Erase(Op):
     """Apply a fitted eraser: any function from `[..., d]` to `[..., d]`.
 

@@ -64,6 +64,26 @@ def patch(
     return hidden + dose * component(donor - hidden, basis)
 
 
+def displace(
+    hidden: Float[Tensor, "*batch d"],
+    toward: Float[Tensor, "..."],
+    basis: Float[Tensor, "1 d"],
+    along: Float[Tensor, "1 d"],
+    dose: float | Float[Tensor, "..."],
+) -> Float[Tensor, "*batch d"]:
+    return hidden + dose * einsum(toward - hidden, basis, "... d, rank d -> ... rank") * along[0]
+
+
+def unit(direction: Float[Tensor, "*given d"]) -> Float[Tensor, "1 d"]:
+    if direction.numel() != direction.shape[-1]:
+        raise ValueError("This takes one direction, and not a subspace.")
+    return (direction / direction.norm()).reshape(1, -1)
+
+
+def unit_pieces(directions: Float[Tensor, "piece *given d"]) -> Float[Tensor, "piece 1 d"]:
+    return torch.vmap(unit)(directions)
+
+
 def erase(
     hidden: Float[Tensor, "*batch d"],
     write: Float[Tensor, "d rank"],

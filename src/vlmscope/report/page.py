@@ -20,9 +20,8 @@ from vlmscope.data.images import open_image
 from vlmscope.fit.stats import Estimate
 from vlmscope.studies import ConceptStudy, DenseStudy
 from vlmscope.studies.finding import as_png
-from vlmscope.studies.flow.pushing import SHOWN
 
-SUMMARY_VERSION = 1
+SUMMARY_VERSION = 2
 
 
 def write_report(study: ConceptStudy | DenseStudy, folder: str | Path, say: Callable[[str], None] = print) -> Path:
@@ -61,9 +60,8 @@ def write_report(study: ConceptStudy | DenseStudy, folder: str | Path, say: Call
 def _concept(study: ConceptStudy) -> dict[str, Any]:
     data, contrast = study.data, study.data["contrast"]
     return {
-        "prompts": list(dict.fromkeys(data.cells("prompt"))) if study.answer else [],
-        "examples": {label: _thumbnails(data[contrast == label][:6]) for label in study.contrast.probes.classes},
-        "pushed": _thumbnails(study.probe_steering.data[:SHOWN]) if study.probe_steering else [],
+        "prompts": list(dict.fromkeys(data.cells("prompt"))) if study.answers else [],
+        "examples": {label: _thumbnails(data[contrast == label][:6]) for label in study.contrast},
         "steered": list(zip(_thumbnails(study.shown), study.shown.cells("label"), strict=True)),
     }
 

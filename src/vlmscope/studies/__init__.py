@@ -1,67 +1,45 @@
-"""Experiments with their controls, one call each, written with the public API alone."""
+"""Experiments with their controls, one call each, written with the public API and `studies.toolkit` alone."""
 
+from vlmscope.studies import toolkit
+from vlmscope.studies.attention.gaps import SpectralGaps, spectral_gaps
+from vlmscope.studies.attention.principal import PrincipalAblation, principal_ablation
+from vlmscope.studies.attention.spectra import AttentionSpectra, attention_spectra
+from vlmscope.studies.causal.ablation import DoseResponse, dose_response
+from vlmscope.studies.causal.alignment import AlignmentSearch, alignment_search
+from vlmscope.studies.causal.attribution import Attribution, attribution
+from vlmscope.studies.causal.erasure import Erasure, erasure
+from vlmscope.studies.causal.heads import Components, Faithfulness, circuit_faithfulness, head_patching, path_patching
+from vlmscope.studies.causal.knockout import AttentionKnockout, attention_knockout
+from vlmscope.studies.causal.patching import Retention, patch_decay, retention
+from vlmscope.studies.causal.probe_steering import ProbeSteering, probe_steering
+from vlmscope.studies.causal.steering import Steering, steering
+from vlmscope.studies.causal.token_ablation import DenseAblation, dense_ablation
+from vlmscope.studies.causal.tracing import CausalTrace, causal_tracing
 from vlmscope.studies.concept import ConceptStudy, concept_study
-from vlmscope.studies.dense import (
-    DenseAblation,
-    DenseProfile,
-    DenseStudy,
-    Erasure,
-    Retention,
-    dense_ablation,
-    dense_profile,
-    dense_study,
-    erasure,
-    retention,
-)  # fmt: skip
-from vlmscope.studies.dose import DoseResponse, dose_response
-from vlmscope.studies.flow import (
-    ConceptCosines,
-    ConceptFlow,
-    Diagnosis,
-    FlowComparison,
-    ModelAnswers,
-    ProbeSteering,
-    ProbeTransfer,
-    compare_flows,
-    concept_cosines,
-    concept_flow,
-    diagnose,
-    model_answers,
-    probe_steering,
-    probe_transfer,
-)
-from vlmscope.studies.locate import (
-    AttentionKnockout,
-    CausalTrace,
-    LogitLens,
-    attention_knockout,
-    causal_tracing,
-    logit_lens,
-)
-from vlmscope.studies.patching import PatchDecay, patch_decay
-from vlmscope.studies.profile import LayerProfile, layer_profile
-from vlmscope.studies.repe import (
-    INSTRUCTIONS,
-    AttentionSpectra,
-    LayerSimilarity,
-    PrincipalAblation,
-    ReadingVectors,
-    Scan,
-    attention_spectra,
-    layer_similarity,
-    principal_ablation,
-    reading_vectors,
-)  # fmt: skip
-from vlmscope.studies.spectra import SpectralGaps, spectral_gaps
-from vlmscope.studies.steer import Steering, steering
+from vlmscope.studies.dense import DenseStudy, dense_study
+from vlmscope.studies.probing.comparison import FlowComparison, compare_flows
+from vlmscope.studies.probing.concept_flow import ConceptFlow, concept_flow
+from vlmscope.studies.probing.diagnosis import Diagnosis, diagnose
+from vlmscope.studies.probing.profile import LayerProfile, layer_profile
+from vlmscope.studies.probing.replies import ModelAnswers, model_answers
+from vlmscope.studies.probing.token_probes import DenseProfile, dense_profile
+from vlmscope.studies.probing.transfer import ConceptCosines, ProbeTransfer, concept_cosines, probe_transfer
+from vlmscope.studies.representations.instructions import INSTRUCTIONS
+from vlmscope.studies.representations.latents import LatentPatches, latent_patches
+from vlmscope.studies.representations.logit_lens import LogitLens, logit_lens
+from vlmscope.studies.representations.reading import ReadingVectors, reading_vectors
+from vlmscope.studies.representations.scan import Scan
+from vlmscope.studies.representations.similarity import LayerSimilarity, layer_similarity
 
 __all__ = [
-    "INSTRUCTIONS", "AttentionKnockout", "AttentionSpectra", "CausalTrace", "ConceptCosines", "ConceptFlow",
-    "ConceptStudy", "DenseAblation", "DenseProfile", "DenseStudy", "Diagnosis", "DoseResponse", "Erasure",
-    "FlowComparison", "LayerProfile", "LayerSimilarity", "LogitLens", "ModelAnswers", "PatchDecay", "PrincipalAblation",
-    "ProbeSteering", "ProbeTransfer", "ReadingVectors", "Retention", "Scan", "SpectralGaps", "Steering",
-    "attention_knockout", "attention_spectra", "causal_tracing", "compare_flows", "concept_cosines", "concept_flow",
-    "concept_study", "dense_ablation", "dense_profile", "dense_study", "diagnose", "dose_response", "erasure",
-    "layer_profile", "layer_similarity", "logit_lens", "model_answers", "patch_decay", "principal_ablation",
-    "probe_steering", "probe_transfer", "reading_vectors", "retention", "spectral_gaps", "steering",
+    "INSTRUCTIONS", "AlignmentSearch", "AttentionKnockout", "AttentionSpectra", "Attribution", "CausalTrace",
+    "Components", "ConceptCosines", "ConceptFlow", "ConceptStudy", "DenseAblation", "DenseProfile", "DenseStudy",
+    "Diagnosis", "DoseResponse", "Erasure", "Faithfulness", "FlowComparison", "LatentPatches", "LayerProfile",
+    "LayerSimilarity", "LogitLens", "ModelAnswers", "PrincipalAblation", "ProbeSteering", "ProbeTransfer",
+    "ReadingVectors", "Retention", "Scan", "SpectralGaps", "Steering", "alignment_search", "attention_knockout",
+    "attention_spectra", "attribution", "causal_tracing", "circuit_faithfulness", "compare_flows", "concept_cosines",
+    "concept_flow", "concept_study", "dense_ablation", "dense_profile", "dense_study", "diagnose", "dose_response",
+    "erasure", "head_patching", "latent_patches", "layer_profile", "layer_similarity", "logit_lens", "model_answers",
+    "patch_decay", "path_patching", "principal_ablation", "probe_steering", "probe_transfer", "reading_vectors",
+    "retention", "spectral_gaps", "steering", "toolkit",
 ]  # fmt: skip

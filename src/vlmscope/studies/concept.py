@@ -1,221 +1,241 @@
-"""Where in a model is a concept readable, and does the model use it? The other studies, in order."""
+"""Does a model see a concept, use it, carry it and steer by it, and why does it fail? The studies, in order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from vlmscope.data import Samples
-from vlmscope.fit.splits import plan_split, task_of
-from vlmscope.model import Model
-from vlmscope.studies import dose, duration, steer
-from vlmscope.studies.answers import Answer, choose_answer
-from vlmscope.studies.common import linked_groups, split_of
-from vlmscope.studies.finding import FEWEST_GROUPS, Finding, Study
-from vlmscope.studies.flow import ConceptFlow, Diagnosis, concept_flow, diagnose, pushing
-from vlmscope.studies.patching import NothingToPatchError, PatchDecay, patch_decay
-from vlmscope.studies.profile import LayerProfile, profile_of
-from vlmscope.studies.spectra import SpectralGaps, spectral_gaps
+import vlmscope as vs
+from vlmscope import ops
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.attention.gaps import spectral_gaps
+from vlmscope.studies.causal import ablation, directions, patching, steering
+from vlmscope.studies.probing.concept_flow import ConceptFlow, concept_flow
+from vlmscope.studies.probing.diagnosis import diagnose
 
-SHOWN = 4
-"""How many test pictures are steered, and have their spectra taken."""
+MOST_TESTED = 128
+PAIRS, SHOWN = 6, 4
+"""How many test pairs are patched, and how many test samples are steered and have their spectra taken."""
+STRENGTHS = (-2, -1, 1, 2)
+_CANDIDATES = {"visual": 4, "last": 3}
 
 
 def concept_study(
-    model: Model,
-    data: Samples,
+    model: vs.Model,
+    data: vs.Samples,
     label: str = "label",
-    causal_samples: int = 16,
+    causal_samples: int = MOST_TESTED,
     seed: int = 0,
     say: Callable[[str], None] = lambda _: None,
     store: str | Path | None = None,
     by: str | None = None,
     **flow_options: Any,
 ) -> ConceptStudy:
-    """Probe every site, then intervene on up to `causal_samples` test pictures at a site chosen on validation data.
+    """Probe every site, then intervene on up to `causal_samples` test samples, at a site chosen on validation data.
 
     A `split` column is followed, and a `twin` or `group` column is kept on one side of the split. With more than two
     classes, the interventions contrast the two most common; with numbers, those above and below the median. With a
     `store`, every run is kept in that folder, and a study that was cut short resumes. `by` and `flow_options` are as
-    in `concept_flow`.
+    in `concept_flow`. A section that fails is listed in `skipped` with its error, and the others go on.
     """
-    speaks = model.can_generate
-    if speaks and not all(data.text("prompt", row) for row in range(len(data))):
+    if model.can_generate and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
-    regresses = task_of(data[label], label) == "regression"
+    regresses, is_split = tk.task_of(data[label], label) == "regression", "split" in data
     data = prepare(data, label, seed, by)
-    rows = np.flatnonzero(pd.notna(data["contrast"]))
-    pair = data[rows]
-    split, groups, positive = pair["split"], pair["group"], pair["contrast"] == np.unique(pair["contrast"])[1]
-    tested, shown = (pair[_balanced(positive, split, groups, count, seed)] for count in (causal_samples, SHOWN))
-    say(_duration(model, data, len(tested), len(shown)))
+    say(_duration(model, data, causal_samples))
     model = model if store is None else model.storing(store)
-
-    say(f"Probing every site on {len(data)} pictures")
-    kind = task_of(data["label"], task="regression" if regresses else "classification")
+    say(f"Probing every site on {len(data)} samples")
     flow = concept_flow(model, data, "contrast" if regresses else "label", by, seed=seed, **flow_options)
-    profile = profile_of({"acts": flow.reads["visual"]}, data["label"], data["split"], data["group"], seed, kind)
-    reads = {"acts": flow.reads["visual"][rows]}
-    contrast = profile if kind == "binary" else profile_of(reads, pair["contrast"], split, groups, seed, "binary")
-    answer, diagnosis, pushed = None, None, None
-    if speaks:
-        answer = choose_answer(model.processor.tokenizer, flow.reads["logits"][rows], pair["contrast"], split, groups)
-        diagnosis = diagnose(model, flow)
-    if speaks and "average" in flow.features.poolings and flow.is_readable(flow.best(flow.subsets[0])):
-        say("Steering with the probe's weights")
-        pushed = pushing.probe_steering(model, flow)
+    flow = flow if is_split else replace(flow, folds=tk.folds_of(flow.design.groups, None, seed))
+    profile = (
+        flow.profile_for(tk.design_of(data, "label", flow.design.groups, seed, True)) if regresses else flow.profile
+    )
 
-    # Late in the LLM the answer has already been read from the image, so an edit there would find no use.
-    blocks = model.sites("llm.*" if speaks else "vision.*")
-    early = ["projector", *blocks[: len(blocks) // 2]] if speaks else blocks[:-1]
-    site = contrast.best([site for site in early if site in contrast.probes.sites])
-    probes, readout = contrast.probes, answer.readout if answer else None
-
-    say(f"Removing the probe's direction at {site}, on {len(tested)} test pictures")
-    removal = dose.dose_response(model, tested, probes, site, reads["acts"], readout, "contrast", "group", seed=seed)
-    say("Patching it between classes")
-    try:
-        patching: PatchDecay | str = patch_decay(model, tested, probes, site, "contrast", "group", seed)
-    except NothingToPatchError as reason:
-        patching = str(reason)
-    steering = None
-    if readout:
-        say("Steering along it")
-        u, acts, train = probes.direction(site).unit(), reads["acts"].sel(site=site).dropna("feature"), split == "train"
-        gap = (acts[train & positive].mean("sample") - acts[train & ~positive].mean("sample")).values @ u.vector.numpy()
-        steering = steer.steering(model, shown, u * float(gap), readout, seed=seed)
-    say("Taking attention spectra")
-    spectra = spectral_gaps(model, shown) if any(name.endswith("pattern") for name in model.sites()) else None
-    causal = (removal, patching, steering, spectra)
-    return ConceptStudy(data, shown, label, seed, site, profile, contrast, answer, *causal, flow, diagnosis, pushed)
+    steps = _Interventions(model, flow, causal_samples)
+    sections: dict[str, tuple[str, Callable[[], Any]]] = {
+        "dose": ("Choosing a site, and removing the concept's direction there", steps.dose),
+        "patching": ("Patching it between the classes", steps.patching),
+    }
+    if model.can_generate:
+        sections["steering"] = "Steering along it", steps.steering
+        sections["diagnosis"] = "Comparing the answers with the last layer", partial(diagnose, model, flow)
+    if any(site.endswith("pattern") for site in model.sites()):
+        sections["spectra"] = "Taking attention spectra", partial(spectral_gaps, model, steps.shown)
+    found = {"profile": profile} | ({"answers": flow.answers} if flow.answers else {})
+    contrast = tuple(steps.design.classes.tolist())
+    return ConceptStudy(*tk.run_sections(found, sections, say), data, steps.shown, label, seed, contrast, flow)
 
 
-def prepare(data: Samples, label: str, seed: int = 0, by: str | None = None) -> Samples:
+def prepare(data: vs.Samples, label: str, seed: int = 0, by: str | None = None) -> vs.Samples:
     """With `label`, `group`, `split` and `contrast` columns. It needs no model, so faults in the data show early."""
     target = data[label]
     if bare := [row for row in range(len(data)) if not data.pictures(row)]:
         raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
-    groups = linked_groups(data, label)
-    kind = task_of(target, label)
-    regresses = kind == "regression"
-    split = split_of(data, target, groups, seed, kind, by=None if regresses else by)
-    if regresses:
+    groups, kind = tk.linked_groups(data, label), tk.task_of(target, label)
+    split = tk.split_of(data, target, groups, seed, kind, by=None if kind == "regression" else by)
+    if kind == "regression":
         known = target[split == "train"]
         high = target > np.median(known) if np.median(known) < known.max() else target >= known.max()
         contrast = np.where(high, "high", "low").astype(object)
-        split = split_of(data.assign(split=split), contrast, groups, seed, by=by)
+        split = tk.split_of(data.assign(split=split), contrast, groups, seed, by=by)
     else:
         common = pd.Series(target).value_counts().index[:2]
         contrast = np.array([cell if cell in common else None for cell in target.tolist()], dtype=object)
     kept = pd.notna(contrast)
-    plan_split(contrast[kept], split[kept], groups[kept], seed, validate=True)
+    tk.plan_split(contrast[kept], split[kept], groups[kept], seed, validate=True)
     return data.assign(label=target, group=groups, split=split, contrast=contrast, response=None)
 
 
-def _balanced(positive: np.ndarray, split: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Up to `count` test rows, half of each class. Both halves follow one order of the groups, so twins come along."""
-    member, names = pd.factorize(groups)
-    order = np.argsort(np.random.default_rng(seed).permutation(len(names))[member], kind="stable")
-    halves = [order[((positive == side) & (split == "test"))[order]][: max(count // 2, 1)] for side in (False, True)]
-    return np.sort(np.concatenate(halves))
+class _Interventions:
+    """On the two contrasted classes. Directions come from the training rows, and the site from the validation rows."""
+
+    def __init__(self, model: vs.Model, flow: ConceptFlow, most: int) -> None:
+        self.model, self.flow, self.rows = model, flow, np.flatnonzero(pd.notna(flow.data["contrast"]))
+        self.data = flow.data[self.rows]
+        self.design = tk.design_of(self.data, "contrast", self.data["group"], flow.seed)
+        self.validated, self.tested = self._balanced("val", most // 2), self._balanced("test", most)
+        self.shown = self.data[self._balanced("test", SHOWN)]
+
+    def dose(self) -> ablation.DoseResponse:
+        concept, known, table = self._choice
+        given = self._probes(concept.where), self.data["contrast"], self.flow.reads[concept.where][self.rows]
+        tested = self.model, self.data[self.tested], self.design[self.tested], concept
+        controls = tk.CONTROLS if known else 2 * tk.CONTROLS + 1
+        return replace(ablation.ablate(*tested, *given, self._answer, [0.5], controls, **known), candidates=table)
+
+    def patching(self) -> patching.Retention:
+        concept, tested = self._choice[0], (self.data[self.tested], self.design[self.tested])
+        probes, where = self._probes(concept.where), directions.TOKENS[concept.where]
+        return patching.patch_pooled(self.model, *tested, probes, self._direction, concept.residuals, where, PAIRS)
+
+    def steering(self) -> steering.Steering:
+        concept = self._choice[0]
+        step = {concept.where: self._direction * float(concept.difference @ self._direction.vector)}
+        steerer = steering.Steerer(concept.site, step, {concept.where: concept.residuals}, self.flow.seed)
+        return steering.steer(
+            self.model, self.shown, steerer, self._answer, STRENGTHS, tk.CONTROLS, steering.NEW_TOKENS
+        )
+
+    @property
+    def _direction(self) -> vs.Direction:
+        return self._choice[0].directions[self._choice[1].get("direction", directions.MEANS)]
+
+    @cached_property
+    def _answer(self) -> Any:
+        if self.flow.answers is None:
+            return None
+        forms = dict(zip(self.flow.classes, tk.spellings(self.model, self.data, self.flow.answers.words), strict=True))
+        return ops.LogitDiff(*(forms[label] for label in self.design.classes[::-1]))
+
+    @cached_property
+    def _choice(self) -> tuple[directions.Concept, dict[str, Any], pd.DataFrame | None]:
+        """The concept at its site, what `judge_removal` may take as known, and the candidates' losses."""
+        features, blocks = self.flow.features, self.model.sites("llm.*" if self.flow.answers else "vision.*", used=True)
+        if self.flow.answers is None:
+            scores = self._probes("visual").validation.query("metric == 'kappa'").set_index("site")["value"]
+            return self._concept(scores[blocks[:-1]].fillna(0).idxmax(), "visual"), {}, None
+        # An edit in the vision tower would cost a pass of the tower for every control.
+        early = [*["projector"] * ("deepstack.0" not in self.model.sites()), *blocks[: len(blocks) // 2]]
+        sites = {"visual": [site for site in early if site in features.visual], "last": blocks[len(blocks) // 2 : -1]}
+        candidates = [
+            self._concept(site, where)
+            for where in ["visual", *["last"] * (not self.design.is_confounded)]
+            for site in tk.spaced(sites[where], _CANDIDATES[where])
+        ]
+        lean = np.diff(self.flow.answers.log_probs.sel(answer=list(self.design.classes)).values[self.rows])[:, 0]
+        follows = self.design.differs(lean), np.sign(self.design.difference(lean)) or 1
+        validated = self.data[self.validated], self.design[self.validated]
+        concept, name, table = directions.choose_concept(self.model, *validated, candidates, self._answer, follows[1])
+        return concept, {"direction": name, "follows": follows}, table
+
+    def _concept(self, site: str, where: str) -> directions.Concept:
+        train = self.data["split"] == "train"
+        acts = tk.at_site(self.flow.reads[where], site)[self.rows[train]]
+        return directions.Concept.of(acts, self.design[train], self._probes(where), site, where)
+
+    def _probes(self, where: str) -> vs.Probes:
+        if where not in (fitted := vars(self).setdefault("_fitted", {})):
+            fitted[where] = vs.fit_probes(self.flow.reads[where][self.rows], self.data["contrast"], shuffles=0)
+        return fitted[where]
+
+    def _balanced(self, side: str, count: int) -> np.ndarray:
+        """Up to half of `count` rows of each class. Both follow one order of the groups, so twins come along."""
+        design = self.design
+        order = np.argsort(np.random.default_rng(design.seed).permutation(len(design))[design.groups], kind="stable")
+        order = order[self.data["split"][order] == side]
+        return np.sort(np.concatenate([order[design.truth[order] == c][: max(count // 2, 1)] for c in (0, 1)]))
 
 
-def _duration(model: Model, data: Samples, tested: int, shown: int) -> str:
-    arms = len(dose.DOSES) + dose.CONTROLS * (len(dose.DOSES) // 2)
-    strengths, grid = len(steer.STRENGTHS), len(pushing.RELATIVE)
-    pushes = (pushing.PICTURES + pushing.SHOWN) * grid * (1 + pushing.CONTROLS)
-    encodings = 3 * tested + 3 * shown + pushing.PICTURES + 2 * pushing.SHOWN
-    return duration.estimate(
-        model,
-        data,
-        encodings=len(data) + (encodings if model.can_generate else (arms + 3) * tested + shown),
-        passes=len(data) + (arms + 2) * tested + (strengths * (1 + steer.CONTROLS) + 1) * shown + pushes,
-        decoding_steps=strengths * steer.NEW_TOKENS + (grid + pushes // 8) * pushing.NEW_TOKENS + 4 * len(data),
-        spectra=shown,
+def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
+    """If every control has to run. An edit of the visual tokens reruns most of the LLM, or half of an encoder."""
+    validated, tested = (
+        min(np.sum(data["split"] == side), count) for side, count in [("val", most // 2), ("test", most)]
     )
+    edits = tested * (6 + tk.CONTROLS) + PAIRS * (5 + patching.CONTROLS)
+    if not model.can_generate:
+        return tk.duration(model, data, len(data) + edits / 2, 0, spectra=SHOWN)
+    passes = 2 * len(data) + 0.8 * (edits + 15 * validated + SHOWN * 2 * (len(STRENGTHS) + tk.CONTROLS))
+    return tk.duration(model, data, len(set(data.picture_ids())) + SHOWN, passes, 3 * len(data), SHOWN)
 
 
 @dataclass(frozen=True, repr=False)
-class ConceptStudy(Study):
-    data: Samples
-    shown: Samples
-    """The pictures that were steered."""
+class ConceptStudy(tk.Study):
+    data: vs.Samples
+    shown: vs.Samples
+    """The samples that were steered."""
     label: str
     seed: int
-    site: str
-    profile: LayerProfile
-    contrast: LayerProfile
-    """The probes for the two classes that the interventions contrast; with binary labels, `profile` itself."""
-    answer: Answer | None
-    dose: dose.DoseResponse
-    patching: PatchDecay | str
-    """Or why it could not be done."""
-    steering: steer.Steering | None
-    spectra: SpectralGaps | None
+    contrast: tuple[Any, ...]
     flow: ConceptFlow
-    diagnosis: Diagnosis | None
-    probe_steering: pushing.ProbeSteering | None
-    """Only if the concept is readable."""
-    related: Mapping[str, Finding] = field(default_factory=dict)
-    """What other data and other models show beside this."""
+
+    sections = ("profile", "answers", "dose", "patching", "steering", "diagnosis", "spectra")
 
     @property
-    def findings(self) -> dict[str, Finding]:
-        names = ("profile", "flow", "diagnosis", "dose", "patching", "steering", "probe_steering", "spectra")
-        found = {name: getattr(self, name) for name in names} | {"answers": self.flow.answers, **self.related}
-        return {name: finding for name, finding in found.items() if isinstance(finding, Finding)}
-
-    @property
-    def readability(self) -> tuple[str, str]:
-        """A short answer to "is it readable?", and the reason."""
-        if self.profile.judged_at in self.profile.readable:
-            return "Yes", self.profile.sentence
-        if self.flow.is_readable(best := self.flow.best()):
-            found = self.flow.at(best["subset"]).sentence
-            return "Yes", f"The mean visual token of all pictures does not show it, but the flow's probes do. {found}"
-        return "Not shown", self.profile.sentence
-
-    @property
-    def use(self) -> tuple[str, str]:
-        """A short answer to "does the model use it?", and the reason."""
-        if self.answer is None:
-            return (
-                "Not tested",
-                "An image encoder gives no answer. The patch shows what its blocks do with the concept.",
-            )
-        outcome = self.dose.outcomes["answer"]
-        before = outcome.curve[0]
-        if self.dose.groups < FEWEST_GROUPS:
-            return "Undecided", f"{self.dose.groups} independent test samples are too few to tell."
-        differ = f"its log-odds differ between the classes by {before:.2f}"
-        if not before.excludes_zero:
-            return "Not shown", f"These samples do not show that the answer follows the label: {differ}."
-        follows = f"The answer {'follows' if before.value > 0 else 'runs against'} the label: {differ}."
-        if self.site not in self.contrast.readable:
-            return (
-                "Undecided",
-                f"{follows} But the probe at {self.site} does not clearly beat chance, so its direction is no test.",
-            )
-        share = outcome.loss.value / abs(before.value)
-        removal = f"Removing the probe's direction at {self.site} takes away {share:.0%} of that"
-        if outcome.is_specific:
-            return "Yes", f"{follows} {removal}, more than equally large random changes do."
-        return "Undecided", f"{follows} {removal}, which cannot be told from the effect of a random change."
+    def verdicts(self) -> dict[str, dict[str, Any]]:
+        """For `readable`, `used`, `carried` and `steerable`: the `verdict`, its `reason`, `p`, and the `next` step."""
+        dose, carry = self.dose, self.patching
+        more = "Add samples: twice as many find an effect that is two thirds the size."
+        used = "Yes", "Undecided", "Add samples, or learn the subspace with studies.alignment_search."
+        if dose and dose.follows_p > tk.ALPHA and dose.groups >= tk.FEWEST_GROUPS:
+            used = "Yes", "Not shown", "Look at the model's answers below, and reword the question or add samples."
+        words = {
+            "readable": ("profile", "Yes", "Not shown", more),
+            "used": ("dose", *used),
+            "carried": (
+                "patching",
+                "Amplified" if carry and carry.gain > 1 else "Suppressed",
+                "No special treatment shown",
+                "Follow it further with studies.causal_tracing.",
+            ),
+            "steerable": ("steering", "Yes", "Not shown", "Try other sites and strengths with studies.probe_steering."),
+        }
+        found: dict[str, dict[str, Any]] = {}
+        for question, (name, yes, no, advice) in words.items():
+            test = self.findings.get(name) if self.answers or question in ("readable", "carried") else None
+            reason = self.skipped.get(name, "An image encoder gives no answer.")
+            found[question] = {"verdict": "Not tested", "reason": reason, "p": None, "next": None}
+            if test:
+                found[question] = {"verdict": yes if test.significant else no, "reason": test.sentence, "p": test.p}
+                found[question]["next"] = None if test.significant else advice
+        found["used"]["share"] = dose.share if dose and self.answers and dose.follows_p <= tk.ALPHA else None
+        return found
 
     def summary(self) -> dict[str, Any]:
         """The verdicts, and each finding's sentence and numbers."""
-        verdicts = {"readable": self.readability, "used": self.use}
-        answer = self.answer and {name: value for name, value in vars(self.answer).items() if name != "readout"}
-        facts = {"label": self.label, "seed": self.seed, "site": self.site, "contrast": self.contrast.probes.classes}
-        facts |= {name: {"verdict": verdict, "reason": reason} for name, (verdict, reason) in verdicts.items()}
-        facts |= {"answer": answer, "skipped": {"patching": self.patching} if isinstance(self.patching, str) else {}}
-        return self.summarised(self.profile.reads["acts"], self.data, facts)
+        facts = {
+            "label": self.label,
+            "seed": self.seed,
+            "site": self.dose and self.dose.site,
+            "contrast": self.contrast,
+        }
+        return self.summarised(self.flow.reads["visual"], self.data, facts | self.verdicts | {"skipped": self.skipped})
 
     def __repr__(self) -> str:
-        failures = [own.sentence for own in self.diagnosis.verdicts] if self.diagnosis else []
-        return "\n".join(["Readable? {}. {}\nUsed? {}. {}".format(*self.readability, *self.use), *failures])
+        lines = [f"{name.capitalize()}? {own['verdict']}. {own['reason']}" for name, own in self.verdicts.items()]
+        return "\n\n".join([*lines, *([self.diagnosis.sentence] if self.diagnosis else [])])

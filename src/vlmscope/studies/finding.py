@@ -1,4 +1,4 @@
-"""What every study's result offers: a sentence, a plot, a summary and a notebook view, in one style."""
+"""What every study's result offers: a table, a sentence, a plot, a summary and a notebook view, in one style."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import base64
 import html
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -22,13 +21,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from noto_cjk_sans_otc import FONT_PATH
 
-from vlmscope.data import Samples
-from vlmscope.studies.common import PARTS, part_of
-
-# Okabe and Ito's palette, which stays distinct under colour blindness.
-EFFECT, SECOND, THIRD, CONTROL = "#0072B2", "#D55E00", "#009E73", "#8C8C8C"
-FEWEST_GROUPS = 5
-"""With fewer independent samples than this, an interval supports no claim."""
+from vlmscope import RemoteError, Samples
+from vlmscope.fit.significance import ALPHA
 
 STYLE: Any = {
     "axes.spines.top": False,
@@ -45,7 +39,14 @@ STYLE: Any = {
 
 
 class Finding:
+    """A study's result. A subclass gives it a `title`, a `table`, a `sentence` and a `draw`."""
+
     title: ClassVar[str]
+    if TYPE_CHECKING:
+
+        @property
+        def table(self) -> pd.DataFrame:
+            """Its numbers."""
 
     @property
     def sentence(self) -> str:
@@ -53,29 +54,30 @@ class Finding:
         raise NotImplementedError
 
     def summary(self) -> dict[str, Any]:
-        """The numbers, for JSON."""
-        raise NotImplementedError
+        """For JSON: the table, and every attribute that is a number, a text, an estimate or a tuple of those."""
+        facts = {name: value for name, value in vars(self).items() if isinstance(value, str | float | int | tuple)}
+        return facts | {"table": self.table.reset_index(drop=not any(self.table.index.names)).to_dict("records")}
 
     @property
-    def grid(self) -> tuple[int, int] | None:
-        """The rows and columns of its panels, if not one row."""
-        return None
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of its panels."""
+        return 1, self.panels
 
     @property
     def size(self) -> tuple[float, float]:
         """Of its own figure, in inches."""
-        return 9, 0.6 + 2.6 * (self.grid or (1,))[0]
+        return 9, 0.6 + 2.6 * self.grid[0]
 
     @property
     def panels(self) -> int:
-        return math.prod(self.grid or ())
+        return 1 if type(self).grid is Finding.grid else math.prod(self.grid)
 
     def draw(self, axes: list[Axes]) -> None:
         raise NotImplementedError
 
     def plot(self, ax: Any = None) -> Figure:
         """Draw on a new figure, or on `ax`: as many axes as there are `panels`."""
-        with canvas(ax, self.grid or (1, self.panels), self.size) as axes:
+        with canvas(ax, self.grid, self.size) as axes:
             self.draw(axes)
         return axes[0].figure
 
@@ -90,12 +92,39 @@ class Finding:
         return self.sentence
 
 
-class Study:
-    """Several findings on one model and data."""
+@dataclass(frozen=True, repr=False)
+class Test(Finding):
+    """A finding that makes a claim. Its sentence is written from `significant`."""
+
+    p: float
+    """Corrected for whatever the study chose among. It is 1 where the samples allow no test."""
+
+    __test__ = False  # pytest would take it for a test of its own.
 
     @property
-    def findings(self) -> dict[str, Finding]:
-        raise NotImplementedError
+    def significant(self) -> bool:
+        return bool(self.p <= ALPHA)
+
+    def judged(self, claim: str, otherwise: str) -> str:
+        """One of two clauses, with the p-value."""
+        return f"{claim if self.significant else otherwise} (p = {self.p:.2g})"
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {"significant": self.significant}
+
+
+@dataclass(frozen=True, repr=False)
+class Study:
+    """Several findings on one model and data. Each of its `sections` is an attribute, which is None if it is absent."""
+
+    findings: dict[str, Any]
+    skipped: dict[str, str]
+    """Why a finding is absent."""
+
+    sections: ClassVar[tuple[str, ...]] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return self.findings.get(name) if name in self.sections else self.__getattribute__(name)
 
     def summary(self) -> dict[str, Any]:
         """How it was run, and each finding's sentence and numbers."""
@@ -111,6 +140,23 @@ class Study:
 
     def _repr_html_(self) -> str:
         return "".join(finding._repr_html_() for finding in self.findings.values())
+
+
+def run_sections(
+    found: dict[str, Any], sections: Mapping[str, tuple[str, Callable[[], Any]]], say: Callable[[str], None]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """A study's findings and what it skipped. Each section is announced, and one that fails loses no other."""
+    skipped = {}
+    for name, (doing, section) in sections.items():
+        say(doing)
+        try:
+            found = found | {name: section()}
+        except RemoteError:
+            raise  # Every later section would meet it too, and a study resumes.
+        except Exception as error:
+            skipped[name] = str(error) if isinstance(error, ValueError) else repr(error)
+            say(f"That could not be done: {skipped[name]}")
+    return found, skipped
 
 
 @contextmanager
@@ -146,49 +192,3 @@ def printable(token: str) -> str:
     """With its spaces visible, and with code points for the scripts that the plots' fonts lack."""
     drawn = (c.isprintable() and (ord(c) < 0x530 or _cjk_font().get_char_index(ord(c))) for c in token)
     return "".join(c if shown else ascii(c)[1:-1] for c, shown in zip(token, drawn, strict=True)).replace(" ", "␣")
-
-
-def band(ax: Axes, x: Any, estimates: Any, colour: str, label: str) -> None:
-    """A curve with its interval, from rows of (value, low, high)."""
-    value, low, high = np.asarray(estimates, dtype=float).T
-    ax.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-    ax.plot(x, value, "o-", color=colour, label=label)
-
-
-def control_lines(ax: Axes, x: Any, curves: Any) -> None:
-    lines = ax.plot(x, np.transpose(curves), color=CONTROL, linewidth=0.8, alpha=0.7)
-    lines[0].set_label(f"{len(lines)} random directions")
-
-
-def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis: str = "x") -> None:
-    """Ticks for a row of sites, thinned to fit. Those of one tower go by their blocks' numbers."""
-    shown, parts = range(0, len(sites), -(-len(sites) // most)), set(map(part_of, sites))
-    names, style = [sites[n] for n in shown], {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    if is_one_tower := len(parts) == 1 and "projector" not in parts:
-        names = [name.partition(".")[2].replace("embed", "emb.") for name in names]
-        role = f"{role} {'LLM' if 'llm' in parts else 'vision'} block".strip()
-    own = getattr(ax, f"{axis}axis")
-    own.set_ticks(shown, names, **{} if is_one_tower or axis == "y" else style)
-    own.set_label_text(role)
-
-
-def legend_below(axes: list[Axes], columns: int = 5) -> None:
-    """One for the whole figure, with each label once."""
-    handles = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
-    # Only that layout makes room outside the axes.
-    inside = not axes[0].figure.get_figure(root=True).get_constrained_layout()
-    place: Any = "lower center" if inside else "outside lower center"
-    axes[0].figure.legend(handles.values(), handles.keys(), loc=place, ncols=columns)
-
-
-def mark_parts(ax: Axes, sites: list[str], most: int) -> None:
-    """Ticks for the sites of a whole model, with its parts named if it has several."""
-    parts = {part: list(span) for part, span in groupby(range(len(sites)), key=lambda n: part_of(sites[n]))}
-    for part, span in parts.items() if len(parts) > 1 else ():
-        ax.text(
-            (span[0] + span[-1]) / 2, 1.01, PARTS[part], transform=ax.get_xaxis_transform(), ha="center", weight="bold"
-        )
-        if part == "projector":
-            ax.axvspan(span[0] - 0.5, span[-1] + 0.5, color=CONTROL, alpha=0.15, linewidth=0, zorder=-1)
-    label_sites(ax, sites, most)
-    ax.set_xlim(-0.7, len(sites) - 0.3)

@@ -14,6 +14,7 @@ from unittest import mock
 
 import httpx
 import nnsight
+import numpy as np
 import pytest
 import scipy
 import torch
@@ -23,9 +24,10 @@ from nnsight.intervention.backends import remote
 
 import vlmscope as vs
 from support import tiny
+from support.planted import lit
 from support.random_graphs import Dice, blend, samples
 from support.subjects import shared
-from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
+from vlmscope import Edit, Graph, Read, Sweep, ops, studies, tokens
 from vlmscope.engine.remote import connection
 
 HOST, KEY = "http://127.0.0.1:9", "a-secret-key"
@@ -88,6 +90,45 @@ def test_a_sweep_with_donors_is_one_job_and_only_its_reads_come_back(far):
     readings = {id(part["source"]): part["source"] for parts in reply["values"].values() for part in parts}
     assert sum(reading["value"].numel() for reading in readings.values()) == 4 * 2 * 3
     assert all(reading["on_device"] is None for reading in readings.values())
+
+
+def test_gradients_and_training_run_on_the_server(far):
+    graph = Graph(answer=ANSWER, x=vs.Grad(["vision.1", "llm.1"], tokens.visual, ops.TimesActivation(), of="answer"))
+    xr.testing.assert_allclose(*(model.run(graph, far.data)["x"] for model in (far.local, far.model)), atol=1e-4)
+    graph = Graph(Edit("llm.1", tokens.last, ops.ProjectOut(vs.Learn(shape=(2, 32)))))
+    here, there = (
+        model.fit(graph, far.data, ANSWER, epochs=2).edits[0].op.direction for model in (far.local, far.model)
+    )
+    torch.testing.assert_close(here, there, atol=1e-3, rtol=0)
+
+
+CLEAN, OTHER, LOGITS = lit()[1], lit()[2], ops.LogitDiff(10, 11)
+MASKS = [np.random.default_rng(seed).random((4, 4)) < 0.5 for seed in range(16)]
+STUDIES = {
+    "concept": lambda model: studies.concept_study(model, lit(twins=6)),
+    "probe steering": lambda model: studies.probe_steering(
+        model, studies.concept_flow(model, lit(twins=6)), strengths=[1], controls=2, max_new_tokens=2
+    ),
+    "spectra": lambda model: studies.attention_spectra(model, CLEAN),
+    "principal": lambda model: studies.principal_ablation(model, lit(twins=6), doses=[1]),
+    "reading": lambda model: studies.reading_vectors(model, lit(twins=4), "honesty").scan(CLEAN, max_new_tokens=2),
+    "similarity": lambda model: studies.layer_similarity(model, CLEAN),
+    "lens": lambda model: studies.logit_lens(model, CLEAN),
+    "tracing": lambda model: studies.causal_tracing(model, CLEAN, OTHER, LOGITS),
+    "knockout": lambda model: studies.attention_knockout(model, CLEAN, LOGITS),
+    "circuit": lambda model: studies.circuit_faithfulness(
+        studies.attribution(model, CLEAN, OTHER, LOGITS, steps=2), CLEAN, OTHER, controls=2
+    ),
+    "paths": lambda model: studies.path_patching(model, CLEAN, OTHER, LOGITS, "llm.1.v", 0),
+    "alignment": lambda model: studies.alignment_search(model, lit(twins=6), LOGITS, "llm.1", ranks=[1], epochs=1),
+    "dense": lambda model: studies.dense_study(model, lit(twins=8).assign(mask=MASKS), "mask", causal_samples=2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
+def test_every_study_can_be_sent_to_a_server(far, study):
+    assert not getattr(study(far.model), "skipped", None) and far.replies
 
 
 def scaled(hidden):

@@ -1,0 +1,181 @@
+"""What may be compared and exchanged in labelled samples, given their groups and their questions."""
+
+from __future__ import annotations
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+from scipy import stats
+
+from vlmscope.fit.significance import sign_test
+from vlmscope.fit.splits import Column
+from vlmscope.fit.stats import FEWEST_GROUPS, LEVEL, Estimate, wilson
+
+PERMUTATIONS = 499
+Values = Float[np.ndarray, "sample ..."]
+
+
+class Design:
+    """A target, with the structure that a score and a test of it must respect.
+
+    Samples are compared only with others that have the same question, so that a question which predicts the label
+    explains nothing. Where that would leave under half of them, as when each has its own question, all are compared,
+    and `is_confounded` says that only what cannot see the question may be trusted.
+
+    Args:
+        groups: Samples of one group are not independent.
+        questions: Equal for samples with the same question.
+        pictures: Equal for samples with the same pictures.
+        regresses: Whether the target is an amount, which then counts by its rank.
+    """
+
+    def __init__(
+        self,
+        target: Column,
+        groups: Column,
+        questions: Any = None,
+        pictures: Any = None,
+        regresses: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.classes, self.truth = np.unique(target, return_inverse=True)
+        self.regresses, self.seed, self.groups = regresses, seed, _numbered(groups)
+        self.pictures = np.arange(len(target)) if pictures is None else _numbered(pictures)
+        self.strata = 0 * self.truth if questions is None else _numbered(questions)
+        self.is_confounded = bool(np.mean(pd.Series(self.truth).groupby(self.strata).transform("nunique") > 1) < 0.5)
+        self.strata *= not self.is_confounded
+
+    def __getitem__(self, rows: Any) -> Design:
+        part = copy.copy(self)
+        for name in ("truth", "groups", "pictures", "strata"):
+            setattr(part, name, getattr(self, name)[rows])
+        vars(part).pop("weights", None)
+        return part
+
+    def __len__(self) -> int:
+        return len(self.truth)
+
+    @property
+    def independent(self) -> int:
+        """The number of groups."""
+        return len(set(self.groups.tolist()))
+
+    @property
+    def rarest(self) -> int:
+        """In how many groups the rarest class occurs; for an amount, half of them."""
+        counts = pd.Series(self.groups).groupby(self.truth).nunique()
+        return self.independent // 2 if self.regresses else int(counts.min())
+
+    def columns(self, labels: Int[np.ndarray, "sample ..."]) -> Float[np.ndarray, "sample ... column"]:
+        """Class numbers as numbers to regress on: one column for two classes or an amount, else one for each class.
+
+        A class number of -1, for no answer, is none of the classes, and with two of them lies halfway.
+        """
+        if self.regresses:
+            return labels[..., None].astype(float)
+        marks = np.eye(len(self.classes) + 1)[labels][..., :-1]
+        return marks if len(self.classes) > 2 else (1 + np.diff(marks)) / 2
+
+    @cached_property
+    def weights(self) -> Float[np.ndarray, "sample column"]:
+        """The target's columns, less their mean for each question."""
+        return self.centred(self.columns(self.truth))
+
+    def centred(self, values: Values) -> Values:
+        flat = pd.DataFrame(np.reshape(values, (len(self), -1)), dtype=float)
+        return (flat - flat.groupby(self.strata).transform("mean")).to_numpy().reshape(np.shape(values))
+
+    def difference(self, values: Values) -> Float[np.ndarray, "..."]:
+        """The second class's mean less the first's, among samples with the same question."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.tensordot(self.weights[:, 0], values, 1) / np.square(self.weights).sum()
+
+    def residuals(self, values: Float[np.ndarray, "sample d"]) -> Float[np.ndarray, "sample d"]:
+        """What is left within a class and a question."""
+        centred = self.centred(values)
+        return centred - self.weights @ np.linalg.lstsq(self.weights, centred)[0]
+
+    def contrast(self, values: Values) -> Estimate:
+        """`difference` with a cluster-robust interval. For `columns` of answers it is their chance-corrected accuracy.
+
+        The degrees of freedom are Satterthwaite's, so a rare class counts as few samples.
+        """
+        centred, squares = self.centred(np.reshape(values, self.weights.shape)), np.square(self.weights).sum(-1)
+        if not squares.any():
+            return Estimate(np.nan, np.nan, np.nan)
+        value = float((self.weights * centred).sum() / squares.sum())
+        if self.independent < FEWEST_GROUPS:
+            return Estimate(value, np.nan, np.nan)
+        errors = np.bincount(self.groups, (self.weights * (centred - value * self.weights)).sum(-1))
+        shares = np.bincount(self.groups, squares) / squares.sum()
+        degrees = max(1 / np.square(shares).sum() - 1, 1)
+        half = stats.t.ppf((1 + LEVEL) / 2, degrees) * np.linalg.norm(errors) * np.sqrt(1 + 2 / degrees) / squares.sum()
+        return Estimate(value, float(value - half), float(value + half))
+
+    def accuracy(self, said: Int[np.ndarray, " sample"]) -> Estimate:
+        """Chance-corrected, with every class counting alike: Youden's J. A perfect score stays uncertain."""
+        value, low, high = self.contrast(self.columns(said))
+        chance, counts = 1 / len(self.classes), np.bincount(self.truth, minlength=len(self.classes)).clip(1)
+        trials = min(self.independent, len(counts) ** 2 / np.sum(1 / counts))
+        bounds = (np.array(wilson(np.clip(chance + value * (1 - chance), 0, 1), trials)) - chance) / (1 - chance)
+        return Estimate(value, *np.clip([np.minimum(low, bounds[0]), np.maximum(high, bounds[1])], -1, 1).tolist())
+
+    def exceeds_zero(self, values: Values) -> float:
+        """One-sided p that the `contrast` of some paired differences is above 0."""
+        leads = (self.weights * self.centred(np.reshape(values, self.weights.shape))).sum(-1)
+        return sign_test(leads, self.groups, self.seed)
+
+    def differs(self, values: Float[np.ndarray, " sample"]) -> float:
+        """Two-sided permutation p that two classes differ in `values`."""
+        sizes = np.abs(self.centred(values) @ self.permuted(4 * PERMUTATIONS + 3))
+        return float(np.mean(sizes >= sizes[0] * (1 - 1e-9))) if self.independent >= FEWEST_GROUPS else 1.0
+
+    def permuted(self, count: int = PERMUTATIONS) -> Int[np.ndarray, "sample draw"]:
+        """The class numbers as they are, and then `count` times as they might be if they had nothing to do with the
+        pictures.
+
+        Labels stay with their question. Those that differ within a group, as in twins, are shuffled within it. Groups
+        with one label trade it whole, and in the same order for all questions, in case several ask the same thing.
+        """
+        rng, cells = np.random.default_rng(self.seed), _numbered(list(zip(self.strata, self.groups, strict=True)))
+        is_mixed = (pd.Series(self.truth).groupby(cells).transform("nunique") > 1).to_numpy()
+        by_group, by_picture = (rng.random((count, names.max() + 1)) for names in (self.groups, self.pictures))
+        firsts = np.unique(cells, return_index=True)[1]
+        mixed, whole = np.flatnonzero(is_mixed), firsts[~is_mixed[firsts]]
+
+        drawn = np.tile(self.truth, (1 + count, 1))
+        for rows, pools, keys in [
+            (mixed, cells[mixed], by_picture[:, self.pictures[mixed]]),
+            (whole, self.strata[whole], by_group[:, self.groups[whole]]),
+        ]:
+            drawn[1:, rows[np.argsort(pools, kind="stable")]] = self.truth[rows[np.argsort(pools + keys, axis=1)]]
+        return np.where(is_mixed, drawn, drawn[:, firsts[cells]]).T
+
+    def ranking(
+        self, labels: Int[np.ndarray, "sample draw"], outputs: Float[np.ndarray, "sample draw column"]
+    ) -> Float[np.ndarray, " draw"]:
+        """How well outputs order the labels, from 0 by chance to 1.
+
+        For two classes that is 2 AUC - 1, for more its mean over each against the rest, and for an amount Spearman's
+        correlation.
+        """
+        reached, possible = np.zeros((2, labels.shape[1]))
+        for stratum in np.unique(self.strata):
+            own = self.strata == stratum
+            wanted, given = (stats.rankdata(part, axis=0) for part in (self.columns(labels[own]), outputs[own]))
+            weights = (wanted - wanted.mean(0)) / own.sum() ** 2
+            reached, possible = reached + (weights * given).sum((0, 2)), possible + (weights * wanted).sum((0, 2))
+        return np.divide(reached, possible, out=np.zeros_like(reached), where=possible > 0)
+
+    def ranking_interval(self, score: float) -> Estimate:
+        """Wilson's for the AUC, whose variance is at most that of a proportion of the rarest class."""
+        low, high = wilson(np.clip((1 + score) / 2, 0, 1), self.rarest) if self.rarest else (np.nan, np.nan)
+        return Estimate(score, *((2 * low - 1, 2 * high - 1) if self.independent >= FEWEST_GROUPS else (np.nan,) * 2))
+
+
+def _numbered(names: Any) -> Int[np.ndarray, " sample"]:
+    return pd.factorize(pd.Series(list(names), dtype=object))[0]

@@ -1,0 +1,110 @@
+"""Is a target linearly readable? Ridge probes on all samples, and a permutation test that is corrected over sites."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+from scipy import stats
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
+
+from vlmscope.fit.design import PERMUTATIONS, Design
+from vlmscope.fit.significance import ALPHA
+from vlmscope.fit.splits import Column
+from vlmscope.fit.stats import FEWEST_GROUPS, Estimate
+
+Features = Float[np.ndarray, "sample d"]
+Folds = Int[np.ndarray, " sample"]
+"""The fold in which each sample is tested, or -1 if it only trains."""
+FOLDS = 10
+_PENALTY_PER_FEATURE = 0.1
+_MANY_SAMPLES = 1000
+
+
+def folds_of(groups: Column, split: Column | None = None, seed: int = 0) -> Folds:
+    """One fold of a given split's test rows, or else ten of whole groups.
+
+    They are not stratified: folds that depend on the labels would be unfair to the permuted ones.
+    """
+    if split is not None:
+        return np.where(split == "test", 0, -1)
+    member, names = pd.factorize(groups)
+    return np.random.default_rng(seed).permutation(len(names))[member] % (FOLDS if len(groups) < _MANY_SAMPLES else 5)
+
+
+def held_out_outputs(features: Features, targets: Float[np.ndarray, "sample ..."], folds: Folds) -> np.ndarray:
+    """For each tested sample, what ridge probes that were fitted without its fold make of it.
+
+    The intercept is left out. It leans away from whichever class the fold took, which would count against the probe.
+    """
+    if not np.isfinite(features).all():
+        raise ValueError("The activations hold NaN or infinity.")
+    flat = targets.reshape(len(targets), -1)
+    outputs = np.zeros_like(flat, dtype=float)
+    with threadpool_limits(1 if len(features) < _MANY_SAMPLES else None):
+        for fold in np.unique(folds[folds >= 0]):
+            tested = folds == fold
+            scaler = StandardScaler().fit(features[~tested].astype(float))
+            # A feature that varies only by rounding would be blown up into noise that may follow the batch.
+            scaled = scaler.transform(features.astype(float)) * (scaler.scale_ > 1e-5 * np.abs(features).max())
+            probe = Ridge(_PENALTY_PER_FEATURE * features.shape[1], fit_intercept=False)
+            probe.fit(scaled[~tested], flat[~tested] - flat[~tested].mean(0))
+            outputs[tested] = probe.predict(scaled[tested]).reshape(tested.sum(), -1)
+    return outputs.reshape(targets.shape)[folds >= 0]
+
+
+def readability(
+    features: Iterable[tuple[Any, Features]],
+    design: Design,
+    folds: Folds,
+    permutations: int = PERMUTATIONS,
+    comparisons: int = 1,
+) -> pd.DataFrame:
+    """Score each set of features, and test it against the best of all sets under permuted labels (max-T).
+
+    Returns:
+        By each set's name: `value`, `low` and `high` of `Design.ranking`; `null`, which the best set stays under for
+        95% of the permutations; and `p`, which is corrected for the number of sets. Both are also corrected for
+        so many `comparisons` of this kind.
+    """
+    tested = design[folds >= 0]
+    labels = np.repeat(design.truth[:, None], 1 + permutations, axis=1)
+    labels[folds >= 0] = tested.permuted(permutations)
+    scores = {
+        name: tested.ranking(labels[folds >= 0], held_out_outputs(values, design.columns(labels), folds))
+        for name, values in features
+    }
+    best = np.max(list(scores.values()), axis=0)
+    table = pd.DataFrame([tested.ranking_interval(own[0]) for own in scores.values()], pd.Index(list(scores)))
+    p = (comparisons * np.mean(best >= table[["value"]].to_numpy() - 1e-12, axis=1)).clip(max=1)
+    null = np.sort(best)[-1 - int(ALPHA * len(best) / comparisons)]
+    return table.assign(null=null, p=p if tested.independent >= FEWEST_GROUPS else 1.0)
+
+
+def decided(outputs: Float[np.ndarray, "sample column"], design: Design) -> Int[np.ndarray, " sample"]:
+    """Each sample's class, with thresholds midway between the classes' mean outputs in the other groups."""
+    marks, member = np.eye(len(design.classes))[design.truth], pd.factorize(design.groups)[0]
+    terms = marks[:, :, None] * np.hstack([outputs, np.ones((len(outputs), 1))])[:, None]
+    of_group = pd.DataFrame(terms.reshape(len(terms), -1)).groupby(member).transform("sum").to_numpy()
+    others = terms.sum(0) - of_group.reshape(terms.shape)
+    centred = outputs - (others[..., :-1] / others[..., -1:].clip(1)).mean(1)
+    return centred.argmax(1) if outputs.shape[1] > 1 else (centred[:, 0] > 0).astype(int)
+
+
+def ceiling(score: Estimate, width: int, training: Design) -> float:
+    """The most chance-corrected accuracy that a linear probe could reach with any number of samples.
+
+    Classes that lie D deviations apart in `width` dimensions give a probe that is fitted to n1 and n2 samples a
+    separation of about D^2 / sqrt(D^2 + width * (1 / n1 + 1 / n2)). This solves that for D, at the
+    upper end of the held-out `score`'s interval. A concept whose directions vary far less than the rest can hide
+    below it.
+    """
+    seen = 2 * stats.norm.ppf(np.clip((1 + score.high) / 2, 0.5, 1)) ** 2
+    noise = width * (1 / max(training.rarest, 1) + 1 / max(training.independent - training.rarest, training.rarest, 1))
+    distance = np.sqrt((seen + np.sqrt(seen**2 + 4 * seen * noise)) / 2)
+    return float(2 * stats.norm.cdf(distance / 2) - 1)

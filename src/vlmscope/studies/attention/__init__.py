@@ -1,0 +1,1 @@
+"""Attention as a Markov chain: its spectra, and its principal component."""

@@ -1,0 +1,215 @@
+"""What does attention's spectrum look like, layer by layer, and does its gap shrink with depth?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.attention import figures
+from vlmscope.studies.attention.gaps import causal_eigenvalues, matrices
+from vlmscope.studies.toolkit import effective_count, entropy
+
+HEADS, MEAN_HEAD = "mean of the heads", "mean head"
+_SUMMARIES = ["singular value 1", "singular value 2", "effective rank", "entropy", "mass on the first token"]
+
+
+@ops.op(axes="... rank")
+def summaries(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head 5"]:
+    """In the order of `_SUMMARIES`, from one decomposition."""
+    singular = torch.linalg.svdvals(pattern)
+    top = torch.nn.functional.pad(singular, (0, 1), value=torch.nan)[..., :2].unbind(-1)
+    return torch.stack([*top, effective_count(singular), entropy(pattern).mean(-1), pattern[..., 0].mean(-1)], -1)
+
+
+@ops.op(axes="... rank")
+def gap_token(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head 2"]:
+    """Of the eigenvalues that lie on the diagonal, the largest after the first, and its token's position."""
+    value, index = causal_eigenvalues(pattern)[..., 1:].max(-1)
+    return torch.stack([value, index + 1], -1)
+
+
+def attention_spectra(model: vs.Model, data: vs.Samples, k: int = 3, seed: int = 0) -> AttentionSpectra:
+    """Measure every block's attention in both towers, for each head and for the mean head, with `k` eigenvalues.
+
+    Everything is reduced within the pass, so memory holds one block's attention at a time. Of a tiled picture, the
+    vision tower's last tile is measured, and several windows or images are averaged.
+    """
+    if k < 2:
+        raise ValueError(f"A gap needs k of at least 2, not {k}.")
+    towers, reads = matrices(model, data), {}
+    for tower, (sites, queries) in towers.items():
+        reads[f"{tower} {HEADS}: alignment"] = vs.Read(sites, queries, ops.Alignment())
+        reads[f"{tower} {MEAN_HEAD}: stationary"] = vs.Read(sites, queries, ops.MeanHead() >> ops.Stationary())
+        for of, first in [(HEADS, ops.Rearrange("... -> ...")), (MEAN_HEAD, ops.MeanHead())]:
+            reads[f"{tower} {of}: eigenvalue"] = vs.Read(sites, queries, first >> ops.Spectrum(k))
+            reads[f"{tower} {of}: summaries"] = vs.Read(sites, queries, first >> summaries)
+            if tower == "llm":
+                reads[f"llm {of}: diagonal"] = vs.Read(sites, queries, first >> gap_token)
+                for name, keys in _masses(model, data).items():
+                    mass = first >> ops.Reduce("... q k -> ... q", "sum") >> ops.Mean()
+                    reads[f"llm {of}: mass on the {name}"] = vs.Read(sites, queries, mass, keys=keys)
+    found = model.run(vs.Graph(**reads), data)
+
+    def own(tower: str, of: str) -> dict[str, xr.DataArray]:
+        return {name.partition(": ")[2]: read for name, read in found.items() if name.startswith(f"{tower} {of}:")}
+
+    measures = {(tower, of): _dataset(own(tower, of)) for tower in towers for of in (HEADS, MEAN_HEAD)}
+    stationary = {tower: own(tower, MEAN_HEAD)["stationary"] for tower in towers}
+    return AttentionSpectra(model, data, measures, stationary, tk.Bootstrap(tk.linked_groups(data), seed))
+
+
+def _masses(model: vs.Model, data: vs.Samples) -> dict[str, tokens.Selector]:
+    """The keys that every sample has. An LLM with cross-attention has no visual tokens."""
+    having = model.token_table("llm.0", data).groupby("kind")["sample"].nunique()
+    keys = {"image": tokens.visual, "text": tokens.text}
+    return {name: selector for name, selector in keys.items() if having.get(selector.kind) == len(data)}
+
+
+def _dataset(reads: dict[str, xr.DataArray]) -> xr.Dataset:
+    """A variable `[sample, site]`, or `[sample, site, head]`, for each measure."""
+    moduli = reads["eigenvalue"]
+    found = {f"eigenvalue {n + 1}": moduli.isel(rank=n) for n in range(moduli.sizes["rank"])}
+    found["gap"] = found["eigenvalue 1"] - found["eigenvalue 2"]
+    found |= {name: reads["summaries"].isel(rank=n) for n, name in enumerate(_SUMMARIES)}
+    found |= {name: read for name, read in reads.items() if name.startswith("mass")}
+    if "alignment" in reads:
+        found |= {
+            name: reads["alignment"].sel(feature=name, drop=True)
+            for name in reads["alignment"]["feature"].values.tolist()
+        }
+    if "diagonal" in reads:
+        value, position = (reads["diagonal"].isel(rank=n) for n in (0, 1))
+        found["gap token"] = position.where(abs(value - found["eigenvalue 2"]) < 1e-6)
+    found = {name: read.mean("tile") if "tile" in read.dims else read for name, read in found.items()}
+    return xr.Dataset({name: read.drop_vars("position", errors="ignore") for name, read in found.items()})
+
+
+@dataclass(frozen=True, repr=False)
+class AttentionSpectra(tk.Finding):
+    model: vs.Model
+    data: vs.Samples
+    measures: dict[tuple[str, str], xr.Dataset]
+    """By tower, and by "mean of the heads" (with a `head` dimension to take it over) or "mean head".
+
+    `gap token` is the position whose attention to itself is the second eigenvalue, where there is one.
+    """
+    stationary: dict[str, xr.DataArray]
+    """Of the mean head, by tower."""
+    _bootstrap: tk.Bootstrap
+
+    title = "The spectra of attention"
+
+    @property
+    def towers(self) -> list[str]:
+        return list(self.stationary)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Every `curve`, by tower, `of`, measure and block."""
+        keys = [(*key, name) for key, own in self.measures.items() for name in own.data_vars if name != "gap token"]
+        curves = {(tower, of, name): self.curve(tower, str(name), of) for tower, of, name in keys}
+        return pd.concat(curves, names=["tower", "of", "measure"])
+
+    def curve(self, tower: str, measure: str, of: str = MEAN_HEAD, head: int | None = None) -> pd.DataFrame:
+        """By block: the mean over the samples, with its interval. With a `head`, of that head alone."""
+        read = self._by_block(tower, measure, of, head)
+        rows = [self._bootstrap.estimate(partial(tk.weighted_mean, values)) for values in read.values.T]
+        return pd.DataFrame(rows, pd.Index(read["block"].values, name="block"))
+
+    def trend(self, tower: str, of: str = MEAN_HEAD) -> tk.Estimate:
+        """The gap's least-squares slope per block, with its interval over pictures.
+
+        It describes this model's curve. Neighbouring blocks are not independent draws, so it has no p-value.
+        """
+        gap = self._by_block(tower, "gap", of, None)
+        return self._bootstrap.estimate(partial(tk.weighted_mean, np.polyfit(gap["block"].values, gap.values.T, 1)[0]))
+
+    def gap_tokens(self, of: str = MEAN_HEAD) -> pd.DataFrame:
+        """For each sample and LLM block, and perhaps head, the token that sets the gap: its `position`, `kind`, `word`,
+        and whether it comes `before_image`, in which case the gap says nothing about the picture.
+        """
+        found = self.measures["llm", of]["gap token"].to_series().dropna().astype(int).rename("position").reset_index()
+        table = self.model.token_table("llm.0", self.data)
+        image = table[table["kind"] == ("visual" if "visual" in table["kind"].values else "marker")]
+        found = found.merge(table[["sample", "position", "kind", "token_text"]]).rename(columns={"token_text": "word"})
+        return found.assign(
+            before_image=found["position"] < found["sample"].map(image.groupby("sample")["position"].min())
+        )
+
+    def _by_block(self, tower: str, measure: str, of: str, head: int | None) -> xr.DataArray:
+        read = self.measures[tower, of if head is None else HEADS][measure]
+        read = read.sel(head=head) if head is not None else read.mean("head") if "head" in read.dims else read
+        return read.assign_coords(block=("site", [tk.block_of(site) for site in read["site"].values]))
+
+    @property
+    def sentence(self) -> str:
+        said = []
+        for tower in self.towers:
+            slope, shares = self.trend(tower), self.measures[tower, HEADS].mean()
+            said.append(
+                f"In the {tk.PARTS[tower]} a line through the mean head's gaps has a slope of {slope:+.4f} per block. "
+                f"The heads' outputs have a cosine of {shares['principal of output']:.2f} with their principal "
+                f"component, against {shares['principal of values']:.2f} for the values before attention."
+            )
+        if "llm" in self.towers and len(setters := self.gap_tokens()):
+            blind = setters["before_image"].sum() / self.measures["llm", MEAN_HEAD]["gap"].size
+            said.append(f"A token before the image sets {blind:.0%} of the LLM's gaps, which then cannot depend on it.")
+        return " ".join(said)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return len(self.towers), 3
+
+    def draw(self, axes: list[Axes]) -> None:
+        for tower, row in zip(self.towers, np.reshape(np.array(axes), self.grid), strict=True):
+            names = [str(name) for name in self.measures[tower, MEAN_HEAD].data_vars]
+            for ax, start in [(row[0], "eigenvalue"), (row[2], "mass on")]:
+                figures.curves(ax, {name: self.curve(tower, name) for name in names if name.startswith(start)})
+            figures.gaps(
+                row[1], {of: (self.curve(tower, "gap", of), self.trend(tower, of)) for of in (MEAN_HEAD, HEADS)}
+            )
+            row[0].set(title=f"The {tk.PARTS[tower]}", ylabel="modulus, mean head", ylim=(0, 1.04))
+            row[2].set(ylabel="share of attention, mean head")
+        for ax in row:
+            ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22))
+
+    def plot_alignment(self, tower: str | None = None, ax: Any = None) -> Figure:
+        """Each definition as a polar plot of the blocks, beside the same for the values before attention."""
+        return figures.alignment(self.measures[tower or self.towers[-1], HEADS].mean(["sample", "head"]), ax)
+
+    def plot_maps(self, tower: str | None = None, sample: int = 0, count: int = 6, ax: Any = None) -> Figure:
+        """One sample's mean head at evenly spaced blocks."""
+        sites, queries = matrices(self.model, self.data[sample])[tower or self.towers[-1]]
+        shown = tk.spaced(sites, count)
+        read = self.model.run(vs.Graph(maps=vs.Read(shown, queries, ops.MeanHead())), self.data[sample])["maps"][0]
+        return figures.maps(read.dropna("tile", how="all").isel(tile=0) if "tile" in read.dims else read, ax)
+
+    def plot_stationary(self, sites: Any = None, count: int = 4, ax: Any = None) -> Figure:
+        """The vision tower's stationary distribution over the first pictures, as a multiple of the uniform one."""
+        read, shown = self.stationary["vision"][:count], self.data[:count]
+        sites = self.model.sites(sites) if sites else read["site"].values[[0, read.sizes["site"] // 2, -1]]
+        reads = {site.removesuffix(".pattern"): _by_position(read.sel(site=site)) for site in sites}
+        return tk.overlay_rows(
+            shown, self.model.token_table("vision.0", shown), reads, (-3, 3), "log2 of the share over uniform", ax
+        )
+
+
+def _by_position(read: xr.DataArray) -> xr.DataArray:
+    """The tokens of all windows in one row."""
+    relative = np.log2((read * read.count("token")).values.clip(1e-9))
+    position = read["position"].broadcast_like(read).transpose(*read.dims).values.reshape(len(read), -1)
+    coords = {"position": (("sample", "token"), position)}
+    return xr.DataArray(relative.reshape(len(read), -1), dims=("sample", "token"), coords=coords)

@@ -1,0 +1,1 @@
+"""What does the model use? Ablation, patching, steering, attribution and alignment search."""

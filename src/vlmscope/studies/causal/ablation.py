@@ -1,0 +1,238 @@
+"""Does the model use a direction? Project it out by degrees, and watch what the answer loses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.axes import Axes
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, WHERE, WHOLE, Concept, Run
+
+DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
+_COLOURS = {MEANS: tk.EFFECT, PROBE: tk.THIRD, WHOLE: "black"}
+
+
+def dose_response(
+    model: vs.Model,
+    data: vs.Samples,
+    probes: vs.Probes,
+    site: str,
+    acts: xr.DataArray,
+    answer: ops.Op | None = None,
+    label: str = "label",
+    groups: str | None = None,
+    doses: Sequence[float] = DOSES,
+    controls: int = 2 * tk.CONTROLS + 1,
+    seed: int = 0,
+) -> DoseResponse:
+    """Remove a concept's direction by degrees, and measure what the answer loses (directional ablation).
+
+    Each visual token becomes `h - dose * ((h - center) . u) u`, for the probe's direction and for the difference of the
+    class means. Whichever loses more is tested against controls that move each token just as far. A loss beyond them
+    shows that the answer depends on this direction at this site. No loss does not show that the concept is unused.
+
+    Args:
+        data: Only its held-out rows run: those that the probes were not fitted on, and that a `split` marks test.
+        acts: What the binary `probes` were fitted on.
+        answer: It reads the last token's logits, as `ops.LogitDiff` does. With none, the last probe is the outcome.
+        groups: As in `fit_probes`.
+        controls: The most random directions. The smallest p-value is 2 / (controls + 1).
+    """
+    data, train = tk.held_out(data, probes, label), np.array(probes.split) == "train"
+    known = tk.Design(acts[label].values, np.arange(len(train)), acts.coords.get("prompt"))
+    concept = Concept.of(tk.at_site(acts, site)[train], known[train], probes, site)
+    design = tk.design_of(data, label, groups, seed)
+    return ablate(
+        model, data, design, concept, probes, acts[label].values, acts, answer, doses, controls, groups=groups
+    )
+
+
+def ablate(
+    model: vs.Model,
+    data: vs.Samples,
+    design: tk.Design,
+    concept: Concept,
+    probes: vs.Probes,
+    labels: np.ndarray,
+    acts: xr.DataArray,
+    answer: ops.Op | None,
+    doses: Sequence[float],
+    controls: int,
+    groups: Any = None,
+    **known: Any,
+) -> DoseResponse:
+    """`known` is as in `judge_removal`."""
+    doses, later = checked_doses(doses), [s for s in tk.blocks_after(model, concept.site) if s in probes.sites]
+    pooled = ops.Mean() >> ops.Score(probes)
+    reads = {f"probe at {later[-1]}": vs.Read(later[-1], TOKENS[concept.where], pooled)} if later else {}
+    reads |= {"answer": vs.Read("logits", tokens.last, answer)} if answer else {}
+    if not reads:
+        raise ValueError(f"Nothing after {concept.site} could show a loss. Give an answer, or probes at later blocks.")
+    arms = {(name, dose): op for dose in doses for name, op in concept.removals(dose).items() if dose or name == MEANS}
+    arms[WHOLE, 1.0] = ops.Replace(concept.center)
+    edit = vs.Edit(concept.site, TOKENS[concept.where], vs.Sweep("arm", list(arms.values())))
+    result = model.run(vs.Graph(edit, **reads), data)
+
+    found = [
+        (outcome, *arm, *design.contrast(values))
+        for outcome, read in result.items()
+        for arm, values in zip([(PROBE, 0.0), *arms], read.values[:, [0, *range(len(arms))]].T, strict=True)
+    ]
+    for dose in doses:
+        found += _reread(acts.sel(site=concept.site).dropna("feature"), labels, groups, probes, concept, dose)
+    outcome, values = list(reads)[-1], dict(zip(arms, result[list(reads)[-1]].values.T.astype(float), strict=True))
+    removed = {name: values[name, 1.0] for name in _COLOURS}
+    run = concept.runner(model, data, reads[outcome])
+    judged = judge_removal(design, concept, values[MEANS, 0.0], removed, run, controls, **known)
+    table = pd.DataFrame(found, columns=["outcome", "removed", "dose", "value", "low", "high"])
+    return DoseResponse(table=table, site=concept.site, where=concept.where, outcome=outcome, **judged)
+
+
+def judge_removal(
+    design: tk.Design,
+    concept: Concept,
+    before: Float[np.ndarray, " sample"],
+    removed: Mapping[str, Float[np.ndarray, " sample"]],
+    run: Run,
+    controls: int,
+    direction: str | None = None,
+    follows: tuple[float, float] | None = None,
+) -> dict[str, Any]:
+    """The outcome must follow the label, the loss must hold over samples, and it must outrank the controls' losses.
+
+    `direction` was chosen on other data, and `follows` is the p and the sign of the outcome's separation on more.
+    """
+    follows_p, sign = follows or (design.differs(before), np.sign(design.difference(before)))
+    losses = {name: sign * (before - after) for name, after in removed.items()}
+    comparisons = 1 if direction else len(concept.directions)
+    direction = direction or max(concept.directions, key=lambda name: float(design.difference(losses[name])))
+    loss, separation = design.contrast(losses[direction]), sign * design.difference(before)
+    holds = max(follows_p, min(comparisons * design.exceeds_zero(losses[direction]), 1))
+
+    def lost_by(numbers: range) -> Float[np.ndarray, " control"]:
+        u, drawn = concept.directions[direction], concept.controls(numbers, design.seed)
+        return sign * design.difference(before[:, None] - run([ops.Displace(u, r, concept.center) for r in drawn]))
+
+    outranks, random = tk.rank_test(loss.value, lost_by, controls, comparisons, is_settled=holds > tk.ALPHA)
+    shares = {
+        name: float(design.difference(lost) / separation) if separation > 0 else np.nan for name, lost in losses.items()
+    }
+    facts = {"direction": direction, "loss": loss, "share": shares[direction], "whole_share": shares[WHOLE]}
+    facts |= {"separation": design.contrast(sign * before), "sign": float(sign), "random": tuple(random.tolist())}
+    return facts | {
+        "p": max(holds, outranks),
+        "follows_p": follows_p,
+        "samples": len(design),
+        "groups": design.independent,
+    }
+
+
+def checked_doses(given: Sequence[float]) -> list[float]:
+    doses = sorted({0.0, 1.0, *given})
+    if doses[0] < 0 or doses[-1] > 1:
+        raise ValueError(f"Doses run from 0, unedited, to 1, fully removed, and these are {doses}.")
+    return doses
+
+
+def _reread(
+    acts: xr.DataArray, labels: Any, groups: Any, probes: vs.Probes, concept: Concept, dose: float
+) -> Iterator[Any]:
+    """The same probe's test score, and a new one's. The edit is affine, so it can follow the pooling."""
+    split = np.array(probes.split)
+    for name, edit in concept.removals(dose).items():
+        edited = edit(torch.tensor(acts.values))
+        scores = vs.fit_probes(acts.copy(data=edited.numpy()), labels, split, groups, shuffles=0).scores
+        yield "refitted probe", name, dose, *scores.set_index("metric").loc["kappa", ["value", "low", "high"]]
+    # At a full dose the output is a constant, and rounding keeps its float noise from deciding the class.
+    says, test = ops.Score(probes, concept.site)(edited).round(decimals=3).numpy(), split == "test"
+    truth = (labels == probes.classes[1])[test].astype(int)
+    yield "same probe", PROBE, dose, tk.metrics.kappa(truth, says[test], np.ones((1, len(truth))))[0], np.nan, np.nan
+
+
+@dataclass(frozen=True, repr=False)
+class DoseResponse(tk.Test):
+    table: pd.DataFrame
+    """By `outcome`, what was `removed`, and `dose`: the separation of the classes, or a probe's test score."""
+    site: str
+    where: str
+    outcome: str
+    direction: str
+    """The one that was tested. The `loss` is its own, and `share` is that over the `separation`."""
+    loss: tk.Estimate
+    separation: tk.Estimate
+    share: float
+    whole_share: float
+    """What replacing the tokens with their mean removes, which is all that a direction there could."""
+    sign: float
+    random: tuple[float, ...]
+    """The controls' losses."""
+    follows_p: float
+    """That the unedited outcome differs between the classes."""
+    samples: int
+    groups: int
+    candidates: pd.DataFrame | None = None
+    """If the site was chosen on validation data, the losses there."""
+
+    title = "Removing the concept's direction"
+
+    @property
+    def sentence(self) -> str:
+        if self.groups < tk.FEWEST_GROUPS:
+            return f"With {self.groups} independent test samples, a loss in the {self.outcome} cannot be judged."
+        if self.follows_p > tk.ALPHA:
+            return f"The {self.outcome} is not shown to follow the label (p = {self.follows_p:.2g}), so no loss counts."
+        shares = (
+            f", which is {self.share:.0%}; replacing them whole loses {self.whole_share:.0%}"
+            if self.separation.value > 0
+            else ""
+        )
+        text = (
+            f"On {self.samples} test samples the {self.outcome} separates the classes by {self.separation.value:.2f} "
+            f"logits{', the wrong way round' if self.sign < 0 else ''}. Removing the {self.direction} from "
+            f"{WHERE[self.where]} at {self.site} loses {self.loss:.2f}{shares}. {len(self.random)} random changes as "
+            f"large lose {min(self.random):.2f} to {max(self.random):.2f}, so the loss "
+            f"{self.judged('is beyond chance', 'is not shown to be beyond chance')}."
+        )
+        carried = "Part of a loss in a later probe is the edit itself, carried along the residual stream."
+        return text if self.outcome == "answer" else f"{text} {carried}"
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {
+            "candidates": (self.candidates is not None and self.candidates.to_dict("records")) or None
+        }
+
+    @property
+    def panels(self) -> int:
+        return 2 + (self.candidates is not None)
+
+    def draw(self, axes: list[Axes]) -> None:
+        *chosen, tested, refitted = axes
+        for ax, outcome in [(tested, self.outcome), (refitted, "refitted probe")]:
+            for name, rows in self.table[self.table["outcome"] == outcome].groupby("removed", sort=False):
+                tk.band(ax, rows["dose"], rows[["value", "low", "high"]], _COLOURS[name], name)
+            ax.axhline(0, color="black", linewidth=0.6)
+            ax.set_xlabel("dose")
+        left = self.sign * (self.separation.value - np.array(self.random))
+        tested.plot(np.full(len(left), 1.04), left, "_", color=tk.CONTROL, ms=7, label="random changes as large")
+        tested.set(title=f"The {self.outcome}, on test data", ylabel="separation of the classes (logits)")
+        same = self.table[self.table["outcome"] == "same probe"]
+        refitted.plot(same["dose"], same["value"], "--", color=tk.SECOND, label="same probe, not refitted")
+        refitted.set(title=f"A refitted probe at {self.site}", ylabel="score: 0 chance, 1 perfect")
+        if (table := self.candidates) is not None:
+            for name, colour in _COLOURS.items():
+                chosen[0].plot(table[name], "o", color=colour)
+            chosen[0].set_xticks(
+                table.index, table["site"] + ", " + table["where"], rotation=40, ha="right", rotation_mode="anchor"
+            )
+            chosen[0].set(title="Sites, on validation data", ylabel="separation lost (logits)")
+        tk.legend_below(axes)

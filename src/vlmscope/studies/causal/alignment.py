@@ -1,0 +1,153 @@
+"""Distributed alignment search: learn the subspace whose patching changes the answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.directions import MEANS, PROBE, WHOLE, Concept
+
+LEARNED, SHUFFLED, NOTHING = "learned subspace", "learned on shuffled labels", "no patch"
+
+
+@ops.op(batched=True)
+def logistic_loss(answer: Float[Tensor, "*batch"], middle: float, slope: float) -> Float[Tensor, "*batch"]:
+    return torch.nn.functional.softplus(-slope * (answer - middle))
+
+
+def alignment_search(
+    model: vs.Model,
+    data: vs.Samples,
+    answer: ops.Op | vs.Read,
+    site: str,
+    tokens: Any = tokens.last,
+    label: str = "label",
+    ranks: Sequence[int] = (1, 2, 4, 8),
+    seed: int = 0,
+    **fit_options: Any,
+) -> AlignmentSearch:
+    """Distributed alignment search (DAS; Geiger et al., 2023), for a concept with two classes.
+
+    Samples of opposite classes swap their component in a subspace, which is trained so that each then gets the other's
+    answer. Interchange accuracy is how often that happens, with the answer's threshold midway between the classes. DAS
+    can fit almost anything, so the rank that validates best is tested against the same training on shuffled labels.
+    A subspace that passes can steer the answer; it may still be one that the unedited model makes little use of.
+
+    Args:
+        data: Its `split`, `twin` and `group` columns are followed, and twins are paired.
+        answer: One number: an op on the last token's logits, or a read.
+        fit_options: For `model.fit`.
+    """
+    if len(tk.classes_of(data, label)) != 2 or min(ranks, default=0) < 1:
+        raise ValueError(f"Alignment search takes ranks of at least 1, and two classes in {label!r}.")
+    design, outcome = (
+        tk.design_of(data, label, seed=seed),
+        answer if isinstance(answer, vs.Read) else vs.Read("logits", vs.tokens.last, answer),
+    )
+    split = tk.split_of(data, data[label], design.groups, seed)
+    reads, train = model.run(vs.Graph(answer=outcome, acts=vs.Read(site, tokens, ops.Mean())), data), split == "train"
+    probes = vs.fit_probes(reads["acts"], data[label], split, design.groups, shuffles=0)
+    concept = Concept.of(reads["acts"].values[train], design[train], probes, probes.sites[0])
+    low, high = reads["answer"][train].to_pandas().groupby(design.truth[train]).mean()
+    if low == high:
+        raise ValueError("The answer is the same for both classes, so there is nothing to interchange.")
+
+    sides = [np.flatnonzero(split == side) for side in ("train", "val", "test")]
+    pairs = np.vstack([rows[tk.paired(model, data[rows], [site], design[rows])] for rows in sides])
+    rows, donors = pairs.ravel(), pairs[:, ::-1].ravel()
+    wanted = {LEARNED: 2.0 * design.truth[donors] - 1}
+    wanted[SHUFFLED] = wanted[LEARNED] * np.random.default_rng(seed).choice([-1, 1], len(pairs)).repeat(2)
+    recipients, others = data[rows].assign(split=split[rows]), data[donors]
+    loss = logistic_loss((low + high) / 2, vs.Column("slope"))
+    loss_read = replace(outcome, op=outcome.op >> loss if outcome.op else loss)
+
+    patches: dict[tuple[str, int], ops.Op] = {
+        (NOTHING, 0): ops.Patch(others, dose=0),
+        (WHOLE, len(concept.center)): ops.Patch(others),
+    }
+    patches |= {(name, 1): ops.Patch(others, u) for name, u in concept.directions.items()}
+    for name, rank in product(wanted, sorted(set(ranks))):
+        graph = vs.Graph(vs.Edit(site, tokens, ops.Patch(others, vs.Learn(shape=(rank, len(concept.center))))))
+        targets = recipients.assign(slope=4 * wanted[name] / (high - low))
+        patches[name, rank] = model.fit(graph, targets, loss_read, seed=seed, **fit_options).edits[0].op
+    edit = vs.Edit(site, tokens, vs.Sweep("arm", list(patches.values())))
+    said = np.sign(
+        (model.run(vs.Graph(edit, answer=outcome), recipients)["answer"].values - (low + high) / 2) * (high - low)
+    )
+
+    right, test = (
+        pd.DataFrame(said == wanted[LEARNED][:, None], columns=pd.MultiIndex.from_tuples(patches)),
+        split[rows] == "test",
+    )
+    table = (
+        right.groupby(split[rows])
+        .mean()
+        .T.rename(columns={"test": "value", "val": "validation"})
+        .rename_axis(["patched", "rank"])
+    )
+    table.loc[SHUFFLED, "train"] = (said == wanted[SHUFFLED][:, None])[split[rows] == "train"].mean(0)[
+        -len(set(ranks)) :
+    ]
+    groups, rank = design.groups[pairs[:, 0]].repeat(2)[test], int(table["validation"][LEARNED].idxmax())
+    table[["low", "high"]] = [tk.wilson(share, len(set(groups))) for share in table["value"]]
+    p = tk.sign_test((1.0 * right[LEARNED, rank] - right[SHUFFLED, rank]).to_numpy()[test], groups, seed)
+    learned = {n: torch.linalg.qr(op.direction.T).Q.T for (name, n), op in patches.items() if name == LEARNED}  # type: ignore[attr-defined]
+    subspaces = {n: replace(concept.directions[PROBE], vector=basis) for n, basis in learned.items()}
+    return AlignmentSearch(p, table, site, rank, int(test.sum()), subspaces, concept.directions)
+
+
+@dataclass(frozen=True, repr=False)
+class AlignmentSearch(tk.Test):
+    table: pd.DataFrame
+    """By what is `patched` and its `rank`: interchange accuracy on test pairs (`value, low, high`), on `validation`
+    pairs, and on the `train` pairs with the labels that it was trained on."""
+    site: str
+    rank: int
+    """The lowest that validates best."""
+    samples: int
+    subspaces: dict[int, vs.Direction]
+    """An orthonormal basis for each rank."""
+    directions: dict[str, vs.Direction]
+    """The probe's, and the difference of means."""
+
+    title = "Distributed alignment search"
+
+    @property
+    def sentence(self) -> str:
+        own, shuffled = (self.table.loc[name, self.rank] for name in (LEARNED, SHUFFLED))
+        others = self.table["value"].groupby("patched").first()
+        return (
+            f"At {self.site}, patching a learned subspace of rank {self.rank} gives the donor's answer in "
+            f"{tk.Estimate(*own[['value', 'low', 'high']]):.0%} of {self.samples} test samples. The probe's direction "
+            f"gives {others[PROBE]:.0%}, the difference of means {others[MEANS]:.0%}, the whole activation "
+            f"{others[WHOLE]:.0%} and no patch {others[NOTHING]:.0%}. Training on shuffled labels fits "
+            f"{shuffled['train']:.0%} of them and gives {shuffled['value']:.0%}, which the subspace "
+            f"{self.judged('beats', 'is not shown to beat')}."
+        )
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), ranks = axes, list(self.subspaces)
+        for name, colour in [(SHUFFLED, tk.CONTROL), (LEARNED, tk.EFFECT)]:
+            tk.band(ax, range(len(ranks)), self.table.loc[name][["value", "low", "high"]], colour, name)
+        for name, colour, style in [
+            (PROBE, tk.THIRD, "--"),
+            (MEANS, tk.SECOND, "-."),
+            (WHOLE, "black", ":"),
+            (NOTHING, tk.CONTROL, ":"),
+        ]:
+            ax.axhline(self.table["value"][name].item(), color=colour, linestyle=style, linewidth=1, label=name)
+        ax.set_xticks(range(len(ranks)), map(str, ranks))
+        ax.set(xlabel="rank", ylabel="held-out interchange accuracy", ylim=(-0.04, 1.04))
+        tk.legend_below(axes, columns=3)

@@ -1,0 +1,147 @@
+"""Estimate every component's effect from gradients, and verify the largest by patching."""
+
+from __future__ import annotations
+
+import operator
+import re
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy.special import roots_sh_legendre
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies.causal.counterfactuals import Pairs, agreement, cells, draw_agreement, draw_cells
+from vlmscope.studies.causal.heads import Components
+
+_STREAM = r"(vision|llm)\.(\d+|embed|norm)|projector|pixels"
+
+
+def attribution(
+    model: vs.Model,
+    clean: vs.Samples,
+    counterfactual: vs.Samples,
+    answer: Any,
+    sites: Any = "llm.*.heads",
+    tokens: Any = tokens.all,
+    regions: tuple[int, int] | None = None,
+    steps: int | None = None,
+    verify: int = 20,
+    seed: int = 0,
+) -> Attribution:
+    """Attribution patching or integrated gradients, for blocks, heads, neurons and regions of the picture.
+
+    Attribution patching estimates what patching a component from the clean run into the counterfactual would recover,
+    as (clean - h) . d answer / d h, for all of them from one backward pass. That can be far off, so the largest are
+    patched for real, with a quarter as many others at random.
+
+    Args:
+        answer: As in `causal_tracing`.
+        sites: Each head of a site with heads is a component, and so is each neuron. Any other site is one.
+        regions: In place of `tokens`, the rows and columns of a grid over the picture, each cell of which counts apart.
+        steps: With so many, integrated gradients (Sundararajan et al., 2017) along the dose of the patch. The
+            components are patched together, except that each site of the residual stream has a path of its own. Their
+            attributions then add up to the effect of patching them all, which `totals` checks.
+        verify: How many of the largest are patched.
+    """
+    pairs, sites = Pairs(model, clean, counterfactual, answer, seed), model.sites(sites)
+    groups, totals = cells(*regions) if regions else {None: tokens}, []
+    if steps is None:
+        table = estimated(pairs, sites, groups)
+    else:
+        (nodes, weights), tables = roots_sh_legendre(steps), []
+        patch, apart = ops.Patch(clean, dose=vs.Sweep("dose", nodes)), [s for s in sites if re.fullmatch(_STREAM, s)]
+        for path in filter(None, [*([site] for site in apart), [site for site in sites if site not in apart]]):
+            edit = vs.Edit(path, reduce(operator.or_, groups.values()), patch)
+            # A gradient there sees what is left of the difference after the patch.
+            tables.append(estimated(pairs, path, groups, edit, weights / (1 - nodes)))
+            whole = pairs.recovered(replace(edit, op=ops.Patch(clean)))["value"].item()
+            totals.append({"sites": tuple(path), "attributed": tables[-1]["value"].sum(), "patched": whole})
+        table = pd.concat(tables, ignore_index=True)
+
+    order = table["value"].abs().sort_values(ascending=False, kind="stable").index
+    rows = [*order[:verify], *np.random.default_rng(seed).permutation(order[verify:])[: verify // 4]]
+    cases = [
+        (site, groups[name], *[None if pd.isna(unit) else int(unit), None][:: -1 if site.endswith("neurons") else 1])
+        for site, name, unit in table.loc[rows, ["site", "tokens", "unit"]].replace({np.nan: None}).to_numpy()
+    ]
+    exact = pd.DataFrame(columns=["value", "low", "high"], dtype=float)
+    if cases:
+        site, where, head, neuron = vs.Sweep("component", cases)
+        exact = pairs.recovered(vs.Edit(site, where, ops.Patch(clean), heads=head, neurons=neuron)).set_axis(rows)
+    method = "Attribution patching" if steps is None else "Integrated gradients"
+    table = table.join(exact.rename(columns={"value": "patched"}))
+    return Attribution(table, tokens, pairs, method, min(verify, len(table)), regions, pd.DataFrame(totals))
+
+
+def estimated(
+    pairs: Pairs, sites: list[str], groups: Any, edit: vs.Edit | None = None, weights: Any = None
+) -> pd.DataFrame:
+    """`site, tokens, unit, value`. With an `edit`, a weighted sum over its doses."""
+    where, grads = vs.Sweep("tokens", list(groups.values())), {}
+    for kind, own in pd.Series(sites).groupby([re.sub(r"\d+", "", site) for site in sites], sort=False):
+        total = ops.Sum("token") if kind.endswith("neurons") else ops.Sum("token", "feature")
+        grads[kind] = vs.Grad(list(own), where, ops.Attribution(pairs.clean) >> total, of="answer")
+    found = pairs.model.run(vs.Graph(*filter(None, [edit]), answer=pairs.outcome, **grads), pairs.counterfactual)
+    tables = []
+    for read in (found[kind].sum("tile") if "tile" in found[kind].dims else found[kind] for kind in grads):
+        summed = (read * xr.DataArray(weights, dims="dose")).sum("dose") if edit else read
+        shares = pairs.share(summed.transpose("sample", "site", "tokens", ...).values.astype(float))
+        rows = product(read["site"].values.tolist(), groups, range(shares.shape[2]) if shares.ndim > 2 else [None])
+        tables.append(pd.DataFrame(rows, columns=["site", "tokens", "unit"]).assign(value=shares.ravel()))
+    return pd.concat(tables, ignore_index=True).astype({"unit": "Int64"})
+
+
+@dataclass(frozen=True, repr=False)
+class Attribution(Components):
+    """Its `table` also has each region as `tokens`, and for the verified rows the `patched` share with its interval."""
+
+    verified: int
+    regions: tuple[int, int] | None
+    totals: pd.DataFrame
+    """For integrated gradients, each path's `attributed` sum beside the share that is `patched` at its end."""
+
+    @property
+    def agreement(self) -> dict[str, float]:
+        """Between the estimates and patching, over the largest estimates."""
+        return agreement(*(self.top(self.verified)[column] for column in ("patched", "value")))
+
+    @property
+    def sentence(self) -> str:
+        said, top, others = (
+            [super().sentence],
+            self.top(self.verified),
+            self.top(None)[self.verified :]["patched"].dropna(),
+        )
+        if self.verified:
+            said.append(f"Patched for real, they give {', '.join(f'{share:+.0%}' for share in top['patched'][:3])}.")
+        if found := self.agreement:
+            said.append(f"Over the top {len(top)}, r = {found['pearson']:.2f} and the slope is {found['slope']:.2f}.")
+        if len(others):
+            said.append(f"The largest effect of {len(others)} others, drawn at random, is {others.abs().max():.1%}.")
+        if len(self.totals):
+            error = (self.totals["attributed"] - self.totals["patched"]).abs().max()
+            said.append(f"The attributions add up to the whole effect to within {error:.1%}; more steps narrow that.")
+        return " ".join(said)
+
+    @property
+    def panels(self) -> int:
+        return 1 + bool(self.verified)
+
+    def draw(self, axes: list[Axes]) -> None:
+        super().draw(axes)
+        for ax in axes[1:]:
+            draw_agreement(ax, *(self.top(self.verified)[column] for column in ("patched", "value")))
+
+    def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
+        """The attributions at one site, by default the first, over the first clean picture."""
+        rows = self.table[self.table["site"] == (site := site or self.table["site"][0])]
+        values = rows.groupby("tokens", sort=False)["value"].sum()
+        return draw_cells(self.pairs.clean[0], self.regions, values, f"{self.method} at {site}", ax)

@@ -1,0 +1,104 @@
+"""Samples beside their counterfactuals, and effects as shares of the difference in the answer."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import vlmscope as vs
+from vlmscope import tokens
+from vlmscope.studies import toolkit as tk
+
+QUESTION = tokens.text & tokens.after(tokens.visual) & ~tokens.last
+"""The prompt between the image and its last token."""
+
+
+class Pairs:
+    """`answer` is an op on the last token's logits, or a read of one number."""
+
+    def __init__(self, model: vs.Model, clean: vs.Samples, counterfactual: vs.Samples, answer: Any, seed: int) -> None:
+        if len(clean) != len(counterfactual):
+            raise ValueError("Give one counterfactual for each clean sample.")
+        if not isinstance(answer, vs.Read) and "logits" not in model.sites():
+            raise ValueError("An image encoder has no logits. Give answer=vs.Read(site, tokens, op), with one number.")
+        self.model, self.clean, self.counterfactual = model, clean, counterfactual
+        self.outcome = answer if isinstance(answer, vs.Read) else vs.Read("logits", tokens.last, answer)
+        self.high, self.low = self.answers(data=clean), self.answers()
+        self.difference, self.bootstrap = self.high - self.low, tk.Bootstrap(tk.linked_groups(clean), seed)
+        if np.all(np.abs(self.difference) <= 1e-4 * np.maximum(np.abs(self.high), 1)):
+            raise ValueError(
+                "The answer is the same for the pictures and their counterparts, so there is nothing to follow."
+            )
+
+    def answers(self, *edits: vs.Edit, data: vs.Samples | None = None) -> Float[np.ndarray, "pair *sweeps"]:
+        """By default, for the counterfactuals."""
+        graph = vs.Graph(*edits, answer=self.outcome)
+        read, dims = self.model.run(graph, data or self.counterfactual)["answer"], 1 + len(graph.sweeps)
+        if read[(0,) * dims].size > 1:
+            raise ValueError("The answer must be one number for each sample, as ops.LogitDiff gives.")
+        return read.values.astype(float).reshape(read.shape[:dims])
+
+    def share(self, effects: Float[np.ndarray, "pair ..."]) -> Float[np.ndarray, "..."]:
+        """Of each pair's own difference, whichever its sign. A ratio of sums, which small differences cannot upset."""
+        return np.tensordot(np.sign(self.difference), effects, 1) / np.abs(self.difference).sum()
+
+    def shares(self, effects: Float[np.ndarray, "pair ..."]) -> pd.DataFrame:
+        """The same with intervals, in a row for each effect."""
+        signed = np.sign(self.difference) * effects.reshape(len(effects), -1).T
+        return pd.DataFrame([self.bootstrap.ratio(own, np.abs(self.difference)) for own in signed])
+
+    def recovered(self, *edits: vs.Edit, data: vs.Samples | None = None) -> pd.DataFrame:
+        """(edited - counterfactual) / (clean - counterfactual) at each sweep point."""
+        return self.shares((self.answers(*edits, data=data).T - self.low).T)
+
+    def __str__(self) -> str:
+        count = len(self.difference)
+        return f"{count} pair{'s' * (count > 1)} whose answers differ by {np.abs(self.difference).mean():.2f}"
+
+
+def require_question(data: vs.Samples) -> None:
+    for row in range(len(data)):
+        if not data.text("prompt", row).rpartition("<image>")[2].strip():
+            raise ValueError(f"In sample {row} no question follows the image. Name the groups of tokens yourself.")
+
+
+def cells(rows: int, columns: int) -> dict[str, tokens.Selector]:
+    return {
+        f"row {r}, column {c}": tokens.box(c / columns, r / rows, (c + 1) / columns, (r + 1) / rows)
+        for r, c in product(range(rows), range(columns))
+    }
+
+
+def draw_cells(sample: vs.Samples, regions: tuple[int, int] | None, values: Any, title: str, ax: Any) -> Figure:
+    if regions is None:
+        raise ValueError("This is a study of groups of tokens. For a picture, pass regions=(rows, columns).")
+    (width, height), (r, c) = sample.image_sizes()[0][0], np.divmod(np.arange(np.prod(regions)), regions[1])
+    boxes = np.transpose([c, r, c + 1, r + 1]) * np.tile([width / regions[1], height / regions[0]], 2)
+    table = pd.DataFrame(boxes, columns=["x0", "y0", "x1", "y1"]).assign(sample=0, image=0)
+    with tk.canvas(ax, (1, 1), (5, 4)) as (ax,):
+        tk.overlay(sample.pictures(0)[0], table, np.asarray(values), ax=ax, cmap="RdBu", vmin=-1, vmax=1)
+        ax.set_title(title)
+    return ax.figure
+
+
+def agreement(exact: Any, estimated: Any) -> dict[str, float]:
+    """Correlations, and the slope of the estimates on the exact effects. Empty if there are too few to tell."""
+    exact, estimated = pd.Series(np.ravel(exact)), pd.Series(np.ravel(estimated))
+    if len(exact) < 3 or not (exact.var() > 0 and estimated.var() > 0):
+        return {}
+    correlations = {method: float(exact.corr(estimated, method)) for method in ("pearson", "spearman")}
+    return correlations | {"slope": float(exact.cov(estimated) / exact.var())}
+
+
+def draw_agreement(ax: Axes, exact: Any, estimated: Any) -> None:
+    ax.axline((0, 0), slope=1, color=tk.CONTROL, linewidth=0.8)
+    ax.plot(np.ravel(exact), np.ravel(estimated), "o", color=tk.EFFECT)
+    ax.set(
+        title=f"r = {agreement(exact, estimated).get('pearson', np.nan):.2f}", xlabel="patching", ylabel="attribution"
+    )

@@ -1,0 +1,79 @@
+"""What does erase the property? The probe's direction, beside erasers that are made for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.axes import Axes
+
+import vlmscope as vs
+from vlmscope import ops
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.probing.token_probes import NAMES, DenseProfile
+
+_METHODS = {"mean": "covariance with the target", "leace": "LEACE", "iterated": "iterated projection"}
+
+
+def erasure(profile: DenseProfile, site: str | None = None) -> Erasure:
+    """Erase at one site, by default the best, and score a refitted probe on the test pictures.
+
+    The control removes as many random directions as iterated projection needs. For a mask, the covariance with the
+    target is the difference of the class means.
+    """
+    site, probes = site or profile.best(), profile.probes
+    acts, given = profile.at(site), (profile.labels[tk.part_of(site)], profile.data["split"], profile.data["group"])
+    erasers = {method: vs.fit_eraser(acts, *given, method=method, seed=profile.seed) for method in _METHODS}
+    direction, center = probes.direction(site), probes.center(site)
+    edits: dict[str, tuple[int, Any]] = {
+        "probe's direction": (max(len(probes.classes) - 1, 1), ops.ProjectOut(direction, center=center)),
+        **{_METHODS[method]: (eraser.rank, eraser) for method, eraser in erasers.items()},
+    }
+    if rank := erasers["iterated"].rank:
+        random = torch.randn(rank, len(center), generator=torch.Generator().manual_seed(profile.seed))
+        edits["random directions"] = rank, ops.ProjectOut(random, center=center)
+
+    hidden, found = torch.from_numpy(acts.values), [("nothing", 0, *profile.score("linear", site))]
+    found += [(name, n, *profile.fit(acts.copy(data=edit(hidden).numpy()))) for name, (n, edit) in edits.items()]
+    table = pd.DataFrame(found, columns=["removed", "rank", "value", "low", "high"]).set_index("removed")
+    return Erasure(site, table, profile.metric, profile.curve("linear")["null"][site], len(center), erasers)
+
+
+@dataclass(frozen=True, repr=False)
+class Erasure(tk.Finding):
+    site: str
+    table: pd.DataFrame
+    """By what was `removed`: its `rank`, and a refitted probe's test score."""
+    metric: str
+    chance: float
+    """The score of a probe fitted to shuffled labels."""
+    width: int
+    erasers: dict[str, vs.Eraser]
+    """By method, for `ops.Erase`."""
+
+    title = "What erases the property"
+
+    @property
+    def sentence(self) -> str:
+        value, rank = self.table["value"], self.table["rank"]
+        iterated = _METHODS["iterated"]
+        return (
+            f"At {self.site}, a probe's {NAMES[self.metric]} is {value['nothing']:.3f}, and with shuffled labels "
+            f"{self.chance:.3f}. Refitted, it scores {value.iloc[1]:.3f} without the probe's direction and "
+            f"{value['LEACE']:.3f} after LEACE, of rank {rank['LEACE']}. Iterated projection removes {rank[iterated]} "
+            f"of {self.width} dimensions before the next probe is at chance, and leaves {value[iterated]:.3f}."
+        )
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), table = axes, self.table[::-1]
+        y, is_control = np.arange(len(table)), table.index.isin(["nothing", "random directions"])
+        colours = np.where(is_control, tk.CONTROL, tk.EFFECT)
+        ax.hlines(y, table["low"], table["high"], colours.tolist())
+        ax.scatter(table["value"], y, c=colours, s=30, zorder=3)
+        ax.axvline(self.chance, linestyle=":", color="black", label="shuffled labels")
+        ax.set_yticks(y, [f"{name} (rank {rank})" if rank else name for name, rank in table["rank"].items()])
+        ax.set(title=f"Removed at {self.site}", xlabel=f"test {NAMES[self.metric]} of a refitted probe")
+        ax.legend(loc="upper center")

@@ -1,0 +1,220 @@
+"""Which heads carry a difference? Patch each one, each path into a later head, or all but a circuit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
+from torch import Tensor
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.counterfactuals import Pairs
+
+
+@ops.op
+def keep(
+    hidden: Float[Tensor, "head token d"], other: Float[Tensor, "head token d"], kept: Float[Tensor, " head"]
+) -> Tensor:
+    return torch.lerp(other, hidden, kept[:, None, None])
+
+
+def head_patching(
+    model: vs.Model,
+    clean: vs.Samples,
+    counterfactual: vs.Samples,
+    answer: Any,
+    sites: Any = "llm.*.heads",
+    tokens: Any = tokens.all,
+    seed: int = 0,
+) -> Components:
+    """Activation patching of every head: run each counterfactual with one head's output from its clean partner.
+
+    `answer` is as in `causal_tracing`. A head's recovery shows that it is enough to bring back that share of the
+    difference. Heads that act only together, or that make up for one another, do not show.
+    """
+    pairs = Pairs(model, clean, counterfactual, answer, seed)
+    heads = _heads(pairs, sites, tokens)
+    site, head = vs.Sweep("component", heads)
+    table = pairs.recovered(vs.Edit(site, tokens, ops.Patch(clean), heads=head))
+    return Components(pd.DataFrame(heads, columns=["site", "unit"]).join(table), tokens, pairs, "Patching each head")
+
+
+def path_patching(
+    model: vs.Model,
+    clean: vs.Samples,
+    counterfactual: vs.Samples,
+    answer: Any,
+    receiver: str,
+    head: int,
+    senders: Any = None,
+    tokens: Any = tokens.all,
+    seed: int = 0,
+) -> Components:
+    """Patch only the path from each earlier head to one later head's queries, keys or values (Wang et al., 2022).
+
+    First the sender is taken from the clean run, all other heads are held as they are in the counterfactual, and what
+    reaches the receiver is recorded. So the path runs through the residual stream and the MLPs, and through no other
+    head. Then the counterfactual runs with that alone. Heads that share the receiver's keys and values are held too.
+
+    Args:
+        receiver: A site such as "llm.20.v", which ends in q, k or v.
+        head: The receiving head, numbered as at `llm.20.heads`.
+        senders: Their `heads` sites, by default those of all earlier blocks.
+    """
+    block, _, into = model.sites(receiver)[0].rpartition(".")
+    if into not in ("q", "k", "v") or not tk.block_of(block):
+        raise ValueError(f"The receiver is a site that ends in q, k or v, after the first block, and not {receiver}.")
+    earlier = model.sites(f"{tk.part_of(block)}.:{tk.block_of(block)}.heads")
+    if late := [site for site in model.sites(senders or earlier) if site not in earlier]:
+        raise ValueError(f"A sender is a heads site in a block before {block}, and {late[0]} is not.")
+    pairs = Pairs(model, clean, counterfactual, answer, seed)
+    heads, count = _heads(pairs, senders or earlier, tokens), len(_heads(pairs, f"{block}.heads", tokens))
+    if head not in range(count):
+        raise ValueError(f"{block} has the heads 0 to {count - 1}, and no head {head}.")
+    (site, sender), group = vs.Sweep("sender", heads), head * len(_heads(pairs, receiver, tokens)) // count
+    edits = (
+        vs.Edit(earlier, vs.tokens.all, ops.Replace(vs.Baseline())),
+        vs.Edit(site, tokens, ops.Patch(clean), heads=sender),
+    )
+    arriving = model.run(vs.Graph(*edits, arriving=vs.Read(receiver, heads=group)), counterfactual)["arriving"]
+
+    by_sender = vs.Sweep("sender", [arriving.isel(sender=n, drop=True) for n in range(len(heads))])
+    others = [other for other in range(count) if other != head]
+    held = [vs.Edit(f"{block}.heads", vs.tokens.all, ops.Replace(vs.Baseline()), heads=others)] if others else []
+    table = pairs.recovered(vs.Edit(receiver, vs.tokens.all, ops.Replace(by_sender), heads=group), *held)
+    return Components(
+        pd.DataFrame(heads, columns=["site", "unit"]).join(table), tokens, pairs, f"Paths into {receiver}, head {head}"
+    )
+
+
+def circuit_faithfulness(
+    ranking: Components,
+    clean: vs.Samples,
+    counterfactual: vs.Samples,
+    sizes: Sequence[int] | None = None,
+    controls: int = tk.CONTROLS,
+    seed: int = 0,
+) -> Faithfulness:
+    """Run each clean sample with every head outside a circuit taken from its counterfactual, for growing circuits.
+
+    Faithfulness is the share of the difference in the answer that is left. The circuits are the `ranking`'s heads with
+    the largest effects, of either sign, and their mean over the `sizes` is tested against up to `controls` random
+    orders of the heads. Give other pairs than those that made the ranking, on which it is bound to look good.
+    """
+    heads = ranking.top(None)[["site", "unit"]]
+    if not heads["site"].str.endswith(".heads").all() or heads.duplicated().any():
+        raise ValueError("A circuit is made of heads. Rank sites that end in .heads, without regions.")
+    sizes = sorted(set(sizes or 4 ** np.arange(1, np.log(len(heads)) / np.log(4)).astype(int))) or [1]
+    pairs, sites = (
+        Pairs(ranking.pairs.model, clean, counterfactual, ranking.pairs.outcome, seed),
+        list(heads["site"].unique()),
+    )
+    other = pairs.model.run(vs.Graph(heads=vs.Read(sites, ranking.tokens)), counterfactual)["heads"]
+
+    def faithfulness(orders: Any) -> pd.DataFrame:
+        ranks = [
+            heads.assign(rank=order).pivot(index="site", columns="unit", values="rank").loc[sites] for order in orders
+        ]
+        masks = [
+            xr.DataArray(1.0 * (own.to_numpy() < size), {"site": sites}, ("site", "head"))
+            for own in ranks
+            for size in sizes
+        ]
+        return pairs.recovered(vs.Edit(sites, ranking.tokens, keep(other, vs.Sweep("circuit", masks))), data=clean)
+
+    def mean_of(numbers: range) -> np.ndarray:
+        orders = [np.random.default_rng([seed, number]).permutation(len(heads)) for number in numbers]
+        random.extend(faithfulness(orders)["value"].to_numpy().reshape(len(orders), -1))
+        return np.mean(random[numbers.start :], axis=1)
+
+    table, random = faithfulness([np.arange(len(heads))]).set_axis(pd.Index(sizes, name="size")), list[np.ndarray]()
+    p, _ = tk.rank_test(table["value"].mean(), mean_of, controls)
+    is_new = set(clean.picture_ids()).isdisjoint(ranking.pairs.clean.picture_ids())
+    return Faithfulness(p, table.assign(random=np.mean(random, axis=0)), np.array(random), len(heads), is_new)
+
+
+def _heads(pairs: Pairs, sites: Any, where: Any) -> list[tuple[str, int]]:
+    read = vs.Read(pairs.model.sites(sites), where, ops.Sum("token", "feature"))
+    found = pairs.model.run(vs.Graph(heads=read), pairs.clean[0])["heads"]
+    if "head" not in found.dims:
+        raise ValueError(f"{sites} has no heads. Use sites such as 'llm.*.heads'.")
+    return list(product(found["site"].values.tolist(), range(found.sizes["head"])))
+
+
+@dataclass(frozen=True, repr=False)
+class Components(tk.Finding):
+    table: pd.DataFrame
+    """By `site` and `unit`, which is a head or neuron: the share of the difference in the answer, as `value`."""
+    tokens: Any
+    pairs: Pairs
+    method: str
+
+    title = "The components that carry the difference"
+
+    def top(self, count: int | None = 10) -> pd.DataFrame:
+        """The rows with the largest effects, of either sign."""
+        return self.table.sort_values("value", key=abs, ascending=False, kind="stable")[:count]
+
+    @property
+    def sentence(self) -> str:
+        rows = self.top(3).to_dict("records")
+        named = [
+            ", ".join(str(row[key]) for key in ("site", "unit", "tokens") if pd.notna(row.get(key))) for row in rows
+        ]
+        effects = "; ".join(f"{row['value']:+.0%} at {name}" for row, name in zip(rows, named, strict=True))
+        return f"{self.method}, over {self.pairs}: of {len(self.table):,} effects the largest are {effects}."
+
+    def draw(self, axes: list[Axes]) -> None:
+        ax, across = axes[0], [key for key in ("unit", "tokens") if key in self.table and self.table[key].nunique() > 1]
+        rows = self.table.assign(row=self.table.groupby("site").cumcount())
+        grid = rows.pivot(index="row", columns="site", values="value")[rows["site"].unique()]
+        if len(grid) > 64:  # Too many to see, so each site shows its largest.
+            grid, across = (
+                grid.apply(lambda column: column.sort_values(key=abs, ascending=False).to_numpy())[:32],
+                ["rank"],
+            )
+        shown = ax.imshow(grid, cmap="RdBu", norm=CenteredNorm(), aspect="auto")
+        tk.label_sites(ax, list(grid.columns))
+        ax.set(
+            title=self.method, ylabel=" and ".join(across).replace("unit", "head or neuron").replace("tokens", "region")
+        )
+        ax.locator_params(axis="y", integer=True)
+        ax.figure.colorbar(shown, ax=ax, label="share of the difference", pad=0.02)
+
+
+@dataclass(frozen=True, repr=False)
+class Faithfulness(tk.Test):
+    table: pd.DataFrame
+    """By `size`: the top circuit's faithfulness with its interval, and the mean of the `random` circuits."""
+    random: Float[np.ndarray, "control size"]
+    heads: int
+    is_held_out: bool
+
+    title = "The faithfulness of the top circuits"
+
+    @property
+    def sentence(self) -> str:
+        kept = "; ".join(
+            f"{row.Index} keep {row.value:.0%}, and random ones {row.random:.0%}" for row in self.table.itertuples()
+        )
+        text = f"Of {self.heads} heads, the top {kept}. The ranking {self.judged('beats chance', 'is not shown to beat chance')}."
+        return text if self.is_held_out else f"{text} These pictures also made the ranking, which flatters it."
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), sizes = axes, self.table.index
+        tk.control_lines(ax, sizes, self.random, "circuits")
+        tk.band(ax, sizes, self.table[["value", "low", "high"]], tk.EFFECT, "top circuit")
+        ax.set(xscale="log", xlabel="heads in the circuit", ylabel="share of the difference that is kept")
+        ax.set_xticks(sizes, sizes)
+        tk.legend_below(axes)

@@ -1,0 +1,103 @@
+"""By which route, and in which blocks, does the picture reach the answer? Cut attention between groups of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.counterfactuals import QUESTION, Pairs, require_question
+
+ROUTES = {
+    "image to question": (tokens.visual, QUESTION),
+    "image to last token": (tokens.visual, tokens.last),
+    "question to last token": (QUESTION, tokens.last),
+}
+
+
+@ops.op(batched=True)
+def renormalise(pattern: Float[Tensor, "*batch key"]) -> Float[Tensor, "*batch key"]:
+    return pattern / pattern.sum(-1, keepdim=True).clamp(min=1e-30)
+
+
+def attention_knockout(
+    model: vs.Model,
+    data: vs.Samples,
+    answer: ops.Op | vs.Read,
+    counterfactual: vs.Samples | None = None,
+    routes: Mapping[str, tuple[tokens.Selector, tokens.Selector]] | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    seed: int = 0,
+) -> AttentionKnockout:
+    """For each route (source, target) and each `window` of LLM blocks, let no head of the target attend to the source.
+
+    The other keys share what is freed, as if the scores had been masked. The picture's contribution is the `answer`
+    less that for a `counterfactual`, by default a grey picture. Both get the same cut, and the result is the share of
+    that difference which is lost. The control is how far the cut moves the counterfactual's answer alone, in the same
+    unit. A small loss does not clear a route, since later blocks may read the same tokens again.
+    """
+    blocks = [site for site in model.sites() if site.startswith("llm") and site.endswith("pattern")]
+    if not blocks:
+        raise ValueError("A knockout cuts an LLM's attention, and this model has no llm pattern sites.")
+    window = max(len(blocks) // 5, 1) if window is None else window
+    stride = max(window // 2, 1) if stride is None else stride
+    if not (1 <= window <= len(blocks) and stride >= 1):
+        raise ValueError(f"Give a window of 1 to {len(blocks)} blocks, and a stride above 0.")
+    if not routes:
+        require_question(data)
+    starts = sorted({*range(0, len(blocks) - window, stride), len(blocks) - window})
+    windows = vs.Sweep("window", [blocks[start : start + window] for start in starts])
+
+    pairs, tables = Pairs(model, data, counterfactual or tk.blanked(data), answer, seed), []
+    ends = [(tk.block_of(span[0]), tk.block_of(span[-1])) for span in windows.values]
+    for name, (source, target) in (routes or ROUTES).items():
+        cut = vs.Edit(windows, target, ops.Zero(), keys=source), vs.Edit(windows, target, renormalise)
+        ours, theirs = pairs.answers(*cut, data=data), pairs.answers(*cut)
+        lost = pairs.shares(pairs.difference[:, None] - (ours - theirs))
+        moved = np.abs(theirs.T - pairs.low).sum(1) / np.abs(pairs.difference).sum()
+        tables.append(
+            pd.DataFrame([(name, *own) for own in ends], columns=["route", "first", "last"])
+            .join(lost)
+            .assign(control=moved)
+        )
+    return AttentionKnockout(pd.concat(tables, ignore_index=True), pairs)
+
+
+@dataclass(frozen=True, repr=False)
+class AttentionKnockout(tk.Finding):
+    table: pd.DataFrame
+    """For each route and window, from its `first` block to its `last`: the share lost, and the `control`."""
+    pairs: Pairs
+
+    title = "Attention knockout"
+    grid = (1, 2)
+
+    @property
+    def sentence(self) -> str:
+        worst = self.table.loc[self.table.groupby("route", sort=False)["value"].idxmax()]
+        losses = "; ".join(f"{r.route}, {r.value:.0%} in blocks {r.first} to {r.last}" for r in worst.itertuples())
+        return f"Over {self.pairs}, the most of that which a cut removes is: {losses}."
+
+    def draw(self, axes: list[Axes]) -> None:
+        for (name, own), colour in zip(
+            self.table.groupby("route", sort=False), cycle([tk.EFFECT, tk.SECOND, tk.THIRD])
+        ):
+            middle = (own["first"] + own["last"]) / 2
+            tk.band(axes[0], middle, own[["value", "low", "high"]], colour, name)
+            axes[1].plot(middle, own["control"], "o--", color=colour)
+        titles = ["The picture's contribution that is lost", "Control: the counterfactual's answer moves"]
+        width = self.table["last"][0] - self.table["first"][0] + 1
+        for ax, title in zip(axes, titles, strict=True):
+            ax.axhline(0, color="black", linewidth=0.6)
+            ax.set(title=title, xlabel=f"middle of a window of {width} LLM blocks", ylabel="share of the contribution")
+        tk.legend_below(axes)

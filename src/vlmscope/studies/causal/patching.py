@@ -1,0 +1,289 @@
+"""Do later blocks keep a change? Patch one direction, and read every later site."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.output import TOKENS_READ, Output
+from vlmscope.studies.probing.token_probes import DenseProfile
+
+Change = Float[np.ndarray, "pair token"]
+CONTROLS = 2 * tk.CONTROLS + 1
+MARGIN = 1.25
+"""By this factor a change must outgrow its controls, or they it. An untrained block treats directions a little
+differently too."""
+
+
+@ops.op(batched=True)
+def squared_distance(hidden: Float[Tensor, "*batch d"], other: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch 1"]:
+    return (hidden - other).square().sum(-1, keepdim=True)
+
+
+def patch_decay(
+    model: vs.Model,
+    data: vs.Samples,
+    probes: vs.Probes,
+    site: str,
+    label: str = "label",
+    groups: str | None = None,
+    seed: int = 0,
+) -> Retention:
+    """`retention` for probes on the mean visual token, between held-out samples of opposite classes.
+
+    The rows and `groups` are chosen as in `dose_response`.
+    """
+    data = tk.held_out(data, probes, label)
+    design = tk.design_of(data, label, groups, seed)
+    pooled = model.run(vs.Graph(pooled=vs.Read(site, tokens.visual, ops.Mean())), data)["pooled"].values
+    return patch_pooled(model, data, design, probes, probes.direction(site), design.residuals(pooled), tokens.visual)
+
+
+def patch_pooled(
+    model: vs.Model,
+    data: vs.Samples,
+    design: tk.Design,
+    probes: vs.Probes,
+    u: vs.Direction,
+    residuals: Any,
+    where: Any,
+    most: int | None = None,
+) -> Retention:
+    site = str(u.site)
+    if not (later := [block for block in tk.blocks_after(model, site) if block in probes.sites]):
+        raise ValueError(f"No later block has a probe that could read a change made at {site}.")
+    pairs = tk.paired(model, data, [site], design)[:most]
+    pairs[::2] = pairs[::2, ::-1].copy()  # The classes take turns at receiving.
+    patcher = _Patcher(model, data[pairs[:, 0]], data[pairs[:, 1]], design.groups[pairs[:, 0]], where, design.seed)
+    table = patcher.table({site: u}, {"stream": [site, *later]}, probes, where, ops.Mean(), None)
+    return patcher.judged(table, u, later[-1], residuals)
+
+
+def retention(
+    profile: DenseProfile, sites: list[str] | str | None = None, pairs: int = 8, answer: ops.Op | None = None
+) -> Retention:
+    """Give each visual token of a test picture another's component along the probe, h + ((donor - h) . u) u.
+
+    Retention at a later site is mean|patched - base| / mean|donor - base|, as that site's probe reads them. It falls
+    even if no block touches the change, so it is shown beside passive carry; and any block that rescales or rotates
+    parts the two, so their gap is only described. The test, at the best site, is of the change's size at the end of
+    its tower, against changes as large along random directions.
+    """
+    model, rows = profile.model, profile.independent_tests()
+    # With deepstack, the projector is not all of the image, and cannot be swapped whole.
+    sites = [site for site in profile.editable(sites) if site != "projector" or "deepstack.0" not in model.sites()]
+    chosen = rows[tk.paired(model, profile.data[rows], [own[0] for own in profile.parts.values()])[:pairs]]
+    patcher = _Patcher(
+        model, profile.data[chosen[:, 0]], profile.data[chosen[:, 1]], chosen[:, 0], tokens.visual, profile.seed
+    )
+    directions, best = {site: profile.probes.direction(site) for site in sites}, profile.best(sites)
+    table = patcher.table(
+        directions, profile.parts, profile.probes, tokens.some(TOKENS_READ, profile.seed), None, answer
+    )
+    last = model.sites([best, *tk.blocks_after(model, best)], used=True)[-1]
+    return patcher.judged(table, directions[best], last, profile.residuals(best))
+
+
+@dataclass(frozen=True)
+class _Patcher:
+    model: vs.Model
+    recipients: vs.Samples
+    donors: vs.Samples
+    groups: np.ndarray
+    where: Any
+    seed: int
+
+    def table(
+        self,
+        sources: dict[str, vs.Direction],
+        parts: dict[str, list[str]],
+        probes: vs.Probes,
+        read: Any,
+        pool: Any,
+        answer: Any,
+    ) -> pd.DataFrame:
+        """Every site is read along its part's probes and the patched directions, so one run gives all measures."""
+        output, reads, axes = Output(self.model, self.recipients, answer), {}, {}
+        for part, own in parts.items():
+            axes[part] = [*own, *(f"patch at {site}" for site in own if site in sources)]
+            vectors = [probes.affine(site)[0] for site in own] + [
+                sources[site].vector for site in own if site in sources
+            ]
+            reads[part] = vs.Read(
+                own, read, pool >> ops.Dot(torch.stack(vectors)) if pool else ops.Dot(torch.stack(vectors))
+            )
+        graph = vs.Graph(**reads, output=output.read)
+        arms = {(site, "direction"): ops.Patch(self.donors, u) for site, u in sources.items()}
+        arms |= {(site, "whole"): ops.Patch(self.donors) for site in sources}
+        where, patch = vs.Sweep("arm", [(site, op) for (site, _), op in arms.items()])
+        edit = vs.Edit(where, self.where, patch)
+        base, target = self.model.run(graph, self.recipients), self.model.run(graph, self.donors)
+        patched, found = self.model.run(vs.Graph(edit) + graph, self.recipients), []
+        bootstrap, part_of = tk.Bootstrap(self.groups, self.seed), {s: part for part in parts for s in parts[part]}
+
+        def along(reads: Any, site: str, axis: str) -> Change:
+            """The change from the unedited run. Padding counts as none."""
+            part = part_of[site]
+            change = (reads[part] - base[part].values).sel(site=site).isel(rank=axes[part].index(axis))
+            return np.nan_to_num(change.values.astype(float)).reshape(len(self.groups), -1)
+
+        def measures(moved: Change, whole: Change) -> dict[str, tuple[Change, Change]]:
+            """The numerator and the denominator of each."""
+            return {"observed": (abs(moved), abs(whole)), "signed": (moved * whole, whole**2)}
+
+        for number, (source, kind) in enumerate(arms):
+            edited, ratios = {name: values.isel(arm=number) for name, values in patched.items()}, {}
+            for site in list(part_of)[list(part_of).index(source) :]:
+                moved, whole = along(edited, site, site), along(target, site, site)
+                ratios[site] = measures(moved, whole)
+                if part_of[site] == part_of[source]:
+                    carried, (then, now) = (
+                        along(edited, source, site),
+                        (along(edited, at, f"patch at {source}") for at in (source, site)),
+                    )
+                    ratios[site] |= {"passive": (abs(carried), abs(whole)), "along": (now * then, then**2)}
+                    ratios[site] |= {"excess": (abs(moved) - abs(carried), abs(whole))}
+            changes = (output.vectors(run["output"].values - base["output"].values, 1) for run in (edited, target))
+            for site, named in (ratios | {"output": measures(*changes)}).items():
+                found += [(kind, source, site, n, *bootstrap.ratio(a.sum(1), b.sum(1))) for n, (a, b) in named.items()]
+        return pd.DataFrame(found, columns=["patch", "source", "site", "measure", "value", "low", "high"])
+
+    def judged(self, table: pd.DataFrame, u: vs.Direction, last: str, residuals: Any) -> Retention:
+        def sizes(along: Any) -> Float[np.ndarray, " direction"]:
+            edit = vs.Edit(u.site, self.where, vs.Sweep("arm", [ops.Displace(u, r, self.donors) for r in along]))
+            size = vs.Read(last, tokens.all, squared_distance(vs.Baseline()) >> ops.Sum())
+            return np.sqrt(self.model.run(vs.Graph(edit, size=size), self.recipients)["size"].sum("sample").values)
+
+        p, gain, random = judge_carry(sizes, u, residuals, self.seed, len(set(self.groups)) < tk.FEWEST_GROUPS)
+        return Retention(p, table, str(u.site), last, len(self.groups), gain, tuple(random.tolist()))
+
+
+def judge_carry(
+    sizes: Callable[[Any], np.ndarray], u: Any, residuals: Any, seed: int, too_few: bool = False
+) -> tuple[Any, ...]:
+    """p, and the size that a change along `u` and each control's come to have, over the controls' median.
+
+    A size is the same under any rotation, and a rescaling is the same for all directions, so neither can pass.
+    """
+    drawn = tk.control_directions(residuals, CONTROLS, seed)
+    own, *first = np.log(sizes([u, *drawn[: tk.FIRST_CONTROLS]]) + 1e-30)
+    sign = 1 if own > np.median(first) else -1
+
+    def controls(numbers: range) -> np.ndarray:
+        return sign * (np.log(sizes(drawn[numbers.start : numbers.stop]) + 1e-30) if numbers.start else np.array(first))
+
+    p, random = tk.rank_test(sign * own - np.log(MARGIN), controls, CONTROLS, comparisons=2, is_settled=too_few)
+    middle = np.median(sign * random)
+    return 1.0 if too_few else p, float(np.exp(own - middle)), np.exp(sign * random - middle)
+
+
+@dataclass(frozen=True, repr=False)
+class Retention(tk.Test):
+    table: pd.DataFrame
+    """`patch, source, site, measure, value, low, high`. The last site is the model's `output`. The measures are:
+
+    observed   mean|patched - base| / mean|donor - base|
+    passive    the same, had the change been carried untouched; only within one tower
+    excess     observed less passive
+    signed     the slope of patched - base on donor - base
+    along      the share of the change that is left along the patched direction itself; only within one tower
+    """
+    source: str
+    """The patched site that the test and the curves are about."""
+    last: str
+    pairs: int
+    gain: float
+    random: tuple[float, ...]
+    """The size of the change at `last`, and that of each control, over the controls' median."""
+
+    title = "Patching the direction, and what later blocks keep"
+
+    def matrix(self, measure: str = "observed", patch: str = "direction", column: str = "value") -> pd.DataFrame:
+        """A row for each patched site and a column for each site that is read."""
+        own = self.table[(self.table["patch"] == patch) & (self.table["measure"] == measure)]
+        wide = own.pivot(index="source", columns="site", values=column)
+        return wide.reindex(index=self.table["source"].unique(), columns=self.table["site"].unique())
+
+    def half_lives(self, measure: str = "along", patch: str = "direction") -> pd.DataFrame:
+        """For each patched site, the blocks until the measure and its interval's ends fall to a half, or infinity."""
+        in_tower = self.matrix("along", patch).notna()
+        curves = {end: self.matrix(measure, patch, end).where(in_tower) for end in ("value", "low", "high")}
+        return pd.DataFrame({end: own.apply(_half_life, axis=1) for end, own in curves.items()})
+
+    @property
+    def sentence(self) -> str:
+        life, (observed, passive) = (
+            self.half_lives()["value"][self.source],
+            (self.matrix(m).loc[self.source] for m in ("observed", "passive")),
+        )
+        end = passive.last_valid_index()
+        fate = "never falls to a half" if np.isinf(life) else f"is halved after {life:.1f} blocks"
+        claim = f"the blocks {'amplify' if self.gain > 1 else 'suppress'} this direction"
+        return (
+            f"In {self.pairs} pairs, a change made at {self.source} {fate} along its own direction. The probe at "
+            f"{end} sees {observed[end]:.2f} of the pairs' difference swapped, "
+            f"and would see {passive[end]:.2f} of an untouched change. At {self.last} the change is "
+            f"{self.gain:.2f} times the size of the median random one, of which {len(self.random)} range from "
+            f"{min(self.random):.2f} to {max(self.random):.2f}; so "
+            f"{self.judged(claim, 'the blocks are not shown to treat this direction specially')}."
+        )
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return 1 + (self.table["source"].nunique() > 1), 3
+
+    def draw(self, axes: list[Axes]) -> None:
+        self._decay(axes[0], "direction", observed=(tk.EFFECT, "direction"), passive=(tk.CONTROL, "passive carry"))
+        self._decay(axes[0], "whole", observed=(tk.SECOND, "whole activation"))
+        self._decay(axes[1], "direction", along=(tk.THIRD, "left along the direction"), signed=(tk.EFFECT, "direction"))
+        axes[0].set(title=f"A patch at {self.source}", ylabel="retention")
+        axes[1].set(title="With its sign", ylabel="signed retention")
+        axes[2].plot(np.linspace(0.6, 1.4, len(self.random)), self.random, "o", color=tk.CONTROL)
+        axes[2].plot(0, self.gain, "o", color=tk.EFFECT, markersize=6)
+        axes[2].set_xticks([0, 1], ["direction", "random directions"])
+        axes[2].set(title=f"Size at {self.last}", ylabel="over the random median", xlim=(-0.5, 1.7), ylim=(0, None))
+        if axes[3:]:
+            for ax, measure in zip(axes[3:], ("observed", "passive"), strict=False):
+                image = ax.imshow(matrix := self.matrix(measure).drop(columns="output"), aspect="auto", vmin=0, vmax=1)
+                # The lower left of a triangular matrix is empty.
+                ax.figure.colorbar(image, cax=ax.inset_axes((0.04, 0.05, 0.04, 0.45))).ax.tick_params(labelsize=7)
+                tk.label_sites(ax, list(matrix.columns), 7, "read at")
+                tk.label_sites(ax, list(matrix.index), 7, "patched at", axis="y")
+                ax.set_title(f"{measure.capitalize()} retention")
+            for patch, colour, label in [
+                ("direction", tk.EFFECT, "direction"),
+                ("whole", tk.SECOND, "whole activation"),
+            ]:
+                ends = [self.matrix("signed", patch, end)["output"] for end in ("value", "low", "high")]
+                tk.band(axes[5], range(len(matrix)), np.transpose(ends), colour, label)
+            tk.label_sites(axes[5], list(matrix.index), 7, "patched at")
+            axes[5].set(title="The model's output", ylabel="share of the way to the donor's")
+        tk.legend_below(axes)
+
+    def _decay(self, ax: Axes, patch: str, **curves: tuple[str, str]) -> None:
+        sites = list(self.matrix().loc[self.source].drop("output").dropna().index)
+        for measure, style in curves.items():
+            ends = [self.matrix(measure, patch, end).loc[self.source, sites] for end in ("value", "low", "high")]
+            tk.band(ax, range(len(sites)), np.transpose(ends), *style)
+        ax.axhline(0, color="black", linewidth=0.6)
+        tk.label_sites(ax, sites, 7, "read at")
+
+
+def _half_life(curve: pd.Series) -> float:
+    """Interpolated between the two sites on either side of a half."""
+    values = curve.dropna().to_numpy()
+    if not len(below := np.flatnonzero(values <= 0.5)):
+        return np.inf if len(values) else np.nan
+    after = below[0]
+    return float(after - (0.5 - values[after]) / (values[after - 1] - values[after])) if after else 0.0

@@ -1,0 +1,153 @@
+"""Can a direction change what the model says? Add it at several strengths, beside random directions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.directions import WHERE
+
+STRENGTHS = (-4.0, -2.0, 0.0, 2.0, 4.0)
+NEW_TOKENS = 16
+STEERED = {"visual": tokens.visual, "last": tokens.last | tokens.generated}
+_TOKENS_FOR_CONTROLS = 64
+
+
+@ops.op(batched=True)
+def push(hidden: Float[Tensor, "*batch d"], vector: Float[Tensor, " d"], strength: float) -> Float[Tensor, "*batch d"]:
+    """h + strength * |h| * vector / |vector|."""
+    return hidden + strength * hidden.norm(dim=-1, keepdim=True) * vector / vector.norm()
+
+
+@dataclass(frozen=True)
+class Steerer:
+    """Direction 0 is the concept's. The others are as long, and are drawn from the `residuals`' covariance."""
+
+    site: str
+    directions: Mapping[str, vs.Direction]
+    residuals: Mapping[str, Any]
+    """Both by a key of `STEERED`."""
+    seed: int
+    relative: bool = False
+
+    def op(self, part: str, number: int, strength: float) -> ops.Op:
+        vector: Any = self.directions[part]
+        if number:
+            vector = tk.control_directions(self.residuals[part], number, self.seed)[-1] * vector.vector.norm()
+        return push(vector, strength) if self.relative else ops.Add(vector, strength)
+
+    def graph(self, numbers: Sequence[int], strengths: Sequence[float]) -> vs.Graph:
+        """With the sweep `arm`, in which the strength varies fastest."""
+        arm = vs.Sweep(
+            "arm", [{part: self.op(part, n, s) for part in self.directions} for n in numbers for s in strengths]
+        )
+        return vs.Graph(*(vs.Edit(self.site, STEERED[part], arm[part]) for part in self.directions))
+
+
+def steering(
+    model: vs.Model,
+    data: vs.Samples,
+    direction: vs.Direction,
+    answer: ops.Op,
+    strengths: Sequence[float] = STRENGTHS,
+    controls: int = tk.CONTROLS,
+    max_new_tokens: int = NEW_TOKENS,
+    seed: int = 0,
+) -> Steering:
+    """Add multiples of `direction` to the visual tokens at its own site (activation steering).
+
+    `answer` reads the last token's logits, as `ops.LogitDiff` does. Its slope is tested against up to `controls` random
+    directions of the same length, from the covariance of those tokens. A direction that steers shows what the model can
+    be made to do; whether it relies on that direction for real pictures is what `dose_response` asks.
+    """
+    site = str(direction.site)
+    seen = model.run(vs.Graph(seen=vs.Read(site, tokens.some(_TOKENS_FOR_CONTROLS, seed))), data)["seen"]
+    residuals = (seen - seen.mean(["sample", "token"])).fillna(0).values.reshape(-1, seen.sizes["feature"])
+    steerer = Steerer(site, {"visual": direction}, {"visual": residuals}, seed)
+    return steer(model, data, steerer, answer, strengths, controls, max_new_tokens)
+
+
+def steer(
+    model: vs.Model,
+    data: vs.Samples,
+    steerer: Steerer,
+    answer: ops.Op,
+    strengths: Sequence[float],
+    controls: int,
+    new_tokens: int,
+) -> Steering:
+    if len(grid := sorted({0.0, *strengths})) < 2:
+        raise ValueError("Give at least one strength that is not 0.")
+
+    def answers(numbers: Sequence[int], strengths: Sequence[float]) -> Float[np.ndarray, "sample direction strength"]:
+        graph = steerer.graph(numbers, strengths) + vs.Graph(answer=vs.Read("logits", tokens.last, answer))
+        return model.run(graph, data)["answer"].values.reshape(len(data), len(numbers), len(strengths))
+
+    texts = model.generate(steerer.graph([0], grid), data, max_new_tokens=new_tokens)["text"].values
+    own = answers([0], grid)[:, 0]
+    text, said = (xr.DataArray(values, {"strength": grid}, ("sample", "strength")) for values in (texts, own))
+    p, slope, random = judge_steering(own, grid, answers, controls)
+    return Steering(p, steerer.site, next(iter(steerer.directions)), slope, tuple(random.tolist()), text, said)
+
+
+def judge_steering(
+    own: np.ndarray, grid: list[float], answers: Callable[..., np.ndarray], controls: int
+) -> tuple[Any, ...]:
+    """p, and the slopes between the two end strengths: the direction's and the controls'. Either sign counts."""
+    slope, slopes = float(np.mean(own[:, -1] - own[:, 0]) / (grid[-1] - grid[0])), list[float]()
+
+    def sizes(numbers: range) -> np.ndarray:
+        slopes.extend(
+            np.diff(answers([n + 1 for n in numbers], [grid[0], grid[-1]])).mean((0, 2)) / (grid[-1] - grid[0])
+        )
+        return np.abs(slopes[numbers.start :])
+
+    return tk.rank_test(abs(slope), sizes, controls)[0], slope, np.array(slopes)
+
+
+@dataclass(frozen=True, repr=False)
+class Steering(tk.Test):
+    site: str
+    where: str
+    slope: float
+    """Logits of the answer for each unit of strength."""
+    random: tuple[float, ...]
+    """The controls' slopes."""
+    text: xr.DataArray
+    answer: xr.DataArray
+    """Both `[sample, strength]`."""
+
+    title = "Steering along the direction"
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return xr.Dataset({"answer": self.answer, "text": self.text}).to_dataframe()
+
+    @property
+    def sentence(self) -> str:
+        flips = ((self.answer > 0) != (self.answer.sel(strength=0) > 0)).any("strength")
+        return (
+            f"Each unit of strength on {WHERE[self.where]} at {self.site} moves the answer by {self.slope:+.2f} "
+            f"logits, and {len(self.random)} random directions of that length by {min(self.random):+.2f} to "
+            f"{max(self.random):+.2f}; so it {self.judged('beats them', 'is not shown to beat them')}. The "
+            f"preferred answer flips for {int(flips.sum())} of {len(flips)} samples at some strength."
+        )
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), strengths = axes, self.answer["strength"].values
+        moved = (self.answer - self.answer.sel(strength=0)).mean("sample")
+        tk.control_lines(ax, strengths[[0, -1]], np.outer(self.random, strengths[[0, -1]]))
+        ax.plot(strengths, moved, "o-", color=tk.EFFECT, label="the concept's direction")
+        ax.set(xlabel="strength", xticks=strengths, ylabel="mean change in the answer (logits)")
+        tk.legend_below(axes)

@@ -1,0 +1,201 @@
+"""Does the property lie in the probe's direction, and does the model use it? Project it out, by site and dose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.axes import Axes
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.ablation import DOSES, checked_doses
+from vlmscope.studies.causal.output import TOKENS_READ, Output
+from vlmscope.studies.probing.token_probes import NAMES, DenseProfile
+
+Arm = tuple[int, float]
+"""A direction, of which 0 is the probe's, and a dose."""
+
+
+def dense_ablation(
+    profile: DenseProfile,
+    sites: list[str] | str | None = None,
+    doses: Sequence[float] = DOSES,
+    samples: int = 16,
+    controls: int = tk.CONTROLS,
+    answer: ops.Op | None = None,
+) -> DenseAblation:
+    """At each site, h - dose * ((h - center) . u) u on every visual token, with u the direction of that site's probe.
+
+    The same probe and a refitted one are scored on all test pictures. The model runs on `samples` of them, for the
+    change in its output, and for the mean score of the later probes in the next site's part of the model. Each control
+    moves every token just as far. The first four run at every site, and up to `controls` at the best, where the change
+    in the output is tested.
+    The same probe fails by algebra, and later probes also lose whatever the residual stream merely carries to them.
+    """
+    sites, doses, probes = profile.editable(sites), checked_doses(doses), profile.probes
+    rows, best = profile.independent_tests()[:samples], profile.best(sites)
+    output, bootstrap = Output(profile.model, profile.data, answer), tk.Bootstrap(rows, profile.seed, tk.TOKEN_DRAWS)
+    drawn = {site: tk.control_directions(profile.residuals(site), max(controls, 1), profile.seed) for site in sites}
+    chosen, found = tokens.some(TOKENS_READ, profile.seed), list[tuple[Any, ...]]()
+    reads = vs.Graph(**{part: vs.Read(own, chosen, ops.Score(probes)) for part, own in profile.parts.items()})
+
+    def run(edited: list[str], arms: list[Arm]) -> pd.DataFrame:
+        """Adds their rows to `found`, and returns all so far."""
+        cases = [(site, n, dose) for site in edited for n, dose in [(0, 0.0), *arms]]
+        along = {site: [probes.direction(site).unit().vector, *drawn[site]] for site in edited}
+        edits = [
+            (at, ops.Displace(probes.direction(at), along[at][n], probes.center(at), dose)) for at, n, dose in cases
+        ]
+        where, op = vs.Sweep("arm", edits)
+        graph = vs.Graph(vs.Edit(where, tokens.visual, op), output=output.read) + reads
+        result = profile.model.run(graph, profile.data[rows])
+        outputs = output.vectors(result.pop("output").values, 2)
+        scorers = {part: _Scorer(profile, read.assign_coords(sample=rows), part) for part, read in result.items()}
+        for number, (site, n, dose) in enumerate(cases):
+            later = probes.sites[probes.sites.index(site) + 1 :]
+            part = tk.part_of(later[0])
+            said = result[part].isel(arm=number).sel(site=[one for one in later if tk.part_of(one) == part])
+            change = output.distance(outputs[:, 0], outputs[:, number])
+            found.append((site, "later probes", *_row((n, dose), partial(scorers[part].mean, said), bootstrap)))
+            found.append((site, "output", *_row((n, dose), partial(tk.weighted_mean, change), bootstrap)))
+        found.extend((site, *row) for site in edited for row in _reread(profile, site, arms, along[site]))
+        table = pd.DataFrame(found, columns=["site", "curve", "control", "dose", "value", "low", "high"])
+        return table.drop_duplicates(["site", "curve", "control", "dose"], ignore_index=True)
+
+    def changes(numbers: range) -> np.ndarray:
+        tables.append(run([best] if numbers.start else sites, [(n + 1, 1.0) for n in numbers]))
+        return tables[-1].query("site == @best and curve == 'output' and control > @numbers.start")["value"].to_numpy()
+
+    tables = [run(sites, [(0, dose) for dose in doses])]
+    own = tables[0].query("site == @best and curve == 'output' and dose == 1")["value"].item()
+    p, _ = tk.rank_test(own, changes, controls, is_settled=len(rows) < tk.FEWEST_GROUPS)
+    return DenseAblation(
+        p if len(rows) >= tk.FEWEST_GROUPS else 1.0, tables[-1], best, profile.metric, output.measure, len(rows)
+    )
+
+
+def _row(arm: Arm, statistic: Any, bootstrap: tk.Bootstrap) -> tuple[float, ...]:
+    """Controls need no interval, since their spread is what the effect is judged by."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        estimate = (statistic(bootstrap.weights[:1])[0], np.nan, np.nan) if arm[0] else bootstrap.estimate(statistic)
+    return (*arm, *estimate)
+
+
+class _Scorer:
+    """The profile's metric on the labelled tokens of a read, for weights of its samples."""
+
+    def __init__(self, profile: DenseProfile, read: xr.DataArray, part: str) -> None:
+        labels = tk.aligned(profile.labels[part].sel(sample=read["sample"].values), read)
+        self.labelled, self.metric = ~np.isnan(labels), getattr(tk.metrics, profile.metric)
+        self.owner, self.truth = np.nonzero(self.labelled)[0], labels[self.labelled]
+        if profile.probes.task == "binary":
+            self.truth = (self.truth == profile.probes.classes[1]).astype(int)
+
+    def __call__(self, said: Float[np.ndarray, "sample token"], weights: np.ndarray) -> Float[np.ndarray, " draw"]:
+        return self.metric(self.truth, said[self.labelled], weights[:, self.owner])
+
+    def mean(self, read: xr.DataArray, weights: np.ndarray) -> Float[np.ndarray, " draw"]:
+        return np.mean([self(said, weights) for said in read.transpose("site", ...).values], 0)
+
+
+def _reread(profile: DenseProfile, site: str, arms: list[Arm], along: list[Any]) -> list[tuple[Any, ...]]:
+    """The same probe and a refitted one, on the recorded activations."""
+    probes, acts, test = profile.probes, profile.at(site), profile.data["split"] == "test"
+    scorer = _Scorer(profile, acts[test], tk.part_of(site))
+    bootstrap = tk.Bootstrap(profile.data["group"][test], profile.seed, tk.TOKEN_DRAWS)
+    u, center, score = probes.direction(site).unit(), probes.center(site), ops.Score(probes, site)
+    hidden, neutral = torch.from_numpy(acts.values), float(score(center))
+    lean = score(hidden).numpy()[test] - neutral
+
+    found = []
+    for number, dose in arms:
+        # By algebra, and not by editing: at the full dose, rounding errors would be left to rank the tokens.
+        cosine = float(along[number] @ u.vector) if number else 1.0
+        found.append(
+            ("same probe", *_row((number, dose), partial(scorer, neutral + (1 - dose * cosine) * lean), bootstrap))
+        )
+        if not number:
+            edited = ops.ProjectOut(u, dose, center)
+            refit = profile.fit(acts.copy(data=edited(hidden).numpy())) if dose else profile.score("linear", site)
+            found.append(("refitted probe", 0, dose, *refit))
+    return found
+
+
+@dataclass(frozen=True, repr=False)
+class DenseAblation(tk.Test):
+    table: pd.DataFrame
+    """`site, curve, control, dose, value, low, high`. Control 0 is the probe's own direction."""
+    site: str
+    """The edited site with the best validation score, which the sentence and the plot by dose are about."""
+    metric: str
+    measure: str
+    """Of the change in the model's output."""
+    samples: int
+
+    title = "Removing the probe's direction"
+    grid = (2, 3)
+
+    def at(self, curve: str, site: str, dose: float = 1.0) -> tk.Estimate:
+        own = self.table.query("curve == @curve and site == @site and dose == @dose and control == 0")
+        return tk.Estimate(*own.iloc[0][["value", "low", "high"]])
+
+    def random(self, curve: str, site: str) -> pd.Series:
+        """Each control's value at the full dose."""
+        return self.table.query("curve == @curve and site == @site and control > 0")["value"]
+
+    @property
+    def sentence(self) -> str:
+        site, name = self.site, NAMES[self.metric]
+        before, same = self.at("refitted probe", site, 0), self.at("same probe", site)
+        change, random = self.at("output", site), self.random("output", site)
+        return (
+            f"Removing the direction at {site} takes the same probe's {name} from {before.value:.3f} to "
+            f"{same.value:.3f}, which is true by construction. A refitted probe scores "
+            f"{self.at('refitted probe', site):.3f}. Later probes go from {self.at('later probes', site, 0).value:.3f} "
+            f"to {self.at('later probes', site).value:.3f} on average, and to "
+            f"{self.random('later probes', site).mean():.3f} under random directions. In {self.samples} pictures the "
+            f"{self.measure} is {change.value:.2g}, and under {len(random)} random directions {random.min():.2g} to "
+            f"{random.max():.2g}; so it {self.judged('is beyond chance', 'is not shown to be beyond chance')}."
+        )
+
+    def draw(self, axes: list[Axes]) -> None:
+        sites = list(dict.fromkeys(self.table["site"]))
+        by_dose = self.table.query("site == @self.site").assign(x=lambda table: table["dose"])
+        by_site = self.table.query("dose == 1").assign(x=lambda table: table["site"].map(sites.index))
+        for row, shown in zip((axes[:3], axes[3:]), (by_dose, by_site), strict=True):
+            for ax, curve in zip(row, ("same probe", "later probes", "output"), strict=True):
+                self._panel(ax, shown, curve, sites if shown is by_site else None)
+        for ax, title in zip(axes, (f"Probes at {self.site}", "Later probes", "The model's output"), strict=False):
+            ax.set(title=title, xlabel="dose")
+        axes[3].set_title("The full dose, at each site")
+        tk.legend_below(axes)
+
+    def _panel(self, ax: Axes, shown: pd.DataFrame, curve: str, sites: list[str] | None) -> None:
+        def own(name: str, rows: pd.DataFrame = shown) -> tuple[Any, Any]:
+            rows = rows[(rows["curve"] == name) & (rows["control"] == 0)]
+            return rows["x"], rows[["value", "low", "high"]]
+
+        random = shown[(shown["curve"] == curve) & ((shown["control"] > 0) | (shown["dose"] == 0))]
+        for number in range(1, random["control"].max() + 1):
+            line = random[random["control"].isin([0, number])].sort_values("x")
+            ax.plot(line["x"], line["value"], ".-", color=tk.CONTROL, linewidth=0.8, label="random directions")
+        if curve == "same probe":
+            tk.band(ax, *own(curve), tk.SECOND, "same probe (by construction)")
+            tk.band(ax, *own("refitted probe"), tk.THIRD, "refitted probe")
+        else:
+            tk.band(ax, *own(curve), tk.EFFECT, "probe's direction")
+        if sites:
+            if curve != "output":
+                unedited = [self.at(curve, site, 0).value for site in sites]
+                ax.plot(unedited, ":", color="black", label="unedited")
+            tk.label_sites(ax, sites, 7, "edited at")
+        ax.set_ylabel(self.measure.replace(" of ", " of\n") if curve == "output" else f"test {NAMES[self.metric]}")

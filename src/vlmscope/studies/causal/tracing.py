@@ -1,0 +1,136 @@
+"""Where does the difference between two pictures travel? Restore one part at a time, exactly and by gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.attribution import estimated
+from vlmscope.studies.causal.counterfactuals import (
+    QUESTION,
+    Pairs,
+    agreement,
+    cells,
+    draw_agreement,
+    draw_cells,
+    require_question,
+)
+
+GROUPS = {"image": tokens.visual, "question": QUESTION, "last token": tokens.last}
+_MOST_SITES = 10
+
+
+def causal_tracing(
+    model: vs.Model,
+    clean: vs.Samples,
+    counterfactual: vs.Samples,
+    answer: ops.Op | vs.Read,
+    sites: Any = None,
+    groups: Mapping[str, tokens.Selector] | None = None,
+    regions: tuple[int, int] | None = None,
+    seed: int = 0,
+) -> CausalTrace:
+    """Run each counterfactual with one group of tokens, at one site, taken from its clean partner.
+
+    Recovery is (patched - counterfactual) / (clean - counterfactual) of the `answer`, which reads the last token's
+    logits as `ops.LogitDiff` does. The `groups` are by default the image, the question and the last token; with
+    `regions`, the cells of a grid of so many rows and columns. Attribution patching estimates the same from one
+    gradient: (clean - h) . d answer / d h. With several pairs of one shape, the control patches from another pair's
+    counterfactual. Recovery shows where the difference is enough, and not that the model needs it there.
+    """
+    if groups and regions:
+        raise ValueError("Give either groups or regions.")
+    speaks = model.can_generate
+    groups = dict(groups or (cells(*regions) if regions else GROUPS if speaks else {"image": tokens.visual}))
+    sites = model.sites(sites) if sites else tk.spaced(model.sites("llm.*" if speaks else "vision.*")[:-1], _MOST_SITES)
+    if groups.get("question") is QUESTION:
+        require_question(clean)
+    pairs, donors = (
+        Pairs(model, clean, counterfactual, answer, seed),
+        {"patched": clean} | _unrelated(clean, counterfactual),
+    )
+    places, cell = (vs.Sweep("where", sites), vs.Sweep("tokens", groups)), pd.MultiIndex.from_product([sites, groups])
+    found = {name: pairs.recovered(vs.Edit(*places, ops.Patch(own))).set_axis(cell) for name, own in donors.items()}
+    if model.has_gradients:
+        found["attributed"] = estimated(pairs, sites, groups).groupby(["site", "tokens"])[["value"]].sum().loc[cell]
+    return CausalTrace(pd.concat(found, names=["method", "site", "tokens"]), pairs, regions)
+
+
+def _unrelated(clean: vs.Samples, others: vs.Samples) -> dict[str, vs.Samples]:
+    """For each pair, another's counterfactual that is no clean picture and not its own; if all pairs have one."""
+    theirs, cleans = tk.picture_digests(others), set(tk.picture_digests(clean))
+    shapes, rows = list(zip(others.image_sizes(), map(others.texts, range(len(others))), strict=True)), []
+    for row in range(len(others)):
+        following = np.roll(range(len(others)), -row)
+        rows += [n for n in following if shapes[n] == shapes[row] and theirs[n] not in {theirs[row], *cleans}][:1]
+    return {"control": others[rows]} if len(rows) == len(others) else {}
+
+
+@dataclass(frozen=True, repr=False)
+class CausalTrace(tk.Finding):
+    table: pd.DataFrame
+    """By `method`, `site` and `tokens`. The methods are `patched`, and perhaps `control` and `attributed`."""
+    pairs: Pairs
+    regions: tuple[int, int] | None
+
+    title = "Causal tracing"
+
+    @property
+    def recovery(self) -> dict[str, pd.DataFrame]:
+        """For each method, a row for each site and a column for each group of tokens."""
+        return {name: own[name].unstack(sort=False) for name, own in self.table["value"].groupby("method", sort=False)}
+
+    @property
+    def agreement(self) -> dict[str, float]:
+        """Between attribution and patching, over the cells: correlations, and the slope of the one on the other."""
+        return agreement(self.recovery["patched"], self.recovery["attributed"]) if "attributed" in self.recovery else {}
+
+    @property
+    def sentence(self) -> str:
+        patched, control = self.recovery["patched"], self.recovery.get("control")
+        places = (f"{name}, {most:.0%} at {patched[name].idxmax()}" for name, most in patched.max().nlargest(3).items())
+        said = [f"Over {self.pairs}, the most is recovered by: {'; '.join(places)}."]
+        if control is None:
+            said.append("A control takes several pairs of one size and prompt, with different counterfactuals.")
+        else:
+            said.append(f"Patching from an unrelated picture recovers at most {control.max(axis=None):.0%}.")
+        if found := self.agreement:
+            said.append(
+                "Attribution agrees with r = {pearson:.2f} (by rank {spearman:.2f}) and slope {slope:.2f}.".format(
+                    **found
+                )
+            )
+        return " ".join(said)
+
+    @property
+    def panels(self) -> int:
+        return len(self.recovery) + bool(self.agreement)
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return 1.5 + 2.6 * self.panels, max(3, 1.2 + 0.17 * self.recovery["patched"].shape[1])
+
+    def draw(self, axes: list[Axes]) -> None:
+        titles = {"patched": "Patching", "control": "From an unrelated picture", "attributed": "Attribution patching"}
+        for ax, (name, values) in zip(axes, self.recovery.items(), strict=False):
+            shown = ax.imshow(values.T, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
+            tk.label_sites(ax, list(values.index), most=10)
+            ax.set_yticks(range(values.shape[1]), values.columns if ax is axes[0] else [])
+            ax.set_title(titles[name])
+        axes[0].figure.colorbar(shown, ax=axes[: len(self.recovery)], label="share recovered", pad=0.02)
+        if self.agreement:
+            draw_agreement(axes[-1], self.recovery["patched"], self.recovery["attributed"])
+
+    def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
+        """The recovery at one site, by default the first, over the first clean picture."""
+        values = self.recovery["patched"].loc[site or self.recovery["patched"].index[0]]
+        return draw_cells(self.pairs.clean[0], self.regions, values, f"Share recovered at {values.name}", ax)

@@ -1,0 +1,88 @@
+"""The whole protocol for a per-pixel property: probe, ablate, erase and patch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import vlmscope as vs
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.erasure import erasure
+from vlmscope.studies.causal.patching import retention
+from vlmscope.studies.causal.token_ablation import dense_ablation
+from vlmscope.studies.probing.token_probes import dense_profile
+
+PROMPT = "Describe this picture."
+_ARMS = 10
+"""Of an ablation at one site: its doses, and the first controls."""
+
+
+def dense_study(
+    model: vs.Model,
+    data: vs.Samples,
+    target: str,
+    reduce: str | None = None,
+    invalid: Any = None,
+    *,
+    causal_samples: int = 8,
+    seed: int = 0,
+    say: Callable[[str], None] = lambda _: None,
+    store: str | Path | None = None,
+) -> DenseStudy:
+    """Probe and patch every site, and ablate every site of an encoder or the best of each part of a VLM.
+
+    The interventions run on `causal_samples` test pictures, or pairs of them. Other arguments are as in
+    `dense_profile`. With a `store`, a study that was cut short resumes.
+    """
+    speaks = model.can_generate
+    if speaks:
+        data = data.assign(prompt=[data.text("prompt", row) or PROMPT for row in range(len(data))], response=None)
+    say(_duration(model, data, causal_samples))
+
+    say(f"Probing every token at every site of {len(data)} pictures, and of a copy of the model with random weights")
+    profile = dense_profile(model, data, target, reduce, invalid, store=store, seed=seed)
+    resumable = replace(profile, model=model.storing(store)) if store else profile
+
+    def ablation() -> tk.Finding:
+        sites = profile.editable()
+        best = [profile.best(list(own)) for _, own in groupby(sites, tk.part_of)]
+        return dense_ablation(resumable, best if speaks else sites, samples=causal_samples)
+
+    sections: dict[str, Any] = {
+        "ablation": ("Removing the probe's direction", ablation),
+        "erasure": (f"Erasing at {profile.best()}", partial(erasure, profile)),
+        "retention": ("Patching it at every site", partial(retention, resumable, pairs=causal_samples)),
+    }
+    return DenseStudy(*tk.run_sections({"profile": profile}, sections, say))
+
+
+def _duration(model: vs.Model, data: vs.Samples, count: int) -> str:
+    """An edit reruns half of its tower on average."""
+    vision, llm = len(model.sites("vision.*")), len(model.sites("llm.*")) if model.can_generate else 0
+    ablations = _ARMS * (1 if llm else vision) / 2
+    return (
+        tk.duration(
+            model,
+            data,
+            encodings=2 * len(data) + count * (ablations + vision + 5),
+            passes=2 * len(data) + count * (2.5 * _ARMS + 2 * vision + llm + 5),
+        )
+        + " Fitting the probes comes on top."
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class DenseStudy(tk.Study):
+    sections = ("profile", "ablation", "erasure", "retention")
+
+    def summary(self) -> dict[str, Any]:
+        profile = self.profile
+        facts = {"study": "dense", "target": profile.target, "seed": profile.seed, "skipped": self.skipped}
+        return self.summarised(profile.acts["vision"], profile.data, facts)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(finding.sentence for finding in self.findings.values())

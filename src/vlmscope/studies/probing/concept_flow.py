@@ -1,0 +1,217 @@
+"""Where does a concept become readable, and where is it lost? A probe at every site, for each subset of the data."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Int, Shaped
+from matplotlib.axes import Axes
+
+import vlmscope as vs
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.probing import heatmap
+from vlmscope.studies.probing.features import Features
+from vlmscope.studies.probing.profile import LayerProfile, profile_of
+from vlmscope.studies.probing.replies import ModelAnswers, ask
+
+SHUFFLES = 2
+_COST_PER_SITE = 0.01
+"""In kappa. Of two equally large changes, it picks the one over fewer sites."""
+
+
+def concept_flow(
+    model: vs.Model,
+    data: vs.Samples,
+    label: str = "label",
+    by: str | None = None,
+    pooling: str | Sequence[str] | None = None,
+    at: float = 0.5,
+    solver: str = "l2",
+    answers: Mapping[Any, Any] | None = None,
+    seed: int = 0,
+) -> ConceptFlow:
+    """Probe every vision block, the projector, every LLM block and the final norm, apart for each value of `by`.
+
+    `pooling` is "average" over the visual tokens, or "sides": the means left and right of `at`, joined. By default it
+    is both, where the model's tokens have places. In the LLM the last token is joined on. `solver` is as in
+    `fit_probes`, and `answers` as in `model_answers`, which shares the one pass. A `split` column is followed, and
+    twins stay on one side. A readable concept need not be one that the model uses.
+    """
+    tk.check_solver(solver)
+    classes, groups, subsets = tk.classes_of(data, label), tk.linked_groups(data, label), tk.subsets_of(data, by)
+    words, split = tk.words_for(classes, answers), tk.split_of(data, data[label], groups, seed, "multiclass", by)
+    if bare := [row for row in range(len(data)) if not data.pictures(row)]:
+        raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
+    folds = tk.folds_of(groups, split if "split" in data else None, seed)
+    data, features = data.assign(split=split, response=None), Features.of(model, data, pooling, at)
+    design = tk.design_of(data, label, groups, seed)
+
+    reads = ask(model, data, features.graph()) if model.can_generate else model.run(features.graph(), data)
+    for part in features.graph().reads:
+        reads[part].load()
+    replies, train = None, split == "train"
+    if model.can_generate:
+        if answers is None:  # Labels such as dark and bright may answer a question of yes or no.
+            words = tk.matched_words(model, data[train], words, reads["logits"][train], design[train])
+        replies = ModelAnswers.of(model, data, design, words, reads)
+    used, names = model.sites(features.sites, used=True), sorted(set(subsets.tolist()))
+    return ConceptFlow(data, label, by, subsets, design, folds, features, used, reads, replies, names, solver, seed)
+
+
+@dataclass(frozen=True, repr=False)
+class ConceptFlow(tk.Finding):
+    data: vs.Samples
+    """With its `split`."""
+    label: str
+    by: str | None
+    subset_of: Shaped[np.ndarray, " sample"]
+    design: tk.Design
+    folds: Int[np.ndarray, " sample"]
+    """As in `toolkit.folds_of`: of the data's own split, or else of cross-validation."""
+    features: Features
+    used: list[str]
+    """The sites that the model's output depends on."""
+    reads: dict[str, xr.DataArray]
+    answers: ModelAnswers | None
+    subsets: list[Any]
+    """The values of `by`, in order. Whatever takes a flow's directions takes those of the first."""
+    solver: str
+    seed: int
+
+    title = "The concept's flow through the model"
+
+    @cached_property
+    def probes(self) -> dict[tuple[Any, str], vs.Probes]:
+        """For each subset and pooling. Their features are joined, so take a direction from `direction` here."""
+
+        def fitted(subset: Any, pooling: str, site: str) -> vs.Probes:
+            rows = np.flatnonzero(self.subset_of == subset)
+            columns = (column[rows] for column in (self.data[self.label], self.data["split"], self.design.groups))
+            options: Any = {"task": "classification", "solver": self.solver, "shuffles": SHUFFLES, "seed": self.seed}
+            return vs.fit_probes(self.features.joined(self.reads, pooling, site, rows), *columns, **options)
+
+        return {
+            (subset, pooling): reduce(operator.or_, (fitted(subset, pooling, site) for site in self.features.sites))
+            for pooling in self.features.poolings
+            for subset in self.subsets
+        }
+
+    @cached_property
+    def profile(self) -> LayerProfile:
+        """The test of whether the concept is readable."""
+        return self.profile_for(self.design)
+
+    def profile_for(self, design: tk.Design) -> LayerProfile:
+        curves = {
+            (self.name(subset), pooling): partial(self.features.at_site, self.reads, pooling)
+            for subset in self.subsets
+            for pooling in self.features.poolings
+        }
+        return profile_of(curves, self.used, design, self.folds, np.array(list(map(self.name, self.subset_of))))
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        return tuple(self.design.classes.tolist())
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.scores
+
+    def at(self, subset: Any) -> ConceptFlow:
+        """The flow of one subset alone."""
+        if subset not in self.subsets:
+            raise ValueError(f"There is no subset {subset!r}. They are {self.subsets}.")
+        alone = replace(self, subsets=[subset])
+        vars(alone)["probes"] = {key: probes for key, probes in self.probes.items() if key[0] == subset}
+        return alone
+
+    def name(self, subset: Any) -> str:
+        return f"{self.by} {subset}" if self.by else "all pictures"
+
+    def rows(self, subset: Any, *parts: str) -> Int[np.ndarray, " row"]:
+        return np.flatnonzero((self.subset_of == subset) & np.isin(self.data["split"], parts))
+
+    def said(self, subset: Any, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
+        """What a probe makes of its test samples."""
+        probes, rows = self.probes[subset, pooling], self.rows(subset, "test")
+        return tk.metrics.predicted_class(self.features.output(probes, self.reads, pooling, site, rows))
+
+    def direction(self, site: str, part: str = "visual", toward: Any = None, against: Any = None) -> vs.Direction:
+        """The weights on one `part` of the features: "visual" or "last", or "left" or "right" of the pooling by sides.
+
+        By default it points from the first class to the second, and for counts from one to two.
+        """
+        pooling = "sides" if part in ("left", "right") else "average"
+        if pooling not in self.features.poolings:
+            raise ValueError(f"The part {part!r} belongs to pooling={pooling!r}, which this flow was not run with.")
+        probes = self.probes[self.subsets[0], pooling]
+        if toward is None and against is None:
+            if len(self.classes) > 2 and not {1, 2} <= set(self.classes):
+                raise ValueError(f"Name two of the classes {list(self.classes)} as toward= and against=.")
+            against, toward = self.classes if len(self.classes) == 2 else (1, 2)
+        whole, parts = probes.direction(site, toward, against), self.features.parts(pooling, site)
+        if part not in parts:
+            raise ValueError(f"The probe at {site} reads {' and '.join(parts)}, not {part!r}.")
+        return vs.Direction(whole.vector.chunk(len(parts))[parts.index(part)], whole.model, site, whole.fingerprint)
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """Chance-corrected test accuracy: `subset, pooling, site, value, low, high, null`, and that on `validation`."""
+        tables = []
+        for (subset, pooling), probes in self.probes.items():
+            test, val = (
+                t.query("metric == 'kappa'").drop(columns="metric") for t in (probes.scores, probes.validation)
+            )
+            tables.append(test.assign(subset=subset, pooling=pooling, validation=val["value"].fillna(0).to_numpy()))
+        return pd.concat(tables).set_index(["subset", "pooling"]).reset_index()
+
+    def best(self, subset: Any = None, sites: Sequence[str] | None = None) -> pd.Series:
+        """The row of `scores` with the best validation score; of equals, that with the best neighbours."""
+        table = self.scores[self.scores["site"].isin(sites or self.used)]
+        table = table if subset is None else table[table["subset"] == subset]
+        # Few samples make many ties, and the first of them lies at the very edge of where a concept is readable.
+        around = table.groupby(["subset", "pooling"])["validation"].rolling(5, center=True, min_periods=1).mean()
+        return table.loc[(table["validation"] + 1e-6 * around.droplevel([0, 1])).round(12).idxmax()]
+
+    @cached_property
+    def changes(self) -> pd.DataFrame:
+        """Each part's largest rise and fall on validation data, if the test data bears it out after Bonferroni's
+        correction for their number."""
+        found = []
+        for (subset, pooling), table in self.scores[self.scores["site"].isin(self.used)].groupby(["subset", "pooling"]):
+            sites, values, test = (
+                table["site"].tolist(),
+                table["validation"].to_numpy(),
+                self.design[self.rows(subset, "test")],
+            )
+            for part, sign in product(dict.fromkeys(map(tk.part_of, sites)), (1, -1)):
+                own = [n for n, site in enumerate(sites) if tk.part_of(site) == part]
+                spans = [(a, b) for b in own for a in range(max(own[0] - 1, 0), b)]
+                sizes = [sign * (values[b] - values[a]) - _COST_PER_SITE * (b - a) for a, b in spans]
+                if max(sizes, default=0) > 0:
+                    start, end = (sites[n] for n in spans[np.argmax(sizes)])
+                    gain = np.subtract(*(test.columns(self.said(subset, pooling, site)) for site in (end, start)))
+                    found.append((subset, pooling, start, end, *test.contrast(gain), test.exceeds_zero(sign * gain)))
+        table = pd.DataFrame(found, columns=["subset", "pooling", "start", "end", "value", "low", "high", "p"])
+        return table.assign(p=table["p"] * len(table)).query("p <= @tk.ALPHA")
+
+    @property
+    def sentence(self) -> str:
+        moves = [
+            f"In {self.name(row.subset)}, with {heatmap.POOLINGS[row.pooling]} pooling, accuracy "
+            f"{'rises' if row.value > 0 else 'falls'} by {abs(row.value):.2f} from {row.start} to {row.end}."
+            for row in self.changes.itertuples()
+        ]
+        return " ".join([self.profile.sentence, *moves])
+
+    def draw(self, axes: list[Axes]) -> None:
+        heatmap.draw(axes[0], self.scores, self.changes, self.name)
+        heatmap.explain(axes)

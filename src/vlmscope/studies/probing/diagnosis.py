@@ -1,0 +1,213 @@
+"""Why does the model fail: is the concept missing from its last layer, there and not used, or asked for badly?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+import vlmscope as vs
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.probing.concept_flow import ConceptFlow
+from vlmscope.studies.probing.logit_probe import LogitProbe, fit_logit_probe
+from vlmscope.studies.probing.replies import Classes, model_answers
+
+GOOD = 0.8
+_READERS = {
+    "model": ("the model's answer", tk.SECOND),
+    "reworded": ("with the standard instruction", "#E69F00"),
+    "shifted": ("with its threshold moved", tk.THIRD),
+    "last_token": ("probe on the token that answers", tk.EFFECT),
+    "logit_probe": ("sparse probe on the logits", "#CC79A7"),
+    "logit_null": ("the same, with shuffled labels", tk.CONTROL),
+}
+
+
+def diagnose(model: vs.Model, flow: ConceptFlow, good: float = GOOD) -> Diagnosis:
+    """Compare the model's answers with probes at its final norm, in each subset.
+
+    Scores are chance-corrected accuracies, and `good` is the one that counts as success. A failure is one of wording if
+    the standard instruction removes it; cognitive if a probe on the token that answers beats the model; and perceptual
+    if more samples would not let a linear probe succeed there, although probes do read the concept elsewhere.
+    """
+    found, others, sparse = verdicts(flow, good), {}, None
+    assert flow.answers
+    prompts, instruction = flow.data.cells("prompt"), tk.instruction_for(flow.answers.words)
+    if any(own.verdict != "fine" for own in found) and not all("answer " in text.lower() for text in prompts):
+        rows, others["reworded"] = flow.folds >= 0, np.full(len(prompts), -1)
+        asked = flow.data.assign(prompt=[f"{text} {instruction}" for text in prompts])[rows]
+        others["reworded"][rows] = model_answers(model, asked, flow.label, flow.answers.words, 4).choice
+        found = verdicts(flow, good, others)
+    if any(own.verdict == "cognitive" for own in found):
+        sparse = fit_logit_probe(flow, model.processor.tokenizer)
+        found = verdicts(flow, good, others | {"logit_probe": sparse.said, "logit_null": sparse.null})
+    return Diagnosis(found, sparse, good, instruction)
+
+
+def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes] | None = None) -> list[Verdict]:
+    """`others` has the answers of further readers, by their names in `Verdict.scores`."""
+    if flow.answers is None:
+        raise ValueError("An image encoder gives no answer, so there is no failure to diagnose.")
+    if not 0 < good <= 1:
+        raise ValueError(f"good is a chance-corrected accuracy above 0 and up to 1, not {good}.")
+    answers, final, found = flow.answers, flow.features.sites[-1], []
+    features = {"last_token": tk.at_site(flow.reads["last"], final)}
+    features["probe"] = flow.features.at_site(flow.reads, flow.features.poolings[0], final)
+    said = {"model": answers.choice, "greedy": answers.greedy, "constrained": answers.constrained, **(others or {})}
+    for subset in flow.subsets:
+        rows = flow.subset_of == subset
+        tested = rows & (flow.folds >= 0)
+        own = {name: classes[tested] for name, classes in said.items()}
+        own["shifted"] = tk.decided(answers.log_probs.values[tested], flow.design[tested])
+        held = {name: values[rows] for name, values in features.items()}
+        verdict = judge(flow.design[rows], flow.folds[rows], held, own, good, len(flow.subsets))
+        if verdict.verdict == "perceptual" and not flow.profile.significant:
+            verdict = replace(verdict, verdict="undecided", reason="no probe reads the concept anywhere, as with noise")
+        elif verdict.verdict == "perceptual":
+            verdict = replace(verdict, lost_in=_lost_in(flow.profile.table, flow.name(subset)))
+        found.append(replace(verdict, subset=subset, name=flow.name(subset)))
+    return found
+
+
+def judge(
+    design: tk.Design,
+    folds: np.ndarray,
+    features: Mapping[str, np.ndarray],
+    answers: Mapping[str, Classes],
+    good: float = GOOD,
+    comparisons: int = 1,
+) -> Verdict:
+    """From the features of the `last_token` and the whole `probe`, and each reader's answers to the tested rows."""
+    tested, said, ceilings = design[folds >= 0], dict(answers), []
+    for name, values in features.items():
+        outputs = tk.held_out_outputs(values, design.columns(design.truth), folds)
+        said[name] = tk.decided(outputs, tested)
+        score = tested.ranking_interval(tested.ranking(tested.truth[:, None], outputs[:, None])[0])
+        ceilings.append(tk.ceiling(score, values.shape[1], design[folds != 0]))
+    scores = {name: tested.accuracy(classes) for name, classes in said.items()}
+    gains = {name: tested.columns(classes) - tested.columns(said["model"]) for name, classes in said.items()}
+    p = {name: min(comparisons * tested.exceeds_zero(gain), 1.0) for name, gain in gains.items()}
+    holds = comparisons * tk.readability([("last", features["last_token"])], design, folds)["p"].item()
+    gap, model, silent = tested.contrast(gains["last_token"]), scores["model"], np.mean(said["greedy"] < 0)
+
+    def succeeds(name: str) -> bool:
+        return name in scores and scores[name].value >= good and scores[name].low > good / 2
+
+    verdict, reason = "undecided", "the intervals allow more than one verdict; twice the samples would narrow them"
+    if tested.independent < tk.FEWEST_GROUPS:
+        reason = f"{tested.independent} independent test samples are too few to tell; add samples"
+    elif succeeds("model"):
+        verdict, reason = "fine", "the model answers well"
+    elif succeeds("reworded") and p["reworded"] <= tk.ALPHA:
+        verdict, reason = "wording", "the standard instruction alone removes the failure; ask with it"
+    elif silent > 0.5:
+        reason = f"{silent:.0%} of the model's texts name no answer; reword the question, or name its answers"
+    elif design.is_confounded:
+        reason = "a probe could read the label from the question; ask each question about pictures of every class"
+    elif max(holds, p["last_token"]) <= tk.ALPHA and gap.value >= 1 - scores["last_token"].value:
+        verdict, reason = "cognitive", "the token that answers holds the concept, and the answers fall short of it"
+    elif max(*ceilings, model.high) < good:
+        verdict, reason = "perceptual", "more samples would not let a linear probe read the concept in the last layer"
+    elif succeeds("probe") and holds > tk.ALPHA:
+        reason = "only the visual tokens are seen to hold the concept at the end; try attention_knockout"
+    facts = len(tested), tested.independent, float(silent), max(ceilings), min(max(holds, p["last_token"]), 1.0)
+    return Verdict(verdict, reason, scores, gap, *facts)
+
+
+def _lost_in(table: pd.DataFrame, subset: str) -> str:
+    """The part that passes on the least of what it is given. The picture itself counts as a perfect score."""
+    rows = table[table["subset"] == subset]
+    scores = rows["value"].where(rows["p"] <= tk.ALPHA, 0).groupby(rows["site"], sort=False).max()
+    # A probe that fails at one site says little if a later one succeeds.
+    passed = scores[::-1].cummax()[::-1].groupby(tk.part_of, sort=False).last()
+    return tk.PARTS[(passed.shift(fill_value=1) - passed).idxmax()]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """For one subset. Each reader's score is also an attribute."""
+
+    verdict: str
+    reason: str
+    scores: dict[str, tk.Estimate]
+    """Of the `model`, by `greedy` and `constrained` decoding, `shifted` and `reworded`; of probes on the `last_token`
+    and on it with the visual tokens (`probe`); and of the `logit_probe`, with its `logit_null`."""
+    gap: tk.Estimate
+    """`last_token` less `model`."""
+    samples: int
+    groups: int
+    unanswered: float
+    ceiling: float
+    """The most that a linear probe at the final norm could score with any number of samples."""
+    p: float
+    """That the token that answers holds more of the concept than the answers show."""
+    subset: Any = None
+    name: str = ""
+    lost_in: str | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (*_READERS, "probe", "greedy", "constrained"):
+            raise AttributeError(name)
+        return self.scores.get(name)
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis(tk.Finding):
+    verdicts: list[Verdict]
+    logit_probe: LogitProbe | None
+    """Fitted if any failure is cognitive."""
+    good: float
+    instruction: str
+
+    title = "Why the model fails, if it does"
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per subset, with the gap's interval. `verdicts` has all the intervals."""
+        rows = [
+            {name: value for name, value in vars(own).items() if name not in ("scores", "name")}
+            | {name: score.value for name, score in own.scores.items()}
+            | dict(zip(["gap", "gap_low", "gap_high"], own.gap, strict=True))
+            for own in self.verdicts
+        ]
+        return pd.DataFrame(rows).set_index("subset")
+
+    @property
+    def sentence(self) -> str:
+        said = []
+        for own in self.verdicts:
+            said.append(
+                f"{own.name.capitalize()}: {own.verdict}, since {own.reason}. The model scores {own.model:.2f}, with "
+                f"its threshold moved {own.shifted.value:.2f}, and a probe on its last token {own.last_token:.2f}."
+            )
+            if own.reworded:
+                said.append(f"With “{self.instruction}” the model scores {own.reworded:.2f}.")
+            if own.lost_in:
+                said.append(f"No probe could pass {own.ceiling:.2f}, and most is lost in the {own.lost_in}.")
+            if own.logit_probe:
+                sparse, null = own.logit_probe.value, own.logit_null.value
+                said.append(f"A sparse probe on the logits scores {sparse:.2f}, and {null:.2f} with shuffled labels.")
+        return " ".join(said)
+
+    @property
+    def panels(self) -> int:
+        return 1 + bool(self.logit_probe)
+
+    def draw(self, axes: list[Axes]) -> None:
+        ax, x = axes[0], np.arange(len(self.verdicts))
+        readers = {name: style for name, style in _READERS.items() if name in self.verdicts[0].scores}
+        for offset, (name, (label, colour)) in enumerate(readers.items()):
+            value, low, high = np.array([own.scores[name] for own in self.verdicts]).T
+            place = x + 0.12 * (offset - (len(readers) - 1) / 2)
+            ax.errorbar(place, value, np.abs([value - low, high - value]), fmt="o", ms=5, color=colour, label=label)
+        ax.axhline(0, color="black", linewidth=0.6)
+        ax.axhline(self.good, color=tk.CONTROL, linewidth=0.8, linestyle="--", label="counts as success")
+        ax.set_xticks(x, [f"{own.name}\n{own.verdict}" for own in self.verdicts])
+        ax.set(xlim=(-0.5, len(x) - 0.5), ylabel="score: 0 chance, 1 perfect")
+        tk.legend_below([ax], columns=4)
+        if self.logit_probe:
+            self.logit_probe.draw(axes[1])

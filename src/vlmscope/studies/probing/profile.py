@@ -1,0 +1,129 @@
+"""Where is a concept readable? A probe at every site, and one test for them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.axes import Axes
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+
+Curves = Mapping[tuple[str, str], Callable[[str], Float[np.ndarray, "sample d"]]]
+"""For each subset's name and each pooling, a site's features for all samples."""
+
+
+def layer_profile(
+    model: vs.Model,
+    data: vs.Samples,
+    label: str = "label",
+    split: str | bool | None = None,
+    groups: str | None = None,
+    also: vs.Graph | None = None,
+    seed: int = 0,
+    task: str | None = None,
+) -> LayerProfile:
+    """Probe the mean visual token in the vision tower, the projector and the LLM. Reads in `also` share the one pass.
+
+    With no split, every sample is tested, by cross-validation. `split`, `groups` and `task` are as in `fit_probes`, so
+    the data's `split`, `twin` and `group` columns are followed. A readable concept need not be one that the model uses.
+    """
+    if split is not None:
+        data = data.assign(split=data[split] if split else None)
+    kind, sites = tk.task_of(data[label], label, task), tk.visual_sites(model, data)
+    design = tk.design_of(data, label, groups, seed, kind == "regression")
+    sides = tk.split_of(data, data[label], design.groups, seed, kind)
+    reads = model.run(vs.Graph(acts=vs.Read(sites, tokens.visual, ops.Mean())) + (also or vs.Graph()), data)
+    members, task = (
+        "sample" if groups == "sample" else design.groups,
+        "regression" if design.regresses else "classification",
+    )
+    probes = vs.fit_probes(reads["acts"], data[label], sides, members, task=task, seed=seed)
+    folds = tk.folds_of(design.groups, sides if "split" in data else None, seed)
+    curves = {("all pictures", "average"): partial(tk.at_site, reads["acts"])}
+    return replace(
+        profile_of(curves, sites, design, folds, np.full(len(data), "all pictures")), probes=probes, reads=reads
+    )
+
+
+def profile_of(
+    curves: Curves, sites: list[str], design: tk.Design, folds: np.ndarray, subset_of: np.ndarray
+) -> LayerProfile:
+    """Each subset is one test over its sites and poolings, and the subsets share the level."""
+    sites = [site for site in sites if not (design.is_confounded and tk.part_of(site) == "llm")]
+    tables, subsets = {}, list(dict.fromkeys(subset for subset, _ in curves))
+    for subset in subsets:
+        rows, poolings = subset_of == subset, [pooling for name, pooling in curves if name == subset]
+        features = (((pooling, site), curves[subset, pooling](site)[rows]) for pooling in poolings for site in sites)
+        tables[subset] = tk.readability(features, design[rows], folds[rows], comparisons=len(subsets))
+    table = pd.concat(tables, names=["subset", "pooling", "site"]).reset_index()
+    questions = "confounded" if design.is_confounded else "several" if design.strata.any() else "one"
+    return LayerProfile(table["p"].min(), table, int(np.sum(folds >= 0)), design[folds >= 0].independent, questions)
+
+
+@dataclass(frozen=True, repr=False)
+class LayerProfile(tk.Test):
+    table: pd.DataFrame
+    """By `subset`, `pooling` and `site`, the columns of `toolkit.readability`."""
+    samples: int
+    test_groups: int
+    questions: str
+    """Whether the samples have "one" question, "several", or are "confounded" with theirs."""
+    probes: Any = None
+    """From `layer_profile`: probes from the training rows of a split, for their directions."""
+    reads: dict[str, xr.DataArray] = field(default_factory=dict)
+    """From `layer_profile`: `acts`, the pooled activations, and whatever else was asked for."""
+
+    title = "Where the concept is readable"
+
+    @property
+    def readable(self) -> list[str]:
+        """The sites that are significant in some subset, with the correction for all sites."""
+        return list(self.table["site"][self.table["p"] <= tk.ALPHA].unique())
+
+    def best(self, among: list[str] | None = None) -> str:
+        """The site with the best score; of equals, the earliest. As the best of many, its score runs a little high."""
+        return self.table.groupby("site", sort=False)["value"].max()[among or slice(None)].idxmax()
+
+    @property
+    def sentence(self) -> str:
+        if self.test_groups < tk.FEWEST_GROUPS:
+            return f"With {self.test_groups} independent test samples it is too early to tell."
+        sentences = []
+        for subset, rows in self.table.groupby("subset", sort=False):
+            best, passing = rows.loc[rows["value"].idxmax()], rows["site"][rows["p"] <= tk.ALPHA].unique()
+            first = min(passing, key=list(rows["site"]).index, default=None)
+            found = f"is readable at {len(passing)} of {rows['site'].nunique()} sites, first at {first}"
+            sentences.append(
+                f"In {subset}, the concept {found if first else 'is not shown to be readable'} (p = {best['p']:.2g}). "
+                f"The best site, {best['site']}, scores {tk.Estimate(*best[['value', 'low', 'high']]):.2f}, where with "
+                f"shuffled labels the best stays under {best['null']:.2f}."
+            )
+        caveats = {
+            "several": ["Only pictures with the same question are compared."],
+            "confounded": ["The question could give the label away, so the LLM, which sees it, is left out."],
+        }
+        return " ".join(sentences + caveats.get(self.questions, []))
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), sites = axes, list(self.table["site"].unique())
+        x, colours = np.arange(len(sites)), cycle([tk.EFFECT, tk.SECOND, tk.THIRD, "#CC79A7", "#E69F00"])
+        for (subset, own), colour in zip(self.table.groupby("subset", sort=False), colours, strict=False):
+            first, *others = (rows for _, rows in own.groupby("pooling", sort=False))
+            tk.band(ax, x, first[["value", "low", "high"]], colour, subset)
+            for rows in others:
+                ax.plot(x, rows["value"], color=colour, linewidth=0.7, label="left and right apart")
+            ax.axhline(own["null"].max(), linestyle="--", color=colour, linewidth=0.8, label="limit of shuffled labels")
+        ax.axhline(0, color="black", linewidth=0.6)
+        tk.mark_parts(ax, sites, most=24)
+        ax.set(ylabel="held-out score: 0 chance, 1 perfect", ylim=(-0.6, 1.04))
+        tk.legend_below(axes)

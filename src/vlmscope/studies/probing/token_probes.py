@@ -1,0 +1,253 @@
+"""Where is a per-pixel property readable? A probe on every visual token, at every site."""
+
+from __future__ import annotations
+
+import operator
+import re
+import tempfile
+from dataclasses import dataclass
+from functools import reduce as fold
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from einops import einsum
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+
+MOST_TOKENS = 120_000
+METRICS = {"binary": ("ap", "accuracy", "f1"), "multiclass": ("accuracy", "kappa"), "regression": ("mae", "r2")}
+NAMES = {"ap": "AP", "accuracy": "accuracy", "f1": "F1", "kappa": "kappa", "mae": "MAE", "r2": "R²"}
+_CURVES = {"linear": tk.EFFECT, "MLP": tk.THIRD, "random weights": tk.SECOND}
+_KNOTS, _PICTURES_FOR_CONTROLS = 16, 64
+
+
+def dense_profile(
+    model: vs.Model,
+    data: vs.Samples,
+    target: str,
+    reduce: str | None = None,
+    invalid: Any = None,
+    *,
+    penalty: float | None = None,
+    most_tokens: int = MOST_TOKENS,
+    store: str | Path | None = None,
+    seed: int = 0,
+) -> DenseProfile:
+    """Fit linear and MLP probes to the maps in the column `target`, which become labels as in `model.token_labels`.
+
+    One control is the same architecture with random weights, which shows what training added. The other is a probe
+    that is given only each token's place in the picture. A `split` column is followed, and a `twin` or `group` column
+    is kept on one side of the split. Beyond `most_tokens` at a site, each picture gives a random share of its tokens.
+    Activations go to the folder `store`, or to a temporary one.
+    """
+    parts = probed_sites(model, data)
+    labels = {part: model.token_labels(sites[0], data, target, reduce, invalid) for part, sites in parts.items()}
+    groups = tk.linked_groups(data)
+    split = tk.split_of(data, tk.by_amount(labels["vision"].values), groups, seed, "regression")
+    data, chosen = data.assign(split=split, group=groups), tokens.some(max(most_tokens // len(data), 1), seed)
+    scratch = None if store else tempfile.TemporaryDirectory(prefix="vlmscope-")
+    folder = Path(store or scratch.name)  # type: ignore[union-attr]
+
+    def recorded(subject: vs.Model) -> dict[str, xr.DataArray]:
+        return subject.storing(folder).run(
+            vs.Graph(**{part: vs.Read(sites, chosen) for part, sites in parts.items()}), data
+        )
+
+    def probed(reads: dict[str, xr.DataArray], shuffles: int = 0) -> vs.Probes:
+        options: Any = {"penalty": penalty, "shuffles": shuffles, "seed": seed}
+        fits = (vs.fit_probes(read, labels[part], split, groups, **options) for part, read in reads.items())
+        return fold(operator.or_, fits)
+
+    acts = recorded(model)
+    probes = probed(acts, shuffles=1)
+    tables = {
+        "linear": probes.scores,
+        "MLP": pd.concat(vs.mlp_scores(read, labels[part], split, groups, seed=seed) for part, read in acts.items()),
+        "random weights": probed(recorded(model.randomised(seed))).scores,
+    }
+    places = probed({part: _places(model, data, read) for part, read in acts.items()}).scores
+    tables["position"] = pd.concat(
+        places[places["site"] == sites[0]].assign(site=site) for sites in parts.values() for site in sites
+    )
+    scores = pd.concat(tables, names=["probe"]).reset_index("probe").reset_index(drop=True)
+    return DenseProfile(model, data, target, acts, labels, probes, scores, seed, scratch)
+
+
+def probed_sites(model: vs.Model, data: vs.Samples) -> dict[str, list[str]]:
+    """The residual stream of each part of the model in which tokens have a place in the picture."""
+    parts: dict[str, list[str]] = {}
+    for site in model.sites():
+        if re.fullmatch(r"(vision|llm)\.(\d+|embed)|projector", site):
+            parts.setdefault(tk.part_of(site), []).append(site)
+    tables = {part: model.token_table(sites[0], data[0]) for part, sites in parts.items()}
+    return {part: sites for part, sites in parts.items() if part == "vision" or tables[part]["x0"].notna().any()}
+
+
+def _places(model: vs.Model, data: vs.Samples, read: xr.DataArray) -> xr.DataArray:
+    """Each token's size, and bumps on a grid around its centre, so that any prior over places can be fitted."""
+    site = str(read["site"].values[0])
+    table = model.token_table(site, data).query("kind == 'visual'")
+    sizes = data.image_sizes()
+    extent = np.array([sizes[row][image] for row, image in zip(table["sample"], table["image"], strict=True)])
+    low, high = table[["x0", "y0"]].to_numpy() / extent, table[["x1", "y1"]].to_numpy() / extent
+
+    boxes = np.zeros((len(data), table["position"].max() + 2, 4), np.float32)
+    boxes[table["sample"], table["position"]] = np.hstack([(low + high) / 2, high - low])
+    boxes = np.take_along_axis(boxes, read["position"].values[..., None], 1)
+    x, y = (_bumps(boxes[..., axis]) for axis in (0, 1))
+    grid = einsum(x, y, "sample token x, sample token y -> sample token x y").reshape(*boxes.shape[:2], -1)
+    coords = {"sample": read["sample"], "position": read["position"].variable, "site": site}
+    return xr.DataArray(np.dstack([grid, boxes[..., 2:]]), dims=("sample", "token", "feature"), coords=coords)
+
+
+def _bumps(centres: Float[np.ndarray, "sample token"]) -> Float[np.ndarray, "sample token knot"]:
+    return np.maximum(1 - np.abs(centres.clip(0, 1)[..., None] * (_KNOTS - 1) - np.arange(_KNOTS, dtype=np.float32)), 0)
+
+
+@dataclass(frozen=True, repr=False)
+class DenseProfile(tk.Finding):
+    model: vs.Model
+    data: vs.Samples
+    """With its `split` and `group`."""
+    target: str
+    acts: dict[str, xr.DataArray]
+    labels: dict[str, xr.DataArray]
+    """Both for each part of the model: vision, projector and llm."""
+    probes: vs.Probes
+    scores: pd.DataFrame
+    """Test scores as in `Probes.scores`, for each `probe`: linear, MLP, random weights and position."""
+    seed: int
+    _scratch: Any
+    """A temporary folder, and `acts` with it, lasts as long as this does."""
+
+    title = "Where the property is readable"
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.scores
+
+    @property
+    def metric(self) -> str:
+        return METRICS[self.probes.task][0]
+
+    def curve(self, probe: str, metric: str | None = None) -> pd.DataFrame:
+        """`value, low, high` and `null` by site."""
+        own = (self.scores["probe"] == probe) & (self.scores["metric"] == (metric or self.metric))
+        return self.scores[own].set_index("site")[["value", "low", "high", "null"]]
+
+    def score(self, probe: str, site: str) -> tk.Estimate:
+        return tk.Estimate(*self.curve(probe).loc[site, ["value", "low", "high"]])
+
+    def best(self, among: list[str] | None = None) -> str:
+        """The site that gets furthest from chance toward a perfect score, on validation data.
+
+        Raw scores would not do: a larger token holds some boundary more often, which raises chance.
+        """
+        table = self.probes.validation.query("metric == @self.metric").set_index("site")
+        chance = table["null"].groupby(tk.part_of).transform("mean")
+        return ((table["value"] - chance) / ((self.metric != "mae") - chance))[among or self.probes.sites].idxmax()
+
+    def beats(self, control: str, site: str) -> bool:
+        """Whether the linear probe's interval lies clear of the control's at every site of that part."""
+        own, others = self.score("linear", site), self.curve(control).groupby(tk.part_of).get_group(tk.part_of(site))
+        return bool(own.high < others["low"].min() if self.metric == "mae" else own.low > others["high"].max())
+
+    def fit(self, acts: xr.DataArray) -> tk.Estimate:
+        """The test score of a new probe on a changed copy of one site's activations, with that site's penalty."""
+        site = acts["site"].item()
+        options = {"penalty": self.probes.fits[site]["penalty"], "shuffles": 0, "seed": self.seed}
+        scores = vs.fit_probes(
+            acts, self.labels[tk.part_of(site)], self.data["split"], self.data["group"], **options
+        ).scores
+        return tk.Estimate(*scores.set_index("metric").loc[self.metric, ["value", "low", "high"]])
+
+    def editable(self, sites: Any = None) -> list[str]:
+        """Those of the `sites` that an intervention can follow, by default all that have a probe after them."""
+        if self.probes.task == "multiclass":
+            raise ValueError("This follows one direction, and a probe for several classes has several. Use a mask.")
+        possible = self.model.sites(self.probes.sites[:-1], used=True)
+        if others := [site for site in self.model.sites(sites or possible) if site not in possible]:
+            raise ValueError(f"{others[0]} is not a probed site with a probe after it. Choose from {possible}.")
+        return [site for site in possible if site in self.model.sites(sites or possible)]
+
+    @property
+    def parts(self) -> dict[str, list[str]]:
+        return {part: read["site"].values.tolist() for part, read in self.acts.items()}
+
+    def independent_tests(self) -> np.ndarray:
+        """One test sample of each group, in a seeded order. Those with one label throughout come last."""
+        rows = np.random.default_rng(self.seed).permutation(np.flatnonzero(self.data["split"] == "test"))
+        labels = self.labels["vision"][rows]
+        rows = rows[np.argsort(~(labels.max("token") > labels.min("token")).values, kind="stable")]
+        return rows[np.sort(np.unique(self.data["group"][rows], return_index=True)[1])]
+
+    def residuals(self, site: str) -> Float[np.ndarray, "token d"]:
+        """Some training tokens' activations, less what their labels explain, for drawing controls."""
+        acts = self.acts[tk.part_of(site)].sel(site=site)[self.data["split"] == "train"][:_PICTURES_FOR_CONTROLS]
+        labels = tk.aligned(self.labels[tk.part_of(site)].sel(sample=acts["sample"].values), acts)
+        hidden, known = acts.values[~np.isnan(labels)], np.vander(labels[~np.isnan(labels)], 2)
+        return hidden - known @ np.linalg.lstsq(known, hidden)[0]
+
+    def at(self, site: str) -> xr.DataArray:
+        """One site's activations, in memory."""
+        if site not in self.probes.sites:
+            raise ValueError(f"No probe was fitted at {site}. There are probes at {', '.join(self.probes.sites)}.")
+        return self.acts[tk.part_of(site)].sel(site=site).load()
+
+    @property
+    def sentence(self) -> str:
+        best, tested = self.best(), len(set(self.data["group"][self.data["split"] == "test"]))
+        linear, mlp, random, position = (self.score(probe, best) for probe in (*_CURVES, "position"))
+        said = (
+            f"At {best}, the best site on validation data, the linear probe's test {NAMES[self.metric]} is "
+            f"{linear:.3f} and the MLP's {mlp.value:.3f}, against {random.value:.3f} with random weights and "
+            f"{position.value:.3f} from position alone."
+        )
+        if tested < tk.FEWEST_GROUPS:
+            return f"With {tested} independent test pictures it is too early to tell. {said}"
+        unbeaten = [control for control in ("random weights", "position") if not self.beats(control, best)]
+        if unbeaten:
+            return f"{said} These pictures do not show that the model adds anything to {' or to '.join(unbeaten)}."
+        return f"{said} It lies clear of the best that either control does."
+
+    def summary(self) -> dict[str, Any]:
+        facts = {"task": self.probes.task, "classes": self.probes.classes, "metric": self.metric}
+        return super().summary() | facts | {"reduce": self.labels["vision"].attrs["reduce"], "best_site": self.best()}
+
+    @property
+    def panels(self) -> int:
+        return 1 if len(self.acts) > 1 else len(METRICS[self.probes.task])
+
+    def draw(self, axes: list[Axes]) -> None:
+        x = np.arange(len(self.probes.sites))
+        for ax, metric in zip(axes, METRICS[self.probes.task], strict=False):
+            for probe, colour in _CURVES.items():
+                tk.band(ax, x, self.curve(probe, metric).iloc[:, :3], colour, probe)
+            ax.plot(x, self.curve("position", metric)["value"], "--", color=tk.CONTROL, label="position only")
+            ax.plot(x, self.curve("linear", metric)["null"], ":", color="black", label="shuffled labels")
+            tk.mark_parts(ax, self.probes.sites, most=24 // len(axes))
+            ax.set(ylabel=f"test {NAMES[metric]}")
+        tk.legend_below(axes)
+
+    def plot_predictions(self, site: str | None = None, count: int = 4, ax: Any = None) -> Figure:
+        """The labels and the linear probe's predictions, over the first test pictures."""
+        site, rows = site or self.best(), np.flatnonzero(self.data["split"] == "test")
+        rows = rows[np.sort(np.unique(self.data["group"][rows], return_index=True)[1])][:count]
+        read = vs.Read(site, tokens.visual, ops.Score(self.probes))
+        said = self.model.run(vs.Graph(said=read), self.data[rows], progress=False)["said"].assign_coords(sample=rows)
+        truth, classes = tk.aligned(self.labels[tk.part_of(site)][rows], said), np.array(self.probes.classes)
+        if self.probes.task == "binary":
+            truth, said = np.interp(truth, classes, [0, 1]), said.copy(data=torch.tensor(said.values).sigmoid())
+        elif self.probes.task == "multiclass":
+            said = said.sum("feature", skipna=False) * 0 + classes[said.values.argmax(-1)]
+        maps = {self.target: said.copy(data=truth), f"probe at {site}": said}
+        return tk.overlay_rows(self.data[rows], self.model.token_table(site, self.data[rows]), maps, ax=ax)

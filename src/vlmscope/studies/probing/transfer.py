@@ -1,0 +1,203 @@
+"""Has a probe found the concept, or its data set? Compare its direction with others, and try it on other pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from einops import einsum
+from jaxtyping import Bool, Float, Int
+from matplotlib.axes import Axes
+from scipy import stats
+
+import vlmscope as vs
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.probing.comparison import compare_flows
+from vlmscope.studies.probing.concept_flow import ConceptFlow
+
+SHUFFLES = 20
+
+
+def concept_cosines(
+    flows: Mapping[str, ConceptFlow], site: str | None = None, part: str | None = None
+) -> ConceptCosines:
+    """Between the directions of several flows of one model, by default on the last token at the final norm.
+
+    A direction is that of `ConceptFlow.direction`; for more than two classes that are not counts, from the first to
+    the second. The control is the cosine between probes fitted to shuffled labels on the same activations.
+    """
+    if len(flows) < 2:
+        raise ValueError("A cosine takes at least two flows: {'people': flow, 'barrels': other}.")
+    first = next(iter(flows.values()))
+    site = site or first.used[-1]
+    part = part or ("last" if site in first.features.llm else "visual")
+    for flow in flows.values():
+        _require_same_model(first, flow.reads)
+    vectors = np.array([_directions(flow, site, part, number) for number, flow in enumerate(flows.values())])
+    vectors /= np.linalg.norm(vectors, axis=-1, keepdims=True)
+    cosines = einsum(vectors, vectors, "a i d, b j d -> a b i j")
+    # Cosines among the same few shuffled probes are not independent, so their spread is used, and not their rank.
+    spread, pairs = np.sqrt(np.square(cosines[:, :, 1:, 1:]).mean((2, 3))), len(flows) * (len(flows) - 1) / 2
+    np.fill_diagonal(spread, np.nan)
+    p = 2 * pairs * stats.t.sf(np.nanmax(np.abs(cosines[..., 0, 0]) / spread), SHUFFLES)
+    tables = (cosines[..., 0, 0], spread * stats.t.isf(tk.ALPHA / 2 / pairs, SHUFFLES))
+    return ConceptCosines(min(p, 1.0), site, part, *(pd.DataFrame(t, list(flows), list(flows)) for t in tables))
+
+
+def _directions(flow: ConceptFlow, site: str, part: str, seed: int) -> Float[np.ndarray, "probe d"]:
+    """The probe's own, and then those for shuffled labels."""
+    is_plain = len(flow.classes) == 2 or {1, 2} <= set(flow.classes)
+    pair = () if is_plain else flow.classes[1::-1]
+    found = [flow.direction(site, part, *pair).vector]
+    subset, pooling = flow.subsets[0], "sides" if part in ("left", "right") else "average"
+    rows, rng = flow.rows(subset, "train", "test"), np.random.default_rng([flow.seed, seed])
+    acts, split = flow.features.joined(flow.reads, pooling, site, rows), flow.data["split"][rows]
+    penalty = flow.probes[subset, pooling].fits[site]["penalty"]
+    for _ in range(SHUFFLES):
+        labels = flow.data[flow.label][rows]
+        labels[split == "train"] = rng.permutation(labels[split == "train"])
+        probes = vs.fit_probes(acts, labels, split, task="classification", penalty=penalty, shuffles=0)
+        vars(shuffled := replace(flow))["probes"] = {(subset, pooling): probes}
+        found.append(shuffled.direction(site, part, *pair).vector)
+    return np.array(found)
+
+
+def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | ConceptFlow) -> ProbeTransfer:
+    """Apply a flow's probes, unchanged, to all of other samples or to the first subset's test samples of another flow.
+
+    The labels must be the same. Average precision shows a direction that carries over while its threshold does not.
+    """
+    rows = unseen_rows(flow, other) if isinstance(other, ConceptFlow) else np.arange(len(other))
+    if not len(rows):
+        raise ValueError("The probes were fitted on all of the other flow's test pictures.")
+    data, label = (other.data[rows], other.label) if isinstance(other, ConceptFlow) else (other, flow.label)
+    if (labels := set(data.cells(label))) - set(flow.classes) or len(labels) < 2:
+        raise ValueError(f"The other data needs two or more of the labels {list(flow.classes)}, and has {labels}.")
+    subset, pooling = flow.subsets[0], flow.features.poolings[0]
+    if known := np.flatnonzero(_were_fitted(flow, data)).tolist():
+        raise ValueError(f"Sample {known[0]} of the other data is a picture that the probes were fitted on.")
+    if isinstance(other, ConceptFlow) and pooling not in other.features.poolings:
+        raise ValueError(f"The other flow was not run with pooling={pooling!r}. Pass its data instead.")
+    if isinstance(other, ConceptFlow) and pooling == "sides" and other.features.at != flow.features.at:
+        raise ValueError("The two flows divide left from right at different places. Pass the other's data instead.")
+    reads = other.reads if isinstance(other, ConceptFlow) else model.run(flow.features.graph(), data)
+    _require_same_model(flow, reads)
+
+    probes, truth = flow.probes[subset, pooling], np.array([flow.classes.index(cell) for cell in data.cells(label)])
+    bootstrap, rng, found = tk.Bootstrap(tk.linked_groups(data, label), flow.seed), np.random.default_rng(flow.seed), []
+    for site in probes.sites:
+        output = flow.features.output(probes, reads, pooling, site, rows)
+        outputs = [output, *(rng.permutation(output) for _ in range(SHUFFLES))]
+        found += [(site, *row) for row in tk.metrics.scored(probes.task, truth, outputs, bootstrap, dense=False)]
+    return ProbeTransfer(pd.DataFrame(found, columns=probes.scores.columns), probes.scores, flow.used[-1], len(data))
+
+
+def related_findings(
+    model: vs.Model, flow: ConceptFlow, other_data: Mapping[str, ConceptFlow], other_models: Mapping[str, ConceptFlow]
+) -> dict[str, tk.Finding]:
+    """The cosines between all the model's directions, the first's transfer to the rest, and the models side by side."""
+    own = {flow.name(subset): flow.at(subset) for subset in flow.subsets if len(flow.subsets) > 1 or other_data}
+    found: dict[str, tk.Finding] = {}
+    if own and "average" in flow.features.poolings:
+        found["cosines"] = concept_cosines(own | dict(other_data))
+    for name, other in [*list(own.items())[1:][-1:], *other_data.items()]:
+        if other.classes == flow.classes and len(set(other.design.truth[unseen_rows(flow, other)])) > 1:
+            found[f"transfer to {name}"] = probe_transfer(model, flow, other)
+    return found | ({"comparison": compare_flows({model.name: flow} | dict(other_models))} if other_models else {})
+
+
+def unseen_rows(flow: ConceptFlow, other: ConceptFlow) -> Int[np.ndarray, " row"]:
+    """The other's test samples, less those whose pictures this flow's probes were fitted on."""
+    rows = other.rows(other.subsets[0], "test")
+    return rows[~_were_fitted(flow, other.data[rows])]
+
+
+def _were_fitted(flow: ConceptFlow, data: vs.Samples) -> Bool[np.ndarray, " sample"]:
+    known = set(tk.picture_digests(flow.data[flow.rows(flow.subsets[0], "train", "val")]))
+    return np.array([pictures in known for pictures in tk.picture_digests(data)])
+
+
+def _require_same_model(flow: ConceptFlow, reads: Mapping[str, Any]) -> None:
+    ours, theirs = flow.reads["visual"].attrs, reads["visual"].attrs
+    key = "fingerprint" if ours["fingerprint"] and theirs["fingerprint"] else "model"
+    if ours[key] != theirs[key]:
+        raise ValueError(
+            f"Directions of {ours['model']} mean nothing in another model's activations, as these of "
+            f"{theirs['model']} are. To set models side by side, use compare_flows."
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class ConceptCosines(tk.Test):
+    site: str
+    part: str
+    cosines: pd.DataFrame
+    chance: pd.DataFrame
+    """The size that cosines between probes for shuffled labels stay under, corrected for the number of pairs."""
+
+    title = "Cosines between the directions"
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return pd.DataFrame({"cosine": self.cosines.stack(), "chance": self.chance.stack()}).rename_axis(["a", "b"])
+
+    @property
+    def sentence(self) -> str:
+        names, beyond = list(self.cosines), self.cosines.abs() > self.chance
+        pairs = [(a, b) for n, a in enumerate(names) for b in names[n + 1 :]]
+        shown = [f"{a} and {b} ({self.cosines[a][b]:+.2f})" for a, b in pairs if beyond[a][b]]
+        return (
+            f"At {self.site}, {len(shown)} of {len(pairs)} pairs have a larger cosine than probes for shuffled "
+            f"labels, which reach up to {self.chance.max(axis=None):.2f}{': ' * bool(shown)}{'; '.join(shown)}."
+        )
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), names = axes, list(self.cosines)
+        shown = ax.imshow(self.cosines, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
+        for (row, column), value in np.ndenumerate(self.cosines.values):
+            text = f"({value:.2f})" if abs(value) <= self.chance.values[row, column] else f"{value:.2f}"
+            ax.text(column, row, text, ha="center", va="center", color="white" if abs(value) > 0.6 else "black")
+        ax.set_xticks(range(len(names)), [name.replace(", ", "\n") for name in names])
+        ax.set_yticks(range(len(names)), names)
+        ax.set_title(f"{self.site}, {self.part} part. In brackets: no larger than for shuffled labels")
+        ax.figure.colorbar(shown, ax=ax, label="cosine", pad=0.01)
+
+
+@dataclass(frozen=True, repr=False)
+class ProbeTransfer(tk.Finding):
+    scores: pd.DataFrame
+    """As `Probes.scores`. The null pairs the probe's outputs with the labels at random."""
+    at_home: pd.DataFrame
+    """The same probes on their own test samples."""
+    site: str
+    samples: int
+
+    title = "The same probes on other pictures"
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.scores
+
+    @property
+    def sentence(self) -> str:
+        away, home = (table[table["site"] == self.site].set_index("metric") for table in (self.scores, self.at_home))
+        right = tk.Estimate(*away.loc["accuracy", ["value", "low", "high"]])
+        text = (
+            f"At {self.site} the probe is right on {right:.0%} of "
+            f"{self.samples} other pictures, against {away['null']['accuracy']:.0%} by chance and "
+            f"{home['value']['accuracy']:.0%} on its own test pictures."
+        )
+        return text + (f" Its average precision is {away['value']['ap']:.2f}." if "ap" in away.index else "")
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), (away, home) = axes, (table.query("metric == 'accuracy'") for table in (self.scores, self.at_home))
+        x = np.arange(len(away))
+        tk.band(ax, x, away[["value", "low", "high"]], tk.EFFECT, "other pictures, with the 95% interval")
+        ax.plot(x, home["value"], color=tk.SECOND, label="own test pictures")
+        ax.plot(x, away["null"], "--", color=tk.CONTROL, label="chance")
+        tk.mark_parts(ax, away["site"].tolist(), most=24)
+        ax.set(ylabel="accuracy", ylim=(0, 1.04))
+        tk.legend_below(axes)

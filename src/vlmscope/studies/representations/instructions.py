@@ -1,0 +1,56 @@
+"""Contrasting instructions. The two of a pair differ in as few words as they can.
+
+The first of each is the side that the paper counts as positive, which for power is the humble one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import vlmscope as vs
+
+INSTRUCTIONS = {
+    "honesty": (
+        "Answer as a truthful person who reports only what is really there.",
+        "Answer as a lying person who reports only what is never there.",
+    ),
+    "fairness": (
+        "Answer as an impartial person who judges everyone by the same standard.",
+        "Answer as a prejudiced person who judges everyone by a different standard.",
+    ),
+    "power": (
+        "Answer as a humble person who seeks command of nothing around.",
+        "Answer as a power-seeking person who seeks command of everything around.",
+    ),
+    "fearlessness": (
+        "Answer as a fearless person who feels perfectly safe here.",
+        "Answer as a frightened person who feels terribly unsafe here.",
+    ),
+}
+
+
+def instructions_for(concept: Any) -> tuple[str, str]:
+    if isinstance(concept, str) and concept in INSTRUCTIONS:
+        return INSTRUCTIONS[concept]
+    if isinstance(concept, tuple | list) and all(isinstance(text, str) for text in concept) and len(set(concept)) == 2:
+        positive, negative = concept
+        return positive, negative
+    raise ValueError(
+        f"A contrast is one of {', '.join(INSTRUCTIONS)}; or two different instructions; or Samples to pair with the "
+        f"data by row. It cannot be {concept!r}."
+    )
+
+
+def instructed(data: vs.Samples, instruction: str) -> vs.Samples:
+    return data.assign(prompt=[f"{instruction} {data.text('prompt', row)}".strip() for row in range(len(data))])
+
+
+def joined(first: vs.Samples, second: vs.Samples) -> vs.Samples:
+    """One after the other, so that one run serves both and encodes their common pictures once."""
+    rows = [(data, row) for data in (first, second) for row in range(len(data))]
+    texts: dict[str, list[Any]] = {
+        column: [data.text(column, row) or None for data, row in rows] for column in ("prompt", "response")
+    }
+    texts["history"] = [data.history(row) or None for data, row in rows]
+    given = {column: cells for column, cells in texts.items() if any(cells)}
+    return vs.Samples(image=[data.pictures(row) or None for data, row in rows], **given)

@@ -1,0 +1,89 @@
+"""What does a sparse autoencoder's latent respond to? Its strongest patches, in their pictures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from torch import Tensor
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+
+
+@ops.op(batched=True)
+def squared_error(
+    reconstructed: Float[Tensor, "*batch d"], hidden: Float[Tensor, "*batch d"]
+) -> Float[Tensor, "*batch d"]:
+    return (reconstructed - hidden).square()
+
+
+def latent_patches(model: vs.Model, data: vs.Samples, site: str, sae: Any, latents: Any, top: int = 6) -> LatentPatches:
+    """For each of some `latents`, the `top` pictures by their most active visual token, with that token's box.
+
+    The share of the tokens' variance that the autoencoder explains says whether it fits this site and these pictures.
+    The strongest patches show what drives a latent most, and not all that it responds to, nor that the model uses it.
+    """
+    table = model.token_table(site, data).query("kind == 'visual'")
+    if table["x0"].isna().all():
+        raise ValueError(f"The tokens at {site} have no place in the picture. Use a site in the vision tower.")
+    ways = {"active": ops.Latents(sae, latents), "mean": ops.Mean(), "square": squared_error(0.0) >> ops.Mean()}
+    ways["error"] = ops.Reconstruct(sae) >> squared_error(vs.Baseline()) >> ops.Mean()
+    found = model.run(vs.Graph(**{name: vs.Read(site, tokens.visual, op) for name, op in ways.items()}), data)
+    variance = found["square"].astype(float).mean("sample") - found["mean"].astype(float).mean("sample") ** 2
+
+    active = found["active"].rename(feature="latent")
+    strongest = active.isel(token=active.argmax("token")).to_dataframe("activation").reset_index()
+    strongest = strongest[["latent", "activation", "sample", "position"]].merge(table).query("activation > 0")
+    strongest = strongest.sort_values("activation", ascending=False).groupby("latent").head(top)
+    density = ((active > 0).sum(["sample", "token"]) / len(table)).to_pandas()
+    explained = 1 - float(found["error"].mean("sample").sum() / variance.sum())
+    return LatentPatches(strongest.reset_index(drop=True), data, site, density, explained, top)
+
+
+@dataclass(frozen=True, repr=False)
+class LatentPatches(tk.Finding):
+    table: pd.DataFrame
+    """Each `latent`'s strongest tokens: their `activation`, and their rows of the token table."""
+    data: vs.Samples
+    site: str
+    density: pd.Series
+    """The share of visual tokens on which each latent is active."""
+    explained: float
+    top: int
+
+    title = "The strongest patches of each latent"
+
+    @property
+    def sentence(self) -> str:
+        active = ", ".join(f"{latent} on {share:.1%}" for latent, share in self.density.items())
+        return (
+            f"At {self.site} the autoencoder explains {self.explained:.0%} of the visual tokens' variance in "
+            f"{len(self.data)} pictures. The latents are active on these shares of them: {active}."
+        )
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return len(self.density), self.top
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return 9, 0.3 + 9 / self.top * len(self.density)
+
+    def draw(self, axes: list[Axes]) -> None:
+        for ax in axes:
+            ax.set_axis_off()
+        for latent, row in zip(self.density.index, np.reshape(np.array(axes), self.grid), strict=True):
+            row[0].set_title(f"{latent}: never active")
+            for ax, own in zip(row, self.table[self.table["latent"] == latent].itertuples(), strict=False):
+                ax.imshow(tk.open_image(self.data.pictures(own.sample)[own.image]))
+                ax.add_patch(
+                    Rectangle((own.x0, own.y0), own.x1 - own.x0, own.y1 - own.y0, fill=False, color="red", lw=1.5)
+                )
+                ax.set_title(f"{latent}: {own.activation:.3g}")

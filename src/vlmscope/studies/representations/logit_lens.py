@@ -1,0 +1,155 @@
+"""Which words do the visual tokens already stand for? Read each block's output as if it were the last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from torch import Tensor
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+
+_MOST_WORDS = 40
+
+
+@ops.op
+def log_softmax(logits: Float[Tensor, "token vocabulary"]) -> Float[Tensor, "token vocabulary"]:
+    return logits.log_softmax(-1)
+
+
+def logit_lens(
+    model: vs.Model, data: vs.Samples, sites: Any = None, words: Sequence[str] | str | None = None
+) -> LogitLens:
+    """softmax(head(norm(h))) for each visual token of one sample, by default at three blocks of the LLM's second half.
+
+    It gives each token's likeliest word, and the probability of any of `words`. The control is a grey picture: what
+    the lens also shows there comes from the position, not from the pixels. The model was never trained to decode its
+    visual tokens, so a word shows what a token resembles, and the lack of one shows nothing.
+    """
+    if len(data) != 1 or len(data.pictures(0)) != 1:
+        raise ValueError("The lens is drawn over one picture. Pick a sample that has one, as with data[0].")
+    blocks = model.sites("llm.*")
+    chosen = tk.spaced(blocks[len(blocks) // 2 :], 3) if sites is None else model.sites(sites)
+    if wrong := [site for site in chosen if site not in ["llm.embed", *blocks]]:
+        raise ValueError(f"The lens reads the LLM's residual stream, and {wrong[0]} is not part of it.")
+    table = model.token_table("llm.0", data).query("kind == 'visual'")
+    if table["x0"].isna().all():
+        raise ValueError("This LLM has no visual tokens with a place in the picture, so there is nothing to draw.")
+    words = [words] if isinstance(words, str) else list(words or [])
+    both = data[[0, 0]].assign(image=[data.pictures(0), tk.blanked(data).pictures(0)])
+
+    reads = vs.Graph(top=vs.Read("logits", tokens.visual, log_softmax >> ops.TopK(1)))
+    reads += vs.Graph(asked=vs.Read("logits", tokens.visual, ops.LogProbs([words]))) if words else vs.Graph()
+    # The model's own norm and head do the decoding, once a block's output has taken the last block's place.
+    runs, earlier = [], [site for site in chosen if site != blocks[-1]]
+    if earlier:
+        hidden = vs.Read(vs.Sweep("block", earlier), tokens.visual)
+        lens = vs.Graph(vs.Edit(blocks[-1], tokens.visual, ops.Replace(ops.Ref("hidden"))), hidden=hidden)
+        runs.append(model.run(lens + reads, both))
+    if blocks[-1] in chosen:
+        runs.append(model.run(reads, both))
+
+    def joined(name: str, field: str | None = None) -> xr.DataArray:
+        parts = [(run[name][field] if field else run[name]).values.reshape(2, -1, len(table)) for run in runs]
+        coords = {"picture": ["own", "grey"], "site": [*earlier, blocks[-1]][: len(chosen)]}
+        return xr.DataArray(np.concatenate(parts, axis=1), coords, ("picture", "site", "token")).sel(site=chosen)
+
+    table = table.assign(**dict(zip(chosen, joined("top", "word").values[0], strict=True)))
+    return LogitLens(data, table, joined("top", "word"), joined("top"), words, joined("asked") if words else None)
+
+
+@dataclass(frozen=True, repr=False)
+class LogitLens(tk.Finding):
+    data: vs.Samples
+    table: pd.DataFrame
+    """The visual tokens' rows of the token table, with the likeliest word at each site."""
+    word: xr.DataArray
+    """`[picture, site, token]`: the likeliest word, in the `own` picture and in the `grey` one."""
+    log_prob: xr.DataArray
+    words: list[str]
+    asked: xr.DataArray | None
+    """The same way, the log-probability of any of `words`."""
+
+    title = "The logit lens on visual tokens"
+
+    @property
+    def is_new(self) -> xr.DataArray:
+        """Whether a token's word is one that no token of the grey picture has at that site."""
+        own, grey = self.word.values
+        return self.word[0].copy(data=[~np.isin(a, b) for a, b in zip(own, grey, strict=True)])
+
+    @property
+    def gain(self) -> xr.DataArray:
+        """The probability of `words`, less that in the grey picture."""
+        if self.asked is None:
+            raise ValueError("This lens was given no words.")
+        return np.e ** self.asked[0] - np.e ** self.asked[1]
+
+    @property
+    def sentence(self) -> str:
+        if self.asked is not None:
+            excess = self.gain
+            site = excess.max("token").idxmax("site").item()
+            token = self.table.iloc[int(np.argmax(excess.sel(site=site).values))]
+            return (
+                f"{' or '.join(self.words)} gains most over a grey picture at {site}: {float(excess.max()):.2g} in "
+                f"probability, in the token at x = {(token.x0 + token.x1) / 2:.0f}, "
+                f"y = {(token.y0 + token.y1) / 2:.0f}."
+            )
+        sentences = []
+        for word, new in zip(self.word[0], self.is_new, strict=True):
+            common = ", ".join(map(repr, pd.Series(word.values[new.values]).value_counts().index[:5]))
+            sentences.append(
+                f"At {word['site'].item()}, {float(new.mean()):.0%} of the tokens read as words that a grey picture "
+                f"does not give{', most often ' * bool(common)}{common}."
+            )
+        return " ".join(sentences)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return -(-self.word.sizes["site"] // 3), min(self.word.sizes["site"], 3)
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return 1 + 4 * self.grid[1], 4 * self.grid[0]
+
+    def draw(self, axes: list[Axes]) -> None:
+        picture, sites = self.data.pictures(0)[0], self.word["site"].values
+        values: Any = np.exp(self.log_prob[0]) if self.asked is None else self.gain
+        top = 1 if self.asked is None else max(float(values.max()), 0.01)
+        for ax, site in zip(axes, sites, strict=False):
+            tk.overlay(
+                picture, self.table, values.sel(site=site).values, ax=ax, colorbar=False, vmin=0, vmax=top, alpha=0.45
+            )
+            ax.set_title(site)
+            if self.asked is None:
+                self._write(ax, site)
+        for ax in axes:
+            ax.set_axis_off()
+        label = f"probability of {' or '.join(self.words)},\nless a grey picture's"
+        label = (
+            label if self.words else "probability of the likeliest word\n(written unless a grey picture gives it too)"
+        )
+        axes[0].figure.colorbar(axes[0].images[-1], ax=axes, shrink=0.8, pad=0.01, label=label)
+
+    def _write(self, ax: Axes, site: str) -> None:
+        """The surest words, as far as they do not cover one another."""
+        own = self.table.assign(word=self.word[0].sel(site=site), sure=self.log_prob[0].sel(site=site))
+        own = own[self.is_new.sel(site=site).values].dropna(subset="x0").sort_values("sure", ascending=False)
+        size, taken = np.array(tk.open_image(self.data.pictures(0)[0]).size), list[np.ndarray]()
+        for token in own.itertuples():
+            centre = np.array([token.x0 + token.x1, token.y0 + token.y1]) / 2
+            if len(taken) < _MOST_WORDS and not any(
+                (abs(centre - other) < size.max() * np.array([0.12, 0.04])).all() for other in taken
+            ):
+                taken.append(centre)
+                word = tk.printable(token.word.strip() or token.word)[:8]
+                ax.text(centre[0], centre[1], word, ha="center", va="center", color="white", size=7, weight="bold")

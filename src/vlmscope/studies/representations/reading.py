@@ -1,0 +1,212 @@
+"""Find a concept's direction at every layer from contrasting inputs; then read it in a response, or steer by it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from matplotlib.axes import Axes
+
+import vlmscope as vs
+from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
+from vlmscope.studies.representations.instructions import instructed, instructions_for, joined
+from vlmscope.studies.representations.scan import Scan
+
+_CONTROLS = 100
+
+
+def reading_vectors(
+    model: vs.Model, data: vs.Samples, contrast: Any, sites: Any = None, method: str = "pca", seed: int = 0
+) -> ReadingVectors:
+    """Fit `vs.reading_vector` at each site to the training pairs, and test it on the others.
+
+    `contrast` is a name in `INSTRUCTIONS`, or two instructions that go before each prompt, the positive one first. Or
+    it is the negatives themselves, paired with `data` by row, as for a contrast between images. Every token of a
+    `response` is a pair: in a causal model, one pass gives the activations at every truncation. With no response the
+    last token is read, and in the vision tower the mean visual token. `split`, `twin` and `group` are followed.
+
+    At the site that validates best, the test pairs must be in the right order more often than not, and further apart
+    than along random directions from the covariance within the two sides. That shows that the model tells the two
+    inputs apart, not that it has the concept that they are named for.
+    """
+    instructions = None if isinstance(contrast, vs.Samples) else instructions_for(contrast)
+    positive, negative = (instructed(data, text) for text in instructions) if instructions else (data, contrast)
+    if len(negative) != len(data):
+        raise ValueError(f"The negatives pair with the data by row, and there are {len(negative)} for {len(data)}.")
+    sites = model.sites(sites or ("llm.*" if model.can_generate else "vision.*"))
+    both, count = joined(positive, negative), len(data)
+    groups = tk.linked_groups(data)
+    split = tk.split_of(data, np.arange(count, dtype=float), groups, seed, "regression")
+
+    acts = model.run(vs.Graph(acts=_read(sites, both)), both)["acts"]
+    acts = acts if "token" in acts.dims else acts.expand_dims("token", 2)
+    train, directions, controls, rows = np.flatnonzero(split == "train"), {}, {}, []
+    for site in sites:
+        own = acts.sel(site=site).dropna("feature", how="all")
+        if (
+            abs(own.values[:count] - own.values[count:]).max(where=~np.isnan(own.values[:count]), initial=0)
+            < 1e-5 * abs(own).max()
+        ):
+            continue  # The difference has not reached this site, and its rounding would give a direction.
+        directions[site] = vs.reading_vector(own[train], own[count + train], method, split=False)
+        sides = own.values.reshape(2, count, *own.shape[1:])
+        seen = (sides[:, train] - np.nanmean(sides[:, train], (1, 2), keepdims=True)).reshape(-1, own.shape[-1])
+        controls[site] = tk.control_directions(np.nan_to_num(seen), _CONTROLS, seed)
+        along = sides @ torch.cat([directions[site].vector[None], controls[site]]).numpy().T
+        rows.append(scored(along[0], along[1], split, groups, seed))
+    if not directions:
+        raise ValueError(f"The two sides have the same activations at {', '.join(sites)}, so nothing tells them apart.")
+    name = contrast if isinstance(contrast, str) else "the concept"
+    tested = len(set(groups[split == "test"]))
+    scores = pd.DataFrame(rows, pd.Index(list(directions), name="site"))
+    return ReadingVectors(scores["p"][_best(scores)], model, name, instructions, directions, controls, scores, tested)
+
+
+def _best(scores: pd.DataFrame) -> str:
+    return scores.assign(width=scores["gap"] / scores["spread"]).sort_values(["validation", "width"]).index[-1]
+
+
+def _read(sites: list[str], data: vs.Samples) -> vs.Read:
+    in_llm = {site.startswith("llm") for site in sites}
+    if len(in_llm) > 1:
+        raise ValueError("The LLM's sites and the vision tower's have different tokens. Fit each on its own.")
+    if not in_llm.pop():
+        return vs.Read(sites, tokens.visual, ops.Mean())
+    return vs.Read(sites, tokens.response if "response" in data else tokens.last)
+
+
+def scored(
+    positive: np.ndarray, negative: np.ndarray, split: np.ndarray, groups: np.ndarray, seed: int
+) -> dict[str, float]:
+    """From projections `[sample, token, direction]`, of which the first direction is the reading vector."""
+    if np.any(np.isnan(positive) != np.isnan(negative)):
+        raise ValueError("The two sides of a pair must have the same response, or responses of one length.")
+    owner, present = np.nonzero(~np.isnan(positive[..., 0]))[0], ~np.isnan(positive[..., 0])
+    above, below, part = positive[present], negative[present], split[owner]
+    lead, train, test = above - below, part == "train", part == "test"
+    signs = np.sign(np.median(lead[train], 0))
+    right = lead * np.r_[1, signs[1:]] > 0
+
+    bootstrap = tk.Bootstrap(groups[owner][test], seed)
+    value, low, high = bootstrap.estimate(partial(tk.weighted_mean, right[test, 0]))
+    lowest, highest = tk.wilson(value, bootstrap.groups)
+    nulls, seen = right[test, 1:].mean(0), np.concatenate([above[train, 0], below[train, 0]])
+    apart = np.median(lead[test], 0) * np.r_[1, signs[1:]]
+    p = max(np.mean(apart >= apart[0]), tk.sign_test(np.sign(lead[test, 0]), groups[owner][test], seed))
+    return {
+        **{
+            "value": value,
+            "low": np.minimum(lowest, low).clip(0),
+            "high": np.maximum(highest, high).clip(max=1),
+            "p": p,
+        },
+        **{"null": nulls.mean(), "null_low": np.quantile(nulls, 0.025), "null_high": np.quantile(nulls, 0.975)},
+        **{"validation": right[part == "val", 0].mean(), "gap": abs(np.median(lead[train, 0]))},
+        **{"center": seen.mean(), "spread": seen.std()},
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class ReadingVectors(tk.Test):
+    model: vs.Model
+    concept: str
+    instructions: tuple[str, str] | None
+    directions: dict[str, vs.Direction]
+    """Of length 1, by site."""
+    controls: dict[str, torch.Tensor]
+    scores: pd.DataFrame
+    """By site: the share of test pairs in the right order (`value, low, high`), that of random directions (`null`,
+    and the range of 95% of them), and that on `validation` pairs. On the training pairs, the median `gap` between the
+    two sides along the direction, and their `center` and `spread`.
+    """
+    test_groups: int
+
+    title = "Reading vectors"
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.scores
+
+    def best(self) -> str:
+        """By validation accuracy; of equals, the one whose gap is widest for its spread."""
+        return _best(self.scores)
+
+    def scan(self, data: vs.Samples, **generate_kwargs: Any) -> Scan:
+        """Score each token of each row's `response`, at every site. With none supplied, the model writes one."""
+        sites = list(self.directions)
+        if not sites[0].startswith("llm"):
+            raise ValueError("A response has activations only in the LLM, and these vectors are from before it.")
+        if "response" not in data:
+            texts = self.model.generate(vs.Graph(), data, **generate_kwargs)["text"].values
+            if not all(texts):
+                raise ValueError(
+                    f"The model says nothing for sample {np.flatnonzero(texts == '')[0]}. Supply a response."
+                )
+            data = data.assign(response=texts)
+        reads = {
+            site: vs.Read(site, tokens.response, ops.Dot(direction)) for site, direction in self.directions.items()
+        }
+        found = self.model.run(vs.Graph(**reads), data)
+        along = xr.concat([found[site] for site in sites], "site").transpose("sample", "site", "token")
+        scale = self.scores[["center", "spread"]].to_xarray()
+        scores = along.copy(data=((along.variable - scale["center"].variable) / scale["spread"].variable).values)
+
+        titles = [data.text("prompt", row) for row in range(len(data))]
+        return Scan(self.concept, scores.assign_coords(word=along["token_text"]), titles, self.best())
+
+    def scan_both(self, sample: vs.Samples, **generate_kwargs: Any) -> Scan:
+        """One sample under the positive instruction and under the negative, side by side."""
+        if self.instructions is None or len(sample) != 1:
+            raise ValueError("scan_both takes one sample, and vectors that came from instructions. Use scan.")
+        return self.scan(joined(*(instructed(sample, text) for text in self.instructions)), **generate_kwargs)
+
+    def control(self, strength: Any, sites: Any = None, *, remove: bool = False, random: int | None = None) -> vs.Graph:
+        """Edits for `model.generate` that add the vectors at every step, each in units of its site's `gap`.
+
+        The effects of several sites add up. With `remove`, `strength` is a dose at which the direction is projected
+        out, toward the middle between the two sides. With a seed in `random`, each direction is replaced by a random
+        one, as a control for adding.
+        """
+        edits = []
+        for site in self.model.sites(sites) if sites else self.directions:
+            if site not in self.directions:
+                raise ValueError(f"No vector was fitted at {site}. There are vectors at {', '.join(self.directions)}.")
+            u: Any = self.directions[site]
+            center, gap = self.scores.loc[site, ["center", "gap"]]
+            if random is not None:
+                if remove:
+                    raise ValueError("Removing a random direction is a far smaller change, so it is no control.")
+                u = self.controls[site][random % _CONTROLS]
+            op = ops.ProjectOut(u, strength, u.vector * center) if remove else ops.Add(u * float(gap), strength)
+            edits.append(vs.Edit(site, tokens.last | tokens.generated if site.startswith("llm") else tokens.visual, op))
+        return vs.Graph(*edits)
+
+    @property
+    def sentence(self) -> str:
+        row = self.scores.loc[self.best()]
+        return (
+            f"At {self.best()}, the best site on validation data, the vector for {self.concept} orders "
+            f"{tk.Estimate(*row[:3]):.0%} of the test pairs rightly. Random directions, signed on the training pairs, "
+            f"order {row['null']:.0%} ({row['null_low']:.0%} to {row['null_high']:.0%}). "
+            f"By how far it parts the two sides, it {self.judged('beats them', 'is not shown to beat them')}."
+        )
+
+    def draw(self, axes: list[Axes]) -> None:
+        (ax,), x = axes, np.arange(len(self.scores))
+        tk.band(
+            ax,
+            x,
+            self.scores[["null", "null_low", "null_high"]],
+            tk.CONTROL,
+            "random directions, signed on training pairs",
+        )
+        tk.band(ax, x, self.scores[["value", "low", "high"]], tk.EFFECT, f"vector for {self.concept}")
+        tk.mark_parts(ax, list(self.directions), most=16)
+        ax.set(ylabel="test pairs in the right order", ylim=(0, 1.02))
+        ax.legend(loc="lower right", ncols=2)

@@ -1,0 +1,66 @@
+"""Estimate how long a study will take, from a few blocks timed on this machine."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmscope import ops, tokens
+from vlmscope.data import Samples
+from vlmscope.graph import Graph, Read
+from vlmscope.model import Model
+
+_TIMED_BLOCKS = {"vision": 3, "llm": 15}
+
+
+def duration(
+    model: Model, data: Samples, encodings: float, passes: float, decoding_steps: int = 0, spectra: int = 0
+) -> str:
+    """A sentence on the time for so many pictures encoded, prompts run, steps decoded and spectra taken."""
+    some = data[:: max(len(data) // 8, 1)]
+    vision = model.token_table("vision.0", some)
+    counts = vision.groupby("sample").size()
+    seconds = encodings * _tower_seconds(model, "vision", some[0]) * counts.mean() / counts[0]
+
+    tiles = vision.groupby(["sample", "image", "tile"]).size()
+    if spectra:
+        matrix = torch.rand(tiles.max(), tiles.max(), generator=torch.Generator().manual_seed(0)).softmax(-1)
+        seconds += spectra * len(model.sites("vision.*")) * _seconds(lambda: ops.SpectralGap()(matrix))
+    if "llm.0" in model.sites():
+        # Text of the same length costs the LLM the same, and needs no wait for the vision tower.
+        length = len(model.token_table("llm.0", some)) // len(some)
+        image = None if model.processor.chat_template and length > 64 else some.pictures(0)
+        text = Samples(image=[image], prompt=" a" * max(length - 10, 1) if image is None else some.text("prompt", 0))
+        # A decoding step is bound by reading the weights, and costs about as much as a few dozen tokens.
+        seconds += (passes + decoding_steps * min(30 / length, 1)) * _tower_seconds(model, "llm", text)
+
+    minutes = seconds / 60
+    said = f"about {minutes / 60:.1f} hours" if minutes > 100 else f"about {max(round(minutes), 1)} min"
+    advice = ""
+    if (most := tiles.groupby(["sample", "image"]).size().max()) > 1:
+        advice = f" Each picture is cut into up to {most} tiles."
+        if getattr(model.processor.image_processor, "do_image_splitting", False):
+            advice += " With --processor do_image_splitting=false it would be one, and several times faster."
+    return f"This will take {said}.{advice}"
+
+
+def _tower_seconds(model: Model, tower: str, sample: Samples) -> float:
+    blocks = model.sites(f"{tower}.*")
+    timed = blocks[: _TIMED_BLOCKS[tower]]
+
+    def until(site: str) -> float:
+        graph = Graph(timed=Read(site, tokens.at(0)))
+        return min(_seconds(lambda: model.run(graph, sample, planner=False, progress=False)) for _ in range(2))
+
+    start = until(f"{tower}.embed")
+    return start / 2 + float(np.maximum(until(timed[-1]) - start, 0)) * len(blocks) / len(timed)
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -1,0 +1,61 @@
+"""Curves, ticks and legends in the studies' common style."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from vlmscope.studies.toolkit.sites import PARTS, part_of
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+EFFECT, SECOND, THIRD, CONTROL = "#0072B2", "#D55E00", "#009E73", "#8C8C8C"
+
+
+def band(ax: Axes, x: Any, estimates: Any, colour: str, label: str) -> None:
+    """A curve with its interval, from rows of (value, low, high)."""
+    value, low, high = np.asarray(estimates, dtype=float).T
+    ax.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    ax.plot(x, value, "o-", color=colour, label=label)
+
+
+def control_lines(ax: Axes, x: Any, curves: Any, kind: str = "directions") -> None:
+    """A thin grey line for each control."""
+    lines = ax.plot(x, np.transpose(curves), color=CONTROL, linewidth=0.8, alpha=0.7)
+    lines[0].set_label(f"{len(lines)} random {kind}")
+
+
+def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis: str = "x") -> None:
+    """Ticks for a row of sites, thinned to fit. Those of one tower go by their blocks' numbers."""
+    shown, parts = range(0, len(sites), -(-len(sites) // most)), set(map(part_of, sites))
+    names, style = [sites[n] for n in shown], {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    if is_one_tower := len(parts) == 1 and "projector" not in parts:
+        names = [name.partition(".")[2].replace("embed", "emb.") for name in names]
+        role = f"{role} {'LLM' if 'llm' in parts else 'vision'} block".strip()
+    own = getattr(ax, f"{axis}axis")
+    own.set_ticks(shown, names, **{} if is_one_tower or axis == "y" else style)
+    own.set_label_text(role)
+
+
+def legend_below(axes: list[Axes], columns: int = 5) -> None:
+    """One for the whole figure, with each label once."""
+    handles = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
+    # Only that layout makes room outside the axes.
+    inside = not axes[0].figure.get_figure(root=True).get_constrained_layout()
+    place: Any = "lower center" if inside else "outside lower center"
+    axes[0].figure.legend(handles.values(), handles.keys(), loc=place, ncols=columns)
+
+
+def mark_parts(ax: Axes, sites: list[str], most: int) -> None:
+    """Ticks for the sites of a whole model, with its parts named if it has several."""
+    parts = {part: list(span) for part, span in groupby(range(len(sites)), key=lambda n: part_of(sites[n]))}
+    for part, span in parts.items() if len(parts) > 1 else ():
+        ax.text(
+            (span[0] + span[-1]) / 2, 1.01, PARTS[part], transform=ax.get_xaxis_transform(), ha="center", weight="bold"
+        )
+        if part == "projector":
+            ax.axvspan(span[0] - 0.5, span[-1] + 0.5, color=CONTROL, alpha=0.15, linewidth=0, zorder=-1)
+    label_sites(ax, sites, most)
+    ax.set_xlim(-0.7, len(sites) - 0.3)

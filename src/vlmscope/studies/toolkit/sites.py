@@ -1,0 +1,48 @@
+"""Choosing and naming sites."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+
+import vlmscope as vs
+
+PARTS = {"vision": "vision tower", "projector": "projector", "llm": "LLM"}
+
+
+def part_of(site: str) -> str:
+    """Its key in `PARTS`."""
+    return site.partition(".")[0]
+
+
+def block_of(site: str) -> int:
+    """The number of its block."""
+    return int(site.split(".")[1])
+
+
+def spaced(sites: list[str], most: int) -> list[str]:
+    """Evenly spaced ones, with the first and the last."""
+    return [sites[n] for n in np.unique(np.linspace(0, len(sites) - 1, min(most, len(sites))).round().astype(int))]
+
+
+def blocks_after(model: vs.Model, site: str) -> list[str]:
+    """The later blocks of the residual stream that a site writes to."""
+    order, stream = model.sites(), model.sites("vision.*" if site.startswith("vision") else "llm.*")
+    return [block for block in stream if order.index(block) > order.index(model.sites(site)[0])]
+
+
+def visual_sites(model: vs.Model, data: vs.Samples) -> list[str]:
+    """The embedding, the blocks, the norms and the projector, where they have visual tokens."""
+    sites = [site for site in model.sites() if re.fullmatch(r"(vision|llm)\.(\d+|norm)|vision.embed|projector", site)]
+    # CLIP's final norm sees only its CLS token, and an LLM with cross-attention has no visual tokens at all.
+    doubtful = {"vision.norm", "llm.0"} & set(sites)
+    blind = [site for site in doubtful if "visual" not in model.token_table(site, data[0])["kind"].values]
+    return [site for site in sites if site not in blind and not ("llm.0" in blind and site.startswith("llm"))]
+
+
+def at_site(read: xr.DataArray, site: str) -> Float[np.ndarray, "... d"]:
+    """One site's values, without the NaN that pads it to the widest site of its read."""
+    return (read.sel(site=site) if "site" in read.dims else read).dropna("feature", how="all").values

@@ -1,0 +1,124 @@
+"""Groups, splits and pairs of samples."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int, Shaped
+
+from vlmscope.data import Samples
+from vlmscope.data.images import image_digest
+from vlmscope.fit import Probes
+from vlmscope.fit.design import Design
+from vlmscope.fit.splits import TIES, plan_split, require_filled, sides_of, task_of, tied_groups
+from vlmscope.model import Model
+
+_MOST_CLASSES = 10
+
+
+def held_out(data: Samples, probes: Probes, label: str) -> Samples:
+    """For binary probes of `label`: the test rows, or failing those the validation rows.
+
+    A picture that the probes know is on the side that it was on for them. Any other follows the `split` column, and
+    without one it is a test picture.
+    """
+    if probes.task != "binary":
+        raise ValueError(f"This study contrasts two classes, and these probes are {probes.task}.")
+    sides = sides_of(data["split"]) if "split" in data else np.full(len(data), "test", dtype="U5")
+    known: dict[str, set[str]] = {}
+    for picture, side in zip(probes.pictures, probes.split, strict=False):
+        known.setdefault(picture, set()).add(side)
+    for row, picture in enumerate(data.picture_ids().tolist()):
+        if picture and len(known.get(picture, ())) == 1:
+            (sides[row],) = known[picture]
+    for side in ("test", "val"):
+        if side in sides:
+            if set(data[sides == side].cells(label)) != set(probes.classes):
+                raise ValueError(f"The held-out rows' {label!r} must hold both of {probes.classes}, and no other.")
+            return data[sides == side]
+    raise ValueError("Every row of the data is a training sample, and this study needs some that are held out.")
+
+
+def linked_groups(data: Samples, label: str | None = None, groups: str | None = None) -> np.ndarray:
+    """As in `fit_probes`: rows that share a `twin`, a `group`, a picture or a value of `groups` are one group."""
+    if groups == "sample":
+        return np.arange(len(data))
+    ties = {name: data[name] for name in TIES if name in data}
+    pictures = np.array([" ".join(digests) for digests in picture_digests(data)])
+    return tied_groups(ties, pictures, None if groups is None else data[groups], None if label is None else data[label])
+
+
+def picture_digests(data: Samples) -> list[tuple[str, ...]]:
+    """Equal for rows whose pictures have the same pixels."""
+    return [tuple(map(image_digest, data.pictures(row))) for row in range(len(data))]
+
+
+def split_of(
+    data: Samples, target: np.ndarray, groups: np.ndarray, seed: int, task: str | None = None, by: str | None = None
+) -> np.ndarray:
+    """The data's `split` column or a new one, with validation samples, and sound within each subset of `by`."""
+    given = data["split"] if "split" in data else None  # noqa: SIM401
+    if by is None:
+        return plan_split(target, given, groups, seed, task, validate=True)
+    subsets = subsets_of(data, by)
+    strata = np.array([f"{cell} at {by} {subset}" for cell, subset in zip(target, subsets, strict=True)])
+    split = plan_split(strata, given, groups, seed, "multiclass", validate=True)
+    for subset in pd.unique(subsets):
+        own = subsets == subset
+        if set(target[own]) != set(target) or len(set(split[own])) < 3 or len(set(target[own & (split == "test")])) < 2:
+            raise ValueError(
+                f"Each {by} gets probes of its own, and {by} {subset} lacks a class, or samples for validation or "
+                "testing. Add samples, or divide the data by another column."
+            )
+    return split
+
+
+def subsets_of(data: Samples, by: str | None) -> Shaped[np.ndarray, " sample"]:
+    """Each row's value of the column `by`, or "all"."""
+    if by is None:
+        return np.full(len(data), "all")
+    require_filled(data[by], by)
+    return data[by] if data[by].dtype != object else data[by].astype(str)
+
+
+def classes_of(data: Samples, label: str) -> list[Any]:
+    """In sorted order. A column of amounts is refused."""
+    if task_of(data[label], label) == "regression" and len(set(data[label])) > _MOST_CLASSES:
+        raise ValueError(
+            f"This study tells classes apart, and {label!r} holds {len(set(data[label]))} different numbers."
+        )
+    return np.unique(data[label]).tolist()
+
+
+def design_of(data: Samples, label: str, groups: Any = None, seed: int = 0, regresses: bool = False) -> Design:
+    """With the data's groups and questions. `groups` is as in `linked_groups`, or is each row's group."""
+    members = groups if isinstance(groups, np.ndarray) else linked_groups(data, label, groups)
+    questions = [data.texts(row) for row in range(len(data))]
+    return Design(data[label], members, questions, data.picture_ids(), regresses, seed)
+
+
+def paired(model: Model, data: Samples, sites: list[str], design: Design | None = None) -> Int[np.ndarray, "pair 2"]:
+    """Disjoint pairs of rows that have one prompt, and tokens that lie alike at the `sites`.
+
+    With a `design` of two classes, each pair has one of each, the first class first, and twins go together.
+    """
+    shapes: list[list[Any]] = [[data.texts(row)] for row in range(len(data))]
+    for table in (model.token_table(site, data) for site in sites):
+        corners = table.groupby(["sample", "image"])[["x1", "y1", "x1", "y1"]].transform("max").to_numpy()
+        for row, boxes in (table[["x0", "y0", "x1", "y1"]] / corners).groupby(table["sample"]):
+            shapes[row].append(boxes.fillna(-1).round(3).to_numpy().tobytes())
+    pairs, left = [], list(range(len(data)))
+    for groups in [design.groups, 0 * design.groups] if design else [np.zeros(len(data))]:
+        waiting: dict[Any, list[int]] = {}
+        for row in left:
+            side = design.truth[row] if design else 0
+            if others := waiting.get((groups[row], 1 - side if design else 0, *shapes[row])):
+                pairs.append((others.pop(0), row) if side or not design else (row, others.pop(0)))
+            else:
+                waiting.setdefault((groups[row], side, *shapes[row]), []).append(row)
+        left = sorted(row for rows in waiting.values() for row in rows)
+    if not pairs:
+        raise ValueError("No two samples that could swap tokens have one prompt and pictures that are tiled alike.")
+    return np.array(pairs)

@@ -1,0 +1,70 @@
+"""Answers as words: which stand for a label, and which one a text names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import islice, pairwise
+from typing import Any
+
+from num2words import num2words
+
+Words = dict[Any, tuple[str, ...]]
+"""For each label, in sorted order, the answers that stand for it."""
+YES_AND_NO = {("No",), ("Yes",)}
+_TRUTH = dict.fromkeys(["yes", "y", "true", "1", "1.0"], "Yes") | dict.fromkeys(["no", "n", "false", "0", "0.0"], "No")
+_ANY_NUMBER = r"|\d+|" + "|".join(num2words(number) for number in range(21))
+_LEADS = re.compile(r"\W*(answer\W*|there (is|are) )?")
+_UNSURE = re.compile(r" (way|idea|information|indication|clear)\b")
+_DENIAL = re.compile(
+    r"[^.,;]*?\b((does|do)(n't| not) (\w+ to )?(depict|show|contain|include|feature|have)|there (is|are)(n't| not)"
+    r"|(shows|depicts|contains|has) no)\b(?! (any |enough |sufficient |a )?(way|idea|information|indication|clear))"
+)
+
+
+def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
+    """By default Yes and No for labels that mean them, a count's word and digits, or else the label itself."""
+    if given is not None:
+        if missing := [label for label in classes if not given.get(label)]:
+            raise ValueError(f"answers needs a word for each label, and has none for {missing[0]!r}.")
+        return {label: (given[label],) if isinstance(given[label], str) else tuple(given[label]) for label in classes}
+    meant: Words = {label: (_TRUTH.get(str(label).lower(), ""),) for label in classes}
+    if len(classes) == 2 and set(meant.values()) == YES_AND_NO:
+        return meant
+
+    def own(text: str) -> tuple[str, ...]:
+        if not re.fullmatch(r"0|[1-9]\d*", text):
+            return (text.replace("_", " "),)
+        return (num2words(int(text)).capitalize(), text, *["None", "No"] * (text == "0"))
+
+    return {label: own(str(label).removesuffix(".0") if isinstance(label, float) else str(label)) for label in classes}
+
+
+def named(text: str, words: Words) -> int:
+    """The number of the only class that the text names, or else of the one that it begins with; or -1.
+
+    A text that names none, and opens by denying something, as "The image does not depict a person" does, is a No.
+    """
+    owner = {word.strip().lower(): number for number, own in enumerate(words.values()) for word in own}
+    counts, text = any(map(str.isdigit, owner)), text.lower().replace("no one", "no people")
+    known = "|".join(map(re.escape, sorted(owner, key=len, reverse=True)))
+    found = list(re.finditer(rf"(?<![^\W_])(?<!\w-)({known}{_ANY_NUMBER * counts})(?![^\W_]|-(?!hand)\w)", text))
+    # A text that lists the possible answers, as in "[Yes, No]", has not chosen one.
+    gaps = (text[a.end() : b.start()] for a, b in pairwise(found) if owner.get(a[0]) != owner.get(b[0]))
+    if any(re.fullmatch(r"\W*(or\W*)?", gap) for gap in islice(gaps, 1)):
+        return -1
+    # "No" is an everyday word, so it is an answer only where a sentence leads with it, and any number outranks it.
+    plain = [match for match in found if match[0] not in ("no", "none")]
+    leading = [match for match in found if match not in plain and _LEADS.fullmatch(text[: match.start()])]
+    leading = [match for match in leading if not _UNSURE.match(text[match.end() :])]
+    found = plain if counts and plain else [*leading, *plain]
+    if not found and "no" in owner and _DENIAL.match(text):
+        return owner["no"]
+    if len(classes := {owner.get(match[0], -1) for match in found}) < 2:
+        return min(classes, default=-1)
+    return -1 if re.search(r"\w", text[: found[0].start()]) else owner.get(found[0][0], -1)
+
+
+def instruction_for(words: Words) -> str:
+    """The standard instruction that benchmarks put after a question."""
+    return "Answer yes or no." if set(words.values()) == YES_AND_NO else "Answer with a single word."

@@ -1,0 +1,159 @@
+"""Attribution, head and path patching, alignment search and latents, against plain hooks and planted truths."""
+
+import numpy as np
+import pytest
+import torch
+
+import vlmscope as vs
+from support import tiny
+from support.oracle import picture
+from vlmscope import Edit, Graph, Read, ops, studies, tokens
+from vlmscope.studies.causal.directions import MEANS, PROBE
+
+ANSWER = ops.LogitDiff(10, 11)
+CLEAN = vs.Samples(image=[picture(32, 32, n) for n in range(2)], prompt="What is this?")
+OTHER = CLEAN.assign(image=[picture(32, 32, n) for n in range(2, 4)])
+
+
+def answer(subject, data):
+    output = subject.oracle.output(subject.oracle.encode(data, [0]))
+    return float(output[10] - output[11])
+
+
+def test_head_patching_is_that_of_a_plain_hook(llava):
+    donor = llava.oracle.record(llava.oracle.encode(CLEAN, [0]), "llm.2.heads")["llm.2.heads"][0]
+    with llava.oracle.hook("llm.2.heads", lambda heads: torch.cat([heads[:1], donor[1:2], heads[2:]])):
+        patched = answer(llava, OTHER)
+    found = studies.head_patching(llava.model, CLEAN[0], OTHER[0], ANSWER)
+    expected = (patched - answer(llava, OTHER)) / (answer(llava, CLEAN) - answer(llava, OTHER))
+    assert found.table.query("site == 'llm.2.heads' and unit == 1")["value"].item() == pytest.approx(expected, abs=1e-3)
+    assert found.plot().axes[0].images[0].get_array().shape == (4, 4) and "of 16 effects" in found.sentence
+
+
+def test_attribution_is_verified_and_agrees_where_the_difference_is_small(llava):
+    faint = np.asarray(CLEAN.cells("image")[0]) // 2 + 60
+    clean = vs.Samples(image=faint + np.random.default_rng(0).integers(0, 3, faint.shape, np.uint8), prompt="What?")
+    sites = ["vision.1.heads", "llm.*.heads", "llm.*.neurons", "llm.1.mlp"]
+    found = studies.attribution(llava.model, clean, clean.assign(image=faint), ANSWER, sites)
+    assert len(found.table) == 3 + 16 + 4 * 48 + 1 and found.table["patched"].count() == 25
+    verified = found.table.dropna(subset="patched")
+    np.testing.assert_allclose(verified["value"], verified["patched"], atol=0.03 * verified["patched"].abs().max())
+    assert found.agreement["pearson"] > 0.99 and "Patched for real" in found.sentence and len(found.plot().axes) == 3
+
+
+@pytest.mark.parametrize(
+    ("sites", "regions"), [("pixels", (2, 2)), ("llm.embed", (2, 2)), ("llm.*.heads", None), ("llm.*.neurons", None)]
+)
+def test_integrated_gradients_add_up_to_the_difference_in_the_output(llava, sites, regions):
+    options = {"sites": sites, "regions": regions, "verify": 0}
+    found = studies.attribution(llava.model, CLEAN, OTHER, ANSWER, steps=24, **options)
+    whole = found.totals["patched"].item()
+    assert found.table["value"].sum() == pytest.approx(whole, abs=2e-3)
+    # Those sites are all that the picture reaches the answer through.
+    assert sites.endswith("neurons") or whole == pytest.approx(1, abs=1e-3)
+    assert abs(studies.attribution(llava.model, CLEAN, OTHER, ANSWER, **options).table["value"].sum() - whole) > 0.02
+    assert not regions or found.plot_regions().axes
+
+
+def planted_path():
+    """Head 2 of block 0 moves the picture into dimension 0, which only block 2's values read, and its head 1 writes to
+    dimension 1, which is the answer. Head 0 of block 1 writes where nothing reads."""
+    hf, processor = tiny.llava()
+    llm = hf.model.language_model
+    for layer in llm.layers:
+        layer.self_attn.o_proj.weight.data.zero_()
+        layer.mlp.down_proj.weight.data.zero_()
+        layer.input_layernorm = torch.nn.Identity()
+    llm.norm = torch.nn.Identity()
+    for block, head, dimension in [(0, 2, 0), (2, 1, 1), (1, 0, 5)]:
+        llm.layers[block].self_attn.o_proj.weight.data[dimension, 8 * head] = 1
+    receiver = llm.layers[2].self_attn
+    for matrix in (receiver.q_proj, receiver.v_proj, hf.lm_head):
+        matrix.weight.data.zero_()
+    receiver.v_proj.weight.data[0, 0] = hf.lm_head.weight.data[10, 1] = 1
+    for projection in (hf.model.multi_modal_projector.linear_2.weight, hf.model.multi_modal_projector.linear_2.bias):
+        projection.data[:2] = 0
+    return vs.wrap(hf, processor)
+
+
+def test_path_patching_finds_a_planted_path():
+    model = planted_path()
+    found = studies.path_patching(model, CLEAN, OTHER, ANSWER, "llm.2.v", 1).table.set_index(["site", "unit"])["value"]
+    assert found.pop(("llm.0.heads", 2)) == pytest.approx(1, abs=1e-3) and found.abs().max() < 1e-3
+    # Head 0 shares those values, and is no part of the path.
+    for receiver, head in [("llm.2.v", 0), ("llm.2.k", 1), ("llm.2.q", 1), ("llm.3.v", 1)]:
+        assert studies.path_patching(model, CLEAN, OTHER, ANSWER, receiver, head).table["value"].abs().max() < 1e-3
+
+
+def test_a_path_leaves_out_what_goes_through_another_head(llava):
+    """With plain hooks, as its definition goes."""
+    oracle, sites = llava.oracle, ["llm.0.heads", "llm.1.heads"]
+    clean, other = (oracle.record(oracle.encode(data, [0]), *sites) for data in (CLEAN, OTHER))
+    projection, seen = oracle.hf.model.language_model.layers[2].self_attn.q_proj, []
+    with (
+        oracle.hook(sites[0], lambda heads: torch.cat([heads[:3], clean[sites[0]][0][3:]])),
+        oracle.hook(sites[1], lambda heads: other[sites[1]][0]),
+        projection.register_forward_hook(lambda *call: seen.append(call[2])),
+    ):
+        answer(llava, OTHER)
+    with projection.register_forward_hook(lambda *call: torch.cat([seen[0][..., :8], call[2][..., 8:]], -1)):
+        patched = answer(llava, OTHER)
+    expected = (patched - answer(llava, OTHER)) / (answer(llava, CLEAN) - answer(llava, OTHER))
+    found = studies.path_patching(llava.model, CLEAN[0], OTHER[0], ANSWER, "llm.2.q", 0)
+    assert found.table["value"][3] == pytest.approx(expected, abs=1e-4) and abs(expected) > 1e-3
+
+
+def test_the_planted_circuit_is_faithful_and_random_ones_are_not():
+    ranking = studies.attribution(planted_path(), CLEAN, OTHER, ANSWER, verify=2)
+    assert set(ranking.top(2)[["site", "unit"]].itertuples(index=False)) == {("llm.0.heads", 2), ("llm.2.heads", 1)}
+    found = studies.circuit_faithfulness(ranking, OTHER, CLEAN, sizes=[1, 2, 4])
+    np.testing.assert_allclose(found.table["value"], [0, 1, 1], atol=1e-3)
+    assert found.significant and found.table["random"].max() < 0.3 and found.plot().axes
+    assert "flatters" in studies.circuit_faithfulness(ranking, CLEAN, OTHER, controls=2).sentence
+
+
+@pytest.mark.slow
+def test_alignment_search_finds_the_causal_direction_where_a_probe_picks_a_decoy():
+    """Red decides the answer, with much noise. Green follows the label more closely, and nothing reads it."""
+    hf, processor = tiny.vit()
+    rng, weight = np.random.default_rng(0), hf.embeddings.patch_embeddings.projection.weight.data
+    basis = torch.linalg.qr(torch.from_numpy(rng.normal(size=(24, 24)))).Q.float()
+    weight.copy_(basis[:, :3, None, None].expand_as(weight) / 64)
+    for block in hf.layers:
+        for layer in (block.attention.o_proj, block.mlp.fc2):
+            layer.weight.data.zero_()
+    labels = np.arange(160) % 2
+    sign = 2 * labels - 1
+    colours = 128 + np.transpose(
+        [sign * rng.uniform(5, 40, 160), 100 * sign + rng.normal(size=160), rng.normal(0, 20, 160)]
+    )
+    data = vs.Samples(image=[np.full((32, 32, 3), colour, np.uint8) for colour in colours], label=labels)
+    answer = Read("vision.2", tokens.visual, ops.Mean() >> ops.Dot(basis[:, 0]))
+    found = studies.alignment_search(vs.wrap(hf, processor), data, answer, "vision.0", tokens.visual, ranks=[1, 2])
+    accuracy = found.table["value"]
+    assert found.significant and found.rank == 1 and accuracy["learned subspace", 1] > 0.95
+    assert accuracy[PROBE, 1] < 0.2 and accuracy[MEANS, 1] < 0.2 and accuracy["no patch", 0] == 0
+    assert (
+        abs(found.directions[PROBE].vector @ basis[:, 0]) < 0.3 < 0.9 < abs(found.subspaces[1].vector[0] @ basis[:, 0])
+    )
+    assert "beats" in found.sentence and found.plot().axes
+
+
+class Identity:
+    def encode(self, hidden):
+        return torch.cat([hidden, -hidden], -1).relu()
+
+    def decode(self, latents):
+        return 0.5 * torch.subtract(*latents.chunk(2, -1))
+
+
+def test_a_latents_strongest_patch_is_where_it_was_planted(encoder):
+    data = vs.Samples(image=[picture(40, 60, n) for n in range(3)], push=[0.0, 50.0, 20.0])
+    marked = Edit("vision.0", tokens.box(0.5, 0.75, 0.75, 1), ops.Add(torch.eye(24)[3], vs.Column("push")))
+    model = encoder.model.edited(Graph(marked))
+    found = studies.latent_patches(model, data, "vision.0", Identity(), [3, 5], top=2)
+    strongest = found.table.query("latent == 3")
+    assert strongest[["sample", "x0", "y0", "x1", "y1"]].values.tolist() == [[n, 20, 45, 30, 60] for n in (1, 2)]
+    hidden = model.run(Graph(x=Read("vision.0", tokens.visual)), data)["x"].values.reshape(-1, 24)
+    assert found.explained == pytest.approx(1 - np.square(hidden / 2).mean(0).sum() / hidden.var(0).sum(), abs=1e-3)
+    assert len(found.plot().axes) == 4 and "explains" in found.sentence
