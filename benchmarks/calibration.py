@@ -1,7 +1,7 @@
 """Simulate every verdict against a planted truth: its false positives, its power, and its intervals' coverage.
 
-Activations are 576 wide, with eigenvalues 1/k in a random basis. The studies' own ops, directions and tests run on them,
-with a planted reader in place of a model.
+Activations are 576 wide, with eigenvalues 1/k in a random basis. The studies' own ops, directions and tests run on
+them, with a planted reader in place of a model.
 """
 
 import argparse
@@ -267,10 +267,23 @@ CASES = [
     Case(FALSE, "Used", "The same, with a noisy answer", partial(used, is_used=False, noisy=True)),
     Case(FALSE, "Steerable", "The reader is blind to the direction", partial(steerable, is_used=False)),
     Case(FALSE, "Steerable", "There is no concept", partial(steerable, is_used=False, **ABSENT)),
-    *(Case(FALSE, "Carried", f"{b.capitalize()} blocks", partial(carried, blocks=b)) for b in ("untrained", "rescaling", "rotating")),
+    *(
+        Case(FALSE, "Carried", f"{b.capitalize()} blocks", partial(carried, blocks=b))
+        for b in ("untrained", "rescaling", "rotating")
+    ),
     Case(FALSE, "Perceptual", "Present with kappa 0.95, spread over all features", faintly_present),
-    Case(FALSE, "Cognitive", "Only in the last block's visual tokens", partial(diagnosed, verdict="cognitive", holder="visual")),
-    Case(FALSE, "Cognitive", "The model reads all there is", partial(diagnosed, verdict="cognitive", holder="last", accuracy=1, distance=0.7)),
+    Case(
+        FALSE,
+        "Cognitive",
+        "Only in the last block's visual tokens",
+        partial(diagnosed, verdict="cognitive", holder="visual"),
+    ),
+    Case(
+        FALSE,
+        "Cognitive",
+        "The model reads all there is",
+        partial(diagnosed, verdict="cognitive", holder="last", accuracy=1, distance=0.7),
+    ),
     Case(FALSE, "Reading vector", "The two sides do not differ", partial(reading_vector, distance=0)),
     Case(TRUE, "Readable", "Classes 3 deviations apart", readable),
     Case(TRUE, "Readable", "The same, along an evenly drawn direction", partial(readable, spread=True)),
@@ -279,9 +292,17 @@ CASES = [
     Case(TRUE, "Used", "The reader reads the direction", partial(used, is_used=True)),
     Case(TRUE, "Used", "The same, with a noisy answer (d' = 1)", partial(used, is_used=True, noisy=True)),
     Case(TRUE, "Steerable", "The reader reads the direction", partial(steerable, is_used=True)),
-    *(Case(TRUE, "Carried", f"{b.capitalize()} blocks", partial(carried, blocks=b)) for b in ("overwriting", "amplifying")),
+    *(
+        Case(TRUE, "Carried", f"{b.capitalize()} blocks", partial(carried, blocks=b))
+        for b in ("overwriting", "amplifying")
+    ),
     Case(TRUE, "Perceptual", "Absent from the last layer", partial(diagnosed, verdict="perceptual", holder="nothing")),
-    Case(TRUE, "Cognitive", "In the last token, and answered at random", partial(diagnosed, verdict="cognitive", holder="last")),
+    Case(
+        TRUE,
+        "Cognitive",
+        "In the last token, and answered at random",
+        partial(diagnosed, verdict="cognitive", holder="last"),
+    ),
     Case(TRUE, "Reading vector", "Pairs 3 deviations apart", partial(reading_vector, distance=3)),
     Case(COVERS, "A probe's R²", "An exponential target", r2_interval),
     Case(COVERS, "A mean", "5, 10 and 50 groups", mean_interval),
@@ -290,7 +311,7 @@ CASES = [
     Case(COVERS, "A separation or loss", "20% positives", partial(separation_interval, positive=0.2)),
     Case(COVERS, "Chance-corrected accuracy", "10% positives", partial(accuracy_interval, **RARE)),
     Case(COVERS, "A cross-validated score", "Classes 1.5 deviations apart", score_interval),
-]  # fmt: skip
+]
 
 
 def rate(number: int, size: int, runs: int) -> float:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+import gradient_work
 import vlmscope as vs
 import workloads
 from harness import (
@@ -251,6 +252,20 @@ WORK = {
     "tiles": Work("The same with default tiling", partial(workloads.questions, True), (EXPERT,)),
     "heads": Work("Patch each of 270 heads at the last token", workloads.heads, (EXPERT,)),
     "objects": Work("24 POPE-style rows: mean-ablate each object and a matched region", workloads.objects, (EXPERT,)),
+    "attribution": Work(
+        "Attribution to every head and neuron of the LLM",
+        partial(gradient_work.attribution, ("llm",)),
+        (gradient_work.BACKWARD, EXPERT),
+    ),
+    "attribution-all": Work(
+        "The same, in both towers",
+        partial(gradient_work.attribution, ("vision", "llm")),
+        (gradient_work.BACKWARD, EXPERT),
+    ),
+    "das": Work(
+        "5 epochs of alignment search on the last token", partial(gradient_work.alignment, True), (EXPERT,), True
+    ),
+    "das-visual": Work("The same on visual tokens", partial(gradient_work.alignment, False), (EXPERT,), True),
     "spectra": Work("Two eigenvalues, vision attention of 1,024 tokens", partial(eigenvalues, False), (FASTEST,)),
     "causal": Work("The same, causal attention", partial(eigenvalues, True), (FASTEST,)),
 }

@@ -28,7 +28,7 @@ def main() -> None:
     model = vs.load(options.model, processor_kwargs={"do_image_splitting": False}).storing(options.out / "runs")
     numbers, flows, tables = {}, {}, {}
 
-    def report(name: str, finding: studies.finding.Finding) -> None:
+    def report(name: str, finding: studies.toolkit.Finding) -> None:
         numbers[name] = {"sentence": finding.sentence} | finding.summary()
         print(f"\n{name}: {finding.sentence}", flush=True)
         (options.out / f"{name}.png").write_bytes(finding.png())

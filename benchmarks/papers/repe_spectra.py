@@ -12,6 +12,7 @@ import pandas as pd
 from PIL import Image
 
 import vlmscope as vs
+from vlmscope.report.page import plain
 
 MODEL, PROMPT = "HuggingFaceTB/SmolVLM-256M-Instruct", "Describe this picture in one sentence."
 CONTROL = (
@@ -34,7 +35,7 @@ def main() -> None:
     model = vs.load(MODEL, processor_kwargs={"do_image_splitting": False}).storing(options.out / "runs")
     photos, sentences = vs.Samples(image=files, prompt=PROMPT), {}
 
-    def report(name: str, finding: vs.studies.finding.Finding) -> None:
+    def report(name: str, finding: vs.studies.toolkit.Finding) -> None:
         sentences[name] = finding.sentence
         print(f"\n{name}: {finding.sentence}", flush=True)
         finding.plot().savefig(options.out / f"repe-{name}.png", dpi=110)
@@ -44,8 +45,8 @@ def main() -> None:
     for name in ("alignment", "maps", "stationary"):
         getattr(spectra, f"plot_{name}")().savefig(options.out / f"repe-{name}.png", dpi=110)
     for tower in spectra.towers:
-        slope, p = spectra.trend(tower, "mean of the heads")
-        print(f"\n{tower}: the mean of the heads' gaps changes by {slope:+.4f} per block (p = {p:.2g}). By block:")
+        slope = spectra.trend(tower, "mean of the heads")
+        print(f"\n{tower}: the mean of the heads' gaps changes by {slope:+.4f} per block. By block:")
         by_block = spectra.measures[tower, "mean of the heads"].mean(["sample", "head"]).to_dataframe()
         print(by_block.drop(columns="gap token", errors="ignore").describe().T[["min", "mean", "max"]].round(3))
     report("similarity", vs.studies.layer_similarity(model, photos[: options.spectra]))
@@ -75,7 +76,7 @@ def main() -> None:
 
     numbers = {"spectra": spectra.summary(), "principal": principal.summary(), "steered": texts, "sentences": sentences}
     numbers |= {name: found.summary() for name, found in vectors.items()}
-    (options.out / "repe.json").write_text(json.dumps(numbers, indent=1))
+    (options.out / "repe.json").write_text(json.dumps(plain(numbers), indent=1))
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def twins(**columns):
 PAIR, MARKED = np.arange(20).repeat(2), np.array(["train"] * 20 + ["val"] * 8 + ["test"] * 12)
 STUDIES = {
     "layer_profile": studies.layer_profile,
-    "concept_flow": studies.concept_flow,
+    "concept_flow": lambda model, data: studies.concept_flow(model, data).scores,
     "concept_study": studies.concept_study,
     "principal_ablation": studies.principal_ablation,
     "dense_profile": lambda model, data: studies.dense_profile(model, data, "mask"),
@@ -141,6 +141,6 @@ def test_interventions_take_only_held_out_rows_and_count_twins_once(columns):
     dose = studies.dose_response(model, data, *arguments, controls=2)
     assert (dose.samples, dose.groups) == (test.sum(), test.sum() // 2)
     decay = studies.patch_decay(model, data, *arguments[:2])
-    assert (decay.pairs, decay.groups) == (test.sum() // 2, test.sum() // 4)
+    assert decay.pairs == test.sum() // 2 and decay.p == 1
     with pytest.raises(ValueError, match="Every row of the data is a training sample"):
         studies.patch_decay(model, data[np.array(profile.probes.split) == "train"], *arguments[:2])

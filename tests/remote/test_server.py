@@ -162,7 +162,21 @@ def probed(name):
 @both_models
 def test_patch_decay_with_probes_that_were_fitted_here(name, key):
     here, there = (studies.patch_decay(model, *probed(name), groups="twin") for model in (load(name), load(name, key)))
-    np.testing.assert_allclose([there.observed, there.passive], [here.observed, here.passive], atol=1e-4)
+    np.testing.assert_allclose(there.table["value"], here.table["value"], atol=1e-4)
+
+
+@both_actors
+def test_gradients_and_training_run_where_the_server_allows_them(key):
+    data, answer = vs.scenes.pedestrians(1), Read("logits", tokens.last, ops.LogitDiff(1, 2))
+    graph = Graph(answer=answer, x=vs.Grad("vision.9.heads", tokens.cls, ops.TimesActivation(), of="answer"))
+    if not load(VIT, key).has_gradients:
+        with pytest.raises(ValueError, match="no gradient flows"):
+            load(VIT, key).run(graph, data)
+        return
+    np.testing.assert_allclose(*(model.run(graph, data)["x"] for model in (load(VIT), load(VIT, key))), atol=1e-4)
+    learned = Graph(Edit("vision.9", tokens.cls, ops.Add(vs.Learn(shape=768))))
+    here, there = (model.fit(learned, data, answer, epochs=2).training for model in (load(VIT), load(VIT, key)))
+    np.testing.assert_allclose(here, there, atol=1e-3)
 
 
 SCRIPT = f"""
@@ -257,6 +271,6 @@ def test_a_study_resumes_after_the_server_is_killed(server, tmp_path):
     assert stored == [8, 8, 4]
     study(tmp_path / "near")
     far, near = (json.loads((tmp_path / side / "summary.json").read_text()) for side in ("far", "near"))
-    assert [own["value"] for own in far["flow"]["scores"]] == [own["value"] for own in near["flow"]["scores"]]
+    assert [own["value"] for own in far["profile"]["table"]] == [own["value"] for own in near["profile"]["table"]]
     for file in (tmp_path / "far").rglob("*"):
         assert file.is_dir() or TRUSTED.encode() not in file.read_bytes()

@@ -208,7 +208,8 @@ class Faithfulness(tk.Test):
         kept = "; ".join(
             f"{row.Index} keep {row.value:.0%}, and random ones {row.random:.0%}" for row in self.table.itertuples()
         )
-        text = f"Of {self.heads} heads, the top {kept}. The ranking {self.judged('beats chance', 'is not shown to beat chance')}."
+        judged = self.judged("beats chance", "is not shown to beat chance")
+        text = f"Of {self.heads} heads, the top {kept}. The ranking {judged}."
         return text if self.is_held_out else f"{text} These pictures also made the ranking, which flatters it."
 
     def draw(self, axes: list[Axes]) -> None:
