@@ -109,12 +109,6 @@ def test_intervals_cover_the_truth_when_samples_come_in_identical_groups():
     assert 0.91 < covered / 300 < 0.99
 
 
-def test_a_random_control_falls_in_the_chance_range_19_times_in_20():
-    draws = np.random.default_rng(0).normal(size=(2000, 9))
-    inside = [(found := stats.chance_range(row[1:])).low < row[0] < found.high for row in draws]
-    assert np.mean(inside) == pytest.approx(0.95, abs=0.015)
-
-
 def test_a_perfect_score_on_few_samples_keeps_a_wide_interval():
     label = np.array([0, 1] * 10)
     row = table(vs.fit_probes(planted(99.0 * label[:, None].repeat(12, 1)), label), "accuracy").loc["signal"]

@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.linear_model import Ridge
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import calibration
 from vlmscope.fit.design import Design
+from vlmscope.fit.readability import held_out_outputs
 from vlmscope.fit.significance import control_directions, rank_test, sign_test
 from vlmscope.fit.stats import Bootstrap
 
@@ -39,6 +43,14 @@ def test_scores_are_the_usual_ones():
     assert amounts.ranking(amounts.truth[:, None], noisy[:, None, None]) == pytest.approx(
         stats.spearmanr(output, noisy)[0]
     )
+
+
+@pytest.mark.parametrize("width", [5, 80])
+def test_held_out_outputs_are_those_of_scikit_learns_ridge(width):
+    features, targets, folds = RNG(0).normal(3, 2, (30, width)), RNG(1).normal(size=(30, 4)), np.arange(30) // 20 - 1
+    probe = make_pipeline(StandardScaler(), Ridge(0.1 * width)).fit(features[:20], targets[:20])
+    expected = probe.predict(features[20:]) - targets[:20].mean(0)
+    np.testing.assert_allclose(held_out_outputs(features, targets, folds), expected, atol=1e-9)
 
 
 def test_a_question_explains_no_difference():

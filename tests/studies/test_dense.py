@@ -126,7 +126,7 @@ def test_interventions_prefer_pictures_with_something_marked(single):
 
 
 def test_depth_is_read_from_rendered_scenes_with_twins_kept_together():
-    data = vs.scenes.pedestrians(12, maps=True)
+    data = vs.scenes.pedestrians(18, maps=True)
     profile = studies.dense_profile(shared("vit").model, data, "depth")
     assert (profile.data["split"][::2] == profile.data["split"][1::2]).all()
     assert profile.metric == "mae" and profile.curve("linear", "r2")["low"].max() > 0.3

@@ -64,7 +64,9 @@ def test_a_question_that_gives_the_label_away_makes_nothing_readable(vlm):
         flow = studies.concept_flow(
             vlm.model, vs.Samples(image=images, prompt=prompts, label=labels), pooling="average"
         )
-        assert flow.scores.query("site == 'llm.norm'")["value"].item() > 0.4
+        # With no regard to the questions, the same features would pass.
+        ignoring = flow.profile_for(toolkit.Design(labels, np.arange(40)))
+        assert slips or ignoring.significant
         assert not flow.profile.significant and caveat in flow.sentence
 
 
@@ -176,13 +178,15 @@ def test_the_whole_study_finds_a_planted_use_however_the_labels_are_written(plan
 def test_given_answers_reach_every_section_and_a_section_that_fails_loses_no_other(planted, tmp_path):
     planted.hf.lm_head.weight.data.zero_()
     planted.answer_along(
-        50 * planted.u.vector, *planted.model.processor.tokenizer.convert_tokens_to_ids(["Ġcat", "Ġdog"])
+        50 * planted.u.vector, *planted.model.processor.tokenizer.convert_tokens_to_ids(["ĠNo", "ĠYes"])
     )
     with mock.patch.object(concept.patching, "patch_pooled", side_effect=MemoryError):
-        result = studies.concept_study(planted.model, planted.data, answers={"yes": "cat", "no": "dog"})
+        result = studies.concept_study(planted.model, planted.data, answers={"yes": "No", "no": "Yes"})
     assert result.dose.significant and result.steering.significant and result.skipped == {"patching": "MemoryError()"}
     page = write_report(result, tmp_path).read_text()
-    assert "could not be done: MemoryError" in page and "log-odds of “cat” against “dog”" in page
+    assert (
+        "could not be done: MemoryError" in page and "log-odds of “No” against “Yes”" in page and result.dose.sign == 1
+    )
 
 
 @pytest.mark.slow

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
-from scipy import stats
-from sklearn.linear_model import Ridge
-from sklearn.preprocessing import StandardScaler
+from scipy import linalg, stats
 from threadpoolctl import threadpool_limits
 
 from vlmscope.fit.design import PERMUTATIONS, Design
@@ -49,13 +47,20 @@ def held_out_outputs(features: Features, targets: Float[np.ndarray, "sample ..."
     with threadpool_limits(1 if len(features) < _MANY_SAMPLES else None):
         for fold in np.unique(folds[folds >= 0]):
             tested = folds == fold
-            scaler = StandardScaler().fit(features[~tested].astype(float))
+            mean, deviation = features[~tested].mean(0, float), features[~tested].std(0, float)
             # A feature that varies only by rounding would be blown up into noise that may follow the batch.
-            scaled = scaler.transform(features.astype(float)) * (scaler.scale_ > 1e-5 * np.abs(features).max())
-            probe = Ridge(_PENALTY_PER_FEATURE * features.shape[1], fit_intercept=False)
-            probe.fit(scaled[~tested], flat[~tested] - flat[~tested].mean(0))
-            outputs[tested] = probe.predict(scaled[tested]).reshape(tested.sum(), -1)
+            scaled = (features - mean) / np.where(deviation > 1e-5 * np.abs(features).max(), deviation, np.inf)
+            outputs[tested] = _ridge(scaled[~tested], flat[~tested] - flat[~tested].mean(0), scaled[tested])
     return outputs.reshape(targets.shape)[folds >= 0]
+
+
+def _ridge(known: Features, targets: Float[np.ndarray, "sample target"], new: Features) -> np.ndarray:
+    """new (X^T X + penalty)^-1 X^T Y, by the smaller system. Hundreds of permuted targets cost one product."""
+    gram = known @ known.T if (is_dual := len(known) < known.shape[1]) else known.T @ known
+    factor = linalg.cho_factor(gram + _PENALTY_PER_FEATURE * known.shape[1] * np.eye(len(gram)))
+    if is_dual:
+        return linalg.cho_solve(factor, known @ new.T).T @ targets
+    return new @ linalg.cho_solve(factor, known.T @ targets)
 
 
 def readability(
@@ -100,11 +105,11 @@ def ceiling(score: Estimate, width: int, training: Design) -> float:
     """The most chance-corrected accuracy that a linear probe could reach with any number of samples.
 
     Classes that lie D deviations apart in `width` dimensions give a probe that is fitted to n1 and n2 samples a
-    separation of about D^2 / sqrt(D^2 + width * (1 / n1 + 1 / n2)). This solves that for D, at the
-    upper end of the held-out `score`'s interval. A concept whose directions vary far less than the rest can hide
-    below it.
+    separation of about D^2 / sqrt(D^2 + width * (1 / n1 + 1 / n2)). This solves that for D, at the one-sided 95%
+    bound of the held-out `score`. A concept whose directions vary far less than the rest can hide below it.
     """
-    seen = 2 * stats.norm.ppf(np.clip((1 + score.high) / 2, 0.5, 1)) ** 2
+    bound = score.value + (score.high - score.value) * stats.norm.ppf(1 - ALPHA) / stats.norm.ppf(1 - ALPHA / 2)
+    seen = 2 * stats.norm.ppf(np.clip((1 + bound) / 2, 0.5, 1)) ** 2
     noise = width * (1 / max(training.rarest, 1) + 1 / max(training.independent - training.rarest, training.rarest, 1))
     distance = np.sqrt((seen + np.sqrt(seen**2 + 4 * seen * noise)) / 2)
     return float(2 * stats.norm.cdf(distance / 2) - 1)

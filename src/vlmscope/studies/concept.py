@@ -146,13 +146,19 @@ class _Interventions:
         candidates = [
             self._concept(site, where)
             for where in ["visual", *["last"] * (not self.design.is_confounded)]
-            for site in tk.spaced(sites[where], _CANDIDATES[where])
+            for site in tk.spaced([s for s in sites[where] if self._varies(s, where)], _CANDIDATES[where])
         ]
+        if not candidates:
+            raise ValueError("The activations are the same for both classes, so there is no direction to remove.")
         lean = np.diff(self.flow.answers.log_probs.sel(answer=list(self.design.classes)).values[self.rows])[:, 0]
         follows = self.design.differs(lean), np.sign(self.design.difference(lean)) or 1
         validated = self.data[self.validated], self.design[self.validated]
         concept, name, table = directions.choose_concept(self.model, *validated, candidates, self._answer, follows[1])
         return concept, {"direction": name, "follows": follows}, table
+
+    def _varies(self, site: str, where: str) -> bool:
+        """Tokens that nothing of the picture has reached have no direction."""
+        return bool(self._probes(where).affine(site)[0].any())
 
     def _concept(self, site: str, where: str) -> directions.Concept:
         train = self.data["split"] == "train"

@@ -19,6 +19,8 @@ from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, WHERE, WHOLE, Concept, Run
 
 DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
+_ROUNDING = 1e-4
+"""A smaller separation, in logits, may follow the batches rather than the classes."""
 _COLOURS = {MEANS: tk.EFFECT, PROBE: tk.THIRD, WHOLE: "black"}
 
 
@@ -49,7 +51,9 @@ def dose_response(
         controls: The most random directions. The smallest p-value is 2 / (controls + 1).
     """
     data, train = tk.held_out(data, probes, label), np.array(probes.split) == "train"
-    known = tk.Design(acts[label].values, np.arange(len(train)), acts.coords.get("prompt"))
+    known = tk.Design(
+        acts[label].values, np.arange(len(train)), acts["prompt"].values if "prompt" in acts.coords else None
+    )
     concept = Concept.of(tk.at_site(acts, site)[train], known[train], probes, site)
     design = tk.design_of(data, label, groups, seed)
     return ablate(
@@ -113,6 +117,7 @@ def judge_removal(
     `direction` was chosen on other data, and `follows` is the p and the sign of the outcome's separation on more.
     """
     follows_p, sign = follows or (design.differs(before), np.sign(design.difference(before)))
+    follows_p = follows_p if abs(design.difference(before)) > _ROUNDING else 1.0
     losses = {name: sign * (before - after) for name, after in removed.items()}
     comparisons = 1 if direction else len(concept.directions)
     direction = direction or max(concept.directions, key=lambda name: float(design.difference(losses[name])))

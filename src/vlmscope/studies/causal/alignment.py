@@ -23,8 +23,8 @@ LEARNED, SHUFFLED, NOTHING = "learned subspace", "learned on shuffled labels", "
 
 
 @ops.op(batched=True)
-def logistic_loss(answer: Float[Tensor, "*batch"], middle: float, slope: float) -> Float[Tensor, "*batch"]:
-    return torch.nn.functional.softplus(-slope * (answer - middle))
+def squared_miss(answer: Float[Tensor, "*batch"], target: float, gap: float) -> Float[Tensor, "*batch"]:
+    return ((answer - target) / gap).square()
 
 
 def alignment_search(
@@ -41,8 +41,10 @@ def alignment_search(
     """Distributed alignment search (DAS; Geiger et al., 2023), for a concept with two classes.
 
     Samples of opposite classes swap their component in a subspace, which is trained so that each then gets the other's
-    answer. Interchange accuracy is how often that happens, with the answer's threshold midway between the classes. DAS
-    can fit almost anything, so the rank that validates best is tested against the same training on shuffled labels.
+    answer. The loss is the squared miss, since one that rewards overshooting would favour a subspace that reads the
+    label from an unused direction. Interchange accuracy is how often the answer lands on the other class's side of the
+    middle between the classes. DAS can fit almost anything, so the rank that validates best is tested against the same
+    training on shuffled labels.
     A subspace that passes can steer the answer; it may still be one that the unedited model makes little use of.
 
     Args:
@@ -70,7 +72,7 @@ def alignment_search(
     wanted = {LEARNED: 2.0 * design.truth[donors] - 1}
     wanted[SHUFFLED] = wanted[LEARNED] * np.random.default_rng(seed).choice([-1, 1], len(pairs)).repeat(2)
     recipients, others = data[rows].assign(split=split[rows]), data[donors]
-    loss = logistic_loss((low + high) / 2, vs.Column("slope"))
+    loss = squared_miss(vs.Column("target"), high - low)
     loss_read = replace(outcome, op=outcome.op >> loss if outcome.op else loss)
 
     patches: dict[tuple[str, int], ops.Op] = {
@@ -80,7 +82,8 @@ def alignment_search(
     patches |= {(name, 1): ops.Patch(others, u) for name, u in concept.directions.items()}
     for name, rank in product(wanted, sorted(set(ranks))):
         graph = vs.Graph(vs.Edit(site, tokens, ops.Patch(others, vs.Learn(shape=(rank, len(concept.center))))))
-        targets = recipients.assign(slope=4 * wanted[name] / (high - low))
+        source = np.where(wanted[name] == wanted[LEARNED], donors, rows)
+        targets = recipients.assign(target=reads["answer"].values[source])
         patches[name, rank] = model.fit(graph, targets, loss_read, seed=seed, **fit_options).edits[0].op
     edit = vs.Edit(site, tokens, vs.Sweep("arm", list(patches.values())))
     said = np.sign(

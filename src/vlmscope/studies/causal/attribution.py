@@ -86,7 +86,7 @@ def estimated(
 ) -> pd.DataFrame:
     """`site, tokens, unit, value`. With an `edit`, a weighted sum over its doses."""
     where, grads = vs.Sweep("tokens", list(groups.values())), {}
-    for kind, own in pd.Series(sites).groupby([re.sub(r"\d+", "", site) for site in sites], sort=False):
+    for kind, own in pd.Series(sites).groupby(lambda n: re.sub(r"\d+", "", sites[n]), sort=False):
         total = ops.Sum("token") if kind.endswith("neurons") else ops.Sum("token", "feature")
         grads[kind] = vs.Grad(list(own), where, ops.Attribution(pairs.clean) >> total, of="answer")
     found = pairs.model.run(vs.Graph(*filter(None, [edit]), answer=pairs.outcome, **grads), pairs.counterfactual)
