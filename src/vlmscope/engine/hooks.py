@@ -21,7 +21,8 @@ from vlmscope.engine.running import run_alone
 from vlmscope.engine.runtime.checks import raise_failed
 from vlmscope.engine.runtime.interpreter import new_state
 from vlmscope.engine.runtime.job import Job, Pass, SiteVisit, State, Visit
-from vlmscope.engine.runtime.sites import visit_hidden, visit_llm_pattern
+from vlmscope.engine.runtime.patterns import visit_whole_pattern
+from vlmscope.engine.runtime.sites import visit_hidden
 from vlmscope.graph import Graph, Read
 
 _END = "the end of the model"
@@ -85,7 +86,7 @@ def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Floa
         for key in operation["keys"] or ():
             state["values"].pop(key, None)
     if is_pattern:
-        edited = visit_llm_pattern(visit, visit["operations"], tensor, state)
+        edited = visit_whole_pattern(visit, tensor, 0, state)
     else:
         edited = visit_hidden(visit, tensor.flatten(-2) if visit["heads"] and tensor.ndim == 4 else tensor, state)
     raise_failed(state["checks"])

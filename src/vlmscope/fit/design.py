@@ -171,9 +171,9 @@ class Design:
             reached, possible = reached + (weights * given).sum((0, 2)), possible + (weights * wanted).sum((0, 2))
         return np.divide(reached, possible, out=np.zeros_like(reached), where=possible > 0)
 
-    def ranking_interval(self, score: float) -> Estimate:
+    def ranking_interval(self, score: float, inflation: float = 1) -> Estimate:
         """Wilson's for the AUC, whose variance is at most that of a proportion of the rarest class."""
-        low, high = wilson(np.clip((1 + score) / 2, 0, 1), self.rarest) if self.rarest else (np.nan, np.nan)
+        low, high = wilson(np.clip((1 + score) / 2, 0, 1), self.rarest / inflation) if self.rarest else (np.nan, np.nan)
         return Estimate(score, *((2 * low - 1, 2 * high - 1) if self.independent >= FEWEST_GROUPS else (np.nan,) * 2))
 
 

@@ -22,6 +22,8 @@ Folds = Int[np.ndarray, " sample"]
 FOLDS = 10
 _PENALTY_PER_FEATURE = 0.1
 _MANY_SAMPLES = 1000
+_SHARED_TRAINING = 1.5
+"""Folds share their training samples, which raises a cross-validated score's variance by about this factor."""
 
 
 def folds_of(groups: Column, split: Column | None = None, seed: int = 0) -> Folds:
@@ -85,7 +87,10 @@ def readability(
         for name, values in features
     }
     best = np.max(list(scores.values()), axis=0)
-    table = pd.DataFrame([tested.ranking_interval(own[0]) for own in scores.values()], pd.Index(list(scores)))
+    inflation = _SHARED_TRAINING if folds.max() > 0 else 1
+    table = pd.DataFrame(
+        [tested.ranking_interval(own[0], inflation) for own in scores.values()], pd.Index(list(scores))
+    )
     p = (comparisons * np.mean(best >= table[["value"]].to_numpy() - 1e-12, axis=1)).clip(max=1)
     null = np.sort(best)[-1 - int(ALPHA * len(best) / comparisons)]
     return table.assign(null=null, p=p if tested.independent >= FEWEST_GROUPS else 1.0)

@@ -124,6 +124,7 @@ class Op(Value):
             "gives": None if gives is None else list(gives),
             "pattern": None,
             "batching": "vmap",
+            "across": None,
             "padding": ["token"] if fits_any_tokens else [],
             "along": [],
             "per_token": [],

@@ -19,7 +19,9 @@ from vlmscope.values import Placeholder, brief, walk
 _DEFINED: dict[str, Callable[..., Any]] = {}
 
 
-def op(fn: Callable[..., Any] | None = None, *, axes: str | None = None, batched: bool = False) -> Any:
+def op(
+    fn: Callable[..., Any] | None = None, *, axes: str | None = None, batched: bool = False, across: str | None = None
+) -> Any:
     """Make an op of `fn(hidden, ...)`. Call the result with the other arguments, if there are any:
 
         @vs.op
@@ -34,11 +36,16 @@ def op(fn: Callable[..., Any] | None = None, *, axes: str | None = None, batched
 
     With `batched`, the function is called once for many samples: `hidden`, any `Ref` and the result have a further
     leading axis. Those samples have equally many tokens and the same other arguments, and `axes` names one sample's.
+
+    `across` names the only axes along which the function mixes entries, as "token feature" does for one that treats
+    each head alone. A large attention pattern is then given to it a few heads or queries at a time.
     """
     if fn is None:
-        return functools.partial(op, axes=axes, batched=batched)
+        return functools.partial(op, axes=axes, batched=batched, across=across)
+    if across is not None and not {"feature"} <= set(across.split()) <= {"head", "token", "feature"}:
+        raise ValueError(f"across names 'feature', and perhaps 'head' and 'token', not {across!r}.")
     _DEFINED[_name(fn)] = fn
-    return Custom(fn, axes, None, batched)
+    return Custom(fn, axes, None, batched, across)
 
 
 class Custom(Op):
@@ -47,6 +54,7 @@ class Custom(Op):
     arguments: dict[str, Any] | None
     """None until the decorated function has been called with them."""
     batched: bool = False
+    across: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.fn, str):
@@ -61,7 +69,7 @@ class Custom(Op):
         takes_arguments = len(inspect.signature(self.fn).parameters) > 1
         if self.arguments is not None or (args and not takes_arguments):
             return super().__call__(*args, **kwargs)
-        return Custom(self.fn, self.axes, self._bind(*args, **kwargs), self.batched)
+        return Custom(self.fn, self.axes, self._bind(*args, **kwargs), self.batched, self.across)
 
     def _bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         signature = inspect.signature(self.fn)
@@ -84,7 +92,9 @@ class Custom(Op):
                 raise ValueError(f"A Column, Ref or Learn must be a whole argument, and not a part of {name}.")
         gives = None if self.axes is None else self.axes.split()
         details: Any = {"name": self.fn.__name__, "batching": "leading" if self.batched else "none", "custom": True}
-        return self.step(place, self.fn, arguments, takes=None, gives=gives, **details)
+        return self.step(
+            place, self.fn, arguments, takes=None, gives=gives, across=self.across and self.across.split(), **details
+        )
 
     def saved_fields(self) -> dict[str, Any]:
         """A file holds only the function's name, so the name must identify it."""

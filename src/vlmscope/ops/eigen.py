@@ -68,7 +68,7 @@ def _of_block(matrix: Float[Tensor, "batch n n"], k: int) -> Float[Tensor, "batc
         # Not torch's solver, which gives up on some matrices with many equal rows.
         dense = np.abs(np.linalg.eigvals(matrix[unsettled].detach().cpu().double().numpy()))
         moduli[unsettled] = torch.from_numpy(dense).topk(moduli.shape[-1]).values
-    return moduli.to(matrix)
+    return moduli.to(matrix.dtype).to(matrix.device)
 
 
 def _by_powers(matrix: Float[Tensor, "batch n n"], k: int) -> Float[Tensor, "batch k"]:
@@ -97,8 +97,9 @@ def _by_krylov(matrix: Float[Tensor, "batch n n"], k: int, power: int) -> Float[
     side, generator = matrix.shape[-1], torch.Generator().manual_seed(0)
     moduli, left = torch.full((len(matrix), k), torch.nan, dtype=torch.float64), torch.arange(len(matrix))
     checks = [steps for steps in _CHECKS if steps * k <= side // 2]
-    noise = torch.randn(max(checks, default=0), k, side, generator=generator, dtype=torch.float64).to(matrix.device)
-    # A row for each vector of the basis, and for its product with the matrix.
+    noise = torch.randn(max(checks, default=0), k, side, generator=generator, dtype=torch.float64)
+    # Only the products with the matrix are taken on its device, which may have no float64.
+    # There is a row for each vector of the basis, and for its product with the matrix.
     basis, images = noise.new_empty(2, len(matrix), len(noise) * k, side)
     for step in range(len(noise)):
         done, now = step * k, slice(step * k, (step + 1) * k)
@@ -110,10 +111,12 @@ def _by_krylov(matrix: Float[Tensor, "batch n n"], k: int, power: int) -> Float[
             block = torch.linalg.qr(rest.mT).Q.mT
         basis[:, now], images[:, now] = (
             block,
-            einsum(block.to(matrix), matrix, "batch k key, batch query key -> batch k query"),
+            einsum(
+                block.to(matrix.dtype).to(matrix.device), matrix, "batch k key, batch query key -> batch k query"
+            ).cpu(),
         )
         if step + 1 in checks:
-            found, settled = _ritz(basis[:, : now.stop].cpu(), images[:, : now.stop].cpu(), k, power)
+            found, settled = _ritz(basis[:, : now.stop], images[:, : now.stop], k, power)
             moduli[left[settled]] = found[settled]
             if settled.all():
                 break

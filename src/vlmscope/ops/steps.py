@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import combinations
 from typing import Any, Literal, TypedDict
@@ -65,6 +66,8 @@ class Step(TypedDict):
     """The two sides of an einops pattern, as lists of axis names."""
     batching: Literal["vmap", "leading", "none"]
     """Whether `fn` can be mapped over pieces with any arguments, takes them along a leading axis, or takes one."""
+    across: list[str] | None
+    """Of a user's function, the only axes along which it mixes entries, if it has declared them."""
     padding: list[str]
     """Along which of "token" and "key" pieces may be padded without a change to their values."""
     along: list[str]
@@ -109,7 +112,8 @@ def apply_steps(
         shared = {name: beside(arg, value, {} if moved is None else moved) for name, arg in step["args"].items()}
         own = dict(by_piece[number]) if by_piece else {}
         if step["takes"] is None:
-            result = _call(step, value, _copied(shared) if step["custom"] else shared, own)
+            with without_autocast(value):
+                result = _call(step, value, _copied(shared) if step["custom"] else shared, own)
             value, axes, index = result, _infer_axes(step, axes, value.shape[1:], result.shape[1:]), None
             continue
 
@@ -123,10 +127,43 @@ def apply_steps(
         own.update({name: own[name][..., None] for name in step["amounts"] if name in own})
         if counted is not None and step["takes"] == ["token"]:
             own["counted"] = counted
-        result = _call(step, value, shared, own)
+        with without_autocast(value):
+            result = _call(step, value, shared, own)
         value, index = result if isinstance(result, tuple) else (result, None)
         axes = (kept + (step["gives"] or []))[: value.ndim - 1]
     return {"value": value, "axes": axes, "index": index}
+
+
+def without_autocast(tensor: Tensor) -> Any:
+    """A context in which float32 stays float32. NDIF runs every job under autocast, and so may a user."""
+    kind = tensor.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
+
+
+def steps_apart(steps: list[Step], axes: list[str], axis: str) -> int:
+    """How many of the first steps treat each entry along `axis` alone, and so can be given a few at a time."""
+    known: list[str] | None = axes
+    for number, step in enumerate(steps):
+        tensors = {name: arg.ndim for name, arg in step["args"].items() if isinstance(arg, Tensor)}
+        tensors.update({name: table.ndim - 1 for name, table in step["varying"].items()})
+        may_line_up = step["takes"] is None or [n for n in step["per_token"] if tensors.get(n, 0) > 1]
+        refs = [ref for ref in step["refs"].values() if ref["keys"][0] != ATTENDED]
+        if refs or step["by_row"] or step["learned"] or (may_line_up and any(tensors.values())):
+            return number
+        if step["pattern"] is not None:
+            # A pattern may make a new axis of the same name.
+            if not known or "@" not in _axes_by_pattern(["@" if n == axis else n for n in known], *step["pattern"]):
+                return number
+            known = _axes_by_pattern(known, *step["pattern"])
+            continue
+        mixed = step["across"] if step["takes"] is None else step["takes"]
+        if mixed is None or axis in mixed or any(tensors.get(name) for name in step["amounts"]):
+            return number
+        # Whether a step adds an axis of its own shows only once it has run.
+        is_plain = step["takes"] is not None and step["gives"] in ([], mixed)
+        known = [name for name in known if name not in mixed] + (step["gives"] or []) if known and is_plain else None
+    return len(steps)
 
 
 def beside(arg: Any, value: Float[Tensor, "..."], moved: dict[Any, Any]) -> Any:

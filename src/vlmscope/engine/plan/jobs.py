@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from vlmscope.anatomy import Site
-from vlmscope.anatomy.blocks import eager_attention
 from vlmscope.engine.compile.selection import Picker
 from vlmscope.engine.plan.placing import Member, Placer
 from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, PassPlan
@@ -18,6 +17,8 @@ from vlmscope.engine.plan.schedule import Batch, Task, new_trunk
 from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.runtime.job import BlockVisit, Decoding, FeaturesVisit, Job, Pass, SiteVisit, Trunk, Visit
 
+ATTENTION_CHUNK = 2**24
+"""Of probabilities in float32. The steps that make them hold a few such at once."""
 Placed = list[tuple[float, Visit]]
 """Visits, each with its place in the model's order."""
 
@@ -99,6 +100,7 @@ class _Passes:
             "stops": True,
             "returns": False,
             "needs_eager": False,
+            "chunk": ATTENTION_CHUNK,
             "differentiates": any(self._outcomes(plan)),
             "learned": {},
             "decoding": self._decoding(plan, visits) if generates else None,
@@ -190,7 +192,7 @@ class _Passes:
             "rows": rows * branches if in_llm else 1,
             "length": length if in_llm else length * branches,
             "columns": None,
-            "eager": None,
+            "is_flash": False,
             "patches": self.placer.patches() if site.kind == "pixels" else None,
             "operations": [] if site.kind == "scores" else operations,
             "on_scores": operations if site.kind == "scores" else [],
@@ -203,13 +205,11 @@ class _Passes:
             "keeps": False,
             "keeps_output": False,
         }
-        if visit["tap"] == "attention":
-            module = self.anatomy.model.get_submodule(site.path)
-            if (kind := module.config._attn_implementation) not in ("sdpa", "eager"):
-                raise ValueError(
-                    f"{site.name} needs attn_implementation='sdpa' or 'eager', and this model uses {kind!r}."
-                )
-            visit["eager"] = eager_attention(module)
+        if visit["tap"] in ("attention", "q", "k", "v"):
+            kind = self.anatomy.model.get_submodule(site.path).config._attn_implementation
+            visit["is_flash"] = "flash" in kind
+            if visit["tap"] == "attention" and kind not in ("sdpa", "eager") and not visit["is_flash"]:
+                raise ValueError(f"{site.name} needs sdpa, flash or eager attention, and this model uses {kind!r}.")
         return visit
 
     def _decoding(self, plan: PassPlan, visits: list[Visit]) -> Decoding:
@@ -247,7 +247,12 @@ class _Passes:
         )
         columns = _logit_columns(visits if "logits_to_keep" in self._accepted and not self.generation else [])
         if len(columns) and (last := visits[-1])["kind"] == "site":
-            last["columns"], options["logits_to_keep"] = columns, torch.from_numpy(columns - start)
+            # A tensor would be moved to the model's first device, and the head may be on another.
+            are_last = columns[0] == self.placer.shape("llm", packed=True)[1] - len(columns)
+            last["columns"], options["logits_to_keep"] = (
+                columns,
+                len(columns) if are_last else (columns - start).tolist(),
+            )
         return options
 
 

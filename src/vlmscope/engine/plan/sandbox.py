@@ -33,7 +33,7 @@ def for_sandbox(plan: Pass, anatomy: Anatomy, later: list[Site]) -> Pass:
     if plan["call"] == "__call__":
         # This saves the logits of a pass that reads none. And given no tensor but text, the server would add positions.
         if "logits_to_keep" in inspect.signature(type(anatomy.model).forward).parameters:
-            options.setdefault("logits_to_keep", torch.tensor([-1]))
+            options = {"logits_to_keep": 1, "as_given": torch.zeros(1)} | options
         for block in later:
             visits.append({"kind": "skip", "site": block.name, "path": block.path, "in_llm": block.space == "llm"})
     needs_eager = any(visit["tap"] == "eager_attention" for visit in sites)

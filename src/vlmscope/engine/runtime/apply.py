@@ -23,7 +23,7 @@ def edit(operation: Operation, pieces: Pieces, activation: Tensor, state: State)
     """In place."""
     for bucket, references in _buckets(operation, pieces, state):
         taken = take(activation, bucket, state)
-        value = _apply(operation, bucket, references, taken, state)["value"]
+        value = apply_operation(operation, bucket, references, taken, state)["value"]
         if value.shape != taken.shape:
             raise ValueError(
                 f"{operation['label']} must keep the shape {list(taken.shape[1:])}, and gave {list(value.shape[1:])}."
@@ -40,13 +40,26 @@ def read(operation: Operation, pieces: Pieces, activation: Tensor, state: State,
         if checked:
             check_finite(operation, taken, state)
         if operation["steps"] or operation["returned"]:
-            applied = _apply(operation, bucket, references, taken, state)
+            applied = apply_operation(operation, bucket, references, taken, state)
         else:
             applied = {"value": taken, "index": None, "axes": operation["axes"]}  # A donor needs no float32.
-        if operation["backward"] is not None and not operation["is_gradient"]:
-            _note_outcome(operation, operation["backward"], applied["value"], state)
-        reading = _reading(operation, bucket, applied)
-        file(state["values"], operation["keys"] or [], reading, bucket["member"], bucket["sample"])
+        file_read(operation, bucket, applied, state)
+
+
+def file_read(operation: Operation, pieces: Pieces, applied: Applied, state: State) -> None:
+    if operation["backward"] is not None and not operation["is_gradient"]:
+        _note_outcome(operation, operation["backward"], applied["value"], state)
+    reading = _reading(operation, pieces, applied)
+    file(state["values"], operation["keys"] or [], reading, pieces["member"], pieces["sample"])
+
+
+def references_of(operation: Operation, pieces: Pieces, state: State) -> References:
+    return {
+        (number, name): locate(ref["keys"], pieces, state["values"])
+        for number, step in enumerate(operation["steps"])
+        for name, ref in step["refs"].items()
+        if ref["keys"][0] not in BUILT_IN
+    }
 
 
 def _note_outcome(operation: Operation, backward: int, value: Tensor, state: State) -> None:
@@ -67,13 +80,7 @@ def check_finite(operation: Operation, taken: Taken, state: State) -> None:
 
 def _buckets(operation: Operation, pieces: Pieces, state: State) -> list[tuple[Pieces, References]]:
     """The pieces that can run together: all of them, unless a step cannot do with padding or takes one at a time."""
-    steps, size = operation["steps"], len(pieces["row"])
-    references = {
-        (number, name): locate(ref["keys"], pieces, state["values"])
-        for number, step in enumerate(steps)
-        for name, ref in step["refs"].items()
-        if ref["keys"][0] not in BUILT_IN
-    }
+    steps, size, references = operation["steps"], len(pieces["row"]), references_of(operation, pieces, state)
     if any(step["batching"] == "none" for step in steps):
         labels = np.arange(size)[:, None]
     else:
@@ -113,7 +120,9 @@ def _unpadded_sizes(steps: list[Step], pieces: Pieces, references: References) -
     return np.hstack([*labels, *(sizes[axis][:, None] for axis in sorted(exact))])
 
 
-def _apply(operation: Operation, pieces: Pieces, references: References, taken: Taken, state: State) -> Applied:
+def apply_operation(
+    operation: Operation, pieces: Pieces, references: References, taken: Taken, state: State
+) -> Applied:
     is_real = pieces["columns"] >= 0
     try:
         by_piece = [

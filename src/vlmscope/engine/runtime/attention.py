@@ -1,71 +1,143 @@
-"""Attention probabilities, recomputed beside the model's own kernel so that no setting of the model has to change."""
+"""Attention probabilities, recomputed beside the model's own kernel so that no setting of the model has to change.
+
+They are computed in float32, as fused kernels do inside, and only for the queries and heads that are asked for.
+"""
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
-from einops import einsum, rearrange, repeat
+from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmscope.engine.runtime.checks import overflow_advice, total
+from vlmscope.engine.runtime.indexing import on_device
+from vlmscope.engine.runtime.job import Attention, State
+from vlmscope.ops.steps import without_autocast
+
 Pattern = Float[Tensor, "row head query key"]
 Mixed = Float[Tensor, "row query head d"]
+_QKV = ("query", "key", "value")
 
 
-def probabilities(
-    eager: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Mixed, checks: list[tuple[Tensor, str]]
-) -> Pattern:
-    """From the arguments and the output of one call to an attention kernel, by the model's own `eager` function."""
-    module, query, key, value, *rest = args
-    mask = _additive_mask(args, kwargs)
-    others = {name: value for name, value in kwargs.items() if name != "attention_mask"}
-    mixed, pattern = eager(module, query, key, value, mask, *rest[1:], **others)
-
-    # Kernels disagree about a query that may see no key, which is padding.
-    real = 1 if mask is None else (mask > torch.finfo(query.dtype).min / 2).any(-1).transpose(1, 2)[..., None]
-    error = ((mixed - output).float().nan_to_num() * real).norm() / output.float().nan_to_num().norm()
-    is_off = error > _tolerance(output)
-    fault = (
-        f"Attention probabilities recomputed for {type(module).__name__} do not give its output. "
-        "Load the model with attn_implementation='eager'."
-    )
-    checks.append((error.detach().nan_to_num().masked_fill(is_off, torch.nan), fault))
-    return pattern
-
-
-def scores_of(
-    args: tuple[Any, ...], kwargs: dict[str, Any], pattern: Pattern, checks: list[tuple[Tensor, str]]
-) -> Pattern:
-    """q . k, scaled and perhaps capped, before the mask. They are checked against the model's own `pattern`."""
-    module, query, key = args[:3]
-    grouped = rearrange(query.float(), "row (group n) q d -> row group n q d", group=key.shape[1])
-    scores = einsum(grouped, key.float(), "row group n q d, row group k d -> row group n q k").flatten(1, 2)
-    scores = scores * (kwargs.get("scaling") or query.shape[-1] ** -0.5)
-    if cap := kwargs.get("softcap"):
-        scores = cap * (scores / cap).tanh()
-    error = (normalised(scores, args, kwargs) - pattern).nan_to_num().norm() / pattern.float().nan_to_num().norm()
-    fault = f"The scores recomputed for {type(module).__name__} do not give its attention pattern."
-    checks.append((error.detach().masked_fill(error > _tolerance(pattern), torch.nan), fault))
-    return scores
+def attentions_of(args: tuple[Any, ...], kwargs: dict[str, Any], returned: tuple[Mixed, Any]) -> list[Attention]:
+    """From one call of an attention kernel. Flash attention takes all the windows of a packed tower in one call."""
+    (module, query, key, value, *rest), (output, weights) = args, returned
+    kind, queries, keys = module.config._attn_implementation, query.shape[2], key.shape[2]
+    mask, is_flash, real = rest[0] if rest else kwargs.get("attention_mask"), "flash" in kind, None
+    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    if is_flash and mask is not None:
+        # Its mask marks only the padding, and a static cache has room for more keys than that.
+        keys, real = mask.shape[1], mask[:, -queries:].bool()
+        mask = torch.nn.functional.pad(mask.bool(), (0, key.shape[2] - keys))[:, None, None]
+    whole: Attention = {
+        "name": type(module).__name__,
+        "query": query,
+        "key": key,
+        "value": value,
+        "output": output,
+        "weights": weights if kind == "eager" else None,
+        "scaling": kwargs.get("scaling") or query.shape[-1] ** -0.5,
+        "cap": kwargs.get("softcap"),
+        "mask": mask if mask is None else mask[..., : key.shape[2]],
+        "real": real,
+        "places": np.arange(queries) + (keys - queries if is_flash else 0),
+        "is_causal": bool(is_causal and (is_flash or (kind == "sdpa" and mask is None and queries > 1))),
+        "window": kwargs.get("sliding_window") if is_flash else None,
+    }
+    if not is_flash or mask is not None or kwargs.get("cu_seq_lens_q") is None:
+        return [whole]
+    windows: list[Attention] = []
+    for start, stop in pairwise(kwargs["cu_seq_lens_q"].tolist()):
+        inputs: Any = {name: tensor[:, :, start:stop] for name, tensor in zip(_QKV, args[1:4], strict=True)}
+        windows.append(whole | inputs | {"output": output[:, start:stop], "places": np.arange(stop - start)})
+    return windows
 
 
-def normalised(scores: Pattern, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pattern:
+def narrowed(
+    attention: Attention, rows: np.ndarray | None, heads: np.ndarray | None, queries: np.ndarray | None, state: State
+) -> Attention:
+    """With only those rows, heads and queries. None stands for all."""
+    count = attention["query"].shape[1]
+    groups = None if heads is None else heads // (count // attention["key"].shape[1])
+    picks = {
+        "query": (rows, heads, queries),
+        "key": (rows, groups),
+        "value": (rows, groups),
+        "output": (rows, queries, heads),
+        "weights": (rows, heads, queries),
+        "mask": (rows, heads, queries),
+        "real": (rows, queries),
+    }
+    fields: Any = dict(attention)
+    for name, indices in picks.items():
+        # The queries go first, since nothing else is as large with all of them.
+        for axis, index in reversed(list(enumerate(indices))) if fields[name] is not None else ():
+            size = fields[name].shape[axis]
+            if index is not None and not (size == 1 and name == "mask") and not np.array_equal(index, range(size)):
+                fields[name] = fields[name].index_select(axis, on_device(index, fields[name].device, state))
+    fields["places"] = fields["places"] if queries is None else fields["places"][queries]
+    return fields
+
+
+def scores_of(attention: Attention) -> Pattern:
+    """q . k, scaled and perhaps capped, before the mask."""
+    # Under autocast, the kernel has rounded its inputs to the dtype of its output.
+    query, key = (tensor.to(attention["output"].dtype) for tensor in (attention["query"], attention["key"]))
+    grouped = rearrange(_widened(query) * attention["scaling"], "row (g n) q d -> row g n q d", g=key.shape[1])
+    with without_autocast(query):
+        scores = einsum(grouped, _widened(key), "row g n q d, row g k d -> row g n q k").flatten(1, 2)
+    return attention["cap"] * (scores / attention["cap"]).tanh() if attention["cap"] else scores
+
+
+def normalised(scores: Pattern, attention: Attention, state: State) -> Pattern:
     """The mask and the softmax. A masked key stays so, however low the other scores are."""
-    if (mask := _additive_mask(args, kwargs)) is not None:
-        mask = mask[..., : scores.shape[-1]]
-        scores = torch.where(mask > torch.finfo(mask.dtype).min / 2, scores + mask, torch.finfo(scores.dtype).min)
+    if (mask := attention["mask"]) is not None and mask.is_floating_point():
+        scores = scores + mask
+    if (allowed := _allowed(attention, state)) is not None:
+        scores = scores.where(allowed, torch.finfo(scores.dtype).min)
     return scores.softmax(-1)
 
 
-def remixed(output: Mixed, before: Pattern, after: Pattern, value: Float[Tensor, "row group key d"]) -> Mixed:
+def pattern_of(attention: Attention, scores: Pattern | None, state: State) -> Pattern:
+    """Eager attention returns its own. Whatever is recomputed is checked against the kernel's output."""
+    weights, output = attention["weights"], attention["output"]
+    if weights is not None and scores is None:
+        return _widened(weights)
+    pattern = normalised(scores_of(attention) if scores is None else scores, attention, state)
+    with torch.no_grad():
+        found, expected = _mixed(pattern, attention["value"]), _widened(output)
+        # Kernels disagree about padding, and about a query that may see no key.
+        allowed, real = _allowed(attention, state), attention["real"]
+        for counts in (allowed if allowed is None else allowed.any(-1).mT, real if real is None else real[..., None]):
+            if counts is not None:
+                found, expected = found.where(counts[..., None], 0), expected.where(counts[..., None], 0)
+        error = (found - expected).norm() / expected.norm().clamp(min=1e-20)
+    # Eager attention in 16 bits rounds its scores, which fused kernels do not.
+    tolerance = 1e-3 if torch.finfo(output.dtype).bits > 16 else 0.05 if weights is None else 0.3
+    name = attention["name"]
+    state["checks"] += [
+        (total(expected), f"{name} gave NaN or infinity. {overflow_advice(output.dtype)}"),
+        (
+            error.where(error <= tolerance, torch.nan),
+            f"The scores recomputed for {name} do not give its output. For its pattern, load the model with "
+            "attn_implementation='eager'.",
+        ),
+    ]
+    return pattern if weights is None else _widened(weights)
+
+
+def remixed(attention: Attention, before: Pattern, after: Pattern) -> Mixed:
     """Untouched rows, and a dose of 0, stay exactly as the model's own kernel made them.
 
     The others are mixed anew. Adding only the change would leave a trace of what was knocked out in the rounding.
     """
-    value = repeat(value, "row group k d -> row (group n) k d", n=after.shape[1] // value.shape[1])
-    changed = rearrange((after != before).any(-1), "row head q -> row q head 1")
-    return where_changed(changed, einsum(after, value, "row head q k, row head k d -> row q head d"), output)
+    changed, output = rearrange((after != before).any(-1), "row head q -> row q head 1"), attention["output"]
+    return where_changed(changed, _mixed(after, attention["value"]).to(output), output)
 
 
 def where_changed(is_changed: Tensor, new: Tensor, old: Tensor) -> Tensor:
@@ -73,16 +145,23 @@ def where_changed(is_changed: Tensor, new: Tensor, old: Tensor) -> Tensor:
     return torch.where(is_changed, new, old.detach() + (new - new.detach()) if new.requires_grad else old)
 
 
-def _additive_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    module, query, key, _, *rest = args
-    mask = rest[0] if rest else kwargs.get("attention_mask")
-    causal = kwargs.get("is_causal") if kwargs.get("is_causal") is not None else getattr(module, "is_causal", True)
-    if mask is None and causal and query.shape[2] > 1 and module.config._attn_implementation == "sdpa":
-        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()[None, None]
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0, torch.finfo(query.dtype).min).to(query.dtype)
-    return mask
+def _mixed(pattern: Pattern, value: Float[Tensor, "row group key d"]) -> Mixed:
+    grouped = rearrange(pattern, "row (g n) q k -> row g n q k", g=value.shape[1])
+    with without_autocast(pattern):
+        return einsum(grouped, value.to(pattern), "row g n q k, row g k d -> row q g n d").flatten(2, 3)
 
 
-def _tolerance(like: Tensor) -> float:
-    return 1e-3 if torch.finfo(like.dtype).bits > 16 else 0.2
+def _allowed(attention: Attention, state: State) -> Tensor | None:
+    """Which keys each query may see, `[row, head, query, key]` or broadcast to that. None stands for all."""
+    mask, key = attention["mask"], attention["key"]
+    allowed = mask > torch.finfo(mask.dtype).min / 2 if mask is not None and mask.is_floating_point() else mask
+    if attention["is_causal"] or attention["window"]:
+        places = on_device(attention["places"], key.device, state)[None, None, :, None]
+        keys, reach = on_device(np.arange(key.shape[2]), key.device, state), attention["window"] or key.shape[2]
+        near = (keys > places - reach) & (keys < places + (1 if attention["is_causal"] else reach))
+        allowed = near if allowed is None else allowed & near
+    return allowed
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -13,10 +13,25 @@ from torch import Tensor
 
 from vlmscope.engine.runtime.apply import check_finite, edit, read
 from vlmscope.engine.runtime.indexing import counts, subset, take
-from vlmscope.engine.runtime.job import Operation, Pieces, State
+from vlmscope.engine.runtime.job import Operation, Pieces, SiteVisit, State
 
 Present = Int[np.ndarray, " token"]
 """The columns that an activation holds."""
+
+
+def present_columns(visit: SiteVisit, tokens: int, state: State) -> tuple[Present, int]:
+    """The columns that an activation of so many tokens holds, and the step, once it is seen to fit the token table."""
+    step = state["step"] if visit["in_llm"] else 0
+    end = visit["length"] + step
+    if tokens not in (end, end - state["plan"]["start"]) and not (step and tokens == 1):
+        raise ValueError(f"{visit['site']} has {tokens} tokens where the token table has {end}.")
+    return np.arange(end - tokens, end), step
+
+
+def needed_columns(operations: list[Operation], present: Present, step: int) -> Present:
+    """Those that the operations take, for a site whose activation is computed only for them."""
+    wanted = np.concatenate([present[-1:], *(operation["pieces"]["columns"].ravel() for operation in operations)])
+    return present if step else np.intersect1d(present, wanted)
 
 
 def apply_operations(
@@ -35,16 +50,16 @@ def apply_operations(
             if offset is None:
                 offset, plain = activation.new_zeros(()).expand_as(activation).requires_grad_(), activation.detach()
                 activation, edited = activation + offset, True
-            located = _of_prompt(pieces, present, prompt)
+            located = of_prompt(pieces, present, prompt)
             state["tapped"].append({"operation": operation, "pieces": located, "activation": plain, "offset": offset})
         elif pieces["generated"] is not None:
             everyone = np.arange(len(pieces["row"]))
             newest = _generated(pieces, everyone, 0 * everyone + step - 1, present, prompt) if step else None
-            taken = take(activation, newest or _of_prompt(pieces, present, prompt), state)
+            taken = take(activation, newest or of_prompt(pieces, present, prompt), state)
             check_finite(operation, taken, state)
             state["waiting"].setdefault(id(operation), (operation, []))[1].append(taken)
         elif not step:
-            read(operation, _of_prompt(pieces, present, prompt), activation, state)
+            read(operation, of_prompt(pieces, present, prompt), activation, state)
     return activation if edited else None
 
 
@@ -80,7 +95,7 @@ def finish_reads(lengths: Int[np.ndarray, " row"], prompt: int, state: State) ->
 
 
 def _to_edit(pieces: Pieces, present: Present, prompt: int) -> list[Pieces]:
-    groups = [_of_prompt(pieces, present, prompt)] if present[0] < prompt else []
+    groups = [of_prompt(pieces, present, prompt)] if present[0] < prompt else []
     if pieces["generated"] is not None and present[-1] >= prompt:
         steps = present[present >= prompt] - prompt
         chosen, which = np.nonzero(pieces["generated"][:, steps])
@@ -95,7 +110,7 @@ def _to_edit(pieces: Pieces, present: Present, prompt: int) -> list[Pieces]:
     return filled
 
 
-def _of_prompt(pieces: Pieces, present: Present, prompt: int) -> Pieces:
+def of_prompt(pieces: Pieces, present: Present, prompt: int) -> Pieces:
     """With their columns counted among those present."""
     columns, keys = pieces["columns"], pieces["keys"]
     is_range = present[-1] - present[0] == len(present) - 1

@@ -44,7 +44,11 @@ def take(activation: Tensor, pieces: Pieces, state: State) -> Taken:
     taken = _vectors(activation, _slots(activation, pieces), state)
     if pieces["neurons"] is not None:
         return taken.gather(-1, _for_each_token(pieces["neurons"], taken, state))
-    if (keys := pieces["keys"]) is None or _are_all(keys, activation):
+    return take_keys(taken, pieces["keys"], state)
+
+
+def take_keys(taken: Taken, keys: Int[np.ndarray, "piece key"] | None, state: State) -> Taken:
+    if keys is None or _are_all(keys, taken):
         return taken
     taken = taken.gather(-1, _for_each_query(keys.clip(0), taken, state))
     return taken if keys.min() >= 0 else taken.where(_for_each_query(keys >= 0, taken, state), 0)

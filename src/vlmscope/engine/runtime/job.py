@@ -6,7 +6,6 @@ what reaches a server intact.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -85,7 +84,7 @@ class SiteVisit(TypedDict):
     """How many rows and tokens the activation has for the input. Outside the LLM, all tokens count as one row."""
     columns: Int[np.ndarray, " kept"] | None
     """The columns that logits are computed for, if not the last ones."""
-    eager: Callable[..., Any] | None
+    is_flash: bool
     patches: Int[np.ndarray, " patch"] | None
     """At the pixels, the token that each patch becomes, or -1."""
     operations: list[Operation]
@@ -195,6 +194,8 @@ class Pass(TypedDict):
     returns: bool
     """Whether the model's output is wanted."""
     needs_eager: bool
+    chunk: int
+    """The most attention probabilities to compute at once."""
     differentiates: bool
     learned: dict[str, Tensor]
     """The present values of the arguments that are being trained."""
@@ -261,6 +262,29 @@ class Drop(TypedDict):
 
 
 Job = list[Pass | Share | Drop]
+
+
+class Attention(TypedDict):
+    """What an attention kernel was given and has returned, for one window or for the whole call."""
+
+    name: str
+    query: Float[Tensor, "row head query d"]
+    key: Float[Tensor, "row group key d"]
+    value: Float[Tensor, "row group key d"]
+    output: Float[Tensor, "row query head d"]
+    weights: Float[Tensor, "row head query key"] | None
+    """The probabilities, if the kernel is the eager one."""
+    scaling: float
+    cap: float | None
+    mask: Tensor | None
+    """Boolean or additive, and broadcast to `[row, head, query, key]`."""
+    real: Bool[Tensor, "row query"] | None
+    """Which queries are no padding, if the kernel leaves the others out."""
+    places: Int[np.ndarray, " query"]
+    """Of the queries among the keys."""
+    is_causal: bool
+    window: int | None
+    """What the kernel masks by itself: later keys, and those that are so far away."""
 
 
 class Tapped(TypedDict):

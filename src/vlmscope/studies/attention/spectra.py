@@ -26,7 +26,7 @@ HEADS, MEAN_HEAD = "mean of the heads", "mean head"
 _SUMMARIES = ["singular value 1", "singular value 2", "effective rank", "entropy", "mass on the first token"]
 
 
-@ops.op(axes="... rank")
+@ops.op(axes="... rank", across="token feature")
 def summaries(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head 5"]:
     """In the order of `_SUMMARIES`, from one decomposition."""
     singular = torch.linalg.svdvals(pattern)
@@ -34,7 +34,7 @@ def summaries(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head
     return torch.stack([*top, effective_count(singular), entropy(pattern).mean(-1), pattern[..., 0].mean(-1)], -1)
 
 
-@ops.op(axes="... rank")
+@ops.op(axes="... rank", across="token feature")
 def gap_token(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head 2"]:
     """Of the eigenvalues that lie on the diagonal, the largest after the first, and its token's position."""
     value, index = causal_eigenvalues(pattern)[..., 1:].max(-1)

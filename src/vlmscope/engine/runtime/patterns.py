@@ -1,0 +1,187 @@
+"""Visit the scores and the pattern of one attention module, computing no more of them than its operations need."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlmscope.engine.runtime.attention import (
+    Mixed,
+    Pattern,
+    attentions_of,
+    narrowed,
+    normalised,
+    pattern_of,
+    remixed,
+    scores_of,
+    where_changed,
+)
+from vlmscope.engine.runtime.chunks import read_in_chunks
+from vlmscope.engine.runtime.decoding import Present, apply_operations, needed_columns, of_prompt, present_columns
+from vlmscope.engine.runtime.indexing import Taken, on_device, subset, take_keys
+from vlmscope.engine.runtime.job import Attention, Operation, Pieces, SiteVisit, State
+from vlmscope.ops.steps import steps_apart
+
+
+def last_call(caller: Any, function: str, back: int = 1) -> Any:
+    """Earlier entries of that name are assignments, or other branches."""
+    source = caller.source
+    return getattr(source, [name for name in source.names if name.startswith(function)][-back])
+
+
+def kernel_call(module: Any, visit: SiteVisit) -> Any:
+    """Some towers call the kernel in one place for flash attention, and in a later one otherwise."""
+    has_branch = visit["is_flash"] and any(name.startswith("is_flash_attention") for name in module.source.names)
+    return last_call(module, "attention_interface", 1 + has_branch)
+
+
+def visit_attention(call: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
+    """A tower that packs its images may call the kernel once for each image or window."""
+    visit_call = _visit_eager if visit["tap"] == "eager_attention" else _visit_kernel
+    done = visit_call(call, visit, 0, state)
+    if not visit["in_llm"] and done < visit["length"]:
+        for _ in tracer.iter[1:]:
+            done = visit_call(call, visit, done, state)
+            if done >= visit["length"]:
+                break
+
+
+def visit_whole_pattern(visit: SiteVisit, pattern: Pattern, start: int, state: State) -> Pattern | None:
+    """For a pattern that the model itself has computed. Returns what replaces it, if anything does."""
+    visit, present, step = _localised(visit, pattern.shape, start, state)
+    return _apply(visit, visit["operations"], pattern, present, step, state)
+
+
+def _visit_eager(call: Any, visit: SiteVisit, start: int, state: State) -> int:
+    """Eager attention ends in the product of the probabilities and the values, which are plain tensors."""
+    mix = last_call(call, "torch_matmul")
+    (pattern, attended), kwargs = mix.inputs
+    state["attended"] = attended, pattern.shape[1]
+    if (edited := visit_whole_pattern(visit, pattern, start, state)) is not None:
+        mix.inputs = (edited, attended), kwargs
+    return start + len(pattern) * pattern.shape[2]
+
+
+def _visit_kernel(call: Any, visit: SiteVisit, start: int, state: State) -> int:
+    """Returns how many of the batch's tokens have been queries by the end of this call."""
+    (args, kwargs), returned, outputs = call.inputs, call.output, []
+    for attention in (windows := attentions_of(args, kwargs, returned)):
+        outputs.append(_visit_window(attention, visit, start, state))
+        start += len(attention["query"]) * attention["query"].shape[2]
+    if any(output is not window["output"] for output, window in zip(outputs, windows, strict=True)):
+        call.output = torch.cat(outputs, 1), returned[1]
+    return start
+
+
+def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: State) -> Mixed:
+    """Returns the kernel's output, with any edit."""
+    (rows, heads, queries), keys, output = attention["query"].shape[:3], attention["key"].shape[2], attention["output"]
+    visit, present, step = _localised(visit, (rows, heads, queries, keys), start, state)
+    if not (operations := [*visit["on_scores"], *visit["operations"]]):
+        return output
+    used = np.arange(rows)
+    if not visit["in_llm"]:
+        used = np.unique(np.concatenate([one["pieces"]["row"] for one in operations]))
+        visit = _with_pieces(visit, partial(_among_rows, used))
+        attention = narrowed(attention, used, None, None, state)
+    state["attended"] = attention["value"], heads
+    parts = [needed_columns(operations, present, step)]
+    count = -(-len(used) * heads * len(parts[0]) * keys // state["plan"]["chunk"])
+
+    if count > 1 and not step and all(map(_is_plain_read, operations)):
+        for is_scores, own in [(True, visit["on_scores"]), (False, visit["operations"])]:
+            for operation in own:
+                pieces = of_prompt(operation["pieces"], present, visit["length"])
+                read_in_chunks(operation, pieces, keys, partial(_take_piece, attention, is_scores, state), state)
+        return output
+    if count > 1 and not step and all(map(_edits_each_query, operations)):
+        parts = np.array_split(parts[0], min(count, len(parts[0])))
+    for part in parts:
+        own_visit = _with_pieces(visit, partial(_among_columns, part)) if parts[1:] else visit
+        some = narrowed(attention, None, None, part - present[0], state)
+        if (mixed := _visit_queries(some, own_visit, part, step, state)) is not None:
+            slots = on_device((used[:, None] * queries + part - present[0]).ravel(), output.device, state)
+            output = output.flatten(0, 1).index_copy(0, slots, mixed.flatten(0, 1)).view_as(output)
+    return output
+
+
+def _visit_queries(attention: Attention, visit: SiteVisit, present: Present, step: int, state: State) -> Mixed | None:
+    scores = scores_of(attention) if visit["on_scores"] else None
+    edited = pattern = pattern_of(attention, scores, state)
+    if scores is not None and (changed := _apply(visit, visit["on_scores"], scores, present, step, state)) is not None:
+        is_changed = (changed != scores).any(-1, keepdim=True)
+        edited = where_changed(is_changed, normalised(changed, attention, state), pattern)
+    if (later := _apply(visit, visit["operations"], edited, present, step, state)) is not None:
+        edited = later
+    return None if edited is pattern else remixed(attention, pattern, edited)
+
+
+def _apply(
+    visit: SiteVisit, operations: list[Operation], matrices: Pattern, present: Present, step: int, state: State
+) -> Pattern | None:
+    # A sliding window's cache has dropped the oldest keys, which get no attention.
+    if dropped := max(visit["length"] + step - matrices.shape[3], 0):
+        matrices = torch.nn.functional.pad(matrices, (dropped, 0))
+    edited = apply_operations(operations, matrices, present, visit["length"], step, state)
+    return None if edited is None else edited[..., dropped:]
+
+
+def _take_piece(attention: Attention, is_scores: bool, state: State, piece: Any) -> Taken:
+    some = narrowed(attention, piece["row"], piece["heads"][0], piece["columns"][0], state)
+    scores = scores_of(some) if is_scores else None
+    pattern = pattern_of(some, scores, state)
+    return take_keys(pattern if scores is None else scores, piece["keys"], state)
+
+
+def _is_plain_read(operation: Operation) -> bool:
+    is_tracked = operation["is_gradient"] or operation["backward"] is not None
+    return operation["keys"] is not None and operation["pieces"]["generated"] is None and not is_tracked
+
+
+def _edits_each_query(operation: Operation) -> bool:
+    steps = operation["steps"]
+    return operation["keys"] is None and steps_apart(steps, operation["axes"], "token") == len(steps)
+
+
+def _localised(visit: SiteVisit, shape: Any, start: int, state: State) -> tuple[SiteVisit, Present, int]:
+    """The visit as it applies to one call's matrices, the columns of their queries, and the step."""
+    if visit["in_llm"]:
+        return visit, *present_columns(visit, shape[2], state)
+    within = _with_pieces(visit, partial(_within_call, visit["site"], shape, start))
+    return {**within, "length": shape[2]}, np.arange(shape[2]), 0
+
+
+def _with_pieces(visit: SiteVisit, change: Any) -> SiteVisit:
+    """An operation that is left with no piece is dropped."""
+    lists: Any = {}
+    for name, operations in [("on_scores", visit["on_scores"]), ("operations", visit["operations"])]:
+        changed = ({**operation, "pieces": change(operation["pieces"])} for operation in operations)
+        lists[name] = [operation for operation in changed if len(operation["pieces"]["row"])]
+    return visit | lists
+
+
+def _among_rows(rows: np.ndarray, pieces: Pieces) -> Pieces:
+    return {**pieces, "row": np.searchsorted(rows, pieces["row"])}
+
+
+def _among_columns(columns: Present, pieces: Pieces) -> Pieces:
+    is_kept = np.isin(pieces["columns"], columns)
+    kept = np.take_along_axis(np.where(is_kept, pieces["columns"], -1), np.argsort(~is_kept, 1, kind="stable"), 1)
+    return subset({**pieces, "columns": kept}, is_kept.any(1))
+
+
+def _within_call(site: str, shape: Any, start: int, pieces: Pieces) -> Pieces:
+    """Readdress the pieces that fall in this call, from slots of the whole batch to a row and its columns."""
+    side = shape[2]
+    rows = (pieces["columns"][:, 0] - start) // side
+    inside = (rows >= 0) & (rows < shape[0])
+    pieces = subset(pieces, inside)
+    assert pieces["keys"] is not None
+    origin = start + rows[inside, None] * side
+    columns, keys = (np.where(slots >= 0, slots - origin, -1) for slots in (pieces["columns"], pieces["keys"]))
+    if len(keys) and (max(columns.max(), keys.max()) >= side or keys[:, 0].min() < 0 or shape[3] != side):
+        raise ValueError(f"{site} attends within windows that the token table does not have.")
+    return {**pieces, "row": rows[inside], "columns": columns, "keys": keys}
