@@ -3,7 +3,7 @@ CONDA ?= micromamba
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: bench calibrate demo notebooks test test-remote quick lint
+.PHONY: bench calibrate demo notebooks test test-remote test-devices test-lowest test-newest quick lint
 
 demo: .venv/installed
 	$(BIN)/vlmscope study
@@ -28,6 +28,21 @@ test: lint
 test-remote: .venv/installed .venv-ndif/installed
 	$(BIN)/python tests/remote/prepare.py build/remote
 	tests/remote/isolated $(BIN)/pytest tests/remote --basetemp build/remote/tmp -rP --show-capture stdout
+
+test-devices: .venv/installed
+	for setup in one sharded reversed one+mps one+bfloat16 one+autocast sharded+bfloat16+autocast; do \
+		PRETEND=$$setup $(PYTEST) tests/devices tests/engine/test_invariants.py -m "not real" $(ONLY) || exit 1; \
+	done
+
+# uv can resolve the lowest versions that pyproject.toml allows, which pip cannot.
+test-lowest: RESOLUTION = lowest-direct
+test-newest: RESOLUTION = highest
+test-lowest test-newest: .venv/installed
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv-$@
+	$(BIN)/uv pip install --python .venv-$@ --resolution $(RESOLUTION) --editable .
+	$(BIN)/uv pip freeze --python .venv-$@ --exclude-editable > .venv-$@/held.txt
+	$(BIN)/uv pip install --python .venv-$@ --constraints .venv-$@/held.txt --editable ".[test]"
+	.venv-$@/bin/pytest --numprocesses logical --maxprocesses 4 -m "not real" $(ONLY)
 
 quick: .venv/installed
 	$(PYTEST) -m "not real and not slow"

@@ -2,7 +2,7 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 
-from support import families
+from support import devices, families
 from support.subjects import SHARED, build, shared
 
 torch.set_num_threads(1)  # The tests run in one process per core.
@@ -24,7 +24,8 @@ def pytest_itemcollected(item):
 
 @pytest.fixture(autouse=True)
 def leave_nothing_behind():
-    yield
+    with devices.precision():
+        yield
     plt.close("all")
     for subject in SHARED.values():
         subject.model.cache.clear()

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from vlmscope import ops, tokens
+from vlmscope.anatomy import Site
 from vlmscope.anatomy.observe import observe
 from vlmscope.anatomy.sites import is_basic
 from vlmscope.data import Samples, scenes
@@ -83,6 +84,10 @@ def _output(model: Model) -> Read:
     return Read(last, tokens.last if last == "logits" else tokens.all)
 
 
+def _usable(model: Model) -> list[Site]:
+    return [site for site in model.anatomy.sites.values() if not (site.unused or model.anatomy.lacks_weights_for(site))]
+
+
 def _matches(model: Model, data: Samples) -> tuple[bool, str]:
     output = _output(model)
     ours = model.run(Graph(output=output), data)["output"].values.ravel()
@@ -102,8 +107,8 @@ def jolt(hidden: Float[Tensor, "... d"], size: float) -> Float[Tensor, "... d"]:
 
 def _edits_move(model: Model, data: Samples) -> tuple[bool, str]:
     # The further parts of a block are alike in all blocks, so the second stands for the others.
-    wanted = (site for site in model.anatomy.sites.values() if is_basic(site) or str(site.block).endswith(".1"))
-    sites = [site.name for site in wanted if not site.unused and site.kind != "logits"]
+    wanted = (site for site in _usable(model) if is_basic(site) or str(site.block).endswith(".1"))
+    sites = [site.name for site in wanted if site.kind != "logits"]
 
     def outputs(sites: list[str], size: float, planner: bool) -> np.ndarray:
         graph = Graph(Edit(Sweep("edited", sites), tokens.all, jolt(size)), output=_output(model))
@@ -133,7 +138,7 @@ def _rows_sum(model: Model, data: Samples) -> tuple[bool | None, str]:
 def _parts_agree(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
     """Once some parts have another picture's activations, what is computed from those alone must have them too."""
     data = Samples(image=picture, prompt=PROMPT)
-    donor, known, errors = data.assign(image=ImageOps.invert(picture)), set(model.sites(used=True)), {}
+    donor, known, errors = data.assign(image=ImageOps.invert(picture)), {site.name for site in _usable(model)}, {}
     for block in (f"{tower}.{min(1, len(model.sites(f'{tower}.*')) - 1)}" for tower in model.anatomy.towers):
         for causes, effect in _LEADS_TO:
             if known >= {*(sites := [block + part for part in causes]), block + effect}:

@@ -45,23 +45,25 @@ def load(
     processor_kwargs: dict[str, Any] | None = None,
     paths: dict[str, str] | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
+    quantization: str | None = None,
     **kwargs: Any,
 ) -> Model:
     """Load a checkpoint, on a GPU if there is one. Other keywords go to `from_pretrained`.
 
-    The default dtype is float32 on a CPU and the checkpoint's on a GPU. The processor keeps its own defaults, apart
-    from `processor_kwargs`. `paths` and `chat_template_kwargs` are as in `wrap`.
+    The default dtype is float32 on a CPU and the checkpoint's on a GPU, but bfloat16 where float32 weights would fill
+    over 70% of the memory. `quantization` is "nf4" or "int8", by bitsandbytes. The processor keeps its own defaults,
+    apart from `processor_kwargs`. `paths` and `chat_template_kwargs` are as in `wrap`.
 
     With `remote`, no weights are loaded, and graphs run on an NDIF server: True for the one in nnsight's configuration,
     or "http://host:port".
     """
     if remote:
-        if device is not None or paths:
-            raise ValueError("A remote model takes neither device nor paths.")
+        if device is not None or paths or quantization:
+            raise ValueError("A remote model takes neither device nor paths nor quantization.")
         return Model(
             *engine.load_remote(id_or_folder, remote, dtype, processor_kwargs or {}, chat_template_kwargs, kwargs)
         )
-    loaded = load_checkpoint(id_or_folder, dtype, device, processor_kwargs or {}, kwargs)
+    loaded = load_checkpoint(id_or_folder, dtype, device, quantization, processor_kwargs or {}, kwargs)
     return Model(Anatomy(*loaded, paths, chat_options=chat_template_kwargs))
 
 
@@ -119,6 +121,11 @@ class Model:
     def can_generate(self) -> bool:
         """Whether it answers in words, as an image encoder does not."""
         return self.anatomy.family.llm is not None and "logits" in self.anatomy.sites
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        """The options that its chat template is applied with."""
+        return dict(self.anatomy.chat_options)
 
     @property
     def has_gradients(self) -> bool:
@@ -257,6 +264,10 @@ class Model:
         """This CLIP or SigLIP model with the site `logits`, which compares each picture with each of the texts."""
         return self._with(with_texts(self.anatomy, texts))
 
+    def templated(self, **chat_template_kwargs: Any) -> Model:
+        """This model with further options of its chat template, such as `enable_thinking=False`."""
+        return self._with(self.anatomy.templated(chat_template_kwargs))
+
     def storing(self, folder: str | Path) -> Model:
         """This model, with every run kept in a store of its own under `folder`, so that a whole study can resume."""
         model = copy.copy(self)
@@ -335,7 +346,7 @@ class Model:
 
     def _with(self, anatomy: Anatomy) -> Model:
         model = copy.copy(self)
-        model.anatomy = anatomy
+        model.anatomy, model.processor = anatomy, anatomy.processor
         return model
 
     def _having(self, specs: Any, data: Any = None) -> Anatomy:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import vlmscope as vs
+from support import devices
 from support.oracle import picture
 from vlmscope import ops, tokens
 
@@ -146,6 +147,7 @@ def test_patching_one_direction_equals_a_hook_at_every_later_site(subject, tower
 
 def test_spectra_equal_a_dense_solver_on_eager_attention(subject):
     assert subject.oracle.hf.config._attn_implementation == "sdpa"
+    allowed = 0.03 if devices.IS_ROUNDED else 1e-4
     for site in dict.fromkeys(["vision.1.pattern", f"{subject.site}.pattern"]):
         graph = vs.Graph(
             top=vs.Read(site, tokens.all, ops.Spectrum(3)), gap=vs.Read(site, tokens.all, ops.SpectralGap())
@@ -155,8 +157,8 @@ def test_spectra_equal_a_dense_solver_on_eager_attention(subject):
             patterns = subject.oracle.record(subject.inputs(row), site)[site]
             moduli = np.concatenate([-np.sort(-np.abs(np.linalg.eigvals(p.double())))[..., :3] for p in patterns])
             top, gap = (result[name][row].values for name in ("top", "gap"))
-            np.testing.assert_allclose(top[~np.isnan(top)], moduli.flatten(), atol=1e-4)
-            np.testing.assert_allclose(gap[~np.isnan(gap)], 1 - moduli[..., 1].flatten(), atol=1e-4)
+            np.testing.assert_allclose(top[~np.isnan(top)], moduli.flatten(), atol=allowed)
+            np.testing.assert_allclose(gap[~np.isnan(gap)], 1 - moduli[..., 1].flatten(), atol=allowed)
 
 
 @vs.op
@@ -221,7 +223,7 @@ def test_a_sweep_equals_the_loop_of_single_runs(subject):
 
 
 def state_of(subject):
-    hf = subject.oracle.hf
+    hf = subject.model.hf_model
     return {
         "attention": [module.config._attn_implementation for module in hf.modules() if hasattr(module, "config")],
         "hooks": [(len(module._forward_hooks), len(module._forward_pre_hooks)) for module in hf.modules()],
@@ -240,7 +242,7 @@ def test_a_run_leaves_the_model_as_it_was(subject, fault):
 
     plain = subject.plain()
     edits = [vs.Edit("vision.0.pattern", tokens.all, sharpen), vs.Edit(subject.site, tokens.all, fail)]
-    subject.oracle.hf.train()
+    subject.model.hf_model.train()
     try:
         before = state_of(subject)
         with pytest.raises(fault):
@@ -251,7 +253,7 @@ def test_a_run_leaves_the_model_as_it_was(subject, fault):
         subject.assert_same(subject.run(), plain)
         assert state_of(subject) == before
     finally:
-        subject.oracle.hf.eval()
+        subject.model.hf_model.eval()
     np.testing.assert_array_equal(subject.plain(), plain)
 
 

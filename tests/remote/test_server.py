@@ -224,8 +224,8 @@ def test_a_bad_key(key):
 
 
 def test_a_model_that_is_not_deployed():
-    with pytest.raises(vs.RemoteError, match=f"dinov2-small is not deployed.*{VIT}"):
-        vs.load("facebook/dinov2-small", remote=HOST)
+    with pytest.raises(vs.RemoteError, match=f"absent-model is not deployed.*{VIT}"):
+        vs.load("nobody/absent-model", remote=HOST)
 
 
 @both_actors

@@ -43,7 +43,7 @@ class Oracle:
     def encode(self, data, rows, **options):
         images = [data.pictures(row) for row in rows]
         if not self.is_vlm:
-            return self.processor(images=[image for (image,) in images], return_tensors="pt")
+            return self.processor(images=[image for (image,) in images], return_tensors="pt").to(self.hf.dtype)
         texts = []
         for row, own in zip(rows, images, strict=True):
             content = [{"type": "image"}] * len(own) + [{"type": "text", "text": data.cells("prompt")[row]}]
@@ -55,7 +55,7 @@ class Oracle:
         images = images if any(images) else None
         inputs = self.processor(text=texts, images=images, return_tensors="pt", add_special_tokens=False, **options)
         inputs.pop("labels", None)
-        return inputs
+        return inputs.to(self.hf.dtype)
 
     @torch.no_grad()
     def output(self, inputs):
@@ -64,12 +64,12 @@ class Oracle:
     def differentiable(self, inputs):
         """The last token's logits, or an encoder's first token after its final norm."""
         if self.is_vlm:
-            return self.hf(**inputs).logits[0, -1]
+            return self.hf(**inputs).logits[0, -1].float()
         seen = []
         norm = self.hf.get_submodule(self.paths["vision"].norm)
         with norm.register_forward_hook(lambda module, args, output: seen.append(output)):
             self.hf(**inputs)
-        return seen[0].flatten(0, -2)[0]
+        return seen[0].flatten(0, -2)[0].float()
 
     @contextmanager
     def hook(self, site, fn):
@@ -82,8 +82,8 @@ class Oracle:
             ranks.append(value.ndim)
             if value.ndim != ranks[0]:
                 return value
-            changed = fn(value.clone())
-            return value if changed is None else changed
+            changed = fn(value.to(torch.promote_types(value.dtype, torch.float32), copy=True))
+            return value if changed is None else changed.to(value.dtype)
 
         def on_output(module, args, output):
             return (apply(output[0]), *output[1:]) if isinstance(output, tuple) else apply(output)

@@ -23,7 +23,7 @@ def counted(subject):
         id(block.get_submodule(f"{paths.attn}.{paths.out}").weight): tower
         for tower, paths in subject.oracle.paths.items()
         if tower != "projector"
-        for block in subject.oracle.hf.get_submodule(paths.blocks)
+        for block in subject.model.hf_model.get_submodule(paths.blocks)
     }
     seen, linear = {tower: [] for tower in towers.values()}, torch.nn.functional.linear
 

@@ -10,13 +10,14 @@ pass.
 
 import sys
 from collections import Counter
+from functools import partial
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 NAME, aten = "pretend", torch.ops.aten
-RULES = {"float64": True}
+RULES = {"float64": True, "free": 20e9, "total": 24e9}
 WAITS, OPERATIONS = Counter(), Counter()
 
 
@@ -36,6 +37,14 @@ class _Module(_DummyBackendModule):
     def empty_cache(self):
         pass
 
+    def mem_get_info(self, device):
+        return RULES["free"], RULES["total"]
+
+    def memory_reserved(self, device):
+        return 0
+
+    memory_allocated = memory_reserved
+
 
 _setup_privateuseone_for_python_backend(NAME, _Module())
 
@@ -53,7 +62,9 @@ def _caller():
 
 class Held(torch.Tensor):
     @staticmethod
-    def __new__(cls, host, device):
+    def __new__(cls, host, device=None, requires_grad=False):
+        if device is None:  # accelerate makes a parameter by calling its class.
+            return torch.nn.Parameter(host, requires_grad)
         if host.dtype in (torch.float64, torch.complex128) and not RULES["float64"]:
             raise TypeError("Cannot convert a tensor to float64, which this device does not support.")
         self = torch.Tensor._make_wrapper_subclass(
@@ -145,3 +156,33 @@ for _op in (
 ):
     _library.impl(_op, lambda *a, _op=_op, **k: _run(_op, *a, **k), "PrivateUse1")
 torch.accelerator.empty_cache = lambda: None  # It has no allocator.
+# Autograd has a thread for only the first device.
+torch.autograd.grad = torch.autograd.set_multithreading_enabled(False)(torch.autograd.grad)
+torch.accelerator.device_count = _Module().device_count
+
+
+def _autocast(op, *args, **kwargs):
+    dtype = torch.get_autocast_dtype(NAME)
+    args, kwargs = tree_map(
+        lambda t: t.to(dtype) if isinstance(t, Held) and t.is_floating_point() else t, (args, kwargs)
+    )
+    with torch.autocast(NAME, enabled=False):
+        return op(*args, **kwargs)
+
+
+# As on CUDA, autocast runs the products of matrices in 16 bits.
+_fallback = torch.library.Library("_", "IMPL")
+_fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for _name in (
+    "linear",
+    "matmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "mv",
+    "einsum",
+    "conv2d",
+    "conv3d",
+    "scaled_dot_product_attention",
+):
+    _library.impl(_name, partial(_autocast, getattr(aten, _name).default), "AutocastPrivateUse1")

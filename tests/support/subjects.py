@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import vlmscope as vs
-from support import families
+from support import devices, families
 from support.oracle import Oracle, Paths, config_of, heads_of, picture
 from vlmscope import tokens
 
@@ -63,6 +63,8 @@ class Subject:
 
     def assert_same(self, actual, expected):
         assert np.shape(actual) == np.shape(expected)
+        if devices.IS_ROUNDED:
+            return devices.assert_near(actual, expected)
         np.testing.assert_allclose(actual, expected, atol=self.tolerance, rtol=1e-5)
 
     def assert_different(self, actual, expected):
@@ -79,11 +81,13 @@ def build(name):
         case = families.Case(None, {"vision": Paths("vit.layers", "vit.layernorm", "attention")})
     else:
         case = families.CASES[name]
-        model = vs.wrap(*case.build())
+        model = devices.wrapped(*case.build())
         if "llm" in case.paths and case.several_images:
             images, prompts = [*images, [picture(60, 60, 2), picture(100, 30, 3)]], [*prompts, "A cat."]
-    oracle = Oracle(model.hf_model, model.processor, case.paths)
-    return Subject(model, oracle, vs.Samples(image=images, prompt=prompts), 1e-3 if "real" in name else 5e-5, case)
+    # On a device, the oracle judges from a copy of its own on the CPU.
+    oracle = Oracle(case.build()[0].to(devices.DTYPE) if devices.SETUP else model.hf_model, model.processor, case.paths)
+    tolerance = 1e-3 if "real" in name or devices.IS_ROUNDED else 5e-5
+    return Subject(model, oracle, vs.Samples(image=images, prompt=prompts), tolerance, case)
 
 
 SHARED = {}

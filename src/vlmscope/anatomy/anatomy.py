@@ -16,7 +16,6 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-import psutil
 import torch
 
 from vlmscope.anatomy.blocks import unwrapped
@@ -24,6 +23,7 @@ from vlmscope.anatomy.confirmation import Discovered
 from vlmscope.anatomy.families import family_of
 from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.hook_names import hook_names
+from vlmscope.anatomy.memory import memory_of, place
 from vlmscope.anatomy.observe import Point, input_device
 from vlmscope.anatomy.site import Site
 from vlmscope.anatomy.sites import find_sites
@@ -31,6 +31,7 @@ from vlmscope.anatomy.tables import has_images
 from vlmscope.anatomy.templates import with_options
 from vlmscope.graph import Graph
 from vlmscope.graph.sites import MODULE, expand
+from vlmscope.ops.direction import QUANTISED
 
 _DUAL_ENCODERS = ("clip", "siglip")
 _LOCKS: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
@@ -160,30 +161,64 @@ class Anatomy:
                 raise ValueError("A model with no family is confirmed on its first input, which must have an image.")
             self.discovered.confirm(batch)
 
+    @property
+    def quantisation(self) -> Any:
+        return getattr(self.model.config, "quantization_config", None)
+
+    @property
+    def mixes_rows(self) -> bool:
+        """LLM.int8() picks the features that it keeps in 16 bits from all the tokens of a pass."""
+        settings = self.quantisation
+        return bool(getattr(settings, "load_in_8bit", False) and getattr(settings, "llm_int8_threshold", 0))
+
+    def lacks_weights_for(self, site: Site) -> bool:
+        """The heads' contributions are computed from their output projection's plain weights."""
+        if site.kind != "result":
+            return False
+        projection = self.model.get_submodule(site.path)
+        return type(projection) is not torch.nn.Linear or (projection.weight.is_meta and not self.hosting)
+
+    def templated(self, options: Mapping[str, Any]) -> Anatomy:
+        twin = copy.copy(self)
+        twin.chat_options = self.chat_options | dict(options)
+        twin.processor = with_options(self.processor, dict(options), self.chat_options)
+        return twin
+
     def randomised(self, seed: int) -> Anatomy:
-        if (size := self.model.get_memory_footprint()) > psutil.virtual_memory().available:
+        config, dtype = copy.deepcopy(self.model.config), self.model.dtype
+        vars(config).pop("quantization_config", None)
+        if (size := self.model.num_parameters() * dtype.itemsize) > memory_of(torch.device("cpu")).free:
             raise ValueError(f"A copy of {self.name} with random weights takes {size / 1e9:.0f} GB, which is not free.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            model = type(self.model)._from_config(copy.deepcopy(self.model.config), dtype=self.model.dtype)
-        twin = Anatomy(model.eval().to(input_device(self.model)), self.processor or self.tokenizer, paths=self._paths)
+            model = type(self.model)._from_config(config, dtype=dtype).eval()
+        if (device := input_device(self.model)).type != "cpu":
+            place(model, device, [site.path for site in self.sites.values() if site.name == site.block])
+        twin = Anatomy(model, self.processor or self.tokenizer, paths=self._paths)
         twin.chat_options = self.chat_options
         twin.name = f"{self.name} with random weights"
         return twin
 
     def fingerprint(self) -> str | None:
-        """A digest of the signs of some weights of each block and projector: the same in any dtype, under any name."""
+        """A digest of the signs of some weights of each block and projector: the same in any dtype, under any name.
+
+        Quantised weights have lost some of their signs, so their codes are digested, and the digest is marked.
+        """
         paths = [site.path for name, site in self.sites.items() if name in (site.block, "projector")]
-        weights = [weight for path in paths for weight in self.model.get_submodule(path).parameters()]
+        modules = [self.model.get_submodule(path) for path in paths]
+        weights = [weight for module in modules for weight in module.parameters()]
+        weights += [codes for module in modules for codes in module.buffers()] if self.quantisation else []
         if any(weight.is_meta for weight in weights):
             return None
         digest = hashlib.sha256()
         for _, matrices in groupby(
             (weight.data for weight in weights if weight.ndim > 1), attrgetter("device", "dtype")
         ):
-            samples = torch.cat([matrix.flatten()[:: max(matrix.numel() // 257, 1)] for matrix in matrices])
-            digest.update(torch.signbit(samples.cpu().float()).numpy().tobytes())
-        return digest.hexdigest()[:16]
+            samples = torch.cat([matrix.flatten()[:: max(matrix.numel() // 257, 1)] for matrix in matrices]).cpu()
+            digest.update(
+                (torch.signbit(samples.float()) if samples.is_floating_point() else samples).numpy().tobytes()
+            )
+        return QUANTISED * bool(self.quantisation) + digest.hexdigest()[:16]
 
 
 def _without_adapter_shell(model: Any) -> Any:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import importlib.util
 import os
+import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 from transformers.utils.hub import resolve_revision
+
+from vlmscope.anatomy.memory import ROOM_FOR_WEIGHTS, accelerators, memory_of
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
 TASKS = {
@@ -22,23 +28,43 @@ TASKS = {
 
 
 def load_checkpoint(
-    name: str | Path, dtype: Any, device: Any, processor_kwargs: dict[str, Any], kwargs: dict[str, Any]
+    name: str | Path,
+    dtype: Any,
+    device: Any,
+    quantization: str | None,
+    processor_kwargs: dict[str, Any],
+    kwargs: dict[str, Any],
 ) -> tuple[Any, Any, str | None]:
     """The model, its processor and its commit. What can be refused is refused before the weights are read."""
+    if "device_map" in kwargs and device is not None:
+        raise ValueError("Give device or device_map, not both.")
+    devices = accelerators() or [torch.device("cpu")] if "device_map" in kwargs else [_checked_device(device)]
     name, config, source = _find(name, kwargs)
     auto = _model_class(config)
     processor = _load_processor(name, config, processor_kwargs, source)
 
-    if "device_map" not in kwargs:
-        device = torch.device(device or _default_device())
-    elif device is not None:
-        raise ValueError("Give device or device_map, not both.")
-    if dtype is None:
-        dtype = torch.float32 if (device.type == "cpu" if device else not torch.accelerator.is_available()) else "auto"
+    dtype = _default_dtype(auto, config, devices, source) if dtype is None else _checked_dtype(dtype)
+    if quantization:
+        kwargs = kwargs | {"quantization_config": _quantization(quantization, dtype, config, kwargs)}
+    # The weights go straight to the device, so the host needs no room for them.
+    placement = (
+        {} if devices[0].type == "cpu" and "quantization_config" not in kwargs else {"device_map": {"": devices[0]}}
+    )
     # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
     with torch.random.fork_rng(devices=[]):
-        model = auto.from_pretrained(name, **kwargs | source, dtype=dtype)
-    return model.to(device) if device else model, processor, _commit(source)
+        model = auto.from_pretrained(name, **placement | kwargs | source, dtype=dtype)
+    return model, processor, _commit(source)
+
+
+def task_of(name: str | Path, kwargs: dict[str, Any]) -> str:
+    """The key in `TASKS` under which a server would hold that checkpoint whole."""
+    config = _find(name, kwargs)[1]
+    if not _is_encoder(config):
+        return "image-text-to-text"
+    if config.model_type in modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+        return "zero-shot-image-classification"
+    classifies = any(own.endswith("ForImageClassification") for own in config.architectures or ())
+    return "image-classification" if classifies else "image-feature-extraction"
 
 
 def load_structure(
@@ -80,12 +106,55 @@ def _commit(source: dict[str, Any]) -> str | None:
     return getattr(source["revision"], "resolved", source["revision"])
 
 
-def _default_device() -> torch.device:
-    """Each process that a launcher starts takes its own accelerator."""
-    found = torch.accelerator.current_accelerator(check_available=True)
-    if found is None or "LOCAL_RANK" not in os.environ:
-        return found or torch.device("cpu")
-    return torch.device(found.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+def _checked_device(given: Any) -> torch.device:
+    """By default the accelerator, of which each process that a launcher starts takes its own."""
+    found = accelerators()
+    if given is None:
+        if found and "LOCAL_RANK" in os.environ:
+            return found[int(os.environ["LOCAL_RANK"]) % len(found)]
+        return found[torch.accelerator.current_device_index() if found[1:] else 0] if found else torch.device("cpu")
+    with suppress(RuntimeError):
+        if (device := torch.device(given)).type == "cpu" or torch.device(device.type, device.index or 0) in found:
+            return device
+    raise ValueError(f"This machine has no device {given!r}. It has {', '.join(['cpu', *map(str, found)])}.")
+
+
+def _checked_dtype(given: Any) -> Any:
+    dtype = getattr(torch, given, given) if isinstance(given, str) else given
+    if not (dtype == "auto" or isinstance(dtype, dict) or getattr(dtype, "is_floating_point", None) is True):
+        raise ValueError(f"The dtype is float32, bfloat16, float16 or auto, not {given!r}. For 4 or 8 bits, quantize.")
+    return dtype
+
+
+def _default_dtype(auto: Any, config: Any, devices: list[torch.device], source: dict[str, Any]) -> Any:
+    """It goes by all the memory and not by what is free, so that it is the same every time."""
+    dtype = torch.float32 if devices[0].type == "cpu" else config.dtype or "auto"
+    if dtype != torch.float32:
+        return dtype
+    build = (
+        partial(auto.from_config, trust_remote_code=source["trust_remote_code"])
+        if hasattr(auto, "from_config")
+        else auto
+    )
+    with torch.device("meta"):
+        size = 4 * build(copy.deepcopy(config)).num_parameters()
+    if size <= ROOM_FOR_WEIGHTS * sum(memory_of(device).total for device in devices):
+        return dtype
+    warnings.warn(f"In float32 the model would take {size / 1e9:.0f} GB, so it is loaded in bfloat16.", stacklevel=4)
+    return torch.bfloat16
+
+
+def _quantization(kind: str, dtype: Any, config: Any, kwargs: dict[str, Any]) -> Any:
+    if kind not in ("nf4", "int8"):
+        raise ValueError(f"quantization is 'nf4' or 'int8', not {kind!r}. For another, pass a quantization_config.")
+    if "quantization_config" in kwargs or hasattr(config, "quantization_config"):
+        raise ValueError("This model is quantised already, by its checkpoint or by quantization_config.")
+    if not importlib.util.find_spec("bitsandbytes"):
+        raise ValueError("Quantisation needs bitsandbytes. Install it with: pip install bitsandbytes")
+    if kind == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    compute = dtype if isinstance(dtype, torch.dtype) else config.dtype or torch.bfloat16
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_compute_dtype=compute)
 
 
 def _model_class(config: Any) -> Any:

@@ -70,8 +70,11 @@ def main_tensor(value: Any) -> Float[Tensor, "..."] | None:
 
 
 def input_device(model: Any) -> torch.device:
-    """An offloaded model's weights are on the meta device, and its own hooks move inputs from the CPU."""
-    return torch.device("cpu") if model.device.type == "meta" else model.device
+    """An offloaded model's weights are on the meta device, and accelerate's hooks say where it runs."""
+    if model.device.type != "meta":
+        return model.device
+    named = (getattr(vars(module).get("_hf_hook"), "execution_device", None) for module in model.modules())
+    return torch.device(next((device for device in named if device is not None), "cpu"))
 
 
 @contextmanager

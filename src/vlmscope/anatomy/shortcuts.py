@@ -45,6 +45,8 @@ class Shortcuts:
             return cls(shares=True, features=family.features, caveat="a bridge's blocks run whole, one point at a time")
         # Other kernels take their padding in forms that cannot be repeated and cut as a mask can.
         masked = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")
+        if anatomy.mixes_rows:
+            return cls(shares=True, features=family.features, caveat="in int8, the rows of a pass affect each other")
         # A hook of the user's may go by the number of a row or a token, or change the pixels on their way in.
         hooked = [name for name, module in model.named_modules() if _is_hooked(module)]
         stackable = last if (family.llm or family.vision).stackable and masked and not hooked else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Collection
 from typing import Any
 
 from vlmscope.data.chats import IMAGE
@@ -19,8 +20,11 @@ _ANY_TEMPLATE = re.compile(r"<\S|\[/?INST\]|(?i:assistant|response|answer)\s*:")
 """A prompt with none of these is bare, and needs no closer look."""
 
 
-def with_options(processor: Any, options: dict[str, Any]) -> Any:
-    """A copy whose chat template sets those variables itself, so that they hold wherever it is applied."""
+def with_options(processor: Any, options: dict[str, Any], earlier: Collection[str] = ()) -> Any:
+    """A copy whose chat template sets those variables itself, so that they hold wherever it is applied.
+
+    They overrule the `earlier` ones, which an earlier copy has set in its first lines.
+    """
     if not options:
         return processor
     template = getattr(processor, "chat_template", None)
@@ -33,7 +37,9 @@ def with_options(processor: Any, options: dict[str, Any]) -> Any:
     processor = copy.copy(processor)
     # Jinja drops the line break that follows a tag.
     settings = "".join(f"{{% set {name} = {value!r} %}}\n" for name, value in options.items())
-    processor.chat_template = f"{settings}{template}"
+    *lines, rest = str(template).split("\n", len(earlier))
+    kept = "".join(f"{line}\n" for line in lines if line.split()[2] not in options)
+    processor.chat_template = f"{kept}{settings}{rest}"
     return processor
 
 

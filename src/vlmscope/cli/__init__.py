@@ -27,6 +27,19 @@ Settings = Annotated[
     typer.Option("--processor", metavar="KEY=VALUE", help="A processor setting, such as do_image_splitting=false."),
 ]
 
+_MODEL = "Loading the model"
+Device = Annotated[
+    str | None, typer.Option(help="Such as cpu, cuda:1 or mps. Default: the GPU.", rich_help_panel=_MODEL)
+]
+DeviceMap = Annotated[str | None, typer.Option(help="auto, to shard it over all GPUs.", rich_help_panel=_MODEL)]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.", rich_help_panel=_MODEL)]
+Quantization = Annotated[str | None, typer.Option(help="nf4 or int8, by bitsandbytes.", rich_help_panel=_MODEL)]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the checkpoint's code.", rich_help_panel=_MODEL)]
+Paths = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PART=MODULE", help="Name the vision, projector or llm module.", rich_help_panel=_MODEL),
+]
+
 
 @app.callback()
 def main() -> None:
@@ -82,11 +95,17 @@ def study(
     compare: Annotated[list[str] | None, _option("Labels", "Another model, to show beside it.", "ID")] = None,
     reduce: Annotated[str | None, _option("Maps", "From pixels to a token: any, majority or mean.")] = None,
     invalid: Annotated[list[float] | None, _option("Maps", "A value that stands for no label.")] = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    quantization: Quantization = None,
+    trust_remote_code: Trust = False,
+    path: Paths = None,
 ) -> None:
     """Find where a concept is readable in a model, whether the model uses it, and why it fails."""
     options, start = dict(locals()), time.monotonic()
     with _plain_errors():
-        options |= {"processor": _settings(processor), "answer": _pairs(answer)}
+        options |= {"loading": _loading(options), "answer": _pairs(answer)}
         from vlmscope.cli.studying import Request
         from vlmscope.report import write_report
 
@@ -95,30 +114,43 @@ def study(
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
     size = sum(file.stat().st_size for file in (out / "runs").rglob("*")) / 1e9
     typer.echo(f"{out / 'runs'} ({size:.2f} GB) lets the same command resume, and can be deleted.")
+    for name, reason in result.skipped.items():
+        typer.echo(f"The section {name} could not be done: {reason}", err=True)
 
 
 @app.command()
 def check(
     model: Annotated[str, typer.Argument(help="A Hugging Face model, or its folder.")],
     processor: Settings = None,
-    path: Annotated[
-        list[str] | None, typer.Option(metavar="PART=MODULE", help="Name the vision, projector or llm module yourself.")
-    ] = None,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the checkpoint's code.")] = False,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    quantization: Quantization = None,
+    trust_remote_code: Trust = False,
+    path: Paths = None,
 ) -> None:
     """Show the sites found in a model, and verify them and its token geometry."""
+    options = dict(locals())
     with _plain_errors():
-        settings, paths = _settings(processor), _settings(path)
+        loading = _loading(options)
         import vlmscope as vs
         from vlmscope import check as checks
 
-        loaded = vs.load(model, processor_kwargs=settings, paths=paths, trust_remote_code=trust_remote_code)
+        loaded = vs.load(model, **loading)
     typer.echo(checks.describe(loaded))
     failed = False
     for verdict in checks.check(loaded):
         typer.echo(verdict)
         failed |= verdict.passed is False
     raise typer.Exit(int(failed))
+
+
+def _loading(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the keywords of `vs.load` out of a command's options."""
+    names = ("device", "device_map", "dtype", "quantization", "trust_remote_code", "remote")
+    given = {name: options.pop(name, None) for name in names}
+    given |= {"processor_kwargs": _settings(options.pop("processor")), "paths": _settings(options.pop("path"))}
+    return {name: value for name, value in given.items() if value}
 
 
 def _pairs(pairs: list[str] | None) -> dict[str, str]:

@@ -32,7 +32,8 @@ class Request:
     label: str | None
     reduce: str | None
     invalid: list[float] | None
-    processor: dict[str, Any]
+    loading: dict[str, Any]
+    """The keywords of `vs.load`."""
     out: Path
     seed: int
     images: Path | None
@@ -52,7 +53,6 @@ class Request:
     solver: str
     also: list[str] | None
     compare: list[str] | None
-    remote: bool
 
     def run(self, say: Callable[[str], None]) -> Any:
         """Whatever is wrong with the data is found before a model is loaded."""
@@ -152,11 +152,11 @@ class Request:
         self.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=self.out).close()
         say(f"Loading {name}")
-        model = vs.load(name, remote=self.remote, processor_kwargs=self.processor)
+        model = vs.load(name, **self.loading)
         images = getattr(model.processor, "image_processor", model.processor)
         if (
             _is_drawn(self.manifest)
-            and "do_image_splitting" not in self.processor
+            and "do_image_splitting" not in self.loading.get("processor_kwargs", ())
             and hasattr(images, "do_image_splitting")
         ):
             images.do_image_splitting = False  # The scenes are drawn at one tile's size.

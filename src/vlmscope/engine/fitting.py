@@ -23,10 +23,11 @@ from vlmscope.anatomy import Anatomy
 from vlmscope.data import Samples
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.plan.budget import Budget
 from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.jobs import build_job
 from vlmscope.engine.plan.schedule import Batch, Schedule
-from vlmscope.engine.plan.strategy import Budget, Strategy
+from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.remote import Remote
 from vlmscope.engine.remote.connection import TooLargeError
 from vlmscope.engine.running import budget_after, run, run_alone
@@ -185,6 +186,7 @@ class _Losses:
         while isinstance(found := self._attempt(rows, arguments, differentiates), Budget):
             self._budget = found
             gc.collect()
+        self._strategy.remember(self._budget)
         parts = [part for values in found for part in values[cast(str, self._strategy.experiment.loss)]]
         loss = sum(float(part["source"]["value"][part["pieces"]].sum()) for part in parts)
         gradients = {}

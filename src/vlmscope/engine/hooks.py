@@ -13,10 +13,11 @@ from vlmscope import tokens
 from vlmscope.anatomy import Anatomy, Site
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.generation import Generation
+from vlmscope.engine.plan.budget import Budget
 from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.jobs import build_job
 from vlmscope.engine.plan.schedule import Schedule
-from vlmscope.engine.plan.strategy import Budget, Strategy
+from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.running import run_alone
 from vlmscope.engine.runtime.checks import raise_failed
 from vlmscope.engine.runtime.interpreter import new_state

@@ -15,12 +15,14 @@ import torch
 import xarray as xr
 from threadpoolctl import ThreadpoolController
 
+from vlmscope.anatomy.memory import OUT_OF_MEMORY
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.output.arrays import Fields, batch_fields
 from vlmscope.engine.output.sinks import Sink, sink_for
+from vlmscope.engine.plan.budget import Budget
 from vlmscope.engine.plan.jobs import build_job
 from vlmscope.engine.plan.schedule import Batch, Schedule
-from vlmscope.engine.plan.strategy import Budget, Strategy
+from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.remote import Remote
 from vlmscope.engine.remote.connection import TooLargeError
 from vlmscope.engine.runtime import interpreter
@@ -54,6 +56,7 @@ def run(
                     if smaller := _attempt(Schedule(strategy, left, budget), traced, put, bar):
                         budget = smaller
                         gc.collect()
+    strategy.remember(budget)
     return sink.finish()
 
 
@@ -99,9 +102,8 @@ def _attempt(schedule: Schedule, traced: Any, put: Callable[[list[int], Fields],
 
 def budget_after(error: Exception, schedule: Schedule, batch: Batch) -> Budget:
     """The budget to try next, if the error is a lack of memory and there is one. Otherwise the error is raised."""
-    # A CPU's allocator raises a plain RuntimeError.
     is_known = isinstance(error, torch.OutOfMemoryError | MemoryError | TooLargeError)
-    if not (is_known or "allocate memory" in str(error)):
+    if not (is_known or OUT_OF_MEMORY.search(str(error))):
         raise error
     if schedule.strategy.give_up_cache():
         return schedule.budget
@@ -133,7 +135,8 @@ def _halved(schedule: Schedule, batch: Batch) -> Budget | None:
     if stacked:
         return replace(budget, tokens=min(int(max(stacked)), budget.tokens) // 2)
     splits = rows > 1 and schedule.experiment.splits
-    return replace(budget, rows=rows // 2, tokens=budget.tokens // 2) if splits else None
+    tokens = min(max((task.tokens for task in batch.tasks), default=budget.tokens), budget.tokens)
+    return replace(budget, rows=rows // 2, tokens=max(tokens // 2, 1)) if splits else None
 
 
 def _ahead(schedule: Schedule) -> Generator[tuple[Batch, Job]]:

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from vlmscope.storage import Saveable
 
+QUANTISED = "quantised "
+"""Begins the fingerprint of quantised weights."""
+
 
 class Direction(Saveable):
     """A vector `[d]` or a subspace `[rank, d]`, with the model and site that it was found in.
@@ -121,13 +124,19 @@ def by_name(value: Any, name: str, per_token: bool) -> Any:
     return value.transpose("head", ..., "feature", missing_dims="ignore")
 
 
+def is_same_model(*models: tuple[str | None, str | None]) -> bool:
+    """Of two names with their fingerprints. Weights decide, since one model can have many names and one name many.
+
+    The name has to do where weights are on a server, or differ because they are quantised.
+    """
+    (name, weights), (other_name, other_weights) = models
+    if weights and other_weights and (weights == other_weights or QUANTISED not in weights + other_weights):
+        return weights == other_weights
+    return not (name and other_name) or name == other_name
+
+
 def check_same_model(what: str, fitted: Any, place: Any) -> None:
-    """Weights decide where both are known, since one model can have many names and one name many models."""
-    if fitted.fingerprint and place.fingerprint:
-        same = fitted.fingerprint == place.fingerprint
-    else:
-        same = not (fitted.model and place.model) or fitted.model == place.model
-    if not same:
+    if not is_same_model((fitted.model, fitted.fingerprint), (place.model, place.fingerprint)):
         weights = " with other weights" if fitted.model == place.model else ""
         raise ValueError(
             f"{what} came from another model: {fitted.model}, and this is {place.model}{weights}. "

@@ -48,6 +48,7 @@ def concept_study(
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
     regresses, is_split = tk.task_of(data[label], label) == "regression", "split" in data
     data = prepare(data, label, seed, by)
+    model = tk.without_thinking(model, data)
     say(_duration(model, data, causal_samples))
     model = model if store is None else model.storing(store)
     say(f"Probing every site on {len(data)} samples")

@@ -309,7 +309,7 @@ def test_probes_read_a_store_one_site_at_a_time(encoder, tmp_path):
 
 def test_a_result_too_large_for_memory_is_refused_before_the_run(encoder, tmp_path):
     graph = Graph(x=Read("vision.*"))
-    with mock.patch("psutil.virtual_memory", return_value=SimpleNamespace(available=20_000)):
+    with mock.patch("psutil.virtual_memory", return_value=SimpleNamespace(available=20_000, total=10**9)):
         with encodings() as spy, pytest.raises(ValueError, match=r"would take 29\.4 kB.*store="):
             encoder.model.run(graph, PICTURES)
         assert pictures_in(spy) == 0

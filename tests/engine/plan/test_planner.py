@@ -20,7 +20,7 @@ from support.random_graphs import Dice, samples
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 from vlmscope.anatomy import feed
-from vlmscope.engine.plan import packing, strategy
+from vlmscope.engine.plan import budget, packing
 
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 4)))
 V = torch.linspace(-1, 1, 32)
@@ -38,7 +38,7 @@ def test_planned_and_plain_runs_agree_on_random_graphs_with_the_cache_cold_warm_
         graph, options = dice.graph(), {"max_new_tokens": 3} if generating else {}
         call = partial(subject.model.generate if generating else subject.model.run, graph, dice.data, **options)
         plain, size = call(batch_size=4, planner=False), dice.rng.choice([1, 2, 4, None])
-        monkeypatch.setitem(strategy.TOKENS_PER_PASS, "cpu", dice.rng.choice([20, 100_000]))
+        monkeypatch.setitem(budget.TOKENS_PER_PASS, "cpu", dice.rng.choice([20, 100_000]))
         print(seed, size, graph)
         # The first seed finds the cache empty, and the others find what other graphs have left there.
         for _ in ("cold", "warm"):
@@ -220,7 +220,7 @@ def memory_for(most, error):
 
 @pytest.mark.parametrize("most", [1, 3, 9])
 @pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory (MPS allocated: 17.54 GiB)")]
 )
 @pytest.mark.slow
 def test_a_run_halves_its_passes_until_they_fit_in_memory(llava, most, error):
@@ -230,6 +230,26 @@ def test_a_run_halves_its_passes_until_they_fit_in_memory(llava, most, error):
         planned = llava.model.run(graph, data)
     assert most / 2 < max(widest) <= most
     assert_alike(planned, llava.model.run(graph, data, planner=False))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "DefaultCPUAllocator: can't allocate memory",
+        "DefaultCPUAllocator: not enough memory",
+        "Invalid buffer size: 9 GB",
+    ],
+)
+def test_a_later_call_begins_with_the_size_that_worked(llava, message):
+    data, graph = samples(llava)[0], Graph(Edit("llm.1", tokens.visual, ops.Add(V, DOSES)), answer=ANSWER)
+    with memory_for(3, RuntimeError(message)):
+        llava.model.run(graph, data)
+    with memory_for(3, AssertionError("The pass that failed was tried again.")):
+        llava.model.run(graph, data)
+    llava.model.cache.clear()
+    with memory_for(99, None) as widest:
+        llava.model.run(graph, data)
+    assert max(widest) > 3
 
 
 def test_a_pass_that_cannot_be_halved_says_so(llava):

@@ -14,22 +14,23 @@ from unittest import mock
 
 import httpx
 import nnsight
-import numpy as np
 import pytest
 import scipy
 import torch
 import xarray as xr
 from jaxtyping import Float
 from nnsight.intervention.backends import remote
+from nnsight.modeling import huggingface
 
 import vlmscope as vs
 from support import tiny
-from support.planted import lit
+from support.every_study import STUDIES
 from support.random_graphs import Dice, blend, samples
 from support.subjects import shared
-from vlmscope import Edit, Graph, Read, Sweep, ops, studies, tokens
+from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 from vlmscope.engine.remote import connection
 
+DEPLOYMENTS = connection.Connection.deployments
 HOST, KEY = "http://127.0.0.1:9", "a-secret-key"
 ANSWER = Read("logits", tokens.last, ops.LogitDiff("Yes", "No"))
 
@@ -63,7 +64,7 @@ def far(process, monkeypatch):
     key = "Model:" + json.dumps({"repo_id": folder, "revision": None, "task": "image-text-to-text"})
     monkeypatch.setattr(nnsight.CONFIG.API, "APIKEY", KEY)
     monkeypatch.setattr(remote.RemoteBackend, "request", request)
-    monkeypatch.setattr(connection.Connection, "deployments", lambda self: [key])
+    monkeypatch.setattr(connection.Connection, "deployments", lambda self: ([key], []))
     monkeypatch.setattr(connection, "time", SimpleNamespace(sleep=far.waits.append))
     far.model, far.data = vs.load(folder, remote=HOST), samples(shared("idefics3"))[0]
     far.replies.clear()
@@ -100,29 +101,6 @@ def test_gradients_and_training_run_on_the_server(far):
         model.fit(graph, far.data, ANSWER, epochs=2).edits[0].op.direction for model in (far.local, far.model)
     )
     torch.testing.assert_close(here, there, atol=1e-3, rtol=0)
-
-
-CLEAN, OTHER, LOGITS = lit()[1], lit()[2], ops.LogitDiff(10, 11)
-MASKS = [np.random.default_rng(seed).random((4, 4)) < 0.5 for seed in range(16)]
-STUDIES = {
-    "concept": lambda model: studies.concept_study(model, lit(twins=6)),
-    "probe steering": lambda model: studies.probe_steering(
-        model, studies.concept_flow(model, lit(twins=6)), strengths=[1], controls=2, max_new_tokens=2
-    ),
-    "spectra": lambda model: studies.attention_spectra(model, CLEAN),
-    "principal": lambda model: studies.principal_ablation(model, lit(twins=6), doses=[1]),
-    "reading": lambda model: studies.reading_vectors(model, lit(twins=4), "honesty").scan(CLEAN, max_new_tokens=2),
-    "similarity": lambda model: studies.layer_similarity(model, CLEAN),
-    "lens": lambda model: studies.logit_lens(model, CLEAN),
-    "tracing": lambda model: studies.causal_tracing(model, CLEAN, OTHER, LOGITS),
-    "knockout": lambda model: studies.attention_knockout(model, CLEAN, LOGITS),
-    "circuit": lambda model: studies.circuit_faithfulness(
-        studies.attribution(model, CLEAN, OTHER, LOGITS, steps=2), CLEAN, OTHER, controls=2
-    ),
-    "paths": lambda model: studies.path_patching(model, CLEAN, OTHER, LOGITS, "llm.1.v", 0),
-    "alignment": lambda model: studies.alignment_search(model, lit(twins=6), LOGITS, "llm.1", ranks=[1], epochs=1),
-    "dense": lambda model: studies.dense_study(model, lit(twins=8).assign(mask=MASKS), "mask", causal_samples=2),
-}
 
 
 @pytest.mark.slow
@@ -215,6 +193,24 @@ def test_passing_faults_are_retried_with_growing_waits(far):
     far.faults += [ConnectionResetError(), refusal(503, "reconnecting"), remote.RemoteError("Please try again later.")]
     far.model.run(Graph(answer=ANSWER), far.data)
     assert far.waits == [1, 2, 4] and len(far.replies) == 1
+
+
+def test_a_job_that_was_cancelled_on_purpose_is_not_sent_again(far):
+    far.faults.append(remote.RemoteError("Your job was cancelled or preempted by the server."))
+    with pytest.raises(vs.RemoteError, match="cancelled"):
+        far.model.run(Graph(answer=ANSWER), far.data)
+    assert not far.waits and not far.replies
+
+
+def test_a_cold_model_is_asked_for_by_the_key_that_nnsight_would_make(far, monkeypatch):
+    status = {"deployments": {far.folder: {"deployment_level": "COLD", "repo_id": far.folder}}}
+    monkeypatch.setattr(connection.Connection, "deployments", DEPLOYMENTS)
+    monkeypatch.setattr(
+        httpx, "get", lambda url, **_: httpx.Response(200, json=status, request=httpx.Request("GET", url))
+    )
+    monkeypatch.setitem(huggingface._ID_CACHE, far.folder, far.folder)
+    expected = nnsight.TransformersModel(far.folder, task="image-text-to-text").to_model_key()
+    assert vs.load(far.folder, remote=HOST)._traced.key == expected
 
 
 def test_a_job_that_is_too_large_for_the_server_is_split(far):

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
+import torch
 
 from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.anatomy.memory import memory_of
 from vlmscope.engine.compile.actions import Point, blamed_on
 from vlmscope.engine.compile.compiler import Compiler
 from vlmscope.engine.compile.generation import Generation
@@ -66,7 +67,7 @@ class Experiment:
         if self.left_out:
             self.feed = Feed(anatomy, data, rows=[row for row in self.feed.rows if row not in self.left_out])
         self.fingerprint = anatomy.fingerprint()
-        self._room = _SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available if in_memory else math.inf
+        self._room = _SHARE_OF_FREE_MEMORY * memory_of(torch.device("cpu")).free if in_memory else math.inf
         if in_memory and count > _QUICK_POINTS:
             self.require_room(count * self._least_bytes(next(graph.points())))
 

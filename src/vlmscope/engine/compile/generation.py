@@ -12,6 +12,14 @@ import torch
 from vlmscope.anatomy import Anatomy
 
 DEFAULTS = {"max_new_tokens": 32, "do_sample": False, "num_beams": 1}
+_NEUTRAL = {
+    "repetition_penalty": 1.0, "encoder_repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_new_tokens": 0,
+    "min_length": 0, "bad_words_ids": None, "suppress_tokens": None, "begin_suppress_tokens": None,
+    "sequence_bias": None, "forced_bos_token_id": None, "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None, "penalty_alpha": None,
+}  # fmt: skip
+"""The values at which a checkpoint's own settings leave the largest logit as the choice."""
+_OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", *_NEUTRAL)
 # With any other value, a forward pass is no longer one step of one sequence per sample.
 FIXED = {
     "num_beams": 1,
@@ -55,14 +63,19 @@ class Generation:
         pads = [given.get("pad_token_id"), defaults.pad_token_id, getattr(self.tokenizer, "pad_token_id", None)]
         self.ends: list[int] = [] if ends is None else np.atleast_1d(ends).tolist()
         self.pad: int = next(token for token in [*pads, *self.ends, 0] if token is not None)
-        self.kwargs = DEFAULTS | given | {"pad_token_id": self.pad, "return_dict_in_generate": False}
+        shipped = {name: value for name in _OF_SAMPLING if (value := getattr(defaults, name, None)) is not None}
+        overruled = {name: value for name, value in _NEUTRAL.items() if shipped.get(name, value) != value}
+        self.inherited = shipped if given.get("do_sample") else {}
+        """The checkpoint's own settings that apply where the user gives none."""
+        self.kwargs: dict[str, Any] = DEFAULTS | ({} if self.inherited else overruled) | given
+        self.kwargs |= {"pad_token_id": self.pad, "return_dict_in_generate": False}
         if "stop_strings" in given:
             # Another thread prepares the next batch with the original.
             self.kwargs["tokenizer"] = copy.deepcopy(self.tokenizer)
         self.samples = bool(self.kwargs["do_sample"])
         if self.samples and anatomy.sandboxed:
             raise ValueError("This server's sandbox cannot be given a seed, so it can decode only greedily.")
-        penalty = given.get("repetition_penalty", defaults.repetition_penalty) not in (None, 1)
+        penalty = (self.inherited | given).get("repetition_penalty") not in (None, 1)
         stops = given.keys() & {"stop_strings", "stopping_criteria"}
         self.needs_solitude = self.samples or bool((penalty or stops) and self.pad in self.ends)
         """Rows of a batch share one random stream; and padding that is also an end token would be taken for one."""

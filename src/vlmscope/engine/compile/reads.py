@@ -17,6 +17,8 @@ from vlmscope.ops.forms import longest
 from vlmscope.ops.steps import apply_steps
 from vlmscope.tokens import last
 
+_LARGEST_TRIAL = 2**20
+
 
 class CompiledRead:
     def __init__(
@@ -99,8 +101,10 @@ def _tried_on_zeros(action: Action, shape: tuple[int, ...]) -> dict[str, int] | 
     steps, *others = kinds_of_row(action.steps).values()
     if others:
         return None
+    # A large pattern is never held whole. Without values, an op that looks at them fails, and its sizes stay unknown.
+    device = "meta" if action.site.has_keys and math.prod(shape) > _LARGEST_TRIAL else "cpu"
     try:
-        applied = apply_steps(steps, torch.zeros(()).expand(1, *shape), action.site.axes)
+        applied = apply_steps(steps, torch.zeros((), device=device).expand(1, *shape), action.site.axes)
     except (ValueError, RuntimeError):
         return None  # The run will say what is wrong, and in which sample.
     return dict(zip(applied["axes"], applied["value"].shape[1:], strict=True))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-
 from vlmscope.anatomy import Anatomy, Site
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.selection import Selection
@@ -19,13 +17,11 @@ def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
         raise ValueError(
             "this server's sandbox hands out copies and no modules, which that site needs. Run it locally."
         )
-    if site.kind == "result":
-        projection = anatomy.model.get_submodule(site.path)
-        if type(projection) is not torch.nn.Linear or (projection.weight.is_meta and not anatomy.hosting):
-            raise ValueError(
-                "the heads' contributions need the output projection's plain weights, and those are quantised, "
-                "offloaded or under an adapter. Merge the adapter, or use the site that ends in .heads."
-            )
+    if anatomy.lacks_weights_for(site):
+        raise ValueError(
+            "the heads' contributions need the output projection's plain weights, and those are quantised, "
+            "offloaded or under an adapter. Merge the adapter, or use the site that ends in .heads."
+        )
 
 
 def refuse_wrong_values(

@@ -68,13 +68,15 @@ def provenance(experiment: Experiment) -> dict[str, str]:
         "graph": repr(experiment.declared),
     }
     extras = {
+        "quantization": anatomy.quantisation and json.dumps(dict(anatomy.quantisation), default=str),
         "model_edits": anatomy.edits.edits and repr(anatomy.edits),
         "chat_template_kwargs": anatomy.chat_options and json.dumps(anatomy.chat_options),
         "left_out": experiment.left_out and json.dumps(experiment.left_out),
     }
     attributes |= {name: text for name, text in extras.items() if isinstance(text, str)}
     if generation := experiment.generation:
-        attributes["generation"] = json.dumps(generation.settings(), default=lambda value: type(value).__name__)
+        used = generation.inherited | generation.settings()
+        attributes["generation"] = json.dumps(used, default=lambda value: type(value).__name__)
     return attributes
 
 

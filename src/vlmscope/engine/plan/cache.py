@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -41,6 +41,8 @@ class Cache:
         self._entries: dict[tuple[Kind, str], _Entry] = {}
         self._users: Counter[tuple[torch.device, int]] = Counter()
         self._size = self._call = 0
+        self.fitting_tokens: dict[bool, int] = {}
+        """The size of pass that worked after memory had run out, with a backward pass and without."""
         self._lock = threading.RLock()  # The next batch is planned on another thread.
 
     @property
@@ -61,16 +63,15 @@ class Cache:
         """The bytes that it holds now."""
         return self._size
 
-    def forget(self, kind: Kind) -> None:
+    def forget(self, *kinds: Kind) -> None:
         with self._lock:
-            for key in [key for key in self._entries if key[0] == kind]:
+            for key in [key for key in self._entries if key[0] in kinds]:
                 self._remove(key)
 
     def clear(self) -> None:
-        """Forget everything, and free the memory."""
-        with self._lock:
-            for key in list(self._entries):
-                self._remove(key)
+        """Free the memory, and forget everything, also that passes had to be made smaller."""
+        self.forget(*get_args(Kind))
+        self.fitting_tokens.clear()
 
     def begin_call(self) -> None:
         self._call += 1

@@ -11,9 +11,10 @@ import numpy as np
 
 from vlmscope.anatomy import Feed
 from vlmscope.engine.compile.preflight import Sample
+from vlmscope.engine.plan.budget import Budget
 from vlmscope.engine.plan.packing import opening_of, pack
 from vlmscope.engine.plan.planner import UNEDITED, Held, PassPlan, Stage, Tree
-from vlmscope.engine.plan.strategy import Budget, Strategy
+from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.runtime.job import Drop, Memo, Packing, Share, Trunk
 
 _CARRIED_BYTES = 2**30
@@ -31,6 +32,8 @@ class Task:
     samples: list[int]
     rows: float
     """How many samples' worth of tokens those are, once they are packed."""
+    tokens: int
+    """Of its samples in the tower that takes most."""
     trees: list[Tree]
     packing: Packing | None
     trunk: Trunk
@@ -195,9 +198,10 @@ class Schedule:
                 "keys": {**saved["keys"]},
             }
             held = Held(frozenset(trunk["checkpoints"]), len(trunk["keys"]))
-        return Task(
-            feed, stage, numbers, rows, strategy.trees(stage, self.budget.tokens / rows, held), packing, trunk, key
-        )
+        towers = ["vision"] if stage.images_only else self.experiment.anatomy.towers[0 if stage.from_pixels else -1 :]
+        tokens = max(sum(sample.shape.tokens[tower] for sample in samples) for tower in towers)
+        trees = strategy.trees(stage, self.budget.tokens / rows, held)
+        return Task(feed, stage, numbers, rows, tokens, trees, packing, trunk, key)
 
     def _cached_features(self, source: int, pictures: dict[int, str]) -> Memo:
         cached: Memo = {}

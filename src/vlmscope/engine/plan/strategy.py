@@ -2,35 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from vlmscope.anatomy import Shortcuts
-from vlmscope.anatomy.observe import input_device
 from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.plan.budget import Budget, is_on_cpu, tokens_per_pass
 from vlmscope.engine.plan.cache import Cache, ModelState
 from vlmscope.engine.plan.operations import Merger
 from vlmscope.engine.plan.planner import TEXT, UNEDITED, Held, Planner, Stage, pseudo_read
 
-TOKENS_PER_PASS = {"cpu": 2_400, "accelerator": 32_000}
-"""On a CPU, larger activations fall out of the cache and make a pass slower for each token."""
-_BACKWARD_COST = {"cpu": 2, "accelerator": 8}
-"""A pass that is differentiated keeps every block's activations, and so holds fewer tokens."""
-_USUAL_WIDTH = 576
-"""A narrower model takes more tokens in proportion."""
 _RESULT_BYTES_PER_BATCH, _FEATURE_BYTES_PER_BATCH = 2**28, 2**30
 _MOST_SAMPLES = {"local": 256, "remote": 8}
 """A remote batch's pixels make one upload."""
-
-
-@dataclass(frozen=True)
-class Budget:
-    rows: int
-    """Of a batch."""
-    tokens: int
-    """Of a pass."""
-    is_fixed: bool
-    """Whether a batch has that many rows whatever their tokens, as the user has asked."""
 
 
 class Strategy:
@@ -57,7 +41,7 @@ class Strategy:
         self._width = max(site.width for site in anatomy.sites.values() if site.name in (site.block, "projector"))
         self.largest_activation = 4 * self._width * max(max(row[-1].shape.tokens.values()) for row in samples)
         """In bytes, for one sample."""
-        self.on_cpu = input_device(anatomy.model).type == "cpu" and not anatomy.hosting
+        self.on_cpu = is_on_cpu(anatomy)
         self.budget = self._budget(batch_size)
 
         self.uses_cache = True
@@ -82,10 +66,15 @@ class Strategy:
         """The model's part of the key of a stage's unedited trunk, if that is cached."""
         return self._trunk_stamps.get((source, stage))
 
+    def remember(self, budget: Budget) -> None:
+        """If passes had to be made smaller, later calls begin with the size that has worked."""
+        if budget.tokens < self.budget.tokens:
+            self.cache.fitting_tokens[bool(self.experiment.tracked)] = budget.tokens
+
     def give_up_cache(self) -> bool:
         """Free its memory, and use it no more in this call. Returns whether that changes anything."""
         was_used = self.uses_cache and bool(self.cache.size or self.features_stamp or self._trunk_stamps)
-        self.cache.clear()
+        self.cache.forget("features", "trunk", "replay")
         self.uses_cache, self.features_stamp, self._trunk_stamps = False, None, {}
         return was_used
 
@@ -99,10 +88,10 @@ class Strategy:
 
     def _budget(self, given: int | None) -> Budget:
         experiment, anatomy = self.experiment, self.experiment.anatomy
-        tokens = TOKENS_PER_PASS["cpu" if self.on_cpu else "accelerator"]
-        tokens = tokens * max(_USUAL_WIDTH // max(self._width, 1), 1) if self.on_cpu else tokens
-        tokens //= _BACKWARD_COST["cpu" if self.on_cpu else "accelerator"] if experiment.tracked else 1
-        if anatomy.discovered or (experiment.generation and experiment.generation.needs_solitude):
+        tokens = tokens_per_pass(anatomy, self._width, self.planner.length, bool(experiment.tracked), self.cache.size)
+        tokens = min(tokens, self.cache.fitting_tokens.get(bool(experiment.tracked), tokens))
+        is_solitary = experiment.generation and experiment.generation.needs_solitude
+        if anatomy.discovered or anatomy.mixes_rows or is_solitary:
             return Budget(1, tokens, is_fixed=True)  # Without a family, nothing says whose tokens are whose.
         by_result = _RESULT_BYTES_PER_BATCH * len(experiment.feed) // max(experiment.result_bytes, 1)
         features = max(len(stage.points) for stages in self._stages.values() for stage in stages)

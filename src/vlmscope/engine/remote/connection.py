@@ -15,12 +15,13 @@ import zstandard
 from nnsight.intervention.backends import remote
 from nnsight.intervention.serialization import reduce_block
 
+from vlmscope.anatomy.memory import OUT_OF_MEMORY
 from vlmscope.engine.remote import shipping
 
 BACKOFF: Sequence[float] = (1, 2, 4, 8, 15, 30)
 """The seconds before each further attempt."""
-_PASSING = re.compile(r"try again|cancelled or preempted|ActorDiedError|ActorUnavailableError", re.IGNORECASE)
-_TOO_LARGE = re.compile(r"OutOfMemoryError|allocate memory|exceeded the execution timeout")
+_PASSING = re.compile(r"try again|ActorDiedError|ActorUnavailableError", re.IGNORECASE)
+_TOO_LARGE = re.compile(rf"{OUT_OF_MEMORY.pattern}|exceeded the execution timeout", re.IGNORECASE)
 
 T = TypeVar("T")
 Report = Callable[[str], None]
@@ -42,17 +43,21 @@ class Connection:
             raise ValueError("remote is True, for the server in nnsight's configuration, or 'http://host:port'.")
         self.packages: Collection[str] = ()
 
-    def deployments(self) -> list[str]:
-        """Their model keys. A replica's name ends in its key, and the rest of its entry may be missing."""
+    def deployments(self) -> tuple[list[str], list[str]]:
+        """The keys of the deployed models, and the names of the cold ones, which the server deploys on request.
+
+        A replica's name ends in its key, and the rest of its entry may be missing.
+        """
 
         def fetch() -> Any:
             return httpx.get(f"{self.host}/status", timeout=90).raise_for_status().json()["deployments"]
 
         try:
-            found = self.retried(fetch, BACKOFF[:2]).keys()
+            found = self.retried(fetch, BACKOFF[:2])
+            cold = [name for name, entry in found.items() if entry.get("deployment_level") == "COLD"]
         except (AttributeError, KeyError, TypeError, ValueError):
             raise RemoteError(f"{self.host} answers, but not as an NDIF server does.") from None
-        return [key for name in found if (key := name.partition("ModelActor:")[2])]
+        return [key for name in found if (key := name.partition("ModelActor:")[2])], cold
 
     def backend(self, model_key: str, env: dict[str, str], report: Report = lambda _: None) -> Backend:
         return Backend(self, model_key, env, report)

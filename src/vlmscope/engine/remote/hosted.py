@@ -12,9 +12,10 @@ from typing import Any
 
 import nnsight
 import torch
+from nnsight.util import to_import_path
 
 from vlmscope.anatomy import Anatomy, Feed, Hosting
-from vlmscope.anatomy.loading import TASKS, load_structure
+from vlmscope.anatomy.loading import TASKS, load_structure, task_of
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
 from vlmscope.engine.plan.sandbox import whole_call
@@ -33,7 +34,7 @@ def load_remote(
 ) -> tuple[Anatomy, Remote]:
     """One small job tries the key and the deployment, and reports how the server holds the model."""
     connection = Connection(host)
-    deployment = _deployment(connection, str(name), kwargs.get("revision"))
+    deployment = _deployment(connection, str(name), kwargs)
     key = deployment["model_key"]
     backend, root = connection.backend(key, {}), nnsight.NNsight(torch.nn.Module())
     with root.session(backend=backend):
@@ -61,12 +62,16 @@ def load_remote(
     return anatomy, remote
 
 
-def _deployment(connection: Connection, name: str, revision: str | None) -> dict[str, Any]:
-    named = [json.loads(key.partition(":")[2]) | {"model_key": key} for key in connection.deployments()]
+def _deployment(connection: Connection, name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    (keys, cold), revision = connection.deployments(), kwargs.get("revision")
+    named = [json.loads(key.partition(":")[2]) | {"model_key": key} for key in keys]
     named = [own for own in named if own.get("task") in TASKS]
     for own in sorted(named, key=lambda own: list(TASKS).index(own["task"])):
         if (own["repo_id"].lower(), own["revision"] or "main") == (name.lower(), revision or "main"):
             return own
+    for repo in (repo for repo in cold if repo.lower() == name.lower()):
+        wanted = {"repo_id": repo, "revision": revision, "task": task_of(name, kwargs)}
+        return wanted | {"model_key": f"{to_import_path(nnsight.TransformersModel)}:{json.dumps(wanted)}"}
     offered = sorted({own["repo_id"] + (f" at {own['revision']}" if own["revision"] else "") for own in named})
     raise RemoteError(
         f"{name}{f' at {revision}' if revision else ''} is not deployed on {connection.host}. "

@@ -170,7 +170,7 @@ def _among_rows(rows: np.ndarray, pieces: Pieces) -> Pieces:
 def _among_columns(columns: Present, pieces: Pieces) -> Pieces:
     is_kept = np.isin(pieces["columns"], columns)
     kept = np.take_along_axis(np.where(is_kept, pieces["columns"], -1), np.argsort(~is_kept, 1, kind="stable"), 1)
-    return subset({**pieces, "columns": kept}, is_kept.any(1))
+    return subset({**pieces, "columns": kept}, np.flatnonzero(is_kept.any(1)))
 
 
 def _within_call(site: str, shape: Any, start: int, pieces: Pieces) -> Pieces:

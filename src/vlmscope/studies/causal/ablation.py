@@ -55,7 +55,7 @@ def dose_response(
         acts[label].values, np.arange(len(train)), acts["prompt"].values if "prompt" in acts.coords else None
     )
     concept = Concept.of(tk.at_site(acts, site)[train], known[train], probes, site)
-    design = tk.design_of(data, label, groups, seed)
+    design, model = tk.design_of(data, label, groups, seed), tk.without_thinking(model, data) if answer else model
     return ablate(
         model, data, design, concept, probes, acts[label].values, acts, answer, doses, controls, groups=groups
     )

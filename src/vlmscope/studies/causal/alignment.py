@@ -58,6 +58,7 @@ def alignment_search(
         tk.design_of(data, label, seed=seed),
         answer if isinstance(answer, vs.Read) else vs.Read("logits", vs.tokens.last, answer),
     )
+    model = tk.without_thinking(model, data)
     split = tk.split_of(data, data[label], design.groups, seed)
     reads, train = model.run(vs.Graph(answer=outcome, acts=vs.Read(site, tokens, ops.Mean())), data), split == "train"
     probes = vs.fit_probes(reads["acts"], data[label], split, design.groups, shuffles=0)

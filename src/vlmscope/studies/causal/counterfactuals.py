@@ -27,7 +27,7 @@ class Pairs:
             raise ValueError("Give one counterfactual for each clean sample.")
         if not isinstance(answer, vs.Read) and "logits" not in model.sites():
             raise ValueError("An image encoder has no logits. Give answer=vs.Read(site, tokens, op), with one number.")
-        self.model, self.clean, self.counterfactual = model, clean, counterfactual
+        self.model, self.clean, self.counterfactual = tk.without_thinking(model, clean), clean, counterfactual
         self.outcome = answer if isinstance(answer, vs.Read) else vs.Read("logits", tokens.last, answer)
         self.high, self.low = self.answers(data=clean), self.answers()
         self.difference, self.bootstrap = self.high - self.low, tk.Bootstrap(tk.linked_groups(clean), seed)

@@ -87,7 +87,7 @@ def path_patching(
         vs.Edit(earlier, vs.tokens.all, ops.Replace(vs.Baseline())),
         vs.Edit(site, tokens, ops.Patch(clean), heads=sender),
     )
-    arriving = model.run(vs.Graph(*edits, arriving=vs.Read(receiver, heads=group)), counterfactual)["arriving"]
+    arriving = pairs.model.run(vs.Graph(*edits, arriving=vs.Read(receiver, heads=group)), counterfactual)["arriving"]
 
     by_sender = vs.Sweep("sender", [arriving.isel(sender=n, drop=True) for n in range(len(heads))])
     others = [other for other in range(count) if other != head]

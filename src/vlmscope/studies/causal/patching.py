@@ -80,7 +80,8 @@ def retention(
     parts the two, so their gap is only described. The test, at the best site, is of the change's size at the end of
     its tower, against changes as large along random directions.
     """
-    model, rows = profile.model, profile.independent_tests()
+    model = tk.without_thinking(profile.model, profile.data) if answer else profile.model
+    rows = profile.independent_tests()
     # With deepstack, the projector is not all of the image, and cannot be swapped whole.
     sites = [site for site in profile.editable(sites) if site != "projector" or "deepstack.0" not in model.sites()]
     chosen = rows[tk.paired(model, profile.data[rows], [own[0] for own in profile.parts.values()])[:pairs]]

@@ -56,7 +56,7 @@ def probe_steering(
     grid = sorted({0.0, *((RELATIVE if relative else RAW) if strengths is None else strengths)})
     if grid[0] < 0 or len(grid) < 2 or pictures < 1:
         raise ValueError("Give strengths above 0, and at least one picture. To steer back, swap toward and against.")
-    site, where = _place(flow, site, where)
+    (site, where), model = _place(flow, site, where), tk.without_thinking(model, flow.data)
     decoding = "greedy" if (flow.answers.greedy[flow.rows(flow.subsets[0], "test")] >= 0).any() else "constrained"
     toward, against, data = _chosen(flow, getattr(flow.answers, decoding), toward, against, pictures)
     own = {part: flow.direction(site, part, toward, against) for part in (STEERED if where == "both" else [where])}

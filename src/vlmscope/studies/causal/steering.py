@@ -71,7 +71,7 @@ def steering(
     directions of the same length, from the covariance of those tokens. A direction that steers shows what the model can
     be made to do; whether it relies on that direction for real pictures is what `dose_response` asks.
     """
-    site = str(direction.site)
+    site, model = str(direction.site), tk.without_thinking(model, data)
     seen = model.run(vs.Graph(seen=vs.Read(site, tokens.some(_TOKENS_FOR_CONTROLS, seed))), data)["seen"]
     residuals = (seen - seen.mean(["sample", "token"])).fillna(0).values.reshape(-1, seen.sizes["feature"])
     steerer = Steerer(site, {"visual": direction}, {"visual": residuals}, seed)

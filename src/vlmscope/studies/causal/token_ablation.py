@@ -43,7 +43,8 @@ def dense_ablation(
     """
     sites, doses, probes = profile.editable(sites), checked_doses(doses), profile.probes
     rows, best = profile.independent_tests()[:samples], profile.best(sites)
-    output, bootstrap = Output(profile.model, profile.data, answer), tk.Bootstrap(rows, profile.seed, tk.TOKEN_DRAWS)
+    model = tk.without_thinking(profile.model, profile.data) if answer else profile.model
+    output, bootstrap = Output(model, profile.data, answer), tk.Bootstrap(rows, profile.seed, tk.TOKEN_DRAWS)
     drawn = {site: tk.control_directions(profile.residuals(site), max(controls, 1), profile.seed) for site in sites}
     chosen, found = tokens.some(TOKENS_READ, profile.seed), list[tuple[Any, ...]]()
     reads = vs.Graph(**{part: vs.Read(own, chosen, ops.Score(probes)) for part, own in profile.parts.items()})
@@ -57,7 +58,7 @@ def dense_ablation(
         ]
         where, op = vs.Sweep("arm", edits)
         graph = vs.Graph(vs.Edit(where, tokens.visual, op), output=output.read) + reads
-        result = profile.model.run(graph, profile.data[rows])
+        result = model.run(graph, profile.data[rows])
         outputs = output.vectors(result.pop("output").values, 2)
         scorers = {part: _Scorer(profile, read.assign_coords(sample=rows), part) for part, read in result.items()}
         for number, (site, n, dose) in enumerate(cases):

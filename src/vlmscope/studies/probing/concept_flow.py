@@ -54,6 +54,7 @@ def concept_flow(
     data, features = data.assign(split=split, response=None), Features.of(model, data, pooling, at)
     design = tk.design_of(data, label, groups, seed)
 
+    model = tk.without_thinking(model, data)
     reads = ask(model, data, features.graph()) if model.can_generate else model.run(features.graph(), data)
     for part in features.graph().reads:
         reads[part].load()

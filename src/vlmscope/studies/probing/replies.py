@@ -35,6 +35,7 @@ def model_answers(
     probabilities of its surface forms added up.
     """
     words = tk.words_for(tk.classes_of(data, label), answers)
+    model = tk.without_thinking(model, data.assign(response=None))
     reads = ask(model, data, vs.Graph(), max_new_tokens)
     return ModelAnswers.of(model, data, tk.design_of(data, label), words, reads)
 

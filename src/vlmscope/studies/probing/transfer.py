@@ -83,7 +83,8 @@ def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | Conce
         raise ValueError(f"The other flow was not run with pooling={pooling!r}. Pass its data instead.")
     if isinstance(other, ConceptFlow) and pooling == "sides" and other.features.at != flow.features.at:
         raise ValueError("The two flows divide left from right at different places. Pass the other's data instead.")
-    reads = other.reads if isinstance(other, ConceptFlow) else model.run(flow.features.graph(), data)
+    graph = flow.features.graph()
+    reads = other.reads if isinstance(other, ConceptFlow) else tk.without_thinking(model, data).run(graph, data)
     _require_same_model(flow, reads)
 
     probes, truth = flow.probes[subset, pooling], np.array([flow.classes.index(cell) for cell in data.cells(label)])
@@ -122,8 +123,7 @@ def _were_fitted(flow: ConceptFlow, data: vs.Samples) -> Bool[np.ndarray, " samp
 
 def _require_same_model(flow: ConceptFlow, reads: Mapping[str, Any]) -> None:
     ours, theirs = flow.reads["visual"].attrs, reads["visual"].attrs
-    key = "fingerprint" if ours["fingerprint"] and theirs["fingerprint"] else "model"
-    if ours[key] != theirs[key]:
+    if not tk.is_same_model(*((attrs["model"], attrs["fingerprint"]) for attrs in (ours, theirs))):
         raise ValueError(
             f"Directions of {ours['model']} mean nothing in another model's activations, as these of "
             f"{theirs['model']} are. To set models side by side, use compare_flows."

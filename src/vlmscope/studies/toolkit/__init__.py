@@ -9,6 +9,7 @@ from vlmscope.fit.significance import ALPHA, CONTROLS, FIRST_CONTROLS, control_d
 from vlmscope.fit.splits import plan_split, task_of
 from vlmscope.fit.stats import FEWEST_GROUPS, Bootstrap, Estimate, weighted_mean, wilson
 from vlmscope.fit.training import check_solver
+from vlmscope.ops.direction import is_same_model
 from vlmscope.ops.mixing import ALIGNMENTS, effective_count, entropy, principal
 from vlmscope.studies.finding import Finding, Study, Test, as_png, canvas, printable, run_sections
 from vlmscope.studies.toolkit.answers import answer_log_probs, matched_words, spellings
@@ -36,6 +37,7 @@ from vlmscope.studies.toolkit.splits import (
     split_of,
     subsets_of,
 )
+from vlmscope.studies.toolkit.thinking import without_thinking
 from vlmscope.studies.toolkit.wording import Words, instruction_for, named, words_for
 
 __all__ = [
@@ -43,9 +45,9 @@ __all__ = [
     "THIRD", "TOKEN_DRAWS", "Bootstrap", "Design", "Estimate", "Finding", "Study", "Test", "Words", "aligned",
     "answer_log_probs", "as_png", "at_site", "band", "blanked", "block_of", "blocks_after", "by_amount", "canvas",
     "ceiling", "check_solver", "classes_of", "control_directions", "control_lines", "decided", "design_of", "duration",
-    "effective_count", "entropy", "folds_of", "held_out", "held_out_outputs", "instruction_for", "label_sites",
-    "legend_below", "linked_groups", "mark_parts", "matched_words", "metrics", "named", "open_image", "overlay",
-    "overlay_rows", "paired", "part_of", "picture_digests", "plan_split", "principal", "printable", "rank_test",
-    "readability", "run_sections", "sign_test", "spaced", "spellings", "split_of", "subsets_of", "task_of",
-    "visual_sites", "weighted_mean", "wilson", "words_for",
+    "effective_count", "entropy", "folds_of", "held_out", "held_out_outputs", "instruction_for", "is_same_model",
+    "label_sites", "legend_below", "linked_groups", "mark_parts", "matched_words", "metrics", "named", "open_image",
+    "overlay", "overlay_rows", "paired", "part_of", "picture_digests", "plan_split", "principal", "printable",
+    "rank_test", "readability", "run_sections", "sign_test", "spaced", "spellings", "split_of", "subsets_of", "task_of",
+    "visual_sites", "weighted_mean", "wilson", "without_thinking", "words_for",
 ]  # fmt: skip

@@ -1,0 +1,81 @@
+"""How much memory a device has, and what a lack of it looks like."""
+
+from __future__ import annotations
+
+import math
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import accelerate
+import psutil
+import torch
+
+OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|allocate memory|not enough memory|Invalid buffer size|ALLOC_FAILED|bad_alloc", re.IGNORECASE
+)
+"""Only CUDA's own allocator has a type for it. Linux, Windows, MPS and cuBLAS each word a plain RuntimeError."""
+ROOM_FOR_WEIGHTS = 0.7
+"""The share of a device's memory that weights may take, and still leave room to run."""
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    free: float
+    total: float
+
+
+def memory_of(device: torch.device) -> Memory:
+    """What torch has reserved and does not use counts as free. A device that does not say has no limit."""
+    if device.type == "cpu":
+        machine = psutil.virtual_memory()
+        limits = [Memory(machine.available, machine.total), *map(_cgroup_memory, _limit_files(_CGROUPS, _OWN_CGROUPS))]
+        return Memory(*map(min, zip(*limits, strict=True)))
+    module = torch.get_device_module(device)
+    if device.type == "mps":
+        return Memory((total := module.recommended_max_memory()) - module.current_allocated_memory(), total)
+    if not hasattr(module, "mem_get_info"):
+        return Memory(math.inf, math.inf)
+    free, total = module.mem_get_info(device)
+    return Memory(free + module.memory_reserved(device) - module.memory_allocated(device), total)
+
+
+def accelerators() -> list[torch.device]:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return [torch.device(found.type, index) for index in range(torch.accelerator.device_count())] if found else []
+
+
+def place(model: Any, near: torch.device, blocks: list[str]) -> None:
+    """Move a second model to the accelerator with the most room. If that is too little, its blocks stay on the host,
+    and each goes to the device only while it runs."""
+    device = max([near, *accelerators()], key=lambda device: memory_of(device).free)
+    if model.get_memory_footprint() < ROOM_FOR_WEIGHTS * memory_of(device).free:
+        model.to(device)
+        return
+    for path in blocks:
+        accelerate.cpu_offload(model.get_submodule(path), device, offload_buffers=True)
+    for name, tensor in [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]:
+        if not tensor.is_meta:
+            accelerate.utils.set_module_tensor_to_device(model, name, device)
+
+
+@cache
+def _limit_files(root: Path, membership: Path) -> list[Path]:
+    """A container or a cluster's job has less than the machine, by a limit on its cgroup or on one above that."""
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            files += [root / controllers / folder / name for folder in (Path(path[1:]), *Path(path[1:]).parents)]
+    return [file for file in files if file.exists()]
+
+
+def _cgroup_memory(file: Path) -> Memory:
+    """Cached files count against the limit too, but the kernel drops them as needed."""
+    limit = float(file.read_text().replace("max", "inf"))
+    used = re.search(r"(?m)^(?:anon|total_rss) (\d+)", file.with_name("memory.stat").read_text())
+    return Memory(limit - (int(used[1]) if used else 0), limit)

@@ -1,0 +1,61 @@
+"""How many tokens a pass may hold, from the model's size and the memory that is free."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from vlmscope.anatomy import Anatomy
+from vlmscope.anatomy.memory import memory_of
+from vlmscope.anatomy.observe import input_device
+
+TOKENS_PER_PASS = {"cpu": 2_400, "accelerator": 32_000}
+"""More would be no faster. On a CPU, larger activations fall out of the cache and make each token slower."""
+_USUAL_WIDTH = 576
+"""On a CPU, a narrower model takes more tokens in proportion."""
+_SERVER_SHARE, _SERVER_BYTES = 0.15, 500 * 2**20
+"""By default, NDIF lets a job use this share of its model's size, and so many bytes more."""
+_OF_FREE = 0.5
+
+
+@dataclass(frozen=True)
+class Budget:
+    rows: int
+    """Of a batch."""
+    tokens: int
+    """Of a pass."""
+    is_fixed: bool
+    """Whether a batch has that many rows whatever their tokens, as the user has asked."""
+
+
+def tokens_per_pass(anatomy: Anatomy, width: int, length: int, differentiates: bool, cached: int) -> int:
+    """`length` is the longest prompt, and `cached` the bytes that the model's cache would give up."""
+    if anatomy.hosting:
+        free = _SERVER_SHARE * anatomy.model.num_parameters() * anatomy.model.dtype.itemsize + _SERVER_BYTES
+    else:
+        blocks = (site.path for site in anatomy.sites.values() if site.name == site.block)
+        devices = {next(anatomy.model.get_submodule(path).parameters()).device for path in blocks}
+        devices = {device for device in devices if device.type != "meta"} or {input_device(anatomy.model)}
+        free = min(memory_of(device).free for device in devices) + cached
+    most = TOKENS_PER_PASS["accelerator"]
+    if is_on_cpu(anatomy):
+        most = TOKENS_PER_PASS["cpu"] * max(_USUAL_WIDTH // max(width, 1), 1) // (2 if differentiates else 1)
+    fitting = _OF_FREE * free / max(_token_bytes(anatomy, tower, length, differentiates) for tower in anatomy.towers)
+    # A power of two seldom changes from call to call, and so neither do the batches and their rounding.
+    return most if fitting >= most else 2 ** int(math.log2(max(fitting, 1)))
+
+
+def is_on_cpu(anatomy: Anatomy) -> bool:
+    return input_device(anatomy.model).type == "cpu" and not anatomy.hosting
+
+
+def _token_bytes(anatomy: Anatomy, tower: str, length: int, differentiates: bool) -> float:
+    """Roughly: what one block needs as it runs, and what every block leaves behind."""
+    sites, model = anatomy.sites, anatomy.model
+    blocks = sum(site.name == site.block and site.space == tower for site in sites.values())
+    width, neurons = sites[f"{tower}.0"].width or _USUAL_WIDTH, sites.get(f"{tower}.0.neurons")
+    running = 10 * width + 3 * (neurons.width if neurons else 4 * width)
+    if model.config._attn_implementation == "eager" and (heads := sites.get(f"{tower}.0.heads")):
+        running += 5 * (heads.heads or 0) * length
+    # A backward pass needs all of every block's activations. Otherwise a trunk keeps its keys, values and checkpoint.
+    return model.dtype.itemsize * (running + blocks * (running if differentiates else 1.5 * width))

@@ -1,0 +1,117 @@
+"""Checkpoints as they are published and loaded: quantised, with settings of their own, and thinking."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import vlmscope as vs
+from support import tiny
+from support.planted import lit
+from support.subjects import build
+from vlmscope import Edit, Graph, Read, Sweep, ops, studies, tokens
+from vlmscope.anatomy import memory
+from vlmscope.cli import app
+
+ANSWER, DATA = Read("logits", tokens.last), lit(twins=2).assign(prompt=["A cat.", "What is this?"] * 2)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """bitsandbytes' kernels for the CPU want widths that 64 divides."""
+    found = [tmp_path_factory.mktemp("checkpoint") for _ in range(2)]
+    widths = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8}
+    with mock.patch.dict(tiny.TEXT, widths, num_key_value_heads=8), mock.patch.dict(tiny.PATCHES, widths):
+        for seed, folder in enumerate(found):
+            for part in tiny.idefics3(seed):
+                part.save_pretrained(folder)
+    return found
+
+
+def loaded(folder, quantization=None):
+    return vs.load(folder, quantization=quantization, processor_kwargs={"do_image_splitting": False})
+
+
+def test_in_nf4_an_edit_equals_a_hook_and_a_direction_knows_its_checkpoint(folders):
+    plain, own, other = loaded(folders[0]), loaded(folders[0], "nf4"), loaded(folders[1], "nf4")
+    reads = [model.run(Graph(x=Read("llm.1", tokens.last)), DATA)["x"] for model in (plain, own, other)]
+    assert len({read.attrs["fingerprint"] for read in reads}) == 3 and "nf4" in reads[1].attrs["quantization"]
+    for read in reads[:2]:
+        u = vs.reading_vector(read[::2], read[1::2])
+        graph = Graph(Edit("llm.1", tokens.all, ops.Add(u, 3)), x=ANSWER)
+        with own.hf_model.model.text_model.layers[1].register_forward_hook(lambda *call, u=u: call[2] + 3 * u.vector):
+            expected = own.hf_model(**own.encode(DATA[0])).logits[0, -1].detach()
+        np.testing.assert_allclose(own.run(graph, DATA)["x"][0], expected, atol=0.03)
+        with pytest.raises(ValueError, match="another model"):
+            other.run(graph, DATA)
+    assert own.randomised().hf_model.num_parameters() == plain.hf_model.num_parameters()
+
+
+def test_in_int8_a_result_does_not_depend_on_the_other_rows_or_points(folders):
+    model, spike = loaded(folders[0], "int8"), torch.eye(64)[5]
+
+    def run(scales, data):
+        edit = Edit("llm.0", tokens.last, ops.Add(spike, Sweep("scale", scales)))
+        return model.run(Graph(edit, x=ANSWER), data)["x"][0, 0]
+
+    np.testing.assert_array_equal(run([0, 99], DATA), run([0], DATA[0]))
+
+
+def test_the_command_line_loads_as_it_is_told(folders):
+    with mock.patch.object(vs, "load", wraps=vs.load, create=True) as load:
+        options = ["--device", "cpu", "--dtype", "bfloat16", "--quantization", "nf4"]
+        result = CliRunner().invoke(app, ["check", str(folders[0]), *options])
+    assert result.exit_code == 0, result.output
+    assert load.call_args.kwargs == {"device": "cpu", "dtype": "bfloat16", "quantization": "nf4"}
+    for option, value, message in [("--device", "gpu", "no device 'gpu'"), ("--dtype", "int8", "float32, bfloat16")]:
+        assert message in CliRunner().invoke(app, ["study", "--model", str(folders[0]), option, value]).output
+
+
+def test_greedy_decoding_takes_the_largest_logit_whatever_the_checkpoint_ships():
+    subject = build("qwen2_5_vl")
+
+    def generated(**options):
+        return subject.model.generate(Graph(), subject.data, max_new_tokens=12, **options)["text"]
+
+    plain, first = generated(), int(subject.plain()[0].argmax())
+    shipped = {"repetition_penalty": 9.0, "no_repeat_ngram_size": 1, "suppress_tokens": [first], "do_sample": True}
+    subject.model.hf_model.generation_config.update(**shipped, temperature=0.3)
+    assert (generated() == plain).all() and json.loads(generated().attrs["generation"])["repetition_penalty"] == 1
+    assert (generated(suppress_tokens=[first]) != plain).any()
+    assert json.loads(generated(do_sample=True, seed=0).attrs["generation"])["temperature"] == 0.3
+
+
+def thinker(opening):
+    hf, processor = tiny.llava()
+    processor.chat_template = processor.chat_template.replace("assistant:", f"assistant:{opening}")
+    return vs.wrap(hf, processor)
+
+
+def test_studies_turn_thinking_off_or_refuse():
+    switchable = thinker("<think>{% if enable_thinking is false %}</think>{% endif %}")
+    found, expected = (studies.model_answers(model, DATA) for model in (switchable, thinker("<think></think>")))
+    np.testing.assert_array_equal(found.log_probs, expected.log_probs)
+    for model in (thinker("<think>\n"), switchable.templated(enable_thinking=False).templated(enable_thinking=True)):
+        with pytest.raises(ValueError, match="first token is not its answer"):
+            studies.head_patching(model, DATA[0], DATA[2], ops.LogitDiff("Yes", "No"))
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "file", "used"),
+    [
+        ("0::/job/step", "", "memory.max", "anon"),
+        ("4:memory:/job/step", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_limit_on_a_cgroup_above_the_process_counts(membership, folder, file, used, tmp_path, monkeypatch):
+    for path, limit in [("job", "9000\n"), ("job/step", "max\n")]:
+        (own := tmp_path / folder / path).mkdir(parents=True)
+        (own / file).write_text(limit)
+        (own / "memory.stat").write_text(f"file 5000\n{used} 2000\n")
+    (tmp_path / "own").write_text(f"1:cpu:/\n{membership}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert memory.memory_of(torch.device("cpu")) == (7000, 9000)
