@@ -66,7 +66,7 @@ def is_visual(inputs: dict[str, Any]) -> torch.Tensor:
 LEAN = {"use_cache": False, "logits_to_keep": 1}
 
 
-def timed(contenders: Contenders, rounds: int, warm: bool = False) -> dict[str, float]:
+def timed(contenders: Contenders, rounds: int, warm: bool = False, tolerance: float = 1e-3) -> dict[str, float]:
     """Median seconds. They take turns, so that a noisy minute weighs on all. The slowest run once.
 
     Unless `warm`, vlmscope starts each turn with an empty cache.
@@ -81,8 +81,8 @@ def timed(contenders: Contenders, rounds: int, warm: bool = False) -> dict[str, 
         start = time.perf_counter()
         result = work()
         seconds[label].append(time.perf_counter() - start)
-        if expected.dtype == object:
+        if result is not None and expected.dtype == object:
             np.testing.assert_array_equal(np.ravel(result), expected, err_msg=label)
         elif result is not None:
-            np.testing.assert_allclose(np.ravel(result), expected, rtol=1e-3, atol=1e-3, err_msg=label)
+            np.testing.assert_allclose(np.ravel(result), expected, rtol=tolerance, atol=tolerance, err_msg=label)
     return {label: statistics.median(times) for label, times in seconds.items()}

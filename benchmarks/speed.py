@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+import device_work
 import gradient_work
 import vlmscope as vs
 import workloads
@@ -271,17 +272,36 @@ WORK = {
 }
 
 
+def on_a_device(bench: device_work.Bench) -> dict[str, Work]:
+    return {
+        "record": Work("8 pictures: record pooled activations at every LLM block", bench.recording, (EXPERT,)),
+        "visual": Work("5 layers x 11 doses on visual tokens", partial(bench.dose_sweep, False), (EXPERT,)),
+        "last": Work("The same on the last token", partial(bench.dose_sweep, True), (EXPERT,)),
+        "steer": Work("Steered generation at 8 strengths", bench.steering, (EXPERT,)),
+        "again": Work("8 pictures: the next call, on visual tokens", bench.next_call, (EXPERT,), True),
+        "questions": Work("16 questions about one new picture", bench.questions, (EXPERT,)),
+        "heads": Work("Patch every head at the last token", bench.heads, (EXPERT,)),
+    }
+
+
 def main() -> None:
     parser, others = argparse.ArgumentParser(description=__doc__), ["store", "waits", "start"]
     parser.add_argument("--only", nargs="+", choices=[*WORK, *others], default=[*WORK, *others])
     parser.add_argument("--rounds", type=int, default=3)
-    options, rows = parser.parse_args(), []
+    parser.add_argument("--device", help="Such as cuda: time a random-weight Qwen2.5-VL-3B there, with no download.")
+    parser.add_argument("--dtype", help="With --device. Default: float32 on a CPU, and otherwise bfloat16.")
+    parser.add_argument("--reduced", action="store_true", help="With --device: a model that a CPU can run.")
+    options, rows, works, tolerance = parser.parse_args(), [], WORK, 1e-3
     torch.set_grad_enabled(False)
+    if options.device:
+        dtype = getattr(torch, options.dtype or ("float32" if options.device == "cpu" else "bfloat16"))
+        works = on_a_device(device_work.Bench(options.device, dtype, options.reduced))
+        options.only, tolerance = [name for name in options.only if name in works], 1e-3 if dtype.itemsize > 2 else 0.05
 
     # A child's peak memory starts from its parent's, so this comes before any model is loaded.
     growth = scaling() if "store" in options.only else None
-    for work in (work for name, work in WORK.items() if name in options.only):
-        seconds = timed(work.contenders(), options.rounds * work.turns, work.warm)
+    for work in (work for name, work in works.items() if name in options.only):
+        seconds = timed(work.contenders(), options.rounds * work.turns, work.warm, tolerance)
         print(f"{work.title}: " + ", ".join(f"{label} {s:.3g} s" for label, s in seconds.items()), flush=True)
         for label in work.against:
             label = min(seconds.keys() - {OURS, RESUMED}, key=seconds.get) if label == FASTEST else label

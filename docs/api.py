@@ -9,7 +9,8 @@ import vlmscope as vs
 from vlmscope import engine
 from vlmscope.storage import Saveable
 
-MODULES = {"vs": vs, "ops": vs.ops, "tokens": vs.tokens, "scenes": vs.scenes, "studies": vs.studies, "lens": vs.lens}
+MODULES = {"vs": vs, "ops": vs.ops, "tokens": vs.tokens, "scenes": vs.scenes, "studies": vs.studies}
+MODULES |= {"toolkit": vs.studies.toolkit, "lens": vs.lens}
 CLASSES = [vs.Model, vs.Samples, vs.Graph, vs.Probes, vs.Direction, engine.Results, engine.Selected, engine.Cache]
 
 

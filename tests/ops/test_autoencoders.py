@@ -36,7 +36,7 @@ class Bent:
 
 
 def of_sae_lens(name="Standard", **settings):
-    import sae_lens
+    sae_lens = pytest.importorskip("sae_lens")
 
     with torch.random.fork_rng():
         torch.manual_seed(0)

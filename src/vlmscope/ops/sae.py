@@ -115,5 +115,5 @@ def _sae_lens() -> Any:
     try:
         import sae_lens
     except ImportError:
-        raise ImportError("This needs SAELens. Install it with: pip install 'vlmscope[sae]'") from None
+        raise ImportError("This needs SAELens. Install it with: pip install sae-lens") from None
     return sae_lens

@@ -67,7 +67,7 @@ def concept_study(
         sections["steering"] = "Steering along it", steps.steering
         sections["diagnosis"] = "Comparing the answers with the last layer", partial(diagnose, model, flow)
     if any(site.endswith("pattern") for site in model.sites()):
-        sections["spectra"] = "Taking attention spectra", partial(spectral_gaps, model, steps.shown)
+        sections["spectra"] = "Taking attention spectra", partial(_spectra, model, steps.shown)
     found = {"profile": profile} | ({"answers": flow.answers} if flow.answers else {})
     contrast = tuple(steps.design.classes.tolist())
     return ConceptStudy(*tk.run_sections(found, sections, say), data, steps.shown, label, seed, contrast, flow)
@@ -177,6 +177,14 @@ class _Interventions:
         order = np.argsort(np.random.default_rng(design.seed).permutation(len(design))[design.groups], kind="stable")
         order = order[self.data["split"][order] == side]
         return np.sort(np.concatenate([order[design.truth[order] == c][: max(count // 2, 1)] for c in (0, 1)]))
+
+
+def _spectra(model: vs.Model, data: vs.Samples) -> tk.Finding:
+    if (
+        side := model.token_table("vision.0", data).groupby(["sample", "image", "tile"]).size().max()
+    ) > tk.MOST_FOR_SPECTRA:
+        raise ValueError(f"A picture's attention matrix would take {4e-9 * side**2:.1f} GB. Use smaller pictures.")
+    return spectral_gaps(model, data)
 
 
 def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:

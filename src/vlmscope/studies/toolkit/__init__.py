@@ -13,7 +13,7 @@ from vlmscope.ops.direction import is_same_model
 from vlmscope.ops.mixing import ALIGNMENTS, effective_count, entropy, principal
 from vlmscope.studies.finding import Finding, Study, Test, as_png, canvas, printable, run_sections
 from vlmscope.studies.toolkit.answers import answer_log_probs, matched_words, spellings
-from vlmscope.studies.toolkit.duration import duration
+from vlmscope.studies.toolkit.duration import MOST_FOR_SPECTRA, duration
 from vlmscope.studies.toolkit.pictures import blanked, overlay, overlay_rows
 from vlmscope.studies.toolkit.plots import (
     CONTROL,
@@ -41,7 +41,8 @@ from vlmscope.studies.toolkit.thinking import without_thinking
 from vlmscope.studies.toolkit.wording import Words, instruction_for, named, words_for
 
 __all__ = [
-    "ALIGNMENTS", "ALPHA", "CONTROL", "CONTROLS", "EFFECT", "FEWEST_GROUPS", "FIRST_CONTROLS", "PARTS", "SECOND",
+    "ALIGNMENTS", "ALPHA", "CONTROL", "CONTROLS", "EFFECT", "FEWEST_GROUPS", "FIRST_CONTROLS",
+    "MOST_FOR_SPECTRA", "PARTS", "SECOND",
     "THIRD", "TOKEN_DRAWS", "Bootstrap", "Design", "Estimate", "Finding", "Study", "Test", "Words", "aligned",
     "answer_log_probs", "as_png", "at_site", "band", "blanked", "block_of", "blocks_after", "by_amount", "canvas",
     "ceiling", "check_solver", "classes_of", "control_directions", "control_lines", "decided", "design_of", "duration",

@@ -14,7 +14,9 @@ from vlmscope.data import Samples
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
 
-_TIMED_BLOCKS = {"vision": 3, "llm": 15}
+MOST_FOR_SPECTRA = 2**14
+"""The tokens of the largest attention matrix that a study holds unasked, which takes 1 GB."""
+_TIMED_BLOCKS, _TIMED_SIDE = {"vision": 3, "llm": 15}, 1024
 
 
 def duration(
@@ -28,8 +30,10 @@ def duration(
 
     tiles = vision.groupby(["sample", "image", "tile"]).size()
     if spectra:
-        matrix = torch.rand(tiles.max(), tiles.max(), generator=torch.Generator().manual_seed(0)).softmax(-1)
-        seconds += spectra * len(model.sites("vision.*")) * _seconds(lambda: ops.SpectralGap()(matrix))
+        side = min(tiles.max(), _TIMED_SIDE)
+        matrix = torch.rand(side, side, generator=torch.Generator().manual_seed(0)).softmax(-1)
+        each = _seconds(lambda: ops.SpectralGap()(matrix)) * (min(tiles.max(), MOST_FOR_SPECTRA) / side) ** 2
+        seconds += spectra * len(model.sites("vision.*")) * each
     if "llm.0" in model.sites():
         # Text of the same length costs the LLM the same, and needs no wait for the vision tower.
         length = len(model.token_table("llm.0", some)) // len(some)
