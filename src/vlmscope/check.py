@@ -17,6 +17,7 @@ from torch import Tensor
 from vlmscope import ops, tokens
 from vlmscope.anatomy import Site
 from vlmscope.anatomy.observe import observe
+from vlmscope.anatomy.perturbation import REGIONS, inverted, misplaced
 from vlmscope.anatomy.sites import is_basic
 from vlmscope.data import Samples, scenes
 from vlmscope.data.images import noise_image
@@ -25,14 +26,9 @@ from vlmscope.model import Model
 
 PROMPT = "What is this?"
 _SIZE = (640, 300)
-_REGIONS = [(0.27, 0.08, 0.45, 0.42), (0.58, 0.55, 0.95, 0.93)]
-_LEADS_TO = [
-    ([".q", ".k"], ".scores"),
-    ([".scores", ".v"], ".heads"),
-    ([".mid"], ""),
-    ([".mlp_in"], ".neurons"),
-    ([".neurons"], ".mlp"),
-]
+_LEADS_TO = [([".q", ".k"], ".scores"), ([".mid"], ".mlp_in"), ([".mlp_in"], ".neurons"), ([".neurons"], ".mlp")]
+_IN_A_FAMILY = [([".scores", ".v"], ".heads"), ([".mid"], "")]
+"""Another model may gate its heads, or give each block an input of its own."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +53,7 @@ def check(model: Model) -> Iterator[Verdict]:
         "Attention rows sum to 1": lambda: _rows_sum(model, data),
         "The parts of a block lead to one another": lambda: _parts_agree(model, picture),
         "Pixels change the tokens that the table names": lambda: _geometry_holds(model, picture),
+        "Planned runs equal plain ones": lambda: _planner_agrees(model),
     }
     for name, run in checks.items():
         try:
@@ -140,7 +137,7 @@ def _parts_agree(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
     data = Samples(image=picture, prompt=PROMPT)
     donor, known, errors = data.assign(image=ImageOps.invert(picture)), {site.name for site in _usable(model)}, {}
     for block in (f"{tower}.{min(1, len(model.sites(f'{tower}.*')) - 1)}" for tower in model.anatomy.towers):
-        for causes, effect in _LEADS_TO:
+        for causes, effect in _LEADS_TO + ([] if model.anatomy.discovered else _IN_A_FAMILY):
             if known >= {*(sites := [block + part for part in causes]), block + effect}:
                 read = Read(block + effect)
                 with _one_tile(model):
@@ -174,8 +171,8 @@ def _relative_error(found: xr.DataArray, expected: xr.DataArray) -> float:
 
 def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
     """With the vision tower's attention cut, a token changes exactly if its own pixels do."""
-    boxes = [tuple(np.round(np.multiply(region, picture.size * 2)).astype(int).tolist()) for region in _REGIONS]
-    data = Samples(image=[picture, *(_inverted(picture, box) for box in boxes)], prompt=PROMPT)
+    changed, regions = zip(*(inverted(picture, region) for region in REGIONS), strict=True)
+    data = Samples(image=[picture, *changed], prompt=PROMPT)
     wanted = [site for site in model.sites() if site.endswith(("embed", "projector")) or site.startswith("deepstack")]
     tables = {site: table for site in wanted if (table := model.token_table(site, data[0]))["x0"].notna().any()}
     if not tables:
@@ -185,24 +182,17 @@ def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, st
     result = model.run(Graph(*cut, **{site: Read(site) for site in tables}), data, batch_size=1)
     wrong = {}
     for site, table in tables.items():
-        # Resampling blurs a change by a few of the model's pixels, which is less than a token.
-        reach = -np.array([(table.x1 - table.x0).max(), (table.y1 - table.y0).max()]) * 0.6 - 2
-        for (x0, y0, x1, y1), read in zip(boxes, result[site][1:], strict=True):
-            changed = (read != result[site][0]).any("feature").values
-            across, down = (
-                np.minimum(table.x1, x1) - np.maximum(table.x0, x0),
-                np.minimum(table.y1, y1) - np.maximum(table.y0, y0),
-            )
-            must, may = (across > 3) & (down > 3), (across > reach[0]) & (down > reach[1])
-            if count := int((must & ~changed).sum() + (changed & ~may).sum()):
+        boxes, tiles = table[["x0", "y0", "x1", "y1"]].to_numpy(), table["tile"].to_numpy()
+        for region, read in zip(regions, result[site][1:], strict=True):
+            if count := misplaced(boxes, tiles, (read != result[site][0]).any("feature").values, region):
                 wrong[site] = count
     return not wrong, f"misplaced tokens: {wrong}" if wrong else f"at {', '.join(tables)}"
 
 
-def _inverted(picture: Image.Image, box: tuple[int, ...]) -> Image.Image:
-    changed = picture.copy()
-    changed.paste(ImageOps.invert(picture.crop(box)), box)  # type: ignore[arg-type]
-    return changed
+def _planner_agrees(model: Model) -> tuple[bool, str]:
+    with _one_tile(model):
+        error, allowed = model.planner_error()
+    return error <= allowed, f"within {error:.1e}"
 
 
 def describe(model: Model) -> str:

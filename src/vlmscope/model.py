@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from vlmscope.anatomy.labels import token_labels
 from vlmscope.anatomy.loading import load_checkpoint
 from vlmscope.anatomy.modules import with_sites
 from vlmscope.anatomy.observe import evaluating, frozen
+from vlmscope.anatomy.own_code import Encode
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
 from vlmscope.graph import Grad, Graph, Read
@@ -30,6 +32,7 @@ from vlmscope.graph.standing import standing_edits
 from vlmscope.graph.sweep import alternatives
 from vlmscope.ops import Learn, Patch, Sum
 from vlmscope.tokens.by_value import TokenValues
+from vlmscope.trials import WORTH_A_TRIAL, Trial, with_earned_shortcuts
 from vlmscope.values import walk
 from vlmscope.views import table_view
 
@@ -46,25 +49,26 @@ def load(
     paths: dict[str, str] | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
     quantization: str | None = None,
+    encode: Encode | None = None,
     **kwargs: Any,
 ) -> Model:
     """Load a checkpoint, on a GPU if there is one. Other keywords go to `from_pretrained`.
 
     The default dtype is float32 on a CPU and the checkpoint's on a GPU, but bfloat16 where float32 weights would fill
     over 70% of the memory. `quantization` is "nf4" or "int8", by bitsandbytes. The processor keeps its own defaults,
-    apart from `processor_kwargs`. `paths` and `chat_template_kwargs` are as in `wrap`.
+    apart from `processor_kwargs`. `paths`, `chat_template_kwargs` and `encode` are as in `wrap`.
 
     With `remote`, no weights are loaded, and graphs run on an NDIF server: True for the one in nnsight's configuration,
     or "http://host:port".
     """
     if remote:
-        if device is not None or paths or quantization:
-            raise ValueError("A remote model takes neither device nor paths nor quantization.")
+        if device is not None or paths or quantization or encode:
+            raise ValueError("A remote model takes neither device nor paths, quantization or encode.")
         return Model(
             *engine.load_remote(id_or_folder, remote, dtype, processor_kwargs or {}, chat_template_kwargs, kwargs)
         )
     loaded = load_checkpoint(id_or_folder, dtype, device, quantization, processor_kwargs or {}, kwargs)
-    return Model(Anatomy(*loaded, paths, chat_options=chat_template_kwargs))
+    return Model(Anatomy(*loaded, paths, chat_options=chat_template_kwargs, encode=encode))
 
 
 def wrap(
@@ -72,6 +76,7 @@ def wrap(
     processor: Any = None,
     paths: dict[str, str] | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
+    encode: Encode | None = None,
 ) -> Model:
     """Run graphs on a loaded model or `TransformerBridge`. With no processor, it takes only processed inputs.
 
@@ -79,15 +84,18 @@ def wrap(
     lists of blocks, and "projector" is a module. A forward pass confirms them either way.
 
     `chat_template_kwargs` sets options of the chat template, such as `enable_thinking`, and results record them.
+
+    For a checkpoint that has no transformers processor, give its tokenizer as `processor`, and a function
+    `encode(picture, prompt)` that returns the inputs of its `forward`. vlmscope has one for Ovis2.5 and InternVL.
     """
     if hasattr(type(hf_model), "original_model"):
         processor = processor or getattr(hf_model, "processor", None)
-        model = wrap(hf_model.original_model, processor, paths, chat_template_kwargs)
+        model = wrap(hf_model.original_model, processor, paths, chat_template_kwargs, encode)
         model.bridge = hf_model
         return model
     if not (isinstance(hf_model, torch.nn.Module) and hasattr(hf_model, "base_model_prefix")):
         raise TypeError(f"wrap takes a loaded transformers model, not {type(hf_model).__name__}. For a name, use load.")
-    return Model(Anatomy(hf_model, processor, paths=paths, chat_options=chat_template_kwargs))
+    return Model(Anatomy(hf_model, processor, paths=paths, chat_options=chat_template_kwargs, encode=encode))
 
 
 def _in_turn(method: Callable[Concatenate[Model, P], T]) -> Callable[Concatenate[Model, P], T]:
@@ -338,6 +346,18 @@ class Model:
         """The same architecture and processor with newly initialised weights, as a control. It is always local."""
         return Model(self.anatomy.randomised(seed))
 
+    @_in_turn
+    def planner_error(self) -> tuple[float, float]:
+        """How far planned runs are from plain ones in a short trial, and how far rounding may take them."""
+        found = []
+        for generates in {False, self.can_generate}:
+            with self._running(Graph()):
+                anatomy = self.anatomy
+                if anatomy.discovered:
+                    anatomy = with_earned_shortcuts(anatomy, self._traced, generates, WORTH_A_TRIAL)
+                found.append((trial := Trial(anatomy, self._traced, generates)).error(anatomy.earned))
+        return max(found), trial.tolerance
+
     def _space(self, site: str) -> str:
         spaces = {self._having(site).sites[name].space for name in self.sites(site)}
         if len(spaces) > 1:
@@ -361,6 +381,11 @@ class Model:
         anatomy = self._having(
             [part.site for part in walk(graph) if isinstance(part, Node | Patch | TokenValues)], data
         )
+
+        if anatomy.discovered and isinstance(data, Samples) and options.get("planned", True):
+            passes = len(data) * math.prod(len(sweep.values) for sweep in graph.sweeps)
+            with evaluating(self.hf_model), torch.no_grad():
+                anatomy = with_earned_shortcuts(anatomy, self._traced, bool(options.get("generation")), passes)
 
         def run(first: Graph) -> dict[str, xr.DataArray]:
             return self._execute(first, data, batch_size, None, **options | {"generation": None, "strict": False})

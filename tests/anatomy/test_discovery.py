@@ -8,9 +8,11 @@ import transformers as tf
 import vlmscope as vs
 from support import families, tiny
 from support.oracle import picture
+from support.planted import lit
 from support.subjects import shared
-from vlmscope import Edit, Graph, Read, ops, tokens
+from vlmscope import Edit, Graph, Read, ops, studies, tokens
 from vlmscope.anatomy.families import FAMILIES
+from vlmscope.check import check
 
 
 @pytest.fixture
@@ -74,8 +76,6 @@ def test_attention_is_refused_where_its_matrices_are_unknown(no_families):
     read = Graph(x=Read("vision.0.pattern", tokens.all, ops.SpectralGap()))
     with pytest.raises(ValueError, match="windows"):
         vs.wrap(*tiny.qwen2_5_vl()).run(read, vs.Samples(image=picture(90, 50, 0), prompt="?"))
-    with pytest.raises(ValueError, match="cannot be told apart"):
-        vs.wrap(*tiny.mistral3()).run(read, vs.Samples(image=[[picture(30, 30, 0)] * 2], prompt="?"))
 
 
 PATHS = {"vision": "model.vision_model.encoder.layers", "llm": "model.text_model.layers"}
@@ -143,6 +143,7 @@ class Own(tf.PreTrainedModel):
 """
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_its_own_code_runs_once_its_modules_are_named(tmp_path):
     words = tiny.tokenizer()
     (tmp_path / "own.py").write_text(OWN_CODE)
@@ -153,6 +154,8 @@ def test_a_checkpoint_with_its_own_code_runs_once_its_modules_are_named(tmp_path
     hf.save_pretrained(tmp_path)
     words.save_pretrained(tmp_path)
 
+    with pytest.raises(ValueError, match="only with trust_remote_code=True"):
+        vs.load(tmp_path)
     with pytest.raises(ValueError, match="Name the modules yourself"):
         vs.load(tmp_path, trust_remote_code=True)
     model = vs.load(
@@ -169,3 +172,12 @@ def test_a_checkpoint_with_its_own_code_runs_once_its_modules_are_named(tmp_path
     with hf.bridge.register_forward_hook(lambda module, args, output: output + 1), torch.no_grad():
         np.testing.assert_allclose(result["x"][0], hf(**inputs).logits[0, -1], atol=1e-4)
         assert result["text"][0] == words.decode(hf.generate(**inputs, max_new_tokens=4)[0]).strip()
+
+    def encode(image, prompt):
+        pixels = tf.SiglipImageProcessor(size=tiny.SQUARE)(image, return_tensors="pt")["pixel_values"]
+        return {"input_ids": torch.tensor([[1, *[-300] * 16, *words.encode(prompt)]]), "pixel_values": pixels}
+
+    model = vs.wrap(hf, words, {"vision": "eye.encoder.layers", "llm": "mouth.model.layers"}, encode=encode)
+    assert [str(verdict) for verdict in check(model) if not verdict.passed] == []
+    assert model.token_table("llm.0", lit()[0]).loc[2, "x0":"y1"].tolist() == pytest.approx([8, 0, 16, 8], abs=0.5)
+    assert not studies.concept_study(model, lit(twins=6)).skipped

@@ -188,7 +188,7 @@ def test_another_package_adds_a_family_by_its_entry_point(tmp_path, monkeypatch)
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path, example]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     monkeypatch.syspath_prepend(tmp_path)
-    assert [verdict.passed for verdict in check(vs.wrap(deit, processor))] == [True] * 5
+    assert [verdict.passed for verdict in check(vs.wrap(deit, processor))] == [True] * 6
 
 
 @pytest.mark.parametrize(("name", "site"), [("llava", "vision.1"), ("internvl", "vision.2"), ("blip-2", "vision.2")])

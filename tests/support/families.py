@@ -102,5 +102,11 @@ VARIANTS = {
     "llava_onevision-resampled": Case(partial(tiny.llava_onevision, budget=2), LLAVA),
     "gemma3-pan-and-scan": Case(partial(tiny.gemma3, crops=True), LLAVA),
 }
-DISCOVERED = {"qwen3_vl_moe": Case(tiny.qwen3_vl_moe, qwen(None))}
+DISCOVERED = {
+    "qwen3_vl_moe": Case(tiny.qwen3_vl_moe, qwen(None)),
+    **{
+        name: Case(getattr(tiny, name), {"llm": LLM})
+        for name in ("qwen3_5", "gemma4", "glm4v", "llama4", "lfm2_vl", "molmo2", "aya_vision")
+    },
+}
 CASES = VLMS | ENCODERS | VARIANTS | DISCOVERED

@@ -164,9 +164,102 @@ def qwen3_vl():
 
 
 def qwen3_vl_moe():
-    """It has no family, so it stands for the models whose parts are discovered."""
     experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     return _qwen("Qwen3VLMoe", "qwen3_vl_moe_text", DEEPSTACK, **experts)
+
+
+def qwen3_5():
+    linear = {
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+    kinds = ["linear_attention", "full_attention"] * 2
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+    vision = QWEN | {"num_position_embeddings": 16}
+    return _qwen("Qwen3_5", "qwen3_5_text", vision, layer_types=kinds, rope_parameters=rope, **linear)
+
+
+def glm4v():
+    marks = {"image": "image", "video": "video", "image_start": "begin_of_image", "image_end": "end_of_image"}
+    marks |= {"video_start": "begin_of_video", "video_end": "end_of_video"}
+    words = tokenizer(*(f"<|{mark}|>" for mark in marks.values()))
+    images = tf.Glm4vImageProcessor(patch_size=4, size={"shortest_edge": 128, "longest_edge": 4000})
+    chat = template("<|begin_of_image|><|image|><|end_of_image|>")
+    processor = tf.Glm4vProcessor(images, words, tf.Glm4vVideoProcessor(), chat)
+    ids = {f"{role}_token_id": words.convert_tokens_to_ids(f"<|{mark}|>") for role, mark in marks.items()}
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    vision = QWEN | {"depth": 3, "num_heads": 3, "patch_size": 4, "image_size": 32}
+    return vlm("Glm4v", processor, vision, "glm4v_text", text_changes=rope, **ids)
+
+
+def gemma4():
+    marks = {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>", "audio": "<|audio|>", "boa": "<|audio>"}
+    words = tokenizer("<|video|>", eoa_token="<audio|>", **{f"{role}_token": mark for role, mark in marks.items()})
+    images = tf.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+    others = tf.Gemma4AudioFeatureExtractor(), images, words, tf.Gemma4VideoProcessor()
+    processor = tf.Gemma4Processor(*others, template("<|image|>"))
+    ids = {f"{role}_token_id": words.convert_tokens_to_ids(marks[role]) for role in ("boi", "eoi", "image")}
+    vision = VISION | {"num_key_value_heads": 3, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2}
+    text = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 16, "num_kv_shared_layers": 1}
+    text |= {"vocab_size_per_layer_input": len(words), "hidden_size_per_layer_input": 4, "global_head_dim": 8}
+    return vlm("Gemma4", processor, vision | {"position_embedding_size": 64}, "gemma4_text", 0, text, **ids)
+
+
+def llama4():
+    marks = ["image", "image_start", "image_end", "patch", "tile_x_separator", "tile_y_separator"]
+    words = tokenizer(*(f"<|{mark}|>" for mark in marks))
+    processor = tf.Llama4Processor(tf.Llama4ImageProcessor(size=SQUARE), words, 8, chat_template=template("<|image|>"))
+    processor.image_processor.max_patches = 4
+    vision = PATCHES | {"intermediate_size": 96, "vision_output_dim": 20, "projector_input_dim": 20}
+    text = {"intermediate_size_mlp": 48, "num_local_experts": 2, "interleave_moe_layer_step": 2}
+    roles = {"boi": "image_start", "eoi": "image_end", "image": "patch"}
+    ids = {f"{role}_token_index": words.convert_tokens_to_ids(f"<|{mark}|>") for role, mark in roles.items()}
+    return vlm("Llama4", processor, vision | {"projector_output_dim": 20}, "llama4_text", 0, text, **ids)
+
+
+def lfm2_vl():
+    tiles = [f"<|img_row_{row}_col_{column}|>" for row in range(1, 5) for column in range(1, 5)]
+    words = tokenizer("<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>", *tiles)
+    sizes = {"tile_size": 32, "encoder_patch_size": 8, "min_image_tokens": 2, "max_image_tokens": 4, "max_tiles": 4}
+    processor = tf.Lfm2VlProcessor(tf.Lfm2VlImageProcessor(**sizes), words, template("<image>"))
+    vision = VISION | {
+        "model_type": "siglip2_vision_model",
+        "patch_size": 8,
+        "num_patches": 16,
+        "vision_use_head": False,
+    }
+    text = {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False}
+    return vlm(
+        "Lfm2Vl", processor, vision, "lfm2", 0, text, image_token_id=processor.image_token_id, projector_hidden_size=16
+    )
+
+
+def molmo2():
+    marks = ["im_patch", "im_col", "im_start", "low_res_im_start", "frame_start", "im_end", "frame_end", "im_low"]
+    words = tokenizer("<|image|>", "<|video|>", *(f"<{mark}>" for mark in marks))
+    images = tf.Molmo2ImageProcessor(size=SQUARE, patch_size=4, max_crops=4, overlap_margins=[2, 2])
+    processor = tf.Molmo2Processor(images, tf.Molmo2VideoProcessor(), words, template("<|image|>"))
+    heads = {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 8}
+    adapter = heads | {
+        "hidden_size": 24,
+        "intermediate_size": 40,
+        "text_hidden_size": 32,
+        "vision_feature_layer": [-1, -2],
+    }
+    vision = VISION | heads | {"image_size": [32, 32], "patch_size": 4}
+    roles = {"image_patch_id": "im_patch", "image_start_token_id": "im_start", "image_end_token_id": "im_end"}
+    ids = {role: words.convert_tokens_to_ids(f"<{mark}>") for role, mark in roles.items()}
+    return vlm("Molmo2", processor, vision, "molmo2_text", adapter_config=adapter, **ids)
+
+
+def aya_vision():
+    marks = ["<|START_OF_IMG|>", "<|END_OF_IMG|>", "<|IMG_PATCH|>", "<|IMG_LINE_BREAK|>"]
+    words, images = tokenizer("<image>", *marks), tf.GotOcr2ImageProcessor(size=SQUARE, max_patches=4)
+    processor = tf.AyaVisionProcessor(images, words, 16, 32, chat_template=template("<image>"))
+    vision = PATCHES | {"model_type": "siglip_vision_model", "vision_use_head": False}
+    return vlm("AyaVision", processor, vision, "cohere2", image_token_index=processor.image_token_id)
 
 
 def internvl():

@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -25,6 +25,7 @@ from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.hook_names import hook_names
 from vlmscope.anatomy.memory import memory_of, place
 from vlmscope.anatomy.observe import Point, input_device
+from vlmscope.anatomy.own_code import Encode, known_code, processor_for
 from vlmscope.anatomy.site import Site
 from vlmscope.anatomy.sites import find_sites
 from vlmscope.anatomy.tables import has_images
@@ -64,8 +65,14 @@ class Anatomy:
         paths: Mapping[str, str] | None = None,
         hosting: Hosting | None = None,
         chat_options: Mapping[str, Any] | None = None,
+        encode: Encode | None = None,
     ) -> None:
         model = _without_adapter_shell(model)
+        processor, known = processor_for(model, processor, encode), known_code(model)
+        paths = paths or (known.paths if known else None)
+        self.own_generate = known and encode is None and partial(known.generate, model)
+        self.earned = frozenset[str]()
+        """Of a discovered model, the shortcuts that a trial has confirmed for this call."""
         self.name: str = model.name_or_path or type(model).__name__
         self.dual_encoder: Any = model if model.config.model_type in _DUAL_ENCODERS else None
         """The whole CLIP or SigLIP model, of which `model` is then the vision half."""

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from vlmscope.anatomy.site import Gain, Site
 
-_ATTENTION = ("self_attn", "attention", "attn", "cross_attn")
+_ATTENTION = ("self_attn", "attention", "attn", "cross_attn", "linear_attn", "conv")
 _ATTENTION_OUTPUT = ("o_proj", "out_proj", "proj", "projection_layer", "projection", "dense")
 _MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2")
-_MLP_OUTPUT = ("down_proj", "fc2", "linear_fc2", "weights_out")
+_MLP_OUTPUT = ("down_proj", "fc2", "linear_fc2", "weights_out", "w2")
 _NORM_BEFORE_MLP = (
     *("pre_feedforward_layernorm", "post_attention_layernorm", "layer_norm2", "norm2", "layernorm_after"),
     *("rms_norm2", "ffn_norm", "final_layer_norm"),
@@ -30,7 +30,7 @@ _GAINS = [
 _BRIDGED_PATTERN = dict.fromkeys(["AttentionBridge", "GeneralizedComponent"], "._original_component")
 _BRIDGED_PATTERN["PositionEmbeddingsAttentionBridge"] = ".hook_pattern"
 BASIC_PARTS = ("pattern", "heads", "attn", "mlp")
-"""All that a model with no family gets, since a forward pass can confirm no others."""
+"""Those that nearly every block has."""
 MakePart = Callable[..., Site]
 
 
@@ -67,7 +67,7 @@ def block_sites(model: Any, name: str, space: str, path: str) -> list[Site]:
     attention_name = _child(block, _ATTENTION)
     attention = getattr(block, attention_name or "", None)
     output = getattr(attention, _child(attention, _ATTENTION_OUTPUT) or "", None)
-    width = getattr(output, "out_features", 0)
+    width = getattr(_linear(output), "out_features", 0)
     whole = Site(name, space, path, "output", width, block=name, needs_image=attention_name == "cross_attn")
 
     def part(suffix: str, module: str, **changes: Any) -> Site:
@@ -91,7 +91,7 @@ def added_kinds() -> dict[str, Callable[[Any], BlockSite | None]]:
 def _attention_sites(block: Any, name: str, whole: Site, part: MakePart) -> Iterator[Site]:
     attention, is_bridged = getattr(block, name), unwrapped(block) is not block
     heads, output = _head_count(attention), _child(attention, _ATTENTION_OUTPUT)
-    inner = getattr(getattr(attention, output or "", None), "in_features", 0)
+    inner = getattr(_linear(getattr(attention, output or "", None)), "in_features", 0)
     # Cross-attention's keys are another table's tokens.
     if heads and eager_attention(unwrapped(attention)) and not whole.needs_image:
         if unwrapped(attention) is attention:
@@ -128,7 +128,7 @@ def _mlp_sites(block: Any, part: MakePart) -> Iterator[Site]:
     yield part("mlp_in", "fc1" if name == "fc2" else name, kind="input")
     last = _child(getattr(block, name), _MLP_OUTPUT)
     if path := name if name == "fc2" else last and f"{name}.{last}":
-        yield part("neurons", path, kind="neurons", width=getattr(block.get_submodule(path), "in_features", 0))
+        yield part("neurons", path, kind="neurons", width=getattr(_linear(block.get_submodule(path)), "in_features", 0))
     yield part("mlp", name)
     if after:
         yield part("mlp_out", after)
@@ -143,16 +143,29 @@ def _after_attention(block: Any) -> str | None:
 
 
 def _gain(block: Any, path: str) -> Gain | None:
-    if type(block).__name__.startswith("Gemma") and (norm := _after_attention(block)):
-        return Gain("norm", f"{path}.{norm}.weight", block.get_submodule(norm).eps)
+    if (name := _after_attention(block)) and (kind := type(norm := block.get_submodule(name)).__name__).endswith(
+        "RMSNorm"
+    ):
+        eps = getattr(norm, "eps", None) or norm.variance_epsilon
+        return Gain(
+            "norm", f"{path}.{name}.weight", eps, offset=kind in ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm")
+        )
     weights = dict(block.named_parameters())
     return next((gain._replace(path=f"{path}.{gain.path}") for gain in _GAINS if gain.path in weights), None)
 
 
 def _head_count(attention: Any) -> int | None:
     owners = (unwrapped(attention), getattr(unwrapped(attention), "config", None))
-    counts = (getattr(owner, name, None) for owner in owners for name in ("num_heads", "num_attention_heads"))
+    names = ("num_v_heads", "num_heads", "num_attention_heads")
+    if hasattr(attention, "conv") and not hasattr(attention, "num_v_heads"):
+        return None  # A convolution has no heads, whatever its model's config says.
+    counts = (getattr(owner, name, None) for owner in owners for name in names)
     return next((count for count in counts if isinstance(count, int)), None)
+
+
+def _linear(module: Any) -> Any:
+    """Gemma 4 wraps each projection in a module that clips it."""
+    return getattr(module, "linear", module)
 
 
 def _child(module: Any, names: tuple[str, ...]) -> str | None:

@@ -1,13 +1,16 @@
 """A family for a model that has none, made of what real forward passes show. Nothing is kept on a guess.
 
-Two passes with different pixels show which sites run, in what order, and which tokens stand for pixels. They cannot
-show where in the picture a token lies, so regions are refused.
+Two passes with different pixels show which sites run, in what order, and which tokens stand for pixels. `measuring`
+finds where in the picture those lie.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,12 +18,19 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from vlmscope.anatomy.block_parts import refuted_parts
+from vlmscope.anatomy.coordinates import Process
 from vlmscope.anatomy.discovery import PATHS_HELP, guess_towers
-from vlmscope.anatomy.family import Family, Processed
+from vlmscope.anatomy.family import Family, Processed, Size
 from vlmscope.anatomy.geometry import ImageTokens, Run
-from vlmscope.anatomy.observe import Point, Seen, observe
+from vlmscope.anatomy.measuring import Measured, measure
+from vlmscope.anatomy.memory import OUT_OF_MEMORY
+from vlmscope.anatomy.observe import Point, Seen, observe, point_of
+from vlmscope.anatomy.prompts import with_pixels_in
+from vlmscope.anatomy.shapes import image_settings
 from vlmscope.anatomy.site import Site
-from vlmscope.anatomy.sites import find_sites, is_basic
+from vlmscope.anatomy.sites import find_sites
+from vlmscope.data.images import noise_image
 
 
 class Discovered:
@@ -29,16 +39,29 @@ class Discovered:
     def __init__(self, model: Any, paths: Mapping[str, str]) -> None:
         self.model = model
         vision, llm = guess_towers(model, paths)
-        self.family = Family(self.geometry, vision, paths.get("projector"), llm, causal=False)
-        self.sites = {name: site for name, site in find_sites(model, self.family).items() if is_basic(site)}
+        # A processor for learned queries puts their placeholders in by itself.
+        marks: Any = {"markers": _markers(model.config), "placeholder": "" if hasattr(model.config, "num_query_tokens") else None}
+        self.family = Family(self.geometry, vision, paths.get("projector"), llm, **marks)
+        self.sites = find_sites(model, self.family)
         self.placeholders: list[int] = []
         self.confirmed = self.bypassed = False
+        self.is_causal, self.first_fork = False, 0
+        """Whether the LLM's tokens attend only to earlier ones, and from which of its sites the stream is untouched
+        between blocks."""
+        self.earned: dict[Any, frozenset[str]] = {}
+        """The shortcuts that trials have confirmed."""
+        self._tuples: dict[str, int] = {}
         self._measured: dict[Any, list[ImageTokens]] = {}
 
     def confirm(self, batch: Processed) -> None:
         first, second = batch.with_noise(0), batch.with_noise(1)
+        blocks = [site for site in self.sites.values() if site.name == site.block]
         points = [*map(point_of, self.sites.values()), *((path, "output") for path in self._other_modules())]
-        seen, other = (observe(self.model, inputs, points) for inputs in (first, second))
+        points += [(block.path, "input") for block in blocks]
+        with ExitStack() as stack:
+            for path in (block.path for block in blocks if block.space == "vision"):
+                stack.enter_context(self.model.get_submodule(path).register_forward_hook(partial(self._note, path)))
+            seen, other = (observe(self.model, inputs, points) for inputs in (first, second))
         self._require(_once(seen, self.sites["vision.embed"]), "the vision blocks do not run exactly once")
         self._require(_moved(seen, other, self.sites["vision.embed"]).any(), "the vision blocks do not see the pixels")
         block = self.model.get_submodule(self.sites["vision.embed"].path)
@@ -52,33 +75,70 @@ class Discovered:
         order = list(seen)
         kept = [replace(s, width=_width(seen, s)) for s in self.sites.values() if self._behaves(s, seen)]
         self.sites = {site.name: site for site in sorted(kept, key=lambda site: order.index(point_of(site)))}
+        parts = {name: site for name, site in self.sites.items() if site.block is None or site.block in self.sites}
+        wrong = refuted_parts(self.model, parts, first, seen)
+        self.sites = {name: site for name, site in parts.items() if name not in wrong}
         self._mark_unused(first)
+        if self.family.llm:
+            self._confirm_stream(first, seen)
         if "projector" in self.sites:
             cut = {point_of(self.sites["projector"]): torch.zeros_like}
             self.bypassed = not torch.equal(self._output(first, cut), self._output(second, cut))
         self.confirmed = True
 
     def geometry(self, batch: Processed) -> list[ImageTokens]:
-        """Measured for each new size of picture. All of a sample's images count as one unit."""
-        if len(batch.inputs.get("input_ids" if self.family.llm else "pixel_values", ())) > 1:
-            raise ValueError("A model with no family runs one sample at a time. Pass vs.Samples, or a batch of one.")
-        key = repr(
-            (batch.sizes, [getattr(v, "shape", None) for v in batch.inputs.values() if getattr(v, "ndim", 0) > 2])
-        )
-        if batch.sizes is None or key not in self._measured:
-            self._measured[key] = [self._measure(batch)]
-        return self._measured[key]
+        """Measured for each new size of picture, one sample at a time."""
+        if batch.sizes is None or batch.alone is None:
+            if len(batch.inputs.get("input_ids" if self.family.llm else "pixel_values", ())) > 1:
+                raise ValueError(
+                    "A model with no family runs one sample at a time. Pass vs.Samples, or a batch of one."
+                )
+            reason = "a processor's output no longer shows where its pixels came from. Use vs.Samples"
+            return [ImageTokens(**self._unplaced(list(map(batch.with_noise, (0, 1))), reason), whole=False)]
+        images, settings = [], image_settings(batch.processor)
+        for row, sizes in enumerate(batch.sizes):
+            if sizes and (settings, sizes) not in self._measured:
+                self._measured[settings, sizes] = self._measure(partial(batch.alone, row), sizes)
+            images += self._measured[settings, sizes] if sizes else []
+        return images
 
-    def _measure(self, batch: Processed) -> ImageTokens:
-        sites = [self.sites[name] for name in ("vision.embed", "projector", "llm.embed") if name in self.sites]
-        points = list(map(point_of, sites))
-        seen, other = (observe(self.model, batch.with_noise(n), points, until=points[-1]) for n in (0, 1))
-        reason = (
-            f"vlmscope has no token geometry for {self.model.config.model_type!r} models, so it cannot say where a "
-            "token lies. tokens.visual works, and a family would add regions."
+    def _measure(self, process: Process, sizes: tuple[Size, ...]) -> list[ImageTokens]:
+        first, *others = self._entries()
+        last = [site for site in self.sites.values() if site.name == site.block and site.space == "vision"][-1:]
+        try:
+            found = measure(self.model, [first, *last, *others], self._tuples, process, sizes)
+        except (ValueError, RuntimeError, TypeError, IndexError, KeyError, AttributeError) as error:
+            if OUT_OF_MEMORY.search(str(error)):
+                raise
+            fault = f"it does not run with its vision blocks passed over ({type(error).__name__}: {error})"
+            found = dict.fromkeys((site.space for site in self._entries()), fault)
+        noise = [with_pixels_in(self.model.dtype, process([noise_image(size, n) for size in sizes])) for n in (0, 1)]
+        if isinstance(llm := found.get("llm"), Measured):
+            slots = np.isin(noise[0]["input_ids"][0], self.placeholders)
+            found["llm"] = Measured(llm.run[slots], llm.image[slots])
+
+        placed = {space: own for space, own in found.items() if isinstance(own, Measured)}
+        if len(placed) == len(found) and all((np.diff(own.image) >= 0).all() for own in placed.values()):
+            return [
+                ImageTokens(**{space: own.run[own.image == number] for space, own in placed.items()})  # type: ignore[arg-type]
+                for number in range(len(sizes))
+            ]
+        reason = next((own for own in found.values() if isinstance(own, str)), "the tokens of its pictures are mixed")
+        runs = self._unplaced(noise, reason) | (
+            {space: own.run for space, own in placed.items()} if not sizes[1:] else {}
         )
+        return [ImageTokens(**runs, whole=not sizes[1:])]
+
+    def _entries(self) -> list[Site]:
+        return [self.sites[name] for name in ("vision.embed", "projector", "llm.embed") if name in self.sites]
+
+    def _unplaced(self, inputs: list[Any], reason: str) -> dict[str, Any]:
+        """By space, which tokens depend on the pixels, from two passes with different ones."""
+        points = list(map(point_of, self._entries()))
+        seen, other = (observe(self.model, own, points, until=points[-1]) for own in inputs)
+        reason = f"this {self.model.config.model_type!r} model's tokens have no known place, since {reason}."
         runs = {}
-        for site in sites:
+        for site in self._entries():
             # A site is a module's first call, so no later call may see the pixels.
             later = zip(
                 seen.get(point_of(site), [None] * 2)[1:], other.get(point_of(site), [None] * 2)[1:], strict=True
@@ -86,13 +146,12 @@ class Discovered:
             self._require(all(_equal([a], [b]) for a, b in later), f"with these images {site.name} does not run once")
             moved, first = _moved(seen, other, site), seen[point_of(site)][0]
             if site.space == "llm":
-                moved = moved[np.isin(batch.inputs["input_ids"][0], self.placeholders)]
+                moved = moved[np.isin(inputs[0]["input_ids"][0], self.placeholders)]
             rows = len(first) if first.ndim > 2 and site.space == "vision" else 1
             window = np.arange(rows).repeat(len(moved) // rows)
             kinds, nowhere = np.where(moved, "visual", "filler"), np.full((len(moved), 4), np.nan)
-            runs[site.space] = Run(kinds, np.full(len(moved), -1), window, nowhere, reason)
-        whole = batch.sizes is not None and len(batch.sizes[0]) == 1
-        return ImageTokens(runs["vision"], runs.get("projector"), runs.get("llm"), whole=whole)
+            runs[site.space] = Run(kinds, np.full(len(moved), -1), window, nowhere, f"{reason} tokens.visual works.")
+        return runs
 
     def _confirm_llm(self, inputs: Mapping[str, Any], seen: Seen, other: Seen) -> None:
         embed, ids, order = self.sites["llm.embed"], inputs["input_ids"], list(seen)
@@ -115,13 +174,38 @@ class Discovered:
             self.sites["logits"] = replace(logits, path=max(heads, key=len, default=""))
         named = self.family.projector
         between = order[order.index(point_of(self.sites["vision.embed"])) : order.index(point_of(embed))]
-        arrived = seen[point_of(embed)][0][0, visual]
-        feeding = [path for path, port in between if port == "output" and _feeds(seen[path, port][0], arrived)]
+        # Some models add the features to an embedding, which the difference between the two passes leaves out.
+        arrived, outputs = _change(seen, other, point_of(embed)), (point for point in between if point[1] == "output")
+        assert arrived is not None
+        feeding = [point[0] for point in outputs if _feeds(_change(seen, other, point), arrived[0, visual])]
         if named is not None:
             site = self.sites["projector"]
             self._require(point_of(site) in between and _moved(seen, other, site).any(), f"{named} is no projector")
         elif feeding:
             self.sites["projector"] = Site("projector", "projector", feeding[-1], "output")
+
+    def _confirm_stream(self, inputs: Mapping[str, Any], seen: Seen) -> None:
+        """Some models add the image between blocks. Some let its tokens attend both ways, as a change to the last of
+        them shows."""
+        embed, blocks = (
+            self.sites["llm.embed"],
+            [s for s in self.sites.values() if s.name == s.block and s.space == "llm"],
+        )
+        gaps = [n for n, (a, b) in enumerate(pairwise(blocks)) if not _equal(seen[point_of(a)], seen[b.path, "input"])]
+        self.first_fork = max(gaps, default=-2) + 2
+        if len(columns := np.flatnonzero(np.isin(inputs["input_ids"][0], self.placeholders))):
+            column, end = int(columns[-1]), point_of(blocks[-1])
+            change = {point_of(embed): lambda hidden: hidden[:, column].neg_()}
+            changed, plain = (
+                observe(self.model, inputs, [end], change, end)[end][0][:, :column],
+                seen[end][0][:, :column],
+            )
+            # A mixture of experts batches the tokens anew, which changes their rounding.
+            error = (changed.float() - plain).norm(dim=-1) / plain.float().norm(dim=-1)
+            self.is_causal = bool(error.max() < 1e-5)
+
+    def _note(self, path: str, module: Any, args: Any, output: Any) -> None:
+        self._tuples[path] = len(output) if isinstance(output, tuple) else 0
 
     def _other_modules(self) -> list[str]:
         """Everything outside the blocks: what might be the projector, or hold the logits."""
@@ -164,9 +248,10 @@ class Discovered:
             )
 
 
-def point_of(site: Site) -> Point:
-    """Where a hook sees a site. A pattern is seen as its attention module's input, which comes just before it."""
-    return site.path, "output" if site.kind in ("output", "result", "logits") else "input"
+def _markers(config: Any) -> tuple[str | None, str | None]:
+    pairs = [("vision_start", "vision_end"), ("image_start", "image_end"), ("boi", "eoi")]
+    named = ((f"{start}_token_id", f"{end}_token_id") for start, end in pairs)
+    return next((pair for pair in named if all(getattr(config, name, None) for name in pair)), (None, None))
 
 
 def _once(seen: Seen, site: Site) -> bool:
@@ -175,7 +260,11 @@ def _once(seen: Seen, site: Site) -> bool:
 
 
 def _width(seen: Seen, site: Site) -> int:
-    return 0 if site.kind == "pattern" else seen[point_of(site)][0].shape[-1] // (site.heads or 1)
+    return (
+        site.width
+        if site.in_kernel or site.kind in ("pattern", "result")
+        else seen[point_of(site)][0].shape[-1] // (site.heads or 1)
+    )
 
 
 def _moved(seen: Seen, other: Seen, site: Site) -> Bool[np.ndarray, " token"]:
@@ -190,12 +279,17 @@ def _equal(first: list[Any], second: list[Any]) -> bool:
     return first[0] is not None and torch.equal(first[0], second[0])
 
 
+def _change(seen: Seen, other: Seen, point: Point) -> Tensor | None:
+    first, second = seen[point][0], other.get(point, [None])[0]
+    return None if first is None or getattr(second, "shape", None) != first.shape else first.float() - second
+
+
 def _feeds(output: Float[Tensor, "... d"] | None, arrived: Float[Tensor, "token d"]) -> bool:
     """Whether each of the LLM's visual tokens is, up to scale, a row of a module's output."""
     if output is None or not len(arrived) or output.ndim < 2 or output.shape[-1] != arrived.shape[-1]:
         return False
     rows, arrived = (torch.nn.functional.normalize(t.flatten(0, -2).float(), dim=-1) for t in (output, arrived))
-    return bool(((arrived @ rows.T).amax(-1) > 0.9999).all())
+    return bool(((arrived @ rows.T).amax(-1) > 0.999).all())
 
 
 def _reversed(hidden: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:

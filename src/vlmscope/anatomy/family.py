@@ -46,6 +46,8 @@ class Processed:
     """Each sample's original (width, height) pairs, unless the user ran the processor."""
     with_noise: Callable[[int], Mapping[str, Any]]
     """The same batch with other pixels, from a seed."""
+    alone: Callable[[int, list[Any]], Mapping[str, Any]] | None = None
+    """One of its rows with other pictures, unless the user ran the processor."""
 
     @property
     def image_processor(self) -> Any:

@@ -77,7 +77,7 @@ class Feed:
         elif isinstance(data, Mapping) and isinstance(data.get(needed), torch.Tensor):
             if videos := [name for name in data if "video" in name]:
                 raise ValueError(f"The inputs hold {videos[0]}, and vlmscope takes still images only.")
-            inputs = _cast(self.anatomy, prompts.pad_left(data))
+            inputs = prompts.with_pixels_in(self.anatomy.model.dtype, prompts.pad_left(data))
             self._whole = self._tabled(inputs, None, [0] * len(data[needed]), partial(_jittered, inputs))
         else:
             raise TypeError(
@@ -131,7 +131,14 @@ class Feed:
         images = [self._opened(row) for row in rows]
         inputs, responses = _processed(self.anatomy, self.samples, self.anatomy.processor, rows, images)
         sizes = [self._sizes[row] for row in rows]
-        return self._tabled(_cast(self.anatomy, inputs), sizes, responses, self._noise_maker(rows))
+        alone = partial(_alone, self.anatomy, self.samples, rows)
+        return self._tabled(
+            prompts.with_pixels_in(self.anatomy.model.dtype, inputs),
+            sizes,
+            responses,
+            self._noise_maker(rows),
+            alone=alone,
+        )
 
     def encode_text(self, rows: list[int]) -> dict[str, Any]:
         """The same inputs without the pixels, for which no picture is opened."""
@@ -183,7 +190,10 @@ class Feed:
         )
         sizes, with_noise = self._sizes[row], self._noise_maker([row])
         if images.has_real_pixels:
-            self._latest = [row], self._tabled(_cast(self.anatomy, inputs), [sizes], responses, with_noise)
+            self._latest = (
+                [row],
+                self._tabled(prompts.with_pixels_in(self.anatomy.model.dtype, inputs), [sizes], responses, with_noise),
+            )
             return self._latest[1]
         encoded = self._tabled(inputs, [sizes], responses, with_noise, self._by_sizes.get(sizes))
         if len(self._by_sizes) == _REMEMBERED_SIZES:
@@ -200,9 +210,15 @@ class Feed:
         return partial(_with_noise, self.anatomy, self.samples, rows, [self._sizes[row] for row in rows])
 
     def _tabled(
-        self, inputs: dict[str, Any], sizes: Any, responses: list[int], with_noise: Any, like: Encoded | None = None
+        self,
+        inputs: dict[str, Any],
+        sizes: Any,
+        responses: list[int],
+        with_noise: Any,
+        like: Encoded | None = None,
+        alone: Any = None,
     ) -> Encoded:
-        processed = Processed(inputs, self.anatomy.model.config, self.anatomy.processor, sizes, with_noise)
+        processed = Processed(inputs, self.anatomy.model.config, self.anatomy.processor, sizes, with_noise, alone)
         self.anatomy.confirm(processed)
         return Encoded(self.anatomy.family, processed, self.anatomy.placeholders, responses, like)
 
@@ -219,29 +235,23 @@ def _processed(
 
 def _with_noise(anatomy: Anatomy, samples: Any, rows: list[int], sizes: list[Any], seed: int) -> dict[str, Any]:
     images = [[noise_image(size, seed) for size in row] for row in sizes]
-    return _cast(anatomy, _processed(anatomy, samples, anatomy.processor, rows, images)[0])
+    return prompts.with_pixels_in(anatomy.model.dtype, _processed(anatomy, samples, anatomy.processor, rows, images)[0])
 
 
-def _cast(anatomy: Anatomy, inputs: dict[str, Any]) -> dict[str, Any]:
-    return inputs | {name: value.to(anatomy.model.dtype) for name, value in _pixels(inputs).items()}
+def _alone(anatomy: Anatomy, samples: Any, rows: list[int], place: int, pictures: list[Any]) -> dict[str, Any]:
+    return _processed(anatomy, samples, anatomy.processor, [rows[place]], [pictures])[0]
 
 
 def _without_pixels(inputs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in inputs.items() if "pixel" not in name}
-
-
-def _pixels(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
-    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     return {
-        name: value
-        for name, value in tensors.items()
-        if value.is_floating_point() and value.ndim > 1 and "mask" not in name
+        name: value for name, value in inputs.items() if "pixel" not in name and name not in prompts.pixels_of(inputs)
     }
 
 
 def _jittered(inputs: dict[str, Any], seed: int) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(seed)
     noisy = {
-        name: value + torch.randn(value.shape, generator=generator).to(value) for name, value in _pixels(inputs).items()
+        name: value + torch.randn(value.shape, generator=generator).to(value)
+        for name, value in prompts.pixels_of(inputs).items()
     }
     return inputs | noisy

@@ -6,7 +6,8 @@ import copy
 import importlib.util
 import os
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.utils.hub import resolve_revision
 
-from vlmscope.anatomy.memory import ROOM_FOR_WEIGHTS, accelerators, memory_of
+from vlmscope.anatomy.memory import OUT_OF_MEMORY, ROOM_FOR_WEIGHTS, accelerators, memory_of
+from vlmscope.anatomy.own_code import KNOWN, native_version
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
 TASKS = {
@@ -43,7 +45,8 @@ def load_checkpoint(
     auto = _model_class(config)
     processor = _load_processor(name, config, processor_kwargs, source)
 
-    dtype = _default_dtype(auto, config, devices, source) if dtype is None else _checked_dtype(dtype)
+    with _blaming_own_code(name, config):
+        dtype = _default_dtype(auto, config, devices, source) if dtype is None else _checked_dtype(dtype)
     if quantization:
         kwargs = kwargs | {"quantization_config": _quantization(quantization, dtype, config, kwargs)}
     # The weights go straight to the device, so the host needs no room for them.
@@ -51,7 +54,7 @@ def load_checkpoint(
         {} if devices[0].type == "cpu" and "quantization_config" not in kwargs else {"device_map": {"": devices[0]}}
     )
     # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _blaming_own_code(name, config):
         model = auto.from_pretrained(name, **placement | kwargs | source, dtype=dtype)
     return model, processor, _commit(source)
 
@@ -94,12 +97,32 @@ def _find(name: str | Path, kwargs: dict[str, Any]) -> tuple[str, Any, dict[str,
     source |= {"subfolder": kwargs["subfolder"]} if "subfolder" in kwargs else {}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        kind = transformers.PreTrainedConfig.get_config_dict(name, **hub, revision=revision)[0].get("model_type", "")
+        raise ValueError(
+            f"{name} brings its own code, which runs only with trust_remote_code=True.{native_version(name, kind)}"
+        ) from None
     except OSError as error:
         raise ValueError(
             f"Cannot find the model {name!r}: it is neither a folder with a config.json nor a model that the Hugging "
             f"Face Hub serves to you. transformers says: {str(error).splitlines()[0]}"
         ) from None
     return name, config, source
+
+
+@contextmanager
+def _blaming_own_code(name: str, config: Any) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError, RuntimeError) as error:
+        if not type(config).__module__.startswith("transformers_modules") or OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise ValueError(
+            f"The code that {name} brings does not load with transformers {transformers.__version__}: "
+            f"{str(error).rstrip('.')}.{native_version(name, config.model_type)}"
+        ) from error
 
 
 def _commit(source: dict[str, Any]) -> str | None:
@@ -180,6 +203,12 @@ def _is_encoder(config: Any) -> bool:
 
 
 def _load_processor(name: str, config: Any, settings: dict[str, Any], source: dict[str, Any]) -> Any:
+    if config.model_type in KNOWN:
+        if settings:
+            raise ValueError(
+                f"{name} has no processor that could take {min(settings)!r}. Give encode= a function of your own."
+            )
+        return transformers.AutoTokenizer.from_pretrained(name, **source)
     auto = transformers.AutoImageProcessor if _is_encoder(config) else transformers.AutoProcessor
     processor = auto.from_pretrained(name, **source, **settings)
     # transformers ignores a setting that it does not know, and the study would then run on other pixels.

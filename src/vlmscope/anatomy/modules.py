@@ -16,9 +16,8 @@ from typing import Any
 import torch
 
 from vlmscope.anatomy.anatomy import Anatomy, ModuleCalls
-from vlmscope.anatomy.confirmation import point_of
 from vlmscope.anatomy.feed import Feed
-from vlmscope.anatomy.observe import Point, evaluating, main_tensor, observe
+from vlmscope.anatomy.observe import Point, evaluating, main_tensor, observe, point_of
 from vlmscope.anatomy.site import Site
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image

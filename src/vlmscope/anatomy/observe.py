@@ -11,6 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmscope.anatomy.site import Site
+
 Point = tuple[str, str]
 """A module's path, and "input" or "output"."""
 Seen = dict[Point, list[Any]]
@@ -20,16 +22,22 @@ class _Done(BaseException):
     pass
 
 
+def point_of(site: Site) -> Point:
+    """Where a hook sees a site. What lies inside attention is seen as that module's input, which comes just before."""
+    return site.path, "output" if site.kind in ("output", "result", "logits") else "input"
+
+
 def observe(
     model: Any,
     inputs: Mapping[str, Any],
     points: Iterable[Point],
     change: Mapping[Point, Callable[[Tensor], Tensor]] | None = None,
     until: Point | None = None,
+    differentiable: bool = False,
 ) -> Seen:
     """The tensor at each point on each call, or None if it gave none, in order of first call.
 
-    `change` applies to outputs, and the pass ends at `until`.
+    `change` replaces an output, and may change an input in place. The pass ends at `until`.
     """
     seen: Seen = {}
 
@@ -49,7 +57,7 @@ def observe(
     def on_output(point: Point, _: Any, args: Any, output: Any) -> Any:
         return note(point, output)
 
-    with ExitStack() as stack, evaluating(model), torch.no_grad(), suppress(_Done):
+    with ExitStack() as stack, evaluating(model), torch.set_grad_enabled(differentiable), suppress(_Done):
         for point in dict.fromkeys([*points, *(change or {})]):
             module = model.get_submodule(point[0])
             if point[1] == "input":

@@ -86,6 +86,19 @@ def stacked(rows: list[dict[str, Any]], pad: int) -> dict[str, Any]:
     return inputs
 
 
+def pixels_of(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    return {
+        name: value
+        for name, value in tensors.items()
+        if value.is_floating_point() and value.ndim > 1 and "mask" not in name
+    }
+
+
+def with_pixels_in(dtype: torch.dtype, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(inputs) | {name: value.to(dtype) for name, value in pixels_of(inputs).items()}
+
+
 def _per_token(inputs: dict[str, Any]) -> list[str]:
     tensors = {
         name: value for name, value in inputs.items() if name.endswith(("_ids", "_mask")) and "pixel" not in name

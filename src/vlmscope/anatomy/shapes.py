@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image
 
-from vlmscope.anatomy.anatomy import Anatomy
+if TYPE_CHECKING:
+    from vlmscope.anatomy.anatomy import Anatomy
 
 _MOST_REMEMBERED, _MOST_BYTES = 4096, 2**17
 Sizes = tuple[tuple[int, int], ...]

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from packaging.version import Version
 
 from vlmscope.anatomy.anatomy import Anatomy
+from vlmscope.anatomy.family import POOLED
 from vlmscope.anatomy.site import Site
+
+EARNED: dict[str, set[str]] = {
+    "batching": set(),
+    "shared images": set(),
+    "resuming": set(),
+    "stacking": {"batching", "resuming"},
+    "KV reuse": {"stacking"},
+}
+"""What a discovered model can earn, in the order in which they are tried, each with those that it builds on."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +48,40 @@ class Shortcuts:
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> Shortcuts:
-        if anatomy.discovered:
-            return cls(caveat="this model has no family to vouch for a shortcut")
+        """A family vouches for its shortcuts, and a discovered model has those that it has earned in a trial."""
+        if not anatomy.discovered:
+            return cls.possible(anatomy)
+        if not (earned := anatomy.earned):
+            return cls(caveat="this model has no family, and no trial has confirmed a shortcut for it")
+        most = cls.possible(anatomy)
+        stackable = most.stackable if "stacking" in earned else None
+        records, lost = (
+            most.records and "KV reuse" in earned,
+            [n for n in EARNED if n not in earned],
+        )
+        return replace(
+            most,
+            features=most.features if "shared images" in earned else (),
+            forks=tuple(s for s in most.forks if "resuming" in earned and (s.kind == "output" or s.space == stackable)),
+            stacks=most.stacks and "batching" in earned,
+            stackable=stackable,
+            records=records,
+            prefix=most.prefix and records,
+            packs=False,
+            caveat=most.caveat or (f"a trial on this model has ruled out {', '.join(lost)}" if lost else None),
+        )
+
+    @classmethod
+    def possible(cls, anatomy: Anatomy) -> Shortcuts:
         if anatomy.hosting and Version(anatomy.hosting.versions["transformers"]).release < (5, 23):
             return cls(caveat="the server's transformers is older than 5.23")
         model, family, last = anatomy.model, anatomy.family, anatomy.towers[-1]
+        first_fork = len(family.routes) + bool(family.routes)
+        if found := anatomy.discovered:
+            takes_features = "mm_encoder_outputs" in inspect.signature(type(model).forward).parameters
+            fields = (*POOLED, *["deepstack_features"] * found.bypassed) if takes_features else ()
+            tower: Any = {last: replace(getattr(family, last), stackable=True)}
+            family, first_fork = replace(family, features=fields, causal=found.is_causal, **tower), found.first_fork
         if anatomy.is_bridged:
             return cls(shares=True, features=family.features, caveat="a bridge's blocks run whole, one point at a time")
         # Other kernels take their padding in forms that cannot be repeated and cut as a mask can.
@@ -55,7 +96,7 @@ class Shortcuts:
         forks = [site for site in stream if site.space == "vision"]
         if family.llm and family.llm.stackable:
             # Deepstack adds the image between the first blocks, to rows and tokens as the model laid them out.
-            forks += [site for site in stream if site.space == "llm"][len(family.routes) + bool(family.routes) :]
+            forks += [site for site in stream if site.space == "llm"][first_fork:]
         # A sandbox can call only the whole model's methods.
         hidden = anatomy.sandboxed and not hasattr(model, "get_image_features")
         features = () if hidden or _is_hooked(model) or _is_hooked(model.base_model) else family.features

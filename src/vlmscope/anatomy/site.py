@@ -11,12 +11,14 @@ Kind = Literal[
 
 
 class Gain(NamedTuple):
-    """How a block scales its attention's output: by a weight, by the tanh of one, or by Gemma's RMS norm."""
+    """How a block scales its attention's output: by a weight, by the tanh of one, or by an RMS norm."""
 
     kind: Literal["scale", "gate", "norm"]
     path: str
     """Of the weight."""
     eps: float = 0
+    offset: float = 0
+    """What is added to the weight, as 1 is in Gemma's norm."""
 
 
 @dataclass(frozen=True)

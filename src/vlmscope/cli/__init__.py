@@ -14,6 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _AS_OPTIONS = {
     r"\b(image|prompt)=vs\.Column\(([^)]*)\)": r"--\1-column \2",
     r"\broot=": "--images",
+    "trust_remote_code=True": "--trust-remote-code",
     r"\btask='(\w+)'": r"--task \1",
     r" For text alone, pass image=None\.|, or give the pictures as image=\[\.\.\.\]": "",
     r'; prompt="" shows the picture alone': " with --prompt",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vlmscope.anatomy import Anatomy
+from vlmscope.anatomy.own_code import FunctionProcessor
 from vlmscope.anatomy.sites import is_basic
 from vlmscope.data.maps import listed, open_map
 from vlmscope.engine.compile.experiment import Experiment
@@ -57,6 +58,7 @@ def processor_settings(anatomy: Anatomy) -> list[Any]:
     parts.append(getattr(model, "generation_config", None))
     settings = [_essential(part.to_dict()) for part in parts if hasattr(part, "to_dict")]
     texts = [getattr(processor, name, None) for name in ("chat_template", "images_kwargs")]
+    texts += [processor.encode] if isinstance(processor, FunctionProcessor) and not anatomy.own_generate else []
     return [settings, texts, _tokenizer(anatomy.tokenizer)]
 
 

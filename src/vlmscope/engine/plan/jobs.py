@@ -71,13 +71,15 @@ class _Passes:
         visits = _one_for_each_kernel([visit for _, visit in sorted(placed, key=lambda pair: pair[0])])
 
         copies = branches[:1] if branches[0].fork and not generates else branches
-        call, inputs, options = "__call__", self.inputs, self._savings(visits, start)
+        call: Any = "__call__"
+        inputs, options = self.inputs, self._savings(visits, start)
         if stage.images_only:
             inputs = {name: value for name, value in inputs.items() if name in self.anatomy.encoder_keywords()}
             call, options = "encode", {"return_dict": True}
         # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
         elif self.generation and (generates or not stage.from_pixels):
-            call, options = "generate", self.generation.kwargs
+            call, options = self.anatomy.own_generate or "generate", self.generation.kwargs
+            options = options | {"logits_to_keep": [-1]} if self._drops_tokens else options
         elif self._needs_positions():
             positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0) + self.anatomy.family.first_position
             inputs = inputs | {"position_ids": positions}
@@ -105,6 +107,11 @@ class _Passes:
             "learned": {},
             "decoding": self._decoding(plan, visits) if generates else None,
         }
+
+    @property
+    def _drops_tokens(self) -> bool:
+        """Given a number of logits to keep, Gemma 4 drops all other tokens before the blocks that share their keys."""
+        return bool(getattr(self.anatomy.model.config.get_text_config(), "num_kv_shared_layers", 0))
 
     def _outcomes(self, plan: PassPlan) -> list[list[str]]:
         """For each branch, the keys of the reads whose gradients it takes."""
@@ -198,7 +205,7 @@ class _Passes:
             "on_scores": operations if site.kind == "scores" else [],
             # transformers collects a bridged block's hidden state from the block within.
             "in_place": site.space == "vision" and site.name == site.block and self.anatomy.is_bridged,
-            "gain": site.gain and (site.gain.kind, site.gain.path, site.gain.eps),
+            "gain": site.gain and (site.gain.kind, site.gain.path, site.gain.eps, site.gain.offset),
             "zero_shot": self.anatomy.zero_shot if site.kind == "logits" else {},
             "joining": 0,
             "replaces": False,
@@ -248,7 +255,7 @@ class _Passes:
         columns = _logit_columns(visits if "logits_to_keep" in self._accepted and not self.generation else [])
         if len(columns) and (last := visits[-1])["kind"] == "site":
             # A tensor would be moved to the model's first device, and the head may be on another.
-            are_last = columns[0] == self.placer.shape("llm", packed=True)[1] - len(columns)
+            are_last = not self._drops_tokens and columns[0] == self.placer.shape("llm", packed=True)[1] - len(columns)
             last["columns"], options["logits_to_keep"] = (
                 columns,
                 len(columns) if are_last else (columns - start).tolist(),

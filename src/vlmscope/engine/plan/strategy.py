@@ -91,8 +91,8 @@ class Strategy:
         tokens = tokens_per_pass(anatomy, self._width, self.planner.length, bool(experiment.tracked), self.cache.size)
         tokens = min(tokens, self.cache.fitting_tokens.get(bool(experiment.tracked), tokens))
         is_solitary = experiment.generation and experiment.generation.needs_solitude
-        if anatomy.discovered or anatomy.mixes_rows or is_solitary:
-            return Budget(1, tokens, is_fixed=True)  # Without a family, nothing says whose tokens are whose.
+        if (anatomy.discovered and "batching" not in anatomy.earned) or anatomy.mixes_rows or is_solitary:
+            return Budget(1, tokens, is_fixed=True)
         by_result = _RESULT_BYTES_PER_BATCH * len(experiment.feed) // max(experiment.result_bytes, 1)
         features = max(len(stage.points) for stages in self._stages.values() for stage in stages)
         by_features = _FEATURE_BYTES_PER_BATCH // (4 * self._width * self.planner.length * max(features, 1))

@@ -20,12 +20,12 @@ def contributions(
     return parts.to(torch.promote_types(parts.dtype, torch.float32))
 
 
-def gain_of(model: Any, gain: tuple[str, str, float] | None, output: Float[Tensor, "row token d"]) -> Tensor:
+def gain_of(model: Any, gain: tuple[str, str, float, float] | None, output: Float[Tensor, "row token d"]) -> Tensor:
     """By what the block multiplies each number of its attention's output."""
     if gain is None:
         return output.new_ones(1, dtype=torch.float32)
-    kind, path, eps = gain
-    weight = model.get_parameter(path).float()
+    kind, path, eps, offset = gain
+    weight = model.get_parameter(path).float() + offset
     if kind == "norm":
-        return (1 + weight) * (output.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+        return weight * (output.float().square().mean(-1, keepdim=True) + eps).rsqrt()
     return weight.tanh() if kind == "gate" else weight

@@ -111,7 +111,7 @@ def trace_forward(model: Any, call: Any, inputs: dict[str, Any], state: State) -
 
 def trace_generate(model: Any, inputs: dict[str, Any], decoding: Decoding, state: State) -> Any:
     returned = []
-    with model.trace(fn="generate") as tracer:
+    with model.trace(fn=state["plan"]["call"]) as tracer:
         with tracer.invoke(**inputs):
             _follow_llm(model, tracer, decoding, state)
         with tracer.invoke():

@@ -92,7 +92,7 @@ class SiteVisit(TypedDict):
     """Whether an edit of the output is written into the original, which the model may have collected already."""
     on_scores: list[Operation]
     """Those before the softmax, where the others are on the pattern."""
-    gain: tuple[str, str, float] | None
+    gain: tuple[str, str, float, float] | None
     zero_shot: dict[str, Tensor]
     joining: int
     """How many branches begin here, from the trunk's checkpoint."""
@@ -166,8 +166,8 @@ class Pass(TypedDict):
     """One call of the model."""
 
     kind: Literal["pass"]
-    call: str
-    """The model's method, or "encode" for its image features alone."""
+    call: Any
+    """The name of the model's method, "encode" for its image features alone, or a function that stands in for one."""
     inputs: dict[str, Any]
     options: dict[str, Any]
     samples: list[int]

@@ -72,8 +72,12 @@ def _fitted(inputs: Any, site: str, state: State) -> Any:
 
 def _fitted_argument(name: str, given: Any, hidden: Float[Tensor, "row token d"], state: State) -> Any:
     plan = state["plan"]
+    if name == "position_embeddings" and isinstance(given, Tensor):
+        return _fitted_positions(given, len(hidden), state)
     if name == "position_embeddings":
         return tuple(_fitted_positions(angles, len(hidden), state) for angles in given)
+    if given is not None and given.ndim == 2 and name == "attention_mask":
+        return _repeated(given, len(hidden), 0)  # A recurrent block's marks only the padding.
     if name == "position_ids":
         return _fitted_positions(given[..., None], len(hidden), state)[..., 0]
     if plan["packing"]:

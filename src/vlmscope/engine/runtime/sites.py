@@ -105,6 +105,8 @@ def _visit_qkv(module: Any, visit: SiteVisit, state: State) -> None:
 
 
 def _visit_by_head(visit: SiteVisit, states: Float[Tensor, "row head token d"], state: State) -> Tensor | None:
+    if states.ndim != 4 or states.shape[1] != visit["heads"]:
+        raise ValueError(f"{visit['site']} should have {visit['heads']} heads, and has the shape {list(states.shape)}.")
     hidden = rearrange(states, "row head token d -> row token (head d)")
     # A sliding window's cache has dropped the oldest tokens.
     is_cached = visit["in_llm"] and visit["tap"] != "q"
