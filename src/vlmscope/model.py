@@ -116,7 +116,7 @@ class Model:
         self.anatomy = anatomy
         if anatomy.discovered and anatomy.processor:
             with anatomy.lock:
-                Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).layouts(0)
+                Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).encode([0])
         self._traced = remote or engine.Traced(anatomy.model)
         self.is_remote = remote is not None
         self.cache = engine.Cache()

@@ -40,7 +40,10 @@ class Discovered:
         self.model = model
         vision, llm = guess_towers(model, paths)
         # A processor for learned queries puts their placeholders in by itself.
-        marks: Any = {"markers": _markers(model.config), "placeholder": "" if hasattr(model.config, "num_query_tokens") else None}
+        marks: Any = {
+            "markers": _markers(model.config),
+            "placeholder": "" if hasattr(model.config, "num_query_tokens") else None,
+        }
         self.family = Family(self.geometry, vision, paths.get("projector"), llm, **marks)
         self.sites = find_sites(model, self.family)
         self.placeholders: list[int] = []
