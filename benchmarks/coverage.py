@@ -19,6 +19,7 @@ import time
 import traceback
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -42,6 +43,8 @@ DATA = vs.Samples(image=noise_image((224, 112), 0), prompt="What is this?")
 EVERYWHERE = "Graphs and studies, with regions in both towers"
 IN_THE_TOWER = "Graphs and studies, with regions in the vision tower alone"
 NOWHERE = "Graphs and studies, with no regions"
+NO_TEXT, _ONLY_RUN = "Graphs in `model.run`, but no `generate` and so few studies", ["blip"]
+"""BLIP's own generate drops the prompt's last token, and takes no pad token."""
 UNTRIED = "Not tried, since this script cannot build or feed it. Run `vlmscope check` on your checkpoint."
 FAILED = "FAILED"
 REFUSALS = {
@@ -51,7 +54,7 @@ REFUSALS = {
 }
 
 
-def exercise(model: vs.Model) -> None:
+def exercise(model: vs.Model, generates: bool) -> None:
     """Raises unless vlmscope agrees with the plain model under plain hooks."""
     hf, logits, inputs = model.hf_model, Read("logits", tokens.last), model.encode(DATA)
     plain = hf(**inputs).logits[0, -1]
@@ -63,7 +66,8 @@ def exercise(model: vs.Model) -> None:
     sites = ["vision.0", "llm.0"]
     graph = Graph(Edit(sites, tokens.all, vs.op(lambda hidden: hidden.flip(-1))), x=logits)
     graph += Graph(pooled=Read("vision.1", tokens.visual, ops.Mean()))
-    ours = model.generate(graph, DATA, max_new_tokens=2, progress=False)
+    call = partial(model.generate, max_new_tokens=2) if generates else model.run
+    ours = call(graph, DATA, progress=False)
     with contextlib.ExitStack() as hooks:
         for site in sites:
             block = hf.get_submodule(model.anatomy.sites[site].path)
@@ -73,7 +77,7 @@ def exercise(model: vs.Model) -> None:
     np.testing.assert_allclose(ours["x"][0], hooked, atol=2e-3, equal_nan=False)
     assert not torch.allclose(hooked, plain, atol=1e-2) and np.isfinite(ours["pooled"]).all()
     new = generated[inputs["input_ids"].shape[1] :] if len(generated) > 2 else generated
-    assert ours["text"][0] == model.anatomy.tokenizer.decode(new, skip_special_tokens=True).strip()
+    assert not generates or ours["text"][0] == model.anatomy.tokenizer.decode(new, skip_special_tokens=True).strip()
 
 
 def refusal(error: Exception) -> str | None:
@@ -91,7 +95,7 @@ def outcome(kind: str, verbose: bool) -> str:
                 vs.wrap(tf.AutoModelForImageTextToText.from_config(config))
         hf, processor, encode = (*CASES[kind].build(), None) if kind in CASES else cut_down(kind, *DATA.pictures(0))
         said = FAILED
-        exercise(model := vs.wrap(hf, processor, encode=encode))
+        exercise(model := vs.wrap(hf, processor, encode=encode), kind not in _ONLY_RUN)
         if kind in FAMILIES:
             with mock.patch.dict(FAMILIES, clear=True):
                 model = vs.wrap(hf, processor)
@@ -102,7 +106,7 @@ def outcome(kind: str, verbose: bool) -> str:
         if verbose:
             traceback.print_exception(error, limit=-2)
         return refusal(error) or said
-    return EVERYWHERE if llm else IN_THE_TOWER if vision else NOWHERE
+    return NO_TEXT if kind in _ONLY_RUN else EVERYWHERE if llm else IN_THE_TOWER if vision else NOWHERE
 
 
 def main() -> None:
@@ -114,18 +118,18 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
 
-    found = defaultdict(list, {said: [] for said in (EVERYWHERE, IN_THE_TOWER, NOWHERE, UNTRIED)})
+    found = defaultdict(list, {said: [] for said in (EVERYWHERE, IN_THE_TOWER, NOWHERE, NO_TEXT, UNTRIED)})
     for kind in arguments.types:
         start = time.monotonic()
         found[said := outcome(kind, arguments.verbose)].append(kind)
         print(f"{kind}, in {time.monotonic() - start:.0f} s: {said}", file=sys.stderr, flush=True)
         gc.collect()
     print("| What you can do | Types, with the families in bold |\n|---|---|")
-    for said, kinds in found.items():
+    for said, kinds in (row for row in found.items() if row[1]):
         print(f"| {said} | {', '.join(f'**`{kind}`**' if kind in FAMILIES else f'`{kind}`' for kind in kinds)} |")
-    both, tower, neither = (len(found[said]) for said in (EVERYWHERE, IN_THE_TOWER, NOWHERE))
+    both, tower, *others = (len(found[said]) for said in (EVERYWHERE, IN_THE_TOWER, NOWHERE, NO_TEXT))
     print(
-        f"\nOf {len(arguments.types)} types in transformers {tf.__version__}, {both + tower + neither} were executed."
+        f"\nOf {len(arguments.types)} types in transformers {tf.__version__}, {both + tower + sum(others)} were executed."
     )
     print(f"{both} have verified regions in both towers, and {tower} more in the vision tower.")
     raise SystemExit(FAILED in found)

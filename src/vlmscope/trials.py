@@ -78,7 +78,7 @@ class Trial:
         read = Read(last, tokens.last) if anatomy.family.llm else Read(last, tokens.all, ops.Mean())
         if self._generates:
             # One token is forced, so that rounding cannot send the two runs different ways.
-            forced = anatomy.tokenizer.encode("a", add_special_tokens=False)[:1]
+            forced = anatomy.processor.tokenizer.encode("a", add_special_tokens=False)[:1]
             generation = engine.Generation(anatomy, None, {"max_new_tokens": 2, "sequence_bias": [[forced, 1e4]]})
             read = Read(last, tokens.last | tokens.generated)
         graph = Graph(Edit(site, where, scramble(size)), output=read)

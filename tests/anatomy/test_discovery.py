@@ -1,5 +1,7 @@
 """Models with no family. Discovery is judged against the families, on models where both can be had."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -141,6 +143,20 @@ class Own(tf.PreTrainedModel):
     def generate(self, input_ids, pixel_values, **kwargs):
         return self.mouth.generate(inputs_embeds=self.embed(input_ids, pixel_values), **kwargs)
 """
+
+
+def test_own_code_that_does_not_load_is_named_with_its_native_version(tmp_path):
+    (folder := tmp_path / "InternVL3_5-2B").mkdir()
+    (folder / "own.py").write_text(
+        OWN_CODE.replace('"own"', '"internvl_chat"').replace("self.post_init()", "self.gone")
+    )
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.Own"}
+    config = {"model_type": "internvl_chat", "auto_map": auto_map, "eye": tiny.PATCHES, "mouth": tiny.TEXT}
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny.tokenizer().save_pretrained(folder)
+    for options, cause in [({}, "trust_remote_code=True"), ({"trust_remote_code": True}, "no attribute 'gone'")]:
+        with pytest.raises(ValueError, match=f"{cause}. Load .*InternVL3_5-2B-HF instead"):
+            vs.load(folder, **options)
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ class Discovered:
                 for number in range(len(sizes))
             ]
         reason = next((own for own in found.values() if isinstance(own, str)), "the tokens of its pictures are mixed")
-        runs = self._unplaced(noise, reason) | (
+        runs: Any = self._unplaced(noise, reason) | (
             {space: own.run for space, own in placed.items()} if not sizes[1:] else {}
         )
         return [ImageTokens(**runs, whole=not sizes[1:])]

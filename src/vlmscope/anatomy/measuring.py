@@ -176,7 +176,7 @@ def _by_row(tokens: Measured, rows: int, owner: Int[Tensor, " value"]) -> Measur
     row, is_reached = np.arange(count) // (count // rows), np.isin(np.arange(count), owner.unique()).reshape(rows, -1)
     kind, is_leading = (
         tokens.run.kind.astype("U9").reshape(rows, -1),
-        (is_reached.cumsum(1) == 0) & is_reached.any(1)[:, None],
+        (is_reached.cumsum(1) == 0) & is_reached.any(1, keepdims=True),
     )
     kind[is_leading] = "register"
     kind[is_leading[:, 0], 0] = "cls"

@@ -13,7 +13,7 @@ REGIONS = [(0.27, 0.08, 0.45, 0.42), (0.58, 0.55, 0.95, 0.93)]
 def inverted(picture: Image.Image, region: tuple[float, ...]) -> tuple[Image.Image, tuple[int, ...]]:
     """A copy with that region inverted, and the region in pixels."""
     box, changed = tuple(np.round(np.multiply(region, picture.size * 2)).astype(int).tolist()), picture.copy()
-    changed.paste(ImageOps.invert(picture.crop(box)), box)  # type: ignore[arg-type]
+    changed.paste(ImageOps.invert(picture.crop(box)), box)
     return changed, box
 
 
