@@ -3,7 +3,7 @@ CONDA ?= micromamba
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: bench calibrate demo notebooks test test-remote test-devices test-lowest test-newest quick lint
+.PHONY: bench calibrate demo docs notebooks test test-remote test-devices test-lowest test-newest quick lint
 
 demo: .venv/installed
 	$(BIN)/vlmscope study
@@ -19,10 +19,10 @@ notebooks: .venv/installed .venv-ndif/installed
 	$(BIN)/python notebooks/execute.py $(filter-out %remote-and-lens.ipynb,$(wildcard notebooks/*.ipynb))
 	tests/remote/isolated $(BIN)/python tests/remote/serving.py $(BIN)/python notebooks/execute.py notebooks/*remote-and-lens.ipynb
 
-docs/api.md: $(shell find src -name '*.py') docs/api.py .venv/installed
-	$(BIN)/python docs/api.py > $@
+docs: .venv/installed
+	$(BIN)/sphinx-build --fail-on-warning --quiet --conf-dir docs --doctree-dir build/doctrees . build/site
 
-test: lint
+test: lint docs
 	$(PYTEST)
 
 test-remote: .venv/installed .venv-ndif/installed
@@ -52,6 +52,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python docs/public.py
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -128,9 +128,8 @@ def main() -> None:
     for said, kinds in (row for row in found.items() if row[1]):
         print(f"| {said} | {', '.join(f'**`{kind}`**' if kind in FAMILIES else f'`{kind}`' for kind in kinds)} |")
     both, tower, *others = (len(found[said]) for said in (EVERYWHERE, IN_THE_TOWER, NOWHERE, NO_TEXT))
-    print(
-        f"\nOf {len(arguments.types)} types in transformers {tf.__version__}, {both + tower + sum(others)} were executed."
-    )
+    executed = both + tower + sum(others)
+    print(f"\nOf {len(arguments.types)} types in transformers {tf.__version__}, {executed} were executed.")
     print(f"{both} have verified regions in both towers, and {tower} more in the vision tower.")
     raise SystemExit(FAILED in found)
 

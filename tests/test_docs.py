@@ -1,3 +1,4 @@
+import doctest
 import json
 import re
 import runpy
@@ -5,12 +6,16 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import skimage.data
+import torch
+from PIL import Image
 
+import public
 import vlmscope as vs
-from support.subjects import QUARTER_TILE, SMOLVLM
+from support.subjects import QUARTER_TILE, SMOLVLM, shared
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.real
@@ -18,12 +23,14 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    """In a folder that has the manifest they speak of."""
+    """In a folder that has the photographs and the manifest they speak of."""
     code, load = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)), vs.load
-    if "transformer_lens" in code:
-        pytest.importorskip("transformer_lens")
+    for extra in re.findall(r"(?:import|from) (transformer_lens|sae_lens)", code):
+        pytest.importorskip(extra)
     photos = vs.scenes.counterfactuals("presence-1", 4, 5, folder=tmp_path / "photos")
     pd.DataFrame({name: photos[name] for name in ("image", "label", "town")}).to_csv(tmp_path / "photos/labels.csv")
+    for name in ("cat", "coffee"):
+        Image.fromarray(getattr(skimage.data, name)()).save(tmp_path / f"{name}.jpg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
         vs,
@@ -40,9 +47,28 @@ def test_links_lead_to_files():
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_api_reference_is_that_of_the_docstrings(capsys):
-    runpy.run_path(str(ROOT / "docs/api.py"), run_name="__main__")
-    assert capsys.readouterr().out == (ROOT / "docs/api.md").read_text(), "Run: make docs/api.md"
+@pytest.mark.real
+def test_the_docstrings_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"vs": vs, "ops": vs.ops, "tokens": vs.tokens, "torch": torch}
+    names |= {"model": shared("real-smolvlm").model, "data": vs.scenes.pedestrians(1)}
+    runner, parser = doctest.DocTestRunner(verbose=False), doctest.DocTestParser()
+    for name, value in public.objects().items():
+        runner.run(parser.get_doctest(value.__doc__, names, name, None, None))
+    assert runner.failures == 0 and runner.tries > 30
+
+
+def test_a_docstring_that_disagrees_with_its_signature_is_found():
+    def scaled(hidden, factor) -> float:
+        """Scale it.
+
+        Args:
+            hidden: The values.
+            scale: The factor.
+        """
+
+    assert [fault[:13] for fault in public.faults(scaled)] == ["documents the", "must have a R"]
+    assert len(list(public.faults(lambda: None))) == 2
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)

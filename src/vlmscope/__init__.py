@@ -6,30 +6,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vlmscope import lens, ops, studies, tokens
     from vlmscope.data import Samples, scenes
+    from vlmscope.display import Explorer, explore, overlay
     from vlmscope.engine import RemoteError
     from vlmscope.fit import Eraser, Probes, fit_eraser, fit_probes, mlp_scores, reading_vector
     from vlmscope.graph import UNEDITED, Edit, Grad, Graph, Read, Sweep
     from vlmscope.model import Model, load, wrap
     from vlmscope.ops import Baseline, Direction, Learn, Ref, load_sae, op
-    from vlmscope.report import overlay
     from vlmscope.values import Column
 
 __version__ = metadata.version("vlmscope")
 __all__ = [
-    "UNEDITED", "Baseline", "Column", "Direction", "Edit", "Eraser", "Grad", "Graph", "Learn", "Model", "Probes",
-    "Read", "Ref", "RemoteError", "Samples", "Sweep", "fit_eraser", "fit_probes", "lens", "load", "load_sae",
-    "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies", "tokens", "wrap",
+    "UNEDITED", "Baseline", "Column", "Direction", "Edit", "Eraser", "Explorer", "Grad", "Graph", "Learn", "Model",
+    "Probes", "Read", "Ref", "RemoteError", "Samples", "Sweep", "explore", "fit_eraser", "fit_probes", "lens", "load",
+    "load_sae", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies", "tokens", "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
 _HOMES = {
     "data": ["Samples", "scenes"],
+    "display": ["Explorer", "explore", "overlay"],
     "engine": ["RemoteError"],
     "fit": ["Eraser", "Probes", "fit_eraser", "fit_probes", "mlp_scores", "reading_vector"],
     "graph": ["UNEDITED", "Edit", "Grad", "Graph", "Read", "Sweep"],
     "model": ["Model", "load", "wrap"],
     "ops": ["Baseline", "Direction", "Learn", "Ref", "load_sae", "op"],
-    "report": ["overlay"],
     "values": ["Column"],
 }
 

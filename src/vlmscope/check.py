@@ -43,7 +43,14 @@ class Verdict:
 
 
 def check(model: Model) -> Iterator[Verdict]:
-    """Each check's verdict, as soon as it is known."""
+    """Verify a model's sites, token geometry and planned runs against plain forward passes, as `vlmscope check` does.
+
+    Args:
+        model: A local model with a processor.
+
+    Yields:
+        Each check's verdict as soon as it is known, with its `name`, whether it `passed`, and a `detail`.
+    """
     street = scenes.pedestrians(1).cells("image")[1].resize(_SIZE)
     picture = Image.blend(street, noise_image(_SIZE, 0), 0.2)
     data = Samples(image=picture, prompt=PROMPT)

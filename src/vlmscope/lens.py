@@ -24,7 +24,16 @@ __all__ = ["activation_cache", "fwd_hooks"]
 
 
 def fwd_hooks(model: Model, graph: Graph, data: Any) -> list[tuple[str, Callable[..., Any]]]:
-    """For `bridge.run_with_hooks`. The graph has no sweeps, and its reads are left out unless a Ref needs them."""
+    """Export a graph's edits as TransformerLens hooks, for `bridge.run_with_hooks`.
+
+    Args:
+        model: A wrapped bridge, or the plain model.
+        graph: It has no sweeps. Its reads are left out, unless a `Ref` needs them.
+        data: The samples that the bridge will run, as `model.encode(data)`.
+
+    Returns:
+        Pairs of a hook's name and its function.
+    """
     _library()
     hooks: list[tuple[str, Callable[..., Any]]] = []
     for site, apply in model.hooks(graph, data):
@@ -39,9 +48,15 @@ def fwd_hooks(model: Model, graph: Graph, data: Any) -> list[tuple[str, Callable
 
 
 def activation_cache(model: Model, graph: Graph, data: Any) -> Any:
-    """Run the graph, and return its reads as an `ActivationCache` in TransformerLens's layout.
+    """Run a graph, and return its reads as a TransformerLens `ActivationCache`.
 
-    Each read is of whole activations, as `Read("llm.*")` is. Padding is NaN.
+    Args:
+        model: A wrapped bridge, or the plain model.
+        graph: It has no sweeps, and each read is of whole activations, as `Read("llm.*")` is.
+        data: The samples, which are laid out as `model.encode(data)`.
+
+    Returns:
+        The cache, in TransformerLens's layout, such as `[batch, position, d]`. Padding is NaN.
     """
     cache = _library().ActivationCache
     if graph.sweeps:

@@ -52,14 +52,26 @@ def load(
     encode: Encode | None = None,
     **kwargs: Any,
 ) -> Model:
-    """Load a checkpoint, on a GPU if there is one. Other keywords go to `from_pretrained`.
+    """Load a vision-language model or an image encoder from a Hugging Face checkpoint.
 
-    The default dtype is float32 on a CPU and the checkpoint's on a GPU, but bfloat16 where float32 weights would fill
-    over 70% of the memory. `quantization` is "nf4" or "int8", by bitsandbytes. The processor keeps its own defaults,
-    apart from `processor_kwargs`. `paths`, `chat_template_kwargs` and `encode` are as in `wrap`.
+    Args:
+        id_or_folder: A name on the Hugging Face Hub, or a local folder.
+        dtype: By default float32 on a CPU and the checkpoint's on a GPU, but bfloat16 where float32 weights would fill
+            over 70% of the memory.
+        device: By default a GPU, if there is one.
+        remote: True for the NDIF server in nnsight's configuration, or "http://host:port". No weights are loaded then.
+        processor_kwargs: Settings of the processor, such as `do_image_splitting`. It keeps its own defaults otherwise.
+        paths: Where discovery fails on a model with no family: the module paths of the lists of blocks, as "vision" and
+            "llm", and perhaps of the "projector". A forward pass confirms them.
+        chat_template_kwargs: Options of the chat template, such as `enable_thinking`. Results record them.
+        quantization: "nf4" or "int8", by bitsandbytes.
+        encode: For a checkpoint that has a tokenizer and no transformers processor, a function
+            `encode(picture, prompt)` that returns the inputs of its `forward`. vlmscope has one for Ovis2.5 and
+            InternVL.
+        **kwargs: For `from_pretrained`, such as `revision`, `device_map` and `trust_remote_code`.
 
-    With `remote`, no weights are loaded, and graphs run on an NDIF server: True for the one in nnsight's configuration,
-    or "http://host:port".
+    Returns:
+        The model, ready to run graphs.
     """
     if remote:
         if device is not None or paths or quantization or encode:
@@ -78,15 +90,20 @@ def wrap(
     chat_template_kwargs: dict[str, Any] | None = None,
     encode: Encode | None = None,
 ) -> Model:
-    """Run graphs on a loaded model or `TransformerBridge`. With no processor, it takes only processed inputs.
+    """Run graphs on a transformers model, or a TransformerLens bridge, that you have already loaded.
 
-    A model with no family has its parts discovered. Where that fails, `paths` names them: "vision" and "llm" are the
-    lists of blocks, and "projector" is a module. A forward pass confirms them either way.
+    Args:
+        hf_model: The model or the `TransformerBridge`. It is used as it is, and not copied.
+        processor: Its processor, or with `encode` its tokenizer. With none, the model takes only processed inputs.
+        paths: Where discovery fails on a model with no family: the module paths of the lists of blocks, as "vision" and
+            "llm", and perhaps of the "projector". A forward pass confirms them.
+        chat_template_kwargs: Options of the chat template, such as `enable_thinking`. Results record them.
+        encode: For a checkpoint that has a tokenizer and no transformers processor, a function
+            `encode(picture, prompt)` that returns the inputs of its `forward`. vlmscope has one for Ovis2.5 and
+            InternVL.
 
-    `chat_template_kwargs` sets options of the chat template, such as `enable_thinking`, and results record them.
-
-    For a checkpoint that has no transformers processor, give its tokenizer as `processor`, and a function
-    `encode(picture, prompt)` that returns the inputs of its `forward`. vlmscope has one for Ovis2.5 and InternVL.
+    Returns:
+        The model, ready to run graphs.
     """
     if hasattr(type(hf_model), "original_model"):
         processor = processor or getattr(hf_model, "processor", None)
@@ -110,7 +127,15 @@ def _in_turn(method: Callable[Concatenate[Model, P], T]) -> Callable[Concatenate
 
 
 class Model:
-    """A model that graphs run on. `data` is always `Samples`, or what the processor returned for one batch."""
+    """A model that intervention graphs run on. `vs.load` and `vs.wrap` make one.
+
+    Attributes:
+        name: The checkpoint's name.
+        hf_model: The plain transformers model.
+        processor: Its processor.
+        cache: The unedited work that it keeps between calls.
+        is_remote: Whether the weights are on an NDIF server.
+    """
 
     def __init__(self, anatomy: Anatomy, remote: Any = None) -> None:
         self.anatomy = anatomy
@@ -141,9 +166,18 @@ class Model:
         return not self.anatomy.sandboxed
 
     def sites(self, spec: Any = None, *, used: bool = False) -> list[str]:
-        """Every site in the order in which the model reaches them, or those that `spec` means.
+        """List the places where a graph can read or edit, in the order in which the model reaches them.
 
-        With `used`, vision blocks past the one that feeds the projector are left out.
+        Args:
+            spec: A site, a range such as "llm.4:8" or "llm.*.heads", or a list of those. By default, every site.
+            used: Whether to leave out the vision blocks past the one that feeds the projector.
+
+        Returns:
+            The sites' names.
+
+        Example:
+            >>> model.sites("llm.:2.mlp")
+            ['llm.0.mlp', 'llm.1.mlp']
         """
         anatomy = self._having(spec)
         names = list(anatomy.sites) if spec is None else anatomy.expand(spec)
@@ -160,12 +194,31 @@ class Model:
         planner: bool = True,
         progress: bool = True,
         skip_empty: bool = False,
-    ) -> dict[str, xr.DataArray]:
-        """Each read's values, by name. The default batch size follows from the samples' token counts.
+    ) -> engine.Results:
+        """Run the samples with the graph's edits in place, and record its reads.
 
-        With a `store`, the values go to that Zarr folder as they come and are returned as lazy arrays, and a run that
-        was cut short goes on where it stopped. With `planner=False`, every sweep point is an ordinary forward pass.
-        With `skip_empty`, a row in which a selector picks nothing is left out, and listed in the result's `left_out`.
+        Args:
+            graph: The experiment. It is checked against the model and every sample before anything runs.
+            data: `Samples`, or what the processor returned for one batch.
+            batch_size: The samples in one batch. By default it follows from their token counts and the free memory.
+            store: A Zarr folder that the values are written to as they come. The same call resumes a run that was cut
+                short.
+            planner: Whether to run only once what sweep points and rows share. With False, each point is an ordinary
+                pass.
+            progress: Whether to show a progress bar.
+            skip_empty: Whether to leave out a row in which a selector picks nothing, which is otherwise an error. The
+                result's `left_out` lists such rows.
+
+        Returns:
+            A dict with an array for each read, `[sample, *sweeps, site, head, token, feature]`, less the dimensions
+            that do not apply. The data's columns are its coordinates. With a `store`, the arrays stay on disk until
+            they are indexed.
+
+        Example:
+            >>> ablate = vs.Edit(vs.Sweep("block", ["llm.8", "llm.16"]), tokens.visual, ops.Zero())
+            >>> answer = vs.Read("logits", tokens.last, ops.LogitDiff("Yes", "No"))
+            >>> model.run(vs.Graph(ablate, answer=answer), data)["answer"].dims
+            ('sample', 'block')
         """
         options = {"planned": planner, "progress": progress, "skip_empty": skip_empty}
         return self._execute(graph, data, batch_size, store, **options)
@@ -183,12 +236,34 @@ class Model:
         progress: bool = True,
         skip_empty: bool = False,
         **generate_kwargs: Any,
-    ) -> dict[str, xr.DataArray]:
-        """The reads and the generated `text`, with the edits applied throughout.
+    ) -> engine.Results:
+        """Generate text with the graph's edits applied at every step, and record its reads.
 
-        Decoding is greedy and 32 tokens long unless `generate_kwargs` say otherwise. Sampling draws from `seed`, and
-        leaves the global random state alone. With no seed, each call takes a new one from torch's global generator.
-        A row's `response` is a prefill, and `text` is what follows it.
+        A row's `response` is a prefill, and the text is what follows it.
+
+        Args:
+            graph: The experiment. To edit every step, select `tokens.last | tokens.generated`.
+            data: `Samples`, or what the processor returned for one batch.
+            batch_size: The samples in one batch. By default it follows from their token counts and the free memory.
+            store: A Zarr folder that the values are written to as they come. The same call resumes a run that was cut
+                short.
+            seed: For sampling, which leaves the global random state alone. With none, each call takes a new one from
+                torch's global generator.
+            planner: Whether to run only once what sweep points and rows share. With False, each point is an ordinary
+                pass.
+            progress: Whether to show a progress bar.
+            skip_empty: Whether to leave out a row in which a selector picks nothing, which is otherwise an error. The
+                result's `left_out` lists such rows.
+            **generate_kwargs: For transformers' `generate`. By default decoding is greedy and 32 tokens long.
+
+        Returns:
+            The reads as from `run`, and `text`, `[sample, *sweeps]`.
+
+        Example:
+            >>> push = ops.Add(torch.ones(576), scale=vs.Sweep("scale", [0, 2]))
+            >>> steer = vs.Graph(vs.Edit("llm.20", tokens.last | tokens.generated, push))
+            >>> model.generate(steer, data, max_new_tokens=3)["text"].dims
+            ('sample', 'scale')
         """
         generation = engine.Generation(self.anatomy, seed, generate_kwargs)
         options = {"planned": planner, "progress": progress, "skip_empty": skip_empty}
@@ -211,19 +286,21 @@ class Model:
     ) -> Graph:
         """Train the graph's `vs.Learn` arguments with Adam, while the model stays frozen.
 
-        Rows follow the data's `split` column, and test rows are never run. Where no row is for validation, a fifth of
-        the training rows are set aside for that, with twins and copies of a picture kept together.
+        A fitted argument shows what the model can be made to do, and not what it does unedited.
 
         Args:
             graph: It has no sweeps.
-            loss: A read that gives one number for each sample, or the name of one in the graph. Its mean is minimised,
-                or with `maximize` maximised.
+            data: Its `split` column is followed, and test rows are never run. Where no row is for validation, a fifth
+                of the training rows are set aside for that, with twins and copies of a picture kept together.
+            loss: A read that gives one number for each sample, or the name of one in the graph. Its mean is minimised.
+            maximize: Whether to maximise that mean instead.
             epochs: The most passes over the training rows.
             batch_size: The rows of one step.
             learning_rate: The size of a step, as a share of an argument's scale. That is the activations' root mean
                 square for what is added to them or replaces them, 1 for a dose, and otherwise that of the start.
             patience: Training ends after so many epochs with no better validation loss.
             seed: It decides the random starts, the validation rows and the batches.
+            progress: Whether to show a progress bar.
 
         Returns:
             The graph with the values of the epoch that validated best. Its `training` has each epoch's losses.
@@ -235,20 +312,35 @@ class Model:
 
     @_in_turn
     def explain(self, graph: Graph, data: Any, batch_size: int | None = None, *, skip_empty: bool = False) -> str:
-        """What `run` would do and what it would cost, after all its checks.
+        """Say what `run` would do and what it would cost, after all its checks.
 
         The model runs only for what those depend on: a read that tokens are chosen by, or a new `module:` site.
+
+        Args:
+            graph: The experiment.
+            data: `Samples`, or what the processor returned for one batch.
+            batch_size: The samples in one batch. By default it follows from their token counts and the free memory.
+            skip_empty: Whether to leave out a row in which a selector picks nothing, which is otherwise an error. The
+                result's `left_out` lists such rows.
+
+        Returns:
+            A text on what is shared and cached, the block evaluations that are saved, and the size of the result.
         """
         anatomy, resolved = self._resolved(graph, data, batch_size, skip_empty=skip_empty)
         experiment = engine.Experiment(anatomy, resolved, data, skip_empty=skip_empty)
         return engine.explain(engine.Strategy(experiment, batch_size, self.cache))
 
     def edited(self, graph: Graph) -> Model:
-        """This model with the graph's edits made in every pass, those of donors, baselines and studies included.
+        """Make some edits permanent, so that every pass has them: those of donors, baselines and studies too.
 
-        Inside `with model.edited(graph) as hf_model:`, the plain transformers model carries the edits too, in its own
-        `forward` and `generate`. The graph has no sweeps, donors or baselines, and keeps only the reads that its edits
-        refer to.
+        Inside `with model.edited(graph) as hf_model:`, the plain transformers model carries the edits in its own
+        `forward` and `generate`, as an evaluation harness needs.
+
+        Args:
+            graph: It has no sweeps, donors or baselines. Only the reads that its edits refer to are kept.
+
+        Returns:
+            A model that shares this one's weights. This one stays unedited.
         """
         anatomy = copy.copy(self._having([node.site for node in walk(graph) if isinstance(node, Node)]))
         anatomy.edits += standing_edits(graph, len(anatomy.edits.edits))
@@ -269,36 +361,79 @@ class Model:
 
     @_in_turn
     def zero_shot(self, texts: Sequence[str]) -> Model:
-        """This CLIP or SigLIP model with the site `logits`, which compares each picture with each of the texts."""
+        """Make a CLIP or SigLIP model a zero-shot classifier.
+
+        Args:
+            texts: One for each class, such as "a photo of a cat".
+
+        Returns:
+            The same model with the site `logits`, which compares each picture with each text.
+        """
         return self._with(with_texts(self.anatomy, texts))
 
     def templated(self, **chat_template_kwargs: Any) -> Model:
-        """This model with further options of its chat template, such as `enable_thinking=False`."""
+        """Change options of the chat template.
+
+        Args:
+            **chat_template_kwargs: The options, such as `enable_thinking=False`.
+
+        Returns:
+            A model that shares this one's weights, and formats its prompts with those options.
+        """
         return self._with(self.anatomy.templated(chat_template_kwargs))
 
     def storing(self, folder: str | Path) -> Model:
-        """This model, with every run kept in a store of its own under `folder`, so that a whole study can resume."""
+        """Keep every run on disk, so that a whole study can resume.
+
+        Args:
+            folder: Each run gets a store of its own there, named for its model, graph and data.
+
+        Returns:
+            A model that shares this one's weights.
+        """
         model = copy.copy(self)
         model._stores = Path(folder)
         return model
 
     @_in_turn
     def encode(self, data: Samples) -> dict[str, Any]:
-        """The samples as one left-padded batch of inputs, for calling `hf_model` yourself."""
+        """Process the samples into one left-padded batch, for calling `hf_model` yourself.
+
+        Args:
+            data: The samples.
+
+        Returns:
+            The keywords of the model's `forward`, such as `input_ids`, `[sample, token]`.
+        """
         return Feed(self.anatomy, data).encode(list(range(len(data)))).inputs
 
     @_in_turn
     def select(self, site: str, tokens: Selector, data: Any) -> engine.Selected:
-        """Those tokens, to mask, read or edit in a trace or hook of your own that runs on `encode(data)`."""
+        """Apply a token selector in an nnsight trace or a PyTorch hook of your own, which runs on `encode(data)`.
+
+        Args:
+            site: One site, with no axis of heads.
+            tokens: The selector.
+            data: `Samples`, or what the processor returned for one batch.
+
+        Returns:
+            An object that masks, reads or edits those tokens in the site's whole activation.
+        """
         if len(sites := self.sites(site)) > 1:
             raise ValueError(f"select takes one site, and {site!r} is {len(sites)}.")
         return engine.Selected(self._having(site), sites[0], tokens, data)
 
     @_in_turn
     def gradients(self, sites: Any, outcome: Read, data: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """Each site's activation and the gradient there of `outcome`'s sum, laid out for `select`.
+        """Take whole activations and their gradients, laid out for `select`. In a graph, use `vs.Grad`.
 
-        Both are `[row, token, d]`, with zeros for padding. `vs.Grad` does the same in a graph, at any site.
+        Args:
+            sites: One or several sites, with no axis of heads.
+            outcome: The read whose sum is differentiated.
+            data: `Samples`, or what the processor returned for one batch.
+
+        Returns:
+            For each site, the activation and the gradient, both `[row, token, d]` with zeros for padding.
         """
         selected = {site: self.select(site, All(), data) for site in self.sites(sites)}
         reads = {
@@ -321,10 +456,21 @@ class Model:
 
     @_in_turn
     def token_table(self, site: str, data: Any) -> pd.DataFrame:
-        """A row per token at a site: `sample, position, kind, image, tile, x0, y0, x1, y1, token_id, token_text`.
+        """List every token at a site, with the pixels that it stands for.
 
-        Boxes are pixels of the original picture; for a processor's output, of the picture as it was resized. Tokens
-        that belong to no image or tile have -1 there.
+        Args:
+            site: A site, or several that have the same tokens.
+            data: `Samples`, or what the processor returned for one batch.
+
+        Returns:
+            A row for each token: `sample, position, kind, image, tile, x0, y0, x1, y1, token_id, token_text`. Boxes are
+            pixels of the original picture; for a processor's output, of the picture as it was resized. A token that
+            belongs to no image or tile has -1 there.
+
+        Example:
+            >>> table = model.token_table("llm.0", data[0])
+            >>> float(table.query("kind == 'visual'")["x1"].max())
+            512.0
         """
         feed, space = Feed(self.anatomy, data), self._space(site)
         tables = {row: feed.layouts(row)[space].table() for row in range(len(feed))}
@@ -334,16 +480,30 @@ class Model:
     def token_labels(
         self, site: str, data: Samples, column: str, reduce: str | None = None, invalid: Any = None
     ) -> xr.DataArray:
-        """A label for each visual token at a site, `[sample, token]`, from a column of masks or other per-pixel maps.
+        """Turn a column of masks or other per-pixel maps into a label for each visual token, for dense probes.
 
-        `reduce` takes the pixels in a token's box to one label: "any" that is not zero, the "majority" class, or the
-        "mean". NaN, infinity and the values in `invalid` are left out, and a token with no other pixel gets NaN. By
-        default a column named for depth or disparity is averaged with 0 as invalid, and any other must be masks.
+        Args:
+            site: It decides the tokens and their boxes.
+            data: The samples.
+            column: The column of maps.
+            reduce: How the pixels in a token's box become one label: "any" that is not zero, the "majority" class, or
+                the "mean". By default a column named for depth or disparity is averaged, and any other must be masks.
+            invalid: Values to leave out, beside NaN and infinity. In a depth column that is 0 by default.
+
+        Returns:
+            The labels, `[sample, token]`. A token with no valid pixel gets NaN.
         """
         return token_labels(Feed(self.anatomy, data), self._space(site), column, reduce, invalid)
 
     def randomised(self, seed: int = 0) -> Model:
-        """The same architecture and processor with newly initialised weights, as a control. It is always local."""
+        """Build the same architecture with newly initialised weights, as a control for what training has added.
+
+        Args:
+            seed: For the weights.
+
+        Returns:
+            A local model with this one's processor.
+        """
         return Model(self.anatomy.randomised(seed))
 
     @_in_turn
@@ -404,7 +564,7 @@ class Model:
 
     def _execute(
         self, graph: Graph, data: Any, batch_size: int | None, store: str | Path | None, **options: Any
-    ) -> dict[str, xr.DataArray]:
+    ) -> engine.Results:
         with self._running(graph):
             anatomy, resolved = self._resolved(graph, data, batch_size, **options)
             in_memory = store is None and self._stores is None

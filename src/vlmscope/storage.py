@@ -27,7 +27,11 @@ INDEX = "vlmscope.json"
 
 class Saveable(Value):
     def save(self, folder: str | Path) -> None:
-        """Write to `folder`. An earlier save there is replaced only once the new one is complete."""
+        """Write to a folder, as JSON plus safetensors.
+
+        Args:
+            folder: An earlier save there is replaced only once the new one is complete.
+        """
         tensors: dict[str, torch.Tensor] = {}
         tree = _encode(self, tensors)
         blob = safetensors.torch.save(tensors)
@@ -45,7 +49,14 @@ class Saveable(Value):
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
-        """Read what `save` wrote."""
+        """Read what `save` wrote. This runs no code from the files.
+
+        Args:
+            folder: The folder that was saved to.
+
+        Returns:
+            A value that equals the saved one.
+        """
         for module in _OWN_TYPES:
             import_module(module)
         folder = Path(folder)

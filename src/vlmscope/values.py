@@ -77,9 +77,17 @@ class Placeholder(Value):
 
 
 class Column(Placeholder):
-    """Each row's own value of a column, as any argument of an op or a selector.
+    """Each row's own value of a column of the data, as any argument of an op or a selector.
 
     It also names a column for `Samples`, as in `Samples.read(path, prompt=vs.Column("frage"))`.
+
+    Args:
+        name: The column's name.
+
+    Example:
+        >>> right = vs.Read("logits", tokens.last, ops.LogProbs([vs.Column("label")]))
+        >>> model.run(vs.Graph(right=right), data)["right"].shape
+        (2, 1)
     """
 
     name: str

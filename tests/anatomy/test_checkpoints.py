@@ -50,6 +50,17 @@ def test_in_nf4_an_edit_equals_a_hook_and_a_direction_knows_its_checkpoint(folde
     assert own.randomised().hf_model.num_parameters() == plain.hf_model.num_parameters()
 
 
+def test_in_nf4_a_gradient_equals_a_finite_difference_or_is_refused(folders):
+    model, u, answer = loaded(folders[0], "nf4"), torch.eye(64)[5], Read("logits", tokens.last, ops.LogitDiff(5, 6))
+    nudge = Edit("llm.0", tokens.last, ops.Add(u, Sweep("step", [-0.01, 0.01])))
+    slope = model.run(Graph(nudge, y=answer), DATA)["y"].diff("step")[:, 0] / 0.02
+    graph = Graph(y=answer, x=vs.Grad("llm.0", tokens.last, ops.Dot(u), of="y"))
+    np.testing.assert_allclose(model.run(graph, DATA)["x"], slope, rtol=0.02, atol=1e-3)
+    model.hf_model.model.text_model.layers[0].mlp.up_proj.support_avx512bf16_for_cpu = True
+    with pytest.raises(ValueError, match="has no gradients"):
+        model.run(graph, DATA)
+
+
 def test_in_int8_a_result_does_not_depend_on_the_other_rows_or_points(folders):
     model, spike = loaded(folders[0], "int8"), torch.eye(64)[5]
 

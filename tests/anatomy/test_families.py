@@ -40,8 +40,8 @@ def test_an_edit_is_refused_exactly_where_a_hook_has_no_effect(name):
 def test_zeroing_the_projector_removes_the_image_or_says_why_not(name):
     subject = shared(name)
     data = vs.Samples(image=[picture(90, 50, seed) for seed in (0, 1)], prompt="What is this?")
-    sites = ["projector"]
-    if name.startswith("qwen3"):
+    sites = ["vision.embed" if name == "lfm2_vl" else "projector"]  # Its projector runs once for each tile.
+    if name.startswith("qwen3_vl"):
         with pytest.raises(ValueError, match="also reaches this LLM through"):
             subject.run(Edit(sites, tokens.all, ops.Zero()), data=data)
         subject.assert_different(*subject.run(Edit("llm.embed", tokens.visual, ops.Zero()), data=data))
@@ -167,8 +167,7 @@ def test_a_dual_encoder_is_its_vision_half():
 @pytest.mark.slow
 def test_check_passes(name):
     verdicts = list(check(shared(name).model))
-    expected = [True] * 3 + [None if name in families.DISCOVERED else True] * 2
-    assert [verdict.passed for verdict in verdicts] == expected, verdicts
+    assert [verdict.passed for verdict in verdicts] == [True] * 6, verdicts
 
 
 @pytest.mark.slow
@@ -182,13 +181,14 @@ def test_the_study_runs_on_unlike_families(name, tmp_path):
 def test_another_package_adds_a_family_by_its_entry_point(tmp_path, monkeypatch):
     deit = tiny.randomised(tf.DeiTModel, tf.DeiTConfig(**tiny.PATCHES), 0)
     processor = tf.DeiTImageProcessor(size={"height": 40, "width": 40}, crop_size=tiny.SQUARE)
-    assert [verdict.passed for verdict in check(vs.wrap(deit, processor))] == [True, True, True, None, None]
+    assert vs.wrap(deit, processor).anatomy.discovered
 
     example = Path(__file__).parents[2] / "examples" / "deit-family"
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path, example]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     monkeypatch.syspath_prepend(tmp_path)
-    assert [verdict.passed for verdict in check(vs.wrap(deit, processor))] == [True] * 6
+    model = vs.wrap(deit, processor)
+    assert not model.anatomy.discovered and [verdict.passed for verdict in check(model)] == [True] * 6
 
 
 @pytest.mark.parametrize(("name", "site"), [("llava", "vision.1"), ("internvl", "vision.2"), ("blip-2", "vision.2")])

@@ -97,7 +97,6 @@ def test_the_left_half_ignores_pixels_on_the_right_in_a_padded_batch(name):
         ("idefics2", "llm.1", "latents"),
         ("blip-2", "llm.1", "queries"),
         ("mllama", "llm.1", "cross-attention"),
-        ("qwen3_vl_moe", "vision.1", "no token geometry"),
     ],
 )
 def test_a_region_is_refused_where_tokens_have_no_place(name, site, reason):

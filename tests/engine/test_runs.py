@@ -14,7 +14,7 @@ from support import tiny
 from support.oracle import picture
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, ops, tokens
-from vlmscope.studies.finding import as_png, canvas
+from vlmscope.display.figures import as_png, canvas
 
 ANSWER = Read("logits", tokens.last)
 

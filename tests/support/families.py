@@ -106,7 +106,8 @@ DISCOVERED = {
     "qwen3_vl_moe": Case(tiny.qwen3_vl_moe, qwen(None)),
     **{
         name: Case(getattr(tiny, name), {"llm": LLM})
-        for name in ("qwen3_5", "gemma4", "glm4v", "llama4", "lfm2_vl", "molmo2", "aya_vision")
+        for name in ("qwen3_5", "gemma4", "glm4v", "lfm2_vl", "molmo2", "aya_vision")
     },
+    "llama4": Case(tiny.llama4, {"llm": Paths("language_model.model.layers", "language_model.model.norm")}),
 }
 CASES = VLMS | ENCODERS | VARIANTS | DISCOVERED

@@ -39,12 +39,15 @@ class BlockSite:
     """A kind of site that another package adds, by an entry point in `vlmscope.sites` that is named for it.
 
     The entry point is a function from a block to a `BlockSite`, or to None if that block has none.
+
+    Args:
+        path: Of a module in the block that runs once, on `[..., token, feature]`.
+        before: The built-in part that the model reaches next, such as "neurons".
+        take: Whether the site is the module's "input" or its "output".
     """
 
     path: str
-    """Of a module in the block that runs once, on `[..., token, feature]`."""
     before: str
-    """The built-in part that the model reaches next, such as "neurons"."""
     take: Literal["input", "output"] = "output"
 
 

@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto
 from transformers.utils.hub import resolve_revision
 
 from vlmscope.anatomy.memory import OUT_OF_MEMORY, ROOM_FOR_WEIGHTS, accelerators, memory_of
+from vlmscope.anatomy.observe import REPACKS, repacking_modules
 from vlmscope.anatomy.own_code import KNOWN, native_version
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
@@ -56,6 +57,8 @@ def load_checkpoint(
     # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
     with torch.random.fork_rng(devices=[]), _blaming_own_code(name, config):
         model = auto.from_pretrained(name, **placement | kwargs | source, dtype=dtype)
+    for module in repacking_modules(model):
+        setattr(module, REPACKS, False)
     return model, processor, _commit(source)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vlmscope.anatomy.site import Site
 
+REPACKS = "support_avx512bf16_for_cpu"
 Point = tuple[str, str]
 """A module's path, and "input" or "output"."""
 Seen = dict[Point, list[Any]]
@@ -85,9 +86,16 @@ def input_device(model: Any) -> torch.device:
     return torch.device(next((device for device in named if device is not None), "cpu"))
 
 
+def repacking_modules(model: torch.nn.Module) -> list[Any]:
+    """The 4-bit layers that would rewrite their weights on first use, for a CPU kernel that has no gradient."""
+    return [one for one in model.modules() if getattr(one, REPACKS, False) and one.get_parameter("weight").is_cpu]
+
+
 @contextmanager
 def frozen(model: torch.nn.Module) -> Iterator[None]:
     """No weight asks for a gradient, so autograd records nothing before the first site that does."""
+    if repacking_modules(model):
+        raise ValueError("bitsandbytes' kernel for this CPU has no gradients. Load the model with vs.load instead.")
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     try:
         for weight in weights:

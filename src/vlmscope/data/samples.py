@@ -23,14 +23,23 @@ from vlmscope.views import table_view
 
 
 class Samples(Value):
-    """`Samples(image=[...], prompt=..., **columns)`. A list is a column, and a scalar is repeated.
+    """A table of pictures, prompts and any other columns.
 
-    An `image` cell is a path, a file's bytes, a PIL image or a uint8 array; a list of them; or None for a text-only
-    row. Images go before the prompt, or wherever it says `<image>`. A `response` column holds a supplied answer, which
-    follows the prompt, and a `history` column the (role, text) of earlier turns. With no `image` or no `prompt`, a
-    column with a usual name for it is taken, such as `img` or `question`.
+    A list is a column, and a scalar is repeated. Index by a column's name for its values, and by a slice, positions or
+    a boolean mask for those rows. With no `image` or no `prompt`, a column with a usual name for it is taken, such as
+    `img` or `question`.
 
-    Index by a column's name for its values, and by a slice, positions or a boolean mask for those rows.
+    Args:
+        image: Each cell is a path, a file's bytes, a PIL image or a uint8 array; a list of them; or None for text
+            alone.
+        prompt: The user's turn. Images go before it, or wherever it says `<image>`.
+        **columns: Any others. A `response` is a supplied answer, which follows the prompt, and a `history` holds the
+            (role, text) of earlier turns. `split`, `twin` and `group` decide how probes and studies divide the rows.
+
+    Example:
+        >>> samples = vs.Samples(image=data["image"], prompt="What is this?", label=["empty", "busy"])
+        >>> samples[samples["label"] == "busy"]
+        Samples(1 rows: image, prompt, label)
     """
 
     columns: dict[str, tuple[Any, ...]]
@@ -59,13 +68,20 @@ class Samples(Value):
     def read(
         cls, path: Any, *, root: str | Path | None = None, download_to: str | Path | None = None, **columns: Any
     ) -> Samples:
-        """Read a manifest (CSV, TSV, Excel, JSON, JSON Lines or Parquet), a folder of images, a DataFrame, a Hugging
-        Face `Dataset`, or chat messages.
+        """Read samples from a manifest, a benchmark's files, a folder of pictures or a table in memory.
 
-        Pictures are looked for in the folder `root`, or else beside the manifest. URLs are fetched only into
-        `download_to`, if that is given. Other keywords add columns, replace the source's, or with None drop them.
-        `image=vs.Column("bild")` and `prompt=vs.Column("frage")` name columns that do not have a usual name. A table
-        whose picture or question would go unused is refused, and every unreadable file is reported at once.
+        A table whose pictures or questions would go unused is refused, and every unreadable file is reported at once.
+
+        Args:
+            path: A CSV, TSV, Excel, JSON, JSON Lines or Parquet file; a folder; a DataFrame; a Hugging Face `Dataset`;
+                or chat messages.
+            root: The pictures' folder, if it is not the manifest's.
+            download_to: A folder to fetch pictures with a URL into. Without it, a URL is an error.
+            **columns: Columns to add or replace, or with None to drop. `image=vs.Column("bild")` and
+                `prompt=vs.Column("frage")` name columns that do not have a usual name.
+
+        Returns:
+            The samples, with their columns' names in lower case.
         """
         wanted = [column_key(part.name) for part in walk(columns) if isinstance(part, Column)]
         table, folder = read_table(path, wanted)
@@ -85,7 +101,14 @@ class Samples(Value):
         return samples
 
     def assign(self, **columns: Any) -> Samples:
-        """A copy with these columns added or replaced. None removes a column."""
+        """Add, replace or drop columns.
+
+        Args:
+            **columns: A list, a scalar for all rows, or None to drop the column.
+
+        Returns:
+            A changed copy.
+        """
         # `label=` replaces a column `Label`, which would otherwise stay beside it.
         given = {self.name_of(name) if name in self else name: cells for name, cells in columns.items()}
         given = {name: roles.cells_of(cells, self.columns) for name, cells in given.items()}
@@ -94,7 +117,16 @@ class Samples(Value):
         return self.from_fields(columns=merged, root=self.root)
 
     def split_by(self, column: str, test: Any, val: Any = ()) -> Samples:
-        """A copy whose `split` is test or val for the rows with those values of `column`, and train for the rest."""
+        """Split the rows by a column, so that each town, scene or patient stays on one side.
+
+        Args:
+            column: Its name.
+            test: The value or values whose rows are for testing.
+            val: Those for validation. All other rows are for training.
+
+        Returns:
+            A copy with the column `split`.
+        """
         cells = [str(cell).strip().casefold() for cell in self.cells(column)]
         parts: dict[str, str] = {}
         for part, values in {"test": test, "val": val}.items():
@@ -131,7 +163,14 @@ class Samples(Value):
         raise ValueError(f"The data has no column {name!r}. Its columns are {list(self.columns)}.")
 
     def pictures(self, row: int) -> list[Picture]:
-        """A row's images, not yet opened."""
+        """Get one row's pictures.
+
+        Args:
+            row: Its number.
+
+        Returns:
+            The pictures as they were given, not yet opened.
+        """
         cell = self.columns["image"][row] if "image" in self.columns else None
         pictures = [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
         if wrong := [picture for picture in pictures if not isinstance(picture, Picture)]:

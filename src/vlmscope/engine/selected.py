@@ -20,7 +20,12 @@ Hidden = Float[Tensor, "*batch d"]
 
 
 class Selected:
-    """What `model.select` returns. `hidden` is the site's whole activation for `model.encode(data)`, in any shape."""
+    """Some tokens of a batch, for use in your own trace or hook. `model.select` makes one.
+
+    Attributes:
+        path: The site's module, for `NNsight(model.hf_model).get(path)`. The sites `embed`, `mlp_in` and `neurons` are
+            its input, and others its output.
+    """
 
     def __init__(self, anatomy: Anatomy, site: str, selector: Selector, data: Any) -> None:
         self.site, feed = anatomy.sites[site], Feed(anatomy, data)
@@ -39,17 +44,40 @@ class Selected:
         self._place = Place(site, anatomy.name, anatomy.fingerprint(), anatomy.tokenizer, classes=anatomy.classes)
 
     def mask(self, hidden: Hidden) -> Bool[Tensor, "*batch"]:
-        """So that `hidden[mask]` is the selected tokens of all samples."""
+        """Mark the selected tokens.
+
+        Args:
+            hidden: The site's whole activation for `model.encode(data)`, `[..., d]`.
+
+        Returns:
+            Booleans, so that `hidden[mask]` is the selected tokens of all samples.
+        """
         mask = torch.zeros(len(self._flat(hidden)), dtype=torch.bool, device=hidden.device)
         mask[torch.cat(self._indices)] = True
         return mask.reshape(hidden.shape[:-1])
 
     def read(self, hidden: Hidden, op: Op | None = None) -> list[Float[Tensor, "..."]]:
-        """For each sample, its selected tokens `[token, d]` or `op` of them. Gradients flow through."""
+        """Read the selected tokens. Gradients flow through.
+
+        Args:
+            hidden: The site's whole activation for `model.encode(data)`, `[..., d]`.
+            op: What to apply to each sample's tokens.
+
+        Returns:
+            For each sample, its tokens `[token, d]` or `op` of them.
+        """
         return [value for _, value in self._applied(hidden, op)]
 
     def edit(self, hidden: Hidden, op: Op) -> Hidden:
-        """A copy, with each sample's selected tokens replaced by `op` of them."""
+        """Edit the selected tokens. Gradients flow through.
+
+        Args:
+            hidden: The site's whole activation for `model.encode(data)`, `[..., d]`.
+            op: What replaces each sample's tokens.
+
+        Returns:
+            An edited copy of `hidden`.
+        """
         edited = self._flat(hidden).clone()
         for index, value in self._applied(hidden, op):
             if value.shape != (len(index), hidden.shape[-1]):

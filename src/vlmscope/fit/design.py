@@ -20,17 +20,19 @@ Values = Float[np.ndarray, "sample ..."]
 
 
 class Design:
-    """A target, with the structure that a score and a test of it must respect.
+    """A target, with the groups and the questions that a score and a test of it must respect.
 
     Samples are compared only with others that have the same question, so that a question which predicts the label
     explains nothing. Where that would leave under half of them, as when each has its own question, all are compared,
-    and `is_confounded` says that only what cannot see the question may be trusted.
+    and `is_confounded` says that only what cannot see the question may be trusted. Index it to take rows.
 
     Args:
+        target: Each sample's class or amount.
         groups: Samples of one group are not independent.
         questions: Equal for samples with the same question.
         pictures: Equal for samples with the same pictures.
         regresses: Whether the target is an amount, which then counts by its rank.
+        seed: For the permutations.
     """
 
     def __init__(
@@ -90,19 +92,39 @@ class Design:
         return (flat - flat.groupby(self.strata).transform("mean")).to_numpy().reshape(np.shape(values))
 
     def difference(self, values: Values) -> Float[np.ndarray, "..."]:
-        """The second class's mean less the first's, among samples with the same question."""
+        """Take the second class's mean less the first's, among samples with the same question.
+
+        Args:
+            values: `[sample, ...]`.
+
+        Returns:
+            The difference, without the axis of samples.
+        """
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.tensordot(self.weights[:, 0], values, 1) / np.square(self.weights).sum()
 
     def residuals(self, values: Float[np.ndarray, "sample d"]) -> Float[np.ndarray, "sample d"]:
-        """What is left within a class and a question."""
+        """Remove what the class and the question explain, as `control_directions` needs.
+
+        Args:
+            values: `[sample, d]`.
+
+        Returns:
+            What is left, of the same shape.
+        """
         centred = self.centred(values)
         return centred - self.weights @ np.linalg.lstsq(self.weights, centred)[0]
 
     def contrast(self, values: Values) -> Estimate:
-        """`difference` with a cluster-robust interval. For `columns` of answers it is their chance-corrected accuracy.
+        """Estimate the difference between the classes, with a cluster-robust interval.
 
         The degrees of freedom are Satterthwaite's, so a rare class counts as few samples.
+
+        Args:
+            values: `[sample]`. For the `columns` of answers, the result is their chance-corrected accuracy.
+
+        Returns:
+            The difference, with its interval.
         """
         centred, squares = self.centred(np.reshape(values, self.weights.shape)), np.square(self.weights).sum(-1)
         if not squares.any():
@@ -117,7 +139,14 @@ class Design:
         return Estimate(value, float(value - half), float(value + half))
 
     def accuracy(self, said: Int[np.ndarray, " sample"]) -> Estimate:
-        """Chance-corrected, with every class counting alike: Youden's J. A perfect score stays uncertain."""
+        """Score answers by chance-corrected accuracy, with every class counting alike (Youden's J).
+
+        Args:
+            said: Each sample's class number, or -1 for no answer.
+
+        Returns:
+            The score, with an interval in which a perfect one stays uncertain.
+        """
         value, low, high = self.contrast(self.columns(said))
         chance, counts = 1 / len(self.classes), np.bincount(self.truth, minlength=len(self.classes)).clip(1)
         trials = min(self.independent, len(counts) ** 2 / np.sum(1 / counts))
@@ -125,12 +154,26 @@ class Design:
         return Estimate(value, *np.clip([np.minimum(low, bounds[0]), np.maximum(high, bounds[1])], -1, 1).tolist())
 
     def exceeds_zero(self, values: Values) -> float:
-        """One-sided p that the `contrast` of some paired differences is above 0."""
+        """Test that the `contrast` of some paired differences is above 0, by flipping the signs of groups.
+
+        Args:
+            values: The differences, `[sample]`.
+
+        Returns:
+            The one-sided p-value.
+        """
         leads = (self.weights * self.centred(np.reshape(values, self.weights.shape))).sum(-1)
         return sign_test(leads, self.groups, self.seed)
 
     def differs(self, values: Float[np.ndarray, " sample"]) -> float:
-        """Two-sided permutation p that two classes differ in `values`."""
+        """Test that two classes differ, by permuting their labels.
+
+        Args:
+            values: `[sample]`.
+
+        Returns:
+            The two-sided p-value.
+        """
         sizes = np.abs(self.centred(values) @ self.permuted(4 * PERMUTATIONS + 3))
         return float(np.mean(sizes >= sizes[0] * (1 - 1e-9))) if self.independent >= FEWEST_GROUPS else 1.0
 

@@ -23,7 +23,17 @@ METHODS = ("leace", "iterated", "mean")
 
 
 class Eraser(Saveable):
-    """h - (h - bias) proj_right^T proj_left^T. Call it on a tensor, or give it to `ops.Erase`."""
+    """A fitted concept eraser, `h - (h - bias) proj_right^T proj_left^T`. `vs.fit_eraser` makes one.
+
+    Call it on a tensor `[..., d]`, or give it to `ops.Erase`. It is refused on another model.
+
+    Attributes:
+        proj_left: `[d, rank]`.
+        proj_right: `[rank, d]`.
+        bias: The training mean, `[d]`.
+        method: How it was fitted.
+        site: Where it was fitted.
+    """
 
     proj_left: Float[Tensor, "d rank"]
     proj_right: Float[Tensor, "rank d"]
@@ -57,12 +67,27 @@ def fit_eraser(
     task: str | None = None,
     seed: int = 0,
 ) -> Eraser:
-    """Fit an eraser on the training samples at one site. The other arguments are as in `fit_probes`.
+    """Fit a concept eraser: a low-rank edit after which no linear probe can read the target.
 
-    "leace" makes the least change that leaves no covariance with the target (Belrose et al., 2023). "mean" does so by
-    projecting out the covariance itself, which for two classes is the difference of their means. "iterated" projects
-    out one least-squares probe after another, until the next is at chance on the validation samples, so its `rank`
-    says how many probes' directions hold the concept. None of them stops a nonlinear reader, such as the next block.
+    No eraser stops a nonlinear reader, such as the next block.
+
+    Args:
+        acts: A read of one site, `[sample, feature]`, or with `token` for a dense target.
+        target: The name of one of the data's columns, or an array `[sample]`. With `[sample, token]`, as from
+            `model.token_labels`, every labelled token is a row, while splits and intervals still go by sample.
+        split: A column or array of train, val and test; by default the data's `split`. With none, or with False, a
+            stratified one is made. The eraser is fitted on the training samples.
+        groups: A column or array whose rows stay on one side of the split and are resampled together, as twins and
+            copies of a picture always are. "sample" makes every row its own group.
+        method: "leace" makes the least change that leaves no covariance with the target (LEACE; Belrose et al., 2023).
+            "mean" projects out that covariance, which for two classes is the difference of their means. "iterated" is
+            iterative nullspace projection (INLP; Ravfogel et al., 2020), which projects out one ridge probe after
+            another until the next is at chance on the validation samples.
+        task: "classification" or "regression", where the target does not say.
+        seed: For the split.
+
+    Returns:
+        The eraser, for `ops.Erase`.
     """
     if method not in METHODS:
         raise ValueError(f"method is one of {', '.join(METHODS)}, not {method!r}.")

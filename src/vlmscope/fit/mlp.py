@@ -27,10 +27,25 @@ def mlp_scores(
     hidden: int = 256,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """The test scores, as in `Probes.scores`, of a probe with one ReLU layer. Arguments are as in `fit_probes`.
+    """Score a nonlinear probe at every site: a network with one layer of ReLUs.
 
-    It is trained with Adam, and the weights kept are those with the least loss on `val`. It has no direction, and a
-    high score may be the probe's own work rather than the model's.
+    It is trained with Adam, and stopped by the loss on the validation samples. It has no direction, and a high score
+    may be the probe's own work rather than the model's.
+
+    Args:
+        acts: A read, `[sample, site, feature]` or `[sample, feature]`. For dense probes it also has `token`.
+        target: The name of one of the data's columns, or an array `[sample]`. With `[sample, token]`, as from
+            `model.token_labels`, every labelled token is a row, while splits and intervals still go by sample.
+        split: A column or array of train, val and test; by default the data's `split`. With none, or with False, a
+            stratified one is made.
+        groups: A column or array whose rows stay on one side of the split and are resampled together, as twins and
+            copies of a picture always are. "sample" makes every row its own group.
+        task: "classification" or "regression", where the target does not say.
+        hidden: The number of ReLUs.
+        seed: For the split, the training and the intervals.
+
+    Returns:
+        The test scores, as in `Probes.scores`.
     """
     rows, found = Rows(acts, target, split, groups, task, seed, validate=True), []
     test, bootstrap = rows.split == "test", rows.bootstraps()["test"]

@@ -16,31 +16,38 @@ COLUMNS = ["site", "metric", "value", "low", "high", "null"]
 
 
 class Probes(Saveable):
-    """What `fit_probes` returns. A good score shows that the target is readable, not that the model uses it."""
+    """Linear probes for one target, one at each site. `vs.fit_probes` makes them, and `a | b` joins two sets.
+
+    A good score shows that the target is readable, and not that the model uses it.
+
+    Attributes:
+        task: "binary", "multiclass" or "regression".
+        classes: In sorted order; a binary probe points toward the second. Empty for regression.
+        fits: For each site: `weight` and `bias` in activation space, the training mean `center`, and the L2 `penalty`;
+            or from AdamW, each repeat's learning `rates` and test `accuracies`.
+        split: Each sample's side of the split.
+        pictures: Each sample's `picture_id`, by which a study tells what the probes were fitted on.
+    """
 
     task: str
     classes: tuple[Any, ...]
-    """Sorted; a binary probe points toward the second. Empty for regression."""
     fits: dict[str, dict[str, Any]]
-    """For each site: `weight` and `bias` in activation space, the training mean `center`, and the L2 `penalty`; or from
-    AdamW, each repeat's learning `rates` and test `accuracies`."""
     results: dict[str, tuple[tuple[Any, ...], ...]]
-    """The rows of the score tables, for `test` and `val`."""
     split: tuple[str, ...]
     model: str | None
     fingerprint: str | None
     pictures: tuple[str, ...] = ()
-    """Each sample's `picture_id`, by which a study tells what the probes were fitted on."""
 
     atomic: ClassVar[bool] = True
 
     @property
     def sites(self) -> list[str]:
+        """The sites that have a probe."""
         return list(self.fits)
 
     @property
     def scores(self) -> pd.DataFrame:
-        """Test scores with their 95% interval, and in `null` the mean score of probes fitted to shuffled labels."""
+        """The test scores by `site` and `metric`: the `value`, its 95% interval, and the `null` of shuffled labels."""
         return pd.DataFrame(list(self.results["test"]), columns=COLUMNS)
 
     @property
@@ -49,9 +56,15 @@ class Probes(Saveable):
         return pd.DataFrame(list(self.results["val"]), columns=COLUMNS)
 
     def direction(self, site: str | None = None, toward: Any = None, against: Any = None) -> Direction:
-        """The probe's weights in activation space, w / sigma.
+        """Get a probe's weights in activation space, `w / sigma`.
 
-        A multi-class probe gives the subspace of its classes, unless `toward` names one and perhaps `against` another.
+        Args:
+            site: The probe's site, which may be left out if there is only one.
+            toward: A class to point toward.
+            against: A class to point away from.
+
+        Returns:
+            A direction `[d]`; or for several classes, with none named, their subspace `[class, d]`.
         """
         site = self._site(site)
         weight = self.fits[site]["weight"]
@@ -63,11 +76,25 @@ class Probes(Saveable):
         return Direction(weight, self.model, site, self.fingerprint)
 
     def center(self, site: str | None = None) -> Float[Tensor, " d"]:
-        """The mean training activation, for `ProjectOut(center=...)`."""
+        """Get the mean training activation, for `ops.ProjectOut`.
+
+        Args:
+            site: The probe's site, which may be left out if there is only one.
+
+        Returns:
+            A vector `[d]`.
+        """
         return self.fits[self._site(site)]["center"].clone()
 
     def affine(self, site: str | None = None) -> tuple[Float[Tensor, "*classes d"], Float[Tensor, "*classes"]]:
-        """The weight and bias that `ops.Score` applies."""
+        """Get the weight and the bias that `ops.Score` applies.
+
+        Args:
+            site: The probe's site, which may be left out if there is only one.
+
+        Returns:
+            The weight `[d]` and a scalar, or for several classes `[class, d]` and `[class]`.
+        """
         fit = self.fits[self._site(site)]
         return fit["weight"].clone(), fit["bias"].clone()
 

@@ -27,9 +27,17 @@ _SHARED_TRAINING = 1.5
 
 
 def folds_of(groups: Column, split: Column | None = None, seed: int = 0) -> Folds:
-    """One fold of a given split's test rows, or else ten of whole groups.
+    """Make folds for cross-validation: ten of whole groups, or one of a given split's test rows.
 
     They are not stratified: folds that depend on the labels would be unfair to the permuted ones.
+
+    Args:
+        groups: Each sample's group.
+        split: Each sample's side of a split, if there is one.
+        seed: For the folds.
+
+    Returns:
+        The fold in which each sample is tested, or -1 if it only trains.
     """
     if split is not None:
         return np.where(split == "test", 0, -1)
@@ -72,12 +80,18 @@ def readability(
     permutations: int = PERMUTATIONS,
     comparisons: int = 1,
 ) -> pd.DataFrame:
-    """Score each set of features, and test it against the best of all sets under permuted labels (max-T).
+    """Score ridge probes on each set of features, and test each against the best of all under permuted labels (max-T).
+
+    Args:
+        features: Pairs of a name and features `[sample, d]`.
+        design: The target, with its groups and questions.
+        folds: As from `folds_of`.
+        permutations: How many.
+        comparisons: How many tests of this kind share the level.
 
     Returns:
-        By each set's name: `value`, `low` and `high` of `Design.ranking`; `null`, which the best set stays under for
-        95% of the permutations; and `p`, which is corrected for the number of sets. Both are also corrected for
-        so many `comparisons` of this kind.
+        By each set's name: the `value`, which is 2 AUC - 1 or Spearman's correlation, with `low` and `high`; `null`,
+        which the best set stays under for 95% of the permutations; and `p`, which is corrected for the number of sets.
     """
     tested = design[folds >= 0]
     labels = np.repeat(design.truth[:, None], 1 + permutations, axis=1)

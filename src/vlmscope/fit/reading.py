@@ -14,12 +14,19 @@ from vlmscope.ops import Direction
 
 
 def reading_vector(positive: Any, negative: Any, method: str = "pca", split: Any = None) -> Direction:
-    """A unit direction from paired activations `[pair, d]`, along which most positives lie higher.
+    """Fit a reading vector to contrasting activations, as in representation engineering (Zou et al., 2023).
 
-    "pca" is the first principal axis of the differences, and "mean" their mean. The differences are not centred,
-    since the concept is what they have in common. Reads of one site with a `token` dimension give a pair for each
-    token, and the direction remembers their model and site. Where there is a `split`, as in `fit_probes`, only the
-    pairs marked train are used.
+    The differences are not centred, since the concept is what they have in common. Any contrast gives a vector, so test
+    it on other pairs, as `studies.reading_vectors` does.
+
+    Args:
+        positive: Activations `[pair, d]`, or a read of one site. With a `token` dimension, each token is a pair.
+        negative: Their counterparts, of the same shape.
+        method: "pca" for the first principal axis of the differences, or "mean" for their mean.
+        split: As in `fit_probes`. Where there is one, only the pairs marked train are used.
+
+    Returns:
+        A unit direction `[d]`, along which most positives lie higher.
     """
     if method not in ("pca", "mean"):
         raise ValueError(f"method is 'pca' or 'mean', not {method!r}.")

@@ -22,10 +22,18 @@ _FLIPS = 1999
 
 
 def control_directions(residuals: Any, count: int, seed: int) -> Float[Tensor, "count d"]:
-    """Unit directions drawn from the covariance of `residuals` `[row, d]`. More of them begin with the same ones.
+    """Draw random control directions from the activations' own covariance.
 
     A model responds far more to the directions in which its activations vary than to others, and a direction that is
     estimated from activations lies mostly among those. So isotropic directions would be too easy to beat.
+
+    Args:
+        residuals: Activations less their class means, `[row, d]`.
+        count: How many. More of them begin with the same ones.
+        seed: For the draw.
+
+    Returns:
+        Unit directions, `[count, d]`.
     """
     rows = np.asarray(residuals, dtype=float)
     noise = np.random.default_rng(seed).standard_normal((count, sum(rows.shape)))
@@ -41,12 +49,13 @@ def rank_test(
     comparisons: int = 1,
     is_settled: bool = False,
 ) -> tuple[float, Float[np.ndarray, " control"]]:
-    """Monte Carlo test that an effect is larger than its controls', which stops early (Besag and Clifford, 1991).
+    """Test that an effect is larger than its controls', by Monte Carlo with early stopping (Besag and Clifford, 1991).
 
-    p = comparisons * (1 + controls that reach the effect) / (1 + controls that ran). Controls run in growing batches,
+    `p = comparisons * (1 + controls that reach the effect) / (1 + controls that ran)`. Controls run in growing batches,
     until so many have reached the effect that the rest could not make it significant.
 
     Args:
+        effect: The observed effect.
         controls: Runs the controls with those numbers, and returns their effects.
         most: The most controls to run.
         comparisons: Of how many effects this is the largest, for Bonferroni's correction.
@@ -68,7 +77,16 @@ def rank_test(
 
 
 def sign_test(leads: Float[np.ndarray, " sample"], groups: Shaped[np.ndarray, " sample"], seed: int = 0) -> float:
-    """One-sided p that the leads' sum is above 0, from flipping the sign of whole groups at random."""
+    """Test that paired differences sum to more than 0, by flipping the signs of whole groups at random.
+
+    Args:
+        leads: The differences, `[sample]`.
+        groups: Each one's group.
+        seed: For the flips.
+
+    Returns:
+        The one-sided p-value, which is 1 for fewer than five groups.
+    """
     sums = np.bincount(pd.factorize(groups)[0], leads)
     if len(sums) < FEWEST_GROUPS or not np.isfinite(sums).all():
         return 1.0

@@ -18,6 +18,14 @@ Weights = Float[np.ndarray, "draw sample"]
 
 
 class Estimate(NamedTuple):
+    """A value with its 95% interval. It formats as "0.52 (95% interval 0.41 to 0.63)".
+
+    Attributes:
+        value: The estimate.
+        low: The interval's lower end, or NaN for fewer than five groups.
+        high: Its upper end.
+    """
+
     value: float
     low: float
     high: float
@@ -33,6 +41,14 @@ class Estimate(NamedTuple):
 
 
 class Bootstrap:
+    """A cluster bootstrap, which resamples whole groups of samples.
+
+    Args:
+        groups: Each sample's group, `[sample]`.
+        seed: For the draws.
+        draws: How many.
+    """
+
     def __init__(self, groups: Shaped[np.ndarray, " sample"], seed: int = 0, draws: int = 1000) -> None:
         member, names = pd.factorize(groups)
         self.groups = n = len(names)
@@ -41,9 +57,14 @@ class Bootstrap:
         """How often each sample appears in each draw. Draw 0 is the data as it is."""
 
     def estimate(self, statistic: Callable[[Weights], Float[np.ndarray, " draw"]]) -> Estimate:
-        """A statistic with its percentile interval, widened as Student's t widens a normal one for few groups.
+        """Give a statistic its percentile interval, widened as Student's t widens a normal one for few groups.
 
-        Draws that leave the statistic undefined, by missing a class, are left out.
+        Args:
+            statistic: From how often each sample appears in each draw, `[draw, sample]`, to a value for each draw.
+                Draws that leave it undefined, by missing a class, are left out.
+
+        Returns:
+            The statistic of the data as it is, with its interval.
         """
         with np.errstate(divide="ignore", invalid="ignore"):
             values = statistic(self.weights)
@@ -59,7 +80,15 @@ class Bootstrap:
         return Estimate(float(values[0]), float(low), float(high))
 
     def ratio(self, top: Float[np.ndarray, " sample"], bottom: Float[np.ndarray, " sample"]) -> Estimate:
-        """Of two sums over the samples."""
+        """Estimate a ratio of two sums over the samples.
+
+        Args:
+            top: The numerator's terms, `[sample]`.
+            bottom: The denominator's.
+
+        Returns:
+            The ratio, with its interval.
+        """
         return self.estimate(lambda weights: (weights @ top) / (weights @ bottom))
 
 

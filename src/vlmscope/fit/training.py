@@ -36,20 +36,35 @@ def fit_probes(
     shuffles: int | None = None,
     seed: int = 0,
 ) -> Probes:
-    """Fit an L2 logistic or ridge probe to `acts`, `[sample, site, feature]` or `[sample, feature]`, at each site.
+    """Fit a linear probe at every site: L2 logistic regression, or ridge regression (Alain and Bengio, 2016).
 
-    `target`, `split` and `groups` are names of the data's columns, or arrays. Features are standardised and probes
-    fitted on `train`, the `penalty` is chosen on `val` if there is any, and `scores` are on `test`. The split is by
-    default the data's `split` column; if there is none, or with `split=False`, a seeded and stratified one is made.
-    Rows that share a `twin`, a `group`, a picture or a value of `groups` stay on one side of it and are resampled
-    together, unless `groups="sample"`. `task` is "classification" or "regression", where the target does not say. The
-    null is the mean score of `shuffles` probes fitted to shuffled training labels: 10, or 1 for tokens.
+    Features are standardised and probes fitted on the training samples alone. A good score shows that the target is
+    linearly readable, and not that the model uses it.
 
-    With `solver="adamw"`, a classifier is the mean of ten trained by gradient descent, each at the learning rate that
-    does best on `val`.
+    Args:
+        acts: A read, `[sample, site, feature]` or `[sample, feature]`. For dense probes it also has `token`.
+        target: The name of one of the data's columns, or an array `[sample]`. With `[sample, token]`, as from
+            `model.token_labels`, every labelled token is a row, while splits and intervals still go by sample.
+        split: A column or array of train, val and test; by default the data's `split`. With none, or with False, a
+            stratified one is made.
+        groups: A column or array whose rows stay on one side of the split and are resampled together, as twins and
+            copies of a picture always are. "sample" makes every row its own group.
+        task: "classification" or "regression", where the target does not say.
+        solver: "l2", or "adamw" for a classifier that is the mean of ten trained by gradient descent, each at the
+            learning rate that validates best.
+        penalty: The L2 penalty. By default it is chosen on the validation samples, and is 30 if there are none.
+        shuffles: How many probes are fitted to shuffled labels, for the null. By default 10, or 1 for tokens.
+        seed: For the split, the shuffles and the intervals.
 
-    With a target `[sample, token]`, as from `model.token_labels`, every labelled token of `acts` is probed. The split,
-    the groups and the intervals still go by sample.
+    Returns:
+        The probes, with their test scores and their directions.
+
+    Example:
+        >>> streets = vs.scenes.pedestrians(6)
+        >>> acts = model.run(vs.Graph(x=vs.Read("vision.:2", tokens.visual, ops.Mean())), streets)["x"]
+        >>> probes = vs.fit_probes(acts, "label")
+        >>> probes.direction("vision.1").vector.shape
+        torch.Size([768])
     """
     if penalty is not None and not penalty > 0:
         raise ValueError(f"The penalty must be above 0, not {penalty}.")

@@ -14,9 +14,21 @@ from vlmscope.views import table_view
 
 
 class Graph(Saveable):
-    """`Graph(*edits, **reads)`: an immutable experiment. `a + b` joins two.
+    """An intervention graph: the edits and reads of one experiment, as an immutable value.
 
-    Edits at one site apply in the order given, and a read at that site sees them.
+    Edits at one site apply in the order given, and a read at that site sees them. `a + b` joins two graphs.
+
+    Args:
+        *edits: What to change.
+        **reads: What to record, each under the name that its result will have.
+
+    Example:
+        >>> graph = vs.Graph(
+        ...     vs.Edit("llm.8", tokens.left(), ops.Scale(vs.Sweep("factor", [0, 0.5]))),
+        ...     damage=vs.Read("logits", tokens.last, ops.KL()),
+        ... )
+        >>> model.run(graph, data)["damage"].shape
+        (2, 2)
     """
 
     edits: tuple[Edit, ...]
@@ -46,11 +58,12 @@ class Graph(Saveable):
 
     @property
     def reads(self) -> dict[str, Read]:
+        """The reads, by name."""
         return dict(self.named_reads)
 
     @property
     def sweeps(self) -> list[Sweep]:
-        """In order of first use, which is the order of the results' dimensions."""
+        """The sweeps in order of first use, which is the order of the results' dimensions."""
         found: dict[str, Sweep] = {}
         for part in walk(self):
             if isinstance(part, Sweep) and found.setdefault(part.name, part) != part:
@@ -67,7 +80,11 @@ class Graph(Saveable):
         return found
 
     def points(self) -> Iterator[Graph]:
-        """The graph at each combination of its sweeps' values, the last sweep varying fastest."""
+        """Go through the combinations of the sweeps' values, with the last sweep varying fastest.
+
+        Yields:
+            The graph at each combination, which has no sweeps.
+        """
         for choice, is_unedited in choices(self.sweeps):
             yield chosen(Graph(**self.reads) if is_unedited else self, choice)
 

@@ -56,7 +56,24 @@ class Node(Value):
 
 
 class Edit(Node):
-    """`Edit(site, tokens, op)`: replace those tokens' activations by `op` of them."""
+    """An intervention: replace the selected tokens' activations by a function of them.
+
+    An edit that could reach no read and no generated text is an error. Any argument can be a `Sweep`.
+
+    Args:
+        site: A site such as "llm.8", a range such as "llm.9:", or a list of those.
+        tokens: A selector from `vlmscope.tokens`. At a pattern site it picks the queries.
+        op: From `[token, feature]` to the same shape, with `head` in front at sites that have heads.
+        heads: At a site with heads: a head, a list of heads or a list of (layer, head) pairs. By default, all of them.
+        keys: At a pattern or scores site: a selector for the keys. By default, all of them.
+        neurons: At a neurons site: which of them, in the same forms as `heads`.
+
+    Example:
+        >>> head = vs.Sweep("head", range(9))
+        >>> ablate = vs.Edit("llm.20.heads", tokens.last, ops.Zero(), heads=head)
+        >>> model.run(vs.Graph(ablate, damage=vs.Read("logits", tokens.last, ops.KL())), data)["damage"].shape
+        (2, 9)
+    """
 
     def __post_init__(self) -> None:
         if self.op is None:
@@ -65,15 +82,44 @@ class Edit(Node):
 
 
 class Read(Node):
-    """`Read(site, tokens, op)`: record `op` of those tokens' activations, or with no op the activations."""
+    """A recording of the selected tokens' activations, or of a function of them.
+
+    Args:
+        site: A site such as "llm.8", a range such as "llm.9:", or a list of those.
+        tokens: A selector from `vlmscope.tokens`. At a pattern site it picks the queries.
+        op: It reduces one sample's `[token, feature]` on the model's device. With none, the activations are recorded.
+        heads: At a site with heads: a head, a list of heads or a list of (layer, head) pairs. By default, all of them.
+        keys: At a pattern or scores site: a selector for the keys. By default, all of them.
+        neurons: At a neurons site: which of them, in the same forms as `heads`.
+
+    Example:
+        >>> model.run(vs.Graph(pooled=vs.Read("llm.:4", tokens.visual, ops.Mean())), data)["pooled"].sizes
+        Frozen({'sample': 2, 'site': 4, 'feature': 576})
+    """
 
 
 class Grad(Read):
-    """`Grad(site, tokens, op, of=name)`: record `op` of a gradient with respect to those tokens' activations.
+    """A recording of a gradient with respect to the selected tokens' activations.
 
-    `of` names another read of the graph, which gives one number for each sample. The gradient is taken with the graph's
-    edits in place, and with respect to what a `Read` at that site would see. It is a slope at one point, so it
-    predicts the effect of a large edit only roughly.
+    It is taken with the graph's edits in place, and with respect to what a `Read` at that site would see. A gradient is
+    a slope at one point, so it predicts the effect of a large edit only roughly.
+
+    Args:
+        site: A site such as "llm.8", a range such as "llm.9:", or a list of those. "pixels" is the model's input.
+        tokens: A selector from `vlmscope.tokens`. At a pattern site it picks the queries.
+        op: It reduces one sample's gradient, `[token, feature]`, as `ops.TimesActivation() >> ops.Sum("feature")` does.
+        heads: At a site with heads: a head, a list of heads or a list of (layer, head) pairs. By default, all of them.
+        keys: At a pattern or scores site: a selector for the keys. By default, all of them.
+        neurons: At a neurons site: which of them, in the same forms as `heads`.
+        of: The name of another read of the graph, which gives one number for each sample.
+
+    Example:
+        >>> graph = vs.Graph(
+        ...     answer=vs.Read("logits", tokens.last, ops.LogitDiff("Yes", "No")),
+        ...     saliency=vs.Grad("llm.20", tokens.visual, ops.Norm(), of="answer"),
+        ... )
+        >>> model.run(graph, data)["saliency"].dims
+        ('sample', 'token')
     """
 
     of: Any = None

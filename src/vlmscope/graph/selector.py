@@ -15,12 +15,21 @@ Picked = Bool[np.ndarray, " token"]
 
 
 class Selector(Value):
-    """Picks tokens. A subclass has annotated attributes for its arguments, and a `pick` that returns a mask."""
+    """The base class of token selectors. A subclass has annotated attributes for its arguments, and a `pick`."""
 
     follows_donor: ClassVar[bool] = False
     """Whether in a donor its Columns are the donor's own. Otherwise they are the recipient's, as a region is."""
 
     def pick(self, layout: Layout) -> Picked:
+        """Choose among one sample's tokens.
+
+        Args:
+            layout: The sample's token table as arrays: `kind`, `image` and `tile`, each `[token]`, and `box`,
+                `[token, 4]`, in fractions of the picture and NaN for a token with no place.
+
+        Returns:
+            A boolean mask, `[token]`.
+        """
         raise NotImplementedError
 
     @property

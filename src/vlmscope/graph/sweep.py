@@ -26,14 +26,22 @@ UNEDITED = Unedited()
 
 
 class Sweep(Placeholder):
-    """Stands in for any op argument, op, site or selector. Used twice, it is still one dimension.
+    """Several values for one argument, op, site or selector, which become a dimension of every result.
 
-    `values` is a sequence, or a dict whose keys label the values. Numbers, text, selectors and ops label themselves,
-    and anything else is numbered. At the value `vs.UNEDITED`, the graph makes no edit.
+    A sweep that is used twice is still one dimension. To move several arguments together, sweep tuples or dicts, and
+    index or unpack the sweep. At the value `vs.UNEDITED`, the graph makes no edit.
 
-    To move several arguments together, sweep tuples or dicts, and index or unpack the sweep:
+    Args:
+        name: The dimension's name.
+        values: A sequence, or a dict whose keys label the values. Numbers, text, selectors and ops label themselves,
+            and anything else is numbered.
 
-        site, dose = vs.Sweep("case", [("llm.2", 1.0), ("llm.20", 0.5)])
+    Example:
+        >>> site, factor = vs.Sweep("case", {"early": ("llm.2", 0.5), "late": ("llm.20", 0.0)})
+        >>> damage = vs.Read("logits", tokens.last, ops.KL())
+        >>> graph = vs.Graph(vs.Edit(site, tokens.visual, ops.Scale(factor)), x=damage)
+        >>> model.run(graph, data)["x"]["case"].values.tolist()
+        ['early', 'late']
     """
 
     name: str

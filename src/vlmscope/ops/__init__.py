@@ -1,6 +1,6 @@
 """Ops: pure tensor functions that chain with `>>`. In a graph an op sees one sample's selected tokens at a time."""
 
-from vlmscope.ops.answers import KL, LogitDiff, LogLikelihood, LogProbs, TopK
+from vlmscope.ops.answers import KL, LogitDiff, LogLikelihood, LogProbs, LogSoftmax, TopK
 from vlmscope.ops.attention import (
     Alignment,
     EffectiveRank,
@@ -18,7 +18,7 @@ from vlmscope.ops.autoencoders import AblateLatents, ClampLatents, Latents, Reco
 from vlmscope.ops.base import VALUES, Baseline, Op, Ref
 from vlmscope.ops.custom import op
 from vlmscope.ops.direction import Direction
-from vlmscope.ops.edits import Add, Displace, Erase, Patch, ProjectOut, Replace, Zero
+from vlmscope.ops.edits import Add, Displace, Erase, Patch, ProjectOut, Replace, Scale, Zero
 from vlmscope.ops.forms import Tokens
 from vlmscope.ops.learn import Learn
 from vlmscope.ops.readouts import Dot, Mean, Norm, Score, Sum
@@ -27,9 +27,9 @@ from vlmscope.ops.shapes import Einsum, Rearrange, Reduce
 
 __all__ = [
     "KL", "VALUES", "AblateLatents", "Add", "Alignment", "Attribution", "Baseline", "ClampLatents", "Direction",
-    "Displace", "Dot", "EffectiveRank",
-    "Einsum", "Entropy", "Erase", "KeepPrincipal", "Latents", "Learn", "LogLikelihood", "LogProbs",
-    "LogitDiff", "Mean", "MeanHead", "Norm", "Op", "Patch", "ProjectOut", "Rearrange", "Reconstruct", "Reduce", "Ref",
-    "RemovePrincipal", "Replace", "Score", "SingularValues", "SpectralGap", "Spectrum", "Stationary", "SteerLatents",
-    "Sum", "TimesActivation", "Tokens", "TopK", "Zero", "load_sae", "op",
+    "Displace", "Dot", "EffectiveRank", "Einsum", "Entropy", "Erase", "KeepPrincipal", "Latents", "Learn",
+    "LogLikelihood", "LogProbs", "LogSoftmax", "LogitDiff", "Mean", "MeanHead", "Norm", "Op", "Patch", "ProjectOut",
+    "Rearrange", "Reconstruct", "Reduce", "Ref", "RemovePrincipal", "Replace", "Scale", "Score", "SingularValues",
+    "SpectralGap", "Spectrum", "Stationary", "SteerLatents", "Sum", "TimesActivation", "Tokens", "TopK", "Zero",
+    "load_sae", "op",
 ]  # fmt: skip

@@ -28,12 +28,20 @@ class _OnLogits(Op):
 
 
 class LogitDiff(_OnLogits):
-    """log P(a) - log P(b) for the answer. Positive favours `a`.
+    """The logit difference between two answers, `log P(a) - log P(b)`, as one number for each token that is read.
 
-    An answer is a word or phrase, a token id, `ops.Tokens`, or a list of those whose probabilities add. A word stands
-    for each of its surface forms that is one token: with and without a leading space, in lower case and capitalised.
-    If it has none, its spellings are scored over all their tokens. A word with a leading space is taken as it is.
-    For an image classifier, an answer is a class's name or number.
+    A word stands for each of its surface forms that is one token: with and without a leading space, in lower case and
+    capitalised. If it has none, its spellings are scored over all their tokens. A word with a leading space is taken as
+    it is.
+
+    Args:
+        a: A word or phrase, a token id, `ops.Tokens`, or a list of those whose probabilities add. For an image
+            classifier, a class's name or number.
+        b: The answer to compare with, in the same forms.
+
+    Example:
+        >>> model.run(vs.Graph(answer=vs.Read("logits", tokens.last, ops.LogitDiff("Yes", "No"))), data)["answer"].shape
+        (2,)
     """
 
     a: Any
@@ -47,7 +55,11 @@ class LogitDiff(_OnLogits):
 
 
 class LogProbs(_OnLogits):
-    """The log-probability of each answer, along `feature`. Answers are as in `LogitDiff`."""
+    """The log-probability of each of some answers, along `feature`.
+
+    Args:
+        answers: A list of answers, each as in `LogitDiff`.
+    """
 
     answers: Any
 
@@ -68,10 +80,19 @@ class LogLikelihood(_OnLogits):
         return self.step(place, kernels.log_likelihood, {"ids": Ref(TARGETS)}, gives=[])
 
 
-class KL(_OnLogits):
-    """The Kullback-Leibler divergence KL(unedited || edited) of the next token at each selected position, in nats.
+class LogSoftmax(_OnLogits):
+    """Turn logits into the log-probabilities of the whole vocabulary, as before `TopK`."""
 
-    `reference` is the logits to compare with, by default those of the same tokens in the unedited run.
+    def steps(self, place: Place) -> list[Step]:
+        self.require_logits(place)
+        return self.step(place, kernels.log_softmax)
+
+
+class KL(_OnLogits):
+    """The Kullback-Leibler divergence `KL(unedited || edited)` of the next token at each selected position, in nats.
+
+    Args:
+        reference: The logits to compare with, by default those of the same tokens in the unedited run.
     """
 
     reference: Any = Baseline()
@@ -82,7 +103,13 @@ class KL(_OnLogits):
 
 
 class TopK(Op):
-    """The k largest values, along `rank`. A result names them in its `index` coordinate, and for logits in `word`."""
+    """The largest values along `feature`, such as the likeliest next tokens.
+
+    They lie along `rank`. A result names them in its `index` coordinate, and for logits in `word`.
+
+    Args:
+        k: How many.
+    """
 
     k: Any
 

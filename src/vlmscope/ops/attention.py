@@ -38,23 +38,27 @@ class _Dosed(_OnMatrices):
 
 
 class MeanHead(Op):
-    """The mean over the heads."""
+    """The mean over the attention heads, from `[head, token, feature]` to `[token, feature]`."""
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.mean, takes=["head"], gives=[], padding=ANY_PADDING)
 
 
 class Spectrum(_Largest):
-    """The k largest eigenvalue moduli of each attention matrix, along `rank`."""
+    """The largest eigenvalue moduli of each attention matrix, along `rank`.
+
+    Args:
+        k: How many.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         return self.matrix_step(place, mixing.spectrum, ["rank"])
 
 
 class SpectralGap(_OnMatrices):
-    """|lambda_1| - |lambda_2| of each attention matrix, where lambda_1 is 1 if the rows sum to 1.
+    """The spectral gap of each attention matrix, `|lambda_1| - |lambda_2|`, where `lambda_1` is 1 if the rows sum to 1.
 
-    Under a causal mask this is 1 - max(A[i, i], i > 0): one token's attention to itself decides it.
+    Under a causal mask this is `1 - max(A[i, i], i > 0)`, so one token's attention to itself decides it.
     """
 
     def steps(self, place: Place) -> list[Step]:
@@ -62,41 +66,54 @@ class SpectralGap(_OnMatrices):
 
 
 class SingularValues(_Largest):
-    """The k largest, along `rank`. Unlike the eigenvalues of causal attention, they depend on the whole matrix."""
+    """The largest singular values of each attention matrix, along `rank`.
+
+    Unlike the eigenvalues of causal attention, they depend on the whole matrix.
+
+    Args:
+        k: How many.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         return self.matrix_step(place, mixing.singular_values, ["rank"])
 
 
 class EffectiveRank(_OnMatrices):
-    """The exponential of the entropy of the singular values' shares: 1 for uniform attention, n for the identity."""
+    """The effective rank of each attention matrix (Roy and Vetterli, 2007).
+
+    It is the exponential of the entropy of the singular values' shares: 1 for uniform attention, and n for the
+    identity.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         return self.matrix_step(place, mixing.effective_rank, [])
 
 
 class Entropy(_OnMatrices):
-    """Of each query's attention, in nats."""
+    """The Shannon entropy of each query's attention distribution, `-sum(A log A)`, in nats."""
 
     def steps(self, place: Place) -> list[Step]:
         return self.matrix_step(place, mixing.entropy, [], takes=["feature"], padding=ANY_PADDING)
 
 
 class Stationary(_OnMatrices):
-    """pi with pi A = pi, along `token`: where repeated attention ends up. Under a causal mask, on the first token."""
+    """The stationary distribution of attention as a Markov chain, `pi` with `pi A = pi`, along `token`.
+
+    Of several, it is the one that a uniform start leads to. Under a causal mask it lies on the first token.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         return self.matrix_step(place, mixing.stationary, ["token"])
 
 
 class Alignment(_OnMatrices):
-    """How far each head's output O = A V lies along the principal eigenvector, which is always all ones.
+    """The cosine of each head's output `O = A V` with its principal component, by three definitions.
 
-    Each of three cosines is given for O and, as its null, for the values V before attention, along `feature`:
+    The principal eigenvector is always all ones. "row norms" is the cosine of the rows' lengths with that vector, which
+    is high for almost any positive numbers. "mean share" is that of the output with its mean row. "principal" is that
+    with `1 pi^T O`, which is the true projection, since the eigenvectors are not orthogonal.
 
-    row norms    of the rows' lengths with the ones vector, which is high for almost any positive numbers
-    mean share   of X with its mean row, which is |u u^T X| / |X| for unit u
-    principal    of X with 1 pi^T X. The eigenvectors are not orthogonal, so this is the true projection.
+    Each is given for the output and, as its null, for the values before attention, along `feature`.
     """
 
     def steps(self, place: Place) -> list[Step]:
@@ -104,14 +121,26 @@ class Alignment(_OnMatrices):
 
 
 class KeepPrincipal(_Dosed):
-    """A + dose * (1 pi^T - A). At dose 1 only the output's principal component is left, alike for all tokens."""
+    """Keep only the principal component of attention: `A + dose * (1 pi^T - A)`.
+
+    At a dose of 1, all tokens get the same output.
+
+    Args:
+        dose: How much of the edit to make, from 0 for none to 1 for all.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         return self.matrix_step(place, mixing.keep_principal, ["token", "feature"], amounts=["dose"])
 
 
 class RemovePrincipal(_Dosed):
-    """A - dose * 1 pi^T. Under a causal mask, that takes the first token's value from every output."""
+    """Remove the principal component of attention: `A - dose * 1 pi^T`.
+
+    Under a causal mask, that takes the first token's value from every output.
+
+    Args:
+        dose: How much of the edit to make, from 0 for none to 1 for all.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         return self.matrix_step(place, mixing.remove_principal, ["token", "feature"], amounts=["dose"])

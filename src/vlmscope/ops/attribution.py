@@ -11,7 +11,10 @@ from vlmscope.ops.steps import ACTIVATION, Step
 
 
 class TimesActivation(Op):
-    """Gradient times activation, g * h. Its sum is a first-order estimate of what `Zero` there would lose."""
+    """Gradient times activation, `g * h`, as the op of a `vs.Grad` (Shrikumar et al., 2016).
+
+    Its sum is a first-order estimate of what `Zero` there would lose.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         args = {"hidden": _activation(self, place)}
@@ -19,10 +22,13 @@ class TimesActivation(Op):
 
 
 class Attribution(Op):
-    """Attribution patching: g * (donor - h), whose sum is a first-order estimate of what `Patch(donors)` would change.
+    """Attribution patching, `g * (donor - h)`, as the op of a `vs.Grad` (Syed et al., 2023).
 
-    `donors` is data, as in `Patch`, or activations such as their means. The estimate can be far off where the
-    difference is large, so confirm what matters with the edit itself.
+    Its sum is a first-order estimate of what `Patch(donors)` would change. That can be far off where the difference is
+    large, so confirm what matters with the edit itself.
+
+    Args:
+        donors: `Samples`, as in `Patch`, or activations such as their means.
     """
 
     donors: Any

@@ -43,7 +43,12 @@ class _WithSae(Op):
 
 
 class Latents(_WithSae):
-    """The SAE's latents, encode(h), along `feature`: all of them, or the numbered `latents`."""
+    """The latents of a sparse autoencoder, `encode(h)`, along `feature`.
+
+    Args:
+        sae: Any object with dense `encode` and `decode`, such as one from `vs.load_sae`.
+        latents: The number of a latent, or a list of them. By default, all.
+    """
 
     latents: Any = None
 
@@ -56,7 +61,13 @@ class Latents(_WithSae):
 
 
 class Reconstruct(_WithSae):
-    """The SAE's reconstruction, decode(encode(h)). As an edit, it shows what the model loses with the SAE's error."""
+    """The reconstruction by a sparse autoencoder, `decode(encode(h))`.
+
+    As an edit, it shows what the model loses with the autoencoder's error.
+
+    Args:
+        sae: Any object with dense `encode` and `decode`, such as one from `vs.load_sae`.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         return self.sae_step(place, reconstruct, {})
@@ -78,7 +89,13 @@ class _OnLatents(_WithSae):
 
 
 class AblateLatents(_OnLatents):
-    """Remove `dose` of some latents, z' = (1 - dose) z, and keep the reconstruction error."""
+    """Ablate latents of a sparse autoencoder, `z' = (1 - dose) z`, and keep its reconstruction error.
+
+    Args:
+        sae: Any object with dense `encode` and `decode`, such as one from `vs.load_sae`.
+        latents: The number of a latent, or a list of them.
+        dose: How much of the edit to make, from 0 for none to 1 for all.
+    """
 
     dose: Any = 1.0
 
@@ -87,7 +104,13 @@ class AblateLatents(_OnLatents):
 
 
 class ClampLatents(_OnLatents):
-    """Set some latents to a `value`, z' = value, and keep the reconstruction error."""
+    """Clamp latents of a sparse autoencoder, `z' = value`, and keep its reconstruction error.
+
+    Args:
+        sae: Any object with dense `encode` and `decode`, such as one from `vs.load_sae`.
+        latents: The number of a latent, or a list of them.
+        value: What each of them is set to.
+    """
 
     value: Any
 
@@ -96,7 +119,13 @@ class ClampLatents(_OnLatents):
 
 
 class SteerLatents(_OnLatents):
-    """Add an `amount` to some latents, z' = z + amount, and keep the reconstruction error."""
+    """Steer with latents of a sparse autoencoder, `z' = z + amount`, and keep its reconstruction error.
+
+    Args:
+        sae: Any object with dense `encode` and `decode`, such as one from `vs.load_sae`.
+        latents: The number of a latent, or a list of them.
+        amount: What is added to each of them.
+    """
 
     amount: Any
 

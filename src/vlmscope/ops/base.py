@@ -19,15 +19,21 @@ from vlmscope.values import Column, Placeholder, Value, substitute, unquoted, wa
 
 
 class Ref(Placeholder):
-    """The same sample's value of an earlier read, as an op's argument."""
+    """The same sample's value of an earlier read in the same run, as an op's argument.
+
+    Args:
+        name: The name of a read of one site, which the model reaches before the op's.
+    """
 
     name: str
 
 
 class Baseline(Placeholder):
-    """The same sample's value of a read in the unedited run, as an op's argument. The read may be at any site.
+    """The same sample's value of a read in the unedited run, as an op's argument.
 
-    `read` is the name of one of the graph's reads, or a `vs.Read`. By default it is the op's own site and tokens.
+    Args:
+        read: The name of one of the graph's reads, or a `vs.Read`, at any site. By default it is the op's own site and
+            tokens.
     """
 
     read: Any = None
@@ -60,7 +66,14 @@ class Place:
 
 
 class Op(Value):
-    """A pure function of activations whose last two axes are `token` and `feature`."""
+    """The base class of ops: pure functions of activations whose last two axes are `token` and `feature`.
+
+    Ops chain with `>>`, compute in float32 or better, and can be called on a bare tensor. Write your own with `vs.op`.
+
+    Example:
+        >>> (ops.Mean() >> ops.Norm())(torch.tensor([[6.0, 0.0], [0.0, 8.0]]))
+        tensor(5.)
+    """
 
     def steps(self, place: Place) -> list[Step]:
         raise NotImplementedError

@@ -22,23 +22,26 @@ _DEFINED: dict[str, Callable[..., Any]] = {}
 def op(
     fn: Callable[..., Any] | None = None, *, axes: str | None = None, batched: bool = False, across: str | None = None
 ) -> Any:
-    """Make an op of `fn(hidden, ...)`. Call the result with the other arguments, if there are any:
+    """Turn a function `fn(hidden, ...)` into an op, as a decorator. Call the result with the other arguments.
 
-        @vs.op
-        def clip(hidden, limit):
-            return hidden.clamp(-limit, limit)
+    Args:
+        fn: Its `hidden` is one sample's selected tokens in float32 or better, `[token, feature]`, with `head` in front
+            at sites that have heads.
+        axes: The result's axes, as in "token" or "... rank", where its sizes leave them ambiguous.
+        batched: Whether to call the function once for many samples that have equally many tokens and the same other
+            arguments. `hidden`, any `Ref` and the result then have a further leading axis, which `axes` leaves out.
+        across: The only axes along which the function mixes entries, such as "token feature" if it treats each head
+            alone. A large attention pattern is then given to it a few heads or queries at a time.
 
-        vs.Edit("llm.8", tokens.visual, clip(limit=vs.Sweep("limit", [1, 10])))
+    Returns:
+        The op, or with no `fn` the decorator.
 
-    `hidden` is one sample's selected tokens in float32 or better, `[token, feature]`, with `head` in front at head
-    and pattern sites. The result's axes are told from its sizes; where that is ambiguous, name them in `axes`, as in
-    `axes="... rank"`.
-
-    With `batched`, the function is called once for many samples: `hidden`, any `Ref` and the result have a further
-    leading axis. Those samples have equally many tokens and the same other arguments, and `axes` names one sample's.
-
-    `across` names the only axes along which the function mixes entries, as "token feature" does for one that treats
-    each head alone. A large attention pattern is then given to it a few heads or queries at a time.
+    Example:
+        >>> @vs.op
+        ... def clip(hidden, limit):
+        ...     return hidden.clamp(-limit, limit)
+        >>> clip(limit=1)(torch.tensor([[3.0, 0.5]]))
+        tensor([[1.0000, 0.5000]])
     """
     if fn is None:
         return functools.partial(op, axes=axes, batched=batched, across=across)

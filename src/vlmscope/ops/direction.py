@@ -18,9 +18,16 @@ QUANTISED = "quantised "
 
 
 class Direction(Saveable):
-    """A vector `[d]` or a subspace `[rank, d]`, with the model and site that it was found in.
+    """A direction or a subspace in activation space, which remembers the model and the site that it was found in.
 
-    It works at any site of that model and is refused on another. To try it there all the same, pass `.vector`.
+    It works at any site of that model and is refused on another; to try it there all the same, pass `.vector`.
+    Directions can be added, negated and scaled.
+
+    Args:
+        vector: A vector `[d]`, or the rows `[rank, d]` that span a subspace.
+        model: The model's name.
+        site: Where it was found.
+        fingerprint: A digest of the model's weights, as in a result's attributes.
     """
 
     vector: Float[Tensor, "*rank d"]
@@ -74,7 +81,11 @@ class Direction(Saveable):
         return self * (1 / scale)
 
     def unit(self) -> Direction:
-        """The same direction at length 1."""
+        """Normalise it.
+
+        Returns:
+            The same direction at length 1; of a subspace, each row at length 1.
+        """
         vector = self.vector / self.vector.norm(dim=-1, keepdim=True)
         return Direction(vector, self.model, self.site, self.fingerprint)
 

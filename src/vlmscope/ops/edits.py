@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import xarray as xr
+
 from vlmscope.ops import kernels
 from vlmscope.ops.base import (
     ANY_PADDING,
@@ -18,7 +20,7 @@ from vlmscope.ops.base import (
     of_site,
 )
 from vlmscope.ops.direction import Direction, as_tensor, check_same_model
-from vlmscope.ops.rows import for_each_row, refuse_by_row
+from vlmscope.ops.rows import ByRow, for_each_row, refuse_by_row
 from vlmscope.ops.steps import Step
 from vlmscope.values import Placeholder, Value
 
@@ -26,30 +28,70 @@ _BASIS = {"basis": (kernels.orthonormal, kernels.orthonormal_pieces)}
 
 
 class Add(Op):
-    """Steer: h + scale * vector. The vector is used at the length it has, and may differ by `head`."""
+    """Activation steering: add a vector, `h + scale * vector` (Turner et al., 2023).
+
+    A vector that steers shows what the model can be made to do, and not what it relies on.
+
+    Args:
+        vector: `[d]`, at the length that it has. A labelled array may differ by `sample`, `site`, `head` or `token`.
+        scale: Its factor: a number, or a `Ref` with one for each token.
+
+    Example:
+        >>> ops.Add(torch.tensor([1.0, 0.0]), scale=2)(torch.ones(1, 2))
+        tensor([[3., 1.]])
+    """
 
     vector: Any
     scale: Any = 1.0
 
     def __post_init__(self) -> None:
         self._set(vector=_vector(self.vector), scale=number_argument(self.scale, "scale"))
-        if getattr(getattr(self.vector, "vector", self.vector), "ndim", 1) == 2:
+        cells = self.vector.values if isinstance(self.vector, ByRow) else [self.vector]
+        if any(getattr(getattr(cell, "vector", cell), "ndim", 1) == 2 and not _is_by_token(cell) for cell in cells):
             raise ValueError(
                 "Add needs one vector, and this is a subspace. For a multi-class probe, name two classes: "
                 "probes.direction(site, toward=..., against=...)."
             )
 
     def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.add, self.fields(), along=["vector"], per_token=["vector"], amounts=["scale"])
+        args = {"vector": _unlabelled(self.vector), "scale": self.scale}
+        return self.step(place, kernels.add, args, along=["vector"], per_token=["vector"], amounts=["scale"])
+
+
+class Scale(Op):
+    """Multiply activations, attention scores or attention probabilities: `factor * h`.
+
+    An attention pattern is not renormalised afterwards.
+
+    Args:
+        factor: A number, or a `Ref` with one for each token.
+    """
+
+    factor: Any
+
+    def __post_init__(self) -> None:
+        self._set(factor=number_argument(self.factor, "factor"))
+
+    def steps(self, place: Place) -> list[Step]:
+        return self.step(place, kernels.scale, self.fields(), amounts=["factor"], padding=ANY_PADDING)
 
 
 class ProjectOut(Op):
-    """Remove `dose` of a direction or subspace: h - dose * ((h - center) . u) u, for unit u.
+    """Directional ablation: remove a direction or subspace, `h - dose * ((h - center) . u) u` for unit `u`.
 
-    With no `center` the coordinate along u goes to zero, which may be far from any real activation; the data's mean
-    moves it to its average instead. A probe along u reads a constant afterwards by algebra, so that proves nothing
-    about the model: refit the probe, or read downstream. Probes, given as `direction` or `center`, stand for those of
-    the site that is edited.
+    A probe along `u` reads a constant afterwards by algebra, so that proves nothing about the model: refit the probe,
+    or read downstream. The name is that of Arditi et al. (2024).
+
+    Args:
+        direction: A vector `[d]`, or a subspace `[rank, d]`, which need not be orthonormal. `Probes` stand for the
+            direction of whichever site is edited.
+        dose: How much of the edit to make, from 0 for none to 1 for all.
+        center: `[d]`, or `Probes` for their training mean. With none, the coordinate along `u` goes to zero, which may
+            be far from any real activation.
+
+    Example:
+        >>> ops.ProjectOut(torch.tensor([2.0, 0.0]), dose=0.5)(torch.tensor([[4.0, 3.0]]))
+        tensor([[2., 3.]])
     """
 
     direction: Any
@@ -81,11 +123,22 @@ class ProjectOut(Op):
 
 
 class Patch(Op):
-    """Activation patching: h + dose * ((donor - h) . u) u, or all of `donor - h` with no direction.
+    """Activation patching: replace activations, or their component along a direction, with those of another run.
 
-    `donors` is data with one row for each sample, or one row for all. The donors run unedited, and the selector must
-    pick matching tokens in them. They are read at the site that is edited, or else at `site`. On a bare tensor,
-    `donors` is the donor's activations. `direction` may be probes, as in `ProjectOut`.
+    That is `h + dose * (donor - h)`, or with a direction `h + dose * ((donor - h) . u) u` (Vig et al., 2020; Geiger et
+    al., 2021). An effect shows that the patched part is enough to carry a difference, and not that the model needs it.
+
+    Args:
+        donors: `Samples` with one row for each sample, or one row for all. They run unedited, and the selector must
+            pick matching tokens in them. Or the donors' activations themselves, `[token, d]`.
+        direction: As in `ProjectOut`.
+        dose: How much of the edit to make, from 0 for none to 1 for all.
+        site: Where the donors are read, if not at the edited site.
+
+    Example:
+        >>> swap = vs.Edit("llm.0", tokens.visual, ops.Patch(data[::-1]))
+        >>> model.run(vs.Graph(swap, damage=vs.Read("logits", tokens.last, ops.KL())), data)["damage"].shape
+        (2,)
     """
 
     donors: Any
@@ -117,10 +170,15 @@ class Patch(Op):
 
 
 class Displace(Op):
-    """The control for removing or patching a direction: h + dose * ((toward - h) . u) r, for unit u and r.
+    """The matched control for removing or patching a direction: `h + dose * ((toward - h) . u) r`.
 
-    Each token moves exactly as far as under `ProjectOut(direction, dose, center=toward)`, or if `toward` is data, as
-    under `Patch(toward, direction, dose)`; but it moves along r, which is `along`.
+    Each token moves exactly as far as under `ProjectOut` or `Patch`, but along another direction.
+
+    Args:
+        direction: The direction whose removal or patching is matched, `[d]`. At length 1 it is `u`.
+        along: The direction to move along, `[d]`. At length 1 it is `r`.
+        toward: The `center` of the `ProjectOut`, or the `donors` of the `Patch`.
+        dose: How much of the edit to make, from 0 for none to 1 for all.
     """
 
     direction: Any
@@ -145,10 +203,12 @@ class Displace(Op):
 
 
 class Erase(Op):
-    """Apply a fitted eraser: any function from `[..., d]` to `[..., d]`.
+    """Concept erasure: apply a fitted eraser, such as LEACE's (Belrose et al., 2023).
 
-    One with `proj_left`, `proj_right` and `bias`, as LEACE erasers have, is kept as those tensors, so it follows the
-    activations' device and can be saved: h - (h - bias) proj_right^T proj_left^T.
+    Args:
+        eraser: What `vs.fit_eraser` returned, or any function from `[..., d]` to `[..., d]`. One with `proj_left`,
+            `proj_right` and `bias`, as those of `concept-erasure` have, follows the activations' device and can be
+            saved.
     """
 
     eraser: Any
@@ -171,9 +231,11 @@ class Erase(Op):
 
 
 class Replace(Op):
-    """Overwrite with a number, one vector `[d]`, or one vector for each selected token.
+    """Overwrite activations with given values, as mean ablation does with their mean.
 
-    A labelled array lines up by its dimensions' names, `sample`, `site`, `head`, `token` and `feature`.
+    Args:
+        value: A number, one vector `[d]`, or one for each selected token. A labelled array lines up by its dimensions'
+            names: `sample`, `site`, `head`, `token` and `feature`.
     """
 
     value: Any
@@ -186,7 +248,11 @@ class Replace(Op):
 
 
 class Zero(Op):
-    """Overwrite with zeros. An attention pattern is not renormalised afterwards."""
+    """Zero ablation: overwrite with zeros.
+
+    An attention pattern is not renormalised afterwards. Zeros may lie far from any real activation, so compare with
+    mean ablation.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.replace, {"value": 0.0}, padding=ANY_PADDING, overwrites=True)
@@ -194,9 +260,20 @@ class Zero(Op):
 
 @for_each_row
 def _vector(value: Any) -> Any:
-    """One vector, or one for each head."""
+    """One vector, or one for each head or token. The last keeps its labels, which tell it from a subspace."""
+    if _is_by_token(value):
+        return xr.DataArray(activation_argument(value, "vector").numpy(), dims=("token", "feature"))
     by_head = "head" in getattr(value, "dims", ()) or getattr(value, "ndim", 0) == 3
     return activation_argument(value, "vector") if by_head else direction_argument(value)
+
+
+def _is_by_token(value: Any) -> bool:
+    return set(getattr(value, "dims", ())) == {"token", "feature"} and value.sizes["token"] > 1
+
+
+@for_each_row
+def _unlabelled(vector: Any) -> Any:
+    return as_tensor(vector, "vector") if _is_by_token(vector) else vector
 
 
 def donor_argument(donors: Any) -> Any:

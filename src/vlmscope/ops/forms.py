@@ -20,7 +20,11 @@ _USUAL_FORMS = 6
 
 
 class Tokens(Value):
-    """An answer that is exactly this sequence of token ids."""
+    """An answer that is exactly one sequence of tokens.
+
+    Args:
+        ids: Their ids.
+    """
 
     ids: tuple[int, ...]
 

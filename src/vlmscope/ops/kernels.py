@@ -44,6 +44,14 @@ def add(
     return hidden + scale * vector
 
 
+def scale(hidden: Float[Tensor, "*batch d"], factor: float | Float[Tensor, "..."]) -> Float[Tensor, "*batch d"]:
+    return factor * hidden
+
+
+def log_softmax(logits: Float[Tensor, "*batch vocabulary"]) -> Float[Tensor, "*batch vocabulary"]:
+    return logits.log_softmax(-1)
+
+
 def project_out(
     hidden: Float[Tensor, "*batch d"],
     basis: Float[Tensor, "rank d"],

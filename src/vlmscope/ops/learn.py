@@ -15,16 +15,14 @@ from vlmscope.values import Placeholder, brief
 
 
 class Learn(Placeholder):
-    """An argument that `model.fit` trains: a vector, a subspace, a dose, or any tensor of a user's op.
-
-        ops.Add(vs.Learn(torch.zeros(576)))                  # a steering vector
-        ops.Patch(donors, vs.Learn(shape=(4, 576)))          # a subspace of rank 4
+    """An argument that `model.fit` trains: a steering vector, a subspace, a dose, or any tensor of your own op.
 
     One `Learn` is one set of values, however many ops and sites use it.
 
     Args:
-        initial: The values that training starts from.
-        shape: In place of `initial`, the shape of a random start with rows of about unit length, from the fit's seed.
+        initial: The values that training starts from, such as `torch.zeros(576)` for a vector to add.
+        shape: In place of `initial`, the shape of a random start with rows of about unit length, such as `(4, 576)` for
+            a subspace of rank 4.
         name: `Learn` arguments with one name are one argument.
     """
 

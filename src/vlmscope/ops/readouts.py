@@ -14,14 +14,18 @@ from vlmscope.values import Placeholder
 
 
 class Mean(Op):
-    """The mean over the selected tokens."""
+    """Mean pooling over the selected tokens, from `[token, feature]` to `[feature]`."""
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.mean, takes=["token"], gives=[], padding=ANY_PADDING)
 
 
 class Sum(Op):
-    """The sum over the named axes, such as `Sum("token", "feature")`. With no names, the sum of everything."""
+    """The sum over some axes of one sample's values.
+
+    Args:
+        *axes: Their names, such as "token" and "feature". With none, everything is summed.
+    """
 
     axes: tuple[str, ...]
 
@@ -42,14 +46,18 @@ class Sum(Op):
 
 
 class Norm(Op):
-    """The Euclidean length of each vector."""
+    """The Euclidean norm of each token's vector, from `[token, feature]` to `[token]`."""
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.norm, gives=[], padding=ANY_PADDING)
 
 
 class Dot(Op):
-    """h . direction, at the length the direction has. A matrix gives one value per row, along `rank`."""
+    """The dot product of each token's vector with a direction, `h . direction`.
+
+    Args:
+        direction: `[d]`, at the length that it has. A matrix `[rank, d]` gives a value for each row, along `rank`.
+    """
 
     direction: Any
 
@@ -62,9 +70,13 @@ class Dot(Op):
 
 
 class Score(Op):
-    """What the probe of the site being read says, or the probe of `site` if one is named.
+    """A linear probe's output for each token, `w . h + b`.
 
-    That is the log-odds of the second class, one logit per class along `feature`, or the predicted value.
+    That is the log-odds of the second class, a logit for each class along `feature`, or the predicted value.
+
+    Args:
+        probes: What `vs.fit_probes` returned.
+        site: Whose probe to apply, if not that of the site being read.
     """
 
     probes: Any

@@ -22,6 +22,9 @@ def load_sae(release_or_folder: str | Path, sae_id: str | None = None, device: s
             that SAELens has saved.
         sae_id: Which of the release's autoencoders.
         device: Where it computes. That should be the model's device, or activations are copied to and fro.
+
+    Returns:
+        The autoencoder, for `ops.Latents` and the other ops on latents.
     """
     if sae_id is None:
         if not Path(release_or_folder, "cfg.json").is_file():

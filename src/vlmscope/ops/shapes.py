@@ -15,7 +15,12 @@ from vlmscope.ops.steps import Step
 
 
 class Rearrange(Op):
-    """`einops.rearrange(h, pattern, **sizes)`."""
+    """Reorder, split or join axes, with `einops.rearrange`.
+
+    Args:
+        pattern: It describes one sample: "token feature", with `head` in front at sites that have heads.
+        **sizes: The lengths of axes that the pattern splits.
+    """
 
     pattern: str
     sizes: dict[str, Any]
@@ -29,7 +34,13 @@ class Rearrange(Op):
 
 
 class Reduce(Op):
-    """`einops.reduce(h, pattern, how, **sizes)`, where `how` is mean, sum, max, min or prod."""
+    """Reduce over axes, with `einops.reduce`.
+
+    Args:
+        pattern: It describes one sample: "token feature", with `head` in front at sites that have heads.
+        how: "mean", "sum", "max", "min" or "prod".
+        **sizes: The lengths of axes that the pattern splits.
+    """
 
     pattern: str
     how: str
@@ -44,7 +55,13 @@ class Reduce(Op):
 
 
 class Einsum(Op):
-    """`einops.einsum(h, *operands, pattern)`."""
+    """Contract the activations with other tensors, with `einops.einsum`.
+
+    Args:
+        pattern: It describes one sample: "token feature", with `head` in front at sites that have heads. The
+            activations come first in it.
+        *operands: The other tensors.
+    """
 
     pattern: str
     operands: tuple[Any, ...]

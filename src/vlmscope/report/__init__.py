@@ -1,6 +1,5 @@
-"""Results to look at: a study as a self-contained page, and values drawn over a picture."""
+"""A study as a self-contained page."""
 
 from vlmscope.report.page import write_report
-from vlmscope.studies.toolkit import overlay
 
-__all__ = ["overlay", "write_report"]
+__all__ = ["write_report"]

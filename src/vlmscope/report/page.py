@@ -17,17 +17,23 @@ import numpy as np
 
 from vlmscope.data import Samples
 from vlmscope.data.images import open_image
+from vlmscope.display.figures import as_png
 from vlmscope.fit.stats import Estimate
 from vlmscope.studies import ConceptStudy, DenseStudy
-from vlmscope.studies.finding import as_png
 
 SUMMARY_VERSION = 2
 
 
 def write_report(study: ConceptStudy | DenseStudy, folder: str | Path, say: Callable[[str], None] = print) -> Path:
-    """Write `report.html` and `summary.json`, and return the report's path.
+    """Write a study as a self-contained `report.html`, with its numbers in `summary.json`.
 
-    Those of a different study in that folder are first moved to `earlier/N`, and `say` is told so.
+    Args:
+        study: What `concept_study` or `dense_study` returned.
+        folder: Where to write. The files of a different study there are first moved to `earlier/N`.
+        say: It is told of such a move.
+
+    Returns:
+        The report's path.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

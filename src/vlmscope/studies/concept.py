@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import vlmscope as vs
-from vlmscope import ops
+from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.attention.gaps import spectral_gaps
 from vlmscope.studies.causal import ablation, directions, patching, steering
@@ -37,12 +39,26 @@ def concept_study(
     by: str | None = None,
     **flow_options: Any,
 ) -> ConceptStudy:
-    """Probe every site, then intervene on up to `causal_samples` test samples, at a site chosen on validation data.
+    """Ask whether a model sees a concept, uses it, carries it and can be steered by it, and why it fails.
 
-    A `split` column is followed, and a `twin` or `group` column is kept on one side of the split. With more than two
-    classes, the interventions contrast the two most common; with numbers, those above and below the median. With a
-    `store`, every run is kept in that folder, and a study that was cut short resumes. `by` and `flow_options` are as
-    in `concept_flow`. A section that fails is listed in `skipped` with its error, and the others go on.
+    This is `vlmscope study`: linear probes at every site, then directional ablation, activation patching and steering
+    at a site that is chosen on validation data. A verdict that is not significant does not show absence. A section that
+    fails is listed in `skipped` with its error, and the others go on.
+
+    Args:
+        model: The model to study.
+        data: The samples. Their `split`, `twin` and `group` columns are followed.
+        label: The column of the concept. Of more than two classes, the interventions contrast the two most common; of
+            numbers, those above and below the median.
+        causal_samples: The most test samples to intervene on. Half as many choose the site.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+        say: It is told how long the study will take, and of each step.
+        store: A folder that keeps every run, so that a study which was cut short resumes.
+        by: A column for each of whose values there are probes and a diagnosis.
+        **flow_options: For `concept_flow`.
+
+    Returns:
+        The findings and their verdicts, for `vlmscope.report.write_report`.
     """
     if model.can_generate and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
@@ -68,6 +84,7 @@ def concept_study(
         sections["diagnosis"] = "Comparing the answers with the last layer", partial(diagnose, model, flow)
     if any(site.endswith("pattern") for site in model.sites()):
         sections["spectra"] = "Taking attention spectra", partial(_spectra, model, steps.shown)
+    sections["explorer"] = "Mapping the probes and the attention over some pictures", steps.explorer
     found = {"profile": profile} | ({"answers": flow.answers} if flow.answers else {})
     contrast = tuple(steps.design.classes.tolist())
     return ConceptStudy(*tk.run_sections(found, sections, say), data, steps.shown, label, seed, contrast, flow)
@@ -122,6 +139,14 @@ class _Interventions:
         return steering.steer(
             self.model, self.shown, steerer, self._answer, STRENGTHS, tk.CONTROLS, steering.NEW_TOKENS
         )
+
+    def explorer(self) -> vs.Explorer:
+        probes, reads = self._probes("visual"), {}
+        for part, own in groupby(probes.sites, tk.part_of):
+            reads[f"probe in the {tk.PARTS[part]}"] = vs.Read(tk.spaced(list(own), 7), tokens.visual, ops.Score(probes))
+        if "probe in the LLM" in reads and (sites := [s for s in self.model.sites() if re.match("llm.*pattern", s)]):
+            reads["attention of the last token"] = vs.Read(sites, tokens.last, ops.MeanHead(), keys=tokens.visual)
+        return vs.explore(self.model, self.shown, self.model.run(vs.Graph(**reads), self.shown), lens=False)
 
     @property
     def _direction(self) -> vs.Direction:
@@ -201,9 +226,19 @@ def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
 
 @dataclass(frozen=True, repr=False)
 class ConceptStudy(tk.Study):
+    """All findings about one concept, from `concept_study`.
+
+    Its sections are the attributes `profile`, `answers`, `dose`, `patching`, `steering`, `diagnosis` and `spectra`.
+
+    Attributes:
+        data: The samples, with their `split` and `group`.
+        shown: The samples that were steered.
+        contrast: The two classes of the interventions.
+        flow: The probes at every site, for further studies.
+    """
+
     data: vs.Samples
     shown: vs.Samples
-    """The samples that were steered."""
     label: str
     seed: int
     contrast: tuple[Any, ...]

@@ -33,10 +33,24 @@ def dense_study(
     say: Callable[[str], None] = lambda _: None,
     store: str | Path | None = None,
 ) -> DenseStudy:
-    """Probe and patch every site, and ablate every site of an encoder or the best of each part of a VLM.
+    """Probe, ablate, erase and patch a per-pixel property, such as boundaries or depth.
 
-    The interventions run on `causal_samples` test pictures, or pairs of them. Other arguments are as in
-    `dense_profile`. With a `store`, a study that was cut short resumes.
+    This is `vlmscope study` on a column of maps. It probes and patches every site, and ablates every site of an encoder
+    or the best of each part of a VLM.
+
+    Args:
+        model: The model to study.
+        data: The samples. Their `split`, `twin` and `group` columns are followed.
+        target: The column of masks or maps.
+        reduce: As in `model.token_labels`.
+        invalid: Likewise.
+        causal_samples: How many test pictures, or pairs of them, the interventions run on.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+        say: It is told how long the study will take, and of each step.
+        store: A folder that keeps every run, so that a study which was cut short resumes.
+
+    Returns:
+        The findings, for `vlmscope.report.write_report`.
     """
     speaks = model.can_generate
     if speaks:
@@ -56,6 +70,7 @@ def dense_study(
         "ablation": ("Removing the probe's direction", ablation),
         "erasure": (f"Erasing at {profile.best()}", partial(erasure, profile)),
         "retention": ("Patching it at every site", partial(retention, resumable, pairs=causal_samples)),
+        "explorer": ("Mapping the probes over some pictures", profile.explore),
     }
     return DenseStudy(*tk.run_sections({"profile": profile}, sections, say))
 
@@ -77,6 +92,11 @@ def _duration(model: vs.Model, data: vs.Samples, count: int) -> str:
 
 @dataclass(frozen=True, repr=False)
 class DenseStudy(tk.Study):
+    """All findings about one per-pixel property, from `dense_study`.
+
+    Its sections are the attributes `profile`, `ablation`, `erasure` and `retention`.
+    """
+
     sections = ("profile", "ablation", "erasure", "retention")
 
     def summary(self) -> dict[str, Any]:

@@ -72,9 +72,11 @@ class ByValue(Called):
 
 
 class top(ByValue):
-    """The `k` tokens with the largest values, among those that a read took.
+    """Select the tokens with the largest values, among those that a read took.
 
-    `values` is `vs.Ref` or `vs.Baseline` of a read that gives one number for each token or key, or such a result.
+    Args:
+        values: `vs.Ref` or `vs.Baseline` of a read that gives one number for each token or key, or such a result.
+        k: How many.
     """
 
     k: Any
@@ -89,7 +91,12 @@ class top(ByValue):
 
 
 class above(ByValue):
-    """The tokens whose value is over `threshold`, as attention sinks' norms are. `values` is as in `top`."""
+    """Select the tokens whose value is over a threshold, as the norms of attention sinks are.
+
+    Args:
+        values: As in `top`.
+        threshold: The value to exceed.
+    """
 
     threshold: Any
 

@@ -43,7 +43,11 @@ class _Indexed(Called):
 
 
 class at(_Indexed):
-    """The token at position `i` of the token table. Negative positions count back from the end of the input."""
+    """Select the token at one position.
+
+    Args:
+        i: Its position in the token table. Negative positions count back from the end of the input.
+    """
 
     single = True
 
@@ -52,7 +56,11 @@ class at(_Indexed):
 
 
 class image(_Indexed):
-    """The visual tokens of the sample's image `i`."""
+    """Select the visual tokens of one of a sample's images.
+
+    Args:
+        i: The image's number, from 0.
+    """
 
     def pick(self, layout: Layout) -> Picked:
         if np.any(layout.image[visual.pick(layout)] < 0):
@@ -63,7 +71,11 @@ class image(_Indexed):
 
 
 class tile(_Indexed):
-    """Every token of tile `i` of each image. An image that is not tiled is its own tile 0."""
+    """Select every token of one tile of each image.
+
+    Args:
+        i: The tile's number, from 0. An image that is not tiled is its own tile 0.
+    """
 
     def pick(self, layout: Layout) -> Picked:
         picked = np.zeros(len(layout), dtype=bool)
@@ -74,7 +86,11 @@ class tile(_Indexed):
 
 
 class after(Called):
-    """Every token that follows the last one of another selection, as the question follows `visual`."""
+    """Select every token that follows another selection, as the question follows `tokens.visual`.
+
+    Args:
+        other: The selector whose last token they follow.
+    """
 
     other: Any
 

@@ -13,7 +13,12 @@ from vlmscope.tokens.positions import visual
 
 
 class some(Called):
-    """Up to `count` visual tokens, drawn at random for each row of the data. A tower's sites all get the same."""
+    """Select visual tokens at random, anew for each row of the data. A tower's sites all get the same.
+
+    Args:
+        count: The most tokens to select.
+        seed: For the draw.
+    """
 
     count: Any
     seed: Any = 0
@@ -32,11 +37,15 @@ class some(Called):
 
 
 class matched(Called):
-    """A random control for another selection: exactly as many tokens, none of which overlaps it in the picture.
+    """Select a random control for another selection: exactly as many tokens, none of which overlaps it in the picture.
 
     Visual tokens form one region around a random centre, with as many from the tiles and from the thumbnail as the
     selection has, where there is room. Other tokens are drawn from those of their kind. With too few tokens apart from
     the selection, it selects nothing.
+
+    Args:
+        other: The selector to match.
+        seed: For the draw, which differs from row to row.
     """
 
     other: Any

@@ -25,26 +25,40 @@ class _Side(Called):
 
 
 class left(_Side):
-    """The visual tokens left of `at`."""
+    """Select the visual tokens whose centres lie in the left part of the picture.
+
+    Args:
+        at: Where that part ends, as a fraction of the picture's width.
+    """
 
     def pick(self, layout: Layout) -> Picked:
         return _centres(self, layout)[:, 0] < self.at
 
 
 class right(_Side):
-    """The visual tokens that `left(at)` leaves."""
+    """Select the visual tokens whose centres lie in the right part of the picture, which are those that `left` leaves.
+
+    Args:
+        at: Where that part begins, as a fraction of the picture's width.
+    """
 
     def pick(self, layout: Layout) -> Picked:
         return _centres(self, layout)[:, 0] >= self.at
 
 
 class box(Called):
-    """The visual tokens in a rectangle, measured from the top left corner. One that is smaller than a token takes
-    the token that it lies in.
+    """Select the visual tokens whose centres lie in a bounding box.
 
-    `box(x0, y0, x1, y1)` is in fractions of the picture. `box(cell)` takes one argument, usually a `vs.Column`: those
-    four fractions, COCO's `[x, y, width, height]` in pixels, or a list of either. With `corners=True`, pixels are
-    `[x0, y0, x1, y1]` too.
+    A box that is smaller than a token takes the token that it lies in.
+
+    `box(cell)` takes one argument instead, usually a `vs.Column`: the four fractions, COCO's `[x, y, width, height]` in
+    pixels, or a list of either. With `corners=True`, pixels are `[x0, y0, x1, y1]` too.
+
+    Args:
+        x0: The left edge, as a fraction of the picture's width.
+        y0: The top edge, as a fraction of its height.
+        x1: The right edge.
+        y1: The bottom edge.
     """
 
     x0: Any
@@ -99,9 +113,11 @@ class Boxes(Called):
 
 
 class polygon(Called):
-    """The visual tokens of which an outline covers at least `cover`, or if there are none, the one most covered.
+    """Select the visual tokens that an object's outline covers, or if there are none, the one most covered.
 
-    `outline` is usually a `vs.Column`. It is COCO's `segmentation`, or a list of (x, y) points, in pixels or fractions.
+    Args:
+        outline: Usually a `vs.Column`. It is COCO's `segmentation`, or a list of (x, y) points, in pixels or fractions.
+        cover: The least share of a token's box that must be covered.
     """
 
     outline: Any
@@ -117,10 +133,12 @@ class polygon(Called):
 
 
 class mask(Called):
-    """The visual tokens of which a column's mask covers at least `cover`; with 0, any part.
+    """Select the visual tokens that a segmentation mask covers.
 
-    A cell is an array, an image, or the path of a PNG or `.npy` file, in the picture's proportions; a row with
-    several images has a list of them. Whatever is not zero is inside.
+    Args:
+        column: The column of masks. A cell is an array, an image, or the path of a PNG or `.npy` file, in the picture's
+            proportions; a row with several images has a list of them. Whatever is not zero is inside.
+        cover: The least share of a token's box that must be covered. With 0, any part will do.
     """
 
     column: Any

@@ -15,7 +15,11 @@ from vlmscope.tokens.positions import require_llm
 
 
 class word(Called):
-    """The tokens of every occurrence of a whole word or phrase in the prompt and response. Case matters."""
+    """Select the tokens of every occurrence of a whole word or phrase, in the prompt and the response.
+
+    Args:
+        phrase: Its text. Case matters.
+    """
 
     phrase: Any
 

@@ -209,7 +209,9 @@ def test_a_cold_model_is_asked_for_by_the_key_that_nnsight_would_make(far, monke
         httpx, "get", lambda url, **_: httpx.Response(200, json=status, request=httpx.Request("GET", url))
     )
     monkeypatch.setitem(huggingface._ID_CACHE, far.folder, far.folder)
-    expected = nnsight.TransformersModel(far.folder, task="image-text-to-text").to_model_key()
+    expected = nnsight.TransformersModel(
+        far.folder, task="image-text-to-text", processor=far.local.processor
+    ).to_model_key()
     assert vs.load(far.folder, remote=HOST)._traced.key == expected
 
 

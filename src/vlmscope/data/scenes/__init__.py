@@ -1,7 +1,8 @@
 """Sets of twins: pictures that differ in one concept and in nothing else."""
 
+from vlmscope.data.scenes.blanking import blanked
 from vlmscope.data.scenes.categories import CATEGORIES
 from vlmscope.data.scenes.mirroring import mirrored
 from vlmscope.data.scenes.sets import counterfactuals, pedestrians
 
-__all__ = ["CATEGORIES", "counterfactuals", "mirrored", "pedestrians"]
+__all__ = ["CATEGORIES", "blanked", "counterfactuals", "mirrored", "pedestrians"]

@@ -21,10 +21,18 @@ _SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
 def mirrored(
     data: Samples, label: str = "label", swap: Mapping[Any, Any] | None = None, *, folder: str | Path | None = None
 ) -> Samples:
-    """Each row, followed by a twin whose pictures and maps are flipped from left to right and whose label is swapped.
+    """Give each photograph a counterfactual twin: its mirror image, with the label swapped.
 
-    `swap` pairs the labels and responses that a mirror exchanges, by default left and right. A `mirrored` column tells
-    the copies from the originals. With a `folder`, the copies are files in it.
+    Writing and the side that traffic keeps to are mirrored too, and a probe may read those.
+
+    Args:
+        data: The samples. Their masks and maps are flipped with them.
+        label: The column to swap. A `response` is swapped too.
+        swap: The pairs of labels that a mirror exchanges, by default left and right.
+        folder: Where to keep the copies as files.
+
+    Returns:
+        Each row followed by its twin, with the columns `twin` and `mirrored`.
     """
     pairs = dict(_SIDES if swap is None else swap)
     pairs |= {after: before for before, after in pairs.items()}

@@ -29,11 +29,22 @@ def counterfactuals(
     maps: bool = False,
     folder: str | Path | None = None,
 ) -> Samples:
-    """`per_class` streets at each distance in metres, each drawn once for every class of one of `CATEGORIES`.
+    """Draw counterfactual street scenes, which differ in one concept and are identical outside its objects.
 
-    The pictures of one street are a `twin` group, and are identical outside the objects. Each street lies in a `town`,
-    and the `split` goes by town. The `prompt` is the bare question, and `instruction` also lists the possible answers.
-    With `maps` there is the objects' `mask`, and `depth` in metres. With a `folder`, all are files in it.
+    The categories are those of "Probing Visual Concepts in Lightweight Vision-Language Models for Automated Driving".
+    What holds for drawings need not hold for photographs.
+
+    Args:
+        category: One of `CATEGORIES`, such as "presence-1".
+        per_class: How many streets to draw at each distance. Each is drawn once for every class.
+        distances: Of the objects, in metres. By default 5, 10, 20, 30, 40 and 50.
+        seed: For the streets.
+        maps: Whether to add the objects' `mask`, and `depth` in metres.
+        folder: Where to keep the pictures as files, which a set of over 4 GB needs.
+
+    Returns:
+        Samples with `label`, `distance`, `weather` and `town`. One street's pictures share a `twin`, and the `split`
+        goes by town. The `prompt` is the bare question, and `instruction` also lists the possible answers.
     """
     name = str(category).strip().lower()
     if name not in CATEGORIES:
@@ -62,9 +73,15 @@ def counterfactuals(
 
 
 def pedestrians(twins: int = 40, seed: int = 0, maps: bool = False) -> Samples:
-    """A quick set of `2 * twins` pictures, with and without a pedestrian 5 to 12 m ahead, in one town and weather.
+    """Draw a quick set of streets with and without a pedestrian 5 to 12 m ahead, in one town and weather.
 
-    It has `label` (yes or no), `twin`, `distance` and a bare question, and no split. `maps` is as in `counterfactuals`.
+    Args:
+        twins: How many streets. Each is drawn without the pedestrian and then with.
+        seed: For the streets.
+        maps: Whether to add the objects' `mask`, and `depth` in metres.
+
+    Returns:
+        Samples with `label` (no or yes), `twin`, `distance` and a bare question, and no split.
     """
 
     def rows() -> Iterator[Row]:

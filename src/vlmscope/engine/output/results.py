@@ -25,7 +25,7 @@ _VERSIONS = {name: metadata.version(name) for name in ("vlmscope", "nnsight", "t
 
 
 class Results(dict[str, xr.DataArray]):
-    """What `run` and `generate` return: each read's array, by name."""
+    """What `model.run` and `model.generate` return: a dict with each read's labelled array, by name."""
 
     @property
     def left_out(self) -> dict[int, str]:

@@ -36,7 +36,18 @@ def matrices(model: vs.Model, data: vs.Samples) -> dict[str, tuple[list[str], to
 
 
 def spectral_gaps(model: vs.Model, data: vs.Samples) -> SpectralGaps:
-    """|lambda_1| - |lambda_2| of the mean head in each block. Of a tiled picture, the vision tower's last tile."""
+    """Measure the spectral gap of the mean head's attention in each block, `|lambda_1| - |lambda_2|`.
+
+    A large gap pulls all tokens quickly toward one mixture. Under a causal mask it depends on the diagonal alone, and
+    may be set by a token that has not seen the picture.
+
+    Args:
+        model: The model to study.
+        data: The samples. Of a tiled picture, the vision tower's last tile is measured.
+
+    Returns:
+        The gaps in both towers.
+    """
     towers = matrices(model, data)
     reads = {tower: vs.Read(*where, ops.MeanHead() >> ops.SpectralGap()) for tower, where in towers.items()}
     if "llm" in towers:
@@ -53,10 +64,15 @@ def spectral_gaps(model: vs.Model, data: vs.Samples) -> SpectralGaps:
 
 @dataclass(frozen=True, repr=False)
 class SpectralGaps(tk.Finding):
+    """The spectral gap of attention by block, from `spectral_gaps`.
+
+    Attributes:
+        gaps: For each tower, `[sample, site]`.
+        blind: For each LLM block, whether a token before the image sets its gap in every sample.
+    """
+
     gaps: dict[str, xr.DataArray]
-    """For each tower, `[sample, site]`."""
     blind: np.ndarray | None
-    """For each LLM block, whether a token before the image sets its gap in every sample."""
 
     title = "The spectral gap of attention"
 

@@ -40,11 +40,23 @@ def principal_ablation(
     doses: Sequence[float] = (0.5, 1.0),
     seed: int = 0,
 ) -> PrincipalAblation:
-    """Edit the attention at all of `sites` at once, by default the last tower's, and fit a new probe at its last block.
+    """Test whether a concept rides on attention's principal component: keep or remove that, and refit a probe.
 
-    An LLM is probed at its last token, which learns of the picture only through attention, and a vision tower at its
-    mean visual token. Each edit's control changes every head's output by as much, at random. `split`, `twin` and
-    `group` are followed.
+    This puts the claim of "Why Representation Engineering Works" to an intervention. An LLM is probed at its last
+    block's last token, which learns of the picture only through attention, and a vision tower at its mean visual token.
+    Each edit's control changes every head's output by as much, at random. Under a causal mask the principal component
+    is the first token's value, so keeping it alone must lose the picture.
+
+    Args:
+        model: The model to study.
+        data: The samples. Their `split`, `twin` and `group` columns are followed.
+        label: The column of classes or amounts.
+        sites: The pattern sites, which are all edited at once. By default, those of the last tower.
+        doses: From 0, unedited, to 1.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        A refitted probe's test score after each edit.
     """
     sites = model.sites(sites or ("llm.*.pattern" if model.can_generate else "vision.*.pattern"))
     tower, doses = tk.part_of(sites[-1]), checked_doses(doses)
@@ -78,8 +90,14 @@ def principal_ablation(
 
 @dataclass(frozen=True, repr=False)
 class PrincipalAblation(tk.Finding):
+    """What a probe reads with and without attention's principal component, from `principal_ablation`.
+
+    Attributes:
+        table: `edit, control, dose`, and a refitted probe's test score.
+        probed: The site of that probe.
+    """
+
     table: pd.DataFrame
-    """`edit, control, dose`, and a refitted probe's test score."""
     sites: list[str]
     probed: str
     metric: str
@@ -88,6 +106,16 @@ class PrincipalAblation(tk.Finding):
     grid = (1, 2)
 
     def at(self, edit: str, dose: float = 1.0, control: bool = False) -> tk.Estimate:
+        """Look up one score.
+
+        Args:
+            edit: "keep" or "remove".
+            dose: One of those that ran.
+            control: Whether to take the random change in place of the edit.
+
+        Returns:
+            The score, with its interval.
+        """
         return tk.Estimate(
             *self.table.set_index(["edit", "control", "dose"]).loc[(edit, control, dose), "value":"high"]
         )

@@ -42,10 +42,20 @@ def gap_token(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head
 
 
 def attention_spectra(model: vs.Model, data: vs.Samples, k: int = 3, seed: int = 0) -> AttentionSpectra:
-    """Measure every block's attention in both towers, for each head and for the mean head, with `k` eigenvalues.
+    """Measure the spectrum of every block's attention in both towers, for each head and for the mean head.
 
-    Everything is reduced within the pass, so memory holds one block's attention at a time. Of a tiled picture, the
-    vision tower's last tile is measured, and several windows or images are averaged.
+    These are the measures of "Why Representation Engineering Works", beside others that see the whole of a causal
+    matrix. They describe attention, and test nothing.
+
+    Args:
+        model: The model to study.
+        data: The samples. Of a tiled picture the vision tower's last tile is measured, and several windows or images
+            are averaged.
+        k: How many eigenvalues.
+        seed: For the intervals.
+
+    Returns:
+        Eigenvalues, gaps, singular values, entropy and alignments, by block.
     """
     if k < 2:
         raise ValueError(f"A gap needs k of at least 2, not {k}.")
@@ -99,15 +109,19 @@ def _dataset(reads: dict[str, xr.DataArray]) -> xr.Dataset:
 
 @dataclass(frozen=True, repr=False)
 class AttentionSpectra(tk.Finding):
+    """The spectra of attention by block, from `attention_spectra`.
+
+    Attributes:
+        measures: By tower, and by "mean head" or "mean of the heads": each measure `[sample, site]`, for the latter
+            with `head`. `gap token` is the position whose attention to itself is the second eigenvalue, where there is
+            one.
+        stationary: The mean head's stationary distribution, by tower.
+    """
+
     model: vs.Model
     data: vs.Samples
     measures: dict[tuple[str, str], xr.Dataset]
-    """By tower, and by "mean of the heads" (with a `head` dimension to take it over) or "mean head".
-
-    `gap token` is the position whose attention to itself is the second eigenvalue, where there is one.
-    """
     stationary: dict[str, xr.DataArray]
-    """Of the mean head, by tower."""
     _bootstrap: tk.Bootstrap
 
     title = "The spectra of attention"
@@ -124,22 +138,43 @@ class AttentionSpectra(tk.Finding):
         return pd.concat(curves, names=["tower", "of", "measure"])
 
     def curve(self, tower: str, measure: str, of: str = MEAN_HEAD, head: int | None = None) -> pd.DataFrame:
-        """By block: the mean over the samples, with its interval. With a `head`, of that head alone."""
+        """Get one measure by block.
+
+        Args:
+            tower: "vision" or "llm".
+            measure: A name in `measures`, such as "gap" or "entropy".
+            of: "mean head" or "mean of the heads", which differ.
+            head: One head, in place of either mean.
+
+        Returns:
+            For each block, the mean over the samples with its interval.
+        """
         read = self._by_block(tower, measure, of, head)
         rows = [self._bootstrap.estimate(partial(tk.weighted_mean, values)) for values in read.values.T]
         return pd.DataFrame(rows, pd.Index(read["block"].values, name="block"))
 
     def trend(self, tower: str, of: str = MEAN_HEAD) -> tk.Estimate:
-        """The gap's least-squares slope per block, with its interval over pictures.
+        """Fit a line through the spectral gaps. Neighbouring blocks are not independent draws, so it has no p-value.
 
-        It describes this model's curve. Neighbouring blocks are not independent draws, so it has no p-value.
+        Args:
+            tower: "vision" or "llm".
+            of: "mean head" or "mean of the heads", which differ.
+
+        Returns:
+            The slope per block, with its interval over pictures.
         """
         gap = self._by_block(tower, "gap", of, None)
         return self._bootstrap.estimate(partial(tk.weighted_mean, np.polyfit(gap["block"].values, gap.values.T, 1)[0]))
 
     def gap_tokens(self, of: str = MEAN_HEAD) -> pd.DataFrame:
-        """For each sample and LLM block, and perhaps head, the token that sets the gap: its `position`, `kind`, `word`,
-        and whether it comes `before_image`, in which case the gap says nothing about the picture.
+        """Find the token that sets each spectral gap in the LLM.
+
+        Args:
+            of: "mean head" or "mean of the heads", which differ.
+
+        Returns:
+            For each sample and block, and perhaps head: the token's `position`, `kind` and `word`, and whether it comes
+            `before_image`, in which case the gap says nothing about the picture.
         """
         found = self.measures["llm", of]["gap token"].to_series().dropna().astype(int).rename("position").reset_index()
         table = self.model.token_table("llm.0", self.data)
@@ -187,18 +222,45 @@ class AttentionSpectra(tk.Finding):
             ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22))
 
     def plot_alignment(self, tower: str | None = None, ax: Any = None) -> Figure:
-        """Each definition as a polar plot of the blocks, beside the same for the values before attention."""
+        """Draw the outputs' cosine with their principal component by block, beside that of the values before attention.
+
+        Args:
+            tower: "vision" or "llm". By default the last.
+            ax: Three polar axes. By default, those of a new figure.
+
+        Returns:
+            The figure.
+        """
         return figures.alignment(self.measures[tower or self.towers[-1], HEADS].mean(["sample", "head"]), ax)
 
     def plot_maps(self, tower: str | None = None, sample: int = 0, count: int = 6, ax: Any = None) -> Figure:
-        """One sample's mean head at evenly spaced blocks."""
+        """Draw one sample's attention matrices, for the mean head at evenly spaced blocks.
+
+        Args:
+            tower: "vision" or "llm". By default the last.
+            sample: Its row.
+            count: How many blocks.
+            ax: As many matplotlib axes as there are panels. By default, those of a new figure.
+
+        Returns:
+            The figure.
+        """
         sites, queries = matrices(self.model, self.data[sample])[tower or self.towers[-1]]
         shown = tk.spaced(sites, count)
         read = self.model.run(vs.Graph(maps=vs.Read(shown, queries, ops.MeanHead())), self.data[sample])["maps"][0]
         return figures.maps(read.dropna("tile", how="all").isel(tile=0) if "tile" in read.dims else read, ax)
 
     def plot_stationary(self, sites: Any = None, count: int = 4, ax: Any = None) -> Figure:
-        """The vision tower's stationary distribution over the first pictures, as a multiple of the uniform one."""
+        """Draw the vision tower's stationary distribution over the first pictures, against the uniform one.
+
+        Args:
+            sites: Pattern sites, by default the first, the middle and the last.
+            count: How many pictures.
+            ax: As many matplotlib axes as there are panels. By default, those of a new figure.
+
+        Returns:
+            The figure.
+        """
         read, shown = self.stationary["vision"][:count], self.data[:count]
         sites = self.model.sites(sites) if sites else read["site"].values[[0, read.sizes["site"] // 2, -1]]
         reads = {site.removesuffix(".pattern"): _by_position(read.sel(site=site)) for site in sites}

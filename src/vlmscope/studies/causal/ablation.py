@@ -37,18 +37,28 @@ def dose_response(
     controls: int = 2 * tk.CONTROLS + 1,
     seed: int = 0,
 ) -> DoseResponse:
-    """Remove a concept's direction by degrees, and measure what the answer loses (directional ablation).
+    """Directional ablation: remove a concept's direction by degrees, and measure what the answer loses.
 
     Each visual token becomes `h - dose * ((h - center) . u) u`, for the probe's direction and for the difference of the
-    class means. Whichever loses more is tested against controls that move each token just as far. A loss beyond them
-    shows that the answer depends on this direction at this site. No loss does not show that the concept is unused.
+    class means (Elazar et al., 2021; Arditi et al., 2024). Whichever loses more is tested against controls that move
+    each token just as far. A loss beyond them shows that the answer depends on this direction at this site. No loss
+    does not show that the concept is unused.
 
     Args:
+        model: The model to study.
         data: Only its held-out rows run: those that the probes were not fitted on, and that a `split` marks test.
-        acts: What the binary `probes` were fitted on.
-        answer: It reads the last token's logits, as `ops.LogitDiff` does. With none, the last probe is the outcome.
-        groups: As in `fit_probes`.
+        probes: Binary probes on the mean visual token.
+        site: Where the direction is removed.
+        acts: What the `probes` were fitted on, `[sample, site, feature]`.
+        answer: An op on the last token's logits, such as `ops.LogitDiff`. With none, the last probe is the outcome.
+        label: The column that holds each sample's class.
+        groups: A further column whose rows are not independent, as in `vs.fit_probes`.
+        doses: From 0, unedited, to 1, fully removed.
         controls: The most random directions. The smallest p-value is 2 / (controls + 1).
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        The loss at each dose, with its interval and p-value.
     """
     data, train = tk.held_out(data, probes, label), np.array(probes.split) == "train"
     known = tk.Design(
@@ -166,27 +176,37 @@ def _reread(
 
 @dataclass(frozen=True, repr=False)
 class DoseResponse(tk.Test):
+    """What the answer loses when a concept's direction is removed, from `dose_response`.
+
+    Attributes:
+        table: By `outcome`, what was `removed`, and `dose`: the separation of the classes, or a probe's test score.
+        site: Where the direction was removed.
+        where: From which tokens: "visual" or "last".
+        direction: The one that was tested.
+        separation: The difference in the unedited outcome between the classes, in logits.
+        loss: How much of that goes with the direction.
+        share: The loss over the separation.
+        whole_share: The share that replacing the tokens with their mean removes.
+        random: The controls' losses.
+        follows_p: The p-value of the unedited outcome differing between the classes.
+        candidates: If the site was chosen on validation data, the losses there.
+    """
+
     table: pd.DataFrame
-    """By `outcome`, what was `removed`, and `dose`: the separation of the classes, or a probe's test score."""
     site: str
     where: str
     outcome: str
     direction: str
-    """The one that was tested. The `loss` is its own, and `share` is that over the `separation`."""
     loss: tk.Estimate
     separation: tk.Estimate
     share: float
     whole_share: float
-    """What replacing the tokens with their mean removes, which is all that a direction there could."""
     sign: float
     random: tuple[float, ...]
-    """The controls' losses."""
     follows_p: float
-    """That the unedited outcome differs between the classes."""
     samples: int
     groups: int
     candidates: pd.DataFrame | None = None
-    """If the site was chosen on validation data, the losses there."""
 
     title = "Removing the concept's direction"
 

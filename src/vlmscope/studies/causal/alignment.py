@@ -38,19 +38,30 @@ def alignment_search(
     seed: int = 0,
     **fit_options: Any,
 ) -> AlignmentSearch:
-    """Distributed alignment search (DAS; Geiger et al., 2023), for a concept with two classes.
+    """Distributed alignment search (DAS; Geiger et al., 2023): learn the subspace whose patching changes the answer.
 
     Samples of opposite classes swap their component in a subspace, which is trained so that each then gets the other's
     answer. The loss is the squared miss, since one that rewards overshooting would favour a subspace that reads the
     label from an unused direction. Interchange accuracy is how often the answer lands on the other class's side of the
-    middle between the classes. DAS can fit almost anything, so the rank that validates best is tested against the same
-    training on shuffled labels.
+    middle between the classes.
+
+    DAS can fit almost anything, so the rank that validates best is tested against the same training on shuffled labels.
     A subspace that passes can steer the answer; it may still be one that the unedited model makes little use of.
 
     Args:
-        data: Its `split`, `twin` and `group` columns are followed, and twins are paired.
-        answer: One number: an op on the last token's logits, or a read.
-        fit_options: For `model.fit`.
+        model: The model to study.
+        data: The samples. Their `split`, `twin` and `group` columns are followed. Twins are paired.
+        answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
+            `vs.Read`.
+        site: Where the subspace lies.
+        tokens: The tokens that are patched.
+        label: The column that holds the two classes.
+        ranks: The subspaces' dimensions.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+        **fit_options: For `model.fit`.
+
+    Returns:
+        Held-out interchange accuracy by rank, and the subspaces.
     """
     if len(tk.classes_of(data, label)) != 2 or min(ranks, default=0) < 1:
         raise ValueError(f"Alignment search takes ranks of at least 1, and two classes in {label!r}.")
@@ -114,17 +125,22 @@ def alignment_search(
 
 @dataclass(frozen=True, repr=False)
 class AlignmentSearch(tk.Test):
+    """The subspaces that `alignment_search` has learned, and how well they interchange the answer.
+
+    Attributes:
+        table: By what is `patched` and its `rank`: interchange accuracy on test pairs (`value, low, high`), on
+            `validation` pairs, and on the `train` pairs with the labels that it was trained on.
+        rank: The lowest that validates best.
+        subspaces: An orthonormal basis `[rank, d]` for each rank.
+        directions: The probe's, and the difference of means.
+    """
+
     table: pd.DataFrame
-    """By what is `patched` and its `rank`: interchange accuracy on test pairs (`value, low, high`), on `validation`
-    pairs, and on the `train` pairs with the labels that it was trained on."""
     site: str
     rank: int
-    """The lowest that validates best."""
     samples: int
     subspaces: dict[int, vs.Direction]
-    """An orthonormal basis for each rank."""
     directions: dict[str, vs.Direction]
-    """The probe's, and the difference of means."""
 
     title = "Distributed alignment search"
 

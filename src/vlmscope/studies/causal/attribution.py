@@ -36,20 +36,36 @@ def attribution(
     verify: int = 20,
     seed: int = 0,
 ) -> Attribution:
-    """Attribution patching or integrated gradients, for blocks, heads, neurons and regions of the picture.
+    """Rank blocks, heads, neurons or regions by attribution patching or integrated gradients, and verify the top ones.
 
-    Attribution patching estimates what patching a component from the clean run into the counterfactual would recover,
-    as (clean - h) . d answer / d h, for all of them from one backward pass. That can be far off, so the largest are
-    patched for real, with a quarter as many others at random.
+    Attribution patching (Syed et al., 2023) estimates what patching a component from the clean run into the
+    counterfactual would recover, as `(clean - h) . d answer / d h`, for all of them from one backward pass. That can be
+    far off, so the largest are patched for real, with a quarter as many others at random. An effect that the estimate
+    misses does not show, unless it is among those drawn.
 
     Args:
-        answer: As in `causal_tracing`.
+        model: The model to study.
+        clean: The samples that have the property.
+        counterfactual: For each of them, a sample without it whose tokens line up, such as a twin or
+            `vs.scenes.blanked(clean)`.
+        answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
+            `vs.Read`.
         sites: Each head of a site with heads is a component, and so is each neuron. Any other site is one.
+        tokens: The tokens at which the components are patched.
         regions: In place of `tokens`, the rows and columns of a grid over the picture, each cell of which counts apart.
         steps: With so many, integrated gradients (Sundararajan et al., 2017) along the dose of the patch. The
             components are patched together, except that each site of the residual stream has a path of its own. Their
             attributions then add up to the effect of patching them all, which `totals` checks.
         verify: How many of the largest are patched.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        Each component's share of the difference in the answer, and the agreement with patching.
+
+    Example:
+        >>> ranking = vs.studies.attribution(model, data[1], data[0], ops.LogitDiff("Yes", "No"), verify=2)
+        >>> len(ranking.table)
+        270
     """
     pairs, sites = Pairs(model, clean, counterfactual, answer, seed), model.sites(sites)
     groups, totals = cells(*regions) if regions else {None: tokens}, []
@@ -101,12 +117,18 @@ def estimated(
 
 @dataclass(frozen=True, repr=False)
 class Attribution(Components):
-    """Its `table` also has each region as `tokens`, and for the verified rows the `patched` share with its interval."""
+    """Each component's estimated effect, from `attribution`.
+
+    Attributes:
+        table: By `site`, `unit` and region (`tokens`): the estimated share as `value`, and for the verified rows the
+            `patched` share with its interval.
+        verified: How many of the largest were patched.
+        totals: For integrated gradients, each path's `attributed` sum beside the share that is `patched` at its end.
+    """
 
     verified: int
     regions: tuple[int, int] | None
     totals: pd.DataFrame
-    """For integrated gradients, each path's `attributed` sum beside the share that is `patched` at its end."""
 
     @property
     def agreement(self) -> dict[str, float]:
@@ -141,7 +163,15 @@ class Attribution(Components):
             draw_agreement(ax, *(self.top(self.verified)[column] for column in ("patched", "value")))
 
     def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
-        """The attributions at one site, by default the first, over the first clean picture."""
+        """Draw the regions' attributions over the first clean picture.
+
+        Args:
+            site: Whose attributions, by default the first site's.
+            ax: As many matplotlib axes as there are panels. By default, those of a new figure.
+
+        Returns:
+            The figure.
+        """
         rows = self.table[self.table["site"] == (site := site or self.table["site"][0])]
         values = rows.groupby("tokens", sort=False)["value"].sum()
         return draw_cells(self.pairs.clean[0], self.regions, values, f"{self.method} at {site}", ax)

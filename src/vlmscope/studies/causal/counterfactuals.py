@@ -82,7 +82,7 @@ def draw_cells(sample: vs.Samples, regions: tuple[int, int] | None, values: Any,
     boxes = np.transpose([c, r, c + 1, r + 1]) * np.tile([width / regions[1], height / regions[0]], 2)
     table = pd.DataFrame(boxes, columns=["x0", "y0", "x1", "y1"]).assign(sample=0, image=0)
     with tk.canvas(ax, (1, 1), (5, 4)) as (ax,):
-        tk.overlay(sample.pictures(0)[0], table, np.asarray(values), ax=ax, cmap="RdBu", vmin=-1, vmax=1)
+        vs.overlay(sample.pictures(0)[0], table, np.asarray(values), ax=ax, cmap="RdBu", vmin=-1, vmax=1)
         ax.set_title(title)
     return ax.figure
 

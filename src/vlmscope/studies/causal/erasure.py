@@ -19,10 +19,18 @@ _METHODS = {"mean": "covariance with the target", "leace": "LEACE", "iterated": 
 
 
 def erasure(profile: DenseProfile, site: str | None = None) -> Erasure:
-    """Erase at one site, by default the best, and score a refitted probe on the test pictures.
+    """Compare ways of erasing a per-pixel property, by the score of a probe that is refitted afterwards.
 
-    The control removes as many random directions as iterated projection needs. For a mask, the covariance with the
-    target is the difference of the class means.
+    They are removing the probe's direction, removing the covariance with the target, LEACE (Belrose et al., 2023) and
+    iterative nullspace projection (INLP; Ravfogel et al., 2020). The control removes as many random directions as INLP
+    needs. A failing probe does not show that the next block can no longer read the property.
+
+    Args:
+        profile: What `dense_profile` returned.
+        site: Where to erase, by default at the best site.
+
+    Returns:
+        Each eraser's rank, and the refitted probe's test score.
     """
     site, probes = site or profile.best(), profile.probes
     acts, given = profile.at(site), (profile.labels[tk.part_of(site)], profile.data["split"], profile.data["group"])
@@ -44,15 +52,20 @@ def erasure(profile: DenseProfile, site: str | None = None) -> Erasure:
 
 @dataclass(frozen=True, repr=False)
 class Erasure(tk.Finding):
+    """What a refitted probe reads after each eraser, from `erasure`.
+
+    Attributes:
+        table: By what was `removed`: its `rank`, and a refitted probe's test score.
+        chance: The score of a probe fitted to shuffled labels.
+        erasers: By method, for `ops.Erase`.
+    """
+
     site: str
     table: pd.DataFrame
-    """By what was `removed`: its `rank`, and a refitted probe's test score."""
     metric: str
     chance: float
-    """The score of a probe fitted to shuffled labels."""
     width: int
     erasers: dict[str, vs.Eraser]
-    """By method, for `ops.Erase`."""
 
     title = "What erases the property"
 

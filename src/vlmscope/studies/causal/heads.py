@@ -24,9 +24,9 @@ from vlmscope.studies.causal.counterfactuals import Pairs
 
 @ops.op
 def keep(
-    hidden: Float[Tensor, "head token d"], other: Float[Tensor, "head token d"], kept: Float[Tensor, " head"]
+    hidden: Float[Tensor, "head token d"], other: Float[Tensor, "head ... d"], kept: Float[Tensor, " head"]
 ) -> Tensor:
-    return torch.lerp(other, hidden, kept[:, None, None])
+    return torch.lerp(other.view_as(hidden), hidden, kept[:, None, None])
 
 
 def head_patching(
@@ -38,10 +38,31 @@ def head_patching(
     tokens: Any = tokens.all,
     seed: int = 0,
 ) -> Components:
-    """Activation patching of every head: run each counterfactual with one head's output from its clean partner.
+    """Activation patching of every attention head, one at a time (Wang et al., 2022).
 
-    `answer` is as in `causal_tracing`. A head's recovery shows that it is enough to bring back that share of the
+    Each counterfactual runs with one head's output from its clean partner. The head's recovery is
+    `(patched - counterfactual) / (clean - counterfactual)`, and shows that it is enough to bring back that share of the
     difference. Heads that act only together, or that make up for one another, do not show.
+
+    Args:
+        model: The model to study.
+        clean: The samples that have the property.
+        counterfactual: For each of them, a sample without it whose tokens line up, such as a twin or
+            `vs.scenes.blanked(clean)`.
+        answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
+            `vs.Read`.
+        sites: The `heads` sites to patch.
+        tokens: The tokens at which a head is patched. `tokens.last` is by far the quickest.
+        seed: For the intervals.
+
+    Returns:
+        Each head's recovery, with a heatmap by head and layer.
+
+    Example:
+        >>> answer = ops.LogitDiff("Yes", "No")
+        >>> heads = vs.studies.head_patching(model, data[1], data[0], answer, "llm.27:.heads", tokens.last)
+        >>> list(heads.top(3))
+        ['site', 'unit', 'value', 'low', 'high']
     """
     pairs = Pairs(model, clean, counterfactual, answer, seed)
     heads = _heads(pairs, sites, tokens)
@@ -61,16 +82,28 @@ def path_patching(
     tokens: Any = tokens.all,
     seed: int = 0,
 ) -> Components:
-    """Patch only the path from each earlier head to one later head's queries, keys or values (Wang et al., 2022).
+    """Path patching: patch only the path from each earlier head into one later head (Wang et al., 2022).
 
     First the sender is taken from the clean run, all other heads are held as they are in the counterfactual, and what
     reaches the receiver is recorded. So the path runs through the residual stream and the MLPs, and through no other
     head. Then the counterfactual runs with that alone. Heads that share the receiver's keys and values are held too.
+    Paths that matter only together do not show.
 
     Args:
+        model: The model to study.
+        clean: The samples that have the property.
+        counterfactual: For each of them, a sample without it whose tokens line up, such as a twin or
+            `vs.scenes.blanked(clean)`.
+        answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
+            `vs.Read`.
         receiver: A site such as "llm.20.v", which ends in q, k or v.
         head: The receiving head, numbered as at `llm.20.heads`.
         senders: Their `heads` sites, by default those of all earlier blocks.
+        tokens: The tokens at which a sender is patched.
+        seed: For the intervals.
+
+    Returns:
+        Each sender's share of the difference in the answer.
     """
     block, _, into = model.sites(receiver)[0].rpartition(".")
     if into not in ("q", "k", "v") or not tk.block_of(block):
@@ -106,11 +139,22 @@ def circuit_faithfulness(
     controls: int = tk.CONTROLS,
     seed: int = 0,
 ) -> Faithfulness:
-    """Run each clean sample with every head outside a circuit taken from its counterfactual, for growing circuits.
+    """Test whether the top-ranked heads form a faithful circuit, against random circuits (Wang et al., 2022).
 
-    Faithfulness is the share of the difference in the answer that is left. The circuits are the `ranking`'s heads with
-    the largest effects, of either sign, and their mean over the `sizes` is tested against up to `controls` random
-    orders of the heads. Give other pairs than those that made the ranking, on which it is bound to look good.
+    Each clean sample runs with every head outside the circuit taken from its counterfactual. Faithfulness is the share
+    of the difference in the answer that is left. It does not show that the circuit is minimal.
+
+    Args:
+        ranking: Of heads, from `head_patching` or `attribution`. The circuits are those with the largest effects, of
+            either sign.
+        clean: Other samples than those that made the ranking, on which it is bound to look good.
+        counterfactual: One for each of them.
+        sizes: The circuits' numbers of heads, by default 4, 16, 64 and so on. The mean over them is what is tested.
+        controls: The most random orders of the heads. The smallest p-value is 1 / (controls + 1).
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        Faithfulness by size, beside that of random circuits.
     """
     heads = ranking.top(None)[["site", "unit"]]
     if not heads["site"].str.endswith(".heads").all() or heads.duplicated().any():
@@ -154,8 +198,14 @@ def _heads(pairs: Pairs, sites: Any, where: Any) -> list[tuple[str, int]]:
 
 @dataclass(frozen=True, repr=False)
 class Components(tk.Finding):
+    """Each head's or neuron's effect on the answer, from `head_patching` or `path_patching`.
+
+    Attributes:
+        table: By `site` and `unit`, which is a head or neuron: the share of the difference in the answer, as `value`,
+            with its interval from five pairs on.
+    """
+
     table: pd.DataFrame
-    """By `site` and `unit`, which is a head or neuron: the share of the difference in the answer, as `value`."""
     tokens: Any
     pairs: Pairs
     method: str
@@ -163,7 +213,14 @@ class Components(tk.Finding):
     title = "The components that carry the difference"
 
     def top(self, count: int | None = 10) -> pd.DataFrame:
-        """The rows with the largest effects, of either sign."""
+        """List the components with the largest effects, of either sign.
+
+        Args:
+            count: How many, or None for all.
+
+        Returns:
+            Those rows of the table, in order.
+        """
         return self.table.sort_values("value", key=abs, ascending=False, kind="stable")[:count]
 
     @property
@@ -195,8 +252,15 @@ class Components(tk.Finding):
 
 @dataclass(frozen=True, repr=False)
 class Faithfulness(tk.Test):
+    """How much of the answer the top circuits keep, from `circuit_faithfulness`.
+
+    Attributes:
+        table: By `size`: the top circuit's faithfulness with its interval, and the mean of the `random` circuits.
+        random: The random circuits' faithfulness, `[control, size]`.
+        is_held_out: Whether the pictures are others than those that made the ranking.
+    """
+
     table: pd.DataFrame
-    """By `size`: the top circuit's faithfulness with its interval, and the mean of the `random` circuits."""
     random: Float[np.ndarray, "control size"]
     heads: int
     is_held_out: bool

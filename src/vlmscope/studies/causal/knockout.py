@@ -39,12 +39,27 @@ def attention_knockout(
     stride: int | None = None,
     seed: int = 0,
 ) -> AttentionKnockout:
-    """For each route (source, target) and each `window` of LLM blocks, let no head of the target attend to the source.
+    """Attention knockout: stop some tokens from attending to others, in a window of blocks (Geva et al., 2023).
 
-    The other keys share what is freed, as if the scores had been masked. The picture's contribution is the `answer`
-    less that for a `counterfactual`, by default a grey picture. Both get the same cut, and the result is the share of
-    that difference which is lost. The control is how far the cut moves the counterfactual's answer alone, in the same
-    unit. A small loss does not clear a route, since later blocks may read the same tokens again.
+    The other keys share what is freed, as if the scores had been masked. The picture's contribution is the answer less
+    that for a counterfactual. Both get the same cut, and the result is the share of that difference which is lost. The
+    control is how far the cut moves the counterfactual's answer alone. A small loss does not clear a route, since later
+    blocks may read the same tokens again.
+
+    Args:
+        model: The model to study.
+        data: The samples.
+        answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
+            `vs.Read`.
+        counterfactual: One for each sample, by default with a grey picture.
+        routes: By name, pairs of selectors (source, target), in which no head of the target may attend to the source.
+            By default they join the image, the question and the last token.
+        window: How many LLM blocks are cut at once, by default a fifth of them.
+        stride: The blocks between two windows' starts, by default half a window.
+        seed: For the intervals.
+
+    Returns:
+        The share that is lost, for each route and window.
     """
     blocks = [site for site in model.sites() if site.startswith("llm") and site.endswith("pattern")]
     if not blocks:
@@ -58,7 +73,7 @@ def attention_knockout(
     starts = sorted({*range(0, len(blocks) - window, stride), len(blocks) - window})
     windows = vs.Sweep("window", [blocks[start : start + window] for start in starts])
 
-    pairs, tables = Pairs(model, data, counterfactual or tk.blanked(data), answer, seed), []
+    pairs, tables = Pairs(model, data, counterfactual or vs.scenes.blanked(data), answer, seed), []
     ends = [(tk.block_of(span[0]), tk.block_of(span[-1])) for span in windows.values]
     for name, (source, target) in (routes or ROUTES).items():
         cut = vs.Edit(windows, target, ops.Zero(), keys=source), vs.Edit(windows, target, renormalise)
@@ -75,8 +90,13 @@ def attention_knockout(
 
 @dataclass(frozen=True, repr=False)
 class AttentionKnockout(tk.Finding):
+    """What cutting each route of attention costs the answer, from `attention_knockout`.
+
+    Attributes:
+        table: For each `route` and window, from its `first` block to its `last`: the share lost, and the `control`.
+    """
+
     table: pd.DataFrame
-    """For each route and window, from its `first` block to its `last`: the share lost, and the `control`."""
     pairs: Pairs
 
     title = "Attention knockout"
@@ -90,7 +110,7 @@ class AttentionKnockout(tk.Finding):
 
     def draw(self, axes: list[Axes]) -> None:
         for (name, own), colour in zip(
-            self.table.groupby("route", sort=False), cycle([tk.EFFECT, tk.SECOND, tk.THIRD])
+            self.table.groupby("route", sort=False), cycle([tk.EFFECT, tk.SECOND, tk.THIRD, "#CC79A7"])
         ):
             middle = (own["first"] + own["last"]) / 2
             tk.band(axes[0], middle, own[["value", "low", "high"]], colour, name)

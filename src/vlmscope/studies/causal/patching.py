@@ -40,9 +40,21 @@ def patch_decay(
     groups: str | None = None,
     seed: int = 0,
 ) -> Retention:
-    """`retention` for probes on the mean visual token, between held-out samples of opposite classes.
+    """Patch a concept's direction between samples of opposite classes, and measure what later blocks keep of it.
 
-    The rows and `groups` are chosen as in `dose_response`.
+    This is `retention` for probes on the mean visual token, and has the same measures and the same test.
+
+    Args:
+        model: The model to study.
+        data: Only its held-out rows run, as in `dose_response`.
+        probes: Binary probes at `site` and at later blocks.
+        site: Where the direction is patched.
+        label: The column that holds each sample's class.
+        groups: A further column whose rows are not independent, as in `vs.fit_probes`.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        The retention at each later site, beside passive carry.
     """
     data = tk.held_out(data, probes, label)
     design = tk.design_of(data, label, groups, seed)
@@ -73,12 +85,23 @@ def patch_pooled(
 def retention(
     profile: DenseProfile, sites: list[str] | str | None = None, pairs: int = 8, answer: ops.Op | None = None
 ) -> Retention:
-    """Give each visual token of a test picture another's component along the probe, h + ((donor - h) . u) u.
+    """Patch a dense probe's direction between pictures, and measure what later sites keep of it.
 
-    Retention at a later site is mean|patched - base| / mean|donor - base|, as that site's probe reads them. It falls
-    even if no block touches the change, so it is shown beside passive carry; and any block that rescales or rotates
-    parts the two, so their gap is only described. The test, at the best site, is of the change's size at the end of
-    its tower, against changes as large along random directions.
+    Each visual token becomes `h + ((donor - h) . u) u`, as in "What a Vision Transformer Knows About Space". Retention
+    at a later site is `mean|patched - base| / mean|donor - base|`, as that site's probe reads them. It falls even if no
+    block touches the change, so it is shown beside passive carry. Any block that rescales or rotates parts those two,
+    so their gap is no evidence of overwriting. The test, at the best site, is of the change's size at the end of its
+    tower, against changes as large along random directions.
+
+    Args:
+        profile: What `dense_profile` returned.
+        sites: Where to patch, by default at every probed site but the last.
+        pairs: How many pairs of test pictures.
+        answer: What counts as a VLM's output, such as `ops.LogitDiff("Yes", "No")`. By default it is the next token's
+            distribution, and for an encoder the final CLS token.
+
+    Returns:
+        The retention for each patched site and each later one.
     """
     model = tk.without_thinking(profile.model, profile.data) if answer else profile.model
     rows = profile.independent_tests()
@@ -191,33 +214,56 @@ def judge_carry(
 
 @dataclass(frozen=True, repr=False)
 class Retention(tk.Test):
-    table: pd.DataFrame
-    """`patch, source, site, measure, value, low, high`. The last site is the model's `output`. The measures are:
+    """What later sites keep of a patched direction, from `retention` or `patch_decay`.
 
-    observed   mean|patched - base| / mean|donor - base|
-    passive    the same, had the change been carried untouched; only within one tower
-    excess     observed less passive
-    signed     the slope of patched - base on donor - base
-    along      the share of the change that is left along the patched direction itself; only within one tower
+    The measure `observed` is `mean|patched - base| / mean|donor - base|`. `passive` is the same had the change been
+    carried untouched, and `excess` their difference. `signed` is the slope of `patched - base` on `donor - base`.
+    `along` is the share of the change that is left along the patched direction itself. `passive`, `excess` and `along`
+    exist only within one tower.
+
+    Attributes:
+        table: `patch, source, site, measure, value, low, high`. The last site is the model's `output`.
+        source: The patched site that the test and the curves are about.
+        last: The site at which the change's size is tested.
+        gain: The change's size there, over the controls' median.
+        random: The same for each control.
     """
+
+    table: pd.DataFrame
     source: str
-    """The patched site that the test and the curves are about."""
     last: str
     pairs: int
     gain: float
     random: tuple[float, ...]
-    """The size of the change at `last`, and that of each control, over the controls' median."""
 
     title = "Patching the direction, and what later blocks keep"
 
     def matrix(self, measure: str = "observed", patch: str = "direction", column: str = "value") -> pd.DataFrame:
-        """A row for each patched site and a column for each site that is read."""
+        """Lay one measure out by pair of sites.
+
+        Args:
+            measure: "observed", "passive", "excess", "signed" or "along".
+            patch: "direction", or "whole" for patching the whole activation.
+            column: "value", or "low" or "high" for an end of its interval.
+
+        Returns:
+            A row for each patched site, and a column for each site that is read.
+        """
         own = self.table[(self.table["patch"] == patch) & (self.table["measure"] == measure)]
         wide = own.pivot(index="source", columns="site", values=column)
         return wide.reindex(index=self.table["source"].unique(), columns=self.table["site"].unique())
 
     def half_lives(self, measure: str = "along", patch: str = "direction") -> pd.DataFrame:
-        """For each patched site, the blocks until the measure and its interval's ends fall to a half, or infinity."""
+        """Count the blocks until a measure falls to a half.
+
+        Args:
+            measure: "observed", "passive", "excess", "signed" or "along".
+            patch: "direction", or "whole" for patching the whole activation.
+
+        Returns:
+            For each patched site, the half-life of the `value` and of its interval's ends, which is infinity if it
+            never gets there.
+        """
         in_tower = self.matrix("along", patch).notna()
         curves = {end: self.matrix(measure, patch, end).where(in_tower) for end in ("value", "low", "high")}
         return pd.DataFrame({end: own.apply(_half_life, axis=1) for end, own in curves.items()})

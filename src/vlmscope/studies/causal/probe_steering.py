@@ -40,16 +40,31 @@ def probe_steering(
     unrelated: str = UNRELATED,
     max_new_tokens: int = NEW_TOKENS,
 ) -> ProbeSteering:
-    """Steer test pictures for which the model answers `against`, until it answers `toward`.
+    """Steer with a probe's weights until the model's answer changes, beside random directions.
 
-    `where` is "visual", "last" or "both", each with its own part of the weights; the last token is steered at every
-    step. A strength is `relative` to each token's norm, or else multiplies the weights. The effect is not monotonic in
-    it, so a grid is searched. By default the site is the first LLM block whose probe is nearly the best, the last
-    token is steered only in the LLM's second half, and the classes are the model's commonest answer and the next.
+    This is the steering of "Probing Visual Concepts in Lightweight Vision-Language Models for Automated Driving". The
+    effect is not monotonic in the strength, so a grid is searched. The share of changed answers over the grid is tested
+    against random directions of the same lengths, from the covariance within the classes. Steering shows what the model
+    can be made to do, and not what it relies on.
 
-    Its share of flips over the grid is tested against up to `controls` random directions of the same lengths, from the
-    covariance within the classes. The damage is KL(unsteered || steered) of the first token
-    for an `unrelated` prompt. Steering shows what the model can be made to do, not what it relies on.
+    Args:
+        model: The model to study.
+        flow: What `concept_flow` returned.
+        site: By default the first LLM block whose probe is nearly the best.
+        where: The "visual" tokens, the "last" token at every step, or "both", each with its own part of the weights. By
+            default the last token is steered only in the LLM's second half.
+        toward: The class to steer toward, by default the one after `against`.
+        against: The model's answer for the test pictures that are steered, by default its commonest.
+        relative: Whether a strength is a share of each token's norm, or else a multiple of the weights.
+        strengths: The grid.
+        pictures: How many are steered.
+        controls: The most random directions. The smallest p-value is 1 / (controls + 1).
+        describe: A second prompt, whose texts are shown too.
+        unrelated: A prompt whose first token measures the damage, as `KL(unsteered || steered)`.
+        max_new_tokens: Of each text.
+
+    Returns:
+        The changed answers, the damage and the texts at each strength.
     """
     if flow.answers is None:
         raise ValueError("An image encoder gives no answer to steer.")
@@ -130,20 +145,25 @@ def _chosen(
 
 @dataclass(frozen=True, repr=False)
 class ProbeSteering(tk.Test):
+    """Which strengths of a probe's weights change the answer, from `probe_steering`.
+
+    Attributes:
+        decoding: "greedy", unless the model's texts name no answer for any test picture.
+        flips: Whether the answer is `toward`, `[sample, direction, strength]`. Direction 0 is the probe's.
+        damage: Likewise, in nats, for the first few pictures.
+        texts: A row for each of those pictures and two prompts, and a column for each strength.
+    """
+
     site: str
     where: str
     toward: Any
     against: Any
     relative: bool
     decoding: str
-    """Greedy, unless the model's texts name no answer for any test picture."""
     data: vs.Samples
     flips: xr.DataArray
-    """`[sample, direction, strength]`: whether the answer is `toward`. Direction 0 is the probe's."""
     damage: xr.DataArray
-    """The same way, in nats, for the first few pictures."""
     texts: pd.DataFrame
-    """A row for each of those pictures and two prompts, and a column per strength."""
 
     title = "Steering with the probe's weights"
     grid = (1, 2)

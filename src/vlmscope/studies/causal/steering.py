@@ -65,11 +65,24 @@ def steering(
     max_new_tokens: int = NEW_TOKENS,
     seed: int = 0,
 ) -> Steering:
-    """Add multiples of `direction` to the visual tokens at its own site (activation steering).
+    """Activation steering: add a direction to the visual tokens, beside random directions (Turner et al., 2023).
 
-    `answer` reads the last token's logits, as `ops.LogitDiff` does. Its slope is tested against up to `controls` random
-    directions of the same length, from the covariance of those tokens. A direction that steers shows what the model can
-    be made to do; whether it relies on that direction for real pictures is what `dose_response` asks.
+    The answer's slope in the strength is tested against random directions of the same length, from the covariance of
+    those tokens. A direction that steers shows what the model can be made to do; whether it relies on that direction
+    for real pictures is what `dose_response` asks.
+
+    Args:
+        model: The model to study.
+        data: The samples to steer.
+        direction: It is added at its own site, at the length that it has.
+        answer: An op on the last token's logits, such as `ops.LogitDiff`.
+        strengths: The multiples of the direction. 0 is always among them.
+        controls: The most random directions. The smallest p-value is 1 / (controls + 1).
+        max_new_tokens: Of the text that is generated at each strength.
+        seed: For the controls.
+
+    Returns:
+        The answer and the text at each strength.
     """
     site, model = str(direction.site), tk.without_thinking(model, data)
     seen = model.run(vs.Graph(seen=vs.Read(site, tokens.some(_TOKENS_FOR_CONTROLS, seed))), data)["seen"]
@@ -118,15 +131,21 @@ def judge_steering(
 
 @dataclass(frozen=True, repr=False)
 class Steering(tk.Test):
+    """How a direction moves the answer, from `steering`.
+
+    Attributes:
+        slope: Logits of the answer for each unit of strength.
+        random: The controls' slopes.
+        text: The generated texts, `[sample, strength]`.
+        answer: The answers, likewise.
+    """
+
     site: str
     where: str
     slope: float
-    """Logits of the answer for each unit of strength."""
     random: tuple[float, ...]
-    """The controls' slopes."""
     text: xr.DataArray
     answer: xr.DataArray
-    """Both `[sample, strength]`."""
 
     title = "Steering along the direction"
 

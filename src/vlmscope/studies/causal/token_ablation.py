@@ -33,13 +33,25 @@ def dense_ablation(
     controls: int = tk.CONTROLS,
     answer: ops.Op | None = None,
 ) -> DenseAblation:
-    """At each site, h - dose * ((h - center) . u) u on every visual token, with u the direction of that site's probe.
+    """Directional ablation of a dense probe: remove its direction from every visual token, by site and dose.
 
-    The same probe and a refitted one are scored on all test pictures. The model runs on `samples` of them, for the
-    change in its output, and for the mean score of the later probes in the next site's part of the model. Each control
-    moves every token just as far. The first four run at every site, and up to `controls` at the best, where the change
-    in the output is tested.
-    The same probe fails by algebra, and later probes also lose whatever the residual stream merely carries to them.
+    Each token becomes `h - dose * ((h - center) . u) u`, as in "What a Vision Transformer Knows About Space". The same
+    probe and a refitted one are scored on all test pictures. The model runs for the change in its output, and for the
+    mean score of the later probes in the next site's part of the model. The same probe fails by algebra, and later
+    probes also lose whatever the residual stream merely carries to them, so only the change in the output is tested.
+
+    Args:
+        profile: What `dense_profile` returned.
+        sites: Where to remove it, by default at every probed site but the last.
+        doses: From 0, unedited, to 1, fully removed.
+        samples: How many test pictures the model runs on.
+        controls: The most random directions, along which each token moves just as far. The first four run at every
+            site, and the rest at the best.
+        answer: What counts as a VLM's output, such as `ops.LogitDiff("Yes", "No")`. By default it is the next token's
+            distribution, and for an encoder the final CLS token.
+
+    Returns:
+        Four curves: the same probe, a refitted probe, later probes and the output.
     """
     sites, doses, probes = profile.editable(sites), checked_doses(doses), profile.probes
     rows, best = profile.independent_tests()[:samples], profile.best(sites)
@@ -133,24 +145,47 @@ def _reread(profile: DenseProfile, site: str, arms: list[Arm], along: list[Any])
 
 @dataclass(frozen=True, repr=False)
 class DenseAblation(tk.Test):
+    """What removing a dense probe's direction does, from `dense_ablation`.
+
+    Attributes:
+        table: `site, curve, control, dose, value, low, high`. Control 0 is the probe's own direction.
+        site: The edited site with the best validation score, which the test and the plot by dose are about.
+        measure: How the change in the model's output is measured.
+    """
+
     table: pd.DataFrame
-    """`site, curve, control, dose, value, low, high`. Control 0 is the probe's own direction."""
     site: str
-    """The edited site with the best validation score, which the sentence and the plot by dose are about."""
     metric: str
     measure: str
-    """Of the change in the model's output."""
     samples: int
 
     title = "Removing the probe's direction"
     grid = (2, 3)
 
     def at(self, curve: str, site: str, dose: float = 1.0) -> tk.Estimate:
+        """Look up one point of a curve, for the probe's direction.
+
+        Args:
+            curve: "same probe", "refitted probe", "later probes" or "output".
+            site: The edited site.
+            dose: One of those that ran.
+
+        Returns:
+            The value, with its interval.
+        """
         own = self.table.query("curve == @curve and site == @site and dose == @dose and control == 0")
         return tk.Estimate(*own.iloc[0][["value", "low", "high"]])
 
     def random(self, curve: str, site: str) -> pd.Series:
-        """Each control's value at the full dose."""
+        """Look up the controls of a curve.
+
+        Args:
+            curve: "same probe", "refitted probe", "later probes" or "output".
+            site: The edited site.
+
+        Returns:
+            Each control's value at the full dose.
+        """
         return self.table.query("curve == @curve and site == @site and control > 0")["value"]
 
     @property

@@ -39,13 +39,26 @@ def causal_tracing(
     regions: tuple[int, int] | None = None,
     seed: int = 0,
 ) -> CausalTrace:
-    """Run each counterfactual with one group of tokens, at one site, taken from its clean partner.
+    """Causal tracing: restore one group of tokens at one site from the clean run, for each in turn (Meng et al., 2022).
 
-    Recovery is (patched - counterfactual) / (clean - counterfactual) of the `answer`, which reads the last token's
-    logits as `ops.LogitDiff` does. The `groups` are by default the image, the question and the last token; with
-    `regions`, the cells of a grid of so many rows and columns. Attribution patching estimates the same from one
-    gradient: (clean - h) . d answer / d h. With several pairs of one shape, the control patches from another pair's
-    counterfactual. Recovery shows where the difference is enough, and not that the model needs it there.
+    Recovery is `(patched - counterfactual) / (clean - counterfactual)` of the answer. Attribution patching estimates
+    the same from one gradient. With several pairs of one shape, the control patches from another pair's counterfactual.
+    Recovery shows where the difference is enough, and not that the model needs it there.
+
+    Args:
+        model: The model to study.
+        clean: The samples that have the property.
+        counterfactual: For each of them, a sample without it whose tokens line up, such as a twin or
+            `vs.scenes.blanked(clean)`.
+        answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
+            `vs.Read`.
+        sites: By default ten evenly spaced blocks.
+        groups: Selectors by name, by default the image, the question and the last token.
+        regions: In place of `groups`, the rows and columns of a grid over the picture.
+        seed: For the intervals.
+
+    Returns:
+        The recovery for each site and group.
     """
     if groups and regions:
         raise ValueError("Give either groups or regions.")
@@ -77,8 +90,14 @@ def _unrelated(clean: vs.Samples, others: vs.Samples) -> dict[str, vs.Samples]:
 
 @dataclass(frozen=True, repr=False)
 class CausalTrace(tk.Finding):
+    """Where a difference between two inputs travels, from `causal_tracing`.
+
+    Attributes:
+        table: The recovery by `method`, `site` and `tokens`. The methods are `patched`, and perhaps `control` and
+            `attributed`.
+    """
+
     table: pd.DataFrame
-    """By `method`, `site` and `tokens`. The methods are `patched`, and perhaps `control` and `attributed`."""
     pairs: Pairs
     regions: tuple[int, int] | None
 
@@ -131,6 +150,14 @@ class CausalTrace(tk.Finding):
             draw_agreement(axes[-1], self.recovery["patched"], self.recovery["attributed"])
 
     def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
-        """The recovery at one site, by default the first, over the first clean picture."""
+        """Draw the regions' recovery over the first clean picture.
+
+        Args:
+            site: Whose recovery, by default the first site's.
+            ax: As many matplotlib axes as there are panels. By default, those of a new figure.
+
+        Returns:
+            The figure.
+        """
         values = self.recovery["patched"].loc[site or self.recovery["patched"].index[0]]
         return draw_cells(self.pairs.clean[0], self.regions, values, f"Share recovered at {values.name}", ax)

@@ -15,9 +15,15 @@ from vlmscope.studies.probing.diagnosis import verdicts
 
 
 def compare_flows(flows: Mapping[str, ConceptFlow | Mapping[str, ConceptFlow]]) -> FlowComparison:
-    """From `{name: flow}`, a panel for each; from `{concept: {model: flow}}`, a row of panels for each concept.
+    """Set the concept flows of several models, or of several concepts, side by side.
 
-    A flow does not hold its model, so the models need not be in memory together.
+    A flow does not hold its model, so the models need not be in memory together. No difference between flows is tested.
+
+    Args:
+        flows: `{name: flow}` for a panel each, or `{concept: {model: flow}}` for a row of panels for each concept.
+
+    Returns:
+        One figure and table.
     """
     rows = {name: dict(own) if isinstance(own, Mapping) else {"": own} for name, own in flows.items()}
     cells = [flow for own in rows.values() for flow in own.values()]
@@ -28,6 +34,8 @@ def compare_flows(flows: Mapping[str, ConceptFlow | Mapping[str, ConceptFlow]]) 
 
 @dataclass(frozen=True, repr=False)
 class FlowComparison(tk.Finding):
+    """Several concept flows in one figure and table, from `compare_flows`."""
+
     flows: dict[str, dict[str, ConceptFlow]]
 
     title = "Flows side by side"

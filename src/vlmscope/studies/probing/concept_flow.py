@@ -38,12 +38,26 @@ def concept_flow(
     answers: Mapping[Any, Any] | None = None,
     seed: int = 0,
 ) -> ConceptFlow:
-    """Probe every vision block, the projector, every LLM block and the final norm, apart for each value of `by`.
+    """Follow a concept through a model, with a linear probe at every block, the projector and the final norm.
 
-    `pooling` is "average" over the visual tokens, or "sides": the means left and right of `at`, joined. By default it
-    is both, where the model's tokens have places. In the LLM the last token is joined on. `solver` is as in
-    `fit_probes`, and `answers` as in `model_answers`, which shares the one pass. A `split` column is followed, and
-    twins stay on one side. A readable concept need not be one that the model uses.
+    This is the method of "Probing Visual Concepts in Lightweight Vision-Language Models for Automated Driving". In the
+    LLM the last token is joined to the pooled visual tokens. A readable concept need not be one that the model uses.
+
+    Args:
+        model: The model to study.
+        data: The samples. Their `split`, `twin` and `group` columns are followed.
+        label: The column that holds each sample's class.
+        by: A column, such as "distance", for each of whose values there are separate probes.
+        pooling: "average" over the visual tokens, or "sides" for the means left and right of `at`, joined. By default
+            it is both, where the model's tokens have places.
+        at: Where left ends, as a fraction of the picture's width.
+        solver: As in `vs.fit_probes`.
+        answers: For each label, the word or words that the model says for it. By default Yes and No for labels that
+            mean them, a count's word and digits, or else the label itself.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        The probes' scores and directions, and the model's own answers from the same pass.
     """
     tk.check_solver(solver)
     classes, groups, subsets = tk.classes_of(data, label), tk.linked_groups(data, label), tk.subsets_of(data, by)
@@ -69,21 +83,26 @@ def concept_flow(
 
 @dataclass(frozen=True, repr=False)
 class ConceptFlow(tk.Finding):
+    """Where a concept is readable in a model, from `concept_flow`.
+
+    Attributes:
+        data: The samples, with their `split`.
+        answers: The model's own answers, or None for an image encoder.
+        subsets: The values of `by`, in order. Whatever takes a flow's directions takes those of the first.
+        used: The sites that the model's output depends on.
+    """
+
     data: vs.Samples
-    """With its `split`."""
     label: str
     by: str | None
     subset_of: Shaped[np.ndarray, " sample"]
     design: tk.Design
     folds: Int[np.ndarray, " sample"]
-    """As in `toolkit.folds_of`: of the data's own split, or else of cross-validation."""
     features: Features
     used: list[str]
-    """The sites that the model's output depends on."""
     reads: dict[str, xr.DataArray]
     answers: ModelAnswers | None
     subsets: list[Any]
-    """The values of `by`, in order. Whatever takes a flow's directions takes those of the first."""
     solver: str
     seed: int
 
@@ -127,7 +146,14 @@ class ConceptFlow(tk.Finding):
         return self.scores
 
     def at(self, subset: Any) -> ConceptFlow:
-        """The flow of one subset alone."""
+        """Narrow the flow to one subset.
+
+        Args:
+            subset: A value of the column `by`.
+
+        Returns:
+            The flow of that subset alone.
+        """
         if subset not in self.subsets:
             raise ValueError(f"There is no subset {subset!r}. They are {self.subsets}.")
         alone = replace(self, subsets=[subset])
@@ -146,9 +172,16 @@ class ConceptFlow(tk.Finding):
         return tk.metrics.predicted_class(self.features.output(probes, self.reads, pooling, site, rows))
 
     def direction(self, site: str, part: str = "visual", toward: Any = None, against: Any = None) -> vs.Direction:
-        """The weights on one `part` of the features: "visual" or "last", or "left" or "right" of the pooling by sides.
+        """Get a probe's weights on one part of its features.
 
-        By default it points from the first class to the second, and for counts from one to two.
+        Args:
+            site: The probe's site.
+            part: "visual" or "last"; or of the pooling by sides, "left" or "right".
+            toward: A class to point toward. By default the second, and for counts two.
+            against: A class to point away from. By default the first, and for counts one.
+
+        Returns:
+            A direction `[d]`.
         """
         pooling = "sides" if part in ("left", "right") else "average"
         if pooling not in self.features.poolings:
@@ -175,7 +208,15 @@ class ConceptFlow(tk.Finding):
         return pd.concat(tables).set_index(["subset", "pooling"]).reset_index()
 
     def best(self, subset: Any = None, sites: Sequence[str] | None = None) -> pd.Series:
-        """The row of `scores` with the best validation score; of equals, that with the best neighbours."""
+        """Find the site with the best validation score; of equals, that with the best neighbours.
+
+        Args:
+            subset: A value of the column `by`. By default, any.
+            sites: Those to choose among. By default, all that the output depends on.
+
+        Returns:
+            Its row of `scores`.
+        """
         table = self.scores[self.scores["site"].isin(sites or self.used)]
         table = table if subset is None else table[table["subset"] == subset]
         # Few samples make many ties, and the first of them lies at the very edge of where a concept is readable.
@@ -184,8 +225,10 @@ class ConceptFlow(tk.Finding):
 
     @cached_property
     def changes(self) -> pd.DataFrame:
-        """Each part's largest rise and fall on validation data, if the test data bears it out after Bonferroni's
-        correction for their number."""
+        """Each part's largest rise and fall on validation data, if the test data bears it out.
+
+        The tests have Bonferroni's correction for their number.
+        """
         found = []
         for (subset, pooling), table in self.scores[self.scores["site"].isin(self.used)].groupby(["subset", "pooling"]):
             sites, values, test = (

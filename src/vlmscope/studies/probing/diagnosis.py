@@ -28,11 +28,20 @@ _READERS = {
 
 
 def diagnose(model: vs.Model, flow: ConceptFlow, good: float = GOOD) -> Diagnosis:
-    """Compare the model's answers with probes at its final norm, in each subset.
+    """Tell a perceptual failure from a cognitive one, by comparing the answers with probes at the final norm.
 
-    Scores are chance-corrected accuracies, and `good` is the one that counts as success. A failure is one of wording if
-    the standard instruction removes it; cognitive if a probe on the token that answers beats the model; and perceptual
-    if more samples would not let a linear probe succeed there, although probes do read the concept elsewhere.
+    The terms are those of "Probing Visual Concepts in Lightweight Vision-Language Models for Automated Driving". A
+    failure is one of wording if the standard instruction removes it; cognitive if a probe on the token that answers
+    beats the model; and perceptual if more samples would not let a linear probe succeed there, although probes do read
+    the concept elsewhere. A concept that is held nonlinearly counts as absent.
+
+    Args:
+        model: The model to study.
+        flow: What `concept_flow` returned.
+        good: The chance-corrected accuracy that counts as success.
+
+    Returns:
+        A verdict for each of the flow's subsets.
     """
     found, others, sparse = verdicts(flow, good), {}, None
     assert flow.answers
@@ -157,9 +166,15 @@ class Verdict:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis(tk.Finding):
+    """Why a model fails on a concept, if it does, from `diagnose`.
+
+    Attributes:
+        verdicts: For each subset: its `verdict`, the `reason`, and each reader's `scores` with their intervals.
+        logit_probe: If any failure is cognitive, a sparse probe on the logits, whose `tokens` are those that it keeps.
+    """
+
     verdicts: list[Verdict]
     logit_probe: LogitProbe | None
-    """Fitted if any failure is cognitive."""
     good: float
     instruction: str
 

@@ -32,10 +32,24 @@ def layer_profile(
     seed: int = 0,
     task: str | None = None,
 ) -> LayerProfile:
-    """Probe the mean visual token in the vision tower, the projector and the LLM. Reads in `also` share the one pass.
+    """Test where a concept is linearly readable from the mean visual token, with a correction for all sites.
 
-    With no split, every sample is tested, by cross-validation. `split`, `groups` and `task` are as in `fit_probes`, so
-    the data's `split`, `twin` and `group` columns are followed. A readable concept need not be one that the model uses.
+    The test permutes the labels, and compares each site with the best of all (max-T; Westfall and Young, 1993). A
+    readable concept need not be one that the model uses.
+
+    Args:
+        model: The model to study.
+        data: The samples. Their `split`, `twin` and `group` columns are followed. With no split, every sample is
+            tested, by cross-validation.
+        label: The column of classes or amounts.
+        split: Another column to split by, or False for none.
+        groups: A further column whose rows are not independent, as in `vs.fit_probes`.
+        also: Further reads, which share the one pass.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+        task: "classification" or "regression", where the label does not say.
+
+    Returns:
+        Each site's score and p-value, and the probes.
     """
     if split is not None:
         data = data.assign(split=data[split] if split else None)
@@ -72,16 +86,21 @@ def profile_of(
 
 @dataclass(frozen=True, repr=False)
 class LayerProfile(tk.Test):
+    """Where a concept is readable, from `layer_profile` or `ConceptFlow.profile`.
+
+    Attributes:
+        table: By `subset`, `pooling` and `site`, the columns of `toolkit.readability`.
+        questions: Whether the samples have "one" question, "several", or are "confounded" with theirs.
+        probes: From `layer_profile`: probes from the training rows of a split, for their directions.
+        reads: From `layer_profile`: `acts`, the pooled activations, and whatever else was asked for.
+    """
+
     table: pd.DataFrame
-    """By `subset`, `pooling` and `site`, the columns of `toolkit.readability`."""
     samples: int
     test_groups: int
     questions: str
-    """Whether the samples have "one" question, "several", or are "confounded" with theirs."""
     probes: Any = None
-    """From `layer_profile`: probes from the training rows of a split, for their directions."""
     reads: dict[str, xr.DataArray] = field(default_factory=dict)
-    """From `layer_profile`: `acts`, the pooled activations, and whatever else was asked for."""
 
     title = "Where the concept is readable"
 
@@ -91,7 +110,14 @@ class LayerProfile(tk.Test):
         return list(self.table["site"][self.table["p"] <= tk.ALPHA].unique())
 
     def best(self, among: list[str] | None = None) -> str:
-        """The site with the best score; of equals, the earliest. As the best of many, its score runs a little high."""
+        """Find the earliest site with the best score. As the best of many, that score runs a little high.
+
+        Args:
+            among: The sites to choose from. By default, all.
+
+        Returns:
+            Its name.
+        """
         return self.table.groupby("site", sort=False)["value"].max()[among or slice(None)].idxmax()
 
     @property

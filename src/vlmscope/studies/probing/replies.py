@@ -29,10 +29,21 @@ def model_answers(
     answers: Mapping[Any, Any] | None = None,
     max_new_tokens: int = NEW_TOKENS,
 ) -> ModelAnswers:
-    """Ask each sample's prompt as it stands. `answers` gives each label's word or words, if not the label itself.
+    """Score the model's own answers, by greedy decoding and by constrained decoding.
 
     The greedy answer is the one that the generated text names. The constrained one is the likeliest, with the
     probabilities of its surface forms added up.
+
+    Args:
+        model: The model to study.
+        data: The samples. Each prompt is asked as it stands.
+        label: The column that holds each sample's class.
+        answers: For each label, the word or words that the model says for it. By default Yes and No for labels that
+            mean them, a count's word and digits, or else the label itself.
+        max_new_tokens: Of each text.
+
+    Returns:
+        The texts, the answers and their accuracy.
     """
     words = tk.words_for(tk.classes_of(data, label), answers)
     model = tk.without_thinking(model, data.assign(response=None))
@@ -50,11 +61,18 @@ def ask(model: vs.Model, data: vs.Samples, also: vs.Graph, max_new_tokens: int =
 
 @dataclass(frozen=True, repr=False)
 class ModelAnswers(tk.Finding):
+    """What a model answers, from `model_answers`.
+
+    Attributes:
+        text: Each sample's generated text.
+        log_probs: The log-probability of each class's answer, `[sample, answer]`.
+        words: The words that count for each class.
+    """
+
     words: tk.Words
     design: tk.Design
     text: list[str]
     log_probs: xr.DataArray
-    """`[sample, answer]`"""
 
     title = "The model's own answers"
     grid = (1, 2)
@@ -66,10 +84,12 @@ class ModelAnswers(tk.Finding):
 
     @cached_property
     def greedy(self) -> Classes:
+        """The number of the class that each text names, or -1 for none."""
         return np.array([tk.named(text, self.words) for text in self.text])
 
     @property
     def constrained(self) -> Classes:
+        """The number of each sample's likeliest class."""
         return self.log_probs.values.argmax(-1)
 
     @property

@@ -42,12 +42,25 @@ def dense_profile(
     store: str | Path | None = None,
     seed: int = 0,
 ) -> DenseProfile:
-    """Fit linear and MLP probes to the maps in the column `target`, which become labels as in `model.token_labels`.
+    """Fit dense probes, linear and MLP, that read a per-pixel property from single visual tokens at every site.
 
-    One control is the same architecture with random weights, which shows what training added. The other is a probe
-    that is given only each token's place in the picture. A `split` column is followed, and a `twin` or `group` column
-    is kept on one side of the split. Beyond `most_tokens` at a site, each picture gives a random share of its tokens.
-    Activations go to the folder `store`, or to a temporary one.
+    This is the method of "What a Vision Transformer Knows About Space". One control is the same architecture with
+    random weights, which shows what training added. The other is a probe that is given only each token's place in the
+    picture. A readable property need not be one that the model uses.
+
+    Args:
+        model: The model to study.
+        data: The samples. Their `split`, `twin` and `group` columns are followed.
+        target: The column of masks or maps.
+        reduce: As in `model.token_labels`.
+        invalid: Likewise.
+        penalty: The probes' L2 penalty. By default it is chosen on validation data.
+        most_tokens: Beyond so many at a site, each picture gives a random share of its tokens.
+        store: The folder that activations wait in. By default, a temporary one.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        The scores and the probes, for `dense_ablation`, `erasure` and `retention`.
     """
     parts = probed_sites(model, data)
     labels = {part: model.token_labels(sites[0], data, target, reduce, invalid) for part, sites in parts.items()}
@@ -115,19 +128,25 @@ def _bumps(centres: Float[np.ndarray, "sample token"]) -> Float[np.ndarray, "sam
 
 @dataclass(frozen=True, repr=False)
 class DenseProfile(tk.Finding):
+    """Where a per-pixel property is readable, from `dense_profile`.
+
+    Attributes:
+        data: The samples, with their `split` and `group`.
+        acts: For each part of the model, its activations `[sample, site, token, feature]`, which stay on disk.
+        labels: For each part, its tokens' labels `[sample, token]`.
+        probes: The linear probes.
+        scores: Test scores as in `Probes.scores`, for each `probe`: linear, MLP, random weights and position.
+    """
+
     model: vs.Model
     data: vs.Samples
-    """With its `split` and `group`."""
     target: str
     acts: dict[str, xr.DataArray]
     labels: dict[str, xr.DataArray]
-    """Both for each part of the model: vision, projector and llm."""
     probes: vs.Probes
     scores: pd.DataFrame
-    """Test scores as in `Probes.scores`, for each `probe`: linear, MLP, random weights and position."""
     seed: int
     _scratch: Any
-    """A temporary folder, and `acts` with it, lasts as long as this does."""
 
     title = "Where the property is readable"
 
@@ -140,7 +159,16 @@ class DenseProfile(tk.Finding):
         return METRICS[self.probes.task][0]
 
     def curve(self, probe: str, metric: str | None = None) -> pd.DataFrame:
-        """`value, low, high` and `null` by site."""
+        """Get one kind of probe's test scores by site.
+
+        Args:
+            probe: "linear", "MLP", "random weights" or "position".
+            metric: By default average precision for a mask, accuracy for classes, and the mean absolute error for
+                amounts.
+
+        Returns:
+            `value, low, high` and `null`, for each site.
+        """
         own = (self.scores["probe"] == probe) & (self.scores["metric"] == (metric or self.metric))
         return self.scores[own].set_index("site")[["value", "low", "high", "null"]]
 
@@ -148,9 +176,15 @@ class DenseProfile(tk.Finding):
         return tk.Estimate(*self.curve(probe).loc[site, ["value", "low", "high"]])
 
     def best(self, among: list[str] | None = None) -> str:
-        """The site that gets furthest from chance toward a perfect score, on validation data.
+        """Find the site that gets furthest from chance toward a perfect score, on validation data.
 
         Raw scores would not do: a larger token holds some boundary more often, which raises chance.
+
+        Args:
+            among: The sites to choose from. By default, all.
+
+        Returns:
+            Its name.
         """
         table = self.probes.validation.query("metric == @self.metric").set_index("site")
         chance = table["null"].groupby(tk.part_of).transform("mean")
@@ -238,8 +272,32 @@ class DenseProfile(tk.Finding):
             ax.set(ylabel=f"test {NAMES[metric]}")
         tk.legend_below(axes)
 
+    def explore(self, count: int = 4) -> vs.Explorer:
+        """Show the linear probes' outputs over some test pictures, with a slider for the site.
+
+        Args:
+            count: How many pictures.
+
+        Returns:
+            The view, as from `vs.explore`.
+        """
+        shown, score = self.data[self.independent_tests()[:count]], ops.Score(self.probes)
+        reads = {
+            f"probe in the {tk.PARTS[part]}": vs.Read(own, tokens.visual, score) for part, own in self.parts.items()
+        }
+        return vs.explore(self.model, shown, self.model.run(vs.Graph(**reads), shown), lens=False)
+
     def plot_predictions(self, site: str | None = None, count: int = 4, ax: Any = None) -> Figure:
-        """The labels and the linear probe's predictions, over the first test pictures."""
+        """Draw the labels and the linear probe's predictions over the first test pictures.
+
+        Args:
+            site: Whose probe, by default the best.
+            count: How many pictures.
+            ax: As many matplotlib axes as there are panels. By default, those of a new figure.
+
+        Returns:
+            The figure.
+        """
         site, rows = site or self.best(), np.flatnonzero(self.data["split"] == "test")
         rows = rows[np.sort(np.unique(self.data["group"][rows], return_index=True)[1])][:count]
         read = vs.Read(site, tokens.visual, ops.Score(self.probes))

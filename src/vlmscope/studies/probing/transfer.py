@@ -24,10 +24,19 @@ SHUFFLES = 20
 def concept_cosines(
     flows: Mapping[str, ConceptFlow], site: str | None = None, part: str | None = None
 ) -> ConceptCosines:
-    """Between the directions of several flows of one model, by default on the last token at the final norm.
+    """Test whether several probes of one model have found the same direction, by their cosine similarity.
 
-    A direction is that of `ConceptFlow.direction`; for more than two classes that are not counts, from the first to
-    the second. The control is the cosine between probes fitted to shuffled labels on the same activations.
+    A direction is that of `ConceptFlow.direction`; for more than two classes that are not counts, from the first to the
+    second. The control is the cosine between probes fitted to shuffled labels on the same activations. A small cosine
+    does not show that the concepts are unrelated, since probes on few samples are noisy.
+
+    Args:
+        flows: At least two, by name.
+        site: By default the final norm.
+        part: As in `ConceptFlow.direction`. By default the last token in the LLM, and the visual tokens before it.
+
+    Returns:
+        The cosines, with the size that chance reaches.
     """
     if len(flows) < 2:
         raise ValueError("A cosine takes at least two flows: {'people': flow, 'barrels': other}.")
@@ -66,9 +75,17 @@ def _directions(flow: ConceptFlow, site: str, part: str, seed: int) -> Float[np.
 
 
 def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | ConceptFlow) -> ProbeTransfer:
-    """Apply a flow's probes, unchanged, to all of other samples or to the first subset's test samples of another flow.
+    """Test a flow's probes out of distribution: apply them, unchanged, to other pictures with the same labels.
 
-    The labels must be the same. Average precision shows a direction that carries over while its threshold does not.
+    Average precision shows a direction that carries over while its threshold does not.
+
+    Args:
+        model: The model that the flow is of.
+        flow: What `concept_flow` returned.
+        other: Samples, all of which are used; or another flow, whose first subset's test samples are.
+
+    Returns:
+        The scores at each site, beside those on the probes' own test pictures.
     """
     rows = unseen_rows(flow, other) if isinstance(other, ConceptFlow) else np.arange(len(other))
     if not len(rows):
@@ -132,11 +149,17 @@ def _require_same_model(flow: ConceptFlow, reads: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True, repr=False)
 class ConceptCosines(tk.Test):
+    """The cosines between several concepts' directions, from `concept_cosines`.
+
+    Attributes:
+        cosines: A row and a column for each flow.
+        chance: The size that cosines between probes for shuffled labels stay under, corrected for the number of pairs.
+    """
+
     site: str
     part: str
     cosines: pd.DataFrame
     chance: pd.DataFrame
-    """The size that cosines between probes for shuffled labels stay under, corrected for the number of pairs."""
 
     title = "Cosines between the directions"
 
@@ -168,10 +191,15 @@ class ConceptCosines(tk.Test):
 
 @dataclass(frozen=True, repr=False)
 class ProbeTransfer(tk.Finding):
+    """How probes do on other pictures, from `probe_transfer`.
+
+    Attributes:
+        scores: As `Probes.scores`. The null pairs the probe's outputs with the labels at random.
+        at_home: The same probes on their own test samples.
+    """
+
     scores: pd.DataFrame
-    """As `Probes.scores`. The null pairs the probe's outputs with the labels at random."""
     at_home: pd.DataFrame
-    """The same probes on their own test samples."""
     site: str
     samples: int
 

@@ -25,10 +25,20 @@ def squared_error(
 
 
 def latent_patches(model: vs.Model, data: vs.Samples, site: str, sae: Any, latents: Any, top: int = 6) -> LatentPatches:
-    """For each of some `latents`, the `top` pictures by their most active visual token, with that token's box.
+    """Show the patches that most activate some latents of a sparse autoencoder, in their pictures.
 
-    The share of the tokens' variance that the autoencoder explains says whether it fits this site and these pictures.
     The strongest patches show what drives a latent most, and not all that it responds to, nor that the model uses it.
+
+    Args:
+        model: The model to study.
+        data: The pictures to search.
+        site: Where the autoencoder reads.
+        sae: Any object with dense `encode` and `decode`.
+        latents: Their numbers.
+        top: How many pictures for each latent, by their most active visual token.
+
+    Returns:
+        The patches, and the share of variance that the autoencoder explains.
     """
     table = model.token_table(site, data).query("kind == 'visual'")
     if table["x0"].isna().all():
@@ -49,12 +59,19 @@ def latent_patches(model: vs.Model, data: vs.Samples, site: str, sae: Any, laten
 
 @dataclass(frozen=True, repr=False)
 class LatentPatches(tk.Finding):
+    """The strongest patches of some latents, from `latent_patches`.
+
+    Attributes:
+        table: Each `latent`'s strongest tokens: their `activation`, and their rows of the token table.
+        density: The share of visual tokens on which each latent is active.
+        explained: The share of the tokens' variance that the autoencoder explains, which says whether it fits this site
+            and these pictures.
+    """
+
     table: pd.DataFrame
-    """Each `latent`'s strongest tokens: their `activation`, and their rows of the token table."""
     data: vs.Samples
     site: str
     density: pd.Series
-    """The share of visual tokens on which each latent is active."""
     explained: float
     top: int
 

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Float
 from matplotlib.axes import Axes
-from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
@@ -20,19 +18,23 @@ from vlmscope.studies import toolkit as tk
 _MOST_WORDS = 40
 
 
-@ops.op
-def log_softmax(logits: Float[Tensor, "token vocabulary"]) -> Float[Tensor, "token vocabulary"]:
-    return logits.log_softmax(-1)
-
-
 def logit_lens(
     model: vs.Model, data: vs.Samples, sites: Any = None, words: Sequence[str] | str | None = None
 ) -> LogitLens:
-    """softmax(head(norm(h))) for each visual token of one sample, by default at three blocks of the LLM's second half.
+    """Logit lens: decode each visual token as `softmax(head(norm(h)))` (nostalgebraist, 2020; Neo et al., 2024).
 
-    It gives each token's likeliest word, and the probability of any of `words`. The control is a grey picture: what
-    the lens also shows there comes from the position, not from the pixels. The model was never trained to decode its
-    visual tokens, so a word shows what a token resembles, and the lack of one shows nothing.
+    The control is a grey picture: what the lens also shows there comes from the position, not from the pixels. The
+    model was never trained to decode its visual tokens, so a word shows what a token resembles, and the lack of one
+    shows nothing.
+
+    Args:
+        model: The model to study.
+        data: One sample, with one picture.
+        sites: Blocks of the LLM, by default three of its second half.
+        words: Words whose summed probability is drawn, in place of each token's likeliest word.
+
+    Returns:
+        The words over the picture, at each site.
     """
     if len(data) != 1 or len(data.pictures(0)) != 1:
         raise ValueError("The lens is drawn over one picture. Pick a sample that has one, as with data[0].")
@@ -44,23 +46,15 @@ def logit_lens(
     if table["x0"].isna().all():
         raise ValueError("This LLM has no visual tokens with a place in the picture, so there is nothing to draw.")
     words = [words] if isinstance(words, str) else list(words or [])
-    both = data[[0, 0]].assign(image=[data.pictures(0), tk.blanked(data).pictures(0)])
+    both = data[[0, 0]].assign(image=[data.pictures(0), vs.scenes.blanked(data).pictures(0)])
 
-    reads = vs.Graph(top=vs.Read("logits", tokens.visual, log_softmax >> ops.TopK(1)))
+    reads = vs.Graph(top=vs.Read("logits", tokens.visual, ops.LogSoftmax() >> ops.TopK(1)))
     reads += vs.Graph(asked=vs.Read("logits", tokens.visual, ops.LogProbs([words]))) if words else vs.Graph()
-    # The model's own norm and head do the decoding, once a block's output has taken the last block's place.
-    runs, earlier = [], [site for site in chosen if site != blocks[-1]]
-    if earlier:
-        hidden = vs.Read(vs.Sweep("block", earlier), tokens.visual)
-        lens = vs.Graph(vs.Edit(blocks[-1], tokens.visual, ops.Replace(ops.Ref("hidden"))), hidden=hidden)
-        runs.append(model.run(lens + reads, both))
-    if blocks[-1] in chosen:
-        runs.append(model.run(reads, both))
+    found = model.run(tk.lens_edit(model, chosen) + reads, both)
 
     def joined(name: str, field: str | None = None) -> xr.DataArray:
-        parts = [(run[name][field] if field else run[name]).values.reshape(2, -1, len(table)) for run in runs]
-        coords = {"picture": ["own", "grey"], "site": [*earlier, blocks[-1]][: len(chosen)]}
-        return xr.DataArray(np.concatenate(parts, axis=1), coords, ("picture", "site", "token")).sel(site=chosen)
+        values = (found[name][field] if field else found[name]).values.reshape(2, len(chosen), len(table))
+        return xr.DataArray(values, {"picture": ["own", "grey"], "site": chosen}, ("picture", "site", "token"))
 
     table = table.assign(**dict(zip(chosen, joined("top", "word").values[0], strict=True)))
     return LogitLens(data, table, joined("top", "word"), joined("top"), words, joined("asked") if words else None)
@@ -68,15 +62,21 @@ def logit_lens(
 
 @dataclass(frozen=True, repr=False)
 class LogitLens(tk.Finding):
+    """The words that visual tokens decode to, from `logit_lens`.
+
+    Attributes:
+        table: The visual tokens' rows of the token table, with the likeliest word at each site.
+        word: The likeliest word, `[picture, site, token]`, in the `own` picture and in the `grey` one.
+        log_prob: Its log-probability, likewise.
+        asked: The log-probability of any of `words`, likewise.
+    """
+
     data: vs.Samples
     table: pd.DataFrame
-    """The visual tokens' rows of the token table, with the likeliest word at each site."""
     word: xr.DataArray
-    """`[picture, site, token]`: the likeliest word, in the `own` picture and in the `grey` one."""
     log_prob: xr.DataArray
     words: list[str]
     asked: xr.DataArray | None
-    """The same way, the log-probability of any of `words`."""
 
     title = "The logit lens on visual tokens"
 
@@ -126,7 +126,7 @@ class LogitLens(tk.Finding):
         values: Any = np.exp(self.log_prob[0]) if self.asked is None else self.gain
         top = 1 if self.asked is None else max(float(values.max()), 0.01)
         for ax, site in zip(axes, sites, strict=False):
-            tk.overlay(
+            vs.overlay(
                 picture, self.table, values.sel(site=site).values, ax=ax, colorbar=False, vmin=0, vmax=top, alpha=0.45
             )
             ax.set_title(site)

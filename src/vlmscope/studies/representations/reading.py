@@ -24,16 +24,26 @@ _CONTROLS = 100
 def reading_vectors(
     model: vs.Model, data: vs.Samples, contrast: Any, sites: Any = None, method: str = "pca", seed: int = 0
 ) -> ReadingVectors:
-    """Fit `vs.reading_vector` at each site to the training pairs, and test it on the others.
+    """Representation engineering (Zou et al., 2023): fit a reading vector at each site, and test it on other pairs.
 
-    `contrast` is a name in `INSTRUCTIONS`, or two instructions that go before each prompt, the positive one first. Or
-    it is the negatives themselves, paired with `data` by row, as for a contrast between images. Every token of a
-    `response` is a pair: in a causal model, one pass gives the activations at every truncation. With no response the
-    last token is read, and in the vision tower the mean visual token. `split`, `twin` and `group` are followed.
+    Every token of a `response` is a pair: in a causal model, one pass gives the activations at every truncation. With
+    no response the last token is read, and in the vision tower the mean visual token.
 
     At the site that validates best, the test pairs must be in the right order more often than not, and further apart
     than along random directions from the covariance within the two sides. That shows that the model tells the two
     inputs apart, not that it has the concept that they are named for.
+
+    Args:
+        model: The model to study.
+        data: The samples. Their `split`, `twin` and `group` columns are followed.
+        contrast: A name in `INSTRUCTIONS`; or two instructions that go before each prompt, the positive one first; or
+            the negatives themselves as `Samples`, paired with `data` by row.
+        sites: By default every block of the LLM, or of an encoder.
+        method: "pca" or "mean", as in `vs.reading_vector`.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        The vectors and their scores, which can scan a response or steer one.
     """
     instructions = None if isinstance(contrast, vs.Samples) else instructions_for(contrast)
     positive, negative = (instructed(data, text) for text in instructions) if instructions else (data, contrast)
@@ -114,17 +124,21 @@ def scored(
 
 @dataclass(frozen=True, repr=False)
 class ReadingVectors(tk.Test):
+    """A concept's reading vector at each site, from `reading_vectors`.
+
+    Attributes:
+        directions: Of length 1, by site.
+        scores: By site: the share of test pairs in the right order (`value, low, high`), that of random directions
+            (`null`, and the range of 95% of them), and that on `validation` pairs. On the training pairs, the median
+            `gap` between the two sides along the direction, and their `center` and `spread`.
+    """
+
     model: vs.Model
     concept: str
     instructions: tuple[str, str] | None
     directions: dict[str, vs.Direction]
-    """Of length 1, by site."""
     controls: dict[str, torch.Tensor]
     scores: pd.DataFrame
-    """By site: the share of test pairs in the right order (`value, low, high`), that of random directions (`null`,
-    and the range of 95% of them), and that on `validation` pairs. On the training pairs, the median `gap` between the
-    two sides along the direction, and their `center` and `spread`.
-    """
     test_groups: int
 
     title = "Reading vectors"
@@ -134,11 +148,23 @@ class ReadingVectors(tk.Test):
         return self.scores
 
     def best(self) -> str:
-        """By validation accuracy; of equals, the one whose gap is widest for its spread."""
+        """Find the site with the best validation accuracy; of equals, the one whose gap is widest for its spread.
+
+        Returns:
+            Its name.
+        """
         return _best(self.scores)
 
     def scan(self, data: vs.Samples, **generate_kwargs: Any) -> Scan:
-        """Score each token of each row's `response`, at every site. With none supplied, the model writes one."""
+        """Score each token of a response at every site, which is a scan by linear artificial tomography (LAT).
+
+        Args:
+            data: The samples. With no `response`, the model writes one, which is tokenised again.
+            **generate_kwargs: For that response.
+
+        Returns:
+            The scores, as coloured text and as a figure.
+        """
         sites = list(self.directions)
         if not sites[0].startswith("llm"):
             raise ValueError("A response has activations only in the LLM, and these vectors are from before it.")
@@ -161,17 +187,31 @@ class ReadingVectors(tk.Test):
         return Scan(self.concept, scores.assign_coords(word=along["token_text"]), titles, self.best())
 
     def scan_both(self, sample: vs.Samples, **generate_kwargs: Any) -> Scan:
-        """One sample under the positive instruction and under the negative, side by side."""
+        """Scan one sample under the positive instruction and under the negative, side by side.
+
+        Args:
+            sample: One row.
+            **generate_kwargs: As in `scan`.
+
+        Returns:
+            A scan of the two.
+        """
         if self.instructions is None or len(sample) != 1:
             raise ValueError("scan_both takes one sample, and vectors that came from instructions. Use scan.")
         return self.scan(joined(*(instructed(sample, text) for text in self.instructions)), **generate_kwargs)
 
     def control(self, strength: Any, sites: Any = None, *, remove: bool = False, random: int | None = None) -> vs.Graph:
-        """Edits for `model.generate` that add the vectors at every step, each in units of its site's `gap`.
+        """Make the edits of representation control, which add the vectors at every step of `model.generate`.
 
-        The effects of several sites add up. With `remove`, `strength` is a dose at which the direction is projected
-        out, toward the middle between the two sides. With a seed in `random`, each direction is replaced by a random
-        one, as a control for adding.
+        Args:
+            strength: A number or a `Sweep`, in units of each site's `gap`. The effects of several sites add up.
+            sites: By default, all that have a vector.
+            remove: Whether to project the direction out instead, toward the middle between the two sides. `strength` is
+                then the dose.
+            random: A seed. With one, each direction is replaced by a random one, as a control for adding.
+
+        Returns:
+            A graph with an edit for each site.
         """
         edits = []
         for site in self.model.sites(sites) if sites else self.directions:

@@ -20,12 +20,18 @@ _COLOURS, _LIMIT = "RdBu", 2.5
 
 @dataclass(frozen=True, repr=False)
 class Scan(tk.Finding):
+    """A concept's score for each token of some responses, from `ReadingVectors.scan`.
+
+    Attributes:
+        scores: `[sample, site, token]`, with each token's `word`, in standard deviations from the middle of the
+            training pairs.
+        site: Whose scores colour the text by default.
+    """
+
     concept: str
     scores: xr.DataArray
-    """`[sample, site, token]`, with each token's `word`, in deviations from the middle of the training pairs."""
     prompts: list[str]
     site: str
-    """Whose scores colour the text by default."""
 
     title = "The concept, token by token"
 
@@ -39,7 +45,14 @@ class Scan(tk.Finding):
         return f"At {self.site}, the responses' mean scores for {self.concept} are {means}. Blue is the positive side."
 
     def html(self, site: str | None = None) -> str:
-        """Each response under its prompt, with every token on the colour of its score."""
+        """Show each response under its prompt, with every token on the colour of its score.
+
+        Args:
+            site: Whose scores, by default the best site's.
+
+        Returns:
+            HTML, in which the text is escaped.
+        """
         passages = []
         for prompt, row in zip(self.prompts, self.scores.sel(site=site or self.site), strict=True):
             marked = (_marked(word, score) for word, score in zip(row["word"].values, row.values, strict=True) if word)

@@ -20,10 +20,18 @@ _VISUAL_TOKENS = 128
 
 
 def layer_similarity(model: vs.Model, data: vs.Samples, seed: int = 0) -> LayerSimilarity:
-    """The cosine between what a token brings to each block and what it leaves with, on a draw of the visual tokens.
+    """Measure the cosine similarity between each block's input and its output, by kind of token.
 
-    The null pairs it with another token of its kind instead. Where that is as high, the similarity is only what all
+    The null pairs a token with another of its kind instead. Where that is as high, the similarity is only what all
     tokens share.
+
+    Args:
+        model: The model to study.
+        data: The samples. Of each, up to 128 visual tokens are drawn.
+        seed: For whatever is drawn at random: splits, controls and intervals.
+
+    Returns:
+        The cosines by tower, kind of token and block.
     """
     towers = [tower for tower in ("vision", "llm") if f"{tower}.0" in model.sites()]
     chosen = tokens.some(_VISUAL_TOKENS, seed) | ~tokens.visual
@@ -50,8 +58,13 @@ def layer_similarity(model: vs.Model, data: vs.Samples, seed: int = 0) -> LayerS
 
 @dataclass(frozen=True, repr=False)
 class LayerSimilarity(tk.Finding):
+    """How alike adjacent layers are, from `layer_similarity`.
+
+    Attributes:
+        table: `tower, kind, block, value, low, high, null`.
+    """
+
     table: pd.DataFrame
-    """`tower, kind, block, value, low, high, null`."""
 
     title = "The similarity of adjacent layers"
 

@@ -31,9 +31,18 @@ def matched_words(model: Model, data: Samples, words: Words, logits: xr.DataArra
 def answer_log_probs(
     model: Model, data: Samples, words: Words, edits: Graph | None = None, logits: xr.DataArray | None = None
 ) -> xr.DataArray:
-    """`[sample, *sweeps, answer]`: that the reply begins with each class's words, in any surface form.
+    """Score each class's answer: the log-probability that the reply begins with its words, in any surface form.
 
-    Where every form is one token, the last token's `logits` will do, and the model does not run.
+    Args:
+        model: A vision-language model.
+        data: The samples.
+        words: As from `words_for`.
+        edits: A graph of edits to run with.
+        logits: The last token's logits, `[sample, vocabulary]`, if you have them. Where every form is one token, the
+            model then does not run.
+
+    Returns:
+        The log-probabilities, `[sample, *sweeps, answer]`.
     """
     answers = spellings(model, data, words)
     if logits is not None and all(len(form.ids) == 1 for forms in answers for form in forms):

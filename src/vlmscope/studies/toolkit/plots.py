@@ -15,20 +15,43 @@ EFFECT, SECOND, THIRD, CONTROL = "#0072B2", "#D55E00", "#009E73", "#8C8C8C"
 
 
 def band(ax: Axes, x: Any, estimates: Any, colour: str, label: str) -> None:
-    """A curve with its interval, from rows of (value, low, high)."""
+    """Draw a curve with its interval.
+
+    Args:
+        ax: The axes.
+        x: The curve's places, `[point]`.
+        estimates: The value, low and high of each, `[point, 3]`.
+        colour: Such as `EFFECT`.
+        label: For the legend.
+    """
     value, low, high = np.asarray(estimates, dtype=float).T
     ax.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     ax.plot(x, value, "o-", color=colour, label=label)
 
 
 def control_lines(ax: Axes, x: Any, curves: Any, kind: str = "directions") -> None:
-    """A thin grey line for each control."""
+    """Draw a thin grey line for each control.
+
+    Args:
+        ax: The axes.
+        x: The curves' places, `[point]`.
+        curves: Their values, `[control, point]`.
+        kind: What the legend calls them, after "random".
+    """
     lines = ax.plot(x, np.transpose(curves), color=CONTROL, linewidth=0.8, alpha=0.7)
     lines[0].set_label(f"{len(lines)} random {kind}")
 
 
 def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis: str = "x") -> None:
-    """Ticks for a row of sites, thinned to fit. Those of one tower go by their blocks' numbers."""
+    """Label an axis with sites, thinned to fit. Those of one tower go by their blocks' numbers.
+
+    Args:
+        ax: The axes.
+        sites: The site at 0, at 1 and so on.
+        most: The most ticks.
+        role: The start of the axis's title, such as "read at".
+        axis: "x" or "y".
+    """
     shown, parts = range(0, len(sites), -(-len(sites) // most)), set(map(part_of, sites))
     names, style = [sites[n] for n in shown], {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     if is_one_tower := len(parts) == 1 and "projector" not in parts:
@@ -40,7 +63,12 @@ def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis
 
 
 def legend_below(axes: list[Axes], columns: int = 5) -> None:
-    """One for the whole figure, with each label once."""
+    """Put one legend under a whole figure, with each label once.
+
+    Args:
+        axes: Those whose labels it lists.
+        columns: The most entries in a row.
+    """
     handles = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
     # Only that layout makes room outside the axes.
     inside = not axes[0].figure.get_figure(root=True).get_constrained_layout()

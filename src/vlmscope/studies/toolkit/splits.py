@@ -19,10 +19,18 @@ _MOST_CLASSES = 10
 
 
 def held_out(data: Samples, probes: Probes, label: str) -> Samples:
-    """For binary probes of `label`: the test rows, or failing those the validation rows.
+    """Take the rows that binary probes were not fitted on: the test rows, or failing those the validation rows.
 
     A picture that the probes know is on the side that it was on for them. Any other follows the `split` column, and
     without one it is a test picture.
+
+    Args:
+        data: The samples.
+        probes: The probes.
+        label: The column of their two classes.
+
+    Returns:
+        Those rows.
     """
     if probes.task != "binary":
         raise ValueError(f"This study contrasts two classes, and these probes are {probes.task}.")
@@ -42,7 +50,16 @@ def held_out(data: Samples, probes: Probes, label: str) -> Samples:
 
 
 def linked_groups(data: Samples, label: str | None = None, groups: str | None = None) -> np.ndarray:
-    """As in `fit_probes`: rows that share a `twin`, a `group`, a picture or a value of `groups` are one group."""
+    """Find the rows that are not independent: those that share a `twin`, a `group` or a picture.
+
+    Args:
+        data: The samples.
+        label: The target's column, which ties no rows.
+        groups: A further column that ties rows, or "sample" to tie none.
+
+    Returns:
+        Each row's group, `[sample]`.
+    """
     if groups == "sample":
         return np.arange(len(data))
     ties = {name: data[name] for name in TIES if name in data}
@@ -58,7 +75,19 @@ def picture_digests(data: Samples) -> list[tuple[str, ...]]:
 def split_of(
     data: Samples, target: np.ndarray, groups: np.ndarray, seed: int, task: str | None = None, by: str | None = None
 ) -> np.ndarray:
-    """The data's `split` column or a new one, with validation samples, and sound within each subset of `by`."""
+    """Take the data's `split` column or make a stratified one, with validation samples and no group divided.
+
+    Args:
+        data: The samples.
+        target: Each row's class or amount, `[sample]`.
+        groups: Each row's group, as from `linked_groups`.
+        seed: For a new split.
+        task: "binary", "multiclass" or "regression", where the target does not say.
+        by: A column, within each of whose values the split must be sound too.
+
+    Returns:
+        Each row's side: "train", "val" or "test".
+    """
     given = data["split"] if "split" in data else None  # noqa: SIM401
     if by is None:
         return plan_split(target, given, groups, seed, task, validate=True)
@@ -93,16 +122,34 @@ def classes_of(data: Samples, label: str) -> list[Any]:
 
 
 def design_of(data: Samples, label: str, groups: Any = None, seed: int = 0, regresses: bool = False) -> Design:
-    """With the data's groups and questions. `groups` is as in `linked_groups`, or is each row's group."""
+    """Gather what a test of a label must respect: the data's groups, questions and pictures.
+
+    Args:
+        data: The samples.
+        label: The target's column.
+        groups: As in `linked_groups`, or each row's group.
+        seed: For the permutations.
+        regresses: Whether the target is an amount.
+
+    Returns:
+        The design.
+    """
     members = groups if isinstance(groups, np.ndarray) else linked_groups(data, label, groups)
     questions = [data.texts(row) for row in range(len(data))]
     return Design(data[label], members, questions, data.picture_ids(), regresses, seed)
 
 
 def paired(model: Model, data: Samples, sites: list[str], design: Design | None = None) -> Int[np.ndarray, "pair 2"]:
-    """Disjoint pairs of rows that have one prompt, and tokens that lie alike at the `sites`.
+    """Pair rows that could swap activations: they have one prompt, and tokens that lie alike.
 
-    With a `design` of two classes, each pair has one of each, the first class first, and twins go together.
+    Args:
+        model: It decides the tokens.
+        data: The samples.
+        sites: Where the tokens must lie alike.
+        design: With one of two classes, each pair has one of each, the first class first, and twins go together.
+
+    Returns:
+        Disjoint pairs of row numbers, `[pair, 2]`.
     """
     shapes: list[list[Any]] = [[data.texts(row)] for row in range(len(data))]
     for table in (model.token_table(site, data) for site in sites):

@@ -14,7 +14,15 @@ _CLOSINGS = re.compile(r"</think>|\[/THINK\]|◁/think▷|<channel\|>")
 
 
 def without_thinking(model: Model, data: Samples) -> Model:
-    """The model with its chat template's `enable_thinking` off. One that still begins by thinking is refused."""
+    """Turn a model's thinking off, so that its first token is its answer. One that thinks anyway is refused.
+
+    Args:
+        model: Any model.
+        data: Its first sample is tried.
+
+    Returns:
+        The model with its chat template's `enable_thinking` off, or as it is if it has no such option.
+    """
     if not model.can_generate or not isinstance(data, Samples) or "response" in data:
         return model
     template, tokenizer = str(getattr(model.processor, "chat_template", "")), model.processor.tokenizer

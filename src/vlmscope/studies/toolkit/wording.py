@@ -23,7 +23,16 @@ _DENIAL = re.compile(
 
 
 def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
-    """By default Yes and No for labels that mean them, a count's word and digits, or else the label itself."""
+    """Decide which words stand for each label.
+
+    Args:
+        classes: The labels, in sorted order.
+        given: A word or several for each. With None, they are Yes and No for labels that mean them, a count's word and
+            digits, or else the label itself.
+
+    Returns:
+        For each label, its words.
+    """
     if given is not None:
         if missing := [label for label in classes if not given.get(label)]:
             raise ValueError(f"answers needs a word for each label, and has none for {missing[0]!r}.")
@@ -41,9 +50,16 @@ def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
 
 
 def named(text: str, words: Words) -> int:
-    """The number of the only class that the text names, or else of the one that it begins with; or -1.
+    """Read a generated text's answer: the only class that it names, or else the one that it begins with.
 
     A text that names none, and opens by denying something, as "The image does not depict a person" does, is a No.
+
+    Args:
+        text: The text.
+        words: As from `words_for`.
+
+    Returns:
+        The class's number, or -1 for none.
     """
     owner = {word.strip().lower(): number for number, own in enumerate(words.values()) for word in own}
     counts, text = any(map(str.isdigit, owner)), text.lower().replace("no one", "no people")

@@ -1,8 +1,7 @@
-"""Pictures: grey stand-ins for them, and a value for each token drawn over them."""
+"""A value for each token, drawn over its picture as a figure."""
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -10,25 +9,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
-from PIL import ExifTags, Image
 
 from vlmscope.data import Samples
-from vlmscope.data.images import Picture, image_size, open_image, orientation
+from vlmscope.data.images import Picture, open_image
+from vlmscope.display.figures import canvas
 from vlmscope.graph.layout import along_tokens
-from vlmscope.studies.finding import canvas
-
-
-def blanked(data: Samples) -> Samples:
-    """With a grey picture in place of each, of the same size and EXIF rotation, so that masks still fit."""
-
-    @cache
-    def grey(size: tuple[int, int], tag: int) -> Image.Image:
-        image = Image.new("RGB", size[::-1] if tag > 4 else size, "grey")
-        image.getexif()[ExifTags.Base.Orientation] = tag
-        return image
-
-    rows = map(data.pictures, range(len(data)))
-    return data.assign(image=[[grey(image_size(picture), orientation(picture)) for picture in own] for own in rows])
 
 
 def overlay(
@@ -41,11 +26,22 @@ def overlay(
     colorbar: bool = True,
     **style: Any,
 ) -> Figure:
-    """Colour each visual token's box by its value. `style` goes to `imshow`, as in `cmap` or `vmax`.
+    """Draw a value for each visual token over its picture, as a matplotlib figure.
 
-    `table` is one image's rows of a token table. `values` is a read of one sample with a value for each token or each
-    key of a pattern, which is matched by position, or an array with a value for each row. Where a thumbnail and tiles
-    overlap, the tiles show.
+    Where a thumbnail and tiles overlap, the tiles show. For values with further dimensions, use `vs.explore`.
+
+    Args:
+        picture: A path, a PIL image or an array.
+        table: That picture's rows of `model.token_table`.
+        values: A read of one sample with a value for each token or each key of a pattern, which is matched by position;
+            or an array with a value for each row of the table.
+        ax: The axes to draw on. By default, those of a new figure.
+        alpha: The colours' opacity.
+        colorbar: Whether to add one.
+        **style: For `imshow`, such as `cmap` or `vmax`.
+
+    Returns:
+        The figure.
     """
     image = open_image(picture)
     if isinstance(values, xr.DataArray) and {"position", "key_position"} & set(values.coords):
@@ -91,7 +87,19 @@ def overlay_rows(
     label: str = "",
     ax: Any = None,
 ) -> Figure:
-    """A column for each sample's first picture, and under it each read `[sample, token]`, all on the first's scale."""
+    """Draw several per-token reads over several pictures, on one colour scale.
+
+    Args:
+        data: The samples. Each one's first picture heads a column.
+        table: Their token table.
+        reads: By its title, the read `[sample, token]` of each further row.
+        limits: The ends of the colour scale. By default, the range of the first read.
+        label: Of the colour bar.
+        ax: As many axes as there are panels. By default, those of a new figure.
+
+    Returns:
+        The figure.
+    """
     first = next(iter(reads.values()))
     low, high = limits or (float(first.min()), float(first.max()))
     scale: Any = {"vmin": low, "vmax": high, "colorbar": False, "alpha": 0.65}

@@ -1,0 +1,75 @@
+"""The style, the fonts and the axes that all figures share."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+from noto_cjk_sans_otc import FONT_PATH
+
+STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "font.size": 9,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "lines.markersize": 3.5,
+    "text.parse_math": False,
+}
+
+
+@contextmanager
+def canvas(ax: Any, grid: tuple[int, int], size: tuple[float, float], **options: Any) -> Iterator[list[Any]]:
+    """Open axes in the studies' common style, as a context.
+
+    Args:
+        ax: The axes to draw on, or None for those of a new figure.
+        grid: The rows and columns of panels.
+        size: Of a new figure, in inches.
+        **options: For `Figure.subplots`.
+
+    Yields:
+        The axes, row by row.
+    """
+    # The first figure turns a notebook's display on, which the end of the context would undo.
+    figure = plt.figure(figsize=size, layout="constrained") if ax is None else None
+    with plt.rc_context(STYLE | {"font.family": [*plt.rcParams["font.family"], _cjk_font().family_name]}):
+        axes = list(np.ravel(figure.subplots(*grid, **options) if figure else ax))
+        if len(axes) != (panels := math.prod(grid)):
+            raise ValueError(f"This plot has {panels} panels, so ax must be {panels} axes.")
+        yield axes
+
+
+@cache
+def _cjk_font() -> Any:
+    """matplotlib's own font has no Chinese, Japanese or Korean, and a server seldom has another."""
+    font_manager.fontManager.addfont(str(FONT_PATH))
+    font = font_manager.get_font(str(FONT_PATH))
+    # It has one weight, and a search for another would log a complaint on every plot.
+    font_manager.fontManager.ttflist.append(replace(font_manager.ttfFontProperty(font), weight=700))
+    return font
+
+
+def as_png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=170)
+    plt.close(figure)
+    return buffer.getvalue()
+
+
+def printable(token: str) -> str:
+    """With its spaces visible, and with code points for the scripts that the plots' fonts lack."""
+    drawn = (c.isprintable() and (ord(c) < 0x530 or _cjk_font().get_char_index(ord(c))) for c in token)
+    return "".join(c if shown else ascii(c)[1:-1] for c, shown in zip(token, drawn, strict=True)).replace(" ", "␣")

@@ -1,0 +1,99 @@
+"""What the explorer shows when it is given no result: attention, attribution and the logit lens."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import xarray as xr
+
+from vlmscope import ops, tokens
+from vlmscope.data import Samples
+from vlmscope.display.maps import refuse_too_many
+from vlmscope.graph import Edit, Grad, Graph, Read, Sweep
+from vlmscope.model import Model
+
+LENS_WORDS = 3
+_AFTER_THE_PICTURE = tokens.after(tokens.visual) & (tokens.text | tokens.response)
+
+
+def answered(model: Model, data: Samples, **generate_kwargs: Any) -> Samples:
+    """With the model's own reply as the `response`, unless there is one. The reply is tokenised again."""
+    if "response" in data or not model.can_generate:
+        if generate_kwargs:
+            raise ValueError(f"Nothing is generated here, so {', '.join(generate_kwargs)} would have no effect.")
+        return data
+    return data.assign(response=model.generate(Graph(), data, **generate_kwargs)["text"].values)
+
+
+def attention(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray]:
+    """For each row, the attention to the visual tokens: of the text that follows them, or of an encoder's CLS token."""
+    tower = "llm" if model.can_generate else "vision"
+    sites = model.sites(sites) if sites else [s for s in model.sites() if s.startswith(tower) and s.endswith("pattern")]
+    if wrong := [site for site in sites if not site.endswith(".pattern")]:
+        raise ValueError(f"Attention is read at sites such as '{tower}.*.pattern', and {wrong[0]} is not one.")
+    table = model.token_table(sites, data)
+    is_visual, in_llm, has_cls = table["kind"] == "visual", sites[0].startswith("llm"), "cls" in table["kind"].values
+    # With no CLS token, every patch is a query, and all heads of all blocks would be far too many.
+    queries, op = (
+        (_AFTER_THE_PICTURE, None) if in_llm else (tokens.cls, None) if has_cls else (tokens.visual, ops.MeanHead())
+    )
+    graph = Graph(attention=Read(sites, queries, op, keys=tokens.visual))
+    asking = table["kind"].isin(["text", "response"] if in_llm else ["cls" if has_cls else "visual"])
+    pairs = (asking.groupby(table["sample"]).sum() * is_visual.groupby(table["sample"]).sum()).sum()
+    heads = 1 if op else model.anatomy.sites[sites[0]].heads
+    refuse_too_many(len(sites) * heads * pairs, f"{len(sites)} sites x {heads} heads x {pairs:,} pairs of tokens")
+    return {row: model.run(graph, data[row])["attention"][0] for row in range(len(data))}
+
+
+def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray]:
+    """For each row and each token of its response, gradient times activation of its log-probability."""
+    if not model.can_generate:
+        raise ValueError("An image encoder has no reply to attribute. Run a vs.Grad, and explore its result.")
+    blocks, found = ["llm.embed", *model.sites("llm.*")[:-1]], {}
+    sites = model.sites(sites) if sites else blocks[:: math.ceil(len(blocks) / 10)]
+    for row in range(len(data)):
+        positions = model.token_table("llm.0", data[row]).query("kind == 'response'")["position"]
+        if positions.empty:
+            raise ValueError(f"The reply to sample {row} is empty, so there is nothing to attribute.")
+        graph = Graph(
+            said=Read("logits", Sweep("target", map(tokens.at, positions.tolist())), ops.LogLikelihood()),
+            attribution=Grad(sites, tokens.visual, ops.TimesActivation() >> ops.Sum("feature"), of="said"),
+        )
+        found[row] = model.run(graph, data[row])["attribution"][0]
+    return found
+
+
+def lens_edit(model: Model, sites: Any) -> Graph:
+    """Make the edit after which `logits` at the visual tokens is the logit lens (nostalgebraist, 2020).
+
+    An earlier block's output takes the last block's place, so the model's own final norm and head decode it.
+
+    Args:
+        model: A vision-language model.
+        sites: Blocks of its LLM.
+
+    Returns:
+        A graph with that edit and the sweep `block`. Add your reads of `logits` to it.
+    """
+    earlier = ops.Baseline(Read(Sweep("block", model.sites(sites)), tokens.visual))
+    return Graph(Edit(model.sites("llm.*")[-1], tokens.visual, ops.Replace(earlier)))
+
+
+def lens_words(model: Model, sample: Samples, sites: list[str]) -> dict[str, dict[int, list[tuple[str, float]]]]:
+    """For each site and the position of each visual token, the likeliest words with their probabilities."""
+    streams = {site: ".".join(site.split(".")[:2]) for site in sites}
+    streams = {site: block for site, block in streams.items() if block in ["llm.embed", *model.sites("llm.*")]}
+    if not streams:
+        return {}
+    read = Read("logits", tokens.visual, ops.LogSoftmax() >> ops.TopK(LENS_WORDS))
+    top = model.run(lens_edit(model, list(streams.values())) + Graph(top=read), sample)["top"][0]
+    found = {}
+    for site, block in streams.items():
+        own = top.sel(block=block)
+        rows = zip(own["position"].values.tolist(), own["word"].values.tolist(), own.values.tolist(), strict=True)
+        found[site] = {
+            position: [(word, round(math.exp(value), 3)) for word, value in zip(words, values, strict=True)]
+            for position, words, values in rows
+        }
+    return found

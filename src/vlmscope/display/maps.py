@@ -1,0 +1,141 @@
+"""One sample's read as a stack of maps, each with a value for every token, as the explorer's page takes it."""
+
+from __future__ import annotations
+
+import base64
+import math
+import re
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+
+MOST_VALUES = 16_000_000
+"""In one explorer. They make a page of 43 MB, which a browser and a notebook still open."""
+
+
+class Dimension(TypedDict):
+    name: str
+    labels: list[str]
+    start: int
+
+
+class View(TypedDict):
+    """Tokens of one picture that do not overlap."""
+
+    name: str
+    image: int
+    cells: list[int]
+
+
+class Maps(TypedDict):
+    dimensions: list[Dimension]
+    queries: list[int]
+    """The position of the token that each map belongs to. They vary fastest. Empty if maps belong to none."""
+    positions: list[int]
+    """Of the tokens that have values, which are a map's cells."""
+    boxes: list[list[float] | None]
+    views: list[View]
+    values: str
+    """Each map in float16, over its `scales` entry, in base64. All are padded alike, so each can be decoded alone."""
+    scales: list[float]
+    limits: tuple[float, float]
+
+
+class Axes(NamedTuple):
+    cells: xr.DataArray
+    queries: xr.DataArray | None
+    """The position of each value's token, and of the token that it belongs to."""
+    others: list[Any]
+
+
+def refuse_too_many(count: int, source: str) -> None:
+    if count > MOST_VALUES:
+        raise ValueError(
+            f"This is too large to explore: {source} make {count:,} values, and a page holds {MOST_VALUES:,}. Take "
+            "fewer samples, sites or tokens, or reduce a dimension first, as ops.MeanHead() and ops.Norm() do."
+        )
+
+
+def axes_of(read: xr.DataArray) -> Axes:
+    """In a pattern the keys are drawn, for each query. Otherwise the tokens are, for each `tokens.at` of a sweep."""
+    if "key_position" in read.coords and "feature" in read.dims:
+        cells, queries = read["key_position"], read["position"] if "position" in read.coords else None
+    elif "position" in read.coords and "token" in read.dims:
+        cells, queries = read["position"], None
+    else:
+        raise ValueError(
+            f"The explorer needs a value for each token, and {read.name!r} has the dimensions {read.dims}, with no "
+            "positions. Read several tokens without pooling them, and keep the result's coordinates."
+        )
+    for dim in read.dims if queries is None else ():
+        if all(found := [re.fullmatch(r"at\((\d+)\)", str(label)) for label in read[dim].values]):
+            queries = xr.DataArray([int(match[1]) for match in found if match], dims=[dim])
+    taken = {"tile", cells.dims[-1], *(() if queries is None else queries.dims[-1:])}
+    return Axes(cells, queries, [dim for dim in read.dims if dim not in taken])
+
+
+def maps_of(read: xr.DataArray, table: pd.DataFrame) -> Maps:
+    """`table` is the sample's token table at the read's sites."""
+    axes = axes_of(read)
+    values, queries, positions = _scattered(read, axes)
+    dimensions: list[Dimension] = []
+    for axis, dim in enumerate(axes.others):
+        labels = [f"{label:.6g}" if isinstance(label, float) else str(label) for label in read[dim].values.tolist()]
+        if dim == "head" and len(labels) > 1:
+            values, labels = np.concatenate([values.mean(axis, keepdims=True), values], axis), ["mean", *labels]
+        dimensions.append({"name": str(dim), "labels": labels, "start": len(labels) // 2 if dim == "site" else 0})
+
+    cells = table.set_index("position").reindex(positions).reset_index(drop=True)
+    if (placed := cells.dropna(subset="x0")).empty:
+        raise ValueError(f"None of the tokens of {read.name!r} has a place in the picture.")
+    flat = values.reshape(-1, len(positions))
+    scales, drawn = np.fmax.reduce(np.abs(flat), axis=1, initial=np.finfo(np.float32).tiny), flat[:, placed.index]
+    # Three values are eight characters of base64.
+    packed = np.pad(flat / scales[:, None], [(0, 0), (0, -len(positions) % 3)]).astype("<f2")
+    corners = cells[["x0", "y0", "x1", "y1"]].round(2).to_numpy()
+    return {
+        "dimensions": dimensions,
+        "queries": queries.tolist() if axes.queries is not None else [],
+        "positions": positions.tolist(),
+        "boxes": [None if np.isnan(box[0]) else box.tolist() for box in corners],
+        "views": _views(placed),
+        "values": base64.b64encode(packed.tobytes()).decode(),
+        "scales": scales.tolist(),
+        "limits": (float(np.fmin.reduce(drawn, None, initial=0)), float(np.fmax.reduce(drawn, None, initial=0))),
+    }
+
+
+def _scattered(
+    read: xr.DataArray, axes: Axes
+) -> tuple[Float[np.ndarray, "*others query cell"], np.ndarray, np.ndarray]:
+    """By position, which joins tiles and windows, and lines up sweep points that select different tokens."""
+    owners = xr.DataArray(0) if axes.queries is None else axes.queries
+    queries, positions = (np.unique(part.values[part.values >= 0]) for part in (owners, axes.cells))
+    shape = (*(read.sizes[dim] for dim in axes.others), len(queries), len(positions))
+    refuse_too_many(math.prod(shape), " x ".join(map("{} {}".format, shape, [*axes.others, "query", "token"])))
+    read, scattered = read.transpose(*axes.others, ...), np.full(shape, np.nan, np.float32)
+    values, (query, cell) = (
+        read.values,
+        (part.variable.set_dims(dict(read.sizes)).values for part in (owners, axes.cells)),
+    )
+    for index in np.ndindex(shape[:-2]):
+        is_real = (query[index] >= 0) & (cell[index] >= 0) & np.isfinite(values[index])
+        places = np.searchsorted(queries, query[index][is_real]), np.searchsorted(positions, cell[index][is_real])
+        scattered[index][places] = values[index][is_real]
+    return scattered, queries, positions
+
+
+def _views(placed: pd.DataFrame) -> list[View]:
+    """A thumbnail lies under the tiles of its picture, so it gets a view of its own."""
+    views: list[View] = []
+    for image, own in placed.groupby("image"):
+        areas = (own["x1"] - own["x0"]) * (own["y1"] - own["y0"])
+        extent = (own["x1"].max() - own["x0"].min()) * (own["y1"].max() - own["y0"].min())
+        is_thumbnail = (own["tile"] == own["tile"][areas.idxmax()]) & (areas.sum() > 1.05 * extent)
+        for name, cells in {"tiles": own.index[~is_thumbnail], "thumbnail": own.index[is_thumbnail]}.items():
+            label = f"picture {int(image)}, {name}" if is_thumbnail.any() else f"picture {int(image)}"
+            views += [View(name=label, image=int(image), cells=cells.tolist())] if len(cells) else []
+    return views

@@ -1,0 +1,220 @@
+"""Each recipe's code, from its page, on a tiny LLaVA. Plain hooks repeat its intervention on one sample."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+
+import vlmscope as vs
+from recipe_pages import PAGES, recipe, source
+from support.oracle import picture
+from support.subjects import shared
+
+DATA = vs.Samples(
+    image=[picture(40, 40, seed) for seed in range(4)],
+    prompt=["Is there a cat?", "Is there a dog?"] * 2,
+    thing=["cat", "dog"] * 2,
+    other=["dog", "cat"] * 2,
+    bbox=[[0, 0, 0.45, 0.45]] * 4,
+)
+
+
+class Plain:
+    """The first sample, or another, under the oracle's hooks."""
+
+    def __init__(self, data=DATA, row=0):
+        subject = shared("llava")
+        self.model, self.oracle = subject.model, subject.oracle
+        self.inputs = self.oracle.encode(data, [row])
+        self.visual = torch.nonzero(self.inputs["input_ids"][0] == self.oracle.hf.config.image_token_id)[:, 0]
+        side = round(len(self.visual) ** 0.5)
+        inside = int(np.sum((np.arange(side) + 0.5) / side < 0.45))
+        self.box, self.after = (
+            self.visual.view(side, side)[:inside, :inside].flatten(),
+            slice(self.visual[-1] + 1, None),
+        )
+
+    def at(self, site):
+        return self.oracle.record(self.inputs, site)[site][0][0]
+
+    def logits(self, changes=None):
+        """`changes` has a function for each site, which changes one sample's activation in place."""
+        with ExitStack() as stack:
+            for site, change in (changes or {}).items():
+                stack.enter_context(self.oracle.hook(site, lambda value, change=change: (change(value[0]), value)[1]))
+            return self.oracle.output(self.inputs)
+
+    def chance(self, logits, word):
+        encode = self.oracle.processor.tokenizer.encode
+        forms = {space + case for space in ("", " ") for case in (word.lower(), word.capitalize())}
+        ids = {own[0] for form in forms if len(own := encode(form, add_special_tokens=False)) == 1}
+        return logits.log_softmax(-1)[..., list(ids)].logsumexp(-1)
+
+    def answer(self, changes=None):
+        logits = self.logits(changes)
+        return (self.chance(logits, "yes") - self.chance(logits, "no")).item()
+
+
+@pytest.fixture
+def plain():
+    return Plain()
+
+
+def put(where, value):
+    return lambda hidden: hidden.__setitem__(where, value(hidden[where]) if callable(value) else value)
+
+
+def hide(queries, keys):
+    def change(pattern):
+        pattern[:, queries, keys] = 0
+        pattern /= pattern.sum(-1, keepdim=True)
+
+    return change
+
+
+def assert_near(found, expected):
+    np.testing.assert_allclose(found, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_every_recipe_is_short_tested_and_has_its_figure():
+    names = [page.stem for page in PAGES.glob("*.md")]
+    assert len(names) == 11 and all(f"test_{name.replace('-', '_')}" in globals() for name in names)
+    assert max(len(source(name).splitlines()) for name in names) <= 40
+    assert all((PAGES.parent / "figures" / f"{name}.png").exists() for name in names)
+
+
+def test_object_ablation(plain):
+    code, hf = recipe("object-ablation"), plain.oracle.hf
+    mean = torch.stack([Plain(row=row).at("llm.embed")[plain.visual] for row in range(4)]).mean((0, 1))
+    found = code.object_ablation(plain.model, DATA)[0].sel(region=["none", "object"])
+    assert_near(found, [plain.answer(), plain.answer({"llm.embed": put(plain.box, mean)})])
+    decoded = hf.lm_head(hf.model.language_model.norm(plain.at("llm.1")[plain.box])).detach()
+    lens = code.object_lens(plain.model, DATA, "llm.:2")[0]
+    assert_near(lens.sel(block="llm.1", region="object"), plain.chance(decoded, "cat").mean())
+
+
+def test_information_flow(plain):
+    table = recipe("information-flow").information_flow(plain.model, DATA[0], window=2).table
+    grey, question = Plain(vs.scenes.blanked(DATA)), slice(plain.after.start, -1)
+    cut = dict.fromkeys(["llm.0.pattern", "llm.1.pattern"], hide(question, plain.box))
+    assert_near(table["value"][0], 1 - (plain.answer(cut) - grey.answer(cut)) / (plain.answer() - grey.answer()))
+
+
+def test_back_patching(plain):
+    code = recipe("back-patching")
+    found = code.back_patching(plain.model, DATA, {"back": ("llm.2", "llm.0")})[0].sel(move="back")
+    late = [donor.at("llm.2")[plain.visual] for donor in (plain, Plain(row=3))]
+    assert_near(found, [plain.answer({"llm.0": put(plain.visual, own)}) for own in late])
+    heads = 4 * plain.oracle.hf.config.text_config.num_attention_heads
+    assert_near(code.circuit(plain.model, DATA, vs.scenes.blanked(DATA), (2, heads)).table["value"][heads], 1)
+
+
+def test_attention_scaling(plain):
+    code, data, llm = (
+        recipe("attention-scaling"),
+        DATA.assign(right="Yes", wrong="No"),
+        plain.oracle.hf.model.language_model,
+    )
+    softmax, factors = torch.nn.functional.softmax, torch.ones(2 * [plain.inputs["input_ids"].shape[1]])
+    factors[-1, plain.visual] = 1.5
+
+    def scaled(scores, *args, **kwargs):
+        return softmax(scores * factors if scores.shape[-2:] == factors.shape else scores, *args, **kwargs)
+
+    found = code.scaled_attention(plain.model, data, 1.5)
+    assert_near(code.adaptive_attention(plain.model, data, threshold=0), found)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(llm.config, "_attn_implementation", "eager")
+        patch.setattr(torch.nn.functional, "softmax", scaled)
+        assert_near(found[0].sel(keys="picture"), plain.answer())
+
+
+def test_two_tower_steering(plain):
+    code, data = recipe("two-tower-steering"), DATA.assign(truthful="A cat.", hallucinated="A cat and the dog.")
+    shifts = code.shifts(plain.model, data, vs.scenes.blanked(data), "vision.0", "llm.1")
+    patches, text = (0.5 * torch.tensor(shift.values) for shift in shifts.values())
+    seen = torch.stack([Plain(row=row).at("vision.0") for row in range(4)]).mean(0)
+    assert_near(2 * patches, (Plain(vs.scenes.blanked(DATA)).at("vision.0") - seen)[-len(patches) :])
+    changes = {"vision.0": put(slice(-len(patches), None), lambda h: h + patches), "llm.1": put(-1, lambda h: h + text)}
+    found = code.steered(plain.model, DATA, shifts, max_new_tokens=1)
+    first = plain.oracle.processor.tokenizer.decode(plain.logits(changes).argmax(), skip_special_tokens=True)
+    assert_near(found["answer"][0].sel(direction="fitted", strength=0.5), plain.answer(changes))
+    assert found["text"][0].sel(direction="fitted", strength=0.5) == first.strip()
+
+
+def test_attention_sinks(plain):
+    _, attention, damage = recipe("attention-sinks").attention_sinks(plain.model, DATA, "llm.1", count=2)
+    hidden, later = plain.at("llm.1"), ["llm.2.pattern", "llm.3.pattern"]
+    scores = hidden[:, hidden[0].abs().topk(2).indices].abs().amax(-1) / hidden.square().mean(-1).sqrt()
+    sinks = plain.visual[scores[plain.visual].topk(2).indices]
+    assert_near(attention[0, 0], np.mean([plain.at(site)[:, plain.after, sinks].sum(-1).mean() for site in later]))
+    before, after = (plain.logits(own).log_softmax(-1) for own in ({}, dict.fromkeys(later, hide(plain.after, sinks))))
+    assert_near(damage[0, 0], (before.exp() * (before - after)).sum())
+
+
+def test_localisation_heads():
+    plain = Plain(row=1)
+    chosen, inside, area = recipe("localisation-heads").localisation_heads(plain.model, DATA, count=1)
+    words = [plain.oracle.processor.tokenizer.decode(token).strip() for token in plain.inputs["input_ids"][0]]
+    attention = plain.at(chosen[0][0])[chosen[0][1], words.index("dog")]
+    assert_near(inside[0].sel(unit=chosen[0]), attention[plain.box].sum() / attention[plain.visual].sum())
+    assert_near(area[0], len(plain.box) / len(plain.visual))
+
+
+def test_head_patching(plain):
+    effects = recipe("head-patching").head_effects(plain.model, DATA[:2], "llm.1.heads")
+    with plain.oracle.hook("llm.1.heads", (seen := []).append):
+        high = plain.answer()
+    for kind, other in {
+        "image": DATA.assign(image=DATA["image"][1]),
+        "text": DATA.assign(prompt="Is there a dog?"),
+    }.items():
+        low = (corrupted := Plain(other)).answer()
+        with plain.oracle.hook("llm.1.heads", lambda heads: (put((1, 0, -1), seen[0][1, 0, -1])(heads), heads)[1]):
+            assert_near(effects[kind, 0]["llm.1.heads", 1], (corrupted.answer() - low) / (high - low))
+
+
+def test_sae_clamping(plain):
+    class Autoencoder:
+        weights = torch.randn(6, plain.at("vision.1").shape[-1], generator=torch.Generator().manual_seed(0)) / 5
+
+        def encode(self, hidden):
+            return (hidden @ self.weights.T).relu()
+
+        def decode(self, latents):
+            return latents @ self.weights
+
+    code, sae = recipe("sae-clamping"), Autoencoder()
+    order = code.preferred_latents(plain.model, DATA, "vision.1", sae, "cat")
+    clamp = put(
+        slice(-len(plain.visual), None), lambda h: h + (3 - sae.encode(h)[:, order[:1]]) * sae.weights[order[0]]
+    )
+    assert sorted(order) == list(range(6))
+    assert_near(
+        code.clamped(plain.model, DATA, "vision.1", sae, order[:2], [3])[0, 0], plain.answer({"vision.1": clamp})
+    )
+
+
+def test_relative_attention(plain):
+    code, generic = recipe("relative-attention"), Plain(DATA.assign(prompt="Write a general description of the image."))
+    maps = code.attention_maps(plain.model, DATA, "llm.:2.pattern")
+    ratio = (
+        plain.at("llm.1.pattern")[:, -1].mean(0)[: plain.after.start]
+        / generic.at("llm.1.pattern")[:, -1].mean(0)[: plain.after.start]
+    )
+    found = code.enrichment(plain.model, DATA, maps["relative attention"])[0, 1]
+    assert_near(found, ratio[plain.box].mean() / ratio[plain.visual].mean())
+    with plain.oracle.hook("llm.1.pattern", lambda pattern: seen.append(pattern) or pattern):
+        seen = []
+        likeliest = plain.oracle.differentiable(plain.inputs).log_softmax(-1).max()
+    weighted = (torch.autograd.grad(likeliest, seen)[0] * seen[0]).detach().clamp(min=0)
+    assert_near(maps["attention times gradient"][0, 1], weighted[0, :, -1, plain.visual].mean(0))
+
+
+def test_project_away(plain):
+    code = recipe("project-away")
+    states = torch.tensor(code.word_states(plain.model, DATA["other"], "llm.1"))
+    u = states[0] / states[0].norm()
+    expected = plain.answer({"llm.1": put(plain.visual, lambda h: h - 2 * (h @ u)[:, None] * u)})
+    assert_near(code.project_away(plain.model, DATA, "other", "llm.1")[0].sel(word="asked about", dose=2), expected)
