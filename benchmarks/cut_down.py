@@ -44,6 +44,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "vision_config": {"text_hidden_size": 256},
     },
     "janus": {"text_config": _NARROW | {"model_type": "llama"}, "vision_config": {"projection_dim": 256}},
+    "kosmos-2": {"text_config": {"layers": 2}},
+    "kosmos-2.5": {"text_config": {"layers": 2}, "latent_query_num": 8},
     "qwen2_5_omni_thinker": _VISION_MARKS,
     "qwen3_omni_moe_thinker": _VISION_MARKS | {"text_config": _NARROW},
     "step3p7": {"text_config": {"sliding_window": 512}},

@@ -33,12 +33,12 @@ napoleon_use_ivar = True
 _PUBLIC = {id(value) for value in public.objects().values()}
 
 
-def _skip(app: Any, what: str, name: str, value: Any, skip: bool, options: Any) -> bool:
-    return id(getattr(value, "__func__", value)) not in _PUBLIC
+def _skip(app: Any, what: str, name: str, value: Any, skip: bool, options: Any) -> bool | None:
+    return None if id(getattr(value, "__func__", value)) in _PUBLIC else True
 
 
 def _signature(app: Any, what: str, name: str, value: Any, *_: Any) -> tuple[str, None] | None:
-    if not inspect.isclass(value):
+    if not inspect.isclass(value) or issubclass(value, dict | OSError):
         return None
     given = [] if issubclass(value, public.RETURNED) else inspect.signature(value.__init__).parameters.values()
     plain = [own.replace(annotation=own.empty) for own in given][1:]

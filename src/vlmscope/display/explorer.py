@@ -177,7 +177,9 @@ def _result(model: Model, sample: Samples, read: xr.DataArray, sites: Any, lens:
 
 def _text(table: pd.DataFrame, read: xr.DataArray) -> list[dict[str, Any]]:
     """The tokens that are not drawn on the picture. Each run of the others becomes one mark."""
-    is_text = table["kind"].isin(["text", "response", "cls", "register"]) | table["token_text"].str.isspace()
+    # The line breaks between a picture's tiles count as the picture.
+    kinds = table["kind"].mask((table["kind"] == "text") & table["token_text"].str.isspace()).bfill().fillna("text")
+    is_text = kinds.isin(["text", "response", "cls", "register"])
     table = table[is_text | (~is_text & is_text.shift(fill_value=True) & (table["token_id"] >= 0))]
     texts = table["token_text"].where(table["token_id"] >= 0, "[" + table["kind"] + "]").where(is_text, "[picture]")
     entries = table[["position", "kind"]].assign(text=texts, kind=table["kind"].where(is_text, "picture"))
