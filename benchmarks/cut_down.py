@@ -129,7 +129,9 @@ def image_processor_for(model: Any) -> Any:
         if isinstance(getattr(processor, name, None), int) and isinstance(getattr(vision, name, None), int):
             setattr(processor, name, getattr(vision, name))
     if hasattr(processor, "temporal_patch_size") and not hasattr(vision, "temporal_patch_size"):
-        processor.temporal_patch_size = 1
+        processor.temporal_patch_size = getattr(vision, "patch_temporal", 1)
+    if config.model_type == "kosmos-2.5":
+        processor.max_patches = 128
     for name in ("size", "crop_size", "max_image_size"):
         stored = getattr(processor, name, None)
         size = [] if isinstance(stored, int | None) else [key for key, value in dict(stored).items() if value]
@@ -177,7 +179,8 @@ class Encoder:
         wanted = inspect.signature(encode).parameters
         with torch.no_grad():
             features = encode(**{name: value for name, value in inputs.items() if name in wanted}, return_dict=True)
-        return sum(part.shape[:-1].numel() for part in features.pooler_output)
+        parts = features.deepstack_features[0][1] if features.pooler_output is None else features.pooler_output
+        return sum(part.shape[:-1].numel() for part in parts)
 
 
 def cut_down(kind: str, picture: Image.Image) -> tuple[Any, Any, Encoder]:

@@ -54,9 +54,11 @@ def _recorded(value: Tensor, like: Tensor) -> Tensor:
 def _gained(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
     if site.gain is None:
         return output
-    if (weight := model.get_parameter(site.gain.path).detach()).is_meta:
+    if (weight := dict(model.named_parameters()).get(site.gain.path)) is None:
+        return output * torch.nan  # A norm with no weights. Nothing is near this, so the site is dropped.
+    if weight.is_meta:
         return output
-    weight = weight.float().cpu() + site.gain.offset
+    weight = weight.detach().float().cpu() + site.gain.offset
     if site.gain.kind == "norm":
         return weight * output * (output.float().square().mean(-1, keepdim=True) + site.gain.eps).rsqrt()
     return output * (weight.tanh() if site.gain.kind == "gate" else weight)

@@ -143,9 +143,10 @@ function refresh() {
     const isValued = token.element.classList.toggle("valued", Number.isFinite(values[token.cell]));
     if (isValued) token.element.style.setProperty("--value", colour(values[token.cell]));
   }
-  const total = view.cells.reduce((sum, own) => sum + (values[own] || 0), 0);
+  const drawn = view.cells.map((own) => values[own]).filter(Number.isFinite);
+  const total = drawn.reduce((sum, value) => sum + value, 0);
   const owner = result.queries.length ? `, for ${describeToken(result.queries[query])}` : "";
-  byId("summary").textContent = `${result.name}${owner}\nSum over the ${view.cells.length} patches shown: ${format(total)}`;
+  byId("summary").textContent = `${result.name}${owner}\nOver ${drawn.length} patches: sum ${format(total)}, mean ${format(total / drawn.length)}`;
   draw();
 }
 

@@ -228,6 +228,8 @@ class DoseResponse(tk.Test):
             f"large lose {min(self.random):.2f} to {max(self.random):.2f}, so the loss "
             f"{self.judged('is beyond chance', 'is not shown to be beyond chance')}."
         )
+        if self.where == "last":
+            text += " No direction of the visual tokens did as well, and this one may be close to the answer itself."
         carried = "Part of a loss in a later probe is the edit itself, carried along the residual stream."
         return text if self.outcome == "answer" else f"{text} {carried}"
 

@@ -20,7 +20,7 @@ WHERE = {"visual": "the visual tokens", "last": "the last token", "both": "the v
 MEANS, PROBE, WHOLE = "difference of means", "probe's direction", "whole activation"
 Run = Callable[[list[ops.Op]], Float[np.ndarray, "sample op"]]
 """Makes each of some edits at one site, and returns an outcome."""
-_ENOUGH_OF_WHOLE, _ENOUGH_ON_VISUAL = 1 / 2, 1 / 3
+_ENOUGH_OF_WHOLE, _ENOUGH_ON_VISUAL, _NEARLY_THE_BEST = 1 / 2, 1 / 3, 0.9
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def choose_concept(
 
     A site counts only if its tokens still reach the answer: replacing them with their mean must lose at least half as
     much as anywhere. Visual tokens go first if a direction there takes a third of that, because late in the LLM the
-    last token's direction is little more than the answer itself.
+    last token's direction is little more than the answer itself. Of sites that are nearly as good, the earliest wins.
     """
     losses = []
     for concept in candidates:
@@ -79,5 +79,7 @@ def choose_concept(
     visual = reaching[
         (reaching["where"] == "visual") & (reaching[[MEANS, PROBE]].max(axis=1) >= _ENOUGH_ON_VISUAL * most)
     ]
-    number, direction = (visual if len(visual) else reaching)[[MEANS, PROBE]].stack().idxmax()
-    return candidates[number], direction, table
+    pool = (visual if len(visual) else reaching)[[MEANS, PROBE]]
+    best = pool.max(axis=1)
+    number = (best >= min(_NEARLY_THE_BEST * best.max(), best.max())).idxmax()
+    return candidates[number], pool.loc[number].idxmax(), table

@@ -282,7 +282,7 @@ class Retention(tk.Test):
             f"{end} sees {observed[end]:.2f} of the pairs' difference swapped, "
             f"and would see {passive[end]:.2f} of an untouched change. At {self.last} the change is "
             f"{self.gain:.2f} times the size of the median random one, of which {len(self.random)} range from "
-            f"{min(self.random):.2f} to {max(self.random):.2f}; so "
+            f"{min(self.random):.2f} to {max(self.random):.2f}. A claim takes a factor of {MARGIN} beyond them, so "
             f"{self.judged(claim, 'the blocks are not shown to treat this direction specially')}."
         )
 
@@ -299,7 +299,8 @@ class Retention(tk.Test):
         axes[2].plot(np.linspace(0.6, 1.4, len(self.random)), self.random, "o", color=tk.CONTROL)
         axes[2].plot(0, self.gain, "o", color=tk.EFFECT, markersize=6)
         axes[2].set_xticks([0, 1], ["direction", "random directions"])
-        axes[2].set(title=f"Size at {self.last}", ylabel="over the random median", xlim=(-0.5, 1.7), ylim=(0, None))
+        axes[2].set(title=f"Size at {self.last}", ylabel="over the random median", xlim=(-0.5, 1.7))
+        axes[2].set_ylim(0, 1.1 * max(self.gain, *self.random))
         if axes[3:]:
             for ax, measure in zip(axes[3:], ("observed", "passive"), strict=False):
                 image = ax.imshow(matrix := self.matrix(measure).drop(columns="output"), aspect="auto", vmin=0, vmax=1)

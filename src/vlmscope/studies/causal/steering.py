@@ -166,7 +166,7 @@ class Steering(tk.Test):
     def draw(self, axes: list[Axes]) -> None:
         (ax,), strengths = axes, self.answer["strength"].values
         moved = (self.answer - self.answer.sel(strength=0)).mean("sample")
-        tk.control_lines(ax, strengths[[0, -1]], np.outer(self.random, strengths[[0, -1]]))
+        tk.control_lines(ax, strengths[[0, -1]], np.outer(self.random, strengths[[0, -1]]), "directions' slopes")
         ax.plot(strengths, moved, "o-", color=tk.EFFECT, label="the concept's direction")
         ax.set(xlabel="strength", xticks=strengths, ylabel="mean change in the answer (logits)")
         tk.legend_below(axes)

@@ -129,6 +129,7 @@ class LayerProfile(tk.Test):
             best, passing = rows.loc[rows["value"].idxmax()], rows["site"][rows["p"] <= tk.ALPHA].unique()
             first = min(passing, key=list(rows["site"]).index, default=None)
             found = f"is readable at {len(passing)} of {rows['site'].nunique()} sites, first at {first}"
+            found += ", by at least one way of pooling" if rows["pooling"].nunique() > 1 else ""
             sentences.append(
                 f"In {subset}, the concept {found if first else 'is not shown to be readable'} (p = {best['p']:.2g}). "
                 f"The best site, {best['site']}, scores {tk.Estimate(*best[['value', 'low', 'high']]):.2f}, where with "
