@@ -164,7 +164,7 @@ def localisation_heads(code: Any, model: vs.Model, data: vs.Samples, axes: list[
     ax.plot(shares[chosen], np.ones(len(chosen)), "v", ms=9, color=tk.EFFECT, label="chosen on other pictures")
     ax.axvline(area.mean(), linestyle="--", color="black", label="the box's share of the tokens")
     ax.set(xlabel="share of a head's attention to the picture that lies in the box", ylabel="heads")
-    print(f"  chosen {shares[chosen].round(2).to_dict()}; the box's share {area.mean().item():.2f}")
+    print(f"  chosen {shares[chosen].astype(float).round(2).to_dict()}; the box's share {area.mean().item():.2f}")
     print(f"  all heads {shares.mean():.2f}, and the best {shares.max():.2f} at {shares.idxmax()}")
 
 
@@ -185,7 +185,7 @@ def sae_clamping(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes])
     acts = torch.tensor(model.run(vs.Graph(x=vs.Read(site, tokens.visual)), data)["x"].values).flatten(0, 1)
     training = sae_lens.TopKTrainingSAE(sae_lens.TopKTrainingSAEConfig(d_in=acts.shape[1], d_sae=512, k=8))
     settings = sae_lens.config.SAETrainerConfig(
-        total_training_samples=256 * steps, train_batch_size_samples=256, lr=1e-3
+        total_training_samples=256 * steps, train_batch_size_samples=256, lr=1e-3, lr_end=1e-4
     )
     batches = (acts[torch.randint(len(acts), (256,))] for _ in range(2 * steps))
     with tempfile.TemporaryDirectory() as folder:
@@ -209,7 +209,7 @@ def relative_attention(code: Any, model: vs.Model, data: vs.Samples, axes: list[
     )
     maps = code.attention_maps(model, data, "llm.1::2.pattern")
     lines = {name: numbered(code.enrichment(model, data, values), "site") for name, values in maps.items()}
-    curves(axes[0], lines, xlabel="LLM block", ylabel="mean in the box, over that in the picture")
+    curves(axes[0], lines, xlabel="LLM block", ylabel="box's mean over the picture's")
     axes[0].axhline(1, color="black", linewidth=0.6)
 
 

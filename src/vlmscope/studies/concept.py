@@ -263,7 +263,12 @@ class ConceptStudy(tk.Study):
                 "No special treatment shown",
                 "Follow it further with studies.causal_tracing.",
             ),
-            "steerable": ("steering", "Yes", "Not shown", "Try other sites and strengths with studies.probe_steering."),
+            "steerable": (
+                "steering",
+                "Yes, toward the other class" if self.steering and self.steering.slope < 0 else "Yes",
+                "Not shown",
+                "Try other sites and strengths with studies.probe_steering.",
+            ),
         }
         found: dict[str, dict[str, Any]] = {}
         for question, (name, yes, no, advice) in words.items():

@@ -242,7 +242,7 @@ class Components(tk.Finding):
                 ["rank"],
             )
         shown = ax.imshow(grid, cmap="RdBu", norm=CenteredNorm(), aspect="auto")
-        tk.label_sites(ax, list(grid.columns))
+        tk.label_sites(ax, list(grid.columns), 16 // self.panels)
         ax.set(
             title=self.method, ylabel=" and ".join(across).replace("unit", "head or neuron").replace("tokens", "region")
         )
@@ -282,4 +282,5 @@ class Faithfulness(tk.Test):
         tk.band(ax, sizes, self.table[["value", "low", "high"]], tk.EFFECT, "top circuit")
         ax.set(xscale="log", xlabel="heads in the circuit", ylabel="share of the difference that is kept")
         ax.set_xticks(sizes, sizes)
+        ax.minorticks_off()
         tk.legend_below(axes)

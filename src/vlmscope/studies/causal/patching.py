@@ -278,8 +278,8 @@ class Retention(tk.Test):
         fate = "never falls to a half" if np.isinf(life) else f"is halved after {life:.1f} blocks"
         claim = f"the blocks {'amplify' if self.gain > 1 else 'suppress'} this direction"
         return (
-            f"In {self.pairs} pairs, a change made at {self.source} {fate} along its own direction. The probe at "
-            f"{end} sees {observed[end]:.2f} of the pairs' difference swapped, "
+            f"In {self.pairs} pair{'s' * (self.pairs > 1)}, a change made at {self.source} {fate} along its own "
+            f"direction. The probe at {end} sees {observed[end]:.2f} of the pairs' difference swapped, "
             f"and would see {passive[end]:.2f} of an untouched change. At {self.last} the change is "
             f"{self.gain:.2f} times the size of the median random one, of which {len(self.random)} range from "
             f"{min(self.random):.2f} to {max(self.random):.2f}. A claim takes a factor of {MARGIN} beyond them, so "

@@ -22,6 +22,8 @@ STRENGTHS = (-4.0, -2.0, 0.0, 2.0, 4.0)
 NEW_TOKENS = 16
 STEERED = {"visual": tokens.visual, "last": tokens.last | tokens.generated}
 _TOKENS_FOR_CONTROLS = 64
+_LEAST_MOVE = 0.05
+"""In logits, between the two end strengths. Less than this steers nothing, however little the controls do."""
 
 
 @ops.op(batched=True)
@@ -126,7 +128,9 @@ def judge_steering(
         )
         return np.abs(slopes[numbers.start :])
 
-    return tk.rank_test(abs(slope), sizes, controls)[0], slope, np.array(slopes)
+    is_negligible = abs(slope) * (grid[-1] - grid[0]) < _LEAST_MOVE
+    p, _ = tk.rank_test(abs(slope), sizes, controls, is_settled=is_negligible)
+    return 1.0 if is_negligible else p, slope, np.array(slopes)
 
 
 @dataclass(frozen=True, repr=False)

@@ -55,7 +55,8 @@ def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis
     shown, parts = range(0, len(sites), -(-len(sites) // most)), set(map(part_of, sites))
     names, style = [sites[n] for n in shown], {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     if is_one_tower := len(parts) == 1 and "projector" not in parts:
-        names = [name.partition(".")[2].replace("embed", "emb.") for name in names]
+        is_one_kind = len({tuple(site.split(".")[2:]) for site in sites}) == 1
+        names = [name.split(".", 1 + is_one_kind)[1].replace("embed", "emb.") for name in names]
         role = f"{role} {'LLM' if 'llm' in parts else 'vision'} block".strip()
     own = getattr(ax, f"{axis}axis")
     own.set_ticks(shown, names, **{} if is_one_tower or axis == "y" else style)
