@@ -20,7 +20,7 @@ notebooks: .venv/installed .venv-ndif/installed
 	tests/remote/isolated $(BIN)/python tests/remote/serving.py $(BIN)/python notebooks/execute.py notebooks/*remote-and-lens.ipynb
 
 docs: .venv/installed
-	$(BIN)/sphinx-build --fail-on-warning --quiet --conf-dir docs --doctree-dir build/doctrees . build/site
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --conf-dir docs --doctree-dir build/doctrees . build/site
 
 test: lint docs
 	$(PYTEST)

@@ -2,11 +2,15 @@
 
 import inspect
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent))
 import public
+
+# This extension inspects every live object, which makes a deprecated one of torch's complain.
+warnings.filterwarnings("ignore", category=FutureWarning, module="sphinx_external_toc")
 
 project = html_title = "vlmscope"
 release = public.vs.__version__
@@ -16,6 +20,7 @@ include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**.md"
 exclude_patterns = [".*", "build", "src", "tests"]
 html_theme = "furo"
 html_show_copyright = False
+smartquotes = False
 myst_heading_anchors = 3
 nb_execution_mode = "off"
 
@@ -33,8 +38,9 @@ napoleon_use_ivar = True
 _PUBLIC = {id(value) for value in public.objects().values()}
 
 
-def _skip(app: Any, what: str, name: str, value: Any, skip: bool, options: Any) -> bool | None:
-    return None if id(getattr(value, "__func__", value)) in _PUBLIC else True
+def _skip(app: Any, what: str, name: str, value: Any, skip: bool, options: Any) -> bool:
+    is_listed_twice = app.env.docname == "docs/api/ops" and name in public.vs.__all__
+    return is_listed_twice or id(getattr(value, "__func__", value)) not in _PUBLIC
 
 
 def _signature(app: Any, what: str, name: str, value: Any, *_: Any) -> tuple[str, None] | None:

@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="The default model sees each picture as one tile.")
     parser.add_argument("--dtype")
     parser.add_argument("--pictures", type=int, default=60, help="For the reading vectors and the intervention.")
-    parser.add_argument("--spectra", type=int, default=20, help="How many of them have their spectra taken.")
+    parser.add_argument("--spectra", type=int, default=16, help="How many of them have their spectra taken.")
     options = parser.parse_args()
     if len(files := sorted(options.photos.glob("*.jpg"))[: options.pictures]) < options.pictures:
         raise SystemExit(f"{options.photos} has only {len(files)} .jpg files.")
