@@ -29,11 +29,7 @@ add_module_names = False
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
-autodoc_default_options = {
-    "members": True,
-    "imported-members": True,
-    "inherited-members": "Value, Finding, Test, Study, dict, tuple, OSError",
-}
+autodoc_default_options = {"members": True, "imported-members": True}
 napoleon_use_ivar = True
 _PUBLIC = {id(value) for value in public.objects().values()}
 

@@ -196,14 +196,16 @@ def test_thirty_blocks_of_nine_heads_and_forty_tokens_decode_one_map_at_a_time(l
 
 def test_what_cannot_be_drawn_rightly_is_refused_with_the_cause(llava, vlm):
     model, data = llava.model, llava.data[:2]
-    found = model.run(Graph(x=Read("llm.:2", tokens.visual, ops.Norm()), y=Read("llm.0", tokens.last)), data)
+    read = Read("llm.:2", tokens.visual, ops.Norm())
+    found = model.run(Graph(x=read, y=Read("llm.0", tokens.last)), data)
     norms, many = found["x"], MOST_VALUES // found["x"].size + 1
     for given, message in [
         ((model, data, norms.expand_dims(wide=many)), f"too large to explore: {many} wide x"),
         ((model, data[[0] * 101]), "101 samples"),
-        ((model, data[::-1], norms), "not row 0 of this data"),
-        ((model, data.assign(prompt="A dog."), norms), "not row 0 of this data"),
-        ((model, data[0], norms), "not row 1 of this data"),
+        ((model, data[::-1], norms), "another picture than row 0"),
+        ((model, data.assign(prompt="A dog."), norms), "another prompt than row 0"),
+        ((model, data[0], norms), "no such row"),
+        ((model, data, norms - model.run(Graph(x=read), vs.scenes.blanked(data))["x"]), "a - b.values"),
         ((vlm.model, data, norms), "another model"),
         ((model, data, norms.mean("site")), "sites="),
         ((model, data, norms.mean("sample")), "no sample coordinate"),
@@ -213,3 +215,21 @@ def test_what_cannot_be_drawn_rightly_is_refused_with_the_cause(llava, vlm):
         with pytest.raises(ValueError, match=message):
             vs.explore(*given)
     assert vs.explore(model, data, norms.mean("site"), sites="llm.0").html
+    for values, message in [(norms.mean("site"), "not those at these sites="), (norms, "would have no effect")]:
+        with pytest.raises(ValueError, match=message):
+            vs.explore(model, data, values, sites="vision.0")
+
+
+def test_a_sweep_of_edits_at_single_tokens_is_an_occlusion_map(llava, show):
+    model, sample = llava.model, llava.data[0]
+    patches = visual(model, sample)
+    hide = vs.Edit("llm.0", Sweep("hidden", [tokens.at(patch.position) for patch in patches]), ops.Zero())
+    damage = model.run(Graph(hide, x=Read("logits", tokens.last, ops.KL())), sample)
+    point_at(page := show(vs.explore(model, sample, damage, sites="llm.0")), patches[6], (90, 50))
+    assert pointed(page) == (patches[6].position, damage["x"][0, 6].item())
+
+
+def test_heads_that_differ_by_site_are_named_by_their_numbers(llava, show):
+    read = Read("llm.*.pattern", tokens.last, heads=[(1, 1), (2, 0)], keys=tokens.visual)
+    page = show(vs.explore(llava.model, llava.data[0], llava.model.run(Graph(x=read), llava.data[0]), lens=False))
+    assert page.locator("option").all_inner_texts()[:2] == ["llm.1.pattern, heads [1]", "llm.2.pattern, heads [0]"]

@@ -60,6 +60,7 @@ function rebuild() {
   view = result.views[addControl("control:view", names(result.views), rebuild)];
   for (const { name, labels, start } of result.dimensions) {
     addControl(`dimension:${name}`, labels, refresh, { start, slider: labels.length > MOST_IN_A_MENU });
+    if (labels.length === 1) byId("controls").append(create("span", {}, `${name} ${labels[0]}`));
   }
   addControl("control:colours", ["scaled to this map", "scaled to all maps"], refresh);
   addControl("control:opacity", ["0%", "20%", "40%", "60%", "80%", "100%"], refresh, { slider: true });

@@ -20,7 +20,7 @@ from vlmscope import tokens
 from vlmscope.data import Samples
 from vlmscope.data.images import Picture, open_image
 from vlmscope.display import looking
-from vlmscope.display.maps import axes_of, maps_of, refuse_too_many
+from vlmscope.display.maps import axes_of, maps_of, refuse_too_many, swept_positions
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
 from vlmscope.ops.direction import is_same_model
@@ -74,8 +74,8 @@ def explore(
             token. "attribution" shows gradient times activation for the log-probability of each token of the reply.
             Both let the model reply, unless the data has a `response`. Or give a result of your own, or several by
             name, with a value for each `token` or for each key of a pattern. Of several, those with none are left out.
-        sites: Where "attention" or "attribution" is taken, if not at the LLM's blocks. For a result that has lost its
-            `site` coordinate, as after a mean over sites, any of the sites that it was read at.
+        sites: The pattern sites for "attention", or the sites for "attribution". For a result that does not say which
+            site its tokens are of, as after a mean over sites or a sweep of edits at `tokens.at(i)`, one such site.
         lens: Whether to decode the LLM's visual tokens with the logit lens, in the unedited model.
         **generate_kwargs: For the reply, as in `Model.generate`.
 
@@ -98,7 +98,10 @@ def explore(
     elif generate_kwargs:
         raise ValueError(f"Nothing is generated for a result, so {', '.join(generate_kwargs)} would have no effect.")
     else:
-        reads = {name: _by_row(model, data, read) for name, read in _per_token(values).items()}
+        given = _per_token(values)
+        if sites is not None and all({"site", "read_site"} & set(read.coords) for read in given.values()):
+            raise ValueError("These results have their sites, so sites= would have no effect. Pick some with .sel().")
+        reads = {name: _by_row(model, data, read) for name, read in given.items()}
     refuse_too_many(sum(read.size for own in reads.values() for read in own.values()), "these results")
 
     samples = []
@@ -121,13 +124,24 @@ def _refuse_many_samples(count: int) -> None:
 
 def _per_token(values: Any) -> dict[str, xr.DataArray]:
     if isinstance(values, xr.DataArray):
-        return {str(values.name or "value"): values}
+        return {str(values.name or "value"): _with_token_dimension(values)}
     if not isinstance(values, Mapping) or not all(isinstance(read, xr.DataArray) for read in values.values()):
         raise TypeError("values is 'attention', 'attribution', or what model.run returned, or one of its arrays.")
-    found = {name: read for name, read in values.items() if {"token", "key_position"} & {*read.dims, *read.coords}}
+    reads = {name: _with_token_dimension(read) for name, read in values.items()}
+    found = {name: read for name, read in reads.items() if {"token", "key_position"} & {*read.dims, *read.coords}}
     if not found:
         raise ValueError(f"The explorer needs a value for each token, and none of {list(values)} has that.")
     return found
+
+
+def _with_token_dimension(read: xr.DataArray) -> xr.DataArray:
+    """An outcome under a sweep of edits at `tokens.at(i)` is a value for each of those tokens, at the edit's site."""
+    if "token" in read.dims or "key_position" in read.coords or (positions := swept_positions(read)) is None:
+        return read
+    (dim,) = positions.dims
+    read = read.drop_vars([dim, "position", "token_id", "token_text"], errors="ignore")
+    read = read.drop_vars([name for name in ("site", "read_site") if name in read.coords and name not in read.dims])
+    return read.assign_coords(position=positions).rename({dim: "token"})
 
 
 def _by_row(model: Model, data: Samples, read: xr.DataArray) -> dict[int, xr.DataArray]:
@@ -141,15 +155,7 @@ def _by_row(model: Model, data: Samples, read: xr.DataArray) -> dict[int, xr.Dat
     rows = {int(own["sample"]): own for own in (read.transpose("sample", ...) if "sample" in read.dims else [read])}
     for row, own in rows.items():
         axes_of(own)
-        known = (
-            {"picture_id": data[row].picture_ids()[0], "prompt": data.text("prompt", row)} if row < len(data) else None
-        )
-        if known is None or any(
-            own[name].item() != cell for name, cell in known.items() if cell and name in own.coords
-        ):
-            raise ValueError(
-                f"Sample {row} of {read.name!r} is not row {row} of this data. Give the data that was run."
-            )
+        _require_same_sample(own, data, row)
     ours = model.run(Graph(first=Read("vision.embed", tokens.at(0))), data[min(rows)], progress=False)["first"].attrs
     origins = ((attrs.get("model"), attrs.get("fingerprint")) for attrs in (ours, read.attrs))
     if not is_same_model(*origins) or read.attrs.get("processor", ours["processor"]) != ours["processor"]:
@@ -159,12 +165,37 @@ def _by_row(model: Model, data: Samples, read: xr.DataArray) -> dict[int, xr.Dat
     return rows
 
 
+def _require_same_sample(read: xr.DataArray, data: Samples, row: int) -> None:
+    advice = "Pass the whole table that you ran, even if you show only some of its samples."
+    if row >= len(data):
+        raise ValueError(f"{read.name!r} has a sample {row}, and this data has no such row. {advice}")
+    if not {"picture_id", "image"} & set(read.coords):
+        raise ValueError(
+            f"{read.name!r} no longer says which pictures it is of, as after subtracting one for other pictures. "
+            "To keep the first one's coordinates, write a - b.values."
+        )
+    known = data[row].coordinates() | {"picture_id": data[row].picture_ids()}
+    for name in ["picture_id" if "picture_id" in read.coords else "image", *{"prompt", "response"} & set(read.coords)]:
+        if name not in known or str(read[name].item()) != str(known[name][0]):
+            what = name if name in ("prompt", "response") else "picture"
+            raise ValueError(f"Sample {row} of {read.name!r} has another {what} than row {row} of this data. {advice}")
+
+
+def _require_same_tokens(read: xr.DataArray, table: pd.DataFrame) -> None:
+    """For a read whose site is only the user's word."""
+    has_ids, is_llm = "token_id" in read.coords, table["token_id"].max() >= 0
+    if has_ids > is_llm or (not has_ids and axes_of(read).cells.max() >= len(table)):
+        raise ValueError(f"The tokens of {read.name!r} are not those at these sites=. Name a site that it was read at.")
+
+
 def _result(model: Model, sample: Samples, read: xr.DataArray, sites: Any, lens: bool) -> dict[str, Any]:
     coordinate = read.coords.get("read_site", read.coords.get("site"))
     if coordinate is None and sites is None:
-        raise ValueError(f"{read.name!r} no longer says where it was read. Name one of its sites with sites=.")
+        raise ValueError(f"{read.name!r} does not say which site its tokens are of. Name one with sites=.")
     names = model.sites(sites) if coordinate is None else np.ravel(coordinate).tolist()
     table = model.token_table(list(dict.fromkeys(names)), sample)
+    if coordinate is None:
+        _require_same_tokens(read, table)
     maps, words = maps_of(read, table), {}
     if lens and model.can_generate and coordinate is not None:
         words = looking.lens_words(model, sample, names)

@@ -59,6 +59,14 @@ def refuse_too_many(count: int, source: str) -> None:
         )
 
 
+def swept_positions(read: xr.DataArray) -> xr.DataArray | None:
+    """Along the dimension that sweeps over `tokens.at(i)`, if there is one."""
+    for dim in read.dims:
+        if all(found := [re.fullmatch(r"at\((\d+)\)", str(label)) for label in read[dim].values]):
+            return xr.DataArray([int(match[1]) for match in found if match], dims=[dim])
+    return None
+
+
 def axes_of(read: xr.DataArray) -> Axes:
     """In a pattern the keys are drawn, for each query. Otherwise the tokens are, for each `tokens.at` of a sweep."""
     if "key_position" in read.coords and "feature" in read.dims:
@@ -70,9 +78,7 @@ def axes_of(read: xr.DataArray) -> Axes:
             f"The explorer needs a value for each token, and {read.name!r} has the dimensions {read.dims}, with no "
             "positions. Read several tokens without pooling them, and keep the result's coordinates."
         )
-    for dim in read.dims if queries is None else ():
-        if all(found := [re.fullmatch(r"at\((\d+)\)", str(label)) for label in read[dim].values]):
-            queries = xr.DataArray([int(match[1]) for match in found if match], dims=[dim])
+    queries = swept_positions(read) if queries is None else queries
     taken = {"tile", cells.dims[-1], *(() if queries is None else queries.dims[-1:])}
     return Axes(cells, queries, [dim for dim in read.dims if dim not in taken])
 
@@ -83,7 +89,7 @@ def maps_of(read: xr.DataArray, table: pd.DataFrame) -> Maps:
     values, queries, positions = _scattered(read, axes)
     dimensions: list[Dimension] = []
     for axis, dim in enumerate(axes.others):
-        labels = [f"{label:.6g}" if isinstance(label, float) else str(label) for label in read[dim].values.tolist()]
+        labels = _labels(read, dim)
         if dim == "head" and len(labels) > 1:
             values, labels = np.concatenate([values.mean(axis, keepdims=True), values], axis), ["mean", *labels]
         dimensions.append({"name": str(dim), "labels": labels, "start": len(labels) // 2 if dim == "site" else 0})
@@ -106,6 +112,24 @@ def maps_of(read: xr.DataArray, table: pd.DataFrame) -> Maps:
         "scales": scales.tolist(),
         "limits": (float(np.fmin.reduce(drawn, None, initial=0)), float(np.fmax.reduce(drawn, None, initial=0))),
     }
+
+
+def _labels(read: xr.DataArray, dim: Any) -> list[str]:
+    """Where heads or neurons differ from site to site, their numbers stand beside each site."""
+    labels = [f"{label:.6g}" if isinstance(label, float) else str(label) for label in read[dim].values.tolist()]
+    for unit in ("head", "neuron"):
+        if (numbers := read.coords.get(f"{unit}_number")) is None or not numbers.ndim:
+            continue
+        if dim == numbers.dims[-1] and dim in ("head", "feature"):
+            return (
+                list(map(str, numbers.values))
+                if numbers.ndim == 1
+                else [f"listed {n + 1}." for n in range(len(labels))]
+            )
+        if dim == numbers.dims[0]:
+            listed = (own.values[own.values >= 0].tolist() for own in numbers)
+            return [f"{label}, {unit}s {own}" for label, own in zip(labels, listed, strict=True)]
+    return labels
 
 
 def _scattered(

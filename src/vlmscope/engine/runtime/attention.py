@@ -77,8 +77,11 @@ def narrowed(
     for name, indices in picks.items():
         # The queries go first, since nothing else is as large with all of them.
         for axis, index in reversed(list(enumerate(indices))) if fields[name] is not None else ():
-            size = fields[name].shape[axis]
-            if index is not None and not (size == 1 and name == "mask") and not np.array_equal(index, range(size)):
+            if index is None or (fields[name].shape[axis] == 1 and name == "mask"):
+                continue
+            if len(index) and (np.diff(index) == 1).all():  # A copy for every chunk would fragment the host's heap.
+                fields[name] = fields[name].narrow(axis, int(index[0]), len(index))
+            else:
                 fields[name] = fields[name].index_select(axis, on_device(index, fields[name].device, state))
     fields["places"] = fields["places"] if queries is None else fields["places"][queries]
     return fields

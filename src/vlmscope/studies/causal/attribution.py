@@ -147,7 +147,9 @@ class Attribution(Components):
         if found := self.agreement:
             said.append(f"Over the top {len(top)}, r = {found['pearson']:.2f} and the slope is {found['slope']:.2f}.")
         if len(others):
-            said.append(f"The largest effect of {len(others)} others, drawn at random, is {others.abs().max():.1%}.")
+            said.append(
+                f"The largest effect among {len(others)} drawn at random from the rest is {others.abs().max():.1%}."
+            )
         if len(self.totals):
             error = (self.totals["attributed"] - self.totals["patched"]).abs().max()
             said.append(f"The attributions add up to the whole effect to within {error:.1%}; more steps narrow that.")

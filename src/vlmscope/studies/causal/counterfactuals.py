@@ -58,8 +58,9 @@ class Pairs:
         return self.shares((self.answers(*edits, data=data).T - self.low).T)
 
     def __str__(self) -> str:
-        count = len(self.difference)
-        return f"{count} pair{'s' * (count > 1)} whose answers differ by {np.abs(self.difference).mean():.2f}"
+        count, reversed_pairs = len(self.difference), np.sum(self.difference < 0)
+        text = f"{count} pair{'s' * (count > 1)} whose answers differ by {np.abs(self.difference).mean():.2f}"
+        return f"{text}, with the counterfactual's the higher in {reversed_pairs}" if reversed_pairs else text
 
 
 def require_question(data: vs.Samples) -> None:

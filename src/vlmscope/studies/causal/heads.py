@@ -188,6 +188,10 @@ def circuit_faithfulness(
     return Faithfulness(p, table.assign(random=np.mean(random, axis=0)), np.array(random), len(heads), is_new)
 
 
+def _unit(site: str) -> str:
+    return "neuron" if site.endswith("neurons") else "head"
+
+
 def _heads(pairs: Pairs, sites: Any, where: Any) -> list[tuple[str, int]]:
     read = vs.Read(pairs.model.sites(sites), where, ops.Sum("token", "feature"))
     found = pairs.model.run(vs.Graph(heads=read), pairs.clean[0])["heads"]
@@ -227,7 +231,12 @@ class Components(tk.Finding):
     def sentence(self) -> str:
         rows = self.top(3).to_dict("records")
         named = [
-            ", ".join(str(row[key]) for key in ("site", "unit", "tokens") if pd.notna(row.get(key))) for row in rows
+            " ".join(
+                form.format(row[key])
+                for key, form in {"site": "{}", "unit": f"{_unit(row['site'])} {{}}", "tokens": "in {}"}.items()
+                if pd.notna(row.get(key))
+            )
+            for row in rows
         ]
         effects = "; ".join(f"{row['value']:+.0%} at {name}" for row, name in zip(rows, named, strict=True))
         return f"{self.method}, over {self.pairs}: of {len(self.table):,} effects the largest are {effects}."
@@ -242,10 +251,9 @@ class Components(tk.Finding):
                 ["rank"],
             )
         shown = ax.imshow(grid, cmap="RdBu", norm=CenteredNorm(), aspect="auto")
+        units = " or ".join(sorted(set(map(_unit, grid.columns))))
         tk.label_sites(ax, list(grid.columns), 16 // self.panels)
-        ax.set(
-            title=self.method, ylabel=" and ".join(across).replace("unit", "head or neuron").replace("tokens", "region")
-        )
+        ax.set(title=self.method, ylabel=" and ".join(across).replace("unit", units).replace("tokens", "region"))
         ax.locator_params(axis="y", integer=True)
         ax.figure.colorbar(shown, ax=ax, label="share of the difference", pad=0.02)
 
