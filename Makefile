@@ -41,7 +41,7 @@ test-newest: RESOLUTION = highest
 test-lowest test-newest: .venv/installed
 	$(BIN)/uv venv --clear --seed --python $(BIN)/python .venv-$@
 	$(BIN)/uv pip install --python .venv-$@ --resolution $(RESOLUTION) --editable .
-	$(BIN)/uv pip freeze --python .venv-$@ --exclude-editable > .venv-$@/held.txt
+	$(BIN)/uv pip freeze --python .venv-$@ --exclude-editable --exclude fsspec > .venv-$@/held.txt
 	$(BIN)/uv pip install --python .venv-$@ --constraints .venv-$@/held.txt --editable ".[test]"
 	.venv-$@/bin/pytest --numprocesses logical --maxprocesses 4 -o addopts= -k "not shapes_are_enforced" -m "not real" $(ONLY)
 

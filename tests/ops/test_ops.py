@@ -116,7 +116,7 @@ def test_ops_compute_in_float32_and_return_the_activations_dtype(case, dtype):
 def test_spectra_match_a_dense_solver(seed, causal):
     scores = 3 * torch.randn(2, 3, 9, 9, generator=torch.Generator().manual_seed(seed))
     pattern = (scores + torch.full((9, 9), -torch.inf).triu(1) if causal else scores).softmax(-1)
-    moduli = -np.sort(-np.abs([*map(scipy.linalg.eigvals, pattern.double().numpy())]))
+    moduli = -np.sort(-np.abs([[*map(scipy.linalg.eigvals, own)] for own in pattern.double().numpy()]))
     np.testing.assert_allclose(ops.Spectrum(4)(pattern), moduli[..., :4], atol=1e-5)
     np.testing.assert_allclose(ops.SpectralGap()(pattern), 1 - moduli[..., 1], atol=1e-5)
 

@@ -49,7 +49,7 @@ def process(tmp_path_factory):
 def far(process, monkeypatch):
     """`faults` are raised in place of the next requests, and None lets one through."""
     folder, child = process
-    far = SimpleNamespace(folder=folder, replies=[], faults=[], waits=[], local=shared("idefics3").model)
+    far = SimpleNamespace(folder=folder, replies=[], faults=[], waits=[], local=vs.load(folder))
 
     def request(backend, envelope, tracer):
         if far.faults and (fault := far.faults.pop(0)):
