@@ -24,7 +24,9 @@ if SETUP:
 def wrapped(hf, processor):
     if SETUP:
         hf = hf.to(DTYPE)
-        hf = hf.to("pretend:0") if "one" in SETUP else accelerate.dispatch_model(hf, halves(hf))
+        # As with real GPUs, inputs go to device 0. PaliGemma's own mask needs them on the embedding's device.
+        main = "pretend:1" if "reversed" in SETUP and hf.config.model_type == "paligemma" else "pretend:0"
+        hf = hf.to("pretend:0") if "one" in SETUP else accelerate.dispatch_model(hf, halves(hf), main_device=main)
     return vs.wrap(hf, processor)
 
 
@@ -47,9 +49,8 @@ def halves(hf):
                 placed[path] = devices[path == cut or devices[1] in placed.values()]
 
     place("", hf)
-    return placed | (
-        {"lm_head": devices[0]} if getattr(hf, "all_tied_weights_keys", None) and "lm_head" in placed else {}
-    )
+    heads = [name for name in placed if name.endswith("lm_head") and getattr(hf, "all_tied_weights_keys", None)]
+    return placed | dict.fromkeys(heads, devices[0])
 
 
 def precision():

@@ -9,6 +9,8 @@ from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmscope.ops.steps import without_autocast
+
 
 def contributions(
     heads: Float[Tensor, "row token inner"], weight: Float[Tensor, "d inner"], count: int
@@ -16,8 +18,9 @@ def contributions(
     """W_O z for each head, without the bias, which belongs to no head."""
     by_head = rearrange(heads, "row token (head n) -> row token head n", head=count)
     matrices = rearrange(weight, "d (head n) -> head n d", head=count)
-    parts = einsum(by_head, matrices, "row token head n, head n d -> row token head d")
-    return parts.to(torch.promote_types(parts.dtype, torch.float32))
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    with without_autocast(heads):
+        return einsum(by_head.to(dtype), matrices.to(dtype), "row token head n, head n d -> row token head d")
 
 
 def gain_of(model: Any, gain: tuple[str, str, float, float] | None, output: Float[Tensor, "row token d"]) -> Tensor:
