@@ -16,7 +16,7 @@ from torch import Tensor
 
 from vlmscope import ops, tokens
 from vlmscope.anatomy import Site
-from vlmscope.anatomy.observe import observe
+from vlmscope.anatomy.observe import input_device, observe
 from vlmscope.anatomy.perturbation import REGIONS, inverted, misplaced
 from vlmscope.anatomy.sites import is_basic
 from vlmscope.data import Samples, scenes
@@ -154,9 +154,9 @@ def _parts_agree(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
             errors[f"{block}.result"] = _unexplained(model, block, data)
     if not errors:
         return None, "this model has no such sites"
-    wrong = [
-        name for name, error in errors.items() if not error <= max(1e-3, 8 * torch.finfo(model.hf_model.dtype).eps)
-    ]
+    device = input_device(model.hf_model).type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.hf_model.dtype
+    wrong = [name for name, error in errors.items() if not error <= max(1e-3, 8 * torch.finfo(dtype).eps)]
     return (
         not wrong,
         f"not {', '.join(wrong)}" if wrong else f"{len(errors)} identities, within {max(errors.values()):.1e}",

@@ -96,7 +96,9 @@ def _fitted_positions(positions: Shaped[Tensor, "... row token d"], rows: int, s
     return _repeated(positions[..., plan["start"] :, :], rows, -3)
 
 
-def _update(site: str, cache: Any, state: State, keys: Cached, values: Cached, *args: Any) -> tuple[Cached, Cached]:
+def _update(
+    site: str, cache: Any, state: State, keys: Cached, values: Cached, *args: Any, **kwargs: Any
+) -> tuple[Cached, Cached]:
     """Stands in for a KV cache's `update`. In generation, the model's own `cache` gets all the keys."""
     plan = state["plan"]
     if plan["records"]:
@@ -106,7 +108,7 @@ def _update(site: str, cache: Any, state: State, keys: Cached, values: Cached, *
         earlier_keys, earlier_values, _ = plan["trunk"]["keys"][site]
         keys, values = _after(earlier_keys[:, :, :start], keys), _after(earlier_values[:, :, :start], values)
     if cache is not None:
-        cache.update(_unpacked(keys, state), _unpacked(values, state), *args)
+        cache.update(_unpacked(keys, state), _unpacked(values, state), *args, **kwargs)
     return keys, values
 
 
