@@ -455,7 +455,7 @@ class Model:
             return engine.as_hooks(anatomy, self._traced, graph, data)
 
     @_in_turn
-    def token_table(self, site: str, data: Any) -> pd.DataFrame:
+    def token_table(self, site: str | list[str], data: Any) -> pd.DataFrame:
         """List every token at a site, with the pixels that it stands for.
 
         Args:
@@ -518,7 +518,7 @@ class Model:
                 found.append((trial := Trial(anatomy, self._traced, generates)).error(anatomy.earned))
         return max(found), trial.tolerance
 
-    def _space(self, site: str) -> str:
+    def _space(self, site: str | list[str]) -> str:
         spaces = {self._having(site).sites[name].space for name in self.sites(site)}
         if len(spaces) > 1:
             raise ValueError(f"The sites {site} have different tokens. Ask for one of them.")

@@ -41,7 +41,7 @@ def attention(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray
     graph = Graph(attention=Read(sites, queries, op, keys=tokens.visual))
     asking = table["kind"].isin(["text", "response"] if in_llm else ["cls" if has_cls else "visual"])
     pairs = (asking.groupby(table["sample"]).sum() * is_visual.groupby(table["sample"]).sum()).sum()
-    heads = 1 if op else model.anatomy.sites[sites[0]].heads
+    heads = 1 if op else model.anatomy.sites[sites[0]].heads or 1
     refuse_too_many(len(sites) * heads * pairs, f"{len(sites)} sites x {heads} heads x {pairs:,} pairs of tokens")
     return {row: model.run(graph, data[row])["attention"][0] for row in range(len(data))}
 

@@ -3,7 +3,7 @@
 from vlmscope.data.images import open_image
 from vlmscope.display.figures import as_png, canvas, printable
 from vlmscope.display.looking import lens_edit
-from vlmscope.display.overlay import overlay_rows
+from vlmscope.display.overlays import overlay_rows
 from vlmscope.fit import metrics
 from vlmscope.fit.design import Design
 from vlmscope.fit.readability import ceiling, decided, folds_of, held_out_outputs, readability
