@@ -95,7 +95,8 @@ EARNS = {
 @pytest.mark.parametrize("name", EARNS)
 def test_the_newest_models_have_regions_the_parts_of_blocks_and_the_planner(name):
     subject = shared(name)
-    model, data = subject.model, subject.data
+    # From transformers 5.27 on, LFM2-VL's regions are refused in a sample with several pictures.
+    model, data = subject.model, subject.data[: 2 if name == "lfm2_vl" else None]
     middle = "mlp_in" if name == "aya_vision" else "mid"  # Its attention and its MLP run side by side.
     wanted = {f"{block}.{part}" for block in ("vision.1", "llm.1") for part in ("k", "pattern", "result", middle)}
     assert wanted <= {*model.sites()}

@@ -78,9 +78,9 @@ def test_a_random_twin_that_would_fill_the_device_is_offloaded():
 def test_load_takes_the_accelerator_and_16_bits_where_32_would_not_fit(tmp_path):
     for part in tiny.idefics3():
         part.save_pretrained(tmp_path)
-    roomy = vs.load(tmp_path).hf_model
+    roomy = vs.load(tmp_path, use_kernels=False).hf_model
     assert (roomy.device.type, roomy.dtype) == ("pretend", torch.float32)
     with mock.patch.dict(pretend_device.RULES, total=roomy.get_memory_footprint()), pytest.warns(match="in bfloat16"):
-        assert vs.load(tmp_path).hf_model.dtype == torch.bfloat16
+        assert vs.load(tmp_path, use_kernels=False).hf_model.dtype == torch.bfloat16
     with pytest.raises(ValueError, match="has cpu, pretend:0, pretend:1"):
         vs.load(tmp_path, device="cuda")
