@@ -7,6 +7,7 @@ them, with a planted reader in place of a model.
 import argparse
 import multiprocessing
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -127,8 +128,8 @@ def used(size: int, seed: int, is_used: bool, noisy: bool = False, **planted: An
     val, test = split == "val", split == "test"
     left = follows[1] * world.design[val].difference(run(val, [edits[MEANS], edits[PROBE]]))
     removed, direction = dict(zip(edits, run(test, list(edits.values())).T, strict=True)), [MEANS, PROBE][left.argmin()]
-    given = world.design[test], concept, before[test], removed, partial(run, test), tk.CONTROLS
-    return judge_removal(*given, direction, follows)["p"] <= LEVEL
+    concept = replace(concept, chosen=direction, follows=follows)
+    return judge_removal(world.design[test], concept, before[test], removed, partial(run, test), tk.CONTROLS).p <= LEVEL
 
 
 def steerable(size: int, seed: int, is_used: bool, **planted: Any) -> bool:
@@ -222,7 +223,7 @@ def r2_interval(size: int, seed: int) -> bool:
 def mean_interval(size: int, seed: int) -> bool:
     """Of an eighth as many groups, which begins at the fewest that get one."""
     values = np.random.default_rng([size, seed]).normal(size=size // 8)
-    return covers(tk.Bootstrap(np.arange(len(values)), seed).estimate(partial(tk.weighted_mean, values)), 0)
+    return covers(tk.Bootstrap(np.arange(len(values)), seed).mean(values), 0)
 
 
 def separation_interval(size: int, seed: int, **planted: Any) -> bool:

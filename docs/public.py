@@ -32,19 +32,19 @@ PLUMBING = {
     "Samples": "cells name_of text texts history image_sizes picture_ids maps coordinates",
     "Selected": "scattered",
     "Cache": "forget begin_call get put",
-    "Finding": "draw grid size panels png judged",
+    "Finding": "draw grid size panels png judged statements",
     "Study": "summarised",
-    "ConceptFlow": "profile_for name rows said classes",
+    "ConceptFlow": "profile_for name rows predicted classes",
     "FlowComparison": "columns named",
     "ModelAnswers": "of",
     "DenseProfile": "metric score beats fit editable parts independent_tests residuals at",
     "AttentionSpectra": "towers",
-    "Estimate": "excludes_zero",
+    "Estimate": "excludes_zero of",
     "Design": "rarest columns weights centred permuted ranking ranking_interval",
-    "toolkit": """aligned as_png at_site block_of blocks_after by_amount ceiling check_solver classes_of decided
-        duration effective_count entropy held_out_outputs instruction_for is_same_model mark_parts matched_words
-        open_image part_of picture_digests plan_split principal printable run_sections spaced spellings subsets_of
-        task_of visual_sites weighted_mean wilson""",
+    "toolkit": """aligned answer_read as_png at_site block_of blocks_after by_amount ceiling check_solver classes_of
+        decided duration effective_count entropy held_out_outputs instruction_for is_same_model mark_parts
+        matched_words open_image part_of picture_digests plan_split principal printable run_sections spaced
+        spellings subsets_of require_pictures task_of visual_sites pattern_sites weighted_mean wilson""",
 }
 """By class, with its subclasses, or by module: names without an underscore that are only for vlmscope's own use."""
 

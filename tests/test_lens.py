@@ -163,7 +163,7 @@ def test_hooks_refuse_another_batch(vlm, bridged):
 def test_without_the_extra_the_error_says_how_to_get_it(vlm, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformer_lens", None)
     for export in (vs.lens.fwd_hooks, vs.lens.activation_cache):
-        with pytest.raises(ImportError, match=r'pip install "vlmscope\[lens\]"'):
+        with pytest.raises(ImportError, match='pip install "transformer-lens'):
             export(vlm.model, Graph(), vlm.data)
 
 

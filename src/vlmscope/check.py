@@ -127,7 +127,8 @@ def _edits_move(model: Model, data: Samples) -> tuple[bool, str]:
     # Stacking points changes the rounding, so a faint change is measured again in a pass of its own.
     faint = within(torch.finfo(model.hf_model.dtype).eps ** 0.5 * np.abs(plain).max(), sites, planner=True)
     still = faint and within(10 * np.abs(plain - again).max(), faint, planner=False)
-    return not still, f"{len(sites) - len(still)} of {len(sites)} sites" + f"; not {', '.join(still)}" * bool(still)
+    moved = f"{len(sites) - len(still)} of {len(sites)} sites"
+    return not still, f"{moved}; not {', '.join(still)}" if still else moved
 
 
 def _rows_sum(model: Model, data: Samples) -> tuple[bool | None, str]:
@@ -172,8 +173,8 @@ def _unexplained(model: Model, block: str, data: Samples) -> float:
     return _relative_error(without + reads["parts"].sum("head"), reads["after"])
 
 
-def _relative_error(found: xr.DataArray, expected: xr.DataArray) -> float:
-    return float(np.sqrt(((found - expected) ** 2).sum() / (expected**2).sum()))
+def _relative_error(actual: xr.DataArray, expected: xr.DataArray) -> float:
+    return float(np.sqrt(((actual - expected) ** 2).sum() / (expected**2).sum()))
 
 
 def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
@@ -185,7 +186,7 @@ def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, st
     if not tables:
         return None, "this model's tokens have no known place, so regions are refused"
 
-    cut = [Edit("vision.*.attn", tokens.all, ops.Zero())] * (list(tables) != ["vision.embed"])
+    cut = [Edit("vision.*.attn", tokens.all, ops.Zero())] if list(tables) != ["vision.embed"] else []
     result = model.run(Graph(*cut, **{site: Read(site) for site in tables}), data, batch_size=1)
     wrong = {}
     for site, table in tables.items():

@@ -67,10 +67,10 @@ def activation_cache(model: Model, graph: Graph, data: Any) -> Any:
     if not names:
         raise ValueError("The graph has no reads to put in a cache.")
     feed = Feed(model.anatomy, data)
-    batch, found = feed.encode(list(range(len(feed)))), dict[str, Tensor]()
+    batch, by_hook = feed.encode(list(range(len(feed)))), dict[str, Tensor]()
     for site, read in model.run(Graph(*graph.edits, **{site: Read(site) for site in names}), data).items():
-        found |= dict.fromkeys(names[site], _laid_out(read, model.anatomy.sites[site], batch))
-    return cache(found, model.bridge)
+        by_hook |= dict.fromkeys(names[site], _laid_out(read, model.anatomy.sites[site], batch))
+    return cache(by_hook, model.bridge)
 
 
 def _hook(apply: Callable[[Tensor], Any], tensor: Float[Tensor, "..."], hook: Any) -> Float[Tensor, "..."] | None:
@@ -78,25 +78,27 @@ def _hook(apply: Callable[[Tensor], Any], tensor: Float[Tensor, "..."], hook: An
 
 
 def _laid_out(read: xr.DataArray, site: Site, batch: Encoded) -> Float[Tensor, "..."]:
-    values, layouts = torch.from_numpy(read.values), [own[site.space] for own in batch.layouts]
+    values, layouts = torch.from_numpy(read.values), [of_sample[site.space] for of_sample in batch.layouts]
     if site.kind == "pattern" and site.space == "vision":
         matrices = values.flatten(0, -4)
         return matrices[~matrices.flatten(1).isnan().all(1)]
     if site.kind == "pattern":
         width = batch.inputs["input_ids"].shape[1]
-        squares = [own[:, : len(layout), : len(layout)] for own, layout in zip(values, layouts, strict=True)]
-        return torch.stack([pad(own, (width - own.shape[1], 0) * 2, value=torch.nan) for own in squares])
+        squares = [matrix[:, : len(layout), : len(layout)] for matrix, layout in zip(values, layouts, strict=True)]
+        return torch.stack([pad(square, (width - square.shape[1], 0) * 2, value=torch.nan) for square in squares])
 
     values = values.movedim(1, 2) if site.heads else values
     shape = batch.inputs["input_ids"].shape if site.space == "llm" else (1, batch.slots[site.space])
     whole = torch.full((*shape, *values.shape[2:]), torch.nan)
-    for own, layout in zip(values, layouts, strict=True):
-        whole[layout.row, layout.column] = own[: len(layout)]
+    for vectors, layout in zip(values, layouts, strict=True):
+        whole[layout.row, layout.column] = vectors[: len(layout)]
     if site.space == "llm":
         return whole
     # A tower that takes patches packs them in one row. Any other has a row for each tile.
     pixels = batch.inputs["pixel_values"]
-    tiles = sum(len({*zip(own["vision"].image, own["vision"].tile, strict=True)}) for own in batch.layouts)
+    tiles = sum(
+        len({*zip(of_sample["vision"].image, of_sample["vision"].tile, strict=True)}) for of_sample in batch.layouts
+    )
     return (
         whole[0] if pixels.ndim == 2 or site.space == "cls" or shape[1] % tiles else whole[0].unflatten(0, (tiles, -1))
     )
@@ -113,5 +115,5 @@ def _library() -> Any:
     try:
         import transformer_lens
     except ModuleNotFoundError:
-        raise ModuleNotFoundError('This needs TransformerLens: pip install "vlmscope[lens]"') from None
+        raise ModuleNotFoundError('This needs TransformerLens: pip install "transformer-lens>=4.5,<5"') from None
     return transformer_lens

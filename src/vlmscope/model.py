@@ -22,13 +22,13 @@ from vlmscope.anatomy.labels import token_labels
 from vlmscope.anatomy.loading import load_checkpoint
 from vlmscope.anatomy.modules import with_sites
 from vlmscope.anatomy.observe import evaluating, frozen
-from vlmscope.anatomy.own_code import Encode
+from vlmscope.anatomy.remote_code import Encode
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
 from vlmscope.graph import Grad, Graph, Read
+from vlmscope.graph.edited_model import standing_edits
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All, Selector
-from vlmscope.graph.standing import standing_edits
 from vlmscope.graph.sweep import alternatives
 from vlmscope.ops import Learn, Patch, Sum
 from vlmscope.tokens.by_value import TokenValues
@@ -441,10 +441,10 @@ class Model:
         }
         for site in selected:
             reads |= {site: Read(site), f"gradient at {site}": Grad(site, of="outcome")}
-        found = {name: read.values for name, read in self.run(Graph(**reads), data).items()}
+        results = {name: read.values for name, read in self.run(Graph(**reads), data).items()}
         return {
-            site: (own.scattered(found[site]), own.scattered(found[f"gradient at {site}"]))
-            for site, own in selected.items()
+            site: (selection.scattered(results[site]), selection.scattered(results[f"gradient at {site}"]))
+            for site, selection in selected.items()
         }
 
     @_in_turn
@@ -509,14 +509,14 @@ class Model:
     @_in_turn
     def planner_error(self) -> tuple[float, float]:
         """How far planned runs are from plain ones in a short trial, and how far rounding may take them."""
-        found = []
+        errors = []
         for generates in {False, self.can_generate}:
             with self._running(Graph()):
                 anatomy = self.anatomy
                 if anatomy.discovered:
                     anatomy = with_earned_shortcuts(anatomy, self._traced, generates, WORTH_A_TRIAL)
-                found.append((trial := Trial(anatomy, self._traced, generates)).error(anatomy.earned))
-        return max(found), trial.tolerance
+                errors.append((trial := Trial(anatomy, self._traced, generates)).error(anatomy.earned))
+        return max(errors), trial.tolerance
 
     def _space(self, site: str | list[str]) -> str:
         spaces = {self._having(site).sites[name].space for name in self.sites(site)}
@@ -586,6 +586,6 @@ class Model:
     def __repr__(self) -> str:
         last = {re.sub(r"\d+", "0", name): name for name in self.sites() if not re.search(r"\d\.", name)}
         sites = [first if first == name else f"{first} to {name}" for first, name in last.items()]
-        held = str(self.hf_model.dtype).removeprefix("torch.") + ", remote" * self.is_remote
-        held += ", edited" * bool(self.anatomy.edits.edits)
+        held = str(self.hf_model.dtype).removeprefix("torch.") + (", remote" if self.is_remote else "")
+        held += ", edited" if self.anatomy.edits.edits else ""
         return f"Model({self.name}, {held}: {', '.join(sites)})"

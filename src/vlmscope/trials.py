@@ -68,11 +68,9 @@ class Trial:
             return False
 
     def _outputs(self, cases: list[Any], earned: frozenset[str], planned: bool) -> Float[np.ndarray, "row case ... d"]:
-        anatomy, (site, where, size), last = (
-            copy.copy(self._anatomy),
-            Sweep("case", cases),
-            list(self._anatomy.sites)[-1],
-        )
+        anatomy = copy.copy(self._anatomy)
+        site, where, size = Sweep("case", cases)
+        last = list(self._anatomy.sites)[-1]
         anatomy.earned, cache, generation = earned, engine.Cache(), None
         cache.limit = 0
         read = Read(last, tokens.last) if anatomy.family.llm else Read(last, tokens.all, ops.Mean())

@@ -25,4 +25,4 @@ def table_view(title: str, rows: Any, note: str = "", most: int = 20) -> str:
         table = pd.DataFrame(rows).to_html(
             index=False, border=0, justify="left", na_rep="", max_rows=most, float_format="{:.3g}".format
         )
-    return f"<b>{html.escape(title)}</b>{table}" + f"<small>{html.escape(note)}</small>" * bool(note)
+    return f"<b>{html.escape(title)}</b>{table}" + (f"<small>{html.escape(note)}</small>" if note else "")

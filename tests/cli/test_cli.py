@@ -56,7 +56,7 @@ def test_a_study_that_was_cut_short_resumes(folder, tmp_path):
     options, run_job = ("--prompt", "Is it a cat?"), interpreter.run_job
     with mock.patch.object(interpreter, "run_job", wraps=run_job) as whole:
         study(folder, tmp_path / "whole", *options)
-    with mock.patch.object(concept.patching, "patch_pooled", side_effect=KeyboardInterrupt):
+    with mock.patch.object(concept.patching.Patcher, "pooled", side_effect=KeyboardInterrupt):
         assert study(folder, tmp_path / "cut", *options).exit_code != 0
     with mock.patch.object(interpreter, "run_job", wraps=run_job) as rest:
         study(folder, tmp_path / "cut", *options)

@@ -94,7 +94,7 @@ def test_only_the_region_that_differs_recovers_the_answer(vlm):
     np.testing.assert_allclose(trace.recovery["patched"].iloc[0], [0, 1, 0, 0], atol=0.01)
     drawn = trace.plot_regions().axes[0].images[1].get_array()
     assert drawn[10, 50] > 0.9 > drawn[50, 10]
-    with pytest.raises(ValueError, match="nothing to follow"):
+    with pytest.raises(ValueError, match="no difference to follow"):
         studies.causal_tracing(vlm.model, CLEAN, CLEAN, ANSWER)
 
 

@@ -180,7 +180,7 @@ def test_given_answers_reach_every_section_and_a_section_that_fails_loses_no_oth
     planted.answer_along(
         50 * planted.u.vector, *planted.model.processor.tokenizer.convert_tokens_to_ids(["ĠNo", "ĠYes"])
     )
-    with mock.patch.object(concept.patching, "patch_pooled", side_effect=MemoryError):
+    with mock.patch.object(concept.patching.Patcher, "pooled", side_effect=MemoryError):
         result = studies.concept_study(planted.model, planted.data, answers={"yes": "No", "no": "Yes"})
     assert result.dose.significant and result.steering.significant and result.skipped == {"patching": "MemoryError()"}
     page = write_report(result, tmp_path).read_text()

@@ -25,7 +25,7 @@ from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.hook_names import hook_names
 from vlmscope.anatomy.memory import memory_of, place
 from vlmscope.anatomy.observe import Point, input_device
-from vlmscope.anatomy.own_code import Encode, known_code, processor_for
+from vlmscope.anatomy.remote_code import Encode, known_code, processor_for
 from vlmscope.anatomy.site import Site
 from vlmscope.anatomy.sites import find_sites
 from vlmscope.anatomy.tables import has_images
@@ -128,8 +128,8 @@ class Anatomy:
             return [name]
         if "hook_" not in spec:
             return expand(spec, list(self.sites))
-        if found := [site for site, names in self.hook_names.items() if fnmatch.filter(names, spec)]:
-            return found
+        if hooked := [site for site, names in self.hook_names.items() if fnmatch.filter(names, spec)]:
+            return hooked
         raise ValueError(
             f"No site of this model holds exactly what the hook {spec!r} does. Those of its first block are "
             f"{', '.join(hook for hooks in self.hook_names.values() for hook in hooks if hook.startswith('blocks.0.'))}"

@@ -64,7 +64,7 @@ def _gained(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float[Ten
     return output * (weight.tanh() if site.gain.kind == "gate" else weight)
 
 
-def _is_near(found: Tensor, expected: Tensor, origin: Tensor | float = 0) -> bool:
+def _is_near(actual: Tensor, expected: Tensor, origin: Tensor | float = 0) -> bool:
     """Within rounding, or within a small part of the way from `origin`."""
-    error, rounding = (found.float() - expected).norm(), 2 * torch.finfo(expected.dtype).eps * expected.float().norm()
+    error, rounding = (actual.float() - expected).norm(), 2 * torch.finfo(expected.dtype).eps * expected.float().norm()
     return bool(error <= rounding + 1e-3 * (expected.float() - origin).norm())

@@ -141,7 +141,7 @@ def _after_attention(block: Any) -> str | None:
     """The norm or scale between attention and the residual stream. In most models, one of these names is the MLP's."""
     is_sandwich = _child(block, ("post_feedforward_layernorm",))
     return _child(
-        block, ("post_self_attn_layernorm", "layer_scale1", *["post_attention_layernorm"] * bool(is_sandwich))
+        block, ("post_self_attn_layernorm", "layer_scale1", *(["post_attention_layernorm"] if is_sandwich else []))
     )
 
 

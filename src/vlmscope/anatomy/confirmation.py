@@ -109,26 +109,29 @@ class Discovered:
         first, *others = self._entries()
         last = [site for site in self.sites.values() if site.name == site.block and site.space == "vision"][-1:]
         try:
-            found = measure(self.model, [first, *last, *others], self._tuples, process, sizes)
+            by_space = measure(self.model, [first, *last, *others], self._tuples, process, sizes)
         except (ValueError, RuntimeError, TypeError, IndexError, KeyError, AttributeError) as error:
             if OUT_OF_MEMORY.search(str(error)):
                 raise
             fault = f"it does not run with its vision blocks passed over ({type(error).__name__}: {error})"
-            found = dict.fromkeys((site.space for site in self._entries()), fault)
+            by_space = dict.fromkeys((site.space for site in self._entries()), fault)
         noise = [with_pixels_in(self.model.dtype, process([noise_image(size, n) for size in sizes])) for n in (0, 1)]
-        if isinstance(llm := found.get("llm"), Measured):
+        if isinstance(llm := by_space.get("llm"), Measured):
             slots = np.isin(noise[0]["input_ids"][0], self.placeholders)
-            found["llm"] = Measured(llm.run[slots], llm.image[slots])
+            by_space["llm"] = Measured(llm.run[slots], llm.image[slots])
 
-        placed = {space: own for space, own in found.items() if isinstance(own, Measured)}
-        if len(placed) == len(found) and all((np.diff(own.image) >= 0).all() for own in placed.values()):
+        placed = {space: measured for space, measured in by_space.items() if isinstance(measured, Measured)}
+        if len(placed) == len(by_space) and all((np.diff(measured.image) >= 0).all() for measured in placed.values()):
             return [
-                ImageTokens(**{space: own.run[own.image == number] for space, own in placed.items()})  # type: ignore[arg-type]
+                ImageTokens(**{space: measured.run[measured.image == number] for space, measured in placed.items()})  # type: ignore[arg-type]
                 for number in range(len(sizes))
             ]
-        reason = next((own for own in found.values() if isinstance(own, str)), "the tokens of its pictures are mixed")
+        reason = next(
+            (outcome for outcome in by_space.values() if isinstance(outcome, str)),
+            "the tokens of its pictures are mixed",
+        )
         runs: Any = self._unplaced(noise, reason) | (
-            {space: own.run for space, own in placed.items()} if not sizes[1:] else {}
+            {space: measured.run for space, measured in placed.items()} if not sizes[1:] else {}
         )
         return [ImageTokens(**runs, whole=not sizes[1:])]
 
@@ -138,7 +141,7 @@ class Discovered:
     def _unplaced(self, inputs: list[Any], reason: str) -> dict[str, Any]:
         """By space, which tokens depend on the pixels, from two passes with different ones."""
         points = list(map(point_of, self._entries()))
-        seen, other = (observe(self.model, own, points, until=points[-1]) for own in inputs)
+        seen, other = (observe(self.model, batch, points, until=points[-1]) for batch in inputs)
         reason = f"this {self.model.config.model_type!r} model's tokens have no known place, since {reason}."
         runs = {}
         for site in self._entries():
@@ -190,19 +193,15 @@ class Discovered:
     def _confirm_stream(self, inputs: Mapping[str, Any], seen: Seen) -> None:
         """Some models add the image between blocks. Some let its tokens attend both ways, as a change to the last of
         them shows."""
-        embed, blocks = (
-            self.sites["llm.embed"],
-            [s for s in self.sites.values() if s.name == s.block and s.space == "llm"],
-        )
+        embed = self.sites["llm.embed"]
+        blocks = [s for s in self.sites.values() if s.name == s.block and s.space == "llm"]
         gaps = [n for n, (a, b) in enumerate(pairwise(blocks)) if not _equal(seen[point_of(a)], seen[b.path, "input"])]
         self.first_fork = max(gaps, default=-2) + 2
         if len(columns := np.flatnonzero(np.isin(inputs["input_ids"][0], self.placeholders))):
             column, end = int(columns[-1]), point_of(blocks[-1])
             change = {point_of(embed): lambda hidden: hidden[:, column].neg_()}
-            changed, plain = (
-                observe(self.model, inputs, [end], change, end)[end][0][:, :column],
-                seen[end][0][:, :column],
-            )
+            changed = observe(self.model, inputs, [end], change, end)[end][0][:, :column]
+            plain = seen[end][0][:, :column]
             # A mixture of experts batches the tokens anew, which changes their rounding.
             error = (changed.float() - plain).norm(dim=-1) / plain.float().norm(dim=-1)
             self.is_causal = bool(error.max() < 1e-5)
@@ -243,11 +242,11 @@ class Discovered:
 
     def _require(self, holds: Any, fault: str) -> None:
         if not holds:
-            found = {"vision": self.family.vision.blocks[0]} | (
+            paths = {"vision": self.family.vision.blocks[0]} | (
                 {"llm": self.family.llm.blocks[0]} if self.family.llm else {}
             )
             raise ValueError(
-                f"A forward pass refutes {found} for this {self.model.config.model_type!r} model: {fault}. {PATHS_HELP}"
+                f"A forward pass refutes {paths} for this {self.model.config.model_type!r} model: {fault}. {PATHS_HELP}"
             )
 
 

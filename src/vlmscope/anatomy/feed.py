@@ -114,7 +114,7 @@ class Feed:
     def pictures(self, row: int) -> tuple[Any, ...]:
         """Equal for rows with the same images, and empty for a row with none. Processed images all differ."""
         if self.samples is None:
-            return ((id(self), row),) * bool(self._whole.slots["vision"])
+            return ((id(self), row),) if self._whole.slots["vision"] else ()
         return tuple(map(self._name, self.samples.pictures(row)))
 
     def _name(self, picture: Picture) -> str:

@@ -42,15 +42,15 @@ def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[st
     for name in sites:
         if match := re.fullmatch(r"(vision|llm)\.(\d+)\.?(\w*)", name):
             tower, number, part = match[1], int(match[2]), match[3]
-            block, own = f"{stacks[tower]}.{number}", _PARTS.get(part, [])
+            block, hooks = f"{stacks[tower]}.{number}", _PARTS.get(part, [])
             if part in ("q", "k"):
-                own = _before_scores(model.get_submodule(sites[name].path), part, tower)
-            if not own or sites[name].gain:
+                hooks = _before_scores(model.get_submodule(sites[name].path), part, tower)
+            if not hooks or sites[name].gain:
                 continue
             # Where a norm or a scale follows a sub-block, the short names stand for what comes after that.
             children = unwrapped(model.get_submodule(sites[f"{tower}.{number}"].path))
             differs = part in ("attn", "mlp") and any(hasattr(children, norm) for norm in _NORMS_AFTER)
-            names[name] = [f"{block}.{hook}" for hook in (own[:1] if differs else own)]
+            names[name] = [f"{block}.{hook}" for hook in (hooks[:1] if differs else hooks)]
             # Deepstack adds the image between the first blocks.
             if not part and not (tower == "llm" and 0 < number <= len(family.routes)):
                 before = f"{tower}.{number - 1 if number else 'embed'}"

@@ -43,6 +43,6 @@ def _labels(
     positions = np.flatnonzero(layout.kind == "visual")
     labels = np.full(len(positions), np.nan)
     for number, array in enumerate(data.maps(column, row, layout.sizes)):
-        own = layout.image[positions] == number
-        labels[own] = reduction(array, layout.box[positions[own]])
+        in_image = layout.image[positions] == number
+        labels[in_image] = reduction(array, layout.box[positions[in_image]])
     return positions, labels

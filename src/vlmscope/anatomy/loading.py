@@ -19,7 +19,7 @@ from transformers.utils.hub import resolve_revision
 
 from vlmscope.anatomy.memory import OUT_OF_MEMORY, ROOM_FOR_WEIGHTS, accelerators, memory_of
 from vlmscope.anatomy.observe import REPACKS, repacking_modules
-from vlmscope.anatomy.own_code import KNOWN, native_version
+from vlmscope.anatomy.remote_code import KNOWN, native_version
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
 TASKS = {
@@ -46,7 +46,7 @@ def load_checkpoint(
     auto = _model_class(config)
     processor = _load_processor(name, config, processor_kwargs, source)
 
-    with _blaming_own_code(name, config):
+    with _blaming_remote_code(name, config):
         dtype = _default_dtype(auto, config, devices, source) if dtype is None else _checked_dtype(dtype)
     if quantization:
         kwargs = kwargs | {"quantization_config": _quantization(quantization, dtype, config, kwargs)}
@@ -55,7 +55,7 @@ def load_checkpoint(
         {} if devices[0].type == "cpu" and "quantization_config" not in kwargs else {"device_map": {"": devices[0]}}
     )
     # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
-    with torch.random.fork_rng(devices=[]), _blaming_own_code(name, config):
+    with torch.random.fork_rng(devices=[]), _blaming_remote_code(name, config):
         model = auto.from_pretrained(name, **placement | kwargs | source, dtype=dtype)
     for module in repacking_modules(model):
         setattr(module, REPACKS, False)
@@ -69,7 +69,7 @@ def task_of(name: str | Path, kwargs: dict[str, Any]) -> str:
         return "image-text-to-text"
     if config.model_type in modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return "zero-shot-image-classification"
-    classifies = any(own.endswith("ForImageClassification") for own in config.architectures or ())
+    classifies = any(architecture.endswith("ForImageClassification") for architecture in config.architectures or ())
     return "image-classification" if classifies else "image-feature-extraction"
 
 
@@ -116,7 +116,7 @@ def _find(name: str | Path, kwargs: dict[str, Any]) -> tuple[str, Any, dict[str,
 
 
 @contextmanager
-def _blaming_own_code(name: str, config: Any) -> Iterator[None]:
+def _blaming_remote_code(name: str, config: Any) -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError, TypeError, RuntimeError) as error:
@@ -134,15 +134,17 @@ def _commit(source: dict[str, Any]) -> str | None:
 
 def _checked_device(given: Any) -> torch.device:
     """By default the accelerator, of which each process that a launcher starts takes its own."""
-    found = accelerators()
+    present = accelerators()
     if given is None:
-        if found and "LOCAL_RANK" in os.environ:
-            return found[int(os.environ["LOCAL_RANK"]) % len(found)]
-        return found[torch.accelerator.current_device_index() if found[1:] else 0] if found else torch.device("cpu")
+        if present and "LOCAL_RANK" in os.environ:
+            return present[int(os.environ["LOCAL_RANK"]) % len(present)]
+        return (
+            present[torch.accelerator.current_device_index() if present[1:] else 0] if present else torch.device("cpu")
+        )
     with suppress(RuntimeError):
-        if (device := torch.device(given)).type == "cpu" or torch.device(device.type, device.index or 0) in found:
+        if (device := torch.device(given)).type == "cpu" or torch.device(device.type, device.index or 0) in present:
             return device
-    raise ValueError(f"This machine has no device {given!r}. It has {', '.join(['cpu', *map(str, found)])}.")
+    raise ValueError(f"This machine has no device {given!r}. It has {', '.join(['cpu', *map(str, present)])}.")
 
 
 def _checked_dtype(given: Any) -> Any:

@@ -55,7 +55,7 @@ def measure(
     with torch.inference_mode(False), frozen(model), _passing_over(model, blocks):
         places = input_places(process, sizes)
         run = partial(_activations, model, sites, places.names, process)
-        (pixels, plain), found = run(pictures), dict[str, Measured | str]()
+        (pixels, plain), by_space = run(pictures), dict[str, Measured | str]()
         owners = {site.space: _owners(plain[site], pixels) for site in {s.space: s for s in sites[::-1]}.values()}
         plain = {site: hidden.detach() for site, hidden in plain.items()}
         vision = owners["vision"]
@@ -63,25 +63,23 @@ def measure(
             return dict.fromkeys(owners, vision)
         rows = len(plain[sites[0]]) if plain[sites[0]].ndim > 2 else 1
         row_of = vision // (plain[sites[0]].shape[:-1].numel() // rows)
-        for site in (site for site in sites if site.space not in found):
-            own, count = owners[site.space], plain[site].shape[:-1].numel()
-            found[site.space] = own if isinstance(own, str) else _tokens(own, count, places, row_of, sizes)
-        if isinstance(found["vision"], Measured):
-            found["vision"] = _by_row(found["vision"], rows, vision)
+        for site in (site for site in sites if site.space not in by_space):
+            owner, count = owners[site.space], plain[site].shape[:-1].numel()
+            by_space[site.space] = owner if isinstance(owner, str) else _tokens(owner, count, places, row_of, sizes)
+        if isinstance(by_space["vision"], Measured):
+            by_space["vision"] = _by_row(by_space["vision"], rows, vision)
 
         for turn in range(len(REGIONS)):
             # Each picture gets another region, so that tokens in the wrong picture show too.
             changed, regions = zip(*(inverted(p, REGIONS[(turn + n) % 2]) for n, p in enumerate(pictures)), strict=True)
             for site, hidden in run(list(changed))[1].items():
-                if isinstance(tokens := found[site.space], Measured):
+                if isinstance(tokens := by_space[site.space], Measured):
                     moved = (hidden != plain[site]).any(-1).flatten().cpu().numpy()
-                    boxes, groups = (
-                        tokens.run.box * np.tile(sizes, 2)[tokens.image],
-                        1000 * tokens.image + tokens.run.tile,
-                    )
+                    boxes = tokens.run.box * np.tile(sizes, 2)[tokens.image]
+                    groups = 1000 * tokens.image + tokens.run.tile
                     if misplaced(boxes, groups, moved, np.array(regions)[tokens.image]):
-                        found[site.space] = "the boxes that were measured fail the test of changing their pixels"
-    return found
+                        by_space[site.space] = "the boxes that were measured fail the test of changing their pixels"
+    return by_space
 
 
 @contextmanager
@@ -174,10 +172,8 @@ def _by_row(tokens: Measured, rows: int, owner: Int[Tensor, " value"]) -> Measur
     """In the vision tower each row attends within itself, and a token that no value reaches is a CLS or a register."""
     count = len(tokens.run)
     row, is_reached = np.arange(count) // (count // rows), np.isin(np.arange(count), owner.unique()).reshape(rows, -1)
-    kind, is_leading = (
-        tokens.run.kind.astype("U9").reshape(rows, -1),
-        (is_reached.cumsum(1) == 0) & is_reached.any(1, keepdims=True),
-    )
+    kind = tokens.run.kind.astype("U9").reshape(rows, -1)
+    is_leading = (is_reached.cumsum(1) == 0) & is_reached.any(1, keepdims=True)
     kind[is_leading] = "register"
     kind[is_leading[:, 0], 0] = "cls"
     kind[~is_reached[:, -1] & is_reached[:, :-1].all(1), -1] = "cls"

@@ -44,8 +44,12 @@ def memory_of(device: torch.device) -> Memory:
 
 
 def accelerators() -> list[torch.device]:
-    found = torch.accelerator.current_accelerator(check_available=True)
-    return [torch.device(found.type, index) for index in range(torch.accelerator.device_count())] if found else []
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return (
+        [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
+        if accelerator
+        else []
+    )
 
 
 def place(model: Any, near: torch.device, blocks: list[str]) -> None:

@@ -92,7 +92,7 @@ def _site(
     elif previous is None:
         # Towers with attention windows reorder their tokens just before the first block.
         is_ordered = not anatomy.family.vision.global_blocks and calls.modules_of_text.isdisjoint([path])
-        like, spaces = anatomy.sites["vision.embed"], ["vision"] * is_ordered
+        like, spaces = anatomy.sites["vision.embed"], (["vision"] if is_ordered else [])
     else:
         like = next((site for site in reversed(earlier) if not site.unused), previous)
         like = replace(like, block=None, windowed=False)

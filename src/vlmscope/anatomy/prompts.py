@@ -18,10 +18,10 @@ from vlmscope.ops import Tokens
 
 def encode_images(processor: Any, rows: list[int], images: list[list[Image.Image]]) -> dict[str, Any]:
     """For a plain encoder, which ignores any prompt."""
-    for row, own in zip(rows, images, strict=True):
-        if len(own) != 1:
-            raise ValueError(f"An image encoder takes one image per sample, and sample {row} has {len(own)}.")
-    return dict(processor(images=[own[0] for own in images], return_tensors="pt"))
+    for row, pictures in zip(rows, images, strict=True):
+        if len(pictures) != 1:
+            raise ValueError(f"An image encoder takes one image per sample, and sample {row} has {len(pictures)}.")
+    return dict(processor(images=[of_row[0] for of_row in images], return_tensors="pt"))
 
 
 def encode_chats(
@@ -166,5 +166,5 @@ def _ids(processor: Any, text: str) -> list[int]:
 def _content(text: str) -> list[dict[str, str]]:
     content: list[dict[str, str]] = []
     for number, part in enumerate(text.split(IMAGE)):
-        content += [{"type": "image"}] * bool(number) + [{"type": "text", "text": part}] * bool(part)
+        content += ([{"type": "image"}] if number else []) + ([{"type": "text", "text": part}] if part else [])
     return content

@@ -53,11 +53,11 @@ class RememberingImageProcessor:
 
 def image_settings(processor: Any) -> str:
     """All that decides what is made of a picture."""
-    own = {
+    settings = {
         name: value for name, value in vars(processor).items() if isinstance(value, int | float | dict | list | tuple)
     }
     images = getattr(processor, "image_processor", processor)
-    return repr([type(images), sorted(vars(images).items()), sorted(own.items())])
+    return repr([type(images), sorted(vars(images).items()), sorted(settings.items())])
 
 
 def _without_pixels(name: str, value: Any) -> Any:

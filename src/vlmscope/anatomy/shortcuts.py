@@ -55,10 +55,8 @@ class Shortcuts:
             return cls(caveat="this model has no family, and no trial has confirmed a shortcut for it")
         most = cls.possible(anatomy)
         stackable = most.stackable if "stacking" in earned else None
-        records, lost = (
-            most.records and "KV reuse" in earned,
-            [n for n in EARNED if n not in earned],
-        )
+        records = most.records and "KV reuse" in earned
+        lost = [n for n in EARNED if n not in earned]
         return replace(
             most,
             features=most.features if "shared images" in earned else (),
@@ -77,11 +75,12 @@ class Shortcuts:
             return cls(caveat="the server's transformers is older than 5.23")
         model, family, last = anatomy.model, anatomy.family, anatomy.towers[-1]
         first_fork = len(family.routes) + bool(family.routes)
-        if found := anatomy.discovered:
+        if discovered := anatomy.discovered:
             takes_features = "mm_encoder_outputs" in inspect.signature(type(model).forward).parameters
-            fields = (*POOLED, *["deepstack_features"] * found.bypassed) if takes_features else ()
+            fields = POOLED + (("deepstack_features",) if discovered.bypassed else ()) if takes_features else ()
             tower: Any = {last: replace(getattr(family, last), stackable=True)}
-            family, first_fork = replace(family, features=fields, causal=found.is_causal, **tower), found.first_fork
+            family = replace(family, features=fields, causal=discovered.is_causal, **tower)
+            first_fork = discovered.first_fork
         if anatomy.is_bridged:
             return cls(shares=True, features=family.features, caveat="a bridge's blocks run whole, one point at a time")
         # Other kernels take their padding in forms that cannot be repeated and cut as a mask can.

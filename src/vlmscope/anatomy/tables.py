@@ -57,8 +57,8 @@ class Encoded:
         slots, offset = [], 0
         for image in self._images:
             in_order = np.flatnonzero(~np.isin(image.vision.kind, ["cls", "register"]))
-            own = in_order if image.patches is None else image.patches
-            slots.append(np.where(own >= 0, own + offset, -1))
+            order = in_order if image.patches is None else image.patches
+            slots.append(np.where(order >= 0, order + offset, -1))
             offset += len(image.vision)
         return np.concatenate(slots)
 
@@ -124,12 +124,12 @@ def _prompt_layout(
     opening, closing = (_token_id(marker, batch) for marker in family.markers)
     runs, end = [image.in_prompt() for image in images], 0
     for n, (image, run) in enumerate(zip(images, runs, strict=True)):
-        own, slots = slots[: len(run)], slots[len(run) :]
-        if image.whole and len(own):
-            start = max(end + np.flatnonzero(ids[end : own[0]] == opening), default=own[0])
-            end = own[-1] + 1 + max(np.flatnonzero(ids[own[-1] + 1 :][:2] == closing)[:1] + 1, default=0)
+        taken, slots = slots[: len(run)], slots[len(run) :]
+        if image.whole and len(taken):
+            start = max(end + np.flatnonzero(ids[end : taken[0]] == opening), default=taken[0])
+            end = taken[-1] + 1 + max(np.flatnonzero(ids[taken[-1] + 1 :][:2] == closing)[:1] + 1, default=0)
             kind[start:end], number[start:end] = "marker", n
-        kind[own], tile[own], box[own] = run.kind, run.tile, run.box
+        kind[taken], tile[taken], box[taken] = run.kind, run.tile, run.box
     rows = np.full(len(ids), row)
     return Layout(kind, number, tile, tile, box, rows, columns, sizes, join(runs).unplaced, ids, batch.tokenizer)
 
@@ -137,5 +137,5 @@ def _prompt_layout(
 def _token_id(marker: str | None, batch: Processed) -> int | None:
     if marker is None or hasattr(batch.config, marker):
         return getattr(batch.config, marker or "", None)
-    found = batch.tokenizer and batch.tokenizer.convert_tokens_to_ids(marker)
-    return None if found == getattr(batch.tokenizer, "unk_token_id", None) else found
+    number = batch.tokenizer and batch.tokenizer.convert_tokens_to_ids(marker)
+    return None if number == getattr(batch.tokenizer, "unk_token_id", None) else number

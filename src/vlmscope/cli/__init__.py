@@ -107,7 +107,7 @@ def study(
     options, start = dict(locals()), time.monotonic()
     with _plain_errors():
         options |= {"loading": _loading(options), "answer": _pairs(answer)}
-        from vlmscope.cli.studying import Request
+        from vlmscope.cli.study_request import Request
         from vlmscope.report import write_report
 
         result = Request(**options).run(typer.echo)
@@ -155,13 +155,13 @@ def _loading(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pairs(pairs: list[str] | None) -> dict[str, str]:
-    found = {}
+    parsed = {}
     for pair in pairs or []:
         key, _, value = (part.strip() for part in pair.partition("="))
         if not key or not value:
             raise ValueError(f"A setting is KEY=VALUE, as in do_image_splitting=false, not {pair!r}.")
-        found[key] = value
-    return found
+        parsed[key] = value
+    return parsed
 
 
 def _settings(pairs: list[str] | None) -> dict[str, Any]:

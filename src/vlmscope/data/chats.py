@@ -41,9 +41,14 @@ def turns_of(history: Any) -> tuple[tuple[str, str], ...]:
 def chat_columns(chats: list[Any], images: list[Any]) -> dict[str, list[Any]]:
     """`images` has each row's pictures, for messages that only mark where they go."""
     rows = []
-    for row, (chat, own) in enumerate(zip(chats, images, strict=True)):
+    for row, (chat, pictures) in enumerate(zip(chats, images, strict=True)):
         try:
-            rows.append(_row(chat, [] if own is None else list(own) if isinstance(own, list | tuple) else [own]))
+            rows.append(
+                _row(
+                    chat,
+                    [] if pictures is None else list(pictures) if isinstance(pictures, list | tuple) else [pictures],
+                )
+            )
         except ValueError as error:
             raise ValueError(f"In the messages of sample {row}: {error}") from None
     return {name: [row[name] for row in rows] for name in rows[0] if name == "image" or any(r[name] for r in rows)}

@@ -12,7 +12,7 @@ from typing import Any
 
 from vlmscope.data.cells import typed
 from vlmscope.data.columns import Columns
-from vlmscope.data.locating import is_picture
+from vlmscope.data.picture_paths import is_picture
 from vlmscope.data.sheets import HEADER_WITHIN, best_header, header_rank, under_header
 
 _SEPARATORS = ",;\t|"

@@ -8,8 +8,8 @@ from typing import Any
 
 from vlmscope.data.columns import IMAGE_COLUMNS, Columns, first_of, from_records, side_of
 from vlmscope.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from vlmscope.data.locating import locate
 from vlmscope.data.maps import is_map, listed, map_path
+from vlmscope.data.picture_paths import locate
 
 _METADATA = {"metadata.csv", "metadata.jsonl", "metadata.json", "metadata.tsv", "metadata.parquet"}
 
@@ -60,7 +60,9 @@ def _described(table: Path, columns: Columns) -> list[dict[str, Any]]:
 def _from_paths(pictures: list[Path], root: Path, labelled: bool) -> Columns:
     """The `split` from the level of folders that is named for splits, and the `label` from the first other level."""
     folders = [file.relative_to(root).parts[:-1] for file in pictures]
-    if labelled and (odd := [file for file, own in zip(pictures, folders, strict=True) if len(own) != len(folders[0])]):
+    if labelled and (
+        odd := [file for file, parents in zip(pictures, folders, strict=True) if len(parents) != len(folders[0])]
+    ):
         raise ValueError(f"{pictures[0]} and {odd[0]} lie at different depths in {root}, so their labels are unclear.")
     levels = [list(level) for level in zip(*folders, strict=False)]
     splits = [level for level in levels if _names_splits(level, root)][:1]

@@ -101,7 +101,7 @@ class Reduction:
         is_depth = any(word in column.lower() for word in ("depth", "disparity"))
         self.how = how or ("mean" if is_depth else "any")
         # Depth sensors write 0 where they have no reading.
-        self.invalid = np.atleast_1d([0] * is_depth if invalid is None else invalid)
+        self.invalid = np.atleast_1d(([0] if is_depth else []) if invalid is None else invalid)
         self._marks: set[float] | None = set() if how is None and not is_depth else None
 
     def __call__(self, array: Shaped[np.ndarray, "height width *band"], boxes: Boxes) -> Float[np.ndarray, " token"]:

@@ -12,8 +12,8 @@ from typing import Any
 from vlmscope.data.chats import chat_columns, take_chats
 from vlmscope.data.columns import IMAGE_COLUMNS, IMAGE_ID_COLUMNS, QUESTION_COLUMNS, Columns, column_key, first_of
 from vlmscope.data.images import VIDEO_SUFFIXES
-from vlmscope.data.locating import embedded_map, is_picture, locate_all
 from vlmscope.data.maps import listed
+from vlmscope.data.picture_paths import embedded_map, is_picture, locate_all
 from vlmscope.values import Column
 
 Table = Mapping[str, Sequence[Any]]

@@ -14,10 +14,10 @@ from vlmscope.data import roles
 from vlmscope.data.chats import turns_of
 from vlmscope.data.columns import column_key
 from vlmscope.data.images import Picture, fingerprint, open_image, picture_id
-from vlmscope.data.inspection import check_maps, for_each_row, refuse_unclear_rotation, sizes_of
-from vlmscope.data.locating import download
 from vlmscope.data.manifest import read_table
 from vlmscope.data.maps import maps_in
+from vlmscope.data.picture_paths import download
+from vlmscope.data.validation import check_maps, for_each_row, refuse_unclear_rotation, sizes_of
 from vlmscope.values import Column, Value, walk
 from vlmscope.views import table_view
 
@@ -86,11 +86,11 @@ class Samples(Value):
         wanted = [column_key(part.name) for part in walk(columns) if isinstance(part, Column)]
         table, folder = read_table(path, wanted)
         pictures = _root(root, folder or Path.cwd())
-        found = roles.with_roles(table, columns, pictures, is_root=root is not None)
-        if download_to is not None and (cells := _columns(found).get("image")):
+        by_role = roles.with_roles(table, columns, pictures, is_root=root is not None)
+        if download_to is not None and (cells := _columns(by_role).get("image")):
             target = Path(download_to).expanduser().absolute()
-            found["image"] = for_each_row(len(cells), lambda row: download(cells[row], target), "Images")
-        samples = cls.from_fields(columns=_columns(found), root=str(folder or pictures))
+            by_role["image"] = for_each_row(len(cells), lambda row: download(cells[row], target), "Images")
+        samples = cls.from_fields(columns=_columns(by_role), root=str(folder or pictures))
         roles.refuse_videos(samples.columns)
         try:
             sizes = samples.image_sizes()
@@ -228,8 +228,8 @@ class Samples(Value):
 
     def _repr_html_(self) -> str:
         first = self[:5]
-        cells = {n: [c if _is_plain(c) else type(c).__name__ for c in own] for n, own in first.columns.items()}
-        return table_view(f"{len(self)} samples", cells, "The first five." * (len(self) > 5))
+        cells = {n: [c if _is_plain(c) else type(c).__name__ for c in column] for n, column in first.columns.items()}
+        return table_view(f"{len(self)} samples", cells, "The first five." if len(self) > 5 else "")
 
     def __repr__(self) -> str:
         return f"Samples({len(self)} rows: {', '.join(self.columns)})"

@@ -17,7 +17,7 @@ from vlmscope.data.columns import (
     column_key,
     standard_names,
 )
-from vlmscope.data.locating import is_picture
+from vlmscope.data.picture_paths import is_picture
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 HEADER_WITHIN = 50

@@ -46,7 +46,11 @@ def dataset_columns(dataset: Any) -> Columns:
 
 def _decoded(columns: Columns, features: dict[str, Any]) -> Columns:
     """Class numbers become their names. If no column is named for the pictures, a lone one of images is taken."""
-    kinds = {name: own.get("_type") for name, own in features.items() if isinstance(own, dict) and name in columns}
+    kinds = {
+        name: feature.get("_type")
+        for name, feature in features.items()
+        if isinstance(feature, dict) and name in columns
+    }
     for name in [name for name, kind in kinds.items() if kind == "ClassLabel"]:
         columns[name] = [None if n is None or n < 0 else features[name]["names"][n] for n in columns[name]]
     pictured = [name for name, kind in kinds.items() if kind == "Image"]

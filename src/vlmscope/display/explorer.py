@@ -19,7 +19,7 @@ import xarray as xr
 from vlmscope import tokens
 from vlmscope.data import Samples
 from vlmscope.data.images import Picture, open_image
-from vlmscope.display import looking
+from vlmscope.display import default_maps
 from vlmscope.display.maps import axes_of, maps_of, refuse_too_many, swept_positions
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
@@ -27,7 +27,7 @@ from vlmscope.ops.direction import is_same_model
 
 MOST_SAMPLES = 100
 _PICTURE_SIDE = 896
-_COMPUTED = {"attention": looking.attention, "attribution": looking.attribution}
+_COMPUTED = {"attention": default_maps.attention, "attribution": default_maps.attribution}
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,7 +93,7 @@ def explore(
         if values not in _COMPUTED:
             raise ValueError(f"values is 'attention', 'attribution' or a result, not {values!r}.")
         _refuse_many_samples(len(data))
-        data = looking.answered(model, data, **generate_kwargs)
+        data = default_maps.answered(model, data, **generate_kwargs)
         reads = {values: _COMPUTED[values](model, data, sites)}
     elif generate_kwargs:
         raise ValueError(f"Nothing is generated for a result, so {', '.join(generate_kwargs)} would have no effect.")
@@ -102,11 +102,11 @@ def explore(
         if sites is not None and all({"site", "read_site"} & set(read.coords) for read in given.values()):
             raise ValueError("These results have their sites, so sites= would have no effect. Pick some with .sel().")
         reads = {name: _by_row(model, data, read) for name, read in given.items()}
-    refuse_too_many(sum(read.size for own in reads.values() for read in own.values()), "these results")
+    refuse_too_many(sum(read.size for by_row in reads.values() for read in by_row.values()), "these results")
 
     samples = []
-    for row in dict.fromkeys(row for own in reads.values() for row in own):
-        shown = {name: own[row] for name, own in reads.items() if row in own}
+    for row in dict.fromkeys(row for by_row in reads.values() for row in by_row):
+        shown = {name: by_row[row] for name, by_row in reads.items() if row in by_row}
         results = [{"name": name} | _result(model, data[row], read, sites, lens) for name, read in shown.items()]
         label = f"{row}: {data.cells('label')[row]}" if "label" in data else str(row)
         samples.append({"name": label, "pictures": list(map(_embedded, data.pictures(row))), "results": results})
@@ -128,10 +128,10 @@ def _per_token(values: Any) -> dict[str, xr.DataArray]:
     if not isinstance(values, Mapping) or not all(isinstance(read, xr.DataArray) for read in values.values()):
         raise TypeError("values is 'attention', 'attribution', or what model.run returned, or one of its arrays.")
     reads = {name: _with_token_dimension(read) for name, read in values.items()}
-    found = {name: read for name, read in reads.items() if {"token", "key_position"} & {*read.dims, *read.coords}}
-    if not found:
+    per_token = {name: read for name, read in reads.items() if {"token", "key_position"} & {*read.dims, *read.coords}}
+    if not per_token:
         raise ValueError(f"The explorer needs a value for each token, and none of {list(values)} has that.")
-    return found
+    return per_token
 
 
 def _with_token_dimension(read: xr.DataArray) -> xr.DataArray:
@@ -152,10 +152,12 @@ def _by_row(model: Model, data: Samples, read: xr.DataArray) -> dict[int, xr.Dat
         )
     _refuse_many_samples(read["sample"].size)
     refuse_too_many(read.size, " x ".join(f"{size} {dim}" for dim, size in read.sizes.items()))
-    rows = {int(own["sample"]): own for own in (read.transpose("sample", ...) if "sample" in read.dims else [read])}
-    for row, own in rows.items():
-        axes_of(own)
-        _require_same_sample(own, data, row)
+    rows = {
+        int(sample["sample"]): sample for sample in (read.transpose("sample", ...) if "sample" in read.dims else [read])
+    }
+    for row, of_sample in rows.items():
+        axes_of(of_sample)
+        _require_same_sample(of_sample, data, row)
     ours = model.run(Graph(first=Read("vision.embed", tokens.at(0))), data[min(rows)], progress=False)["first"].attrs
     origins = ((attrs.get("model"), attrs.get("fingerprint")) for attrs in (ours, read.attrs))
     if not is_same_model(*origins) or read.attrs.get("processor", ours["processor"]) != ours["processor"]:
@@ -198,7 +200,7 @@ def _result(model: Model, sample: Samples, read: xr.DataArray, sites: Any, lens:
         _require_same_tokens(read, table)
     maps, words = maps_of(read, table), {}
     if lens and model.can_generate and coordinate is not None:
-        words = looking.lens_words(model, sample, names)
+        words = default_maps.lens_words(model, sample, names)
     by_site = [
         [words[site].get(position) for position in maps["positions"]] if site in words else None for site in names
     ]

@@ -62,8 +62,8 @@ def refuse_too_many(count: int, source: str) -> None:
 def swept_positions(read: xr.DataArray) -> xr.DataArray | None:
     """Along the dimension that sweeps over `tokens.at(i)`, if there is one."""
     for dim in read.dims:
-        if all(found := [re.fullmatch(r"at\((\d+)\)", str(label)) for label in read[dim].values]):
-            return xr.DataArray([int(match[1]) for match in found if match], dims=[dim])
+        if all(matches := [re.fullmatch(r"at\((\d+)\)", str(label)) for label in read[dim].values]):
+            return xr.DataArray([int(match[1]) for match in matches if match], dims=[dim])
     return None
 
 
@@ -127,8 +127,8 @@ def _labels(read: xr.DataArray, dim: Any) -> list[str]:
                 else [f"listed {n + 1}." for n in range(len(labels))]
             )
         if dim == numbers.dims[0]:
-            listed = (own.values[own.values >= 0].tolist() for own in numbers)
-            return [f"{label}, {unit}s {own}" for label, own in zip(labels, listed, strict=True)]
+            listed = (units.values[units.values >= 0].tolist() for units in numbers)
+            return [f"{label}, {unit}s {units}" for label, units in zip(labels, listed, strict=True)]
     return labels
 
 
@@ -141,10 +141,8 @@ def _scattered(
     shape = (*(read.sizes[dim] for dim in axes.others), len(queries), len(positions))
     refuse_too_many(math.prod(shape), " x ".join(map("{} {}".format, shape, [*axes.others, "query", "token"])))
     read, scattered = read.transpose(*axes.others, ...), np.full(shape, np.nan, np.float32)
-    values, (query, cell) = (
-        read.values,
-        (part.variable.set_dims(dict(read.sizes)).values for part in (owners, axes.cells)),
-    )
+    values = read.values
+    query, cell = (part.variable.set_dims(dict(read.sizes)).values for part in (owners, axes.cells))
     for index in np.ndindex(shape[:-2]):
         is_real = (query[index] >= 0) & (cell[index] >= 0) & np.isfinite(values[index])
         places = np.searchsorted(queries, query[index][is_real]), np.searchsorted(positions, cell[index][is_real])
@@ -155,11 +153,11 @@ def _scattered(
 def _views(placed: pd.DataFrame) -> list[View]:
     """A thumbnail lies under the tiles of its picture, so it gets a view of its own."""
     views: list[View] = []
-    for image, own in placed.groupby("image"):
-        areas = (own["x1"] - own["x0"]) * (own["y1"] - own["y0"])
-        extent = (own["x1"].max() - own["x0"].min()) * (own["y1"].max() - own["y0"].min())
-        is_thumbnail = (own["tile"] == own["tile"][areas.idxmax()]) & (areas.sum() > 1.05 * extent)
-        for name, cells in {"tiles": own.index[~is_thumbnail], "thumbnail": own.index[is_thumbnail]}.items():
+    for image, of_image in placed.groupby("image"):
+        areas = (of_image["x1"] - of_image["x0"]) * (of_image["y1"] - of_image["y0"])
+        extent = (of_image["x1"].max() - of_image["x0"].min()) * (of_image["y1"].max() - of_image["y0"].min())
+        is_thumbnail = (of_image["tile"] == of_image["tile"][areas.idxmax()]) & (areas.sum() > 1.05 * extent)
+        for name, cells in {"tiles": of_image.index[~is_thumbnail], "thumbnail": of_image.index[is_thumbnail]}.items():
             label = f"picture {int(image)}, {name}" if is_thumbnail.any() else f"picture {int(image)}"
             views += [View(name=label, image=int(image), cells=cells.tolist())] if len(cells) else []
     return views

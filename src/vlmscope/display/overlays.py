@@ -107,14 +107,14 @@ def overlay_rows(
     with canvas(ax, shape, (9, 1.9 * shape[0])) as panels:
         figure, axes = panels[0].figure, np.reshape(panels, shape)
         for row, column in enumerate(axes.T):
-            picture, own = data.pictures(row)[0], table[(table["sample"] == row) & (table["image"] == 0)]
+            picture, boxes = data.pictures(row)[0], table[(table["sample"] == row) & (table["image"] == 0)]
             for ax in column:
                 ax.imshow(open_image(picture))
                 ax.set_axis_off()
             for ax, (title, read) in zip(column[1:], reads.items(), strict=True):
-                ax.set_title(title * (row == 0))
+                ax.set_title(title if row == 0 else "")
                 if read[row].notnull().any():
-                    overlay(picture, own, read[row], ax=ax, **scale)
+                    overlay(picture, boxes, read[row], ax=ax, **scale)
         colours = plt.cm.ScalarMappable(plt.Normalize(low, high))
         figure.colorbar(colours, ax=axes, shrink=0.5, label=label)
     return figure

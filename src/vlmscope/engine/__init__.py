@@ -1,9 +1,9 @@
 """From a graph to arrays: compile it to checked actions, plan each batch as a job, run the job, label the values."""
 
 from vlmscope.engine.by_value import with_token_values
-from vlmscope.engine.carrying import Carrier, suspended
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.generation import Generation
+from vlmscope.engine.edited_model import Carrier, suspended
 from vlmscope.engine.fitting import Training, fit
 from vlmscope.engine.hooks import as_hooks
 from vlmscope.engine.output.results import Results

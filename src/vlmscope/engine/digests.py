@@ -127,8 +127,11 @@ class Digester:
             case MethodType():
                 return [value.__func__, value.__self__]
             case ModuleType():
-                own = {} if is_installed(value.__name__) else vars(value)
-                return [value.__name__, {name: _if_knowable(part) for name, part in own.items() if name[:2] != "__"}]
+                members = {} if is_installed(value.__name__) else vars(value)
+                return [
+                    value.__name__,
+                    {name: _if_knowable(part) for name, part in members.items() if name[:2] != "__"},
+                ]
             case type():
                 return self._class(value)
             case RemovableHandle():
@@ -142,14 +145,14 @@ class Digester:
         return pickled_state(value)
 
     def _module(self, module: torch.nn.Module) -> list[Any]:
-        own = vars(module)
-        hooks = [hook for table in _HOOKS for hook in own[table].values() if not _is_capturing(hook)]
+        attributes = vars(module)
+        hooks = [hook for table in _HOOKS for hook in attributes[table].values() if not _is_capturing(hook)]
         self.met_user_code |= bool(hooks)
         # nnsight takes the place of `forward`, and keeps what was there.
-        forward = own.get("forward")
-        if type(forward).__module__.startswith("nnsight") or "_hf_hook" in own:
-            forward = getattr(own.get("__nnsight__"), "original", None)
-        members = {**own["_parameters"], **own["_buffers"], **own["_modules"]}
+        forward = attributes.get("forward")
+        if type(forward).__module__.startswith("nnsight") or "_hf_hook" in attributes:
+            forward = getattr(attributes.get("__nnsight__"), "original", None)
+        members = {**attributes["_parameters"], **attributes["_buffers"], **attributes["_modules"]}
         changed = [*hooks, *([] if forward in (None, type(module).forward) else [forward])]
         return [type(module), " ".join(members), *members.values(), *_settings(module), *([changed] if changed else [])]
 

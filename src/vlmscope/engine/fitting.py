@@ -126,7 +126,7 @@ def fit(training: Training, anatomy: Anatomy, graph: Graph, traced: Any, cache: 
                     optimiser.step()
                     total += loss
                     bar.update()
-                validated = sum(losses.of(own, arguments, differentiates=False)[0] for own in checks)
+                validated = sum(losses.of(batch, arguments, differentiates=False)[0] for batch in checks)
                 history.append((total / len(training.train), validated / sum(map(len, checks))))
                 bar.set_postfix_str(f"epoch {epoch + 1}, validation loss {history[-1][1]:.3g}", refresh=False)
                 since_best = epoch - int(np.argmin([training.sign * loss for _, loss in history]))
@@ -183,19 +183,19 @@ class _Losses:
 
     def of(self, rows: list[int], arguments: Arguments, differentiates: bool) -> tuple[float, Arguments]:
         """The sum of the rows' losses, and its gradients."""
-        while isinstance(found := self._attempt(rows, arguments, differentiates), Budget):
-            self._budget = found
+        while isinstance(batches := self._attempt(rows, arguments, differentiates), Budget):
+            self._budget = batches
             gc.collect()
         self._strategy.remember(self._budget)
-        parts = [part for values in found for part in values[cast(str, self._strategy.experiment.loss)]]
+        parts = [part for values in batches for part in values[cast(str, self._strategy.experiment.loss)]]
         loss = sum(float(part["source"]["value"][part["pieces"]].sum()) for part in parts)
         gradients = {}
         for name in arguments if differentiates else ():
-            own = [part["source"] for values in found for part in values.get(GRADIENT + name, ())]
-            if not (own := [gradient for gradient in own if gradient is not None]):
+            terms = [part["source"] for values in batches for part in values.get(GRADIENT + name, ())]
+            if not (terms := [gradient for gradient in terms if gradient is not None]):
                 learn = self._strategy.experiment.graph.learned[name]
                 raise ValueError(f"The loss does not depend on {learn} in a way that autograd can follow.")
-            gradients[name] = torch.stack(own).sum(0)
+            gradients[name] = torch.stack(terms).sum(0)
             if not (gradients[name].isfinite().all() and math.isfinite(loss)):
                 raise ValueError(
                     "The loss or its gradient is NaN or infinite. Lower the learning rate, or avoid float16."
@@ -204,14 +204,14 @@ class _Losses:
 
     def _attempt(self, rows: list[int], arguments: Arguments, differentiates: bool) -> list[Values] | Budget:
         """The values of each batch that the rows take; or if memory runs out, the budget to go on with."""
-        found: list[Values] = []
+        batches: list[Values] = []
         for batch_rows in Schedule(self._strategy, rows, self._budget).batches:
             schedule = Schedule(self._strategy, batch_rows, self._budget)
             try:
-                found += self._run(schedule, arguments, differentiates)
+                batches += self._run(schedule, arguments, differentiates)
             except (RuntimeError, MemoryError, TooLargeError) as error:
                 return budget_after(error, schedule, next(iter(schedule)))
-        return found
+        return batches
 
     def _run(self, schedule: Schedule, arguments: Arguments, differentiates: bool) -> Iterator[Values]:
         cache, key = self._strategy.cache, repr(schedule.batches)

@@ -81,7 +81,7 @@ def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Floa
     is_pattern = visit["tap"] == "probabilities"
     if visit["in_llm"] and len(tensor) != visit["rows"]:
         raise ValueError(f"These hooks are for a batch of {visit['rows']} samples, and were given {len(tensor)}.")
-    if visit["in_llm"] and tensor.shape[-2 if is_pattern else 1] == 1 < visit["length"]:
+    if visit["in_llm"] and tensor.shape[-2 if is_pattern else 1] == 1 and visit["length"] > 1:
         raise ValueError("Hooks serve a forward pass over the whole prompt. To steer generation, use model.generate.")
     for operation in visit["operations"]:  # A hook may be called any number of times.
         for key in operation["keys"] or ():

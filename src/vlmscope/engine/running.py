@@ -83,8 +83,10 @@ def _scores(strategy: Strategy, traced: Any, rows: list[int]) -> Fields:
 
 
 def _put(sink: Sink, scores: Fields, scored_rows: list[int], rows: list[int], fields: Fields) -> None:
-    own = {name: {"value": read["value"][[scored_rows.index(row) for row in rows]]} for name, read in scores.items()}
-    sink.put(rows, fields | own)
+    of_batch = {
+        name: {"value": read["value"][[scored_rows.index(row) for row in rows]]} for name, read in scores.items()
+    }
+    sink.put(rows, fields | of_batch)
 
 
 def _attempt(schedule: Schedule, traced: Any, put: Callable[[list[int], Fields], None], bar: Any) -> Budget | None:

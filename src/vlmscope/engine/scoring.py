@@ -29,17 +29,21 @@ def scored_fields(
 ) -> Fields:
     """The values of the reads that have such answers, for some rows."""
     every = {id(action.steps): action.steps[0]["forms"] for read in experiment.scored for action in read.actions}
-    said = [{form for forms in every.values() for answer in _of_row(forms, row) for form in answer} for row in rows]
-    replies = [_fewest_through({form[:-1] for form in forms}) for forms in said]
-    vocabularies = [sorted({token for form in forms for token in form}) for forms in said]
+    row_forms = [
+        {form for forms in every.values() for answer in _of_row(forms, row) for form in answer} for row in rows
+    ]
+    replies = [_fewest_through({form[:-1] for form in forms}) for forms in row_forms]
+    vocabularies = [sorted({token for form in forms for token in form}) for forms in row_forms]
 
-    owners = [number for number, own in enumerate(replies) for _ in own]
+    owners = [number for number, of_row in enumerate(replies) for _ in of_row]
     repeated = [experiment.feed.rows[rows[owner]] for owner in owners]
     wanted = ops.LogProbs(ByRow.of("the answers", [tuple(vocabularies[owner]) for owner in owners], repeated))
     graph, name = experiment.graph, experiment.scored[0].name
     reads = graph.needed_by(graph.edits) | {name: Read("logits", tokens.last | tokens.generated, wanted)}
     try:
-        again = experiment.continued(Graph(*graph.edits, **reads), repeated, [ids for own in replies for ids in own])
+        again = experiment.continued(
+            Graph(*graph.edits, **reads), repeated, [ids for of_row in replies for ids in of_row]
+        )
         steps = run(again)[name].values.astype(float)
     except ValueError as error:
         error.add_note(

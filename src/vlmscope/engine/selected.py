@@ -34,7 +34,6 @@ class Selected:
         if self.site.kind in ("pixels", "mid") or (self.site.kind == "logits" and anatomy.zero_shot):
             raise ValueError(f"{site} is no one module's input or output. Use a graph.")
         self.path = self.site.path
-        """For `NNsight(model.hf_model).get(path)`. `embed`, `mlp_in` and `neurons` are its input, others its output."""
         batch, space = feed.encode(list(range(len(feed)))), self.site.space
         width = batch.inputs["input_ids"].shape[1] if space == "llm" else 0
         self._slots, self._indices = len(feed) * width or batch.slots[space], []
@@ -88,8 +87,8 @@ class Selected:
     def scattered(self, values: Float[np.ndarray, "sample token d"]) -> Float[Tensor, "row token d"]:
         """A read of these tokens, laid out as the batch's activation is. Every other token is zero."""
         whole = torch.zeros(self._slots, values.shape[-1])
-        for index, own in zip(self._indices, values, strict=True):
-            whole[index] = torch.from_numpy(own[: len(index)]).float()
+        for index, vectors in zip(self._indices, values, strict=True):
+            whole[index] = torch.from_numpy(vectors[: len(index)]).float()
         is_by_sample = self.site.space == "llm" or len(set(map(len, self._indices))) == 1
         return whole.unflatten(0, (len(values) if is_by_sample and not self._slots % len(values) else 1, -1))
 

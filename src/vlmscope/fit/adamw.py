@@ -27,7 +27,9 @@ def train_repeats(
     shape = (REPEATS, 1 if is_binary else len(rows.classes), inputs.shape[1])
     start = (2 * torch.rand(shape, generator=generator) - 1) / x.shape[1] ** 0.5  # As torch.nn.Linear starts.
     weights = [start.clone().requires_grad_() for _ in rates]
-    optimiser = torch.optim.AdamW([{"params": [own], "lr": rate} for own, rate in zip(weights, rates, strict=True)])
+    optimiser = torch.optim.AdamW(
+        [{"params": [weight], "lr": rate} for weight, rate in zip(weights, rates, strict=True)]
+    )
 
     def scored(batch: Float[Tensor, "repeat row d"], truth: Int[Tensor, "repeat row"]) -> tuple[Tensor, Tensor]:
         logits = einsum(torch.stack(weights), batch, "rate repeat c d, repeat row d -> rate c repeat row")

@@ -138,16 +138,16 @@ class Design:
         half = stats.t.ppf((1 + LEVEL) / 2, degrees) * np.linalg.norm(errors) * np.sqrt(1 + 2 / degrees) / squares.sum()
         return Estimate(value, float(value - half), float(value + half))
 
-    def accuracy(self, said: Int[np.ndarray, " sample"]) -> Estimate:
+    def accuracy(self, answers: Int[np.ndarray, " sample"]) -> Estimate:
         """Score answers by chance-corrected accuracy, with every class counting alike (Youden's J).
 
         Args:
-            said: Each sample's class number, or -1 for no answer.
+            answers: Each sample's class number, or -1 for no answer.
 
         Returns:
             The score, with an interval in which a perfect one stays uncertain.
         """
-        value, low, high = self.contrast(self.columns(said))
+        value, low, high = self.contrast(self.columns(answers))
         chance, counts = 1 / len(self.classes), np.bincount(self.truth, minlength=len(self.classes)).clip(1)
         trials = min(self.independent, len(counts) ** 2 / np.sum(1 / counts))
         bounds = (np.array(wilson(np.clip(chance + value * (1 - chance), 0, 1), trials)) - chance) / (1 - chance)
@@ -208,9 +208,9 @@ class Design:
         """
         reached, possible = np.zeros((2, labels.shape[1]))
         for stratum in np.unique(self.strata):
-            own = self.strata == stratum
-            wanted, given = (stats.rankdata(part, axis=0) for part in (self.columns(labels[own]), outputs[own]))
-            weights = (wanted - wanted.mean(0)) / own.sum() ** 2
+            members = self.strata == stratum
+            wanted, given = (stats.rankdata(part, axis=0) for part in (self.columns(labels[members]), outputs[members]))
+            weights = (wanted - wanted.mean(0)) / members.sum() ** 2
             reached, possible = reached + (weights * given).sum((0, 2)), possible + (weights * wanted).sum((0, 2))
         return np.divide(reached, possible, out=np.zeros_like(reached), where=possible > 0)
 

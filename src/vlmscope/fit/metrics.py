@@ -70,7 +70,7 @@ def scored(
 ) -> list[tuple[str, float, float, float, float]]:
     """A row per metric. The first of `outputs` is the probe's, and the rest are the nulls'."""
     rows, whole = [], bootstrap.weights[:1]
-    for metric in METRICS[kind] + [f1] * (dense and kind == "binary"):
+    for metric in METRICS[kind] + ([f1] if dense and kind == "binary" else []):
         value, low, high = bootstrap.estimate(partial(metric, truth, outputs[0]))
         with np.errstate(divide="ignore", invalid="ignore"):
             null = np.mean([metric(truth, output, whole) for output in outputs[1:]] or np.nan)

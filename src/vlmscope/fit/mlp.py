@@ -47,7 +47,7 @@ def mlp_scores(
     Returns:
         The test scores, as in `Probes.scores`.
     """
-    rows, found = Rows(acts, target, split, groups, task, seed, validate=True), []
+    rows, scores = Rows(acts, target, split, groups, task, seed, validate=True), []
     test, bootstrap = rows.split == "test", rows.bootstraps()["test"]
     with fitting_threads(rows):
         for site in rows.sites:
@@ -55,8 +55,8 @@ def mlp_scores(
             scored = metrics.scored(
                 rows.kind, rows.truth[test], [_output(rows, x, hidden)[test]], bootstrap, rows.dense
             )
-            found += [(site, *row) for row in scored]
-    return pd.DataFrame(found, columns=COLUMNS)
+            scores += [(site, *row) for row in scored]
+    return pd.DataFrame(scores, columns=COLUMNS)
 
 
 def _output(rows: Rows, x: Features, hidden: int) -> metrics.Output:

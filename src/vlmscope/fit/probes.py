@@ -117,7 +117,7 @@ class Probes(Saveable):
 
     def _repr_html_(self) -> str:
         scores = self.scores[self.scores["metric"] == self.scores["metric"][0]]
-        classes = f" of {', '.join(map(str, self.classes))}" * bool(self.classes)
+        classes = f" of {', '.join(map(str, self.classes))}" if self.classes else ""
         note = "Test scores with their 95% intervals. The null is for shuffled labels."
         return table_view(f"{self.task.capitalize()} probes{classes}", scores, note)
 

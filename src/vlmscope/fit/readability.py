@@ -103,7 +103,7 @@ def readability(
     best = np.max(list(scores.values()), axis=0)
     inflation = _SHARED_TRAINING if folds.max() > 0 else 1
     table = pd.DataFrame(
-        [tested.ranking_interval(own[0], inflation) for own in scores.values()], pd.Index(list(scores))
+        [tested.ranking_interval(draws[0], inflation) for draws in scores.values()], pd.Index(list(scores))
     )
     p = (comparisons * np.mean(best >= table[["value"]].to_numpy() - 1e-12, axis=1)).clip(max=1)
     null = np.sort(best)[-1 - int(ALPHA * len(best) / comparisons)]

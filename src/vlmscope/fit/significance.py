@@ -66,14 +66,14 @@ def rank_test(
     """
     if most < 1:
         raise ValueError(f"It takes at least one control, and {CONTROLS * comparisons} for a test, not {most}.")
-    found = np.zeros(0)
+    effects = np.zeros(0)
     while True:
-        numbers = range(len(found), min(max(3 * len(found), FIRST_CONTROLS), most))
-        found = np.append(found, controls(numbers))
-        reached = 1 + np.sum(~(found < effect))
+        numbers = range(len(effects), min(max(3 * len(effects), FIRST_CONTROLS), most))
+        effects = np.append(effects, controls(numbers))
+        reached = 1 + np.sum(~(effects < effect))
         could_pass = comparisons * reached / (1 + most) <= ALPHA
-        if len(found) == most or is_settled or (not could_pass and reached > 1):
-            return min(float(comparisons * reached / (1 + len(found))), 1.0), found
+        if len(effects) == most or is_settled or (not could_pass and reached > 1):
+            return min(float(comparisons * reached / (1 + len(effects))), 1.0), effects
 
 
 def sign_test(leads: Float[np.ndarray, " sample"], groups: Shaped[np.ndarray, " sample"], seed: int = 0) -> float:

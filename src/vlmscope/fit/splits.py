@@ -61,7 +61,7 @@ def _task_of_integers(distinct: int, samples: int, name: str) -> str:
     if words & _CLASSES and recur:
         return "multiclass"
     raise ValueError(
-        f"The target{f' {name!r}' * bool(name)} holds {distinct} different whole numbers, which may be class ids or "
+        f"The target{f' {name!r}' if name else ''} holds {distinct} different whole numbers, which may be class ids or "
         "amounts. Say which with task='classification' or task='regression', or give classes as text and amounts as "
         "floats."
     )

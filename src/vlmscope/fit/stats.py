@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,11 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
+
+    @classmethod
+    def of(cls, row: Any) -> Estimate:
+        """From a table's row that has the entries `value`, `low` and `high`."""
+        return cls(*(row[name] for name in cls._fields))
 
     @property
     def excludes_zero(self) -> bool:
@@ -78,6 +83,17 @@ class Bootstrap:
             half = -stats.norm.ppf(tail) * drawn.std()
             low, high = min(low, values[0] - half), max(high, values[0] + half)
         return Estimate(float(values[0]), float(low), float(high))
+
+    def mean(self, values: Shaped[np.ndarray, " sample"]) -> Estimate:
+        """Estimate a mean over the samples.
+
+        Args:
+            values: `[sample]`.
+
+        Returns:
+            The mean, with its interval.
+        """
+        return self.estimate(lambda weights: weighted_mean(values, weights))
 
     def ratio(self, top: Float[np.ndarray, " sample"], bottom: Float[np.ndarray, " sample"]) -> Estimate:
         """Estimate a ratio of two sums over the samples.

@@ -80,11 +80,13 @@ def fit_probes(
     with fitting_threads(rows):
         for site in rows.sites:
             x, center, sigma = rows.standardised(site)
-            found, settings = _descended(rows, x, shuffled) if descends else _solved(rows, x, shuffled, penalty)
-            (weight, bias), outputs = found[0], [x @ w.T + b for w, b in found]
+            fitted, settings = _descended(rows, x, shuffled) if descends else _solved(rows, x, shuffled, penalty)
+            (weight, bias), outputs = fitted[0], [x @ w.T + b for w, b in fitted]
             for part, bootstrap in held_out.items():
-                own = rows.split == part
-                scored = metrics.scored(rows.kind, rows.truth[own], [o[own] for o in outputs], bootstrap, rows.dense)
+                in_part = rows.split == part
+                scored = metrics.scored(
+                    rows.kind, rows.truth[in_part], [o[in_part] for o in outputs], bootstrap, rows.dense
+                )
                 results[part] += [(site, *row) for row in scored]
             arrays = {"weight": weight / sigma, "bias": bias - (weight / sigma) @ center, "center": center}
             fits[site] = {name: torch.tensor(array).float() for name, array in arrays.items()} | settings
@@ -93,7 +95,7 @@ def fit_probes(
         task=rows.kind,
         classes=tuple(np.asarray(rows.classes).tolist()),
         fits=fits,
-        results={part: tuple(found) for part, found in results.items()},
+        results={part: tuple(scores) for part, scores in results.items()},
         split=tuple(rows.sides.tolist()),
         model=rows.acts.attrs.get("model"),
         fingerprint=rows.acts.attrs.get("fingerprint"),
@@ -119,8 +121,8 @@ def _descended(rows: Rows, x: Features, shuffled: list[Column]) -> tuple[list[An
     weights, biases, rates = adamw.train_repeats(rows, x, rows.truth[rows.train])
     nulls = [adamw.train_repeats(rows, x, labels, (mode(rates),))[:2] for labels in shuffled]
     test = rows.split == "test"
-    said = [metrics.predicted_class(x[test] @ w.T + b) for w, b in zip(weights, biases, strict=True)]
-    repeats = {"rates": tuple(rates), "accuracies": tuple(np.mean(said == rows.truth[test], axis=1).tolist())}
+    predicted = [metrics.predicted_class(x[test] @ w.T + b) for w, b in zip(weights, biases, strict=True)]
+    repeats = {"rates": tuple(rates), "accuracies": tuple(np.mean(predicted == rows.truth[test], axis=1).tolist())}
     return [(w.mean(0), b.mean(0)) for w, b in [(weights, biases), *nulls]], {"penalty": None} | repeats
 
 

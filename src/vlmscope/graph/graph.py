@@ -64,20 +64,20 @@ class Graph(Saveable):
     @property
     def sweeps(self) -> list[Sweep]:
         """The sweeps in order of first use, which is the order of the results' dimensions."""
-        found: dict[str, Sweep] = {}
+        by_name: dict[str, Sweep] = {}
         for part in walk(self):
-            if isinstance(part, Sweep) and found.setdefault(part.name, part) != part:
+            if isinstance(part, Sweep) and by_name.setdefault(part.name, part) != part:
                 raise ValueError(f"Two sweeps named {part.name!r} have different values. Rename one, or sweep tuples.")
-        return list(found.values())
+        return list(by_name.values())
 
     @property
     def learned(self) -> dict[str, Learn]:
         """The arguments that `model.fit` would train, by name."""
-        found: dict[str, Learn] = {}
+        by_name: dict[str, Learn] = {}
         for part in walk(self):
-            if isinstance(part, Learn) and found.setdefault(part.name, part) != part:
+            if isinstance(part, Learn) and by_name.setdefault(part.name, part) != part:
                 raise ValueError(f"Two vs.Learn arguments are named {part.name!r} and start differently. Rename one.")
-        return found
+        return by_name
 
     def points(self) -> Iterator[Graph]:
         """Go through the combinations of the sweeps' values, with the last sweep varying fastest.
@@ -122,4 +122,4 @@ class Graph(Saveable):
 
     def __repr__(self) -> str:
         lines = [*map(repr, self.edits), *(f"{name}={read}" for name, read in self.named_reads)]
-        return "Graph(" + "".join(f"\n    {line}," for line in lines) + "\n" * bool(lines) + ")"
+        return "Graph(" + "".join(f"\n    {line}," for line in lines) + ("\n" if lines else "") + ")"

@@ -32,10 +32,10 @@ def expand(spec: str | Sequence[str], sites: Sequence[str]) -> list[str]:
     else:
         numbers = numbers[int(which) :][:1] if int(which) >= -len(numbers) else range(0)
     # Not every block has every part: a cross-attention block has no pattern.
-    found = [name for number in numbers if (name := f"{match['tower']}.{number}{match['part'] or ''}") in blocks]
-    if not found:
+    names = [name for number in numbers if (name := f"{match['tower']}.{number}{match['part'] or ''}") in blocks]
+    if not names:
         raise ValueError(f"There is no site {spec!r}. This model has {_listed(blocks)}. Did you mean {blocks[-1]!r}?")
-    return found
+    return names
 
 
 def _listed(blocks: list[str]) -> str:

@@ -304,5 +304,5 @@ def _eraser_parts(eraser: Any) -> dict[str, Any] | None:
     names = {"write": "proj_left", "read": "proj_right", "center": "bias"}
     if not all(hasattr(eraser, part) for part in names.values()):
         return None
-    found = {name: getattr(eraser, part) for name, part in names.items()}
-    return {name: None if tensor is None else as_tensor(tensor, "eraser") for name, tensor in found.items()}
+    parts = {name: getattr(eraser, part) for name, part in names.items()}
+    return {name: None if tensor is None else as_tensor(tensor, "eraser") for name, tensor in parts.items()}

@@ -109,15 +109,13 @@ def _by_krylov(matrix: Float[Tensor, "batch n n"], k: int, power: int) -> Float[
             overlaps = einsum(block, basis[:, :done], "batch k n, batch m n -> batch k m")
             rest = block - einsum(overlaps, basis[:, :done], "batch k m, batch m n -> batch k n")
             block = torch.linalg.qr(rest.mT).Q.mT
-        basis[:, now], images[:, now] = (
-            block,
-            einsum(
-                block.to(matrix.dtype).to(matrix.device), matrix, "batch k key, batch query key -> batch k query"
-            ).cpu(),
-        )
+        basis[:, now] = block
+        images[:, now] = einsum(
+            block.to(matrix.dtype).to(matrix.device), matrix, "batch k key, batch query key -> batch k query"
+        ).cpu()
         if step + 1 in checks:
-            found, settled = _ritz(basis[:, : now.stop], images[:, : now.stop], k, power)
-            moduli[left[settled]] = found[settled]
+            estimates, settled = _ritz(basis[:, : now.stop], images[:, : now.stop], k, power)
+            moduli[left[settled]] = estimates[settled]
             if settled.all():
                 break
             if settled.any():

@@ -141,10 +141,10 @@ def _class_number(name: str, classes: tuple[str, ...]) -> int:
     """ImageNet gives a class several names, with commas between them."""
     wanted = name.strip().casefold()
     whole = [number for number, text in enumerate(classes) if text.casefold() == wanted]
-    found = whole or [number for number, text in enumerate(classes) if wanted in text.casefold().split(", ")]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise ValueError(f"{name!r} names several classes: { ({n: classes[n] for n in found}) }. Give its number.")
+    matching = whole or [number for number, text in enumerate(classes) if wanted in text.casefold().split(", ")]
+    if len(matching) == 1:
+        return matching[0]
+    if matching:
+        raise ValueError(f"{name!r} names several classes: { ({n: classes[n] for n in matching}) }. Give its number.")
     near = [text for text in classes if wanted in text.casefold()] or classes
     raise ValueError(f"This model has no class {name!r}. Among its classes are {list(near[:8])}.")

@@ -15,7 +15,7 @@ _OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training", "_parameters", 
 
 
 def load_sae(release_or_folder: str | Path, sae_id: str | None = None, device: str = "cpu") -> Any:
-    """Load a sparse autoencoder through SAELens, which the extra `vlmscope[sae]` installs.
+    """Load a sparse autoencoder through SAELens, which the extra `sae` installs.
 
     Args:
         release_or_folder: A release in SAELens's directory or a Hugging Face repository; or with no `sae_id`, a folder

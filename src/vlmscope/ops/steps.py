@@ -110,10 +110,10 @@ def apply_steps(
     value, index = pieces.to(torch.promote_types(pieces.dtype, torch.float32)), None
     for number, step in enumerate(steps):
         shared = {name: beside(arg, value, {} if moved is None else moved) for name, arg in step["args"].items()}
-        own = dict(by_piece[number]) if by_piece else {}
+        of_pieces = dict(by_piece[number]) if by_piece else {}
         if step["takes"] is None:
             with without_autocast(value):
-                result = _call(step, value, _copied(shared) if step["custom"] else shared, own)
+                result = _call(step, value, _copied(shared) if step["custom"] else shared, of_pieces)
             value, axes, index = result, _infer_axes(step, axes, value.shape[1:], result.shape[1:]), None
             continue
 
@@ -122,13 +122,13 @@ def apply_steps(
         kept = [axis for axis in axes if axis not in step["takes"]]
         value = value.permute([0, *(1 + axes.index(axis) for axis in kept + step["takes"])])
         shapes = {name: arg.shape for name, arg in shared.items() if isinstance(arg, Tensor)}
-        check_shapes(step, shapes | {name: arg.shape[1:] for name, arg in own.items()}, value.shape[1:])
+        check_shapes(step, shapes | {name: arg.shape[1:] for name, arg in of_pieces.items()}, value.shape[1:])
         # A Ref can give an amount for each token, which must not be spread along the features.
-        own.update({name: own[name][..., None] for name in step["amounts"] if name in own})
+        of_pieces.update({name: of_pieces[name][..., None] for name in step["amounts"] if name in of_pieces})
         if counted is not None and step["takes"] == ["token"]:
-            own["counted"] = counted
+            of_pieces["counted"] = counted
         with without_autocast(value):
-            result = _call(step, value, shared, own)
+            result = _call(step, value, shared, of_pieces)
         value, index = result if isinstance(result, tuple) else (result, None)
         axes = (kept + (step["gives"] or []))[: value.ndim - 1]
     return {"value": value, "axes": axes, "index": index}
@@ -201,13 +201,13 @@ def check_shapes(step: Step, shapes: dict[str, Any], shape: Any) -> None:
             )
 
 
-def _call(step: Step, value: Float[Tensor, "piece ..."], shared: dict[str, Any], own: dict[str, Tensor]) -> Any:
+def _call(step: Step, value: Float[Tensor, "piece ..."], shared: dict[str, Any], of_pieces: dict[str, Tensor]) -> Any:
     fn = partial(step["fn"], **shared)
     # A kernel takes any leading axes, whereas an einops pattern names them all.
-    if step["batching"] == "vmap" and (own or step["pattern"]):
-        return torch.vmap(lambda piece, args: fn(piece, **args))(value, own)
+    if step["batching"] == "vmap" and (of_pieces or step["pattern"]):
+        return torch.vmap(lambda piece, args: fn(piece, **args))(value, of_pieces)
     is_alone = step["batching"] == "none"
-    result = fn(value[0], **{name: arg[0] for name, arg in own.items()}) if is_alone else fn(value, **own)
+    result = fn(value[0], **{name: arg[0] for name, arg in of_pieces.items()}) if is_alone else fn(value, **of_pieces)
     if step["takes"] is None and not isinstance(result, Tensor):
         raise TypeError(f"{step['name']} must return a tensor, not {type(result).__name__}.")
     if step["custom"] and not is_alone and result.shape[:1] != value.shape[:1]:

@@ -41,14 +41,14 @@ def write_report(study: ConceptStudy | DenseStudy, folder: str | Path, say: Call
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("vlmscope.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    name, own = ("dense", _dense(study)) if isinstance(study, DenseStudy) else ("concept", _concept(study))
+    name, contents = ("dense", _dense(study)) if isinstance(study, DenseStudy) else ("concept", _concept(study))
     page = templates.get_template(f"{name}.html.j2").render(
         study=study,
         summary=summary,
         versions=json.loads(summary["versions"]),
         split=Counter(row["split"] for row in summary["samples"]),
         plots={name: _uri("png", finding.png()) for name, finding in study.findings.items()},
-        **own,
+        **contents,
     )
     numbers = json.dumps(summary, indent=1, allow_nan=False).encode()
     earlier = [file for file in (folder / "summary.json", folder / "report.html") if file.exists()]

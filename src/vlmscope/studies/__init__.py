@@ -17,11 +17,11 @@ from vlmscope.studies.causal.token_ablation import DenseAblation, dense_ablation
 from vlmscope.studies.causal.tracing import CausalTrace, causal_tracing
 from vlmscope.studies.concept import ConceptStudy, concept_study
 from vlmscope.studies.dense import DenseStudy, dense_study
+from vlmscope.studies.probing.answers import ModelAnswers, model_answers
 from vlmscope.studies.probing.comparison import FlowComparison, compare_flows
 from vlmscope.studies.probing.concept_flow import ConceptFlow, concept_flow
 from vlmscope.studies.probing.diagnosis import Diagnosis, diagnose
 from vlmscope.studies.probing.profile import LayerProfile, layer_profile
-from vlmscope.studies.probing.replies import ModelAnswers, model_answers
 from vlmscope.studies.probing.token_probes import DenseProfile, dense_profile
 from vlmscope.studies.probing.transfer import ConceptCosines, ProbeTransfer, concept_cosines, probe_transfer
 from vlmscope.studies.representations.instructions import INSTRUCTIONS

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,9 +16,11 @@ import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.attention.gaps import spectral_gaps
-from vlmscope.studies.causal import ablation, directions, patching, steering
+from vlmscope.studies.causal import ablation, patching, steering
+from vlmscope.studies.causal.directions import MEANS, TOKENS, Concept, choose_concept
 from vlmscope.studies.probing.concept_flow import ConceptFlow, concept_flow
 from vlmscope.studies.probing.diagnosis import diagnose
+from vlmscope.studies.probing.token_probes import explore_probes
 
 MOST_TESTED = 128
 PAIRS, SHOWN = 6, 4
@@ -70,9 +71,8 @@ def concept_study(
     say(f"Probing every site on {len(data)} samples")
     flow = concept_flow(model, data, "contrast" if regresses else "label", by, seed=seed, **flow_options)
     flow = flow if is_split else replace(flow, folds=tk.folds_of(flow.design.groups, None, seed))
-    profile = (
-        flow.profile_for(tk.design_of(data, "label", flow.design.groups, seed, True)) if regresses else flow.profile
-    )
+    amounts = tk.design_of(data, "label", flow.design.groups, seed, regresses=True) if regresses else None
+    profile = flow.profile_for(amounts) if amounts else flow.profile
 
     steps = _Interventions(model, flow, causal_samples)
     sections: dict[str, tuple[str, Callable[[], Any]]] = {
@@ -82,19 +82,18 @@ def concept_study(
     if model.can_generate:
         sections["steering"] = "Steering along it", steps.steering
         sections["diagnosis"] = "Comparing the answers with the last layer", partial(diagnose, model, flow)
-    if any(site.endswith("pattern") for site in model.sites()):
+    if tk.pattern_sites(model):
         sections["spectra"] = "Taking attention spectra", partial(_spectra, model, steps.shown)
     sections["explorer"] = "Mapping the probes and the attention over some pictures", steps.explorer
-    found = {"profile": profile} | ({"answers": flow.answers} if flow.answers else {})
+    findings = {"profile": profile} | ({"answers": flow.answers} if flow.answers else {})
     contrast = tuple(steps.design.classes.tolist())
-    return ConceptStudy(*tk.run_sections(found, sections, say), data, steps.shown, label, seed, contrast, flow)
+    return ConceptStudy(*tk.run_sections(findings, sections, say), data, steps.shown, label, seed, contrast, flow)
 
 
 def prepare(data: vs.Samples, label: str, seed: int = 0, by: str | None = None) -> vs.Samples:
     """With `label`, `group`, `split` and `contrast` columns. It needs no model, so faults in the data show early."""
     target = data[label]
-    if bare := [row for row in range(len(data)) if not data.pictures(row)]:
-        raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
+    tk.require_pictures(data)
     groups, kind = tk.linked_groups(data, label), tk.task_of(target, label)
     split = tk.split_of(data, target, groups, seed, kind, by=None if kind == "regression" else by)
     if kind == "regression":
@@ -115,42 +114,40 @@ class _Interventions:
 
     def __init__(self, model: vs.Model, flow: ConceptFlow, most: int) -> None:
         self.model, self.flow, self.rows = model, flow, np.flatnonzero(pd.notna(flow.data["contrast"]))
-        self.data = flow.data[self.rows]
+        self.data, self.fitted = flow.data[self.rows], dict[str, vs.Probes]()
         self.design = tk.design_of(self.data, "contrast", self.data["group"], flow.seed)
         self.validated, self.tested = self._balanced("val", most // 2), self._balanced("test", most)
         self.shown = self.data[self._balanced("test", SHOWN)]
 
     def dose(self) -> ablation.DoseResponse:
-        concept, known, table = self._choice
-        given = self._probes(concept.where), self.data["contrast"], self.flow.reads[concept.where][self.rows]
-        tested = self.model, self.data[self.tested], self.design[self.tested], concept
-        controls = tk.CONTROLS if known else 2 * tk.CONTROLS + 1
-        return replace(ablation.ablate(*tested, *given, self._answer, [0.5], controls, **known), candidates=table)
+        concept, tested = self._chosen, (self.data[self.tested], self.design[self.tested])
+        acts = self.flow.reads[concept.where][self.rows]
+        fitted = ablation.Fitted(self._probes(concept.where), acts, self.data["contrast"])
+        controls = tk.CONTROLS if concept.chosen else 2 * tk.CONTROLS + 1
+        return ablation.ablate(self.model, *tested, concept, fitted, self._answer, [0.5], controls)
 
     def patching(self) -> patching.Retention:
-        concept, tested = self._choice[0], (self.data[self.tested], self.design[self.tested])
-        probes, where = self._probes(concept.where), directions.TOKENS[concept.where]
-        return patching.patch_pooled(self.model, *tested, probes, self._direction, concept.residuals, where, PAIRS)
+        concept, tested = self._chosen, (self.data[self.tested], self.design[self.tested])
+        patcher = patching.Patcher.between_classes(self.model, *tested, concept.site, TOKENS[concept.where], PAIRS)
+        return patcher.pooled(self._probes(concept.where), self._direction, concept.residuals)
 
     def steering(self) -> steering.Steering:
-        concept = self._choice[0]
+        concept = self._chosen
         step = {concept.where: self._direction * float(concept.difference @ self._direction.vector)}
         steerer = steering.Steerer(concept.site, step, {concept.where: concept.residuals}, self.flow.seed)
-        return steering.steer(
-            self.model, self.shown, steerer, self._answer, STRENGTHS, tk.CONTROLS, steering.NEW_TOKENS
-        )
+        return steerer.test(self.model, self.shown, self._answer, STRENGTHS, tk.CONTROLS, steering.NEW_TOKENS)
 
     def explorer(self) -> vs.Explorer:
-        probes, reads = self._probes("visual"), {}
-        for part, own in groupby(probes.sites, tk.part_of):
-            reads[f"probe in the {tk.PARTS[part]}"] = vs.Read(tk.spaced(list(own), 7), tokens.visual, ops.Score(probes))
-        if "probe in the LLM" in reads and (sites := [s for s in self.model.sites() if re.match("llm.*pattern", s)]):
-            reads["attention of the last token"] = vs.Read(sites, tokens.last, ops.MeanHead(), keys=tokens.visual)
-        return vs.explore(self.model, self.shown, self.model.run(vs.Graph(**reads), self.shown), lens=False)
+        probes, patterns = self._probes("visual"), tk.pattern_sites(self.model, "llm")
+        sites = [site for _, part in groupby(probes.sites, tk.part_of) for site in tk.spaced(list(part), 7)]
+        reads = {}
+        if patterns and tk.part_of(sites[-1]) == "llm":
+            reads["attention of the last token"] = vs.Read(patterns, tokens.last, ops.MeanHead(), keys=tokens.visual)
+        return explore_probes(self.model, self.shown, probes, sites, **reads)
 
     @property
     def _direction(self) -> vs.Direction:
-        return self._choice[0].directions[self._choice[1].get("direction", directions.MEANS)]
+        return self._chosen.directions[self._chosen.chosen or MEANS]
 
     @cached_property
     def _answer(self) -> Any:
@@ -160,18 +157,18 @@ class _Interventions:
         return ops.LogitDiff(*(forms[label] for label in self.design.classes[::-1]))
 
     @cached_property
-    def _choice(self) -> tuple[directions.Concept, dict[str, Any], pd.DataFrame | None]:
-        """The concept at its site, what `judge_removal` may take as known, and the candidates' losses."""
+    def _chosen(self) -> Concept:
+        """The concept at the site where it is tested."""
         features, blocks = self.flow.features, self.model.sites("llm.*" if self.flow.answers else "vision.*", used=True)
         if self.flow.answers is None:
             scores = self._probes("visual").validation.query("metric == 'kappa'").set_index("site")["value"]
-            return self._concept(scores[blocks[:-1]].fillna(0).idxmax(), "visual"), {}, None
+            return self._concept(scores[blocks[:-1]].fillna(0).idxmax(), "visual")
         # An edit in the vision tower would cost a pass of the tower for every control.
-        early = [*["projector"] * ("deepstack.0" not in self.model.sites()), *blocks[: len(blocks) // 2]]
+        early = ([] if "deepstack.0" in self.model.sites() else ["projector"]) + blocks[: len(blocks) // 2]
         sites = {"visual": [site for site in early if site in features.visual], "last": blocks[len(blocks) // 2 : -1]}
         candidates = [
             self._concept(site, where)
-            for where in ["visual", *["last"] * (not self.design.is_confounded)]
+            for where in (["visual"] if self.design.is_confounded else ["visual", "last"])
             for site in tk.spaced([s for s in sites[where] if self._varies(s, where)], _CANDIDATES[where])
         ]
         if not candidates:
@@ -179,22 +176,21 @@ class _Interventions:
         lean = np.diff(self.flow.answers.log_probs.sel(answer=list(self.design.classes)).values[self.rows])[:, 0]
         follows = self.design.differs(lean), np.sign(self.design.difference(lean)) or 1
         validated = self.data[self.validated], self.design[self.validated]
-        concept, name, table = directions.choose_concept(self.model, *validated, candidates, self._answer, follows[1])
-        return concept, {"direction": name, "follows": follows}, table
+        return replace(choose_concept(self.model, *validated, candidates, self._answer, follows[1]), follows=follows)
 
     def _varies(self, site: str, where: str) -> bool:
         """Tokens that nothing of the picture has reached have no direction."""
         return bool(self._probes(where).affine(site)[0].any())
 
-    def _concept(self, site: str, where: str) -> directions.Concept:
+    def _concept(self, site: str, where: str) -> Concept:
         train = self.data["split"] == "train"
         acts = tk.at_site(self.flow.reads[where], site)[self.rows[train]]
-        return directions.Concept.of(acts, self.design[train], self._probes(where), site, where)
+        return Concept.of(acts, self.design[train], self._probes(where), site, where)
 
     def _probes(self, where: str) -> vs.Probes:
-        if where not in (fitted := vars(self).setdefault("_fitted", {})):
-            fitted[where] = vs.fit_probes(self.flow.reads[where][self.rows], self.data["contrast"], shuffles=0)
-        return fitted[where]
+        if where not in self.fitted:
+            self.fitted[where] = vs.fit_probes(self.flow.reads[where][self.rows], self.data["contrast"], shuffles=0)
+        return self.fitted[where]
 
     def _balanced(self, side: str, count: int) -> np.ndarray:
         """Up to half of `count` rows of each class. Both follow one order of the groups, so twins come along."""
@@ -205,23 +201,22 @@ class _Interventions:
 
 
 def _spectra(model: vs.Model, data: vs.Samples) -> tk.Finding:
-    if (
-        side := model.token_table("vision.0", data).groupby(["sample", "image", "tile"]).size().max()
-    ) > tk.MOST_FOR_SPECTRA:
+    side = model.token_table("vision.0", data).groupby(["sample", "image", "tile"]).size().max()
+    if side > tk.MOST_FOR_SPECTRA:
         raise ValueError(f"A picture's attention matrix would take {4e-9 * side**2:.1f} GB. Use smaller pictures.")
     return spectral_gaps(model, data)
 
 
 def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
     """If every control has to run. An edit of the visual tokens reruns most of the LLM, or half of an encoder."""
-    validated, tested = (
-        min(np.sum(data["split"] == side), count) for side, count in [("val", most // 2), ("test", most)]
-    )
-    edits = tested * (6 + tk.CONTROLS) + PAIRS * (5 + patching.CONTROLS)
+    validated, tested = min(np.sum(data["split"] == "val"), most // 2), min(np.sum(data["split"] == "test"), most)
+    # Too few samples allow no test, so that only the first controls run.
+    controls, shown = tk.CONTROLS if tested >= tk.FEWEST_GROUPS else tk.FIRST_CONTROLS, min(SHOWN, tested)
+    edits = tested * (6 + controls) + min(PAIRS, tested // 2) * (5 + 2 * controls)
     if not model.can_generate:
-        return tk.duration(model, data, len(data) + edits / 2, 0, spectra=SHOWN)
-    passes = 2 * len(data) + 0.8 * (edits + 15 * validated + SHOWN * 2 * (len(STRENGTHS) + tk.CONTROLS))
-    return tk.duration(model, data, len(set(data.picture_ids())) + SHOWN, passes, 3 * len(data), SHOWN)
+        return tk.duration(model, data, len(data) + edits / 2, 0, spectra=shown)
+    passes = 2 * len(data) + 0.8 * (edits + 15 * validated + shown * 2 * (len(STRENGTHS) + controls))
+    return tk.duration(model, data, len(set(data.picture_ids())) + shown, passes, 3 * len(data), shown)
 
 
 @dataclass(frozen=True, repr=False)
@@ -254,43 +249,31 @@ class ConceptStudy(tk.Study):
         used = "Yes", "Undecided", "Add samples, or learn the subspace with studies.alignment_search."
         if dose and dose.follows_p > tk.ALPHA and dose.groups >= tk.FEWEST_GROUPS:
             used = "Yes", "Not shown", "Look at the model's answers below, and reword the question or add samples."
+        carried = "Amplified" if carry and carry.gain > 1 else "Suppressed"
+        steered = "Yes, toward the other class" if self.steering and self.steering.slope < 0 else "Yes"
         words = {
             "readable": ("profile", "Yes", "Not shown", more),
             "used": ("dose", *used),
-            "carried": (
-                "patching",
-                "Amplified" if carry and carry.gain > 1 else "Suppressed",
-                "No special treatment shown",
-                "Follow it further with studies.causal_tracing.",
-            ),
-            "steerable": (
-                "steering",
-                "Yes, toward the other class" if self.steering and self.steering.slope < 0 else "Yes",
-                "Not shown",
-                "Try other sites and strengths with studies.probe_steering.",
-            ),
+            "carried": ("patching", carried, "No special treatment shown", "Follow it with studies.causal_tracing."),
+            "steerable": ("steering", steered, "Not shown", "Try other settings with studies.probe_steering."),
         }
-        found: dict[str, dict[str, Any]] = {}
+        verdicts: dict[str, dict[str, Any]] = {}
         for question, (name, yes, no, advice) in words.items():
             test = self.findings.get(name) if self.answers or question in ("readable", "carried") else None
             reason = self.skipped.get(name, "An image encoder gives no answer.")
-            found[question] = {"verdict": "Not tested", "reason": reason, "p": None, "next": None}
+            verdicts[question] = {"verdict": "Not tested", "reason": reason, "p": None, "next": None}
             if test:
-                found[question] = {"verdict": yes if test.significant else no, "reason": test.sentence, "p": test.p}
-                found[question]["next"] = None if test.significant else advice
-        found["used"]["share"] = dose.share if dose and self.answers and dose.follows_p <= tk.ALPHA else None
-        return found
+                verdicts[question] = {"verdict": yes if test.significant else no, "reason": test.sentence, "p": test.p}
+                verdicts[question]["next"] = None if test.significant else advice
+        verdicts["used"]["share"] = dose.share if dose and self.answers and dose.follows_p <= tk.ALPHA else None
+        return verdicts
 
     def summary(self) -> dict[str, Any]:
         """The verdicts, and each finding's sentence and numbers."""
-        facts = {
-            "label": self.label,
-            "seed": self.seed,
-            "site": self.dose and self.dose.site,
-            "contrast": self.contrast,
-        }
+        site = self.dose.site if self.dose else None
+        facts = {"label": self.label, "seed": self.seed, "site": site, "contrast": self.contrast}
         return self.summarised(self.flow.reads["visual"], self.data, facts | self.verdicts | {"skipped": self.skipped})
 
     def __repr__(self) -> str:
-        lines = [f"{name.capitalize()}? {own['verdict']}. {own['reason']}" for name, own in self.verdicts.items()]
+        lines = [f"{name.capitalize()}? {entry['verdict']}. {entry['reason']}" for name, entry in self.verdicts.items()]
         return "\n\n".join([*lines, *([self.diagnosis.sentence] if self.diagnosis else [])])

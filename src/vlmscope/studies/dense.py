@@ -63,7 +63,7 @@ def dense_study(
 
     def ablation() -> tk.Finding:
         sites = profile.editable()
-        best = [profile.best(list(own)) for _, own in groupby(sites, tk.part_of)]
+        best = [profile.best(list(members)) for _, members in groupby(sites, tk.part_of)]
         return dense_ablation(resumable, best if speaks else sites, samples=causal_samples)
 
     sections: dict[str, Any] = {
@@ -79,15 +79,9 @@ def _duration(model: vs.Model, data: vs.Samples, count: int) -> str:
     """An edit reruns half of its tower on average."""
     vision, llm = len(model.sites("vision.*")), len(model.sites("llm.*")) if model.can_generate else 0
     ablations = _ARMS * (1 if llm else vision) / 2
-    return (
-        tk.duration(
-            model,
-            data,
-            encodings=2 * len(data) + count * (ablations + vision + 5),
-            passes=2 * len(data) + count * (2.5 * _ARMS + 2 * vision + llm + 5),
-        )
-        + " Fitting the probes comes on top."
-    )
+    encodings = 2 * len(data) + count * (ablations + vision + 5)
+    passes = 2 * len(data) + count * (2.5 * _ARMS + 2 * vision + llm + 5)
+    return f"{tk.duration(model, data, encodings, passes)} Fitting the probes comes on top."
 
 
 @dataclass(frozen=True, repr=False)

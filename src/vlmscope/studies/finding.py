@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import base64
 import html
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -35,6 +34,10 @@ class Finding:
     @property
     def sentence(self) -> str:
         """What the numbers say."""
+        return " ".join(self.statements())
+
+    def statements(self) -> Iterator[str]:
+        """The parts of `sentence`, for a finding that has several things to say."""
         raise NotImplementedError
 
     def summary(self) -> dict[str, Any]:
@@ -58,7 +61,8 @@ class Finding:
 
     @property
     def panels(self) -> int:
-        return 1 if type(self).grid is Finding.grid else math.prod(self.grid)
+        """How many it has, if they make one row."""
+        return 1
 
     def draw(self, axes: list[Axes]) -> None:
         raise NotImplementedError
@@ -140,29 +144,27 @@ class Study:
         raise NotImplementedError
 
     def summarised(self, read: xr.DataArray, data: Samples, facts: dict[str, Any]) -> dict[str, Any]:
-        return (
-            {name: value for name, value in read.attrs.items() if name != "graph"}
-            | facts
-            | {name: {"sentence": finding.sentence} | finding.summary() for name, finding in self.findings.items()}
-            | {"samples": pd.DataFrame(data.coordinates()).to_dict("records")}
-        )
+        origin = {name: value for name, value in read.attrs.items() if name != "graph"}
+        sections = {name: {"sentence": finding.sentence} | finding.summary() for name, finding in self.findings.items()}
+        return origin | facts | sections | {"samples": pd.DataFrame(data.coordinates()).to_dict("records")}
 
     def _repr_html_(self) -> str:
         return "".join(finding._repr_html_() for finding in self.findings.values())
 
 
 def run_sections(
-    found: dict[str, Any], sections: Mapping[str, tuple[str, Callable[[], Any]]], say: Callable[[str], None]
+    findings: dict[str, Any], sections: Mapping[str, tuple[str, Callable[[], Any]]], say: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, str], Explorer | None]:
     """A study's findings and what it skipped. Each section is announced, and one that fails loses no other."""
-    skipped = {}
+    findings, skipped = dict(findings), {}
     for name, (doing, section) in sections.items():
         say(doing)
         try:
-            found = found | {name: section()}
+            findings[name] = section()
         except RemoteError:
             raise  # Every later section would meet it too, and a study resumes.
         except Exception as error:
             skipped[name] = str(error) if isinstance(error, ValueError) else repr(error)
             say(f"That could not be done: {skipped[name]}")
-    return {name: own for name, own in found.items() if name != "explorer"}, skipped, found.get("explorer")
+    explorer = findings.pop("explorer", None)
+    return findings, skipped, explorer

@@ -80,8 +80,8 @@ class tile(_Indexed):
     def pick(self, layout: Layout) -> Picked:
         picked = np.zeros(len(layout), dtype=bool)
         for number in np.unique(layout.image[layout.tile >= 0]):
-            own = (layout.image == number) & (layout.tile >= 0)
-            picked |= own & (layout.tile == (self.i if self.i >= 0 else layout.tile[own].max() + 1 + self.i))
+            in_image = (layout.image == number) & (layout.tile >= 0)
+            picked |= in_image & (layout.tile == (self.i if self.i >= 0 else layout.tile[in_image].max() + 1 + self.i))
         return picked
 
 

@@ -27,7 +27,7 @@ class some(Called):
 
     def __post_init__(self) -> None:
         self._check(
-            lambda count, seed: hasattr(count, "__index__") and hasattr(seed, "__index__") and count > 0 <= seed,
+            lambda count, seed: all(hasattr(n, "__index__") for n in (count, seed)) and count > 0 and seed >= 0,
             "give a whole number of at least 1, and a seed",
         )
 
@@ -61,8 +61,8 @@ class matched(Called):
         target, rng = self.other.pick(layout), _generator(self.seed, layout)
         picked, is_placed = np.zeros(len(layout), dtype=bool), ~np.isnan(layout.box[:, 0])
         for image in np.unique(layout.image[target & is_placed]):
-            own = is_placed & (layout.image == image)
-            picked[own] = _region_apart(layout.box[own], target[own], rng)
+            in_image = is_placed & (layout.image == image)
+            picked[in_image] = _region_apart(layout.box[in_image], target[in_image], rng)
         for kind in np.unique(layout.kind[target & ~is_placed]):
             alike = (layout.kind == kind) & ~is_placed
             picked[rng.permutation(np.flatnonzero(alike & ~target))[: np.sum(alike & target)]] = True

@@ -189,6 +189,6 @@ def _sizes(selector: Selector, layout: Layout) -> tuple[tuple[int, int], ...]:
 def _covered(selector: Selector, layout: Layout, masks: list[np.ndarray]) -> Float[np.ndarray, " token"]:
     placed, covered = ~np.isnan(_centres(selector, layout)[:, 0]), np.zeros(len(layout))
     for number, array in enumerate(masks):
-        own = placed & (layout.image == number)
-        covered[own] = coverage(inside(array), layout.box[own])
+        in_image = placed & (layout.image == number)
+        covered[in_image] = coverage(inside(array), layout.box[in_image])
     return covered

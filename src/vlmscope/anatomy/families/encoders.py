@@ -43,7 +43,7 @@ def blocks_used(config: Any) -> int | None:
 
 
 def special_tokens(config: Any) -> list[str]:
-    cls = ["cls"] * (config.model_type != "siglip_vision_model")
+    cls = ["cls"] if config.model_type != "siglip_vision_model" else []
     return cls + ["register"] * getattr(config, "num_register_tokens", 0)
 
 

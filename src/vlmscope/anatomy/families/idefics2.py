@@ -30,11 +30,15 @@ def geometry(batch: Processed) -> list[ImageTokens]:
     split = batch.setting("do_image_splitting") and len(masks) % 5 == 0
 
     images = []
-    for number, own in enumerate(np.split(masks, len(masks) // (5 if split else 1))):
-        seen = (int(own[-1, 0].sum()), int(own[-1, :, 0].sum()))
+    for number, tiles in enumerate(np.split(masks, len(masks) // (5 if split else 1))):
+        seen = (int(tiles[-1, 0].sum()), int(tiles[-1, :, 0].sum()))
         boxes = [*_quadrants(batch.size(number) or seen), WHOLE] if split else [WHOLE]
-        vision = join(_padded(own[tile], config.vision_config.patch_size, box, tile) for tile, box in enumerate(boxes))
-        latents = join(special("visual", config.perceiver_config.resampler_n_latents, tile) for tile in range(len(own)))
+        vision = join(
+            _padded(tiles[tile], config.vision_config.patch_size, box, tile) for tile, box in enumerate(boxes)
+        )
+        latents = join(
+            special("visual", config.perceiver_config.resampler_n_latents, tile) for tile in range(len(tiles))
+        )
         images.append(ImageTokens(vision, latents.without_boxes(_LATENTS), size=seen))
     return images
 

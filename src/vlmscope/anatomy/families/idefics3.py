@@ -30,8 +30,8 @@ def geometry(batch: Processed) -> list[ImageTokens]:
 
     # The marker of an image's last tile gives its rows and columns.
     text = "" if batch.tokenizer is None else batch.text_around_images()
-    found = re.findall(rf"(?:<row_(\d+)_col_(\d+)>\s*)?{MARKER}\s*<global-img>", text)
-    grids = [(int(rows), int(columns)) if rows else None for rows, columns in found]
+    matches = re.findall(rf"(?:<row_(\d+)_col_(\d+)>\s*)?{MARKER}\s*<global-img>", text)
+    grids = [(int(rows), int(columns)) if rows else None for rows, columns in matches]
     if not grids:
         return batch.unplaced_tiles(image, _UNMARKED)
     return [image([*cells(*grid), WHOLE], *grid) if grid else image([WHOLE]) for grid in grids]

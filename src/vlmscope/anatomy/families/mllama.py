@@ -59,7 +59,9 @@ def _image(config: Any, rows: int, columns: int, size: Size | None) -> ImageToke
         for tile, box in enumerate(cells(rows, columns, canvas))
     ]
     tiles += [special("filler", len(tiles[0]), tile) for tile in range(len(tiles), config.max_num_tiles)]
-    vision = join(run for tile, own in enumerate(tiles) for run in (own, special("filler", -len(own) % 8, tile)))
+    vision = join(
+        run for tile, patches in enumerate(tiles) for run in (patches, special("filler", -len(patches) % 8, tile))
+    )
     image = ImageTokens(vision, join(tiles), size=(columns * edge, rows * edge))
     image = image if size else image.without_boxes(_NO_SIZE)
     return replace(image, llm=special("marker", tile=-1).without_boxes(_NOT_IN_LLM))

@@ -27,4 +27,6 @@ def blanked(data: Samples) -> Samples:
         return image
 
     rows = map(data.pictures, range(len(data)))
-    return data.assign(image=[[grey(image_size(picture), orientation(picture)) for picture in own] for own in rows])
+    return data.assign(
+        image=[[grey(image_size(picture), orientation(picture)) for picture in pictures] for pictures in rows]
+    )

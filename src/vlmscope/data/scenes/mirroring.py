@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from vlmscope.data.images import open_image
 from vlmscope.data.maps import is_map, listed, map_path
 from vlmscope.data.samples import Samples
-from vlmscope.data.scenes.collecting import Row, collect
+from vlmscope.data.scenes.picture_rows import Row, collect
 
 _SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
 
@@ -36,10 +36,8 @@ def mirrored(
     """
     pairs = dict(_SIDES if swap is None else swap)
     pairs |= {after: before for before, after in pairs.items()}
-    swapped, sizes = (
-        {name: data.cells(name) for name in [data.name_of(label), *{"response"} & set(data.columns)]},
-        data.image_sizes(),
-    )
+    swapped = {name: data.cells(name) for name in [data.name_of(label), *{"response"} & set(data.columns)]}
+    sizes = data.image_sizes()
     for name, cells in swapped.items():
         if unknown := [cell for cell in cells if cell not in pairs]:
             raise ValueError(f"What does a mirror make of the {name.lower()} {unknown[0]!r}? Say so with swap=.")
@@ -55,9 +53,11 @@ def mirrored(
                 for name in maps
                 if data.cells(name)[row] is not None
             }
-            yield dict.fromkeys(maps) | {name: own[0] if len(own) == 1 else own for name, own in cells.items()}
+            yield dict.fromkeys(maps) | {
+                name: pictures[0] if len(pictures) == 1 else pictures for name, pictures in cells.items()
+            }
 
-    copies = collect(flipped(), 4 * sum(width * height for own in sizes for width, height in own), folder)
+    copies = collect(flipped(), 4 * sum(width * height for row_sizes in sizes for width, height in row_sizes), folder)
     changed = copies.columns | {name: [pairs[cell] for cell in cells] for name, cells in swapped.items()}
     both = data[np.arange(len(data)).repeat(2)].assign(
         **{

@@ -14,7 +14,7 @@ from vlmscope.data.samples import Samples
 from vlmscope.data.scenes.actors import Pen
 from vlmscope.data.scenes.canvas import SIZE, Canvas
 from vlmscope.data.scenes.categories import CATEGORIES, Category
-from vlmscope.data.scenes.collecting import Row, collect
+from vlmscope.data.scenes.picture_rows import Row, collect
 from vlmscope.data.scenes.street import TOWNS, WEATHER, street
 
 DISTANCES = (5, 10, 20, 30, 40, 50)

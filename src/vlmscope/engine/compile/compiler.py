@@ -203,16 +203,16 @@ class Compiler:
             return self._donor_read(action, self.feed.data)
         _, reads = self._donors.setdefault(id(self.feed.data), (self.feed.data, {}))
         if read not in reads:
-            found = self._actions((0,), "of the Baseline", read)
-            if len(found) != 1:
-                raise ValueError(f"a Baseline needs a read of one site, and that read has {len(found)}.")
-            if found[0].is_tracked:
+            actions = self._actions((0,), "of the Baseline", read)
+            if len(actions) != 1:
+                raise ValueError(f"a Baseline needs a read of one site, and that read has {len(actions)}.")
+            if actions[0].is_tracked:
                 raise ValueError(
                     "a Baseline cannot be a gradient or have learned arguments. Run that read first, and give the op "
                     "its result."
                 )
-            is_single = found[0].selection.tokens.single or found[0].site.space == "pooled"
-            reads[read] = self._as_donor(replace(found[0], number=len(self._donor_keys), squeezed=is_single))
+            is_single = actions[0].selection.tokens.single or actions[0].site.space == "pooled"
+            reads[read] = self._as_donor(replace(actions[0], number=len(self._donor_keys), squeezed=is_single))
         return Ref(reads[read].key)
 
     def _as_donor(self, read: Action) -> Action:
@@ -225,7 +225,7 @@ class Compiler:
         linked: Point = []
         for action in actions:
             sources = {name: self._source(name, action, actions, linked) for name in action.references}
-            identity = (action.key, history, fed_back * action.in_llm, *sources.values())
+            identity = (action.key, history, fed_back if action.in_llm else "", *sources.values())
             if identity not in self._linked_actions:
                 key = f"{action.read or 'edit'}@{action.site.name}#{len(self._linked_actions)}"
                 steps = [_with_sources(step, sources) for step in action.steps] if sources else action.steps

@@ -110,8 +110,8 @@ class Preflight:
                 self.samples.append(self.check(row))
                 bar.update()
         # One site, sweep point or sample where an edit matters is enough: a sweep may include one where it does not.
-        for message in self._without_effect.values():
-            raise ValueError(message)
+        if self._without_effect:
+            raise ValueError(next(iter(self._without_effect.values())))
 
     def check(self, row: int) -> list[Sample]:
         feeds = [*(donor for donor, _ in self._donors), self._feed]

@@ -62,7 +62,7 @@ class CompiledRead:
         return sizes | ({"site": len(self.sites)} if self.plural else {}) | ({"tile": tiles} if self.tiled else {})
 
     def check_names(self, axes: Sequence[str]) -> None:
-        taken = {"sample", *["site"] * self.plural, *["tile"] * self.tiled, *axes}
+        taken = {"sample", *(["site"] if self.plural else []), *(["tile"] if self.tiled else []), *axes}
         if clash := [sweep.name for sweep in self.sweeps if sweep.name in taken]:
             raise ValueError(f"The read {self.name!r} has a dimension named {clash[0]!r} already. Rename the sweep.")
 
@@ -71,7 +71,7 @@ class CompiledRead:
         tiles = 1
         for action in {(id(action.steps), action.selection): action for action in self.actions}.values():
             most_tiles, tokens, keys = preflight.extents[action.selection]
-            shape = (*[len(action.heads)] * bool(action.heads), tokens, keys or action.width)
+            shape = (*([len(action.heads)] if action.heads else []), tokens, keys or action.width)
             tiles = max(tiles, most_tiles)
             if (trial := (signature(action), shape)) not in tried:
                 tried[trial] = _tried_on_zeros(action, shape)

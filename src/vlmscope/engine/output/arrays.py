@@ -46,20 +46,14 @@ def _read_fields(read: CompiledRead, values: Values, samples: int) -> dict[str, 
     for number, point in enumerate(read.by_point):
         for action in point:
             for part in values[action.key]:
-                places = np.empty((4, len(part["pieces"])), int)
-                places[0], places[1], places[2], places[3] = (
-                    part["pieces"],
-                    part["samples"],
-                    number,
-                    sites[action.site.name],
-                )
+                places = np.stack(np.broadcast_arrays(part["pieces"], part["samples"], number, sites[action.site.name]))
                 readings.setdefault(id(part["source"]), (part["source"], []))[1].append(places)
     routes = [(reading, np.hstack(places)) for reading, places in readings.values()]
 
     axes, *others = dict.fromkeys(tuple(reading["axes"]) for reading, _ in routes)
     read.check_names(axes)
-    for other in others:
-        raise ValueError(clashing_axes(read.name, axes, other))
+    if others:
+        raise ValueError(clashing_axes(read.name, axes, others[0]))
     sizes = read.front(1 + max(int(reading["tiles"][places[0]].max()) for reading, places in routes))
     front = (samples, len(read.by_point), sizes["site"] if read.plural else 1, sizes["tile"] if read.tiled else 1)
     extents = np.max([reading["shapes"][places[0]].max(0) for reading, places in routes], axis=0).tolist()
@@ -91,8 +85,8 @@ def _token_ids(
     for sample, prompt in enumerate(prompts):
         # The extra last entry is where position -1 points.
         for point in range(len(read.by_point)) if generated else [...]:
-            said = generated[sample, point] if isinstance(point, int) else []
-            ids[sample, point] = np.array([*prompt, *said, -1])[by_point[sample, point]]
+            new_ids = generated[sample, point] if isinstance(point, int) else []
+            ids[sample, point] = np.array([*prompt, *new_ids, -1])[by_point[sample, point]]
     return xr.Variable(positions.dims, ids.reshape(positions.shape))
 
 

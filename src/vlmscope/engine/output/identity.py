@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vlmscope.anatomy import Anatomy
-from vlmscope.anatomy.own_code import FunctionProcessor
+from vlmscope.anatomy.remote_code import FunctionProcessor
 from vlmscope.anatomy.sites import is_basic
 from vlmscope.data.maps import listed, open_map
 from vlmscope.engine.compile.experiment import Experiment

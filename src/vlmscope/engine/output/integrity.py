@@ -27,8 +27,8 @@ _READ_ERRORS = (ValueError, RuntimeError, KeyError, TypeError)
 def record_checksums(root: Any, rows: list[int], fields: Fields) -> None:
     reads = list(root.attrs["reads"])
     checksums = np.zeros((len(rows), len(reads), len(FIELDS)), np.uint64)
-    for read, own in fields.items():
-        for field, values in own.items():
+    for read, arrays in fields.items():
+        for field, values in arrays.items():
             checksums[:, reads.index(read), FIELDS.index(field)] = _row_checksums(values.data)
     shape = (root["finished"].shape[0], *checksums.shape[1:])
     root.require_array(_CHECKSUMS, shape=shape, dtype=np.uint64).oindex[np.array(rows)] = checksums

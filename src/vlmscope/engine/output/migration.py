@@ -44,7 +44,7 @@ def model_digest(experiment: Experiment) -> str:
     adapters = [(layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)) for layer in adapted]
     weights = [(anatomy.name, anatomy.revision) if one.is_meta else _checksum(one) for one in model.parameters()]
     # No store of that version was made by an edited model or with texts for classes, and so none may match.
-    sites = site_paths(anatomy) + ["later"] * bool(anatomy.edits.edits or anatomy.zero_shot)
+    sites = site_paths(anatomy) + (["later"] if anatomy.edits.edits or anatomy.zero_shot else [])
     return Version1().digest([*processor_settings(anatomy), adapters, str(model.dtype), weights, sites])
 
 
@@ -84,19 +84,24 @@ class Version1(Digester):
         return super().inside(value)
 
     def _module(self, module: torch.nn.Module) -> list[Any]:
-        own = {name: part for name, part in vars(module).items() if name[0] != "_"}
-        own = {name: part for name, part in own.items() if name not in ("forward", "training")}
+        attributes = {name: part for name, part in vars(module).items() if name[0] != "_"}
+        attributes = {name: part for name, part in attributes.items() if name not in ("forward", "training")}
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        return [type(module), own, [_checksum(one) for one in tensors if not one.is_meta], list(module.children())]
+        return [
+            type(module),
+            attributes,
+            [_checksum(one) for one in tensors if not one.is_meta],
+            list(module.children()),
+        ]
 
     def _class(self, kind: type) -> list[Any]:
         members = (pair for base in kind.__mro__ if not is_installed(base.__module__) for pair in vars(base).items())
-        own = {
+        written = {
             name: getattr(member, "__func__", getattr(member, "fget", member))
             for name, member in members
             if name == "__call__" or not (name.startswith(("__", "_abc")) or inspect.ismemberdescriptor(member))
         }
-        return [kind.__qualname__, own]
+        return [kind.__qualname__, written]
 
     def _function(self, function: Any) -> list[Any]:
         function = inspect.unwrap(function)

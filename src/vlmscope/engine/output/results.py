@@ -151,7 +151,8 @@ def swept(values: xr.Variable, sweeps: list[Sweep]) -> xr.DataArray:
 def with_columns(array: xr.DataArray, columns: dict[str, np.ndarray]) -> xr.DataArray:
     """A column whose name the array needs for itself, such as `site`, gets a trailing underscore."""
     taken = {*array.dims, *array.coords}
-    return array.assign_coords({name + "_" * (name in taken): ("sample", cells) for name, cells in columns.items()})
+    names = {name: f"{name}_" if name in taken else name for name in columns}
+    return array.assign_coords({names[name]: ("sample", cells) for name, cells in columns.items()})
 
 
 def _collapsed(values: xr.Variable, dims: Sequence[Any]) -> xr.Variable:

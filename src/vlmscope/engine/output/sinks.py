@@ -46,7 +46,7 @@ class Memory:
         yield list(range(self.samples))
 
     def unfinished(self, rows: list[int]) -> list[int]:
-        finished = {row for own, _ in self._batches for row in own}
+        finished = {row for batch_rows, _ in self._batches for row in batch_rows}
         return [row for row in rows if row not in finished]
 
     def put(self, rows: list[int], fields: Fields) -> None:
@@ -55,7 +55,7 @@ class Memory:
                 raise ValueError(clashing_axes(name, first["value"].dims, fields[name]["value"].dims))
         # What a user's op returns is known only now.
         self.experiment.require_room(
-            sum(part.nbytes for own in fields.values() for part in own.values()) * self.samples / len(rows)
+            sum(part.nbytes for arrays in fields.values() for part in arrays.values()) * self.samples / len(rows)
         )
         self._batches.append((rows, fields))
 
@@ -74,7 +74,7 @@ class Memory:
         # Pages are taken up only as they are written, so letting go of each batch keeps the peak low.
         while self._batches:
             rows, fields = self._batches.pop()
-            for name, own in whole.items():
-                for field, array in own.items():
+            for name, arrays in whole.items():
+                for field, array in arrays.items():
                     array.data[rows] = padded_to(fields[name][field].data, array.shape)
         return labelled(self.experiment, whole)

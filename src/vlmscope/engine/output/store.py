@@ -75,14 +75,14 @@ class Store:
 
     def put(self, rows: list[int], fields: Fields) -> None:
         with self._writing() as root:
-            reads = {name: list(own["value"].dims) for name, own in fields.items()}
+            reads = {name: list(arrays["value"].dims) for name, arrays in fields.items()}
             if "reads" not in root.attrs:
                 root.attrs["reads"] = reads
             names = Names(root.attrs["reads"], self.experiment)
-            for read, own in fields.items():
+            for read, by_field in fields.items():
                 if reads[read] != root.attrs["reads"][read]:
                     raise ValueError(clashing_axes(read, root.attrs["reads"][read], reads[read]))
-                for field, values in own.items():
+                for field, values in by_field.items():
                     array = self._array(root, names, read, field, values)
                     if (shape := tuple(map(max, array.shape, values.shape))) != array.shape:
                         array.resize(shape)
@@ -124,7 +124,7 @@ class Store:
             if stamp and not self._differing(stamp):
                 yield path
         name = digest(self.identity)[:16]
-        paths = (folder / f"{name}{f'-{number}' * (number > 1)}.zarr" for number in count(1))
+        paths = (folder / f"{name}{f'-{number}' if number > 1 else ''}.zarr" for number in count(1))
         yield from (path for path in paths if path not in stamps)
 
     def _differing(self, stamp: dict[str, Any]) -> list[str]:
@@ -167,8 +167,8 @@ class Store:
         root = self._root("r")
         names = Names(root.attrs["reads"], self.experiment)
         tolerance = 1e-4 if self.experiment.anatomy.model.dtype.itemsize > 2 else 5e-2
-        for read, own in fields.items():
-            fresh, stored = own["value"].data, root[names.reads[read]].oindex[np.array(rows)]
+        for read, arrays in fields.items():
+            fresh, stored = arrays["value"].data, root[names.reads[read]].oindex[np.array(rows)]
             if fresh.ndim != stored.ndim or np.greater(fresh.shape, stored.shape).any():
                 return False
             if fresh.dtype.kind != "f":
@@ -200,7 +200,7 @@ class Store:
         name = names.of(read, field)
         if name in root:
             return root[name]
-        expected = next((own.sizes for own in self.experiment.reads if own.name == read), None) or {}
+        expected = next((compiled.sizes for compiled in self.experiment.reads if compiled.name == read), None) or {}
         sizes = {str(dim): max(size, expected.get(str(dim), 1)) for dim, size in values.sizes.items()}
         kind, fill = {"f": (values.dtype, np.nan), "O": (str, "")}.get(values.dtype.kind, (values.dtype, -1))
         return root.create_array(

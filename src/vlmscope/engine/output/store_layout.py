@@ -55,7 +55,7 @@ def write_coordinates(root: Any, names: Names, arrays: dict[str, xr.DataArray]) 
     """For plain xarray. Those along `sample` and the sweeps are the same in every read. Returns their names."""
     written: dict[tuple[str, str], str] = {}
     for read, array in arrays.items():
-        dims, own = names.dims[read], []
+        dims, listed = names.dims[read], []
         for plain, coordinate in array.coords.items():
             shared = (coordinate.dims == ("sample",) and plain not in ("index", "word")) or plain in names.common
             key = ("" if shared else read, str(plain))
@@ -63,8 +63,9 @@ def write_coordinates(root: Any, names: Names, arrays: dict[str, xr.DataArray]) 
                 wish = str(plain) if shared or len(arrays) == 1 else f"{read}_{plain}"
                 written[key] = dims.get(str(plain)) or names.claim(wish)
                 _write(root, written[key], coordinate.values, [dims[str(dim)] for dim in coordinate.dims])
-            own += [written[key]] * (plain not in dims)
-        root[names.reads[read]].attrs.update(array.attrs | {"coordinates": " ".join([*own, "finished"])})
+            if plain not in dims:
+                listed.append(written[key])
+        root[names.reads[read]].attrs.update(array.attrs | {"coordinates": " ".join([*listed, "finished"])})
     return list(written.values())
 
 

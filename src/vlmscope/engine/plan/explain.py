@@ -26,7 +26,8 @@ def explain(strategy: Strategy) -> Explanation:
     shapes = [row[-1].shape for row in experiment.preflight.samples]
     tokens = (f"{max(shape.tokens[space] for shape in shapes):,} {space} tokens" for space in towers)
     planned, plain = _planned_blocks(strategy, tasks), _plain_blocks(strategy)
-    backward = ", and those from the first gradient's site on again, backwards" * bool(experiment.tracked)
+    backward = ", and those from the first gradient's site on again, backwards" if experiment.tracked else ""
+    left_out = len(experiment.left_out)
     sections = {
         "Model": [experiment.anatomy.name],
         "Data": [
@@ -38,8 +39,7 @@ def explain(strategy: Strategy) -> Explanation:
         "Scored": [
             f"{read.name!r} has answers of several tokens, whose passes are not counted" for read in experiment.scored
         ],
-        "Left out": [f"{_counted(len(experiment.left_out), 'row')} with an empty selection"]
-        * bool(experiment.left_out),
+        "Left out": [f"{_counted(left_out, 'row')} with an empty selection"] if left_out else [],
         "Cached": _cached(strategy, batches),
         "Cost": [" and ".join(f"{planned[space]:,} {space}" for space in towers) + " block evaluations" + backward],
         "Saved": [" and ".join(f"{plain[space] - planned[space]:,} of {plain[space]:,} {space}" for space in towers)],
@@ -47,12 +47,12 @@ def explain(strategy: Strategy) -> Explanation:
     }
     if experiment.scored:
         del sections["Saved"]
-    lines = (f"{title * (not n):9}{line}" for title, texts in sections.items() for n, line in enumerate(texts))
+    lines = (f"{'' if n else title:9}{line}" for title, texts in sections.items() for n, line in enumerate(texts))
     return Explanation("\n".join(lines))
 
 
 def _counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    return f"{number:,} {thing}{'s' if number != 1 else ''}"
 
 
 def _points(experiment: Experiment) -> list[str]:
@@ -102,7 +102,8 @@ def _cached(strategy: Strategy, batches: list[Batch]) -> list[str]:
         lines.append(f"the features of {_counted(pictures, 'picture')}")
     if held:
         sites = ", ".join(name for name in strategy.experiment.anatomy.sites if name in held)
-        lines.append(f"checkpoints at {sites}" + ", and the KV prefix" * any(trunk["keys"] for trunk in trunks))
+        prefix = ", and the KV prefix" if any(trunk["keys"] for trunk in trunks) else ""
+        lines.append(f"checkpoints at {sites}{prefix}")
     cache = strategy.cache
     state = f"the cache holds {in_words(cache.size)} of {in_words(cache.limit)}" if cache.limit else "the cache is off"
     return [*(lines or ["nothing of this run"]), f"({state})"]
@@ -131,9 +132,10 @@ def _plain_blocks(strategy: Strategy) -> Counter[str]:
 
 
 def _result(experiment: Experiment) -> list[str]:
-    lines = [in_words(experiment.result_bytes) + " and more" * any(read.sizes is None for read in experiment.reads)]
+    more = " and more" if any(read.sizes is None for read in experiment.reads) else ""
+    lines = [in_words(experiment.result_bytes) + more]
     for read in experiment.reads:
         dims = {"sample": len(experiment.feed)} | (read.sizes or {})
         shape = " x ".join(f"{size:,} {dim}" for dim, size in dims.items())
-        lines.append(f"{read.name!r}: {shape}" + " x what its op returns" * (read.sizes is None))
+        lines.append(f"{read.name!r}: {shape}" + (" x what its op returns" if read.sizes is None else ""))
     return lines

@@ -10,11 +10,11 @@ import torch
 
 from vlmscope.anatomy import Site
 from vlmscope.engine.compile.selection import Picker
-from vlmscope.engine.plan.placing import Member, Placer
 from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, PassPlan
 from vlmscope.engine.plan.sandbox import for_sandbox
 from vlmscope.engine.plan.schedule import Batch, Task, new_trunk
 from vlmscope.engine.plan.strategy import Strategy
+from vlmscope.engine.plan.token_columns import Member, Placer
 from vlmscope.engine.runtime.job import BlockVisit, Decoding, FeaturesVisit, Job, Pass, SiteVisit, Trunk, Visit
 
 ATTENTION_CHUNK = 2**24
@@ -116,7 +116,7 @@ class _Passes:
     def _outcomes(self, plan: PassPlan) -> list[list[str]]:
         """For each branch, the keys of the reads whose gradients it takes."""
         keys = ((self._loss if a.learns else a.outcome for a in branch.actions) for branch in plan.branches)
-        return [list(dict.fromkeys(filter(None, own))) for own in keys]
+        return [list(dict.fromkeys(filter(None, of_branch))) for of_branch in keys]
 
     def _needs_positions(self) -> bool:
         """Most models count padding, which would turn queries and keys by a row's batch. Qwen's and OPT do not."""
@@ -139,9 +139,9 @@ class _Passes:
         if encoding := members.pop(FEATURES, None):
             placed.append((order[FEATURES.name], self._features([action.key for action, _ in encoding])))
         positions, outcomes = [order[fork.name] for fork in forks], self._outcomes(plan)
-        for site, own in members.items():
+        for site, at_site in members.items():
             present = np.searchsorted(positions, order[site.name], "right") if forks else len(branches)
-            visit = self._site(site, own, max(int(present), 1), outcomes)
+            visit = self._site(site, at_site, max(int(present), 1), outcomes)
             visit["joining"] = int(present - np.searchsorted(positions, order[site.name])) if forks else 0
             visit["replaces"] = forks[:1] == [site]
             visit["keeps"], visit["keeps_output"] = site in plan.keeps, site in replayed
@@ -256,10 +256,8 @@ class _Passes:
         if len(columns) and (last := visits[-1])["kind"] == "site":
             # A tensor would be moved to the model's first device, and the head may be on another.
             are_last = not self._drops_tokens and columns[0] == self.placer.shape("llm", packed=True)[1] - len(columns)
-            last["columns"], options["logits_to_keep"] = (
-                columns,
-                len(columns) if are_last else (columns - start).tolist(),
-            )
+            last["columns"] = columns
+            options["logits_to_keep"] = len(columns) if are_last else (columns - start).tolist()
         return options
 
 

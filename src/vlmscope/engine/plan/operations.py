@@ -10,7 +10,7 @@ import torch
 
 from vlmscope.engine.compile.actions import Action, signature
 from vlmscope.engine.compile.experiment import Experiment
-from vlmscope.engine.plan.placing import Member, Placer, stacked
+from vlmscope.engine.plan.token_columns import Member, Placer, stacked
 from vlmscope.engine.runtime.job import Operation
 from vlmscope.ops.rows import ByRow
 from vlmscope.ops.steps import Step

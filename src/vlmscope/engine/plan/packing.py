@@ -29,10 +29,8 @@ def pack(samples: list[Sample], prompts: list[Ids]) -> Packing | None:
 
     slots = np.zeros((len(prompts), width), int)
     # A pack's padding is a copy of one of its tokens, which no other attends to.
-    rows, columns = (
-        np.repeat([[next(iter(trie))] for trie in packs], length, 1),
-        np.full((len(packs), length), width - 1),
-    )
+    rows = np.repeat([[next(iter(trie))] for trie in packs], length, 1)
+    columns = np.full((len(packs), length), width - 1)
     for number, (trie, size) in enumerate(zip(packs, sizes, strict=True)):
         # The tokens nearest to a prompt's end come last, so that a branch which needs only those runs a short tail.
         distance = np.full(size, width)
@@ -41,10 +39,8 @@ def pack(samples: list[Sample], prompts: list[Ids]) -> Packing | None:
         column_of = length - size + np.argsort(np.argsort(-distance, kind="stable"))
         for row, nodes in trie.items():
             slots[row, -len(nodes) :] = number * length + column_of[nodes]
-            rows[number, column_of[nodes]], columns[number, column_of[nodes]] = (
-                row,
-                np.arange(width - len(nodes), width),
-            )
+            rows[number, column_of[nodes]] = row
+            columns[number, column_of[nodes]] = np.arange(width - len(nodes), width)
     return {"slots": slots, "rows": rows, "columns": columns, "padding": width - np.array(list(map(len, prompts)))}
 
 

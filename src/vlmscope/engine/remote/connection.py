@@ -53,11 +53,11 @@ class Connection:
             return httpx.get(f"{self.host}/status", timeout=90).raise_for_status().json()["deployments"]
 
         try:
-            found = self.retried(fetch, BACKOFF[:2])
-            cold = [name for name, entry in found.items() if entry.get("deployment_level") == "COLD"]
+            replicas = self.retried(fetch, BACKOFF[:2])
+            cold = [name for name, entry in replicas.items() if entry.get("deployment_level") == "COLD"]
         except (AttributeError, KeyError, TypeError, ValueError):
             raise RemoteError(f"{self.host} answers, but not as an NDIF server does.") from None
-        return [key for name in found if (key := name.partition("ModelActor:")[2])], cold
+        return [key for name in replicas if (key := name.partition("ModelActor:")[2])], cold
 
     def backend(self, model_key: str, env: dict[str, str], report: Report = lambda _: None) -> Backend:
         return Backend(self, model_key, env, report)

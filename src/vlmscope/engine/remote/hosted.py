@@ -65,14 +65,14 @@ def load_remote(
 def _deployment(connection: Connection, name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     (keys, cold), revision = connection.deployments(), kwargs.get("revision")
     named = [json.loads(key.partition(":")[2]) | {"model_key": key} for key in keys]
-    named = [own for own in named if own.get("task") in TASKS]
-    for own in sorted(named, key=lambda own: list(TASKS).index(own["task"])):
-        if (own["repo_id"].lower(), own["revision"] or "main") == (name.lower(), revision or "main"):
-            return own
+    named = [entry for entry in named if entry.get("task") in TASKS]
+    for candidate in sorted(named, key=lambda entry: list(TASKS).index(entry["task"])):
+        if (candidate["repo_id"].lower(), candidate["revision"] or "main") == (name.lower(), revision or "main"):
+            return candidate
     for repo in (repo for repo in cold if repo.lower() == name.lower()):
         wanted = {"repo_id": repo, "revision": revision, "task": task_of(name, kwargs)}
         return wanted | {"model_key": f"{to_import_path(nnsight.TransformersModel)}:{json.dumps(wanted)}"}
-    offered = sorted({own["repo_id"] + (f" at {own['revision']}" if own["revision"] else "") for own in named})
+    offered = sorted({entry["repo_id"] + (f" at {entry['revision']}" if entry["revision"] else "") for entry in named})
     raise RemoteError(
         f"{name}{f' at {revision}' if revision else ''} is not deployed on {connection.host}. "
         f"Its vision models are: {', '.join(offered) or 'none'}."

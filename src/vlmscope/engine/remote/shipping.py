@@ -51,12 +51,12 @@ def _is_stale(code: CodeType) -> bool:
     if not file.is_file() or file.stat().st_mtime < psutil.Process().create_time() - 2:
         return False
     try:
-        found = [compile(file.read_bytes(), file, "exec", dont_inherit=True)]
+        codes = [compile(file.read_bytes(), file, "exec", dont_inherit=True)]
     except SyntaxError:
         return True
-    for outer in found:  # It grows.
-        found += [inner for inner in outer.co_consts if isinstance(inner, CodeType)]
-    return code not in found
+    for outer in codes:  # It grows.
+        codes += [inner for inner in outer.co_consts if isinstance(inner, CodeType)]
+    return code not in codes
 
 
 class _Pickler(CustomCloudPickler):

@@ -113,13 +113,13 @@ def pattern_of(attention: Attention, scores: Pattern | None, state: State) -> Pa
         return _widened(weights)
     pattern = normalised(scores_of(attention) if scores is None else scores, attention, state)
     with torch.no_grad():
-        found, expected = _mixed(pattern, attention["value"]), _widened(output)
+        recomputed, expected = _mixed(pattern, attention["value"]), _widened(output)
         # Kernels disagree about padding, and about a query that may see no key.
         allowed, real = _allowed(attention, state), attention["real"]
         for counts in (allowed if allowed is None else allowed.any(-1).mT, real if real is None else real[..., None]):
             if counts is not None:
-                found, expected = found.where(counts[..., None], 0), expected.where(counts[..., None], 0)
-        error = (found - expected).norm() / expected.norm().clamp(min=1e-20)
+                recomputed, expected = recomputed.where(counts[..., None], 0), expected.where(counts[..., None], 0)
+        error = (recomputed - expected).norm() / expected.norm().clamp(min=1e-20)
     # Eager attention in 16 bits rounds its scores, which fused kernels do not.
     tolerance = 1e-3 if torch.finfo(output.dtype).bits > 16 else 0.05 if weights is None else 0.3
     name = attention["name"]

@@ -92,8 +92,8 @@ def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: Sta
     count = -(-len(used) * heads * len(parts[0]) * keys // state["plan"]["chunk"])
 
     if count > 1 and not step and all(map(_is_plain_read, operations)):
-        for is_scores, own in [(True, visit["on_scores"]), (False, visit["operations"])]:
-            for operation in own:
+        for is_scores, listed in [(True, visit["on_scores"]), (False, visit["operations"])]:
+            for operation in listed:
                 pieces = of_prompt(operation["pieces"], present, visit["length"])
                 read_in_chunks(operation, pieces, keys, partial(_take_piece, attention, is_scores, state), state)
         return output

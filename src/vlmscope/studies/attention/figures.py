@@ -16,20 +16,18 @@ from vlmscope.studies import toolkit as tk
 
 
 def curves(ax: Axes, tables: dict[str, pd.DataFrame]) -> None:
-    for (name, table), colour in zip(tables.items(), cycle([tk.EFFECT, tk.SECOND, tk.THIRD])):
+    for (name, table), colour in zip(tables.items(), cycle(tk.PALETTE)):
         tk.band(ax, table.index, table, colour, name.removeprefix("mass "))
     ax.set_xlabel("block")
     ax.locator_params(axis="x", integer=True)
 
 
-def gaps(ax: Axes, found: dict[str, tuple[pd.DataFrame, tk.Estimate]]) -> None:
+def gaps(ax: Axes, trends: dict[str, tuple[pd.DataFrame, tk.Estimate]]) -> None:
     """Each curve with its fitted line."""
-    curves(ax, {name: table for name, (table, _) in found.items()})
-    for (table, slope), colour in zip(found.values(), (tk.EFFECT, tk.SECOND), strict=True):
-        blocks = table.index.to_numpy()
-        ax.plot(
-            blocks, table["value"].mean() + slope.value * (blocks - blocks.mean()), "--", color=colour, linewidth=0.8
-        )
+    curves(ax, {name: table for name, (table, _) in trends.items()})
+    for (table, slope), colour in zip(trends.values(), tk.PALETTE, strict=False):
+        line = table["value"].mean() + slope.value * (table.index - np.mean(table.index))
+        ax.plot(table.index, line, "--", color=colour, linewidth=0.8)
     ax.set(ylabel="spectral gap", ylim=(0, 1.04))
 
 
@@ -39,20 +37,14 @@ def alignment(measures: xr.Dataset, ax: Any) -> Figure:
     with tk.canvas(ax, (1, 3), (9, 3.6), subplot_kw={"projection": "polar"}) as axes:
         if any(ax.name != "polar" for ax in axes):
             raise ValueError("This plot needs polar axes: plt.subplots(1, 3, subplot_kw={'projection': 'polar'}).")
-        for ax, own, null in zip(axes, tk.ALIGNMENTS[::2], tk.ALIGNMENTS[1::2], strict=True):
-            ax.plot(
-                angles, measures[null].values[around], "--", color=tk.CONTROL, label="values before attention (null)"
-            )
-            ax.plot(angles, measures[own].values[around], "o-", color=tk.EFFECT, label="attention output")
+        for ax, of_output, of_values in zip(axes, tk.ALIGNMENTS[::2], tk.ALIGNMENTS[1::2], strict=True):
+            output, null = measures[of_output].values[around], measures[of_values].values[around]
+            ax.plot(angles, null, "--", color=tk.CONTROL, label="values before attention (null)")
+            ax.plot(angles, output, "o-", color=tk.EFFECT, label="attention output")
             step = -(-len(blocks) // 15)
-            ax.set(
-                theta_offset=np.pi / 2,
-                theta_direction=-1,
-                ylim=(min(0, float(measures[null].min())), 1),
-                yticks=[0, 0.5, 1],
-            )
+            ax.set(theta_offset=np.pi / 2, theta_direction=-1, ylim=(min(0, null.min()), 1), yticks=[0, 0.5, 1])
             ax.set_xticks(angles[:-1:step], blocks[::step])
-            ax.set_title(f"Cosine by {own.removesuffix(' of output')}", loc="center")
+            ax.set_title(f"Cosine by {of_output.removesuffix(' of output')}", loc="center")
         tk.legend_below(axes)
     return axes[0].figure
 

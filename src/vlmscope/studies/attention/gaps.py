@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 
 # Uniform attention has rank 1, or under a causal mask the eigenvalues 1, 1/2, 1/3, ...
-_TOWERS = {"vision": ("vision tower", 1.0), "llm": ("LLM", 0.5)}
+_UNIFORM = {"vision": ("uniform attention", 1.0), "llm": ("uniform causal attention", 0.5)}
 
 
 def causal_eigenvalues(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head query"]:
@@ -27,12 +28,18 @@ def causal_eigenvalues(pattern: Float[Tensor, "*head query key"]) -> Float[Tenso
 
 def matrices(model: vs.Model, data: vs.Samples) -> dict[str, tuple[list[str], tokens.Selector]]:
     """For each tower that has patterns, their sites and the queries of whole matrices."""
-    patterns = {tower: [s for s in model.sites() if s.startswith(tower) and s.endswith("pattern")] for tower in _TOWERS}
+    patterns = {tower: tk.pattern_sites(model, tower) for tower in _UNIFORM}
     # A tile is a whole matrix only where tiles are known, and none is filled out as Mllama's are.
     vision = model.token_table("vision.embed", data)
     tiled = (vision["tile"] >= 0).all() and "filler" not in vision["kind"].values
     queries = {"vision": tokens.tile(-1) if tiled else tokens.all, "llm": tokens.all}
     return {tower: (sites, queries[tower]) for tower, sites in patterns.items() if sites}
+
+
+def image_starts(table: pd.DataFrame) -> pd.Series:
+    """Each sample's first position of an image in the LLM, which under cross-attention is that of its marker."""
+    image = table[table["kind"] == ("visual" if "visual" in table["kind"].values else "marker")]
+    return image.groupby("sample")["position"].min()
 
 
 def spectral_gaps(model: vs.Model, data: vs.Samples) -> SpectralGaps:
@@ -51,13 +58,11 @@ def spectral_gaps(model: vs.Model, data: vs.Samples) -> SpectralGaps:
     towers = matrices(model, data)
     reads = {tower: vs.Read(*where, ops.MeanHead() >> ops.SpectralGap()) for tower, where in towers.items()}
     if "llm" in towers:
-        reads["own"] = vs.Read(*towers["llm"], ops.MeanHead() >> ops.op(causal_eigenvalues, axes="... token"))
+        reads["diagonal"] = vs.Read(*towers["llm"], ops.MeanHead() >> ops.op(causal_eigenvalues, axes="... token"))
     gaps, blind = model.run(vs.Graph(**reads), data), None
-    if "own" in gaps:
-        table, own = model.token_table("llm.0", data), gaps.pop("own")
-        image = table[table["kind"] == ("visual" if "visual" in table["kind"].values else "marker")]
-        first = xr.DataArray(image.groupby("sample")["position"].min().values, dims="sample")
-        before = own.where((own["position"] > 0) & (own["position"] < first))
+    if (diagonal := gaps.pop("diagonal", None)) is not None:
+        first = xr.DataArray(image_starts(model.token_table("llm.0", data)).values, dims="sample")
+        before = diagonal.where((diagonal["position"] > 0) & (diagonal["position"] < first))
         blind = (abs(before - (1 - gaps["llm"])) < 1e-5).any("token").all("sample").values
     return SpectralGaps({tower: gap.mean("tile") if "tile" in gap.dims else gap for tower, gap in gaps.items()}, blind)
 
@@ -80,23 +85,18 @@ class SpectralGaps(tk.Finding):
     def table(self) -> pd.DataFrame:
         return pd.concat(gap.to_series() for gap in self.gaps.values()).rename("gap").to_frame()
 
-    @property
-    def sentence(self) -> str:
-        said = []
+    def statements(self) -> Iterator[str]:
         for tower, gap in self.gaps.items():
             mean = gap.mean("sample").values
             blocks, half = _blocks(gap), len(mean) // 2
-            said.append(
-                f"In the {_TOWERS[tower][0]} the gap runs from {mean.min():.2f} (block {blocks[mean.argmin()]}) to "
+            yield (
+                f"In the {tk.PARTS[tower]} the gap runs from {mean.min():.2f} (block {blocks[mean.argmin()]}) to "
                 f"{mean.max():.2f} (block {blocks[mean.argmax()]}), and averages {mean[:half].mean():.2f} over the "
                 f"first half of the blocks and {mean[half:].mean():.2f} over the second."
             )
         if self.blind is not None:
-            said.append(
-                f"In {self.blind.sum()} of {len(self.blind)} LLM blocks it is set by a token that comes before the "
-                "image, and so says nothing about the picture."
-            )
-        return " ".join(said)
+            count = f"{self.blind.sum()} of {len(self.blind)}"
+            yield f"In {count} LLM blocks a token before the image sets it, so it says nothing about the picture."
 
     @property
     def panels(self) -> int:
@@ -104,21 +104,15 @@ class SpectralGaps(tk.Finding):
 
     def draw(self, axes: list[Axes]) -> None:
         for ax, (tower, gap) in zip(axes, self.gaps.items(), strict=True):
-            x, (name, uniform) = _blocks(gap), _TOWERS[tower]
+            x, (label, uniform) = _blocks(gap), _UNIFORM[tower]
             spread = np.transpose([gap.mean("sample"), gap.min("sample"), gap.max("sample")])
             tk.band(ax, x, spread, tk.EFFECT, f"mean and range of {gap.sizes['sample']} pictures")
-            ax.axhline(
-                uniform,
-                linestyle="--",
-                color=tk.CONTROL,
-                label="uniform causal attention" if tower == "llm" else "uniform attention",
-            )
+            ax.axhline(uniform, linestyle="--", color=tk.CONTROL, label=label)
             if tower == "llm" and self.blind is not None and self.blind.any():
                 hollow: Any = {"color": tk.EFFECT, "markerfacecolor": "white", "markersize": 5}
                 ax.plot(x[self.blind], spread[self.blind, 0], "o", label="set before the image", **hollow)
-            ax.set(
-                title=name[0].upper() + name[1:], xlabel="block", ylabel="spectral gap of the mean head", ylim=(0, 1.04)
-            )
+            ax.set(title=f"The {tk.PARTS[tower]}", xlabel="block", ylabel="spectral gap of the mean head")
+            ax.set_ylim(0, 1.04)
             ax.locator_params(axis="x", integer=True)
             ax.legend()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -70,21 +71,16 @@ def principal_ablation(
         arms |= {(name, True, dose): scrambled(ops.VALUES, name, dose, seed) for dose in doses[1:]}
     last = model.sites(f"{tower}.*", used=True)[-1]
     read = vs.Read(last, tokens.last) if tower == "llm" else vs.Read(last, tokens.visual, ops.Mean())
-    acts = model.run(vs.Graph(vs.Edit(sites, tokens.all, vs.Sweep("arm", list(arms.values()))), acts=read), data)[
-        "acts"
-    ]
-
-    found: list[Any] = []
+    sweep = vs.Edit(sites, tokens.all, vs.Sweep("arm", list(arms.values())))
+    acts, rows = model.run(vs.Graph(sweep, acts=read), data)["acts"], []
     for number, (name, is_control, dose) in enumerate(arms):
         probes = vs.fit_probes(acts.isel(arm=number), label, split, groups, seed=seed)
         metric = "r2" if probes.task == "regression" else "accuracy"
         scores = probes.scores.set_index("metric").loc[metric, ["value", "low", "high", "null"]]
-        found += (
-            [(name, is_control, dose, *scores)]
-            if dose
-            else [(e, c, dose, *scores) for e in EDITS for c in (False, True)]
-        )
-    table = pd.DataFrame(found, columns=["edit", "control", "dose", "value", "low", "high", "null"])
+        # The unedited run is where all four curves start.
+        curves = [(name, is_control)] if dose else product(EDITS, (False, True))
+        rows += [(*curve, dose, *scores) for curve in curves]
+    table = pd.DataFrame(rows, columns=["edit", "control", "dose", "value", "low", "high", "null"])
     return PrincipalAblation(table, sites, last, metric)
 
 
@@ -116,9 +112,7 @@ class PrincipalAblation(tk.Finding):
         Returns:
             The score, with its interval.
         """
-        return tk.Estimate(
-            *self.table.set_index(["edit", "control", "dose"]).loc[(edit, control, dose), "value":"high"]
-        )
+        return tk.Estimate.of(self.table.set_index(["edit", "control", "dose"]).loc[edit, control, dose])
 
     @property
     def sentence(self) -> str:
@@ -131,13 +125,9 @@ class PrincipalAblation(tk.Finding):
 
     def draw(self, axes: list[Axes]) -> None:
         for ax, edit, title in zip(axes, EDITS, ("Keeping only the principal component", "Removing it"), strict=True):
-            own = self.table[self.table["edit"] == edit]
-            for is_control, colour, label in [
-                (True, tk.CONTROL, "a random change as large"),
-                (False, tk.EFFECT, "the edit"),
-            ]:
-                rows = own[own["control"] == is_control]
-                tk.band(ax, rows["dose"], rows[["value", "low", "high"]], colour, label)
+            for is_control, colour, label in (True, tk.CONTROL, "a random change as large"), (False, tk.EFFECT, "edit"):
+                rows = self.table[(self.table["edit"] == edit) & (self.table["control"] == is_control)]
+                tk.band(ax, rows["dose"], rows, colour, label)
             ax.plot(rows["dose"], rows["null"], ":", color="black", label="shuffled labels")
             ax.set(title=title, xlabel="dose", ylabel=f"test {self.metric} at {self.probed}")
             ax.sharey(axes[0]) if ax is not axes[0] else ax.legend()

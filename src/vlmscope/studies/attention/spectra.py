@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.attention import figures
-from vlmscope.studies.attention.gaps import causal_eigenvalues, matrices
+from vlmscope.studies.attention.gaps import causal_eigenvalues, image_starts, matrices
 from vlmscope.studies.toolkit import effective_count, entropy
 
 HEADS, MEAN_HEAD = "mean of the heads", "mean head"
@@ -71,13 +71,13 @@ def attention_spectra(model: vs.Model, data: vs.Samples, k: int = 3, seed: int =
                 for name, keys in _masses(model, data).items():
                     mass = first >> ops.Reduce("... q k -> ... q", "sum") >> ops.Mean()
                     reads[f"llm {of}: mass on the {name}"] = vs.Read(sites, queries, mass, keys=keys)
-    found = model.run(vs.Graph(**reads), data)
+    results = model.run(vs.Graph(**reads), data)
 
-    def own(tower: str, of: str) -> dict[str, xr.DataArray]:
-        return {name.partition(": ")[2]: read for name, read in found.items() if name.startswith(f"{tower} {of}:")}
+    def reads_of(tower: str, of: str) -> dict[str, xr.DataArray]:
+        return {name.partition(": ")[2]: read for name, read in results.items() if name.startswith(f"{tower} {of}:")}
 
-    measures = {(tower, of): _dataset(own(tower, of)) for tower in towers for of in (HEADS, MEAN_HEAD)}
-    stationary = {tower: own(tower, MEAN_HEAD)["stationary"] for tower in towers}
+    measures = {(tower, of): _dataset(reads_of(tower, of)) for tower in towers for of in (HEADS, MEAN_HEAD)}
+    stationary = {tower: reads_of(tower, MEAN_HEAD)["stationary"] for tower in towers}
     return AttentionSpectra(model, data, measures, stationary, tk.Bootstrap(tk.linked_groups(data), seed))
 
 
@@ -91,20 +91,17 @@ def _masses(model: vs.Model, data: vs.Samples) -> dict[str, tokens.Selector]:
 def _dataset(reads: dict[str, xr.DataArray]) -> xr.Dataset:
     """A variable `[sample, site]`, or `[sample, site, head]`, for each measure."""
     moduli = reads["eigenvalue"]
-    found = {f"eigenvalue {n + 1}": moduli.isel(rank=n) for n in range(moduli.sizes["rank"])}
-    found["gap"] = found["eigenvalue 1"] - found["eigenvalue 2"]
-    found |= {name: reads["summaries"].isel(rank=n) for n, name in enumerate(_SUMMARIES)}
-    found |= {name: read for name, read in reads.items() if name.startswith("mass")}
+    measures = {f"eigenvalue {n + 1}": moduli.isel(rank=n) for n in range(moduli.sizes["rank"])}
+    measures["gap"] = measures["eigenvalue 1"] - measures["eigenvalue 2"]
+    measures |= {name: reads["summaries"].isel(rank=n) for n, name in enumerate(_SUMMARIES)}
+    measures |= {name: read for name, read in reads.items() if name.startswith("mass")}
     if "alignment" in reads:
-        found |= {
-            name: reads["alignment"].sel(feature=name, drop=True)
-            for name in reads["alignment"]["feature"].values.tolist()
-        }
+        measures |= {str(name): read for name, read in reads["alignment"].to_dataset("feature").items()}
     if "diagonal" in reads:
         value, position = (reads["diagonal"].isel(rank=n) for n in (0, 1))
-        found["gap token"] = position.where(abs(value - found["eigenvalue 2"]) < 1e-6)
-    found = {name: read.mean("tile") if "tile" in read.dims else read for name, read in found.items()}
-    return xr.Dataset({name: read.drop_vars("position", errors="ignore") for name, read in found.items()})
+        measures["gap token"] = position.where(abs(value - measures["eigenvalue 2"]) < 1e-6)
+    measures = {name: read.mean("tile") if "tile" in read.dims else read for name, read in measures.items()}
+    return xr.Dataset({name: read.drop_vars("position", errors="ignore") for name, read in measures.items()})
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,7 +130,7 @@ class AttentionSpectra(tk.Finding):
     @property
     def table(self) -> pd.DataFrame:
         """Every `curve`, by tower, `of`, measure and block."""
-        keys = [(*key, name) for key, own in self.measures.items() for name in own.data_vars if name != "gap token"]
+        keys = [(*key, name) for key, named in self.measures.items() for name in named if name != "gap token"]
         curves = {(tower, of, name): self.curve(tower, str(name), of) for tower, of, name in keys}
         return pd.concat(curves, names=["tower", "of", "measure"])
 
@@ -150,7 +147,7 @@ class AttentionSpectra(tk.Finding):
             For each block, the mean over the samples with its interval.
         """
         read = self._by_block(tower, measure, of, head)
-        rows = [self._bootstrap.estimate(partial(tk.weighted_mean, values)) for values in read.values.T]
+        rows = [self._bootstrap.mean(values) for values in read.values.T]
         return pd.DataFrame(rows, pd.Index(read["block"].values, name="block"))
 
     def trend(self, tower: str, of: str = MEAN_HEAD) -> tk.Estimate:
@@ -164,7 +161,7 @@ class AttentionSpectra(tk.Finding):
             The slope per block, with its interval over pictures.
         """
         gap = self._by_block(tower, "gap", of, None)
-        return self._bootstrap.estimate(partial(tk.weighted_mean, np.polyfit(gap["block"].values, gap.values.T, 1)[0]))
+        return self._bootstrap.mean(np.polyfit(gap["block"].values, gap.values.T, 1)[0])
 
     def gap_tokens(self, of: str = MEAN_HEAD) -> pd.DataFrame:
         """Find the token that sets each spectral gap in the LLM.
@@ -176,33 +173,27 @@ class AttentionSpectra(tk.Finding):
             For each sample and block, and perhaps head: the token's `position`, `kind` and `word`, and whether it comes
             `before_image`, in which case the gap says nothing about the picture.
         """
-        found = self.measures["llm", of]["gap token"].to_series().dropna().astype(int).rename("position").reset_index()
+        gaps = self.measures["llm", of]["gap token"].to_series().dropna().astype(int).rename("position").reset_index()
         table = self.model.token_table("llm.0", self.data)
-        image = table[table["kind"] == ("visual" if "visual" in table["kind"].values else "marker")]
-        found = found.merge(table[["sample", "position", "kind", "token_text"]]).rename(columns={"token_text": "word"})
-        return found.assign(
-            before_image=found["position"] < found["sample"].map(image.groupby("sample")["position"].min())
-        )
+        gaps = gaps.merge(table[["sample", "position", "kind", "token_text"]]).rename(columns={"token_text": "word"})
+        return gaps.assign(before_image=gaps["position"] < gaps["sample"].map(image_starts(table)))
 
     def _by_block(self, tower: str, measure: str, of: str, head: int | None) -> xr.DataArray:
         read = self.measures[tower, of if head is None else HEADS][measure]
         read = read.sel(head=head) if head is not None else read.mean("head") if "head" in read.dims else read
         return read.assign_coords(block=("site", [tk.block_of(site) for site in read["site"].values]))
 
-    @property
-    def sentence(self) -> str:
-        said = []
+    def statements(self) -> Iterator[str]:
         for tower in self.towers:
             slope, shares = self.trend(tower), self.measures[tower, HEADS].mean()
-            said.append(
+            yield (
                 f"In the {tk.PARTS[tower]} a line through the mean head's gaps has a slope of {slope:+.4f} per block. "
                 f"The heads' outputs have a cosine of {shares['principal of output']:.2f} with their principal "
                 f"component, against {shares['principal of values']:.2f} for the values before attention."
             )
         if "llm" in self.towers and len(setters := self.gap_tokens()):
             blind = setters["before_image"].sum() / self.measures["llm", MEAN_HEAD]["gap"].size
-            said.append(f"A token before the image sets {blind:.0%} of the LLM's gaps, which then cannot depend on it.")
-        return " ".join(said)
+            yield f"A token before the image sets {blind:.0%} of the LLM's gaps, which then cannot depend on it."
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -213,9 +204,8 @@ class AttentionSpectra(tk.Finding):
             names = [str(name) for name in self.measures[tower, MEAN_HEAD].data_vars]
             for ax, start in [(row[0], "eigenvalue"), (row[2], "mass on")]:
                 figures.curves(ax, {name: self.curve(tower, name) for name in names if name.startswith(start)})
-            figures.gaps(
-                row[1], {of: (self.curve(tower, "gap", of), self.trend(tower, of)) for of in (MEAN_HEAD, HEADS)}
-            )
+            trends = {of: (self.curve(tower, "gap", of), self.trend(tower, of)) for of in (MEAN_HEAD, HEADS)}
+            figures.gaps(row[1], trends)
             row[0].set(title=f"The {tk.PARTS[tower]}", ylabel="modulus, mean head", ylim=(0, 1.04))
             row[2].set(ylabel="share of attention, mean head")
         for ax in row:
@@ -264,9 +254,8 @@ class AttentionSpectra(tk.Finding):
         read, shown = self.stationary["vision"][:count], self.data[:count]
         sites = self.model.sites(sites) if sites else read["site"].values[[0, read.sizes["site"] // 2, -1]]
         reads = {site.removesuffix(".pattern"): _by_position(read.sel(site=site)) for site in sites}
-        return tk.overlay_rows(
-            shown, self.model.token_table("vision.0", shown), reads, (-3, 3), "log2 of the share over uniform", ax
-        )
+        table = self.model.token_table("vision.0", shown)
+        return tk.overlay_rows(shown, table, reads, (-3, 3), "log2 of the share over uniform", ax)
 
 
 def _by_position(read: xr.DataArray) -> xr.DataArray:

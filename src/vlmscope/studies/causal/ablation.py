@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,11 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 
 import vlmscope as vs
-from vlmscope import ops, tokens
+from vlmscope import ops
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, WHERE, WHOLE, Concept, Run
+
+Outcomes = Float[np.ndarray, " sample"]
 
 DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _ROUNDING = 1e-4
@@ -61,14 +63,20 @@ def dose_response(
         The loss at each dose, with its interval and p-value.
     """
     data, train = tk.held_out(data, probes, label), np.array(probes.split) == "train"
-    known = tk.Design(
-        acts[label].values, np.arange(len(train)), acts["prompt"].values if "prompt" in acts.coords else None
-    )
-    concept = Concept.of(tk.at_site(acts, site)[train], known[train], probes, site)
+    labels, prompts = acts[label].values, acts["prompt"].values if "prompt" in acts.coords else None
+    training = tk.Design(labels, np.arange(len(train)), prompts)[train]
+    concept = Concept.of(tk.at_site(acts, site)[train], training, probes, site)
     design, model = tk.design_of(data, label, groups, seed), tk.without_thinking(model, data) if answer else model
-    return ablate(
-        model, data, design, concept, probes, acts[label].values, acts, answer, doses, controls, groups=groups
-    )
+    return ablate(model, data, design, concept, Fitted(probes, acts, labels, groups), answer, doses, controls)
+
+
+class Fitted(NamedTuple):
+    """Probes, with what they were fitted on."""
+
+    probes: vs.Probes
+    acts: xr.DataArray
+    labels: np.ndarray
+    groups: str | None = None
 
 
 def ablate(
@@ -76,62 +84,48 @@ def ablate(
     data: vs.Samples,
     design: tk.Design,
     concept: Concept,
-    probes: vs.Probes,
-    labels: np.ndarray,
-    acts: xr.DataArray,
+    fitted: Fitted,
     answer: ops.Op | None,
     doses: Sequence[float],
     controls: int,
-    groups: Any = None,
-    **known: Any,
 ) -> DoseResponse:
-    """`known` is as in `judge_removal`."""
-    doses, later = checked_doses(doses), [s for s in tk.blocks_after(model, concept.site) if s in probes.sites]
-    pooled = ops.Mean() >> ops.Score(probes)
+    doses, later = checked_doses(doses), [s for s in tk.blocks_after(model, concept.site) if s in fitted.probes.sites]
+    pooled = ops.Mean() >> ops.Score(fitted.probes)
     reads = {f"probe at {later[-1]}": vs.Read(later[-1], TOKENS[concept.where], pooled)} if later else {}
-    reads |= {"answer": vs.Read("logits", tokens.last, answer)} if answer else {}
+    reads |= {"answer": tk.answer_read(answer)} if answer else {}
     if not reads:
         raise ValueError(f"Nothing after {concept.site} could show a loss. Give an answer, or probes at later blocks.")
+
     arms = {(name, dose): op for dose in doses for name, op in concept.removals(dose).items() if dose or name == MEANS}
     arms[WHOLE, 1.0] = ops.Replace(concept.center)
     edit = vs.Edit(concept.site, TOKENS[concept.where], vs.Sweep("arm", list(arms.values())))
     result = model.run(vs.Graph(edit, **reads), data)
-
-    found = [
+    rows = [
         (outcome, *arm, *design.contrast(values))
         for outcome, read in result.items()
         for arm, values in zip([(PROBE, 0.0), *arms], read.values[:, [0, *range(len(arms))]].T, strict=True)
     ]
-    for dose in doses:
-        found += _reread(acts.sel(site=concept.site).dropna("feature"), labels, groups, probes, concept, dose)
-    outcome, values = list(reads)[-1], dict(zip(arms, result[list(reads)[-1]].values.T.astype(float), strict=True))
-    removed = {name: values[name, 1.0] for name in _COLOURS}
+    rows += [row for dose in doses for row in _probe_scores(fitted, concept, dose)]
+    table = pd.DataFrame(rows, columns=["outcome", "removed", "dose", "value", "low", "high"])
+
+    outcome = list(reads)[-1]
+    values = dict(zip(arms, result[outcome].values.T.astype(float), strict=True))
+    removed = {name: values[name, dose] for name, dose in arms if dose == 1}
     run = concept.runner(model, data, reads[outcome])
-    judged = judge_removal(design, concept, values[MEANS, 0.0], removed, run, controls, **known)
-    table = pd.DataFrame(found, columns=["outcome", "removed", "dose", "value", "low", "high"])
-    return DoseResponse(table=table, site=concept.site, where=concept.where, outcome=outcome, **judged)
+    judged = judge_removal(design, concept, values[MEANS, 0.0], removed, run, controls)
+    return replace(judged, table=table, outcome=outcome)
 
 
 def judge_removal(
-    design: tk.Design,
-    concept: Concept,
-    before: Float[np.ndarray, " sample"],
-    removed: Mapping[str, Float[np.ndarray, " sample"]],
-    run: Run,
-    controls: int,
-    direction: str | None = None,
-    follows: tuple[float, float] | None = None,
-) -> dict[str, Any]:
-    """The outcome must follow the label, the loss must hold over samples, and it must outrank the controls' losses.
-
-    `direction` was chosen on other data, and `follows` is the p and the sign of the outcome's separation on more.
-    """
-    follows_p, sign = follows or (design.differs(before), np.sign(design.difference(before)))
+    design: tk.Design, concept: Concept, before: Outcomes, removed: Mapping[str, Outcomes], run: Run, controls: int
+) -> DoseResponse:
+    """The outcome must follow the label, the loss must hold over samples, and it must outrank the controls' losses."""
+    follows_p, sign = concept.follows or (design.differs(before), np.sign(design.difference(before)))
     follows_p = follows_p if abs(design.difference(before)) > _ROUNDING else 1.0
     losses = {name: sign * (before - after) for name, after in removed.items()}
-    comparisons = 1 if direction else len(concept.directions)
-    direction = direction or max(concept.directions, key=lambda name: float(design.difference(losses[name])))
-    loss, separation = design.contrast(losses[direction]), sign * design.difference(before)
+    comparisons = 1 if concept.chosen else len(concept.directions)
+    direction = concept.chosen or max(concept.directions, key=lambda name: float(design.difference(losses[name])))
+    loss, separation = design.contrast(losses[direction]), design.contrast(sign * before)
     holds = max(follows_p, min(comparisons * design.exceeds_zero(losses[direction]), 1))
 
     def lost_by(numbers: range) -> Float[np.ndarray, " control"]:
@@ -139,17 +133,12 @@ def judge_removal(
         return sign * design.difference(before[:, None] - run([ops.Displace(u, r, concept.center) for r in drawn]))
 
     outranks, random = tk.rank_test(loss.value, lost_by, controls, comparisons, is_settled=holds > tk.ALPHA)
-    shares = {
-        name: float(design.difference(lost) / separation) if separation > 0 else np.nan for name, lost in losses.items()
-    }
-    facts = {"direction": direction, "loss": loss, "share": shares[direction], "whole_share": shares[WHOLE]}
-    facts |= {"separation": design.contrast(sign * before), "sign": float(sign), "random": tuple(random.tolist())}
-    return facts | {
-        "p": max(holds, outranks),
-        "follows_p": follows_p,
-        "samples": len(design),
-        "groups": design.independent,
-    }
+    total = separation.value if separation.value > 0 else np.nan
+    share, whole_share = (float(design.difference(losses[name]) / total) for name in (direction, WHOLE))
+    return DoseResponse(
+        max(holds, outranks), concept.site, concept.where, direction, loss, separation, share, whole_share,
+        float(sign), tuple(random.tolist()), follows_p, len(design), design.independent, concept.candidates,
+    )  # fmt: skip
 
 
 def checked_doses(given: Sequence[float]) -> list[float]:
@@ -159,15 +148,14 @@ def checked_doses(given: Sequence[float]) -> list[float]:
     return doses
 
 
-def _reread(
-    acts: xr.DataArray, labels: Any, groups: Any, probes: vs.Probes, concept: Concept, dose: float
-) -> Iterator[Any]:
+def _probe_scores(fitted: Fitted, concept: Concept, dose: float) -> Iterator[Any]:
     """The same probe's test score, and a new one's. The edit is affine, so it can follow the pooling."""
-    split = np.array(probes.split)
+    probes, acts, labels, groups = fitted
+    acts, split = acts.sel(site=concept.site).dropna("feature"), np.array(probes.split)
     for name, edit in concept.removals(dose).items():
         edited = edit(torch.tensor(acts.values))
         scores = vs.fit_probes(acts.copy(data=edited.numpy()), labels, split, groups, shuffles=0).scores
-        yield "refitted probe", name, dose, *scores.set_index("metric").loc["kappa", ["value", "low", "high"]]
+        yield "refitted probe", name, dose, *tk.Estimate.of(scores.set_index("metric").loc["kappa"])
     # At a full dose the output is a constant, and rounding keeps its float noise from deciding the class.
     says, test = ops.Score(probes, concept.site)(edited).round(decimals=3).numpy(), split == "test"
     truth = (labels == probes.classes[1])[test].astype(int)
@@ -192,10 +180,8 @@ class DoseResponse(tk.Test):
         candidates: If the site was chosen on validation data, the losses there.
     """
 
-    table: pd.DataFrame
     site: str
     where: str
-    outcome: str
     direction: str
     loss: tk.Estimate
     separation: tk.Estimate
@@ -206,7 +192,9 @@ class DoseResponse(tk.Test):
     follows_p: float
     samples: int
     groups: int
-    candidates: pd.DataFrame | None = None
+    candidates: pd.DataFrame | None
+    table: pd.DataFrame = field(default_factory=pd.DataFrame)
+    outcome: str = "answer"
 
     title = "Removing the concept's direction"
 
@@ -216,11 +204,8 @@ class DoseResponse(tk.Test):
             return f"With {self.groups} independent test samples, a loss in the {self.outcome} cannot be judged."
         if self.follows_p > tk.ALPHA:
             return f"The {self.outcome} is not shown to follow the label (p = {self.follows_p:.2g}), so no loss counts."
-        shares = (
-            f", which is {self.share:.0%}; replacing them whole loses {self.whole_share:.0%}"
-            if self.separation.value > 0
-            else ""
-        )
+        shares = f", which is {self.share:.0%}; replacing them whole loses {self.whole_share:.0%}"
+        shares = shares if self.separation.value > 0 else ""
         text = (
             f"On {self.samples} test samples the {self.outcome} separates the classes by {self.separation.value:.2f} "
             f"logits{', the wrong way round' if self.sign < 0 else ''}. Removing the {self.direction} from "
@@ -234,9 +219,8 @@ class DoseResponse(tk.Test):
         return text if self.outcome == "answer" else f"{text} {carried}"
 
     def summary(self) -> dict[str, Any]:
-        return super().summary() | {
-            "candidates": (self.candidates is not None and self.candidates.to_dict("records")) or None
-        }
+        candidates = None if self.candidates is None else self.candidates.to_dict("records")
+        return super().summary() | {"candidates": candidates}
 
     @property
     def panels(self) -> int:
@@ -246,7 +230,7 @@ class DoseResponse(tk.Test):
         *chosen, tested, refitted = axes
         for ax, outcome in [(tested, self.outcome), (refitted, "refitted probe")]:
             for name, rows in self.table[self.table["outcome"] == outcome].groupby("removed", sort=False):
-                tk.band(ax, rows["dose"], rows[["value", "low", "high"]], _COLOURS[name], name)
+                tk.band(ax, rows["dose"], rows, _COLOURS[name], name)
             ax.axhline(0, color="black", linewidth=0.6)
             ax.set_xlabel("dose")
         left = self.sign * (self.separation.value - np.array(self.random))
@@ -258,8 +242,7 @@ class DoseResponse(tk.Test):
         if (table := self.candidates) is not None:
             for name, colour in _COLOURS.items():
                 chosen[0].plot(table[name], "o", color=colour)
-            chosen[0].set_xticks(
-                table.index, table["site"] + ", " + table["where"], rotation=40, ha="right", rotation_mode="anchor"
-            )
+            names = table["site"] + ", " + table["where"]
+            chosen[0].set_xticks(table.index, names, rotation=40, ha="right", rotation_mode="anchor")
             chosen[0].set(title="Sites, on validation data", ylabel="separation lost (logits)")
         tk.legend_below(axes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -65,10 +65,7 @@ def alignment_search(
     """
     if len(tk.classes_of(data, label)) != 2 or min(ranks, default=0) < 1:
         raise ValueError(f"Alignment search takes ranks of at least 1, and two classes in {label!r}.")
-    design, outcome = (
-        tk.design_of(data, label, seed=seed),
-        answer if isinstance(answer, vs.Read) else vs.Read("logits", vs.tokens.last, answer),
-    )
+    design, outcome = tk.design_of(data, label, seed=seed), tk.answer_read(answer)
     model = tk.without_thinking(model, data)
     split = tk.split_of(data, data[label], design.groups, seed)
     reads, train = model.run(vs.Graph(answer=outcome, acts=vs.Read(site, tokens, ops.Mean())), data), split == "train"
@@ -87,38 +84,26 @@ def alignment_search(
     loss = squared_miss(vs.Column("target"), high - low)
     loss_read = replace(outcome, op=outcome.op >> loss if outcome.op else loss)
 
-    patches: dict[tuple[str, int], ops.Op] = {
-        (NOTHING, 0): ops.Patch(others, dose=0),
-        (WHOLE, len(concept.center)): ops.Patch(others),
-    }
+    width = len(concept.center)
+    patches = {(NOTHING, 0): ops.Patch(others, dose=0), (WHOLE, width): ops.Patch(others)}
     patches |= {(name, 1): ops.Patch(others, u) for name, u in concept.directions.items()}
     for name, rank in product(wanted, sorted(set(ranks))):
-        graph = vs.Graph(vs.Edit(site, tokens, ops.Patch(others, vs.Learn(shape=(rank, len(concept.center))))))
+        graph = vs.Graph(vs.Edit(site, tokens, ops.Patch(others, vs.Learn(shape=(rank, width)))))
         source = np.where(wanted[name] == wanted[LEARNED], donors, rows)
         targets = recipients.assign(target=reads["answer"].values[source])
-        patches[name, rank] = model.fit(graph, targets, loss_read, seed=seed, **fit_options).edits[0].op
+        fitted = model.fit(graph, targets, loss_read, seed=seed, **fit_options)
+        patches[name, rank] = cast(ops.Patch, fitted.edits[0].op)
     edit = vs.Edit(site, tokens, vs.Sweep("arm", list(patches.values())))
-    said = np.sign(
-        (model.run(vs.Graph(edit, answer=outcome), recipients)["answer"].values - (low + high) / 2) * (high - low)
-    )
-
-    right, test = (
-        pd.DataFrame(said == wanted[LEARNED][:, None], columns=pd.MultiIndex.from_tuples(patches)),
-        split[rows] == "test",
-    )
-    table = (
-        right.groupby(split[rows])
-        .mean()
-        .T.rename(columns={"test": "value", "val": "validation"})
-        .rename_axis(["patched", "rank"])
-    )
-    table.loc[SHUFFLED, "train"] = (said == wanted[SHUFFLED][:, None])[split[rows] == "train"].mean(0)[
-        -len(set(ranks)) :
-    ]
+    answers, middle = model.run(vs.Graph(edit, answer=outcome), recipients)["answer"].values, (low + high) / 2
+    taken = pd.DataFrame(np.sign((answers - middle) * (high - low)), columns=pd.MultiIndex.from_tuples(patches))
+    right, test = taken.eq(wanted[LEARNED], axis=0), split[rows] == "test"
+    table = right.groupby(split[rows]).mean().T.rename_axis(["patched", "rank"])
+    table = table.rename(columns={"test": "value", "val": "validation"})
+    table.loc[SHUFFLED, "train"] = taken[SHUFFLED].eq(wanted[SHUFFLED], axis=0)[split[rows] == "train"].mean().values
     groups, rank = design.groups[pairs[:, 0]].repeat(2)[test], int(table["validation"][LEARNED].idxmax())
     table[["low", "high"]] = [tk.wilson(share, len(set(groups))) for share in table["value"]]
     p = tk.sign_test((1.0 * right[LEARNED, rank] - right[SHUFFLED, rank]).to_numpy()[test], groups, seed)
-    learned = {n: torch.linalg.qr(op.direction.T).Q.T for (name, n), op in patches.items() if name == LEARNED}  # type: ignore[attr-defined]
+    learned = {n: torch.linalg.qr(op.direction.T).Q.T for (name, n), op in patches.items() if name == LEARNED}
     subspaces = {n: replace(concept.directions[PROBE], vector=basis) for n, basis in learned.items()}
     return AlignmentSearch(p, table, site, rank, int(test.sum()), subspaces, concept.directions)
 
@@ -146,11 +131,11 @@ class AlignmentSearch(tk.Test):
 
     @property
     def sentence(self) -> str:
-        own, shuffled = (self.table.loc[name, self.rank] for name in (LEARNED, SHUFFLED))
+        learned, shuffled = (self.table.loc[name, self.rank] for name in (LEARNED, SHUFFLED))
         others = self.table["value"].groupby("patched").first()
         return (
             f"At {self.site}, patching a learned subspace of rank {self.rank} gives the donor's answer in "
-            f"{tk.Estimate(*own[['value', 'low', 'high']]):.0%} of {self.samples} test samples. The probe's direction "
+            f"{tk.Estimate.of(learned):.0%} of {self.samples} test samples. The probe's direction "
             f"gives {others[PROBE]:.0%}, the difference of means {others[MEANS]:.0%}, the whole activation "
             f"{others[WHOLE]:.0%} and no patch {others[NOTHING]:.0%}. Training on shuffled labels fits "
             f"{shuffled['train']:.0%} of them and gives {shuffled['value']:.0%}, which the subspace "
@@ -160,13 +145,9 @@ class AlignmentSearch(tk.Test):
     def draw(self, axes: list[Axes]) -> None:
         (ax,), ranks = axes, list(self.subspaces)
         for name, colour in [(SHUFFLED, tk.CONTROL), (LEARNED, tk.EFFECT)]:
-            tk.band(ax, range(len(ranks)), self.table.loc[name][["value", "low", "high"]], colour, name)
-        for name, colour, style in [
-            (PROBE, tk.THIRD, "--"),
-            (MEANS, tk.SECOND, "-."),
-            (WHOLE, "black", ":"),
-            (NOTHING, tk.CONTROL, ":"),
-        ]:
+            tk.band(ax, range(len(ranks)), self.table.loc[name], colour, name)
+        styles = {PROBE: (tk.THIRD, "--"), MEANS: (tk.SECOND, "-."), WHOLE: ("black", ":"), NOTHING: (tk.CONTROL, ":")}
+        for name, (colour, style) in styles.items():
             ax.axhline(self.table["value"][name].item(), color=colour, linestyle=style, linewidth=1, label=name)
         ax.set_xticks(range(len(ranks)), map(str, ranks))
         ax.set(xlabel="rank", ylabel="held-out interchange accuracy", ylim=(-0.04, 1.04))

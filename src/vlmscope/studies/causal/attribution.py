@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
@@ -84,10 +85,10 @@ def attribution(
 
     order = table["value"].abs().sort_values(ascending=False, kind="stable").index
     rows = [*order[:verify], *np.random.default_rng(seed).permutation(order[verify:])[: verify // 4]]
-    cases = [
-        (site, groups[name], *[None if pd.isna(unit) else int(unit), None][:: -1 if site.endswith("neurons") else 1])
-        for site, name, unit in table.loc[rows, ["site", "tokens", "unit"]].replace({np.nan: None}).to_numpy()
-    ]
+    cases = []
+    for site, name, unit in table.loc[rows, ["site", "tokens", "unit"]].replace({np.nan: None}).to_numpy():
+        unit = None if pd.isna(unit) else int(unit)
+        cases.append((site, groups[name], None, unit) if site.endswith("neurons") else (site, groups[name], unit, None))
     exact = pd.DataFrame(columns=["value", "low", "high"], dtype=float)
     if cases:
         site, where, head, neuron = vs.Sweep("component", cases)
@@ -102,12 +103,12 @@ def estimated(
 ) -> pd.DataFrame:
     """`site, tokens, unit, value`. With an `edit`, a weighted sum over its doses."""
     where, grads = vs.Sweep("tokens", list(groups.values())), {}
-    for kind, own in pd.Series(sites).groupby(lambda n: re.sub(r"\d+", "", sites[n]), sort=False):
+    for kind, of_kind in pd.Series(sites).groupby(lambda n: re.sub(r"\d+", "", sites[n]), sort=False):
         total = ops.Sum("token") if kind.endswith("neurons") else ops.Sum("token", "feature")
-        grads[kind] = vs.Grad(list(own), where, ops.Attribution(pairs.clean) >> total, of="answer")
-    found = pairs.model.run(vs.Graph(*filter(None, [edit]), answer=pairs.outcome, **grads), pairs.counterfactual)
+        grads[kind] = vs.Grad(list(of_kind), where, ops.Attribution(pairs.clean) >> total, of="answer")
+    results = pairs.model.run(vs.Graph(*filter(None, [edit]), answer=pairs.outcome, **grads), pairs.counterfactual)
     tables = []
-    for read in (found[kind].sum("tile") if "tile" in found[kind].dims else found[kind] for kind in grads):
+    for read in (results[kind].sum("tile") if "tile" in results[kind].dims else results[kind] for kind in grads):
         summed = (read * xr.DataArray(weights, dims="dose")).sum("dose") if edit else read
         shares = pairs.share(summed.transpose("sample", "site", "tokens", ...).values.astype(float))
         rows = product(read["site"].values.tolist(), groups, range(shares.shape[2]) if shares.ndim > 2 else [None])
@@ -135,25 +136,19 @@ class Attribution(Components):
         """Between the estimates and patching, over the largest estimates."""
         return agreement(*(self.top(self.verified)[column] for column in ("patched", "value")))
 
-    @property
-    def sentence(self) -> str:
-        said, top, others = (
-            [super().sentence],
-            self.top(self.verified),
-            self.top(None)[self.verified :]["patched"].dropna(),
-        )
+    def statements(self) -> Iterator[str]:
+        yield from super().statements()
+        top = self.top(self.verified)
+        others = self.top(None)[self.verified :]["patched"].dropna().abs()
         if self.verified:
-            said.append(f"Patched for real, they give {', '.join(f'{share:+.0%}' for share in top['patched'][:3])}.")
-        if found := self.agreement:
-            said.append(f"Over the top {len(top)}, r = {found['pearson']:.2f} and the slope is {found['slope']:.2f}.")
+            yield f"Patched for real, they give {', '.join(f'{share:+.0%}' for share in top['patched'][:3])}."
+        if fit := self.agreement:
+            yield f"Over the top {len(top)}, r = {fit['pearson']:.2f} and the slope is {fit['slope']:.2f}."
         if len(others):
-            said.append(
-                f"The largest effect among {len(others)} drawn at random from the rest is {others.abs().max():.1%}."
-            )
+            yield f"The largest effect among {len(others)} drawn at random from the rest is {others.max():.1%}."
         if len(self.totals):
             error = (self.totals["attributed"] - self.totals["patched"]).abs().max()
-            said.append(f"The attributions add up to the whole effect to within {error:.1%}; more steps narrow that.")
-        return " ".join(said)
+            yield f"The attributions add up to the whole effect to within {error:.1%}; more steps narrow that."
 
     @property
     def panels(self) -> int:

@@ -28,13 +28,11 @@ class Pairs:
         if not isinstance(answer, vs.Read) and "logits" not in model.sites():
             raise ValueError("An image encoder has no logits. Give answer=vs.Read(site, tokens, op), with one number.")
         self.model, self.clean, self.counterfactual = tk.without_thinking(model, clean), clean, counterfactual
-        self.outcome = answer if isinstance(answer, vs.Read) else vs.Read("logits", tokens.last, answer)
+        self.outcome = tk.answer_read(answer)
         self.high, self.low = self.answers(data=clean), self.answers()
         self.difference, self.bootstrap = self.high - self.low, tk.Bootstrap(tk.linked_groups(clean), seed)
         if np.all(np.abs(self.difference) <= 1e-4 * np.maximum(np.abs(self.high), 1)):
-            raise ValueError(
-                "The answer is the same for the pictures and their counterparts, so there is nothing to follow."
-            )
+            raise ValueError("The answer is the same for each counterfactual, so there is no difference to follow.")
 
     def answers(self, *edits: vs.Edit, data: vs.Samples | None = None) -> Float[np.ndarray, "pair *sweeps"]:
         """By default, for the counterfactuals."""
@@ -51,7 +49,7 @@ class Pairs:
     def shares(self, effects: Float[np.ndarray, "pair ..."]) -> pd.DataFrame:
         """The same with intervals, in a row for each effect."""
         signed = np.sign(self.difference) * effects.reshape(len(effects), -1).T
-        return pd.DataFrame([self.bootstrap.ratio(own, np.abs(self.difference)) for own in signed])
+        return pd.DataFrame([self.bootstrap.ratio(terms, np.abs(self.difference)) for terms in signed])
 
     def recovered(self, *edits: vs.Edit, data: vs.Samples | None = None) -> pd.DataFrame:
         """(edited - counterfactual) / (clean - counterfactual) at each sweep point."""
@@ -59,7 +57,7 @@ class Pairs:
 
     def __str__(self) -> str:
         count, reversed_pairs = len(self.difference), np.sum(self.difference < 0)
-        text = f"{count} pair{'s' * (count > 1)} whose answers differ by {np.abs(self.difference).mean():.2f}"
+        text = f"{count} pair{'s' if count > 1 else ''} whose answers differ by {np.abs(self.difference).mean():.2f}"
         return f"{text}, with the counterfactual's the higher in {reversed_pairs}" if reversed_pairs else text
 
 
@@ -100,6 +98,5 @@ def agreement(exact: Any, estimated: Any) -> dict[str, float]:
 def draw_agreement(ax: Axes, exact: Any, estimated: Any) -> None:
     ax.axline((0, 0), slope=1, color=tk.CONTROL, linewidth=0.8)
     ax.plot(np.ravel(exact), np.ravel(estimated), "o", color=tk.EFFECT)
-    ax.set(
-        title=f"r = {agreement(exact, estimated).get('pearson', np.nan):.2f}", xlabel="patching", ylabel="attribution"
-    )
+    r = agreement(exact, estimated).get("pearson", np.nan)
+    ax.set(title=f"r = {r:.2f}", xlabel="patching", ylabel="attribution")

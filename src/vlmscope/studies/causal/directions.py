@@ -34,6 +34,12 @@ class Concept:
     difference: Float[Tensor, " d"]
     """Between the means of the classes."""
     residuals: Float[np.ndarray, "sample d"]
+    chosen: str | None = None
+    """The direction to test, if one was chosen on validation data."""
+    follows: tuple[float, float] | None = None
+    """The p-value and the sign of the answer's separation, if they are known from all the samples."""
+    candidates: pd.DataFrame | None = None
+    """Each site's losses on validation data, if this site was chosen among them."""
 
     @classmethod
     def of(cls, acts: np.ndarray, design: tk.Design, probes: vs.Probes, site: str, where: str = "visual") -> Concept:
@@ -58,8 +64,8 @@ class Concept:
 
 def choose_concept(
     model: vs.Model, data: vs.Samples, design: tk.Design, candidates: list[Concept], answer: ops.Op, sign: float
-) -> tuple[Concept, str, pd.DataFrame]:
-    """On validation data, the site, tokens and direction whose removal costs the answer most; and each one's loss.
+) -> Concept:
+    """On validation data, the site, tokens and direction whose removal costs the answer most.
 
     A site counts only if its tokens still reach the answer: replacing them with their mean must lose at least half as
     much as anywhere. Visual tokens go first if a direction there takes a third of that, because late in the LLM the
@@ -68,18 +74,15 @@ def choose_concept(
     losses = []
     for concept in candidates:
         edits = concept.removals() | {WHOLE: ops.Replace(concept.center)}
-        run = concept.runner(model, data, vs.Read("logits", tokens.last, answer))
+        run = concept.runner(model, data, tk.answer_read(answer))
         before, *after = sign * design.difference(run([ops.ProjectOut(concept.difference, 0), *edits.values()]))
-        losses.append(
-            {"site": concept.site, "where": concept.where} | dict(zip(edits, before - np.array(after), strict=True))
-        )
+        lost = dict(zip(edits, before - np.array(after), strict=True))
+        losses.append({"site": concept.site, "where": concept.where} | lost)
     table = pd.DataFrame(losses).fillna(0)
     most = table[WHOLE].max()
     reaching = table[table[WHOLE] >= min(_ENOUGH_OF_WHOLE * most, most)]
-    visual = reaching[
-        (reaching["where"] == "visual") & (reaching[[MEANS, PROBE]].max(axis=1) >= _ENOUGH_ON_VISUAL * most)
-    ]
-    pool = (visual if len(visual) else reaching)[[MEANS, PROBE]]
-    best = pool.max(axis=1)
+    best = reaching[[MEANS, PROBE]].max(axis=1)
+    visual = best[(reaching["where"] == "visual") & (best >= _ENOUGH_ON_VISUAL * most)]
+    best = visual if len(visual) else best
     number = (best >= min(_NEARLY_THE_BEST * best.max(), best.max())).idxmax()
-    return candidates[number], pool.loc[number].idxmax(), table
+    return replace(candidates[number], chosen=table[[MEANS, PROBE]].loc[number].idxmax(), candidates=table)

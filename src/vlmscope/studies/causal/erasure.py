@@ -44,9 +44,9 @@ def erasure(profile: DenseProfile, site: str | None = None) -> Erasure:
         random = torch.randn(rank, len(center), generator=torch.Generator().manual_seed(profile.seed))
         edits["random directions"] = rank, ops.ProjectOut(random, center=center)
 
-    hidden, found = torch.from_numpy(acts.values), [("nothing", 0, *profile.score("linear", site))]
-    found += [(name, n, *profile.fit(acts.copy(data=edit(hidden).numpy()))) for name, (n, edit) in edits.items()]
-    table = pd.DataFrame(found, columns=["removed", "rank", "value", "low", "high"]).set_index("removed")
+    hidden, rows = torch.from_numpy(acts.values), [("nothing", 0, *profile.score("linear", site))]
+    rows += [(name, n, *profile.fit(acts.copy(data=edit(hidden).numpy()))) for name, (n, edit) in edits.items()]
+    table = pd.DataFrame(rows, columns=["removed", "rank", "value", "low", "high"]).set_index("removed")
     return Erasure(site, table, profile.metric, profile.curve("linear")["null"][site], len(center), erasers)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -66,9 +66,9 @@ def head_patching(
     """
     pairs = Pairs(model, clean, counterfactual, answer, seed)
     heads = _heads(pairs, sites, tokens)
-    site, head = vs.Sweep("component", heads)
+    site, head = _each("component", heads)
     table = pairs.recovered(vs.Edit(site, tokens, ops.Patch(clean), heads=head))
-    return Components(pd.DataFrame(heads, columns=["site", "unit"]).join(table), tokens, pairs, "Patching each head")
+    return Components(heads.join(table), tokens, pairs, "Patching each head")
 
 
 def path_patching(
@@ -115,20 +115,16 @@ def path_patching(
     heads, count = _heads(pairs, senders or earlier, tokens), len(_heads(pairs, f"{block}.heads", tokens))
     if head not in range(count):
         raise ValueError(f"{block} has the heads 0 to {count - 1}, and no head {head}.")
-    (site, sender), group = vs.Sweep("sender", heads), head * len(_heads(pairs, receiver, tokens)) // count
-    edits = (
-        vs.Edit(earlier, vs.tokens.all, ops.Replace(vs.Baseline())),
-        vs.Edit(site, tokens, ops.Patch(clean), heads=sender),
-    )
-    arriving = pairs.model.run(vs.Graph(*edits, arriving=vs.Read(receiver, heads=group)), counterfactual)["arriving"]
+    (site, sender), group = _each("sender", heads), head * len(_heads(pairs, receiver, tokens)) // count
+    frozen = vs.Edit(earlier, vs.tokens.all, ops.Replace(vs.Baseline()))
+    sent, read = vs.Edit(site, tokens, ops.Patch(clean), heads=sender), vs.Read(receiver, heads=group)
+    arriving = pairs.model.run(vs.Graph(frozen, sent, arriving=read), counterfactual)["arriving"]
 
     by_sender = vs.Sweep("sender", [arriving.isel(sender=n, drop=True) for n in range(len(heads))])
     others = [other for other in range(count) if other != head]
     held = [vs.Edit(f"{block}.heads", vs.tokens.all, ops.Replace(vs.Baseline()), heads=others)] if others else []
     table = pairs.recovered(vs.Edit(receiver, vs.tokens.all, ops.Replace(by_sender), heads=group), *held)
-    return Components(
-        pd.DataFrame(heads, columns=["site", "unit"]).join(table), tokens, pairs, f"Paths into {receiver}, head {head}"
-    )
+    return Components(heads.join(table), tokens, pairs, f"Paths into {receiver}, head {head}")
 
 
 def circuit_faithfulness(
@@ -160,21 +156,14 @@ def circuit_faithfulness(
     if not heads["site"].str.endswith(".heads").all() or heads.duplicated().any():
         raise ValueError("A circuit is made of heads. Rank sites that end in .heads, without regions.")
     sizes = sorted(set(sizes or 4 ** np.arange(1, np.log(len(heads)) / np.log(4)).astype(int))) or [1]
-    pairs, sites = (
-        Pairs(ranking.pairs.model, clean, counterfactual, ranking.pairs.outcome, seed),
-        list(heads["site"].unique()),
-    )
+    pairs = Pairs(ranking.pairs.model, clean, counterfactual, ranking.pairs.outcome, seed)
+    sites = list(heads["site"].unique())
     other = pairs.model.run(vs.Graph(heads=vs.Read(sites, ranking.tokens)), counterfactual)["heads"]
 
     def faithfulness(orders: Any) -> pd.DataFrame:
-        ranks = [
-            heads.assign(rank=order).pivot(index="site", columns="unit", values="rank").loc[sites] for order in orders
-        ]
-        masks = [
-            xr.DataArray(1.0 * (own.to_numpy() < size), {"site": sites}, ("site", "head"))
-            for own in ranks
-            for size in sizes
-        ]
+        ranks = (heads.assign(rank=order).pivot(index="site", columns="unit", values="rank") for order in orders)
+        kept = (1.0 * (rank.loc[sites].to_numpy() < size) for rank in ranks for size in sizes)
+        masks = [xr.DataArray(mask, {"site": sites}, ("site", "head")) for mask in kept]
         return pairs.recovered(vs.Edit(sites, ranking.tokens, keep(other, vs.Sweep("circuit", masks))), data=clean)
 
     def mean_of(numbers: range) -> np.ndarray:
@@ -192,12 +181,16 @@ def _unit(site: str) -> str:
     return "neuron" if site.endswith("neurons") else "head"
 
 
-def _heads(pairs: Pairs, sites: Any, where: Any) -> list[tuple[str, int]]:
+def _heads(pairs: Pairs, sites: Any, where: Any) -> pd.DataFrame:
     read = vs.Read(pairs.model.sites(sites), where, ops.Sum("token", "feature"))
-    found = pairs.model.run(vs.Graph(heads=read), pairs.clean[0])["heads"]
-    if "head" not in found.dims:
+    sums = pairs.model.run(vs.Graph(heads=read), pairs.clean[0])["heads"]
+    if "head" not in sums.dims:
         raise ValueError(f"{sites} has no heads. Use sites such as 'llm.*.heads'.")
-    return list(product(found["site"].values.tolist(), range(found.sizes["head"])))
+    return pd.DataFrame(product(sums["site"].values.tolist(), range(sums.sizes["head"])), columns=["site", "unit"])
+
+
+def _each(name: str, heads: pd.DataFrame) -> vs.Sweep:
+    return vs.Sweep(name, list(heads.itertuples(index=False, name=None)))
 
 
 @dataclass(frozen=True, repr=False)
@@ -227,29 +220,21 @@ class Components(tk.Finding):
         """
         return self.table.sort_values("value", key=abs, ascending=False, kind="stable")[:count]
 
-    @property
-    def sentence(self) -> str:
-        rows = self.top(3).to_dict("records")
-        named = [
-            " ".join(
-                form.format(row[key])
-                for key, form in {"site": "{}", "unit": f"{_unit(row['site'])} {{}}", "tokens": "in {}"}.items()
-                if pd.notna(row.get(key))
-            )
-            for row in rows
-        ]
-        effects = "; ".join(f"{row['value']:+.0%} at {name}" for row, name in zip(rows, named, strict=True))
-        return f"{self.method}, over {self.pairs}: of {len(self.table):,} effects the largest are {effects}."
+    def statements(self) -> Iterator[str]:
+        effects = []
+        for row in self.top(3).to_dict("records"):
+            unit = f" {_unit(row['site'])} {row['unit']}" if pd.notna(row["unit"]) else ""
+            region = f" in {row['tokens']}" if pd.notna(row.get("tokens")) else ""
+            effects.append(f"{row['value']:+.0%} at {row['site']}{unit}{region}")
+        yield f"{self.method}, over {self.pairs}: of {len(self.table):,} effects the largest are {'; '.join(effects)}."
 
     def draw(self, axes: list[Axes]) -> None:
         ax, across = axes[0], [key for key in ("unit", "tokens") if key in self.table and self.table[key].nunique() > 1]
         rows = self.table.assign(row=self.table.groupby("site").cumcount())
         grid = rows.pivot(index="row", columns="site", values="value")[rows["site"].unique()]
         if len(grid) > 64:  # Too many to see, so each site shows its largest.
-            grid, across = (
-                grid.apply(lambda column: column.sort_values(key=abs, ascending=False).to_numpy())[:32],
-                ["rank"],
-            )
+            grid = grid.apply(lambda column: column.sort_values(key=abs, ascending=False).to_numpy())[:32]
+            across = ["rank"]
         shown = ax.imshow(grid, cmap="RdBu", norm=CenteredNorm(), aspect="auto")
         units = " or ".join(sorted(set(map(_unit, grid.columns))))
         tk.label_sites(ax, list(grid.columns), 16 // self.panels)
@@ -277,17 +262,15 @@ class Faithfulness(tk.Test):
 
     @property
     def sentence(self) -> str:
-        kept = "; ".join(
-            f"{row.Index} keep {row.value:.0%}, and random ones {row.random:.0%}" for row in self.table.itertuples()
-        )
+        kept = (f"{r.Index} keep {r.value:.0%}, and random ones {r.random:.0%}" for r in self.table.itertuples())
         judged = self.judged("beats chance", "is not shown to beat chance")
-        text = f"Of {self.heads} heads, the top {kept}. The ranking {judged}."
+        text = f"Of {self.heads} heads, the top {'; '.join(kept)}. The ranking {judged}."
         return text if self.is_held_out else f"{text} These pictures also made the ranking, which flatters it."
 
     def draw(self, axes: list[Axes]) -> None:
         (ax,), sizes = axes, self.table.index
         tk.control_lines(ax, sizes, self.random, "circuits")
-        tk.band(ax, sizes, self.table[["value", "low", "high"]], tk.EFFECT, "top circuit")
+        tk.band(ax, sizes, self.table, tk.EFFECT, "top circuit")
         ax.set(xscale="log", xlabel="heads in the circuit", ylabel="share of the difference that is kept")
         ax.set_xticks(sizes, sizes)
         ax.minorticks_off()

@@ -61,8 +61,7 @@ def attention_knockout(
     Returns:
         The share that is lost, for each route and window.
     """
-    blocks = [site for site in model.sites() if site.startswith("llm") and site.endswith("pattern")]
-    if not blocks:
+    if not (blocks := tk.pattern_sites(model, "llm")):
         raise ValueError("A knockout cuts an LLM's attention, and this model has no llm pattern sites.")
     window = max(len(blocks) // 5, 1) if window is None else window
     stride = max(window // 2, 1) if stride is None else stride
@@ -74,17 +73,13 @@ def attention_knockout(
     windows = vs.Sweep("window", [blocks[start : start + window] for start in starts])
 
     pairs, tables = Pairs(model, data, counterfactual or vs.scenes.blanked(data), answer, seed), []
-    ends = [(tk.block_of(span[0]), tk.block_of(span[-1])) for span in windows.values]
+    ends = pd.DataFrame({"first": tk.block_of(span[0]), "last": tk.block_of(span[-1])} for span in windows.values)
     for name, (source, target) in (routes or ROUTES).items():
         cut = vs.Edit(windows, target, ops.Zero(), keys=source), vs.Edit(windows, target, renormalise)
         ours, theirs = pairs.answers(*cut, data=data), pairs.answers(*cut)
         lost = pairs.shares(pairs.difference[:, None] - (ours - theirs))
         moved = np.abs(theirs.T - pairs.low).sum(1) / np.abs(pairs.difference).sum()
-        tables.append(
-            pd.DataFrame([(name, *own) for own in ends], columns=["route", "first", "last"])
-            .join(lost)
-            .assign(control=moved)
-        )
+        tables.append(pd.DataFrame({"route": name, **ends, **lost, "control": moved}))
     return AttentionKnockout(pd.concat(tables, ignore_index=True), pairs)
 
 
@@ -109,12 +104,10 @@ class AttentionKnockout(tk.Finding):
         return f"Over {self.pairs}, the most of that which a cut removes is: {losses}."
 
     def draw(self, axes: list[Axes]) -> None:
-        for (name, own), colour in zip(
-            self.table.groupby("route", sort=False), cycle([tk.EFFECT, tk.SECOND, tk.THIRD, "#CC79A7"])
-        ):
-            middle = (own["first"] + own["last"]) / 2
-            tk.band(axes[0], middle, own[["value", "low", "high"]], colour, name)
-            axes[1].plot(middle, own["control"], "o--", color=colour)
+        for (name, rows), colour in zip(self.table.groupby("route", sort=False), cycle(tk.PALETTE)):
+            middle = (rows["first"] + rows["last"]) / 2
+            tk.band(axes[0], middle, rows, colour, name)
+            axes[1].plot(middle, rows["control"], "o--", color=colour)
         titles = ["The picture's contribution that is lost", "Control: the counterfactual's answer moves"]
         width = self.table["last"][0] - self.table["first"][0] + 1
         for ax, title in zip(axes, titles, strict=True):

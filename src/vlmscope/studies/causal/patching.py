@@ -20,6 +20,7 @@ from vlmscope.studies.causal.output import TOKENS_READ, Output
 from vlmscope.studies.probing.token_probes import DenseProfile
 
 Change = Float[np.ndarray, "pair token"]
+Directions = dict[str, vs.Direction]
 CONTROLS = 2 * tk.CONTROLS + 1
 MARGIN = 1.25
 """By this factor a change must outgrow its controls, or they it. An untrained block treats directions a little
@@ -59,27 +60,8 @@ def patch_decay(
     data = tk.held_out(data, probes, label)
     design = tk.design_of(data, label, groups, seed)
     pooled = model.run(vs.Graph(pooled=vs.Read(site, tokens.visual, ops.Mean())), data)["pooled"].values
-    return patch_pooled(model, data, design, probes, probes.direction(site), design.residuals(pooled), tokens.visual)
-
-
-def patch_pooled(
-    model: vs.Model,
-    data: vs.Samples,
-    design: tk.Design,
-    probes: vs.Probes,
-    u: vs.Direction,
-    residuals: Any,
-    where: Any,
-    most: int | None = None,
-) -> Retention:
-    site = str(u.site)
-    if not (later := [block for block in tk.blocks_after(model, site) if block in probes.sites]):
-        raise ValueError(f"No later block has a probe that could read a change made at {site}.")
-    pairs = tk.paired(model, data, [site], design)[:most]
-    pairs[::2] = pairs[::2, ::-1].copy()  # The classes take turns at receiving.
-    patcher = _Patcher(model, data[pairs[:, 0]], data[pairs[:, 1]], design.groups[pairs[:, 0]], where, design.seed)
-    table = patcher.table({site: u}, {"stream": [site, *later]}, probes, where, ops.Mean(), None)
-    return patcher.judged(table, u, later[-1], residuals)
+    patcher = Patcher.between_classes(model, data, design, site, tokens.visual)
+    return patcher.pooled(probes, probes.direction(site), design.residuals(pooled))
 
 
 def retention(
@@ -107,20 +89,19 @@ def retention(
     rows = profile.independent_tests()
     # With deepstack, the projector is not all of the image, and cannot be swapped whole.
     sites = [site for site in profile.editable(sites) if site != "projector" or "deepstack.0" not in model.sites()]
-    chosen = rows[tk.paired(model, profile.data[rows], [own[0] for own in profile.parts.values()])[:pairs]]
-    patcher = _Patcher(
-        model, profile.data[chosen[:, 0]], profile.data[chosen[:, 1]], chosen[:, 0], tokens.visual, profile.seed
-    )
+    firsts = [part[0] for part in profile.parts.values()]
+    recipients, donors = rows[tk.paired(model, profile.data[rows], firsts)[:pairs]].T
+    patcher = Patcher(model, profile.data[recipients], profile.data[donors], recipients, tokens.visual, profile.seed)
     directions, best = {site: profile.probes.direction(site) for site in sites}, profile.best(sites)
-    table = patcher.table(
-        directions, profile.parts, profile.probes, tokens.some(TOKENS_READ, profile.seed), None, answer
-    )
+    table = patcher.table(directions, profile.parts, profile.probes, tokens.some(TOKENS_READ, profile.seed), answer)
     last = model.sites([best, *tk.blocks_after(model, best)], used=True)[-1]
     return patcher.judged(table, directions[best], last, profile.residuals(best))
 
 
 @dataclass(frozen=True)
-class _Patcher:
+class Patcher:
+    """Patches the tokens `where` of each recipient from its donor."""
+
     model: vs.Model
     recipients: vs.Samples
     donors: vs.Samples
@@ -128,32 +109,41 @@ class _Patcher:
     where: Any
     seed: int
 
+    @classmethod
+    def between_classes(
+        cls, model: vs.Model, data: vs.Samples, design: tk.Design, site: str, where: Any, most: int | None = None
+    ) -> Patcher:
+        pairs = tk.paired(model, data, [site], design)[:most]
+        pairs[::2] = pairs[::2, ::-1].copy()  # The classes take turns at receiving.
+        return cls(model, data[pairs[:, 0]], data[pairs[:, 1]], design.groups[pairs[:, 0]], where, design.seed)
+
+    def pooled(self, probes: vs.Probes, u: vs.Direction, residuals: Any) -> Retention:
+        """For probes on the mean of the patched tokens."""
+        site = str(u.site)
+        if not (later := [block for block in tk.blocks_after(self.model, site) if block in probes.sites]):
+            raise ValueError(f"No later block has a probe that could read a change made at {site}.")
+        return self.judged(self.table({site: u}, {"stream": [site, *later]}, probes), u, later[-1], residuals)
+
     def table(
-        self,
-        sources: dict[str, vs.Direction],
-        parts: dict[str, list[str]],
-        probes: vs.Probes,
-        read: Any,
-        pool: Any,
-        answer: Any,
+        self, sources: Directions, parts: dict[str, list[str]], probes: vs.Probes, each: Any = None, answer: Any = None
     ) -> pd.DataFrame:
-        """Every site is read along its part's probes and the patched directions, so one run gives all measures."""
+        """Every site is read along its part's probes and the patched directions, so one run gives all measures.
+
+        The tokens in `each` are read one by one. By default the mean of the patched tokens is read.
+        """
         output, reads, axes = Output(self.model, self.recipients, answer), {}, {}
-        for part, own in parts.items():
-            axes[part] = [*own, *(f"patch at {site}" for site in own if site in sources)]
-            vectors = [probes.affine(site)[0] for site in own] + [
-                sources[site].vector for site in own if site in sources
-            ]
-            reads[part] = vs.Read(
-                own, read, pool >> ops.Dot(torch.stack(vectors)) if pool else ops.Dot(torch.stack(vectors))
-            )
+        for part, sites in parts.items():
+            vectors = {site: probes.affine(site)[0] for site in sites}
+            vectors |= {f"patch at {site}": sources[site].vector for site in sites if site in sources}
+            axes[part], dot = list(vectors), ops.Dot(torch.stack(list(vectors.values())))
+            reads[part] = vs.Read(sites, self.where, ops.Mean() >> dot) if each is None else vs.Read(sites, each, dot)
         graph = vs.Graph(**reads, output=output.read)
         arms = {(site, "direction"): ops.Patch(self.donors, u) for site, u in sources.items()}
         arms |= {(site, "whole"): ops.Patch(self.donors) for site in sources}
         where, patch = vs.Sweep("arm", [(site, op) for (site, _), op in arms.items()])
         edit = vs.Edit(where, self.where, patch)
         base, target = self.model.run(graph, self.recipients), self.model.run(graph, self.donors)
-        patched, found = self.model.run(vs.Graph(edit) + graph, self.recipients), []
+        patched, rows = self.model.run(vs.Graph(edit) + graph, self.recipients), []
         bootstrap, part_of = tk.Bootstrap(self.groups, self.seed), {s: part for part in parts for s in parts[part]}
 
         def along(reads: Any, site: str, axis: str) -> Change:
@@ -172,16 +162,14 @@ class _Patcher:
                 moved, whole = along(edited, site, site), along(target, site, site)
                 ratios[site] = measures(moved, whole)
                 if part_of[site] == part_of[source]:
-                    carried, (then, now) = (
-                        along(edited, source, site),
-                        (along(edited, at, f"patch at {source}") for at in (source, site)),
-                    )
+                    carried = along(edited, source, site)
+                    then, now = (along(edited, at, f"patch at {source}") for at in (source, site))
                     ratios[site] |= {"passive": (abs(carried), abs(whole)), "along": (now * then, then**2)}
                     ratios[site] |= {"excess": (abs(moved) - abs(carried), abs(whole))}
             changes = (output.vectors(run["output"].values - base["output"].values, 1) for run in (edited, target))
             for site, named in (ratios | {"output": measures(*changes)}).items():
-                found += [(kind, source, site, n, *bootstrap.ratio(a.sum(1), b.sum(1))) for n, (a, b) in named.items()]
-        return pd.DataFrame(found, columns=["patch", "source", "site", "measure", "value", "low", "high"])
+                rows += [(kind, source, site, n, *bootstrap.ratio(a.sum(1), b.sum(1))) for n, (a, b) in named.items()]
+        return pd.DataFrame(rows, columns=["patch", "source", "site", "measure", "value", "low", "high"])
 
     def judged(self, table: pd.DataFrame, u: vs.Direction, last: str, residuals: Any) -> Retention:
         def sizes(along: Any) -> Float[np.ndarray, " direction"]:
@@ -201,15 +189,15 @@ def judge_carry(
     A size is the same under any rotation, and a rescaling is the same for all directions, so neither can pass.
     """
     drawn = tk.control_directions(residuals, CONTROLS, seed)
-    own, *first = np.log(sizes([u, *drawn[: tk.FIRST_CONTROLS]]) + 1e-30)
-    sign = 1 if own > np.median(first) else -1
+    effect, *first = np.log(sizes([u, *drawn[: tk.FIRST_CONTROLS]]) + 1e-30)
+    sign = 1 if effect > np.median(first) else -1
 
     def controls(numbers: range) -> np.ndarray:
         return sign * (np.log(sizes(drawn[numbers.start : numbers.stop]) + 1e-30) if numbers.start else np.array(first))
 
-    p, random = tk.rank_test(sign * own - np.log(MARGIN), controls, CONTROLS, comparisons=2, is_settled=too_few)
+    p, random = tk.rank_test(sign * effect - np.log(MARGIN), controls, CONTROLS, comparisons=2, is_settled=too_few)
     middle = np.median(sign * random)
-    return 1.0 if too_few else p, float(np.exp(own - middle)), np.exp(sign * random - middle)
+    return 1.0 if too_few else p, float(np.exp(effect - middle)), np.exp(sign * random - middle)
 
 
 @dataclass(frozen=True, repr=False)
@@ -249,8 +237,8 @@ class Retention(tk.Test):
         Returns:
             A row for each patched site, and a column for each site that is read.
         """
-        own = self.table[(self.table["patch"] == patch) & (self.table["measure"] == measure)]
-        wide = own.pivot(index="source", columns="site", values=column)
+        rows = self.table[(self.table["patch"] == patch) & (self.table["measure"] == measure)]
+        wide = rows.pivot(index="source", columns="site", values=column)
         return wide.reindex(index=self.table["source"].unique(), columns=self.table["site"].unique())
 
     def half_lives(self, measure: str = "along", patch: str = "direction") -> pd.DataFrame:
@@ -266,19 +254,17 @@ class Retention(tk.Test):
         """
         in_tower = self.matrix("along", patch).notna()
         curves = {end: self.matrix(measure, patch, end).where(in_tower) for end in ("value", "low", "high")}
-        return pd.DataFrame({end: own.apply(_half_life, axis=1) for end, own in curves.items()})
+        return pd.DataFrame({end: curve.apply(_half_life, axis=1) for end, curve in curves.items()})
 
     @property
     def sentence(self) -> str:
-        life, (observed, passive) = (
-            self.half_lives()["value"][self.source],
-            (self.matrix(m).loc[self.source] for m in ("observed", "passive")),
-        )
+        life = self.half_lives()["value"][self.source]
+        observed, passive = (self.matrix(measure).loc[self.source] for measure in ("observed", "passive"))
         end = passive.last_valid_index()
         fate = "never falls to a half" if np.isinf(life) else f"is halved after {life:.1f} blocks"
         claim = f"the blocks {'amplify' if self.gain > 1 else 'suppress'} this direction"
         return (
-            f"In {self.pairs} pair{'s' * (self.pairs > 1)}, a change made at {self.source} {fate} along its own "
+            f"In {self.pairs} pair{'s' if self.pairs > 1 else ''}, a change made at {self.source} {fate} along its own "
             f"direction. The probe at {end} sees {observed[end]:.2f} of the pairs' difference swapped, "
             f"and would see {passive[end]:.2f} of an untouched change. At {self.last} the change is "
             f"{self.gain:.2f} times the size of the median random one, of which {len(self.random)} range from "
@@ -309,10 +295,7 @@ class Retention(tk.Test):
                 tk.label_sites(ax, list(matrix.columns), 7, "read at")
                 tk.label_sites(ax, list(matrix.index), 7, "patched at", axis="y")
                 ax.set_title(f"{measure.capitalize()} retention")
-            for patch, colour, label in [
-                ("direction", tk.EFFECT, "direction"),
-                ("whole", tk.SECOND, "whole activation"),
-            ]:
+            for patch, colour, label in ("direction", tk.EFFECT, "direction"), ("whole", tk.SECOND, "whole activation"):
                 ends = [self.matrix("signed", patch, end)["output"] for end in ("value", "low", "high")]
                 tk.band(axes[5], range(len(matrix)), np.transpose(ends), colour, label)
             tk.label_sites(axes[5], list(matrix.index), 7, "patched at")

@@ -74,10 +74,10 @@ def probe_steering(
     (site, where), model = _place(flow, site, where), tk.without_thinking(model, flow.data)
     decoding = "greedy" if (flow.answers.greedy[flow.rows(flow.subsets[0], "test")] >= 0).any() else "constrained"
     toward, against, data = _chosen(flow, getattr(flow.answers, decoding), toward, against, pictures)
-    own = {part: flow.direction(site, part, toward, against) for part in (STEERED if where == "both" else [where])}
+    vectors = {part: flow.direction(site, part, toward, against) for part in (STEERED if where == "both" else [where])}
     train, words, shown = flow.rows(flow.subsets[0], "train"), flow.answers.words, data[:SHOWN]
-    residuals = {part: flow.design[train].residuals(tk.at_site(flow.reads[part], site)[train]) for part in own}
-    steerer, flips = Steerer(site, own, residuals, flow.seed, relative), list[np.ndarray]()
+    residuals = {part: flow.design[train].residuals(tk.at_site(flow.reads[part], site)[train]) for part in vectors}
+    steerer, flips = Steerer(site, vectors, residuals, flow.seed, relative), list[np.ndarray]()
 
     def texts(numbers: Any, samples: vs.Samples) -> np.ndarray:
         return model.generate(steerer.graph(numbers, grid), samples, max_new_tokens=max_new_tokens)["text"].values
@@ -85,24 +85,24 @@ def probe_steering(
     def rates(numbers: Any, replies: Any = None) -> np.ndarray:
         # A model that answers in a sentence may change it while the odds of its first token stay as they were.
         if decoding == "greedy":
-            said = np.vectorize(lambda text: tk.named(text, words))(
-                texts(numbers, data) if replies is None else replies
-            )
+            replies = texts(numbers, data) if replies is None else replies
+            answered = np.vectorize(lambda text: tk.named(text, words))(replies)
         else:
-            said = tk.answer_log_probs(model, data, words, steerer.graph(numbers, grid)).values.argmax(-1)
-        flips.append(said.reshape(len(data), len(numbers), -1) == flow.classes.index(toward))
+            answered = tk.answer_log_probs(model, data, words, steerer.graph(numbers, grid)).values.argmax(-1)
+        flips.append(answered.reshape(len(data), len(numbers), -1) == flow.classes.index(toward))
         return flips[-1].mean((0, 2))
 
     replies = texts([0], data)
     p, random = tk.rank_test(rates([0], replies)[0], lambda numbers: rates([n + 1 for n in numbers]), controls)
     graph = steerer.graph(range(1 + len(random)), grid) + vs.Graph(damage=vs.Read("logits", tokens.last, ops.KL()))
     damage = model.run(graph, shown.assign(prompt=unrelated, history=None))["damage"].values
-    arrays = (np.hstack(flips), damage.reshape(len(shown), -1, len(grid)))
-    labelled = [xr.DataArray(values, {"strength": grid}, ("sample", "direction", "strength")) for values in arrays]
+    coords, dims = {"strength": grid}, ("sample", "direction", "strength")
+    flipped = xr.DataArray(np.hstack(flips), coords, dims)
+    damaged = xr.DataArray(damage.reshape(len(shown), -1, len(grid)), coords, dims)
     rows = [(n, prompt) for n in range(len(shown)) for prompt in (shown.text("prompt", n), describe)]
     cells = np.stack([replies[: len(shown)], texts([0], shown.assign(prompt=describe, history=None))], axis=1)
     table = pd.DataFrame(cells.reshape(len(rows), -1), pd.MultiIndex.from_tuples(rows), grid)
-    return ProbeSteering(p, site, where, toward, against, relative, decoding, data, labelled[0], labelled[1], table)
+    return ProbeSteering(p, site, where, toward, against, relative, decoding, data, flipped, damaged, table)
 
 
 def _place(flow: ConceptFlow, site: str | None, where: str | None) -> tuple[str, str]:
@@ -131,14 +131,14 @@ def _chosen(
     classes, test = flow.classes, flow.rows(flow.subsets[0], "test")
     if unknown := [label for label in (toward, against) if label is not None and label not in classes]:
         raise ValueError(f"{unknown[0]!r} is not one of the classes, {list(classes)}.")
-    said = answers[test]
+    answered = answers[test]
     if against is None:
-        counts = np.bincount(said[said >= 0], minlength=len(classes))
+        counts = np.bincount(answered[answered >= 0], minlength=len(classes))
         against = classes[np.where([label == toward for label in classes], -1, counts).argmax()]
     start = classes.index(against)
     if toward is None:
         toward = classes[start + 1 if start + 1 < len(classes) else start - 1]
-    if not len(rows := test[said == start]):
+    if not len(rows := test[answered == start]):
         raise ValueError(f"The model answers {against!r} for no test picture, so there is none to steer from there.")
     return toward, against, flow.data[rows[np.argsort(flow.design.truth[rows] != start, kind="stable")][:pictures]]
 
@@ -171,8 +171,8 @@ class ProbeSteering(tk.Test):
     @property
     def smallest(self) -> pd.Series:
         """For each picture, the least strength on the grid that changes the answer, or NaN."""
-        own = pd.DataFrame(self.flips.values[:, 0], columns=self.texts.columns)
-        return own.idxmax(axis=1).where(own.any(axis=1))
+        flipped = pd.DataFrame(self.flips.values[:, 0], columns=self.texts.columns)
+        return flipped.idxmax(axis=1).where(flipped.any(axis=1))
 
     @property
     def table(self) -> pd.DataFrame:

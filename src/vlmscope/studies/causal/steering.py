@@ -51,10 +51,25 @@ class Steerer:
 
     def graph(self, numbers: Sequence[int], strengths: Sequence[float]) -> vs.Graph:
         """With the sweep `arm`, in which the strength varies fastest."""
-        arm = vs.Sweep(
-            "arm", [{part: self.op(part, n, s) for part in self.directions} for n in numbers for s in strengths]
-        )
+        arms = [{part: self.op(part, n, s) for part in self.directions} for n in numbers for s in strengths]
+        arm = vs.Sweep("arm", arms)
         return vs.Graph(*(vs.Edit(self.site, STEERED[part], arm[part]) for part in self.directions))
+
+    def test(
+        self, model: vs.Model, data: vs.Samples, answer: ops.Op, strengths: Sequence[float], controls: int, length: int
+    ) -> Steering:
+        if len(grid := sorted({0.0, *strengths})) < 2:
+            raise ValueError("Give at least one strength that is not 0.")
+
+        def answers(numbers: Sequence[int], at: Sequence[float]) -> Float[np.ndarray, "sample direction strength"]:
+            graph = self.graph(numbers, at) + vs.Graph(answer=tk.answer_read(answer))
+            return model.run(graph, data)["answer"].values.reshape(len(data), len(numbers), len(at))
+
+        texts = model.generate(self.graph([0], grid), data, max_new_tokens=length)["text"].values
+        steered = answers([0], grid)[:, 0]
+        text, logits = (xr.DataArray(values, {"strength": grid}, ("sample", "strength")) for values in (texts, steered))
+        p, slope, random = judge_steering(steered, grid, answers, controls)
+        return Steering(p, self.site, next(iter(self.directions)), slope, tuple(random.tolist()), text, logits)
 
 
 def steering(
@@ -90,47 +105,19 @@ def steering(
     seen = model.run(vs.Graph(seen=vs.Read(site, tokens.some(_TOKENS_FOR_CONTROLS, seed))), data)["seen"]
     residuals = (seen - seen.mean(["sample", "token"])).fillna(0).values.reshape(-1, seen.sizes["feature"])
     steerer = Steerer(site, {"visual": direction}, {"visual": residuals}, seed)
-    return steer(model, data, steerer, answer, strengths, controls, max_new_tokens)
+    return steerer.test(model, data, answer, strengths, controls, max_new_tokens)
 
 
-def steer(
-    model: vs.Model,
-    data: vs.Samples,
-    steerer: Steerer,
-    answer: ops.Op,
-    strengths: Sequence[float],
-    controls: int,
-    new_tokens: int,
-) -> Steering:
-    if len(grid := sorted({0.0, *strengths})) < 2:
-        raise ValueError("Give at least one strength that is not 0.")
-
-    def answers(numbers: Sequence[int], strengths: Sequence[float]) -> Float[np.ndarray, "sample direction strength"]:
-        graph = steerer.graph(numbers, strengths) + vs.Graph(answer=vs.Read("logits", tokens.last, answer))
-        return model.run(graph, data)["answer"].values.reshape(len(data), len(numbers), len(strengths))
-
-    texts = model.generate(steerer.graph([0], grid), data, max_new_tokens=new_tokens)["text"].values
-    own = answers([0], grid)[:, 0]
-    text, said = (xr.DataArray(values, {"strength": grid}, ("sample", "strength")) for values in (texts, own))
-    p, slope, random = judge_steering(own, grid, answers, controls)
-    return Steering(p, steerer.site, next(iter(steerer.directions)), slope, tuple(random.tolist()), text, said)
-
-
-def judge_steering(
-    own: np.ndarray, grid: list[float], answers: Callable[..., np.ndarray], controls: int
-) -> tuple[Any, ...]:
+def judge_steering(steered: np.ndarray, grid: list[float], answers: Callable[..., Any], most: int) -> tuple[Any, ...]:
     """p, and the slopes between the two end strengths: the direction's and the controls'. Either sign counts."""
-    slope, slopes = float(np.mean(own[:, -1] - own[:, 0]) / (grid[-1] - grid[0])), list[float]()
+    move, span, slopes = float(np.mean(steered[:, -1] - steered[:, 0])), grid[-1] - grid[0], list[float]()
 
     def sizes(numbers: range) -> np.ndarray:
-        slopes.extend(
-            np.diff(answers([n + 1 for n in numbers], [grid[0], grid[-1]])).mean((0, 2)) / (grid[-1] - grid[0])
-        )
+        slopes.extend(np.diff(answers([n + 1 for n in numbers], [grid[0], grid[-1]])).mean((0, 2)) / span)
         return np.abs(slopes[numbers.start :])
 
-    is_negligible = abs(slope) * (grid[-1] - grid[0]) < _LEAST_MOVE
-    p, _ = tk.rank_test(abs(slope), sizes, controls, is_settled=is_negligible)
-    return 1.0 if is_negligible else p, slope, np.array(slopes)
+    p, _ = tk.rank_test(abs(move) / span, sizes, most, is_settled=abs(move) < _LEAST_MOVE)
+    return 1.0 if abs(move) < _LEAST_MOVE else p, move / span, np.array(slopes)
 
 
 @dataclass(frozen=True, repr=False)

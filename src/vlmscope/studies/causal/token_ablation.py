@@ -58,16 +58,14 @@ def dense_ablation(
     model = tk.without_thinking(profile.model, profile.data) if answer else profile.model
     output, bootstrap = Output(model, profile.data, answer), tk.Bootstrap(rows, profile.seed, tk.TOKEN_DRAWS)
     drawn = {site: tk.control_directions(profile.residuals(site), max(controls, 1), profile.seed) for site in sites}
-    chosen, found = tokens.some(TOKENS_READ, profile.seed), list[tuple[Any, ...]]()
-    reads = vs.Graph(**{part: vs.Read(own, chosen, ops.Score(probes)) for part, own in profile.parts.items()})
+    chosen, records = tokens.some(TOKENS_READ, profile.seed), list[tuple[Any, ...]]()
+    reads = vs.Graph(**{part: vs.Read(members, chosen, ops.Score(probes)) for part, members in profile.parts.items()})
 
     def run(edited: list[str], arms: list[Arm]) -> pd.DataFrame:
-        """Adds their rows to `found`, and returns all so far."""
+        """Adds their rows to `records`, and returns all so far."""
         cases = [(site, n, dose) for site in edited for n, dose in [(0, 0.0), *arms]]
         along = {site: [probes.direction(site).unit().vector, *drawn[site]] for site in edited}
-        edits = [
-            (at, ops.Displace(probes.direction(at), along[at][n], probes.center(at), dose)) for at, n, dose in cases
-        ]
+        edits = [(s, ops.Displace(probes.direction(s), along[s][n], probes.center(s), dose)) for s, n, dose in cases]
         where, op = vs.Sweep("arm", edits)
         graph = vs.Graph(vs.Edit(where, tokens.visual, op), output=output.read) + reads
         result = model.run(graph, profile.data[rows])
@@ -78,10 +76,10 @@ def dense_ablation(
             part = tk.part_of(later[0])
             said = result[part].isel(arm=number).sel(site=[one for one in later if tk.part_of(one) == part])
             change = output.distance(outputs[:, 0], outputs[:, number])
-            found.append((site, "later probes", *_row((n, dose), partial(scorers[part].mean, said), bootstrap)))
-            found.append((site, "output", *_row((n, dose), partial(tk.weighted_mean, change), bootstrap)))
-        found.extend((site, *row) for site in edited for row in _reread(profile, site, arms, along[site]))
-        table = pd.DataFrame(found, columns=["site", "curve", "control", "dose", "value", "low", "high"])
+            records.append((site, "later probes", *_row((n, dose), partial(scorers[part].mean, said), bootstrap)))
+            records.append((site, "output", *_row((n, dose), partial(tk.weighted_mean, change), bootstrap)))
+        records.extend((site, *row) for site in edited for row in _probe_scores(profile, site, arms, along[site]))
+        table = pd.DataFrame(records, columns=["site", "curve", "control", "dose", "value", "low", "high"])
         return table.drop_duplicates(["site", "curve", "control", "dose"], ignore_index=True)
 
     def changes(numbers: range) -> np.ndarray:
@@ -89,11 +87,10 @@ def dense_ablation(
         return tables[-1].query("site == @best and curve == 'output' and control > @numbers.start")["value"].to_numpy()
 
     tables = [run(sites, [(0, dose) for dose in doses])]
-    own = tables[0].query("site == @best and curve == 'output' and dose == 1")["value"].item()
-    p, _ = tk.rank_test(own, changes, controls, is_settled=len(rows) < tk.FEWEST_GROUPS)
-    return DenseAblation(
-        p if len(rows) >= tk.FEWEST_GROUPS else 1.0, tables[-1], best, profile.metric, output.measure, len(rows)
-    )
+    effect = tables[0].query("site == @best and curve == 'output' and dose == 1")["value"].item()
+    is_too_few = len(rows) < tk.FEWEST_GROUPS
+    p, _ = tk.rank_test(effect, changes, controls, is_settled=is_too_few)
+    return DenseAblation(1.0 if is_too_few else p, tables[-1], best, profile.metric, output.measure, len(rows))
 
 
 def _row(arm: Arm, statistic: Any, bootstrap: tk.Bootstrap) -> tuple[float, ...]:
@@ -113,14 +110,14 @@ class _Scorer:
         if profile.probes.task == "binary":
             self.truth = (self.truth == profile.probes.classes[1]).astype(int)
 
-    def __call__(self, said: Float[np.ndarray, "sample token"], weights: np.ndarray) -> Float[np.ndarray, " draw"]:
-        return self.metric(self.truth, said[self.labelled], weights[:, self.owner])
+    def __call__(self, outputs: Float[np.ndarray, "sample token"], weights: np.ndarray) -> Float[np.ndarray, " draw"]:
+        return self.metric(self.truth, outputs[self.labelled], weights[:, self.owner])
 
     def mean(self, read: xr.DataArray, weights: np.ndarray) -> Float[np.ndarray, " draw"]:
-        return np.mean([self(said, weights) for said in read.transpose("site", ...).values], 0)
+        return np.mean([self(outputs, weights) for outputs in read.transpose("site", ...).values], 0)
 
 
-def _reread(profile: DenseProfile, site: str, arms: list[Arm], along: list[Any]) -> list[tuple[Any, ...]]:
+def _probe_scores(profile: DenseProfile, site: str, arms: list[Arm], along: list[Any]) -> list[tuple[Any, ...]]:
     """The same probe and a refitted one, on the recorded activations."""
     probes, acts, test = profile.probes, profile.at(site), profile.data["split"] == "test"
     scorer = _Scorer(profile, acts[test], tk.part_of(site))
@@ -129,18 +126,17 @@ def _reread(profile: DenseProfile, site: str, arms: list[Arm], along: list[Any])
     hidden, neutral = torch.from_numpy(acts.values), float(score(center))
     lean = score(hidden).numpy()[test] - neutral
 
-    found = []
+    rows = []
     for number, dose in arms:
         # By algebra, and not by editing: at the full dose, rounding errors would be left to rank the tokens.
         cosine = float(along[number] @ u.vector) if number else 1.0
-        found.append(
-            ("same probe", *_row((number, dose), partial(scorer, neutral + (1 - dose * cosine) * lean), bootstrap))
-        )
+        outputs = neutral + (1 - dose * cosine) * lean
+        rows.append(("same probe", *_row((number, dose), partial(scorer, outputs), bootstrap)))
         if not number:
             edited = ops.ProjectOut(u, dose, center)
             refit = profile.fit(acts.copy(data=edited(hidden).numpy())) if dose else profile.score("linear", site)
-            found.append(("refitted probe", 0, dose, *refit))
-    return found
+            rows.append(("refitted probe", 0, dose, *refit))
+    return rows
 
 
 @dataclass(frozen=True, repr=False)
@@ -173,8 +169,8 @@ class DenseAblation(tk.Test):
         Returns:
             The value, with its interval.
         """
-        own = self.table.query("curve == @curve and site == @site and dose == @dose and control == 0")
-        return tk.Estimate(*own.iloc[0][["value", "low", "high"]])
+        rows = self.table.query("curve == @curve and site == @site and dose == @dose and control == 0")
+        return tk.Estimate.of(rows.iloc[0])
 
     def random(self, curve: str, site: str) -> pd.Series:
         """Look up the controls of a curve.
@@ -216,19 +212,19 @@ class DenseAblation(tk.Test):
         tk.legend_below(axes)
 
     def _panel(self, ax: Axes, shown: pd.DataFrame, curve: str, sites: list[str] | None) -> None:
-        def own(name: str, rows: pd.DataFrame = shown) -> tuple[Any, Any]:
+        def points(name: str, rows: pd.DataFrame = shown) -> tuple[Any, Any]:
             rows = rows[(rows["curve"] == name) & (rows["control"] == 0)]
-            return rows["x"], rows[["value", "low", "high"]]
+            return rows["x"], rows
 
         random = shown[(shown["curve"] == curve) & ((shown["control"] > 0) | (shown["dose"] == 0))]
         for number in range(1, random["control"].max() + 1):
             line = random[random["control"].isin([0, number])].sort_values("x")
             ax.plot(line["x"], line["value"], ".-", color=tk.CONTROL, linewidth=0.8, label="random directions")
         if curve == "same probe":
-            tk.band(ax, *own(curve), tk.SECOND, "same probe (by construction)")
-            tk.band(ax, *own("refitted probe"), tk.THIRD, "refitted probe")
+            tk.band(ax, *points(curve), tk.SECOND, "same probe (by construction)")
+            tk.band(ax, *points("refitted probe"), tk.THIRD, "refitted probe")
         else:
-            tk.band(ax, *own(curve), tk.EFFECT, "probe's direction")
+            tk.band(ax, *points(curve), tk.EFFECT, "probe's direction")
         if sites:
             if curve != "output":
                 unedited = [self.at(curve, site, 0).value for site in sites]

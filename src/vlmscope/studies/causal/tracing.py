@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,9 @@ from matplotlib.figure import Figure
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal import counterfactuals
 from vlmscope.studies.causal.attribution import estimated
-from vlmscope.studies.causal.counterfactuals import (
-    QUESTION,
-    Pairs,
-    agreement,
-    cells,
-    draw_agreement,
-    draw_cells,
-    require_question,
-)
+from vlmscope.studies.causal.counterfactuals import QUESTION, Pairs, agreement, cells, require_question
 
 GROUPS = {"image": tokens.visual, "question": QUESTION, "last token": tokens.last}
 _MOST_SITES = 10
@@ -67,15 +60,13 @@ def causal_tracing(
     sites = model.sites(sites) if sites else tk.spaced(model.sites("llm.*" if speaks else "vision.*")[:-1], _MOST_SITES)
     if groups.get("question") is QUESTION:
         require_question(clean)
-    pairs, donors = (
-        Pairs(model, clean, counterfactual, answer, seed),
-        {"patched": clean} | _unrelated(clean, counterfactual),
-    )
+    pairs = Pairs(model, clean, counterfactual, answer, seed)
+    donors = {"patched": clean} | _unrelated(clean, counterfactual)
     places, cell = (vs.Sweep("where", sites), vs.Sweep("tokens", groups)), pd.MultiIndex.from_product([sites, groups])
-    found = {name: pairs.recovered(vs.Edit(*places, ops.Patch(own))).set_axis(cell) for name, own in donors.items()}
+    tables = {name: pairs.recovered(vs.Edit(*places, ops.Patch(data))).set_axis(cell) for name, data in donors.items()}
     if model.has_gradients:
-        found["attributed"] = estimated(pairs, sites, groups).groupby(["site", "tokens"])[["value"]].sum().loc[cell]
-    return CausalTrace(pd.concat(found, names=["method", "site", "tokens"]), pairs, regions)
+        tables["attributed"] = estimated(pairs, sites, groups).groupby(["site", "tokens"])[["value"]].sum().loc[cell]
+    return CausalTrace(pd.concat(tables, names=["method", "site", "tokens"]), pairs, regions)
 
 
 def _unrelated(clean: vs.Samples, others: vs.Samples) -> dict[str, vs.Samples]:
@@ -106,29 +97,25 @@ class CausalTrace(tk.Finding):
     @property
     def recovery(self) -> dict[str, pd.DataFrame]:
         """For each method, a row for each site and a column for each group of tokens."""
-        return {name: own[name].unstack(sort=False) for name, own in self.table["value"].groupby("method", sort=False)}
+        by_method = self.table["value"].groupby("method", sort=False)
+        return {name: rows[name].unstack(sort=False) for name, rows in by_method}
 
     @property
     def agreement(self) -> dict[str, float]:
         """Between attribution and patching, over the cells: correlations, and the slope of the one on the other."""
         return agreement(self.recovery["patched"], self.recovery["attributed"]) if "attributed" in self.recovery else {}
 
-    @property
-    def sentence(self) -> str:
+    def statements(self) -> Iterator[str]:
         patched, control = self.recovery["patched"], self.recovery.get("control")
         places = (f"{name}, {most:.0%} at {patched[name].idxmax()}" for name, most in patched.max().nlargest(3).items())
-        said = [f"Over {self.pairs}, the most is recovered by: {'; '.join(places)}."]
+        yield f"Over {self.pairs}, the most is recovered by: {'; '.join(places)}."
         if control is None:
-            said.append("A control takes several pairs of one size and prompt, with different counterfactuals.")
+            yield "A control takes several pairs of one size and prompt, with different counterfactuals."
         else:
-            said.append(f"Patching from an unrelated picture recovers at most {control.max(axis=None):.0%}.")
-        if found := self.agreement:
-            said.append(
-                "Attribution agrees with r = {pearson:.2f} (by rank {spearman:.2f}) and slope {slope:.2f}.".format(
-                    **found
-                )
-            )
-        return " ".join(said)
+            yield f"Patching from an unrelated picture recovers at most {control.max(axis=None):.0%}."
+        if self.agreement:
+            sentence = "Attribution agrees with r = {pearson:.2f} (by rank {spearman:.2f}) and slope {slope:.2f}."
+            yield sentence.format_map(self.agreement)
 
     @property
     def panels(self) -> int:
@@ -147,7 +134,7 @@ class CausalTrace(tk.Finding):
             ax.set_title(titles[name])
         axes[0].figure.colorbar(shown, ax=axes[: len(self.recovery)], label="share recovered", pad=0.02)
         if self.agreement:
-            draw_agreement(axes[-1], self.recovery["patched"], self.recovery["attributed"])
+            counterfactuals.draw_agreement(axes[-1], self.recovery["patched"], self.recovery["attributed"])
 
     def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
         """Draw the regions' recovery over the first clean picture.
@@ -160,4 +147,5 @@ class CausalTrace(tk.Finding):
             The figure.
         """
         values = self.recovery["patched"].loc[site or self.recovery["patched"].index[0]]
-        return draw_cells(self.pairs.clean[0], self.regions, values, f"Share recovered at {values.name}", ax)
+        title = f"Share recovered at {values.name}"
+        return counterfactuals.draw_cells(self.pairs.clean[0], self.regions, values, title, ax)

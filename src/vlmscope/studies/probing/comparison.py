@@ -25,8 +25,8 @@ def compare_flows(flows: Mapping[str, ConceptFlow | Mapping[str, ConceptFlow]]) 
     Returns:
         One figure and table.
     """
-    rows = {name: dict(own) if isinstance(own, Mapping) else {"": own} for name, own in flows.items()}
-    cells = [flow for own in rows.values() for flow in own.values()]
+    rows = {name: dict(given) if isinstance(given, Mapping) else {"": given} for name, given in flows.items()}
+    cells = [flow for row in rows.values() for flow in row.values()]
     if not cells or not all(isinstance(flow, ConceptFlow) for flow in cells):
         raise TypeError("compare_flows takes what concept_flow returned, by name: {'small': flow, 'large': other}.")
     return FlowComparison(rows)
@@ -42,11 +42,11 @@ class FlowComparison(tk.Finding):
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for own in self.flows.values() for column in own))
+        return list(dict.fromkeys(column for row in self.flows.values() for column in row))
 
     @property
     def named(self) -> dict[str, ConceptFlow]:
-        cells = ((row, column, flow) for row, own in self.flows.items() for column, flow in own.items())
+        cells = ((row, column, flow) for row, by_column in self.flows.items() for column, flow in by_column.items())
         return {f"{row}, {column}" if column else row: flow for row, column, flow in cells}
 
     @property
@@ -54,7 +54,7 @@ class FlowComparison(tk.Finding):
         """Each subset's best test score, at the site chosen on validation data, and a language model's verdict."""
         rows = []
         for name, flow in self.named.items():
-            judged = {own.subset: own.verdict for own in verdicts(flow)} if flow.answers else {}
+            judged = {entry.subset: entry.verdict for entry in verdicts(flow)} if flow.answers else {}
             for subset in flow.subsets:
                 best = flow.best(subset)[["subset", "site", "value", "low", "high"]].to_dict()
                 rows.append({"flow": name} | best | {"verdict": judged.get(subset, "no answer")})

@@ -18,9 +18,9 @@ from matplotlib.axes import Axes
 import vlmscope as vs
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing import heatmap
+from vlmscope.studies.probing.answers import ModelAnswers, ask
 from vlmscope.studies.probing.features import Features
 from vlmscope.studies.probing.profile import LayerProfile, profile_of
-from vlmscope.studies.probing.replies import ModelAnswers, ask
 
 SHUFFLES = 2
 _COST_PER_SITE = 0.01
@@ -62,8 +62,7 @@ def concept_flow(
     tk.check_solver(solver)
     classes, groups, subsets = tk.classes_of(data, label), tk.linked_groups(data, label), tk.subsets_of(data, by)
     words, split = tk.words_for(classes, answers), tk.split_of(data, data[label], groups, seed, "multiclass", by)
-    if bare := [row for row in range(len(data)) if not data.pictures(row)]:
-        raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
+    tk.require_pictures(data)
     folds = tk.folds_of(groups, split if "split" in data else None, seed)
     data, features = data.assign(split=split, response=None), Features.of(model, data, pooling, at)
     design = tk.design_of(data, label, groups, seed)
@@ -166,7 +165,7 @@ class ConceptFlow(tk.Finding):
     def rows(self, subset: Any, *parts: str) -> Int[np.ndarray, " row"]:
         return np.flatnonzero((self.subset_of == subset) & np.isin(self.data["split"], parts))
 
-    def said(self, subset: Any, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
+    def predicted(self, subset: Any, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
         """What a probe makes of its test samples."""
         probes, rows = self.probes[subset, pooling], self.rows(subset, "test")
         return tk.metrics.predicted_class(self.features.output(probes, self.reads, pooling, site, rows))
@@ -201,11 +200,9 @@ class ConceptFlow(tk.Finding):
         """Chance-corrected test accuracy: `subset, pooling, site, value, low, high, null`, and that on `validation`."""
         tables = []
         for (subset, pooling), probes in self.probes.items():
-            test, val = (
-                t.query("metric == 'kappa'").drop(columns="metric") for t in (probes.scores, probes.validation)
-            )
+            test, val = (table.query("metric == 'kappa'") for table in (probes.scores, probes.validation))
             tables.append(test.assign(subset=subset, pooling=pooling, validation=val["value"].fillna(0).to_numpy()))
-        return pd.concat(tables).set_index(["subset", "pooling"]).reset_index()
+        return pd.concat(tables).drop(columns="metric").set_index(["subset", "pooling"]).reset_index()
 
     def best(self, subset: Any = None, sites: Sequence[str] | None = None) -> pd.Series:
         """Find the site with the best validation score; of equals, that with the best neighbours.
@@ -229,22 +226,19 @@ class ConceptFlow(tk.Finding):
 
         The tests have Bonferroni's correction for their number.
         """
-        found = []
+        moves = []
         for (subset, pooling), table in self.scores[self.scores["site"].isin(self.used)].groupby(["subset", "pooling"]):
-            sites, values, test = (
-                table["site"].tolist(),
-                table["validation"].to_numpy(),
-                self.design[self.rows(subset, "test")],
-            )
+            sites, values = table["site"].tolist(), table["validation"].to_numpy()
+            test = self.design[self.rows(subset, "test")]
             for part, sign in product(dict.fromkeys(map(tk.part_of, sites)), (1, -1)):
-                own = [n for n, site in enumerate(sites) if tk.part_of(site) == part]
-                spans = [(a, b) for b in own for a in range(max(own[0] - 1, 0), b)]
+                members = [n for n, site in enumerate(sites) if tk.part_of(site) == part]
+                spans = [(a, b) for b in members for a in range(max(members[0] - 1, 0), b)]
                 sizes = [sign * (values[b] - values[a]) - _COST_PER_SITE * (b - a) for a, b in spans]
                 if max(sizes, default=0) > 0:
                     start, end = (sites[n] for n in spans[np.argmax(sizes)])
-                    gain = np.subtract(*(test.columns(self.said(subset, pooling, site)) for site in (end, start)))
-                    found.append((subset, pooling, start, end, *test.contrast(gain), test.exceeds_zero(sign * gain)))
-        table = pd.DataFrame(found, columns=["subset", "pooling", "start", "end", "value", "low", "high", "p"])
+                    gain = np.subtract(*(test.columns(self.predicted(subset, pooling, site)) for site in (end, start)))
+                    moves.append((subset, pooling, start, end, *test.contrast(gain), test.exceeds_zero(sign * gain)))
+        table = pd.DataFrame(moves, columns=["subset", "pooling", "start", "end", "value", "low", "high", "p"])
         return table.assign(p=table["p"] * len(table)).query("p <= @tk.ALPHA")
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +12,17 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.probing.answers import Classes, model_answers
 from vlmscope.studies.probing.concept_flow import ConceptFlow
 from vlmscope.studies.probing.logit_probe import LogitProbe, fit_logit_probe
-from vlmscope.studies.probing.replies import Classes, model_answers
 
 GOOD = 0.8
 _READERS = {
     "model": ("the model's answer", tk.SECOND),
-    "reworded": ("with the standard instruction", "#E69F00"),
+    "reworded": ("with the standard instruction", tk.FIFTH),
     "shifted": ("with its threshold moved", tk.THIRD),
     "last_token": ("probe on the token that answers", tk.EFFECT),
-    "logit_probe": ("sparse probe on the logits", "#CC79A7"),
+    "logit_probe": ("sparse probe on the logits", tk.FOURTH),
     "logit_null": ("the same, with shuffled labels", tk.CONTROL),
 }
 
@@ -43,18 +43,18 @@ def diagnose(model: vs.Model, flow: ConceptFlow, good: float = GOOD) -> Diagnosi
     Returns:
         A verdict for each of the flow's subsets.
     """
-    found, others, sparse = verdicts(flow, good), {}, None
+    judged, others, sparse = verdicts(flow, good), {}, None
     assert flow.answers
     prompts, instruction = flow.data.cells("prompt"), tk.instruction_for(flow.answers.words)
-    if any(own.verdict != "fine" for own in found) and not all("answer " in text.lower() for text in prompts):
+    if any(entry.verdict != "fine" for entry in judged) and not all("answer " in text.lower() for text in prompts):
         rows, others["reworded"] = flow.folds >= 0, np.full(len(prompts), -1)
         asked = flow.data.assign(prompt=[f"{text} {instruction}" for text in prompts])[rows]
         others["reworded"][rows] = model_answers(model, asked, flow.label, flow.answers.words, 4).choice
-        found = verdicts(flow, good, others)
-    if any(own.verdict == "cognitive" for own in found):
+        judged = verdicts(flow, good, others)
+    if any(entry.verdict == "cognitive" for entry in judged):
         sparse = fit_logit_probe(flow, model.processor.tokenizer)
-        found = verdicts(flow, good, others | {"logit_probe": sparse.said, "logit_null": sparse.null})
-    return Diagnosis(found, sparse, good, instruction)
+        judged = verdicts(flow, good, others | {"logit_probe": sparse.predicted, "logit_null": sparse.null})
+    return Diagnosis(judged, sparse, good, instruction)
 
 
 def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes] | None = None) -> list[Verdict]:
@@ -63,23 +63,24 @@ def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes
         raise ValueError("An image encoder gives no answer, so there is no failure to diagnose.")
     if not 0 < good <= 1:
         raise ValueError(f"good is a chance-corrected accuracy above 0 and up to 1, not {good}.")
-    answers, final, found = flow.answers, flow.features.sites[-1], []
+    answers, final, judged = flow.answers, flow.features.sites[-1], []
     features = {"last_token": tk.at_site(flow.reads["last"], final)}
     features["probe"] = flow.features.at_site(flow.reads, flow.features.poolings[0], final)
-    said = {"model": answers.choice, "greedy": answers.greedy, "constrained": answers.constrained, **(others or {})}
+    by_reader = {"model": answers.choice, "greedy": answers.greedy, "constrained": answers.constrained}
+    by_reader |= others or {}
     for subset in flow.subsets:
         rows = flow.subset_of == subset
         tested = rows & (flow.folds >= 0)
-        own = {name: classes[tested] for name, classes in said.items()}
-        own["shifted"] = tk.decided(answers.log_probs.values[tested], flow.design[tested])
+        choices = {name: classes[tested] for name, classes in by_reader.items()}
+        choices["shifted"] = tk.decided(answers.log_probs.values[tested], flow.design[tested])
         held = {name: values[rows] for name, values in features.items()}
-        verdict = judge(flow.design[rows], flow.folds[rows], held, own, good, len(flow.subsets))
+        verdict = judge(flow.design[rows], flow.folds[rows], held, choices, good, len(flow.subsets))
         if verdict.verdict == "perceptual" and not flow.profile.significant:
             verdict = replace(verdict, verdict="undecided", reason="no probe reads the concept anywhere, as with noise")
         elif verdict.verdict == "perceptual":
             verdict = replace(verdict, lost_in=_lost_in(flow.profile.table, flow.name(subset)))
-        found.append(replace(verdict, subset=subset, name=flow.name(subset)))
-    return found
+        judged.append(replace(verdict, subset=subset, name=flow.name(subset)))
+    return judged
 
 
 def judge(
@@ -91,17 +92,17 @@ def judge(
     comparisons: int = 1,
 ) -> Verdict:
     """From the features of the `last_token` and the whole `probe`, and each reader's answers to the tested rows."""
-    tested, said, ceilings = design[folds >= 0], dict(answers), []
+    tested, by_reader, ceilings = design[folds >= 0], dict(answers), []
     for name, values in features.items():
         outputs = tk.held_out_outputs(values, design.columns(design.truth), folds)
-        said[name] = tk.decided(outputs, tested)
+        by_reader[name] = tk.decided(outputs, tested)
         score = tested.ranking_interval(tested.ranking(tested.truth[:, None], outputs[:, None])[0])
         ceilings.append(tk.ceiling(score, values.shape[1], design[folds != 0]))
-    scores = {name: tested.accuracy(classes) for name, classes in said.items()}
-    gains = {name: tested.columns(classes) - tested.columns(said["model"]) for name, classes in said.items()}
+    scores = {name: tested.accuracy(classes) for name, classes in by_reader.items()}
+    gains = {name: tested.columns(classes) - tested.columns(by_reader["model"]) for name, classes in by_reader.items()}
     p = {name: min(comparisons * tested.exceeds_zero(gain), 1.0) for name, gain in gains.items()}
     holds = comparisons * tk.readability([("last", features["last_token"])], design, folds)["p"].item()
-    gap, model, silent = tested.contrast(gains["last_token"]), scores["model"], np.mean(said["greedy"] < 0)
+    gap, model, silent = tested.contrast(gains["last_token"]), scores["model"], np.mean(by_reader["greedy"] < 0)
 
     def succeeds(name: str) -> bool:
         return name in scores and scores[name].value >= good and scores[name].low > good / 2
@@ -184,29 +185,27 @@ class Diagnosis(tk.Finding):
     def table(self) -> pd.DataFrame:
         """A row per subset, with the gap's interval. `verdicts` has all the intervals."""
         rows = [
-            {name: value for name, value in vars(own).items() if name not in ("scores", "name")}
-            | {name: score.value for name, score in own.scores.items()}
-            | dict(zip(["gap", "gap_low", "gap_high"], own.gap, strict=True))
-            for own in self.verdicts
+            {name: value for name, value in vars(entry).items() if name not in ("scores", "name")}
+            | {name: score.value for name, score in entry.scores.items()}
+            | dict(zip(["gap", "gap_low", "gap_high"], entry.gap, strict=True))
+            for entry in self.verdicts
         ]
         return pd.DataFrame(rows).set_index("subset")
 
-    @property
-    def sentence(self) -> str:
-        said = []
-        for own in self.verdicts:
-            said.append(
-                f"{own.name.capitalize()}: {own.verdict}, since {own.reason}. The model scores {own.model:.2f}, with "
-                f"its threshold moved {own.shifted.value:.2f}, and a probe on its last token {own.last_token:.2f}."
+    def statements(self) -> Iterator[str]:
+        for entry in self.verdicts:
+            yield (
+                f"{entry.name.capitalize()}: {entry.verdict}, since {entry.reason}. The model scores "
+                f"{entry.model:.2f}, with its threshold moved {entry.shifted.value:.2f}, and a probe on its last token "
+                f"{entry.last_token:.2f}."
             )
-            if own.reworded:
-                said.append(f"With “{self.instruction}” the model scores {own.reworded:.2f}.")
-            if own.lost_in:
-                said.append(f"No probe could pass {own.ceiling:.2f}, and most is lost in the {own.lost_in}.")
-            if own.logit_probe:
-                sparse, null = own.logit_probe.value, own.logit_null.value
-                said.append(f"A sparse probe on the logits scores {sparse:.2f}, and {null:.2f} with shuffled labels.")
-        return " ".join(said)
+            if entry.reworded:
+                yield f"With “{self.instruction}” the model scores {entry.reworded:.2f}."
+            if entry.lost_in:
+                yield f"No probe could pass {entry.ceiling:.2f}, and most is lost in the {entry.lost_in}."
+            if entry.logit_probe:
+                sparse, null = entry.logit_probe.value, entry.logit_null.value
+                yield f"A sparse probe on the logits scores {sparse:.2f}, and {null:.2f} with shuffled labels."
 
     @property
     def panels(self) -> int:
@@ -216,12 +215,12 @@ class Diagnosis(tk.Finding):
         ax, x = axes[0], np.arange(len(self.verdicts))
         readers = {name: style for name, style in _READERS.items() if name in self.verdicts[0].scores}
         for offset, (name, (label, colour)) in enumerate(readers.items()):
-            value, low, high = np.array([own.scores[name] for own in self.verdicts]).T
+            value, low, high = np.array([entry.scores[name] for entry in self.verdicts]).T
             place = x + 0.12 * (offset - (len(readers) - 1) / 2)
             ax.errorbar(place, value, np.abs([value - low, high - value]), fmt="o", ms=5, color=colour, label=label)
         ax.axhline(0, color="black", linewidth=0.6)
         ax.axhline(self.good, color=tk.CONTROL, linewidth=0.8, linestyle="--", label="counts as success")
-        ax.set_xticks(x, [f"{own.name}\n{own.verdict}" for own in self.verdicts])
+        ax.set_xticks(x, [f"{entry.name}\n{entry.verdict}" for entry in self.verdicts])
         ax.set(xlim=(-0.5, len(x) - 0.5), ylabel="score: 0 chance, 1 perfect")
         tk.legend_below([ax], columns=4)
         if self.logit_probe:

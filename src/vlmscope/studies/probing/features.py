@@ -59,9 +59,7 @@ class Features:
         values = self.at_site(reads, pooling, site, rows)
         return xr.DataArray(values, {"site": site}, ("sample", "feature"), attrs=reads["visual"].attrs)
 
-    def output(
-        self, probes: vs.Probes, reads: Reads, pooling: str, site: str, rows: Any
-    ) -> Float[np.ndarray, "sample *classes"]:
+    def output(self, probes: vs.Probes, reads: Reads, pooling: str, site: str, rows: Any) -> tk.metrics.Output:
         weight, bias = (part.double().numpy() for part in probes.affine(site))
         return self.at_site(reads, pooling, site, rows) @ weight.T + bias
 

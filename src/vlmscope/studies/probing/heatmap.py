@@ -18,15 +18,15 @@ POOLINGS = {"average": "average", "sides": "left/right"}
 def draw(ax: Axes, scores: pd.DataFrame, changes: pd.DataFrame, name: Callable[[Any], str], ticks: int = 24) -> None:
     sites, by_row = list(dict.fromkeys(scores["site"])), scores.groupby(["subset", "pooling"], sort=False)
     keys, several = [key for key, _ in by_row], scores["pooling"].nunique() > 1
-    values, lows, nulls = (np.array([own[column] for _, own in by_row]) for column in ("value", "low", "null"))
+    values, lows, nulls = (np.array([rows[column] for _, rows in by_row]) for column in ("value", "low", "null"))
     ax.imshow(np.vstack([values, nulls.mean(0)]), cmap="viridis", vmin=0, vmax=1, aspect="auto")
-    names = [name(subset) + f", {POOLINGS[pooling]}" * several for subset, pooling in keys]
+    names = [name(subset) + (f", {POOLINGS[pooling]}" if several else "") for subset, pooling in keys]
     ax.set_yticks(range(len(keys) + 1), [*names, "shuffled labels"])
 
     ax.plot(*np.nonzero(~(lows > 0))[::-1], ".", color="#BBBBBB", markersize=2.5, label="interval includes chance")
-    for marker, label, own in [("^", "rises", changes["value"] > 0), ("v", "falls", changes["value"] < 0)]:
-        x = [sites.index(site) for site in changes["end"][own]]
-        y = [keys.index(key) for key in zip(changes["subset"][own], changes["pooling"][own], strict=True)]
+    for marker, label, is_marked in [("^", "rises", changes["value"] > 0), ("v", "falls", changes["value"] < 0)]:
+        x = [sites.index(site) for site in changes["end"][is_marked]]
+        y = [keys.index(key) for key in zip(changes["subset"][is_marked], changes["pooling"][is_marked], strict=True)]
         ax.plot(x, y, marker, color="white", markeredgecolor="black", markersize=6, label=f"end of a {label[:-1]}")
     for column, (before, after) in enumerate(pairwise(map(tk.part_of, sites))):
         if before != after:

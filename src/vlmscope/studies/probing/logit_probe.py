@@ -20,7 +20,7 @@ C, PER_CLASS, SHOWN = 0.3, 24, 12
 def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
     """L1 logistic regression on the raw logits of a few training samples, drawn from all subsets together."""
     rng, truth, logits = np.random.default_rng(flow.seed), flow.design.truth, flow.reads["logits"]
-    said = np.full((2, len(truth)), -1)
+    predicted = np.full((2, len(truth)), -1)
     for fold in np.unique(flow.folds[flow.folds >= 0]):
         train, tested = rng.permutation(np.flatnonzero(flow.folds != fold)), np.flatnonzero(flow.folds == fold)
         rows = np.sort(np.concatenate([train[truth[train] == c][:PER_CLASS] for c in range(len(flow.classes))]))
@@ -29,28 +29,28 @@ def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
         for number, labels in [(1, rng.permutation(truth[rows])), (0, truth[rows])]:
             solver = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", random_state=flow.seed)
             probe = OneVsRestClassifier(solver).fit(seen - centre, labels)
-            said[number, tested] = probe.predict(logits[tested].values - centre)
+            predicted[number, tested] = probe.predict(logits[tested].values - centre)
     kept = [
-        (label, tokenizer.decode(token), token, own.coef_[0, token])
-        for label, own in zip(flow.classes[-len(probe.estimators_) :], probe.estimators_, strict=False)
-        for token in np.flatnonzero(getattr(own, "coef_", [])).tolist()
+        (label, tokenizer.decode(token), token, estimator.coef_[0, token])
+        for label, estimator in zip(flow.classes[-len(probe.estimators_) :], probe.estimators_, strict=False)
+        for token in np.flatnonzero(getattr(estimator, "coef_", [])).tolist()
     ]
     table = pd.DataFrame(kept, columns=["label", "token", "id", "weight"])
-    return LogitProbe(table.sort_values("weight", key=abs, ascending=False, ignore_index=True), *said)
+    return LogitProbe(table.sort_values("weight", key=abs, ascending=False, ignore_index=True), *predicted)
 
 
 @dataclass(frozen=True)
 class LogitProbe:
     tokens: pd.DataFrame
     """Those with a weight in the last fold's probe. A positive `weight` speaks for the `label`."""
-    said: np.ndarray
+    predicted: np.ndarray
     null: np.ndarray
     """Each tested sample's class, by the probe and by one that was fitted to shuffled labels."""
 
     def draw(self, ax: Axes) -> None:
         shown, several = self.tokens[:SHOWN][::-1], self.tokens["label"].nunique() > 1
         ax.barh(range(len(shown)), shown["weight"], color=[tk.EFFECT if w > 0 else tk.SECOND for w in shown["weight"]])
-        names = [tk.printable(row.token) + f" ({row.label})" * several for row in shown.itertuples()]
+        names = [tk.printable(row.token) + (f" ({row.label})" if several else "") for row in shown.itertuples()]
         ax.set_yticks(range(len(shown)), names)
         toward = "the class in brackets" if several or shown.empty else shown["label"].iloc[0]
         ax.set(title=f"The sparse probe keeps {self.tokens['id'].nunique()} tokens", xlabel=f"weight toward {toward}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle
@@ -57,16 +57,13 @@ def layer_profile(
     design = tk.design_of(data, label, groups, seed, kind == "regression")
     sides = tk.split_of(data, data[label], design.groups, seed, kind)
     reads = model.run(vs.Graph(acts=vs.Read(sites, tokens.visual, ops.Mean())) + (also or vs.Graph()), data)
-    members, task = (
-        "sample" if groups == "sample" else design.groups,
-        "regression" if design.regresses else "classification",
-    )
+    members = "sample" if groups == "sample" else design.groups
+    task = "regression" if design.regresses else "classification"
     probes = vs.fit_probes(reads["acts"], data[label], sides, members, task=task, seed=seed)
     folds = tk.folds_of(design.groups, sides if "split" in data else None, seed)
     curves = {("all pictures", "average"): partial(tk.at_site, reads["acts"])}
-    return replace(
-        profile_of(curves, sites, design, folds, np.full(len(data), "all pictures")), probes=probes, reads=reads
-    )
+    profile = profile_of(curves, sites, design, folds, np.full(len(data), "all pictures"))
+    return replace(profile, probes=probes, reads=reads)
 
 
 def profile_of(
@@ -120,36 +117,35 @@ class LayerProfile(tk.Test):
         """
         return self.table.groupby("site", sort=False)["value"].max()[among or slice(None)].idxmax()
 
-    @property
-    def sentence(self) -> str:
+    def statements(self) -> Iterator[str]:
         if self.test_groups < tk.FEWEST_GROUPS:
-            return f"With {self.test_groups} independent test samples it is too early to tell."
-        sentences = []
+            yield f"With {self.test_groups} independent test samples it is too early to tell."
+            return
         for subset, rows in self.table.groupby("subset", sort=False):
             best, passing = rows.loc[rows["value"].idxmax()], rows["site"][rows["p"] <= tk.ALPHA].unique()
             first = min(passing, key=list(rows["site"]).index, default=None)
-            found = f"is readable at {len(passing)} of {rows['site'].nunique()} sites, first at {first}"
-            found += ", by at least one way of pooling" if rows["pooling"].nunique() > 1 else ""
-            sentences.append(
-                f"In {subset}, the concept {found if first else 'is not shown to be readable'} (p = {best['p']:.2g}). "
-                f"The best site, {best['site']}, scores {tk.Estimate(*best[['value', 'low', 'high']]):.2f}, where with "
+            claim = f"is readable at {len(passing)} of {rows['site'].nunique()} sites, first at {first}"
+            claim += ", by at least one way of pooling" if rows["pooling"].nunique() > 1 else ""
+            yield (
+                f"In {subset}, the concept {claim if first else 'is not shown to be readable'} (p = {best['p']:.2g}). "
+                f"The best site, {best['site']}, scores {tk.Estimate.of(best):.2f}, where with "
                 f"shuffled labels the best stays under {best['null']:.2f}."
             )
-        caveats = {
-            "several": ["Only pictures with the same question are compared."],
-            "confounded": ["The question could give the label away, so the LLM, which sees it, is left out."],
-        }
-        return " ".join(sentences + caveats.get(self.questions, []))
+        if self.questions == "several":
+            yield "Only pictures with the same question are compared."
+        if self.questions == "confounded":
+            yield "The question could give the label away, so the LLM, which sees it, is left out."
 
     def draw(self, axes: list[Axes]) -> None:
         (ax,), sites = axes, list(self.table["site"].unique())
-        x, colours = np.arange(len(sites)), cycle([tk.EFFECT, tk.SECOND, tk.THIRD, "#CC79A7", "#E69F00"])
-        for (subset, own), colour in zip(self.table.groupby("subset", sort=False), colours, strict=False):
-            first, *others = (rows for _, rows in own.groupby("pooling", sort=False))
-            tk.band(ax, x, first[["value", "low", "high"]], colour, subset)
+        x, colours = np.arange(len(sites)), cycle(tk.PALETTE)
+        for (subset, of_subset), colour in zip(self.table.groupby("subset", sort=False), colours, strict=False):
+            first, *others = (rows for _, rows in of_subset.groupby("pooling", sort=False))
+            tk.band(ax, x, first, colour, subset)
             for rows in others:
                 ax.plot(x, rows["value"], color=colour, linewidth=0.7, label="left and right apart")
-            ax.axhline(own["null"].max(), linestyle="--", color=colour, linewidth=0.8, label="limit of shuffled labels")
+            limit = of_subset["null"].max()
+            ax.axhline(limit, linestyle="--", color=colour, linewidth=0.8, label="limit of shuffled labels")
         ax.axhline(0, color="black", linewidth=0.6)
         tk.mark_parts(ax, sites, most=24)
         ax.set(ylabel="held-out score: 0 chance, 1 perfect", ylim=(-0.6, 1.04))

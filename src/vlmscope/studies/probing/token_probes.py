@@ -7,17 +7,18 @@ import re
 import tempfile
 from dataclasses import dataclass
 from functools import reduce as fold
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
 from einops import einsum
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy.special import expit
 
 import vlmscope as vs
 from vlmscope import ops, tokens
@@ -69,11 +70,10 @@ def dense_profile(
     data, chosen = data.assign(split=split, group=groups), tokens.some(max(most_tokens // len(data), 1), seed)
     scratch = None if store else tempfile.TemporaryDirectory(prefix="vlmscope-")
     folder = Path(store or scratch.name)  # type: ignore[union-attr]
+    graph = vs.Graph(**{part: vs.Read(sites, chosen) for part, sites in parts.items()})
 
     def recorded(subject: vs.Model) -> dict[str, xr.DataArray]:
-        return subject.storing(folder).run(
-            vs.Graph(**{part: vs.Read(sites, chosen) for part, sites in parts.items()}), data
-        )
+        return subject.storing(folder).run(graph, data)
 
     def probed(reads: dict[str, xr.DataArray], shuffles: int = 0) -> vs.Probes:
         options: Any = {"penalty": penalty, "shuffles": shuffles, "seed": seed}
@@ -88,9 +88,8 @@ def dense_profile(
         "random weights": probed(recorded(model.randomised(seed))).scores,
     }
     places = probed({part: _places(model, data, read) for part, read in acts.items()}).scores
-    tables["position"] = pd.concat(
-        places[places["site"] == sites[0]].assign(site=site) for sites in parts.values() for site in sites
-    )
+    firsts = {site: sites[0] for sites in parts.values() for site in sites}
+    tables["position"] = pd.concat(places[places["site"] == first].assign(site=site) for site, first in firsts.items())
     scores = pd.concat(tables, names=["probe"]).reset_index("probe").reset_index(drop=True)
     return DenseProfile(model, data, target, acts, labels, probes, scores, seed, scratch)
 
@@ -103,6 +102,15 @@ def probed_sites(model: vs.Model, data: vs.Samples) -> dict[str, list[str]]:
             parts.setdefault(tk.part_of(site), []).append(site)
     tables = {part: model.token_table(sites[0], data[0]) for part, sites in parts.items()}
     return {part: sites for part, sites in parts.items() if part == "vision" or tables[part]["x0"].notna().any()}
+
+
+def explore_probes(
+    model: vs.Model, data: vs.Samples, probes: vs.Probes, sites: list[str], **also: vs.Read
+) -> vs.Explorer:
+    """What the probes make of each visual token, with a map for each part of the model."""
+    parts = {f"probe in the {tk.PARTS[part]}": list(members) for part, members in groupby(sites, tk.part_of)}
+    reads = {name: vs.Read(members, tokens.visual, ops.Score(probes)) for name, members in parts.items()}
+    return vs.explore(model, data, model.run(vs.Graph(**reads, **also), data), lens=False)
 
 
 def _places(model: vs.Model, data: vs.Samples, read: xr.DataArray) -> xr.DataArray:
@@ -169,11 +177,11 @@ class DenseProfile(tk.Finding):
         Returns:
             `value, low, high` and `null`, for each site.
         """
-        own = (self.scores["probe"] == probe) & (self.scores["metric"] == (metric or self.metric))
-        return self.scores[own].set_index("site")[["value", "low", "high", "null"]]
+        is_wanted = (self.scores["probe"] == probe) & (self.scores["metric"] == (metric or self.metric))
+        return self.scores[is_wanted].set_index("site")[["value", "low", "high", "null"]]
 
     def score(self, probe: str, site: str) -> tk.Estimate:
-        return tk.Estimate(*self.curve(probe).loc[site, ["value", "low", "high"]])
+        return tk.Estimate.of(self.curve(probe).loc[site])
 
     def best(self, among: list[str] | None = None) -> str:
         """Find the site that gets furthest from chance toward a perfect score, on validation data.
@@ -192,17 +200,15 @@ class DenseProfile(tk.Finding):
 
     def beats(self, control: str, site: str) -> bool:
         """Whether the linear probe's interval lies clear of the control's at every site of that part."""
-        own, others = self.score("linear", site), self.curve(control).groupby(tk.part_of).get_group(tk.part_of(site))
-        return bool(own.high < others["low"].min() if self.metric == "mae" else own.low > others["high"].max())
+        linear, others = self.score("linear", site), self.curve(control).groupby(tk.part_of).get_group(tk.part_of(site))
+        return bool(linear.high < others["low"].min() if self.metric == "mae" else linear.low > others["high"].max())
 
     def fit(self, acts: xr.DataArray) -> tk.Estimate:
         """The test score of a new probe on a changed copy of one site's activations, with that site's penalty."""
         site = acts["site"].item()
         options = {"penalty": self.probes.fits[site]["penalty"], "shuffles": 0, "seed": self.seed}
-        scores = vs.fit_probes(
-            acts, self.labels[tk.part_of(site)], self.data["split"], self.data["group"], **options
-        ).scores
-        return tk.Estimate(*scores.set_index("metric").loc[self.metric, ["value", "low", "high"]])
+        probes = vs.fit_probes(acts, self.labels[tk.part_of(site)], self.data["split"], self.data["group"], **options)
+        return tk.Estimate.of(probes.scores.set_index("metric").loc[self.metric])
 
     def editable(self, sites: Any = None) -> list[str]:
         """Those of the `sites` that an intervention can follow, by default all that have a probe after them."""
@@ -241,17 +247,17 @@ class DenseProfile(tk.Finding):
     def sentence(self) -> str:
         best, tested = self.best(), len(set(self.data["group"][self.data["split"] == "test"]))
         linear, mlp, random, position = (self.score(probe, best) for probe in (*_CURVES, "position"))
-        said = (
+        text = (
             f"At {best}, the best site on validation data, the linear probe's test {NAMES[self.metric]} is "
             f"{linear:.3f} and the MLP's {mlp.value:.3f}, against {random.value:.3f} with random weights and "
             f"{position.value:.3f} from position alone."
         )
         if tested < tk.FEWEST_GROUPS:
-            return f"With {tested} independent test pictures it is too early to tell. {said}"
+            return f"With {tested} independent test pictures it is too early to tell. {text}"
         unbeaten = [control for control in ("random weights", "position") if not self.beats(control, best)]
         if unbeaten:
-            return f"{said} These pictures do not show that the model adds anything to {' or to '.join(unbeaten)}."
-        return f"{said} It lies clear of the best that either control does."
+            return f"{text} These pictures do not show that the model adds anything to {' or to '.join(unbeaten)}."
+        return f"{text} It lies clear of the best that either control does."
 
     def summary(self) -> dict[str, Any]:
         facts = {"task": self.probes.task, "classes": self.probes.classes, "metric": self.metric}
@@ -265,7 +271,7 @@ class DenseProfile(tk.Finding):
         x = np.arange(len(self.probes.sites))
         for ax, metric in zip(axes, METRICS[self.probes.task], strict=False):
             for probe, colour in _CURVES.items():
-                tk.band(ax, x, self.curve(probe, metric).iloc[:, :3], colour, probe)
+                tk.band(ax, x, self.curve(probe, metric), colour, probe)
             ax.plot(x, self.curve("position", metric)["value"], "--", color=tk.CONTROL, label="position only")
             ax.plot(x, self.curve("linear", metric)["null"], ":", color="black", label="shuffled labels")
             tk.mark_parts(ax, self.probes.sites, most=24 // len(axes))
@@ -281,14 +287,10 @@ class DenseProfile(tk.Finding):
         Returns:
             The view, as from `vs.explore`.
         """
-        shown, score = self.data[self.independent_tests()[:count]], ops.Score(self.probes)
-        reads = {
-            f"probe in the {tk.PARTS[part]}": vs.Read(own, tokens.visual, score) for part, own in self.parts.items()
-        }
-        return vs.explore(self.model, shown, self.model.run(vs.Graph(**reads), shown), lens=False)
+        return explore_probes(self.model, self.data[self.independent_tests()[:count]], self.probes, self.probes.sites)
 
     def plot_predictions(self, site: str | None = None, count: int = 4, ax: Any = None) -> Figure:
-        """Draw the labels and the linear probe's predictions over the first test pictures.
+        """Draw the labels and the linear probe's predictions over some test pictures.
 
         Args:
             site: Whose probe, by default the best.
@@ -298,14 +300,13 @@ class DenseProfile(tk.Finding):
         Returns:
             The figure.
         """
-        site, rows = site or self.best(), np.flatnonzero(self.data["split"] == "test")
-        rows = rows[np.sort(np.unique(self.data["group"][rows], return_index=True)[1])][:count]
+        site, rows = site or self.best(), self.independent_tests()[:count]
         read = vs.Read(site, tokens.visual, ops.Score(self.probes))
-        said = self.model.run(vs.Graph(said=read), self.data[rows], progress=False)["said"].assign_coords(sample=rows)
-        truth, classes = tk.aligned(self.labels[tk.part_of(site)][rows], said), np.array(self.probes.classes)
+        outputs = self.model.run(vs.Graph(out=read), self.data[rows], progress=False)["out"].assign_coords(sample=rows)
+        truth, classes = tk.aligned(self.labels[tk.part_of(site)][rows], outputs), np.array(self.probes.classes)
         if self.probes.task == "binary":
-            truth, said = np.interp(truth, classes, [0, 1]), said.copy(data=torch.tensor(said.values).sigmoid())
+            truth, outputs = np.interp(truth, classes, [0, 1]), outputs.copy(data=expit(outputs.values))
         elif self.probes.task == "multiclass":
-            said = said.sum("feature", skipna=False) * 0 + classes[said.values.argmax(-1)]
-        maps = {self.target: said.copy(data=truth), f"probe at {site}": said}
+            outputs = outputs.sum("feature", skipna=False) * 0 + classes[outputs.values.argmax(-1)]
+        maps = {self.target: outputs.copy(data=truth), f"probe at {site}": outputs}
         return tk.overlay_rows(self.data[rows], self.model.token_table(site, self.data[rows]), maps, ax=ax)

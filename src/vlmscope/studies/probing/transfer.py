@@ -15,7 +15,6 @@ from scipy import stats
 
 import vlmscope as vs
 from vlmscope.studies import toolkit as tk
-from vlmscope.studies.probing.comparison import compare_flows
 from vlmscope.studies.probing.concept_flow import ConceptFlow
 
 SHUFFLES = 20
@@ -60,7 +59,7 @@ def _directions(flow: ConceptFlow, site: str, part: str, seed: int) -> Float[np.
     """The probe's own, and then those for shuffled labels."""
     is_plain = len(flow.classes) == 2 or {1, 2} <= set(flow.classes)
     pair = () if is_plain else flow.classes[1::-1]
-    found = [flow.direction(site, part, *pair).vector]
+    vectors = [flow.direction(site, part, *pair).vector]
     subset, pooling = flow.subsets[0], "sides" if part in ("left", "right") else "average"
     rows, rng = flow.rows(subset, "train", "test"), np.random.default_rng([flow.seed, seed])
     acts, split = flow.features.joined(flow.reads, pooling, site, rows), flow.data["split"][rows]
@@ -70,8 +69,8 @@ def _directions(flow: ConceptFlow, site: str, part: str, seed: int) -> Float[np.
         labels[split == "train"] = rng.permutation(labels[split == "train"])
         probes = vs.fit_probes(acts, labels, split, task="classification", penalty=penalty, shuffles=0)
         vars(shuffled := replace(flow))["probes"] = {(subset, pooling): probes}
-        found.append(shuffled.direction(site, part, *pair).vector)
-    return np.array(found)
+        vectors.append(shuffled.direction(site, part, *pair).vector)
+    return np.array(vectors)
 
 
 def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | ConceptFlow) -> ProbeTransfer:
@@ -105,26 +104,13 @@ def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | Conce
     _require_same_model(flow, reads)
 
     probes, truth = flow.probes[subset, pooling], np.array([flow.classes.index(cell) for cell in data.cells(label)])
-    bootstrap, rng, found = tk.Bootstrap(tk.linked_groups(data, label), flow.seed), np.random.default_rng(flow.seed), []
+    bootstrap = tk.Bootstrap(tk.linked_groups(data, label), flow.seed)
+    rng, scores = np.random.default_rng(flow.seed), []
     for site in probes.sites:
         output = flow.features.output(probes, reads, pooling, site, rows)
         outputs = [output, *(rng.permutation(output) for _ in range(SHUFFLES))]
-        found += [(site, *row) for row in tk.metrics.scored(probes.task, truth, outputs, bootstrap, dense=False)]
-    return ProbeTransfer(pd.DataFrame(found, columns=probes.scores.columns), probes.scores, flow.used[-1], len(data))
-
-
-def related_findings(
-    model: vs.Model, flow: ConceptFlow, other_data: Mapping[str, ConceptFlow], other_models: Mapping[str, ConceptFlow]
-) -> dict[str, tk.Finding]:
-    """The cosines between all the model's directions, the first's transfer to the rest, and the models side by side."""
-    own = {flow.name(subset): flow.at(subset) for subset in flow.subsets if len(flow.subsets) > 1 or other_data}
-    found: dict[str, tk.Finding] = {}
-    if own and "average" in flow.features.poolings:
-        found["cosines"] = concept_cosines(own | dict(other_data))
-    for name, other in [*list(own.items())[1:][-1:], *other_data.items()]:
-        if other.classes == flow.classes and len(set(other.design.truth[unseen_rows(flow, other)])) > 1:
-            found[f"transfer to {name}"] = probe_transfer(model, flow, other)
-    return found | ({"comparison": compare_flows({model.name: flow} | dict(other_models))} if other_models else {})
+        scores += [(site, *row) for row in tk.metrics.scored(probes.task, truth, outputs, bootstrap, dense=False)]
+    return ProbeTransfer(pd.DataFrame(scores, columns=probes.scores.columns), probes.scores, flow.used[-1], len(data))
 
 
 def unseen_rows(flow: ConceptFlow, other: ConceptFlow) -> Int[np.ndarray, " row"]:
@@ -174,7 +160,7 @@ class ConceptCosines(tk.Test):
         shown = [f"{a} and {b} ({self.cosines[a][b]:+.2f})" for a, b in pairs if beyond[a][b]]
         return (
             f"At {self.site}, {len(shown)} of {len(pairs)} pairs have a larger cosine than probes for shuffled "
-            f"labels, which reach up to {self.chance.max(axis=None):.2f}{': ' * bool(shown)}{'; '.join(shown)}."
+            f"labels, which reach up to {self.chance.max(axis=None):.2f}{': ' if shown else ''}{'; '.join(shown)}."
         )
 
     def draw(self, axes: list[Axes]) -> None:
@@ -212,7 +198,7 @@ class ProbeTransfer(tk.Finding):
     @property
     def sentence(self) -> str:
         away, home = (table[table["site"] == self.site].set_index("metric") for table in (self.scores, self.at_home))
-        right = tk.Estimate(*away.loc["accuracy", ["value", "low", "high"]])
+        right = tk.Estimate.of(away.loc["accuracy"])
         text = (
             f"At {self.site} the probe is right on {right:.0%} of "
             f"{self.samples} other pictures, against {away['null']['accuracy']:.0%} by chance and "
@@ -223,7 +209,7 @@ class ProbeTransfer(tk.Finding):
     def draw(self, axes: list[Axes]) -> None:
         (ax,), (away, home) = axes, (table.query("metric == 'accuracy'") for table in (self.scores, self.at_home))
         x = np.arange(len(away))
-        tk.band(ax, x, away[["value", "low", "high"]], tk.EFFECT, "other pictures, with the 95% interval")
+        tk.band(ax, x, away, tk.EFFECT, "other pictures, with the 95% interval")
         ax.plot(x, home["value"], color=tk.SECOND, label="own test pictures")
         ax.plot(x, away["null"], "--", color=tk.CONTROL, label="chance")
         tk.mark_parts(ax, away["site"].tolist(), most=24)

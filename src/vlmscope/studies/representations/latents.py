@@ -18,10 +18,8 @@ from vlmscope.studies import toolkit as tk
 
 
 @ops.op(batched=True)
-def squared_error(
-    reconstructed: Float[Tensor, "*batch d"], hidden: Float[Tensor, "*batch d"]
-) -> Float[Tensor, "*batch d"]:
-    return (reconstructed - hidden).square()
+def squared_error(estimate: Float[Tensor, "*batch d"], hidden: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch d"]:
+    return (estimate - hidden).square()
 
 
 def latent_patches(model: vs.Model, data: vs.Samples, site: str, sae: Any, latents: Any, top: int = 6) -> LatentPatches:
@@ -45,15 +43,15 @@ def latent_patches(model: vs.Model, data: vs.Samples, site: str, sae: Any, laten
         raise ValueError(f"The tokens at {site} have no place in the picture. Use a site in the vision tower.")
     ways = {"active": ops.Latents(sae, latents), "mean": ops.Mean(), "square": squared_error(0.0) >> ops.Mean()}
     ways["error"] = ops.Reconstruct(sae) >> squared_error(vs.Baseline()) >> ops.Mean()
-    found = model.run(vs.Graph(**{name: vs.Read(site, tokens.visual, op) for name, op in ways.items()}), data)
-    variance = found["square"].astype(float).mean("sample") - found["mean"].astype(float).mean("sample") ** 2
+    results = model.run(vs.Graph(**{name: vs.Read(site, tokens.visual, op) for name, op in ways.items()}), data)
+    variance = results["square"].astype(float).mean("sample") - results["mean"].astype(float).mean("sample") ** 2
 
-    active = found["active"].rename(feature="latent")
+    active = results["active"].rename(feature="latent")
     strongest = active.isel(token=active.argmax("token")).to_dataframe("activation").reset_index()
     strongest = strongest[["latent", "activation", "sample", "position"]].merge(table).query("activation > 0")
     strongest = strongest.sort_values("activation", ascending=False).groupby("latent").head(top)
     density = ((active > 0).sum(["sample", "token"]) / len(table)).to_pandas()
-    explained = 1 - float(found["error"].mean("sample").sum() / variance.sum())
+    explained = 1 - float(results["error"].mean("sample").sum() / variance.sum())
     return LatentPatches(strongest.reset_index(drop=True), data, site, density, explained, top)
 
 
@@ -98,9 +96,8 @@ class LatentPatches(tk.Finding):
             ax.set_axis_off()
         for latent, row in zip(self.density.index, np.reshape(np.array(axes), self.grid), strict=True):
             row[0].set_title(f"{latent}: never active")
-            for ax, own in zip(row, self.table[self.table["latent"] == latent].itertuples(), strict=False):
-                ax.imshow(tk.open_image(self.data.pictures(own.sample)[own.image]))
-                ax.add_patch(
-                    Rectangle((own.x0, own.y0), own.x1 - own.x0, own.y1 - own.y0, fill=False, color="red", lw=1.5)
-                )
-                ax.set_title(f"{latent}: {own.activation:.3g}")
+            for ax, token in zip(row, self.table[self.table["latent"] == latent].itertuples(), strict=False):
+                ax.imshow(tk.open_image(self.data.pictures(token.sample)[token.image]))
+                corner, width, height = (token.x0, token.y0), token.x1 - token.x0, token.y1 - token.y0
+                ax.add_patch(Rectangle(corner, width, height, fill=False, color="red", lw=1.5))
+                ax.set_title(f"{latent}: {token.activation:.3g}")

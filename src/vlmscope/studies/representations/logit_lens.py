@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +50,10 @@ def logit_lens(
 
     reads = vs.Graph(top=vs.Read("logits", tokens.visual, ops.LogSoftmax() >> ops.TopK(1)))
     reads += vs.Graph(asked=vs.Read("logits", tokens.visual, ops.LogProbs([words]))) if words else vs.Graph()
-    found = model.run(tk.lens_edit(model, chosen) + reads, both)
+    results = model.run(tk.lens_edit(model, chosen) + reads, both)
 
     def joined(name: str, field: str | None = None) -> xr.DataArray:
-        values = (found[name][field] if field else found[name]).values.reshape(2, len(chosen), len(table))
+        values = (results[name][field] if field else results[name]).values.reshape(2, len(chosen), len(table))
         return xr.DataArray(values, {"picture": ["own", "grey"], "site": chosen}, ("picture", "site", "token"))
 
     table = table.assign(**dict(zip(chosen, joined("top", "word").values[0], strict=True)))
@@ -83,8 +83,8 @@ class LogitLens(tk.Finding):
     @property
     def is_new(self) -> xr.DataArray:
         """Whether a token's word is one that no token of the grey picture has at that site."""
-        own, grey = self.word.values
-        return self.word[0].copy(data=[~np.isin(a, b) for a, b in zip(own, grey, strict=True)])
+        real, grey = self.word.values
+        return self.word[0].copy(data=[~np.isin(a, b) for a, b in zip(real, grey, strict=True)])
 
     @property
     def gain(self) -> xr.DataArray:
@@ -93,25 +93,20 @@ class LogitLens(tk.Finding):
             raise ValueError("This lens was given no words.")
         return np.e ** self.asked[0] - np.e ** self.asked[1]
 
-    @property
-    def sentence(self) -> str:
+    def statements(self) -> Iterator[str]:
         if self.asked is not None:
-            excess = self.gain
-            site = excess.max("token").idxmax("site").item()
-            token = self.table.iloc[int(np.argmax(excess.sel(site=site).values))]
-            return (
-                f"{' or '.join(self.words)} gains most over a grey picture at {site}: {float(excess.max()):.2g} in "
-                f"probability, in the token at x = {(token.x0 + token.x1) / 2:.0f}, "
-                f"y = {(token.y0 + token.y1) / 2:.0f}."
-            )
-        sentences = []
+            site = self.gain.max("token").idxmax("site").item()
+            token = self.table.iloc[int(np.argmax(self.gain.sel(site=site).values))]
+            place = f"x = {(token.x0 + token.x1) / 2:.0f}, y = {(token.y0 + token.y1) / 2:.0f}"
+            yield f"{' or '.join(self.words)} gains most over a grey picture at {site}, in the token at {place}."
+            yield f"The gain in probability is {float(self.gain.max()):.2g}."
+            return
         for word, new in zip(self.word[0], self.is_new, strict=True):
             common = ", ".join(map(repr, pd.Series(word.values[new.values]).value_counts().index[:5]))
-            sentences.append(
+            yield (
                 f"At {word['site'].item()}, {float(new.mean()):.0%} of the tokens read as words that a grey picture "
-                f"does not give{', most often ' * bool(common)}{common}."
+                f"does not give{', most often ' if common else ''}{common}."
             )
-        return " ".join(sentences)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -126,30 +121,27 @@ class LogitLens(tk.Finding):
         values: Any = np.exp(self.log_prob[0]) if self.asked is None else self.gain
         top = 1 if self.asked is None else max(float(values.max()), 0.01)
         for ax, site in zip(axes, sites, strict=False):
-            vs.overlay(
-                picture, self.table, values.sel(site=site).values, ax=ax, colorbar=False, vmin=0, vmax=top, alpha=0.45
-            )
+            shown = values.sel(site=site).values
+            vs.overlay(picture, self.table, shown, ax=ax, colorbar=False, vmin=0, vmax=top, alpha=0.45)
             ax.set_title(site)
             if self.asked is None:
                 self._write(ax, site)
         for ax in axes:
             ax.set_axis_off()
-        label = f"probability of {' or '.join(self.words)},\nless a grey picture's"
-        label = (
-            label if self.words else "probability of the likeliest word\n(written unless a grey picture gives it too)"
-        )
+        gained = f"probability of {' or '.join(self.words)},\nless a grey picture's"
+        likeliest = "probability of the likeliest word\n(written unless a grey picture gives it too)"
+        label = gained if self.words else likeliest
         axes[0].figure.colorbar(axes[0].images[-1], ax=axes, shrink=0.8, pad=0.01, label=label)
 
     def _write(self, ax: Axes, site: str) -> None:
         """The surest words, as far as they do not cover one another."""
-        own = self.table.assign(word=self.word[0].sel(site=site), sure=self.log_prob[0].sel(site=site))
-        own = own[self.is_new.sel(site=site).values].dropna(subset="x0").sort_values("sure", ascending=False)
-        size, taken = np.array(tk.open_image(self.data.pictures(0)[0]).size), list[np.ndarray]()
-        for token in own.itertuples():
+        words = self.table.assign(word=self.word[0].sel(site=site), sure=self.log_prob[0].sel(site=site))
+        words = words[self.is_new.sel(site=site).values].dropna(subset="x0").sort_values("sure", ascending=False)
+        apart = max(tk.open_image(self.data.pictures(0)[0]).size) * np.array([0.12, 0.04])
+        taken = list[np.ndarray]()
+        for token in words.itertuples():
             centre = np.array([token.x0 + token.x1, token.y0 + token.y1]) / 2
-            if len(taken) < _MOST_WORDS and not any(
-                (abs(centre - other) < size.max() * np.array([0.12, 0.04])).all() for other in taken
-            ):
+            if len(taken) < _MOST_WORDS and not any((abs(centre - other) < apart).all() for other in taken):
                 taken.append(centre)
                 word = tk.printable(token.word.strip() or token.word)[:8]
                 ax.text(centre[0], centre[1], word, ha="center", va="center", color="white", size=7, weight="bold")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,15 +57,12 @@ def reading_vectors(
     acts = acts if "token" in acts.dims else acts.expand_dims("token", 2)
     train, directions, controls, rows = np.flatnonzero(split == "train"), {}, {}, []
     for site in sites:
-        own = acts.sel(site=site).dropna("feature", how="all")
-        if (
-            abs(own.values[:count] - own.values[count:]).max(where=~np.isnan(own.values[:count]), initial=0)
-            < 1e-5 * abs(own).max()
-        ):
+        read = acts.sel(site=site).dropna("feature", how="all")
+        sides = read.values.reshape(2, count, *read.shape[1:])
+        if np.nanmax(abs(sides[0] - sides[1])) < 1e-5 * np.nanmax(abs(sides)):
             continue  # The difference has not reached this site, and its rounding would give a direction.
-        directions[site] = vs.reading_vector(own[train], own[count + train], method, split=False)
-        sides = own.values.reshape(2, count, *own.shape[1:])
-        seen = (sides[:, train] - np.nanmean(sides[:, train], (1, 2), keepdims=True)).reshape(-1, own.shape[-1])
+        directions[site] = vs.reading_vector(read[train], read[count + train], method, split=False)
+        seen = (sides[:, train] - np.nanmean(sides[:, train], (1, 2), keepdims=True)).reshape(-1, read.shape[-1])
         controls[site] = tk.control_directions(np.nan_to_num(seen), _CONTROLS, seed)
         along = sides @ torch.cat([directions[site].vector[None], controls[site]]).numpy().T
         rows.append(scored(along[0], along[1], split, groups, seed))
@@ -104,22 +100,16 @@ def scored(
     right = lead * np.r_[1, signs[1:]] > 0
 
     bootstrap = tk.Bootstrap(groups[owner][test], seed)
-    value, low, high = bootstrap.estimate(partial(tk.weighted_mean, right[test, 0]))
+    value, low, high = bootstrap.mean(right[test, 0])
     lowest, highest = tk.wilson(value, bootstrap.groups)
     nulls, seen = right[test, 1:].mean(0), np.concatenate([above[train, 0], below[train, 0]])
     apart = np.median(lead[test], 0) * np.r_[1, signs[1:]]
     p = max(np.mean(apart >= apart[0]), tk.sign_test(np.sign(lead[test, 0]), groups[owner][test], seed))
-    return {
-        **{
-            "value": value,
-            "low": np.minimum(lowest, low).clip(0),
-            "high": np.maximum(highest, high).clip(max=1),
-            "p": p,
-        },
-        **{"null": nulls.mean(), "null_low": np.quantile(nulls, 0.025), "null_high": np.quantile(nulls, 0.975)},
-        **{"validation": right[part == "val", 0].mean(), "gap": abs(np.median(lead[train, 0]))},
-        **{"center": seen.mean(), "spread": seen.std()},
-    }
+    low, high = np.minimum(lowest, low).clip(0), np.maximum(highest, high).clip(max=1)
+    row = {"value": value, "low": low, "high": high, "p": p}
+    row |= {"null": nulls.mean(), "null_low": np.quantile(nulls, 0.025), "null_high": np.quantile(nulls, 0.975)}
+    row |= {"validation": right[part == "val", 0].mean(), "gap": abs(np.median(lead[train, 0]))}
+    return row | {"center": seen.mean(), "spread": seen.std()}
 
 
 @dataclass(frozen=True, repr=False)
@@ -170,16 +160,12 @@ class ReadingVectors(tk.Test):
             raise ValueError("A response has activations only in the LLM, and these vectors are from before it.")
         if "response" not in data:
             texts = self.model.generate(vs.Graph(), data, **generate_kwargs)["text"].values
-            if not all(texts):
-                raise ValueError(
-                    f"The model says nothing for sample {np.flatnonzero(texts == '')[0]}. Supply a response."
-                )
+            if len(silent := np.flatnonzero(texts == "")):
+                raise ValueError(f"The model says nothing for sample {silent[0]}. Supply a response.")
             data = data.assign(response=texts)
-        reads = {
-            site: vs.Read(site, tokens.response, ops.Dot(direction)) for site, direction in self.directions.items()
-        }
-        found = self.model.run(vs.Graph(**reads), data)
-        along = xr.concat([found[site] for site in sites], "site").transpose("sample", "site", "token")
+        reads = {site: vs.Read(site, tokens.response, ops.Dot(u)) for site, u in self.directions.items()}
+        results = self.model.run(vs.Graph(**reads), data)
+        along = xr.concat([results[site] for site in sites], "site").transpose("sample", "site", "token")
         scale = self.scores[["center", "spread"]].to_xarray()
         scores = along.copy(data=((along.variable - scale["center"].variable) / scale["spread"].variable).values)
 
@@ -232,21 +218,16 @@ class ReadingVectors(tk.Test):
         row = self.scores.loc[self.best()]
         return (
             f"At {self.best()}, the best site on validation data, the vector for {self.concept} orders "
-            f"{tk.Estimate(*row[:3]):.0%} of the test pairs rightly. Random directions, signed on the training pairs, "
+            f"{tk.Estimate.of(row):.0%} of the test pairs rightly. Random directions, signed on the training pairs, "
             f"order {row['null']:.0%} ({row['null_low']:.0%} to {row['null_high']:.0%}). "
             f"By how far it parts the two sides, it {self.judged('beats them', 'is not shown to beat them')}."
         )
 
     def draw(self, axes: list[Axes]) -> None:
         (ax,), x = axes, np.arange(len(self.scores))
-        tk.band(
-            ax,
-            x,
-            self.scores[["null", "null_low", "null_high"]],
-            tk.CONTROL,
-            "random directions, signed on training pairs",
-        )
-        tk.band(ax, x, self.scores[["value", "low", "high"]], tk.EFFECT, f"vector for {self.concept}")
+        null = self.scores[["null", "null_low", "null_high"]]
+        tk.band(ax, x, null, tk.CONTROL, "random directions, signed on training pairs")
+        tk.band(ax, x, self.scores, tk.EFFECT, f"vector for {self.concept}")
         tk.mark_parts(ax, list(self.directions), most=16)
         ax.set(ylabel="test pairs in the right order", ylim=(0, 1.02))
         ax.legend(loc="lower right", ncols=2)

@@ -56,10 +56,8 @@ class Scan(tk.Finding):
         passages = []
         for prompt, row in zip(self.prompts, self.scores.sel(site=site or self.site), strict=True):
             marked = (_marked(word, score) for word, score in zip(row["word"].values, row.values, strict=True) if word)
-            passages.append(
-                f'<p style="white-space:pre-wrap"><small>{html.escape(prompt)}</small><br>{"".join(marked)}</p>'
-            )
-        return "".join(passages)
+            passages.append(f"<small>{html.escape(prompt)}</small><br>{''.join(marked)}")
+        return "".join(f'<p style="white-space:pre-wrap">{passage}</p>' for passage in passages)
 
     def _repr_html_(self) -> str:
         return self.html() + super()._repr_html_()
@@ -75,9 +73,7 @@ class Scan(tk.Finding):
             row = row.dropna("token", how="all")
             image = ax.imshow(row, cmap=_COLOURS, vmin=-_LIMIT, vmax=_LIMIT, origin="lower", aspect="auto")
             if row.sizes["token"] * len(axes) <= 80:
-                ax.set_xticks(
-                    range(row.sizes["token"]), [word.strip() for word in row["word"].values], rotation=90, size=7
-                )
+                ax.set_xticks(range(row.sizes["token"]), map(str.strip, row["word"].values), rotation=90, size=7)
             ax.set_yticks(shown, sites[shown] if ax is axes[0] else [])
             ax.set_title(textwrap.fill(prompt, 110 // len(axes), max_lines=2), size=8)
         axes[0].figure.colorbar(image, ax=axes, label=f"score for {self.concept}")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -36,24 +36,23 @@ def layer_similarity(model: vs.Model, data: vs.Samples, seed: int = 0) -> LayerS
     towers = [tower for tower in ("vision", "llm") if f"{tower}.0" in model.sites()]
     chosen = tokens.some(_VISUAL_TOKENS, seed) | ~tokens.visual
     reads = model.run(vs.Graph(**{tower: vs.Read([f"{tower}.embed", f"{tower}.*"], chosen) for tower in towers}), data)
-    groups, rng, found = tk.linked_groups(data), np.random.default_rng(seed), []
+    groups, rng, records = tk.linked_groups(data), np.random.default_rng(seed), []
     for tower, read in reads.items():
         kinds = model.token_table(f"{tower}.0", data).set_index(["sample", "position"])["kind"]
         by_kind: dict[str, dict[int, Any]] = {}
         for row, positions in enumerate(read["position"].values):
-            own = kinds[row].reindex(positions).to_numpy()
-            for kind in pd.unique(own[positions >= 0]):
-                hidden = torch.from_numpy(read.values[row][:, rng.permutation(np.flatnonzero(own == kind))])
+            token_kinds = kinds[row].reindex(positions).to_numpy()
+            for kind in pd.unique(token_kinds[positions >= 0]):
+                hidden = torch.from_numpy(read.values[row][:, rng.permutation(np.flatnonzero(token_kinds == kind))])
                 other = hidden.roll(1, 1) if hidden.shape[1] > 1 else hidden * torch.nan
-                cosines = [
-                    torch.cosine_similarity(hidden[:-1], after[1:], dim=-1).mean(-1) for after in (hidden, other)
-                ]
-                by_kind.setdefault(kind, {})[row] = np.stack(cosines, -1)
+                afters = torch.stack([hidden[1:], other[1:]])
+                cosines = torch.cosine_similarity(hidden[:-1], afters, dim=-1).mean(-1)
+                by_kind.setdefault(kind, {})[row] = cosines.T.numpy()
         for kind, rows in by_kind.items():
             bootstrap, values = tk.Bootstrap(groups[list(rows)], seed), np.stack(list(rows.values()), -1)
             for block, (same, null) in enumerate(values):
-                found.append((tower, kind, block, *bootstrap.estimate(partial(tk.weighted_mean, same)), null.mean()))
-    return LayerSimilarity(pd.DataFrame(found, columns=["tower", "kind", "block", "value", "low", "high", "null"]))
+                records.append((tower, kind, block, *bootstrap.mean(same), null.mean()))
+    return LayerSimilarity(pd.DataFrame(records, columns=["tower", "kind", "block", "value", "low", "high", "null"]))
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,28 +67,24 @@ class LayerSimilarity(tk.Finding):
 
     title = "The similarity of adjacent layers"
 
-    @property
-    def sentence(self) -> str:
-        said = []
-        for (tower, kind), rows in self.table.query("kind in ('visual', 'text')").groupby(
-            ["tower", "kind"], sort=False
-        ):
+    def statements(self) -> Iterator[str]:
+        described = self.table.query("kind in ('visual', 'text')")
+        for (tower, kind), rows in described.groupby(["tower", "kind"], sort=False):
             first, second = (rows["value"][half].mean() for half in np.array_split(rows.index.to_numpy(), 2))
-            said.append(
+            yield (
                 f"For {kind} tokens in the {tk.PARTS[tower]} the cosine averages {first:.2f} over the first half of "
                 f"the blocks and {second:.2f} over the second, against {rows['null'].mean():.2f} between other tokens."
             )
-        return " ".join(said)
 
     @property
     def panels(self) -> int:
         return self.table["tower"].nunique()
 
     def draw(self, axes: list[Axes]) -> None:
-        colours = dict(zip(self.table["kind"].unique(), cycle([tk.EFFECT, tk.SECOND, tk.THIRD, "#CC79A7", "#E69F00"])))
-        for ax, (tower, own) in zip(axes, self.table.groupby("tower", sort=False), strict=True):
-            for kind, rows in own.groupby("kind", sort=False):
-                tk.band(ax, rows["block"], rows[["value", "low", "high"]], colours[kind], kind)
+        colours = dict(zip(self.table["kind"].unique(), cycle(tk.PALETTE)))
+        for ax, (tower, of_tower) in zip(axes, self.table.groupby("tower", sort=False), strict=True):
+            for kind, rows in of_tower.groupby("kind", sort=False):
+                tk.band(ax, rows["block"], rows, colours[kind], kind)
                 ax.plot(rows["block"], rows["null"], "--", color=colours[kind], linewidth=0.8)
             ax.plot([], "--", color="black", linewidth=0.8, label="another token of its kind")
             ax.set(title=f"The {tk.PARTS[tower]}", xlabel="block", ylabel="cosine of its input and output")

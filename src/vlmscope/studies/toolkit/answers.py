@@ -12,9 +12,14 @@ from vlmscope.fit.design import Design
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
 from vlmscope.ops.forms import surface_forms
-from vlmscope.studies.toolkit.wording import YES_AND_NO, Words
+from vlmscope.studies.toolkit.answer_words import YES_AND_NO, Words
 
 Ids = tuple[int, ...]
+
+
+def answer_read(answer: ops.Op | Read | None) -> Read:
+    """A read as it is, or an op as a read of the last token's logits."""
+    return answer if isinstance(answer, Read) else Read("logits", tokens.last, answer)
 
 
 def matched_words(model: Model, data: Samples, words: Words, logits: xr.DataArray, design: Design) -> Words:
@@ -22,7 +27,7 @@ def matched_words(model: Model, data: Samples, words: Words, logits: xr.DataArra
     if len(words) > 2 or set(words.values()) == YES_AND_NO:
         return words
     log_probs = answer_log_probs(model, data, dict(enumerate(sorted(YES_AND_NO))), logits=logits).values
-    is_asked_for = all(own[0].lower() in data.text("prompt", 0).lower() for own in words.values())
+    is_asked_for = all(spelled[0].lower() in data.text("prompt", 0).lower() for spelled in words.values())
     if is_asked_for or np.exp(log_probs).sum(-1).mean() < 0.5:
         return words
     return dict(zip(words, sorted(YES_AND_NO, reverse=bool(design.difference(np.diff(log_probs))[0] < 0)), strict=True))
@@ -58,7 +63,8 @@ def answer_log_probs(
 def spellings(model: Model, data: Samples, words: Words) -> list[list[ops.Tokens]]:
     """For each class, every spelling of its words, whether that is one token or several."""
     tokenizer = model.processor.tokenizer
-    owners = [(form, n) for n, own in enumerate(words.values()) for word in own for form in surface_forms(word.strip())]
+    numbered = [(word.strip(), number) for number, spelled in enumerate(words.values()) for word in spelled]
+    owners = [(form, number) for word, number in numbered for form in surface_forms(word)]
     texts = list(dict.fromkeys(form.strip() for form, _ in owners))
     # The template decides how a response is spaced, and it needs no picture for that.
     probe = Samples(prompt="?", response=texts) if model.processor.chat_template else data[[0] * len(texts)]
@@ -70,9 +76,9 @@ def spellings(model: Model, data: Samples, words: Words) -> list[list[ops.Tokens
     forms: dict[Ids, int] = {}
     for form, number in owners:
         alone = tuple(tokenizer.encode(form, add_special_tokens=False))
-        for ids in {spaced[form.strip()], *[alone] * (len(alone) == 1)}:
+        for ids in {spaced[form.strip()], *([alone] if len(alone) == 1 else [])}:
             if tokenizer.unk_token_id not in ids and forms.setdefault(ids, number) != number:
                 raise ValueError(f"The answer {form.strip()!r} would stand for two labels. Give answers= for each.")
-    if unsaid := [own for number, own in enumerate(words.values()) if number not in forms.values()]:
+    if unsaid := [spelled for number, spelled in enumerate(words.values()) if number not in forms.values()]:
         raise ValueError(f"This model's tokenizer cannot spell {unsaid[0][0]!r}. Give other words in answers=.")
     return [[ops.Tokens(ids) for ids, owner in forms.items() if owner == number] for number in range(len(words))]

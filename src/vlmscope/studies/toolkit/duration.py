@@ -43,13 +43,13 @@ def duration(
         seconds += (passes + decoding_steps * min(30 / length, 1)) * _tower_seconds(model, "llm", text)
 
     minutes = seconds / 60
-    said = f"about {minutes / 60:.1f} hours" if minutes > 100 else f"about {max(round(minutes), 1)} min"
+    time_text = f"about {minutes / 60:.1f} hours" if minutes > 100 else f"about {max(round(minutes), 1)} min"
     advice = ""
     if (most := tiles.groupby(["sample", "image"]).size().max()) > 1:
         advice = f" Each picture is cut into up to {most} tiles."
         if getattr(model.processor.image_processor, "do_image_splitting", False):
             advice += " With --processor do_image_splitting=false it would be one, and several times faster."
-    return f"This will take {said}.{advice}"
+    return f"This will take {time_text}.{advice}"
 
 
 def _tower_seconds(model: Model, tower: str, sample: Samples) -> float:

@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from vlmscope.studies.toolkit.sites import PARTS, part_of
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
-EFFECT, SECOND, THIRD, CONTROL = "#0072B2", "#D55E00", "#009E73", "#8C8C8C"
+EFFECT, SECOND, THIRD, FOURTH, FIFTH = PALETTE = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00"
+CONTROL = "#8C8C8C"
 
 
 def band(ax: Axes, x: Any, estimates: Any, colour: str, label: str) -> None:
@@ -20,10 +21,11 @@ def band(ax: Axes, x: Any, estimates: Any, colour: str, label: str) -> None:
     Args:
         ax: The axes.
         x: The curve's places, `[point]`.
-        estimates: The value, low and high of each, `[point, 3]`.
+        estimates: The value, low and high of each, `[point, 3]`, or a table with columns of those names.
         colour: Such as `EFFECT`.
         label: For the legend.
     """
+    estimates = estimates[["value", "low", "high"]] if "value" in getattr(estimates, "columns", ()) else estimates
     value, low, high = np.asarray(estimates, dtype=float).T
     ax.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     ax.plot(x, value, "o-", color=colour, label=label)
@@ -58,9 +60,9 @@ def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis
         is_one_kind = len({tuple(site.split(".")[2:]) for site in sites}) == 1
         names = [name.split(".", 1 + is_one_kind)[1].replace("embed", "emb.") for name in names]
         role = f"{role} {'LLM' if 'llm' in parts else 'vision'} block".strip()
-    own = getattr(ax, f"{axis}axis")
-    own.set_ticks(shown, names, **{} if is_one_tower or axis == "y" else style)
-    own.set_label_text(role)
+    ticked = getattr(ax, f"{axis}axis")
+    ticked.set_ticks(shown, names, **{} if is_one_tower or axis == "y" else style)
+    ticked.set_label_text(role)
 
 
 def legend_below(axes: list[Axes], columns: int = 5) -> None:
@@ -81,9 +83,8 @@ def mark_parts(ax: Axes, sites: list[str], most: int) -> None:
     """Ticks for the sites of a whole model, with its parts named if it has several."""
     parts = {part: list(span) for part, span in groupby(range(len(sites)), key=lambda n: part_of(sites[n]))}
     for part, span in parts.items() if len(parts) > 1 else ():
-        ax.text(
-            (span[0] + span[-1]) / 2, 1.01, PARTS[part], transform=ax.get_xaxis_transform(), ha="center", weight="bold"
-        )
+        middle = (span[0] + span[-1]) / 2
+        ax.text(middle, 1.01, PARTS[part], transform=ax.get_xaxis_transform(), ha="center", weight="bold")
         if part == "projector":
             ax.axvspan(span[0] - 0.5, span[-1] + 0.5, color=CONTROL, alpha=0.15, linewidth=0, zorder=-1)
     label_sites(ax, sites, most)

@@ -34,6 +34,11 @@ def blocks_after(model: vs.Model, site: str) -> list[str]:
     return [block for block in stream if order.index(block) > order.index(model.sites(site)[0])]
 
 
+def pattern_sites(model: vs.Model, tower: str = "") -> list[str]:
+    """The attention patterns of one tower or of both. A model may have none."""
+    return [site for site in model.sites() if site.startswith(tower) and site.endswith("pattern")]
+
+
 def visual_sites(model: vs.Model, data: vs.Samples) -> list[str]:
     """The embedding, the blocks, the norms and the projector, where they have visual tokens."""
     sites = [site for site in model.sites() if re.fullmatch(r"(vision|llm)\.(\d+|norm)|vision.embed|projector", site)]

@@ -67,6 +67,11 @@ def linked_groups(data: Samples, label: str | None = None, groups: str | None = 
     return tied_groups(ties, pictures, None if groups is None else data[groups], None if label is None else data[label])
 
 
+def require_pictures(data: Samples) -> None:
+    if bare := [row for row in range(len(data)) if not data.pictures(row)]:
+        raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
+
+
 def picture_digests(data: Samples) -> list[tuple[str, ...]]:
     """Equal for rows whose pictures have the same pixels."""
     return [tuple(map(image_digest, data.pictures(row))) for row in range(len(data))]
@@ -95,8 +100,8 @@ def split_of(
     strata = np.array([f"{cell} at {by} {subset}" for cell, subset in zip(target, subsets, strict=True)])
     split = plan_split(strata, given, groups, seed, "multiclass", validate=True)
     for subset in pd.unique(subsets):
-        own = subsets == subset
-        if set(target[own]) != set(target) or len(set(split[own])) < 3 or len(set(target[own & (split == "test")])) < 2:
+        labels, sides = target[subsets == subset], split[subsets == subset]
+        if set(labels) != set(target) or len(set(sides)) < 3 or len(set(labels[sides == "test"])) < 2:
             raise ValueError(
                 f"Each {by} gets probes of its own, and {by} {subset} lacks a class, or samples for validation or "
                 "testing. Add samples, or divide the data by another column."
@@ -114,10 +119,8 @@ def subsets_of(data: Samples, by: str | None) -> Shaped[np.ndarray, " sample"]:
 
 def classes_of(data: Samples, label: str) -> list[Any]:
     """In sorted order. A column of amounts is refused."""
-    if task_of(data[label], label) == "regression" and len(set(data[label])) > _MOST_CLASSES:
-        raise ValueError(
-            f"This study tells classes apart, and {label!r} holds {len(set(data[label]))} different numbers."
-        )
+    if task_of(data[label], label) == "regression" and (count := len(set(data[label]))) > _MOST_CLASSES:
+        raise ValueError(f"This study tells classes apart, and {label!r} holds {count} different numbers.")
     return np.unique(data[label]).tolist()
 
 

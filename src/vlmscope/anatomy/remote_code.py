@@ -26,10 +26,10 @@ class FunctionProcessor:
 
     def __call__(self, text: list[str], images: list[list[Image.Image]] | None, **_: Any) -> dict[str, Any]:
         rows = []
-        for prompt, own in zip(text, images or [[]] * len(text), strict=True):
-            if len(own) > 1:
-                raise ValueError(f"The function encode takes one picture, and a sample has {len(own)}.")
-            inputs = self.encode(own[0] if own else None, prompt)
+        for prompt, pictures in zip(text, images or [[]] * len(text), strict=True):
+            if len(pictures) > 1:
+                raise ValueError(f"The function encode takes one picture, and a sample has {len(pictures)}.")
+            inputs = self.encode(pictures[0] if pictures else None, prompt)
             if not (isinstance(inputs, Mapping) and getattr(inputs.get("input_ids"), "shape", ())[:-1] == (1,)):
                 raise TypeError("encode must return the model's inputs as a dict, with input_ids of shape [1, token].")
             rows.append({"attention_mask": torch.ones_like(inputs["input_ids"])} | _on_host(inputs))
@@ -46,7 +46,7 @@ def _on_host(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class OwnCode:
+class RemoteCode:
     """What vlmscope knows of one such checkpoint. Each function takes the model first."""
 
     paths: dict[str, str]
@@ -68,7 +68,7 @@ def processor_for(model: Any, processor: Any, encode: Encode | None) -> Any:
     return processor if encode is None else FunctionProcessor(encode, tokenizer)
 
 
-def known_code(model: Any) -> OwnCode | None:
+def known_code(model: Any) -> RemoteCode | None:
     return None if type(model).__module__.startswith("transformers.") else KNOWN.get(model.config.model_type)
 
 
@@ -81,7 +81,7 @@ def native_version(name: str, model_type: str) -> str:
 
 
 def _ovis_inputs(model: Any, tokenizer: Any, image: Image.Image | None, prompt: str) -> dict[str, Any]:
-    content = [*[{"type": "image", "image": image}] * (image is not None), {"type": "text", "text": prompt}]
+    content = [*([{"type": "image", "image": image}] if image is not None else []), {"type": "text", "text": prompt}]
     ids, pixels, grids = model.preprocess_inputs([{"role": "user", "content": content}], enable_thinking=False)
     return {"input_ids": ids, "pixel_values": pixels, "grid_thws": grids}
 
@@ -118,12 +118,12 @@ def _internvl_generate(model: Any, image_flags: Any, **inputs: Any) -> Any:
 
 
 KNOWN = {
-    "ovis2_5": OwnCode(
+    "ovis2_5": RemoteCode(
         {"vision": "visual_tokenizer.vit.vision_model.encoder.layers", "llm": "llm.model.layers"},
         _ovis_inputs,
         _ovis_generate,
     ),
-    "internvl_chat": OwnCode(
+    "internvl_chat": RemoteCode(
         {"vision": "vision_model.encoder.layers", "projector": "mlp1", "llm": "language_model.model.layers"},
         _internvl_inputs,
         _internvl_generate,

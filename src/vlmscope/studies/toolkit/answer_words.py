@@ -41,12 +41,13 @@ def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
     if len(classes) == 2 and set(meant.values()) == YES_AND_NO:
         return meant
 
-    def own(text: str) -> tuple[str, ...]:
+    def spellings(text: str) -> tuple[str, ...]:
         if not re.fullmatch(r"0|[1-9]\d*", text):
             return (text.replace("_", " "),)
-        return (num2words(int(text)).capitalize(), text, *["None", "No"] * (text == "0"))
+        return (num2words(int(text)).capitalize(), text, *(["None", "No"] if text == "0" else []))
 
-    return {label: own(str(label).removesuffix(".0") if isinstance(label, float) else str(label)) for label in classes}
+    texts = {label: str(label).removesuffix(".0") if isinstance(label, float) else str(label) for label in classes}
+    return {label: spellings(text) for label, text in texts.items()}
 
 
 def named(text: str, words: Words) -> int:
@@ -61,24 +62,24 @@ def named(text: str, words: Words) -> int:
     Returns:
         The class's number, or -1 for none.
     """
-    owner = {word.strip().lower(): number for number, own in enumerate(words.values()) for word in own}
+    owner = {word.strip().lower(): number for number, spelled in enumerate(words.values()) for word in spelled}
     counts, text = any(map(str.isdigit, owner)), text.lower().replace("no one", "no people")
-    known = "|".join(map(re.escape, sorted(owner, key=len, reverse=True)))
-    found = list(re.finditer(rf"(?<![^\W_])(?<!\w-)({known}{_ANY_NUMBER * counts})(?![^\W_]|-(?!hand)\w)", text))
+    known = "|".join(map(re.escape, sorted(owner, key=len, reverse=True))) + (_ANY_NUMBER if counts else "")
+    matches = list(re.finditer(rf"(?<![^\W_])(?<!\w-)({known})(?![^\W_]|-(?!hand)\w)", text))
     # A text that lists the possible answers, as in "[Yes, No]", has not chosen one.
-    gaps = (text[a.end() : b.start()] for a, b in pairwise(found) if owner.get(a[0]) != owner.get(b[0]))
+    gaps = (text[a.end() : b.start()] for a, b in pairwise(matches) if owner.get(a[0]) != owner.get(b[0]))
     if any(re.fullmatch(r"\W*(or\W*)?", gap) for gap in islice(gaps, 1)):
         return -1
     # "No" is an everyday word, so it is an answer only where a sentence leads with it, and any number outranks it.
-    plain = [match for match in found if match[0] not in ("no", "none")]
-    leading = [match for match in found if match not in plain and _LEADS.fullmatch(text[: match.start()])]
+    plain = [match for match in matches if match[0] not in ("no", "none")]
+    leading = [match for match in matches if match not in plain and _LEADS.fullmatch(text[: match.start()])]
     leading = [match for match in leading if not _UNSURE.match(text[match.end() :])]
-    found = plain if counts and plain else [*leading, *plain]
-    if not found and "no" in owner and _DENIAL.match(text):
+    matches = plain if counts and plain else [*leading, *plain]
+    if not matches and "no" in owner and _DENIAL.match(text):
         return owner["no"]
-    if len(classes := {owner.get(match[0], -1) for match in found}) < 2:
+    if len(classes := {owner.get(match[0], -1) for match in matches}) < 2:
         return min(classes, default=-1)
-    return -1 if re.search(r"\w", text[: found[0].start()]) else owner.get(found[0][0], -1)
+    return -1 if re.search(r"\w", text[: matches[0].start()]) else owner.get(matches[0][0], -1)
 
 
 def instruction_for(words: Words) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,8 +17,10 @@ from vlmscope.data.maps import is_map
 from vlmscope.data.roles import are_questions, question_column
 from vlmscope.fit.splits import task_of
 from vlmscope.fit.training import check_solver
+from vlmscope.studies import ConceptFlow
 from vlmscope.studies.concept import prepare
-from vlmscope.studies.probing.transfer import related_findings
+from vlmscope.studies.probing.transfer import unseen_rows
+from vlmscope.studies.toolkit import Finding
 
 _MAPS = ("mask", "depth")
 _MOST_DISTANCES = 8
@@ -68,25 +70,23 @@ class Request:
         if self.reduce or self.invalid:
             raise ValueError(f"--reduce and --invalid are for a column of masks or maps, and {label!r} is not one.")
 
-        by, others = (
-            self._by(data, label, self.by),
-            {name: self._data(name, say, main=False) for name in self.also or ()},
-        )
+        by = self._by(data, label, self.by)
+        others = {name: self._data(name, say, main=False) for name in self.also or ()}
         shared: dict[str, Any] = {"seed": self.seed, "at": self.at, "solver": check_solver(self.solver)}
-        own: dict[str, Any] = shared | {"answers": self._answers(data, label)}
+        flow_options: dict[str, Any] = shared | {"answers": self._answers(data, label)}
         for other in others.values():
             prepare(*other, self.seed)
         model = self._load(self.model, say)
-        study = vs.studies.concept_study(model, data, label, by=by, **options, **own)
+        study = vs.studies.concept_study(model, data, label, by=by, **options, **flow_options)
 
-        def flow(model: vs.Model, *given: Any, **options: Any) -> vs.studies.ConceptFlow:
+        def flow(model: vs.Model, *given: Any, **options: Any) -> ConceptFlow:
             say(f"Following the concept through {model.name}, on {len(given[0])} pictures")
             return vs.studies.concept_flow(model.storing(self.out / "runs"), *given, **options)
 
         other_data = {name: flow(model, *given, self._by(*given), **shared) for name, given in others.items()}
         same = study.flow.data, study.flow.label, by
-        other_models = {name: flow(self._load(name, say), *same, **own) for name in self.compare or ()}
-        related = related_findings(model, study.flow, other_data, other_models) if others or self.compare else {}
+        other_models = {name: flow(self._load(name, say), *same, **flow_options) for name in self.compare or ()}
+        related = _related_findings(model, study.flow, other_data, other_models) if others or self.compare else {}
         return replace(study, findings=study.findings | related)
 
     def _data(self, source: str | None, say: Callable[[str], None], main: bool) -> tuple[vs.Samples, str]:
@@ -128,10 +128,10 @@ class Request:
         if not (asks or "prompt" in options or any(name in table for name in chats.COLUMNS)):
             return vs.Samples.read(source, **options, prompt=self.prompt)
         data = vs.Samples.read(source, **options)
-        own = [data.text("prompt", row) for row in range(len(data))]
-        if count := sum(map(bool, own)):
+        questions = [data.text("prompt", row) for row in range(len(data))]
+        if count := sum(map(bool, questions)):
             say(f"{count} of the {len(data)} rows of {source} have a question, which is asked in place of --prompt.")
-        return data.assign(prompt=[text or self.prompt for text in own])
+        return data.assign(prompt=[text or self.prompt for text in questions])
 
     def _by(self, data: vs.Samples, label: str, by: str | None = None) -> str | None:
         """Unless a column is given, the distance, if there are a few and each has samples enough."""
@@ -161,6 +161,22 @@ class Request:
         ):
             images.do_image_splitting = False  # The scenes are drawn at one tile's size.
         return model
+
+
+def _related_findings(
+    model: vs.Model, flow: ConceptFlow, other_data: Mapping[str, ConceptFlow], other_models: Mapping[str, ConceptFlow]
+) -> dict[str, Finding]:
+    """The cosines between all the model's directions, the first's transfer to the rest, and the models side by side."""
+    subsets = {flow.name(subset): flow.at(subset) for subset in flow.subsets if len(flow.subsets) > 1 or other_data}
+    findings: dict[str, Finding] = {}
+    if subsets and "average" in flow.features.poolings:
+        findings["cosines"] = vs.studies.concept_cosines(subsets | dict(other_data))
+    for name, other in [*list(subsets.items())[1:][-1:], *other_data.items()]:
+        if other.classes == flow.classes and len(set(other.design.truth[unseen_rows(flow, other)])) > 1:
+            findings[f"transfer to {name}"] = vs.studies.probe_transfer(model, flow, other)
+    return findings | (
+        {"comparison": vs.studies.compare_flows({model.name: flow} | dict(other_models))} if other_models else {}
+    )
 
 
 def _is_drawn(source: str | None) -> bool:

@@ -23,19 +23,19 @@ def for_each_row(rows: int, work: Callable[[int], T], what: str, progress: bool 
         except (OSError, ValueError) as error:
             return error
 
-    found = []
+    results = []
     with ThreadPoolExecutor(1 if rows < 16 else None) as pool, progress_bar("Reading", rows, progress) as bar:
         for start in range(0, rows, _ROWS_AT_ONCE):  # So that Ctrl-C need not wait for them all.
             for result in pool.map(attempt, range(start, min(start + _ROWS_AT_ONCE, rows))):
-                found.append(result)
+                results.append(result)
                 bar.update()
-    if faults := [(row, error) for row, error in enumerate(found) if isinstance(error, Exception)]:
+    if faults := [(row, error) for row, error in enumerate(results) if isinstance(error, Exception)]:
         lines = [f"  sample {row}: {error}" for row, error in faults[:_MOST_LISTED]]
         if others := [str(row) for row, _ in faults[_MOST_LISTED:]]:
             lines.append(f"  and samples {textwrap.shorten(', '.join(others), 2000, placeholder=' ...')}")
         kind = FileNotFoundError if isinstance(faults[0][1], FileNotFoundError) else ValueError
         raise kind("\n".join([f"{what} are missing or unreadable in {len(faults)} of {rows} samples:", *lines]))
-    return found
+    return results
 
 
 def sizes_of(pictures: list[Any]) -> tuple[tuple[int, int], ...]:

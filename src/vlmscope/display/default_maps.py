@@ -50,7 +50,7 @@ def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArr
     """For each row and each token of its response, gradient times activation of its log-probability."""
     if not model.can_generate:
         raise ValueError("An image encoder has no reply to attribute. Run a vs.Grad, and explore its result.")
-    blocks, found = ["llm.embed", *model.sites("llm.*")[:-1]], {}
+    blocks, by_token = ["llm.embed", *model.sites("llm.*")[:-1]], {}
     sites = model.sites(sites) if sites else blocks[:: math.ceil(len(blocks) / 10)]
     for row in range(len(data)):
         positions = model.token_table("llm.0", data[row]).query("kind == 'response'")["position"]
@@ -60,8 +60,8 @@ def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArr
             said=Read("logits", Sweep("target", map(tokens.at, positions.tolist())), ops.LogLikelihood()),
             attribution=Grad(sites, tokens.visual, ops.TimesActivation() >> ops.Sum("feature"), of="said"),
         )
-        found[row] = model.run(graph, data[row])["attribution"][0]
-    return found
+        by_token[row] = model.run(graph, data[row])["attribution"][0]
+    return by_token
 
 
 def lens_edit(model: Model, sites: Any) -> Graph:
@@ -88,12 +88,17 @@ def lens_words(model: Model, sample: Samples, sites: list[str]) -> dict[str, dic
         return {}
     read = Read("logits", tokens.visual, ops.LogSoftmax() >> ops.TopK(LENS_WORDS))
     top = model.run(lens_edit(model, list(streams.values())) + Graph(top=read), sample)["top"][0]
-    found = {}
+    by_block = {}
     for site, block in streams.items():
-        own = top.sel(block=block)
-        rows = zip(own["position"].values.tolist(), own["word"].values.tolist(), own.values.tolist(), strict=True)
-        found[site] = {
+        at_block = top.sel(block=block)
+        rows = zip(
+            at_block["position"].values.tolist(),
+            at_block["word"].values.tolist(),
+            at_block.values.tolist(),
+            strict=True,
+        )
+        by_block[site] = {
             position: [(word, round(math.exp(value), 3)) for word, value in zip(words, values, strict=True)]
             for position, words, values in rows
         }
-    return found
+    return by_block

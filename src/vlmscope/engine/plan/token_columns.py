@@ -81,8 +81,8 @@ class Placer:
             row_of, values = dict(zip(self._samples, self._rows, strict=True)), []
             for number, samples in enumerate(groups.values()):
                 numbers[samples], places[samples] = number, range(len(samples))
-                own = [argument.at(row_of[sample]) for sample in samples]
-                values.append(stacked(own) if stacks else own[0])
+                cells = [argument.at(row_of[sample]) for sample in samples]
+                values.append(stacked(cells) if stacks else cells[0])
             self._by_row[argument, stacks] = {"groups": numbers, "values": values, "places": places if stacks else None}
         return self._by_row[argument, stacks]
 

@@ -112,12 +112,8 @@ class ModelAnswers(tk.Finding):
 
     @property
     def sentence(self) -> str:
-        silent, right, mass = (
-            np.mean(self.greedy < 0),
-            self.accuracy,
-            np.exp(self.log_probs.values).sum(1).mean(),
-        )
-        meant = ", ".join(f"“{own[0]}” for {label}" for label, own in self.words.items())
+        silent, right, mass = np.mean(self.greedy < 0), self.accuracy, np.exp(self.log_probs.values).sum(1).mean()
+        meant = ", ".join(f"“{words[0]}” for {label}" for label, words in self.words.items())
         text = (
             f"The answers are taken to be {meant}, and hold {mass:.0%} of the probability. On {len(self.text)} samples "
             f"the model is right in {right['greedy']:.0%} by greedy decoding, and in {right['constrained'].value:.0%} "
@@ -127,7 +123,7 @@ class ModelAnswers(tk.Finding):
         return f"{text} {silent:.0%} of the texts name no answer." if silent else text
 
     def draw(self, axes: list[Axes]) -> None:
-        names = [own[0] for own in self.words.values()]
+        names = [words[0] for words in self.words.values()]
         for ax, name in zip(axes, ("greedy", "constrained"), strict=True):
             counts = np.zeros((len(names), len(names) + (name == "greedy")), dtype=int)
             np.add.at(counts, (self.design.truth, getattr(self, name)), 1)
