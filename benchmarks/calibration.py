@@ -263,9 +263,9 @@ CASES = [
     Case(FALSE, "Readable", "The question predicts 80% of labels", partial(readable, **ABSENT, questions=0.8)),
     Case(FALSE, "Readable", "Noise, with two questions a picture", partial(readable, **ABSENT, repeats=2)),
     Case(FALSE, "Used", "The reader is blind to the direction", partial(used, is_used=False)),
-    Case(FALSE, "Used", "The same, in twins", partial(used, is_used=False, **TWINS)),
-    Case(FALSE, "Used", "The same, with 20% positives", partial(used, is_used=False, positive=0.2)),
-    Case(FALSE, "Used", "The same, with a noisy answer", partial(used, is_used=False, noisy=True)),
+    Case(FALSE, "Used", "A blind reader, in twins", partial(used, is_used=False, **TWINS)),
+    Case(FALSE, "Used", "A blind reader, with 20% positives", partial(used, is_used=False, positive=0.2)),
+    Case(FALSE, "Used", "A blind reader, with a noisy answer", partial(used, is_used=False, noisy=True)),
     Case(FALSE, "Steerable", "The reader is blind to the direction", partial(steerable, is_used=False)),
     Case(FALSE, "Steerable", "There is no concept", partial(steerable, is_used=False, **ABSENT)),
     *(
@@ -288,10 +288,10 @@ CASES = [
     Case(FALSE, "Reading vector", "The two sides do not differ", partial(reading_vector, distance=0)),
     Case(TRUE, "Readable", "Classes 3 deviations apart", readable),
     Case(TRUE, "Readable", "The same, along an evenly drawn direction", partial(readable, spread=True)),
-    Case(TRUE, "Readable", "The same, in twins", partial(readable, spread=True, **TWINS)),
+    Case(TRUE, "Readable", "An evenly drawn direction, in twins", partial(readable, spread=True, **TWINS)),
     Case(TRUE, "Readable", "Classes 3 deviations apart, with 10% positives", partial(readable, **RARE)),
     Case(TRUE, "Used", "The reader reads the direction", partial(used, is_used=True)),
-    Case(TRUE, "Used", "The same, with a noisy answer (d' = 1)", partial(used, is_used=True, noisy=True)),
+    Case(TRUE, "Used", "The reader reads it, with a noisy answer (d' = 1)", partial(used, is_used=True, noisy=True)),
     Case(TRUE, "Steerable", "The reader reads the direction", partial(steerable, is_used=True)),
     *(
         Case(TRUE, "Carried", f"{b.capitalize()} blocks", partial(carried, blocks=b))

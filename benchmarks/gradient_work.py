@@ -1,27 +1,27 @@
 """Work that takes backward passes. Every contender freezes the weights, and goes back no further than it must."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 import vlmscope as vs
-from harness import EXPERT, LEAN, OURS, QUESTION, SMOLVLM, Contenders, ours, processed, unit
+from harness import EXPERT, LEAN, OURS, QUESTION, SMOLVLM, Contenders, ours, peers, processed, unit
 from vlmscope import ops, tokens
 from workloads import encoded, logits, plain_model
 
-BACKWARD = "a forward and backward pass"
+BACKWARD, PYVENE = "a forward and backward pass", "pyvene"
 YES, NO, EPOCHS = 9230, 2838, 5
 ANSWER = vs.Read("logits", tokens.last, ops.LogitDiff(YES, NO))
 
 
 def attribution(towers: tuple[str, ...]) -> Contenders:
     """Gradient times activation, for every head and every neuron."""
-    model, hf, data = (
-        ours(SMOLVLM),
-        plain_model().requires_grad_(False),
-        vs.scenes.pedestrians(1).assign(prompt=QUESTION),
-    )
+    model, hf = ours(SMOLVLM), plain_model().requires_grad_(False)
+    data = vs.scenes.pedestrians(1).assign(prompt=QUESTION)
     totals = {"heads": ops.Sum("token", "feature"), "neurons": ops.Sum("token")}
     grads = {
         f"{tower} {part}": vs.Grad(f"{tower}.*.{part}", tokens.all, ops.TimesActivation() >> total, of="answer")
@@ -58,47 +58,58 @@ def attribution(towers: tuple[str, ...]) -> Contenders:
 
 
 def alignment(on_last: bool) -> Contenders:
-    """Epochs of distributed alignment search. All that does not change between fits is at hand for both."""
+    """Epochs of distributed alignment search. All have the image features at hand, and the expert the donors too."""
     model, hf = ours(SMOLVLM), plain_model().requires_grad_(False)
     data = vs.scenes.pedestrians(6).assign(prompt=QUESTION, split=["train"] * 8 + ["val"] * 4)
-    swapped, start, block = (
-        [row ^ 1 for row in range(len(data))],
-        unit(4 * 576).view(4, -1),
-        hf.model.text_model.layers[14],
-    )
+    swapped, start = [row ^ 1 for row in range(len(data))], unit(4 * 576).view(4, -1)
+    block = hf.model.text_model.layers[14]
     edit = vs.Edit("llm.14", tokens.last if on_last else tokens.visual, ops.Patch(data[swapped], vs.Learn(start)))
 
     text, features = encoded(hf, model.processor, list(data.cells("image")), QUESTION)
-    where, features, kept = (
-        slice(-1, None) if on_last else text["input_ids"][0] == hf.config.image_token_id,
-        features.view(12, 64, -1),
-        [],
-    )
+    where = slice(-1, None) if on_last else text["input_ids"][0] == hf.config.image_token_id
+    features, kept = features.view(12, 64, -1), []
     with block.register_forward_hook(lambda *call: kept.append(call[2][swapped][:, where])):
         logits(hf, text, features.flatten(0, 1))
 
-    def loss(rows: slice, basis: torch.Tensor) -> torch.Tensor:
+    def inputs(rows: Any) -> dict[str, Any]:
+        image = BaseModelOutputWithPooling(pooler_output=[features[rows].flatten(0, 1)])
+        return {name: value[rows] for name, value in text.items()} | {"mm_encoder_outputs": {"image": image}} | LEAN
+
+    def interchanged(hidden: torch.Tensor, donor: torch.Tensor, basis: torch.Tensor) -> torch.Tensor:
+        axes = torch.linalg.qr(basis.T).Q
+        return hidden + (donor - hidden) @ axes @ axes.T
+
+    def by_hook(rows: slice, basis: torch.Tensor) -> torch.Tensor:
         def patch(module: Any, args: Any, hidden: torch.Tensor) -> torch.Tensor:
-            axes, hidden = torch.linalg.qr(basis.T).Q, hidden.clone()
-            hidden[:, where] += (kept[0][rows] - hidden[:, where]) @ axes @ axes.T
+            hidden = hidden.clone()
+            hidden[:, where] = interchanged(hidden[:, where], kept[0][rows], basis)
             return hidden
 
         with block.register_forward_hook(patch):
-            output = logits(hf, {name: value[rows] for name, value in text.items()}, features[rows].flatten(0, 1))
-        return (output[:, YES] - output[:, NO]).mean()
+            return hf(**inputs(rows)).logits
 
-    def hooked() -> Any:
+    def by_pyvene(rows: slice, basis: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(text["input_ids"].shape[1])[where].tolist()
+        patch = partial(interchanged, basis=basis)
+        return peers(SMOLVLM)["pyvene"].interchange(inputs(rows), inputs(swapped[rows]), 14, positions, patch)
+
+    def trained(forward: Callable[[slice, torch.Tensor], torch.Tensor]) -> Any:
         basis, history = start.clone().requires_grad_(), []
         optimiser = torch.optim.Adam([basis], 0.05 * float(start.square().mean().sqrt()), eps=1e-12)
+
+        def loss(rows: slice) -> torch.Tensor:
+            output = forward(rows, basis)[:, -1]
+            return (output[:, YES] - output[:, NO]).mean()
+
         for _ in range(EPOCHS):
             with torch.enable_grad():
-                (trained := loss(slice(8), basis)).backward()
+                (training := loss(slice(8))).backward()
             optimiser.step()
             optimiser.zero_grad()
-            history.append([trained.item(), loss(slice(8, None), basis).item()])
+            history.append([training.item(), loss(slice(8, None)).item()])
         return history
 
     def declared() -> Any:
         return model.fit(vs.Graph(edit), data, ANSWER, epochs=EPOCHS, progress=False).training
 
-    return {OURS: declared, EXPERT: hooked}
+    return {OURS: declared, EXPERT: partial(trained, by_hook), PYVENE: partial(trained, by_pyvene)}

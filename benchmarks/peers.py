@@ -109,6 +109,15 @@ class Pyvene:
     def generate(self, inputs: dict[str, Any], hooks: Hooks) -> torch.Tensor:
         return self.intervenable(hooks).generate(inputs)[1]
 
+    def interchange(
+        self, base: dict[str, Any], source: dict[str, Any], block: int, positions: list[int], fn: Callable[..., Any]
+    ) -> torch.Tensor:
+        """pyvene's own interchange intervention, which runs the source and then the base."""
+        config = {"component": f"{BLOCKS['llm']}[{block}].output", "intervention": lambda b, s: fn(b, s)}
+        where = [[positions] * len(base["input_ids"])]
+        intervenable = pyvene.IntervenableModel(config, model=self.model.requires_grad_(False))
+        return intervenable(base, [source], {"sources->base": (where, where)})[1].logits
+
     def intervenable(self, hooks: Hooks) -> Any:
         config = [
             {"component": f"{BLOCKS[tower]}[{number}].output", "intervention": self.intervention(fn)}

@@ -264,9 +264,14 @@ WORK = {
         (gradient_work.BACKWARD, EXPERT),
     ),
     "das": Work(
-        "5 epochs of alignment search on the last token", partial(gradient_work.alignment, True), (EXPERT,), True
+        "5 epochs of alignment search on the last token",
+        partial(gradient_work.alignment, True),
+        (EXPERT, gradient_work.PYVENE),
+        True,
     ),
-    "das-visual": Work("The same on visual tokens", partial(gradient_work.alignment, False), (EXPERT,), True),
+    "das-visual": Work(
+        "The same on visual tokens", partial(gradient_work.alignment, False), (EXPERT, gradient_work.PYVENE), True
+    ),
     "spectra": Work("Two eigenvalues, vision attention of 1,024 tokens", partial(eigenvalues, False), (FASTEST,)),
     "causal": Work("The same, causal attention", partial(eigenvalues, True), (FASTEST,)),
 }
