@@ -1,9 +1,11 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+LENS := .venv-lens/bin
+IN_PARALLEL := --numprocesses logical --maxprocesses 4 --dist worksteal
+PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 
-.PHONY: bench calibrate demo docs notebooks test test-remote test-devices test-lowest test-newest quick lint
+.PHONY: bench calibrate demo docs notebooks test test-remote test-devices test-lowest quick lint
 
 demo: .venv/installed
 	$(BIN)/vlmscope study
@@ -14,16 +16,17 @@ bench: .venv-bench/installed
 calibrate: .venv/installed
 	$(BIN)/python benchmarks/calibration.py
 
-notebooks: .venv/installed .venv-ndif/installed
+notebooks: .venv-lens/installed .venv-ndif/installed
 	$(BIN)/python tests/remote/prepare.py build/remote
 	$(BIN)/python notebooks/execute.py $(filter-out %remote-and-lens.ipynb,$(wildcard notebooks/*.ipynb))
-	tests/remote/isolated $(BIN)/python tests/remote/serving.py $(BIN)/python notebooks/execute.py notebooks/*remote-and-lens.ipynb
+	tests/remote/isolated $(LENS)/python tests/remote/serving.py $(LENS)/python notebooks/execute.py notebooks/*remote-and-lens.ipynb
 
 docs: .venv/installed
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --conf-dir docs --doctree-dir build/doctrees . build/site
 
-test: lint docs
-	$(PYTEST)
+test: lint docs .venv-lens/installed
+	$(PYTEST) -m "not lens"
+	$(LENS)/python -m pytest $(IN_PARALLEL) -m lens
 
 test-remote: .venv/installed .venv-ndif/installed
 	$(BIN)/python tests/remote/prepare.py build/remote
@@ -36,17 +39,15 @@ test-devices: .venv/installed
 
 # uv can resolve the lowest versions that pyproject.toml allows, which pip cannot. The oldest jaxtyping's pytest
 # plug-in starts too late to check shapes, so the usual options are dropped.
-test-lowest: RESOLUTION = lowest-direct
-test-newest: RESOLUTION = highest
-test-lowest test-newest: .venv/installed
+test-lowest: .venv/installed
 	$(BIN)/uv venv --clear --seed --python $(BIN)/python .venv-$@
-	$(BIN)/uv pip install --python .venv-$@ --resolution $(RESOLUTION) --editable .
+	$(BIN)/uv pip install --python .venv-$@ --resolution lowest-direct --editable .
 	$(BIN)/uv pip freeze --python .venv-$@ --exclude-editable --exclude fsspec > .venv-$@/held.txt
 	$(BIN)/uv pip install --python .venv-$@ --constraints .venv-$@/held.txt --editable ".[test]"
-	.venv-$@/bin/pytest --numprocesses logical --maxprocesses 4 -o addopts= -k "not shapes_are_enforced" -m "not real" $(ONLY)
+	.venv-$@/bin/pytest $(IN_PARALLEL) -o addopts= -k "not shapes_are_enforced" -m "not real and not lens" $(ONLY)
 
 quick: .venv/installed
-	$(PYTEST) -m "not real and not slow"
+	$(PYTEST) -m "not real and not slow and not lens"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -58,6 +59,16 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --upgrade "transformers<6"
+	touch $@
+
+# TransformerLens and SAELens hold transformers back. This environment has only what they add or replace, and takes
+# the rest, such as torch, from .venv.
+.venv-lens/installed: .venv/installed
+	$(BIN)/python -m venv --clear .venv-lens
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($(LENS)/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	$(LENS)/pip install --editable ".[lens,sae]"
 	touch $@
 
 # The server has its own Python, and no vlmscope.

@@ -26,7 +26,7 @@ PLUMBING = {
     "Value": "type_name from_fields fields saved_fields",
     "Op": "steps bare_steps step matrix_step scoring_step require_logits sae_step change",
     "Selector": "single by_row has_columns",
-    "Model": "hooks planner_error",
+    "Model": "hooks planner_error checked_derivatives require_answer_first",
     "Graph": "learned needed_by",
     "Learn": "start",
     "Samples": "cells name_of text texts history image_sizes picture_ids maps coordinates",

@@ -11,7 +11,7 @@ VLMS = [*families.VLMS, pytest.param("real-smolvlm", marks=pytest.mark.real)]
 ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)]
 ONLY_IN_THE_FULL_RUN = {
     "smolvlm", "idefics2", "llava_next", "llava_onevision", "qwen2_vl", "internvl", "ovis2", "mistral3", "paligemma",
-    "dinov2_with_registers", "siglip",
+    "qwen3_5", "gemma4", "dinov2_with_registers", "siglip",
 }  # fmt: skip
 """`make quick` keeps one family of each kind: tiled, cropped, packed, deepstack, bidirectional, cross-attending."""
 
@@ -20,6 +20,14 @@ def pytest_itemcollected(item):
     given = getattr(item, "callspec", None) and item.callspec.params.values()
     if any(isinstance(name, str) and name in ONLY_IN_THE_FULL_RUN for name in given or ()):
         item.add_marker(pytest.mark.slow)
+    if "bridged" in item.fixturenames:
+        item.add_marker(pytest.mark.lens)
+
+
+def pytest_runtest_setup(item):
+    # Only a marked test is skipped. One that lacks the mark fails, since `make test` would never run it.
+    if item.get_closest_marker("lens"):
+        pytest.importorskip("transformer_lens")
 
 
 @pytest.fixture(autouse=True)

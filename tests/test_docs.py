@@ -18,15 +18,18 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
+def with_examples():
+    for page in PAGES:
+        if "```python" in (text := page.read_text()):
+            needs_extra = re.search(r"^(import|from) (transformer_lens|sae_lens)", text, flags=re.MULTILINE)
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.lens] if needs_extra else [])
+
+
 @pytest.mark.real
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", list(with_examples()))
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """In a folder that has the photographs and the manifest they speak of."""
     code, load = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)), vs.load
-    for extra in re.findall(r"(?:import|from) (transformer_lens|sae_lens)", code):
-        pytest.importorskip(extra)
     photos = vs.scenes.counterfactuals("presence-1", 4, 5, folder=tmp_path / "photos")
     pd.DataFrame({name: photos[name] for name in ("image", "label", "town")}).to_csv(tmp_path / "photos/labels.csv")
     for name in ("cat", "coffee"):

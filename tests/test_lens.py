@@ -24,14 +24,14 @@ REAL = [pytest.param(name, marks=pytest.mark.real) for name in ("real-smolvlm", 
 @pytest.fixture(scope="module")
 def bridged(tmp_path_factory):
     """Each subject's checkpoint, loaded again by TransformerLens."""
-    boot = pytest.importorskip("transformer_lens.model_bridge").TransformerBridge.boot_transformers
+    from transformer_lens.model_bridge import TransformerBridge
 
     @cache
     def load(name):
         source = {"real-smolvlm": SMOLVLM, "real-vit": VIT}.get(name) or tmp_path_factory.mktemp(name)
         for part in () if "real" in name else families.CASES[name].build():
             part.save_pretrained(source)
-        return boot(str(source), device="cpu")
+        return TransformerBridge.boot_transformers(str(source), device="cpu")
 
     return load
 

@@ -79,4 +79,4 @@ def test_a_supplied_response_is_tokenised_as_the_model_would_write_it(one_tile):
 
 
 def test_check_passes_on_dinov2():
-    assert [verdict.passed for verdict in check(vs.load("facebook/dinov2-small", device="cpu"))] == [True] * 6
+    assert [verdict.passed for verdict in check(vs.load("facebook/dinov2-small", device="cpu"))] == [True] * 7

@@ -151,6 +151,27 @@ def test_a_store_of_version_1_opens_resumes_and_is_brought_up_to_date(tmp_path, 
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize(("name", "word"), [("whole", " cat"), ("short", "cat")])
+def test_a_store_of_version_2_is_served_unless_it_lacks_spellings(tmp_path, llava, name, word):
+    path = shutil.copytree(SAVED.parent / "v2" / name, tmp_path / "older.zarr")
+    graph = Graph(x=Read("logits", tokens.last, ops.LogProbs(word)))
+    data = vs.Samples(image=[picture(8, 8, n) for n in range(2)], prompt="A cat.")
+    root, expected = zarr.open_group(path, use_consolidated=False), llava.model.run(graph, data, store=tmp_path / "now")
+    if root.attrs["versions"] != expected["x"].attrs["versions"]:
+        # The tiny model's own digest follows the defaults of transformers.
+        today = zarr.open_group(tmp_path / "now").attrs["vlmscope"]["model"]
+        root.attrs["vlmscope"] = root.attrs["vlmscope"] | {"model": today}
+    stored = root["x"][:]
+    if name == "whole":
+        with mock.patch.object(store.Store, "put", side_effect=AssertionError):
+            np.testing.assert_array_equal(llava.model.run(graph, data, store=path)["x"], stored)
+        return
+    with pytest.raises(ValueError, match="left out some spellings"):
+        llava.model.run(graph, data, store=path)
+    np.testing.assert_array_equal(llava.model.storing(tmp_path).run(graph, data)["x"], expected["x"])
+    np.testing.assert_array_equal(xr.open_zarr(path)["x"], stored)
+
+
 @pytest.mark.slow
 def test_each_kind_of_file_loads_in_a_process_that_has_imported_nothing_else(tmp_path):
     eraser = vs.Eraser.load(SAVED / "eraser")

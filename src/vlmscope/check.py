@@ -16,18 +16,20 @@ from torch import Tensor
 
 from vlmscope import ops, tokens
 from vlmscope.anatomy import Site
-from vlmscope.anatomy.observe import input_device, observe
+from vlmscope.anatomy.observe import observe
 from vlmscope.anatomy.perturbation import REGIONS, inverted, misplaced
+from vlmscope.anatomy.precision import rounding_of
 from vlmscope.anatomy.sites import is_basic
 from vlmscope.data import Samples, scenes
 from vlmscope.data.images import noise_image
+from vlmscope.engine import describe_faults
 from vlmscope.graph import Edit, Graph, Read, Sweep
 from vlmscope.model import Model
 
 PROMPT = "What is this?"
 _SIZE = (640, 300)
 _LEADS_TO = [([".q", ".k"], ".scores"), ([".mid"], ".mlp_in"), ([".mlp_in"], ".neurons"), ([".neurons"], ".mlp")]
-_IN_A_FAMILY = [([".scores", ".v"], ".heads"), ([".mid"], "")]
+_IN_PLAIN_BLOCKS = [([".scores", ".v"], ".heads"), ([".mid"], "")]
 """Another model may gate its heads, or give each block an input of its own."""
 
 
@@ -43,7 +45,7 @@ class Verdict:
 
 
 def check(model: Model) -> Iterator[Verdict]:
-    """Verify a model's sites, token geometry and planned runs against plain forward passes, as `vlmscope check` does.
+    """Verify a model's sites, token geometry, planned runs and gradients, as `vlmscope check` does.
 
     Args:
         model: A local model with a processor.
@@ -61,6 +63,7 @@ def check(model: Model) -> Iterator[Verdict]:
         "The parts of a block lead to one another": lambda: _parts_agree(model, picture),
         "Pixels change the tokens that the table names": lambda: _geometry_holds(model, picture),
         "Planned runs equal plain ones": lambda: _planner_agrees(model),
+        "Gradients equal finite differences": lambda: _gradients_agree(model, data),
     }
     for name, run in checks.items():
         try:
@@ -98,7 +101,7 @@ def _matches(model: Model, data: Samples) -> tuple[bool, str]:
     point = ("" if output.site == "logits" else model.anatomy.sites[output.site].path, "output")
     plain = observe(model.hf_model, model.encode(data), [point])[point][0]
     error = np.abs(ours - plain.float().flatten()[-len(ours) :].numpy()).max()
-    allowed = max(1e-3, 4 * torch.finfo(plain.dtype).eps * np.abs(ours).max())
+    allowed = max(1e-3, 4 * rounding_of(model.hf_model) * np.abs(ours).max())
     return bool(error <= allowed), f"the largest difference at {output.site} is {error:.1e}"
 
 
@@ -125,7 +128,7 @@ def _edits_move(model: Model, data: Samples) -> tuple[bool, str]:
 
     plain, again = outputs([sites[0], sites[-1]], 0, planner=False)
     # Stacking points changes the rounding, so a faint change is measured again in a pass of its own.
-    faint = within(torch.finfo(model.hf_model.dtype).eps ** 0.5 * np.abs(plain).max(), sites, planner=True)
+    faint = within(rounding_of(model.hf_model) ** 0.5 * np.abs(plain).max(), sites, planner=True)
     still = faint and within(10 * np.abs(plain - again).max(), faint, planner=False)
     moved = f"{len(sites) - len(still)} of {len(sites)} sites"
     return not still, f"{moved}; not {', '.join(still)}" if still else moved
@@ -144,8 +147,9 @@ def _parts_agree(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
     """Once some parts have another picture's activations, what is computed from those alone must have them too."""
     data = Samples(image=picture, prompt=PROMPT)
     donor, known, errors = data.assign(image=ImageOps.invert(picture)), {site.name for site in _usable(model)}, {}
+    has_plain_blocks = model.anatomy.family.plain_blocks and not model.anatomy.discovered
     for block in (f"{tower}.{min(1, len(model.sites(f'{tower}.*')) - 1)}" for tower in model.anatomy.towers):
-        for causes, effect in _LEADS_TO + ([] if model.anatomy.discovered else _IN_A_FAMILY):
+        for causes, effect in _LEADS_TO + (_IN_PLAIN_BLOCKS if has_plain_blocks else []):
             if known >= {*(sites := [block + part for part in causes]), block + effect}:
                 read = Read(block + effect)
                 with _one_tile(model):
@@ -155,9 +159,7 @@ def _parts_agree(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
             errors[f"{block}.result"] = _unexplained(model, block, data)
     if not errors:
         return None, "this model has no such sites"
-    device = input_device(model.hf_model).type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.hf_model.dtype
-    wrong = [name for name, error in errors.items() if not error <= max(1e-3, 8 * torch.finfo(dtype).eps)]
+    wrong = [name for name, error in errors.items() if not error <= max(1e-3, 8 * rounding_of(model.hf_model))]
     return (
         not wrong,
         f"not {', '.join(wrong)}" if wrong else f"{len(errors)} identities, within {max(errors.values()):.1e}",
@@ -201,6 +203,13 @@ def _planner_agrees(model: Model) -> tuple[bool, str]:
     with _one_tile(model):
         error, allowed = model.planner_error()
     return error <= allowed, f"within {error:.1e}"
+
+
+def _gradients_agree(model: Model, data: Samples) -> tuple[bool, str]:
+    stretches = model.checked_derivatives(data)
+    if faults := [stretch for stretch in stretches if not stretch.is_sound]:
+        return False, describe_faults(faults)
+    return True, f"{len(stretches)} parts, within {max(stretch.error for stretch in stretches):.1e}"
 
 
 def describe(model: Model) -> str:

@@ -16,24 +16,30 @@ import torch
 import xarray as xr
 
 from vlmscope import engine
-from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.anatomy import Anatomy, Feed, thinking
 from vlmscope.anatomy.classes import with_texts
+from vlmscope.anatomy.derivatives import Stretch
+from vlmscope.anatomy.idle_sites import with_idle_sites_marked
 from vlmscope.anatomy.labels import token_labels
 from vlmscope.anatomy.loading import load_checkpoint
 from vlmscope.anatomy.modules import with_sites
 from vlmscope.anatomy.observe import evaluating, frozen
+from vlmscope.anatomy.precision import rounding_of
 from vlmscope.anatomy.remote_code import Encode
+from vlmscope.anatomy.rerun import Rerun, Small
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
-from vlmscope.graph import Grad, Graph, Read
+from vlmscope.graph import Edit, Grad, Graph, Read
 from vlmscope.graph.edited_model import standing_edits
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All, Selector
 from vlmscope.graph.sweep import alternatives
-from vlmscope.ops import Learn, Patch, Sum
+from vlmscope.ops import Learn, Patch, Sum, TopK
+from vlmscope.tokens import at, last
 from vlmscope.tokens.by_value import TokenValues
+from vlmscope.tokens.positions import Last
 from vlmscope.trials import WORTH_A_TRIAL, Trial, with_earned_shortcuts
-from vlmscope.values import walk
+from vlmscope.values import substitute, walk
 from vlmscope.views import table_view
 
 P = ParamSpec("P")
@@ -105,22 +111,32 @@ def wrap(
     Returns:
         The model, ready to run graphs.
     """
+    plain, bridge = _without_bridge(hf_model)
+    processor = processor or getattr(bridge, "processor", None)
+    model = Model(Anatomy(plain, processor, paths=paths, chat_options=chat_template_kwargs, encode=encode))
+    model.bridge = bridge
+    return model
+
+
+def _without_bridge(hf_model: Any) -> tuple[Any, Any]:
+    """Return the transformers model, and the TransformerLens bridge around it if there is one."""
     if hasattr(type(hf_model), "original_model"):
-        processor = processor or getattr(hf_model, "processor", None)
-        model = wrap(hf_model.original_model, processor, paths, chat_template_kwargs, encode)
-        model.bridge = hf_model
-        return model
+        return hf_model.original_model, hf_model
     if not (isinstance(hf_model, torch.nn.Module) and hasattr(hf_model, "base_model_prefix")):
         raise TypeError(f"wrap takes a loaded transformers model, not {type(hf_model).__name__}. For a name, use load.")
-    return Model(Anatomy(hf_model, processor, paths=paths, chat_options=chat_template_kwargs, encode=encode))
+    return hf_model, None
 
 
 def _in_turn(method: Callable[Concatenate[Model, P], T]) -> Callable[Concatenate[Model, P], T]:
-    """Threads that share a model take turns with it, and edits that `hf_model` carries meanwhile are set aside."""
+    """Run the method on the model as it is now, with the edits that `hf_model` may be carrying set aside.
+
+    Threads that share a model take turns with it.
+    """
 
     @wraps(method)
     def waiting(self: Model, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with self.anatomy.lock, engine.suspended(self.anatomy):
+            self._follow_changes()
             return method(self, *args, **kwargs)
 
     return waiting
@@ -129,26 +145,53 @@ def _in_turn(method: Callable[Concatenate[Model, P], T]) -> Callable[Concatenate
 class Model:
     """A model that intervention graphs run on. `vs.load` and `vs.wrap` make one.
 
+    It follows what you do to the transformers model or its processor afterwards: a new adapter, another block, a patch
+    of a class or a function.
+
     Attributes:
-        name: The checkpoint's name.
-        hf_model: The plain transformers model.
-        processor: Its processor.
         cache: The unedited work that it keeps between calls.
         is_remote: Whether the weights are on an NDIF server.
     """
 
     def __init__(self, anatomy: Anatomy, remote: Any = None) -> None:
-        self.anatomy = anatomy
-        if anatomy.discovered and anatomy.processor:
-            with anatomy.lock:
-                Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).encode([0])
-        self._traced = remote or engine.Traced(anatomy.model)
         self.is_remote = remote is not None
         self.cache = engine.Cache()
         self.bridge: Any = None
+        self._traced = remote
         self._stores: Path | None = None
         self._carrier: engine.Carrier | None = None
-        self.name, self.hf_model, self.processor = anatomy.name, anatomy.model, anatomy.processor
+        self._small = Small()
+        with anatomy.lock:
+            self._adopt(anatomy)
+
+    @property
+    def name(self) -> str:
+        """The checkpoint's name."""
+        return self.anatomy.name
+
+    @property
+    def hf_model(self) -> Any:
+        """The plain transformers model. Assign another, such as a PEFT model, to run on that from now on."""
+        return self.anatomy.model
+
+    @hf_model.setter
+    def hf_model(self, hf_model: Any) -> None:
+        if self.is_remote:
+            raise ValueError("A remote model's weights are on the server, so its hf_model cannot be replaced.")
+        if hf_model is not self.hf_model:
+            plain, bridge = _without_bridge(hf_model)
+            self._rewrap(model=plain)
+            self.bridge = bridge
+
+    @property
+    def processor(self) -> Any:
+        """Its processor. Assign another to use that from now on."""
+        return self.anatomy.processor
+
+    @processor.setter
+    def processor(self, processor: Any) -> None:
+        if processor is not self.processor:
+            self._rewrap(processor=processor)
 
     @property
     def can_generate(self) -> bool:
@@ -164,6 +207,15 @@ class Model:
     def has_gradients(self) -> bool:
         """Whether `vs.Grad` and `fit` work, as they do everywhere but in a server's sandbox."""
         return not self.anatomy.sandboxed
+
+    @property
+    def rounding(self) -> float:
+        """The relative spacing of the numbers that the model computes with, or 0 if they have at least 32 bits.
+
+        A server decides its own dtype, and is taken to use bfloat16.
+        """
+        spacing = torch.finfo(torch.bfloat16).eps if self.is_remote else rounding_of(self.anatomy.model)
+        return spacing if spacing > torch.finfo(torch.float32).eps else 0.0
 
     def sites(self, spec: Any = None, *, used: bool = False) -> list[str]:
         """List the places where a graph can read or edit, in the order in which the model reaches them.
@@ -239,7 +291,7 @@ class Model:
     ) -> engine.Results:
         """Generate text with the graph's edits applied at every step, and record its reads.
 
-        A row's `response` is a prefill, and the text is what follows it.
+        A row's `response` is a prefill. The text is what follows it, and `tokens.last` is its last token.
 
         Args:
             graph: The experiment. To edit every step, select `tokens.last | tokens.generated`.
@@ -314,7 +366,8 @@ class Model:
     def explain(self, graph: Graph, data: Any, batch_size: int | None = None, *, skip_empty: bool = False) -> str:
         """Say what `run` would do and what it would cost, after all its checks.
 
-        The model runs only for what those depend on: a read that tokens are chosen by, or a new `module:` site.
+        The model runs only for what those depend on: the small rerun by which the cache is checked, a read that tokens
+        are chosen by, or a new `module:` site.
 
         Args:
             graph: The experiment.
@@ -342,15 +395,18 @@ class Model:
         Returns:
             A model that shares this one's weights. This one stays unedited.
         """
-        anatomy = copy.copy(self._having([node.site for node in walk(graph) if isinstance(node, Node)]))
+        anatomy = copy.copy(self._having(_sites_named(graph)))
         anatomy.edits += standing_edits(graph, len(anatomy.edits.edits))
-        anatomy.expand([edit.site for edit in graph.edits])
-        return self._with(anatomy)
+        edited_sites = [edit.site for edit in graph.edits]
+        anatomy.expand(edited_sites)
+        with anatomy.lock, engine.suspended(anatomy):
+            return self._with(with_idle_sites_marked(anatomy, edited_sites))
 
     def __enter__(self) -> Any:
         if not self.anatomy.edits.edits:
             raise ValueError("Only an edited model is a context: with model.edited(graph) as hf_model.")
-        carrier = engine.Carrier(self.anatomy, self._traced)
+        anatomy, _ = self._as_it_is()
+        carrier = engine.Carrier(anatomy, self._as_it_is)
         carrier.__enter__()
         self._carrier = carrier
         return self.anatomy.dual_encoder or self.hf_model
@@ -369,7 +425,9 @@ class Model:
         Returns:
             The same model with the site `logits`, which compares each picture with each text.
         """
-        return self._with(with_texts(self.anatomy, texts))
+        classifier = self._with(with_texts(self.anatomy, texts))
+        classifier._as_it_is()  # This notes the weights that the texts were embedded with.
+        return classifier
 
     def templated(self, **chat_template_kwargs: Any) -> Model:
         """Change options of the chat template.
@@ -441,7 +499,9 @@ class Model:
         }
         for site in selected:
             reads |= {site: Read(site), f"gradient at {site}": Grad(site, of="outcome")}
-        results = {name: read.values for name, read in self.run(Graph(**reads), data).items()}
+        # Among several sites, one that the outcome does not depend on rightly has zeros.
+        arrays = self._execute(Graph(**reads), data, None, None, progress=True, strict=len(selected) == 1)
+        results = {name: read.values for name, read in arrays.items()}
         return {
             site: (selection.scattered(results[site]), selection.scattered(results[f"gradient at {site}"]))
             for site, selection in selected.items()
@@ -502,21 +562,82 @@ class Model:
             seed: For the weights.
 
         Returns:
-            A local model with this one's processor.
+            A local model with this one's processor, and with its edits if it is an edited model.
         """
-        return Model(self.anatomy.randomised(seed))
+        anatomy, _ = self._as_it_is()
+        return Model(anatomy.randomised(seed))
 
     @_in_turn
     def planner_error(self) -> tuple[float, float]:
         """How far planned runs are from plain ones in a short trial, and how far rounding may take them."""
-        errors = []
-        for generates in {False, self.can_generate}:
+        verdicts = []
+        for generates in [False, True] if self.can_generate else [False]:
             with self._running(Graph()):
-                anatomy = self.anatomy
+                anatomy = self._with_rerun(self.anatomy, None, generates)
                 if anatomy.discovered:
                     anatomy = with_earned_shortcuts(anatomy, self._traced, generates, WORTH_A_TRIAL)
-                errors.append((trial := Trial(anatomy, self._traced, generates)).error(anatomy.earned))
-        return max(errors), trial.tolerance
+                trial = Trial(anatomy, self._traced, generates)
+                verdicts.append((trial.error(anatomy.earned), trial.tolerance))
+        return max(verdicts, key=lambda verdict: verdict[0] / verdict[1])
+
+    @_in_turn
+    def checked_derivatives(self, data: Samples) -> list[Stretch]:
+        """How each part's backward pass compares with a finite difference."""
+        with self._running(Graph()):
+            return engine.checked_stretches(self._with_rerun(self.anatomy, data, generates=False))
+
+    @_in_turn
+    def require_answer_first(self, data: Samples) -> None:
+        """Refuse a model whose reply to the first sample opens with a thought. It is asked once for each prompt."""
+        anatomy = self.anatomy
+        if not (self.can_generate and thinking.can_think(anatomy.processor)):
+            return
+        sample = data[0].assign(response=None)
+        question = repr([anatomy.processor.chat_template, sample.texts(0)])
+        if question not in anatomy.first_thoughts:
+            unstored = copy.copy(self)
+            unstored._stores = None
+            first = unstored._execute(Graph(first=Read("logits", last, TopK(1))), sample, None, None)["first"]
+            ids = Feed(anatomy, sample).prompt(0).layouts["llm"].ids
+            assert ids is not None
+            prompt = anatomy.tokenizer.decode(ids[-16:])
+            opening = prompt[-thinking.RECENT_CHARACTERS :] + anatomy.tokenizer.decode(first["index"].item())
+            anatomy.first_thoughts[question] = thinking.open_thought(opening)
+        if mark := anatomy.first_thoughts[question]:
+            raise thinking.thinking_error(self.name, mark)
+
+    def _adopt(self, anatomy: Anatomy) -> None:
+        if anatomy.discovered and anatomy.processor:
+            Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).encode([0])
+            engine.runs_other_patches(anatomy, engine.follow_processor(anatomy))
+        anatomy = with_sites(anatomy, alternatives(_sites_named(anatomy.edits)))
+        traced = self._traced if self.is_remote else engine.Traced(anatomy.model)
+        self.anatomy, self._traced = anatomy, traced
+
+    def _rewrap(self, **replacements: Any) -> None:
+        with self.anatomy.lock, engine.suspended(self.anatomy):
+            anatomy = self.anatomy.rewrapped(**replacements)
+            self._adopt(with_texts(anatomy, self.anatomy.classes) if self.anatomy.zero_shot else anatomy)
+            engine.has_other_structure(self.anatomy)
+
+    def _as_it_is(self) -> tuple[Anatomy, Any]:
+        """Return the anatomy and the trace, which are built anew if the model's modules have changed."""
+        with self.anatomy.lock:
+            if engine.has_other_structure(self.anatomy):
+                self._rewrap()
+            return self.anatomy, self._traced
+
+    def _follow_changes(self) -> None:
+        self._as_it_is()
+        self._small = engine.follow_processor(self.anatomy)
+        if engine.runs_other_patches(self.anatomy, self._small):
+            self._rewrap()
+
+    def _with_rerun(self, anatomy: Anatomy, data: Any, generates: bool) -> Anatomy:
+        """Return a copy of the anatomy for one call, with the rerun that shows what code the model runs in it."""
+        of_call = copy.copy(anatomy)
+        of_call.rerun = Rerun(anatomy, self._small, data, generates)
+        return of_call
 
     def _space(self, site: str | list[str]) -> str:
         spaces = {self._having(site).sites[name].space for name in self.sites(site)}
@@ -526,31 +647,37 @@ class Model:
 
     def _with(self, anatomy: Anatomy) -> Model:
         model = copy.copy(self)
-        model.anatomy, model.processor = anatomy, anatomy.processor
+        model.anatomy = anatomy
         return model
 
     def _having(self, specs: Any, data: Any = None) -> Anatomy:
-        """With `pixels` and the `module:` sites, if they are among those."""
+        """Return the anatomy, extended with any `pixels` or `module:` site that `specs` names."""
         with self.anatomy.lock, engine.suspended(self.anatomy):
-            return with_sites(self.anatomy, alternatives(specs), data)
+            anatomy, _ = self._as_it_is()
+            return with_sites(anatomy, alternatives(specs), data)
 
     def _resolved(self, graph: Graph, data: Any, batch_size: int | None, **options: Any) -> tuple[Anatomy, Graph]:
-        """All the graph's sites, and the graph with the values that its selectors go by."""
+        """Return the anatomy for one call, and the graph with the values that its selectors go by."""
         if not isinstance(graph, Graph):
             raise TypeError(f"The first argument is a vs.Graph and the second the data, not {type(graph).__name__}.")
-        anatomy = self._having(
-            [part.site for part in walk(graph) if isinstance(part, Node | Patch | TokenValues)], data
-        )
+        generates = bool(options.get("generation"))
+        anatomy = with_sites(self.anatomy, alternatives(_sites_named(graph)), data)
+        changed = [node.site for node in walk([graph, anatomy.edits]) if isinstance(node, Edit | Grad)]
+        anatomy = with_idle_sites_marked(anatomy, alternatives(changed), data)
+        anatomy = self._with_rerun(anatomy, data, generates)
+        if generates and isinstance(data, Samples) and any(data.columns.get("response", ())):
+            graph, anatomy.edits = _after_prefill(graph), _after_prefill(anatomy.edits)
 
         if anatomy.discovered and isinstance(data, Samples) and options.get("planned", True):
             passes = len(data) * math.prod(len(sweep.values) for sweep in graph.sweeps)
             with evaluating(self.hf_model), torch.no_grad():
-                anatomy = with_earned_shortcuts(anatomy, self._traced, bool(options.get("generation")), passes)
+                anatomy = with_earned_shortcuts(anatomy, self._traced, generates, passes)
 
         def run(first: Graph) -> dict[str, xr.DataArray]:
-            return self._execute(first, data, batch_size, None, **options | {"generation": None, "strict": False})
+            of_call = self._with(anatomy)
+            return of_call._execute(first, data, batch_size, None, **options | {"generation": None, "strict": False})
 
-        return anatomy, engine.with_token_values(graph, anatomy, bool(options.get("generation")), run)
+        return anatomy, engine.with_token_values(graph, anatomy, generates, run)
 
     @contextmanager
     def _running(self, graph: Graph) -> Iterator[None]:
@@ -571,6 +698,8 @@ class Model:
             experiment = engine.Experiment(anatomy, resolved, data, in_memory=in_memory, declared=graph, **options)
             if not experiment.reads and not experiment.generation:
                 return engine.Results()
+            if experiment.preflight.could_answer_in_thought:
+                self.require_answer_first(data)
             strategy = engine.Strategy(experiment, batch_size, self.cache)
             return engine.Results(
                 engine.run(strategy, self._traced, store, self._stores, options.get("progress", False))
@@ -584,8 +713,17 @@ class Model:
         return table_view(repr(self).partition(": ")[0].removeprefix("Model("), list(rows.values()), most=len(rows))
 
     def __repr__(self) -> str:
-        last = {re.sub(r"\d+", "0", name): name for name in self.sites() if not re.search(r"\d\.", name)}
-        sites = [first if first == name else f"{first} to {name}" for first, name in last.items()]
+        ranges = {re.sub(r"\d+", "0", name): name for name in self.sites() if not re.search(r"\d\.", name)}
+        sites = [first if first == name else f"{first} to {name}" for first, name in ranges.items()]
         held = str(self.hf_model.dtype).removeprefix("torch.") + (", remote" if self.is_remote else "")
         held += ", edited" if self.anatomy.edits.edits else ""
         return f"Model({self.name}, {held}: {', '.join(sites)})"
+
+
+def _sites_named(graph: Graph) -> list[Any]:
+    return [part.site for part in walk(graph) if isinstance(part, Node | Patch | TokenValues)]
+
+
+def _after_prefill(graph: Graph) -> Graph:
+    """In `generate` a response is part of the prompt, so its last token predicts the first new token."""
+    return substitute(graph, lambda part: at(-1) if isinstance(part, Last) else part)

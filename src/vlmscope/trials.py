@@ -4,7 +4,8 @@ family to them on the user's checkpoint."""
 from __future__ import annotations
 
 import copy
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from vlmscope import engine, ops, tokens
 from vlmscope.anatomy import Anatomy, Shortcuts
 from vlmscope.anatomy.memory import OUT_OF_MEMORY
+from vlmscope.anatomy.precision import in_float32, rounding_of
 from vlmscope.anatomy.shortcuts import EARNED
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
@@ -23,6 +25,8 @@ from vlmscope.graph import Edit, Graph, Read, Sweep
 WORTH_A_TRIAL = 8
 """A call of fewer rows and sweep points than this takes fewer plain passes than the trial would."""
 _COMPARED = 3
+_FLOAT32 = torch.finfo(torch.float32).eps
+_LEAST_TOLERANCE = 1e-3
 
 
 @ops.op(batched=True)
@@ -31,32 +35,63 @@ def scramble(hidden: Float[Tensor, "... d"], size: float) -> Float[Tensor, "... 
 
 
 class Trial:
-    """Two pictures of different sizes, with prompts of different lengths, edited early and late in each tower."""
+    """Two pictures of different sizes, with prompts of different lengths, edited early and late in each tower.
+
+    Where prompts can be packed, one picture has a second question.
+    """
 
     def __init__(self, anatomy: Anatomy, traced: Any, generates: bool) -> None:
         self._anatomy, self._traced, self._generates = copy.copy(anatomy), traced, generates
         self._anatomy.edits = Graph()
         prompts = ["What is this?", "Describe what you see in this picture, and say where it is."]
-        self._data = Samples(image=[noise_image((224, 168), 0), noise_image((140, 280), 1)], prompt=prompts)
+        pictures = [noise_image((224, 168), 0), noise_image((140, 280), 1)]
+        if Shortcuts.of(anatomy).packs:
+            pictures, prompts = [*pictures, pictures[0]], [*prompts, "What is the colour of this?"]
+        self._data = Samples(image=pictures, prompt=prompts)
         used = [site for site in anatomy.sites.values() if site.name == site.block and not site.unused]
         vision, llm = ([site.name for site in used if site.space == tower] for tower in ("vision", "llm"))
         forks = [site.name for site in Shortcuts.possible(anatomy).forks if site.name in llm[:-1]] or llm or vision
         late = tokens.last if llm else tokens.all
         # Only the first few are compared. The others make it worth the planner's while to reuse the KV cache.
         seeing = [vision[len(vision) // 2], *{"projector"} & anatomy.sites.keys()]
-        self._cases: list[Any] = [(seeing, tokens.all, 0.5), (forks[0], tokens.all, 0.5)]
-        self._cases += [(forks[-1], late, 1.0), *((forks[0], late, size) for size in (1.0, 2.0, 3.0, 4.0))]
-        self._plain = self._outputs(self._cases[:_COMPARED], frozenset(), planned=False)
+        # An op of one's own on the picture's tokens would keep the prompts from being packed.
+        self._cases: list[Any] = [(site, tokens.all, ops.Scale, 0.5) for site in (seeing, forks[0])]
+        self._cases += [(forks[-1], late, scramble, 1.0)]
+        self._cases += [(forks[0], late, scramble, size) for size in (1.0, 2.0, 3.0, 4.0)]
+        self._anatomy.widens = rounding_of(anatomy.model) > _FLOAT32
+        try:
+            self._plain = self._outputs(self._cases[:_COMPARED], frozenset(), planned=False)
+        except Exception:
+            if not self._anatomy.widens:
+                raise
+            # Some kernels, such as flash attention's, take only 16 bits.
+            self._anatomy.widens = False
+            self._plain = self._outputs(self._cases[:_COMPARED], frozenset(), planned=False)
 
-    @property
+    @cached_property
     def tolerance(self) -> float:
-        is_rounded = self._anatomy.model.dtype.itemsize < 4 or torch.is_autocast_enabled(self._traced.device.type)
-        return 0.1 if is_rounded or self._anatomy.quantisation else 1e-3
+        """The error that rounding can explain.
+
+        In 16 bits that is as large as the error of wrong positions, which is why the trial runs in float32. Where
+        something still rounds more, that is measured, by edits whose sizes differ only in their last bits.
+        """
+        spacing = _FLOAT32 if self._anatomy.widens else rounding_of(self._anatomy.model)
+        if spacing <= _FLOAT32 and not self._anatomy.quantisation:
+            return _LEAST_TOLERANCE
+        nudged = [(*case, size * (1 + 2 * spacing)) for *case, size in self._cases[:_COMPARED]]
+        noise = self._error_of(self._outputs(nudged, frozenset(), planned=False))
+        return max(_LEAST_TOLERANCE, 3 * noise)
 
     def error(self, earned: frozenset[str] = frozenset()) -> float:
         """The largest relative error of an output, with those shortcuts if the model is a discovered one."""
-        planned = self._outputs(self._cases, earned, planned=True)[:, :_COMPARED]
-        return float(np.max(np.linalg.norm(planned - self._plain, axis=-1) / np.linalg.norm(self._plain, axis=-1)))
+        return self._error_of(self._outputs(self._cases, earned, planned=True))
+
+    def _error_of(self, outputs: list[Float[np.ndarray, "row case ... d"]]) -> float:
+        errors = []
+        for output, plain in zip(outputs, self._plain, strict=True):
+            difference = np.linalg.norm(output[:, :_COMPARED] - plain, axis=-1)
+            errors.append(np.max(difference / np.linalg.norm(plain, axis=-1).clip(1e-30)))
+        return float(np.max(errors))
 
     def passes(self, earned: frozenset[str]) -> bool:
         """A shortcut that does not fit a model can fail in any way."""
@@ -67,22 +102,32 @@ class Trial:
                 raise
             return False
 
-    def _outputs(self, cases: list[Any], earned: frozenset[str], planned: bool) -> Float[np.ndarray, "row case ... d"]:
+    def _outputs(
+        self, cases: list[Any], earned: frozenset[str], planned: bool
+    ) -> list[Float[np.ndarray, "row case ... d"]]:
         anatomy = copy.copy(self._anatomy)
-        site, where, size = Sweep("case", cases)
-        last = list(self._anatomy.sites)[-1]
-        anatomy.earned, cache, generation = earned, engine.Cache(), None
+        anatomy.earned = earned
+        cache = engine.Cache()
         cache.limit = 0
-        read = Read(last, tokens.last) if anatomy.family.llm else Read(last, tokens.all, ops.Mean())
+        site, where, op = Sweep("case", [(site, where, make(size)) for site, where, make, size in cases])
+        last = list(anatomy.sites)[-1]
+        reads = {"output": Read(last, tokens.last) if anatomy.family.llm else Read(last, tokens.all, ops.Mean())}
+        generation = None
         if self._generates:
             # One token is forced, so that rounding cannot send the two runs different ways.
             forced = anatomy.processor.tokenizer.encode("a", add_special_tokens=False)[:1]
             generation = engine.Generation(anatomy, None, {"max_new_tokens": 2, "sequence_bias": [[forced, 1e4]]})
-            read = Read(last, tokens.last | tokens.generated)
-        graph = Graph(Edit(site, where, scramble(size)), output=read)
+            reads["output"] = Read(last, tokens.last | tokens.generated)
+        elif anatomy.family.llm:
+            # The last token hardly minds the order of the visual ones, so each of those is compared itself.
+            reads["order"] = Read("llm.embed", tokens.all)
+        graph = Graph(Edit(site, where, op), **reads)
         experiment = engine.Experiment(anatomy, graph, self._data, generation=generation, planned=planned, strict=False)
-        values = engine.run(engine.Strategy(experiment, None, cache), self._traced, None, None, False)["output"].values
-        return np.nan_to_num(values - np.nanmean(values, -1, keepdims=True), neginf=0)
+        strategy = engine.Strategy(experiment, None, cache)
+        with in_float32(anatomy.model) if anatomy.widens else nullcontext():
+            results = engine.run(strategy, self._traced, None, None, False)
+        arrays = [np.nan_to_num(results[name].values, neginf=0) for name in reads]
+        return [array - array.mean(-1, keepdims=True) for array in arrays]
 
 
 def with_earned_shortcuts(anatomy: Anatomy, traced: Any, generates: bool, passes: int) -> Anatomy:
@@ -96,7 +141,8 @@ def with_earned_shortcuts(anatomy: Anatomy, traced: Any, generates: bool, passes
             if not trial.passes(earned := frozenset(EARNED)):
                 earned = frozenset()
                 for name, needs in EARNED.items():
-                    earned |= {name} if needs <= earned and trial.passes(earned | {name}) else set()
+                    if needs <= earned and trial.passes(earned | {name}):
+                        earned |= {name}
         known[key] = earned
     anatomy = copy.copy(anatomy)
     anatomy.earned = known.get(key, frozenset())

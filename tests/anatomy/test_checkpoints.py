@@ -4,8 +4,10 @@ import json
 from unittest import mock
 
 import numpy as np
+import peft
 import pytest
 import torch
+import transformers
 from typer.testing import CliRunner
 
 import vlmscope as vs
@@ -101,13 +103,71 @@ def thinker(opening):
     return vs.wrap(hf, processor)
 
 
-def test_studies_turn_thinking_off_or_refuse():
-    switchable = thinker("<think>{% if enable_thinking is false %}</think>{% endif %}")
-    found, expected = (studies.model_answers(model, DATA) for model in (switchable, thinker("<think></think>")))
+SWITCHABLE = "<think>{% if enable_thinking is false %}</think>{% endif %}"
+YES = Graph(x=Read("logits", tokens.last, ops.LogitDiff("Yes", "No")))
+
+
+def test_thinking_is_off_unless_the_user_asks_for_it():
+    switchable, finished = thinker(SWITCHABLE), thinker("<think></think>")
+    np.testing.assert_array_equal(switchable.run(YES, DATA)["x"], finished.run(YES, DATA)["x"])
+    found, expected = (studies.model_answers(model, DATA) for model in (switchable, finished))
     np.testing.assert_array_equal(found.log_probs, expected.log_probs)
-    for model in (thinker("<think>\n"), switchable.templated(enable_thinking=False).templated(enable_thinking=True)):
+    inside = switchable.templated(enable_thinking=True).run(YES, DATA)["x"]
+    assert np.abs(inside - finished.run(YES, DATA)["x"]).max() > 1e-2
+    table = switchable.token_table("llm.0", DATA[0].assign(response="Yes"))
+    assert "".join(table.query("kind == 'response'")["token_text"]).strip() == "Yes"
+
+
+def test_an_answer_inside_a_thought_that_cannot_be_turned_off_is_refused():
+    model = thinker("<think>\n")
+    with pytest.raises(ValueError, match="first token is not its answer"):
+        model.run(YES, DATA)
+    for own in (model, thinker(SWITCHABLE).templated(enable_thinking=True)):
         with pytest.raises(ValueError, match="first token is not its answer"):
-            studies.head_patching(model, DATA[0], DATA[2], ops.LogitDiff("Yes", "No"))
+            studies.head_patching(own, DATA[0], DATA[2], ops.LogitDiff("Yes", "No"))
+    after = Graph(x=Read("logits", tokens.at(-1), ops.LogitDiff("Yes", "No")))
+    assert model.run(after, DATA.assign(response="A cat.</think>"))["x"].notnull().all()
+
+
+def test_a_word_is_not_sought_in_the_templates_system_prompt():
+    hf, processor = tiny.llava()
+    processor.chat_template = processor.chat_template.replace("<s>", "<s>system: You are a helpful cat.\n")
+    model, data = vs.wrap(hf, processor), DATA[0].assign(prompt="Is there a pedestrian ahead?")
+    positions = model.run(Graph(x=Read("llm.0", tokens.word("a"))), data)["x"]["position"].values.ravel()
+    assert len(positions) == 1 and positions[0] > model.token_table("llm.0", data).query("kind == 'visual'").index[-1]
+
+
+def test_the_folder_of_an_adapter_loads_with_its_base_model(folders, tmp_path):
+    base = loaded(folders[0])
+    plain = base.run(Graph(x=ANSWER), DATA[0])["x"][0]
+    adapted = peft.get_peft_model(base.hf_model, peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = adapted(**base.encode(DATA[0])).logits[0, -1]
+    np.testing.assert_allclose(loaded(tmp_path).run(Graph(x=ANSWER), DATA[0])["x"][0], expected, atol=1e-4)
+    assert np.abs(plain - expected.numpy()).max() > 0.01
+
+
+def test_kernels_from_the_hub_are_used_only_on_request(folders):
+    auto = transformers.AutoModelForImageTextToText
+    with mock.patch.object(auto, "from_pretrained", wraps=auto.from_pretrained) as load:
+        loaded(folders[0])
+    assert load.call_args.kwargs["use_kernels"] is False
+
+
+def test_a_static_cache_does_not_have_generate_compile(llava):
+    expected = llava.model.generate(Graph(), DATA[0], max_new_tokens=3)["text"]
+    options = {"cache_implementation": "static", "compile_config": transformers.CompileConfig()}
+    options["compile_config"]._compile_all_devices = True  # It does so by itself on CUDA.
+    with mock.patch.object(torch, "compile", side_effect=AssertionError):
+        assert llava.model.generate(Graph(), DATA[0], max_new_tokens=3, **options)["text"] == expected
+
+
+def test_an_edit_of_a_routers_discarded_output_is_refused():
+    model, gate = vs.wrap(*tiny.qwen3_vl_moe()), "module:model.language_model.layers.1.mlp.gate"
+    with pytest.raises(ValueError, match="makes no use of that module's first output"):
+        model.run(Graph(Edit(gate, tokens.all, ops.Zero()), x=ANSWER), DATA)
+    assert model.run(Graph(x=Read(gate, tokens.last)), DATA)["x"].sizes["feature"] == 2
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def test_a_dual_encoder_is_its_vision_half():
 @pytest.mark.slow
 def test_check_passes(name):
     verdicts = list(check(shared(name).model))
-    assert [verdict.passed for verdict in verdicts] == [True] * 6, verdicts
+    assert [verdict.passed for verdict in verdicts] == [True] * 7, verdicts
 
 
 @pytest.mark.slow
@@ -188,7 +188,7 @@ def test_another_package_adds_a_family_by_its_entry_point(tmp_path, monkeypatch)
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     monkeypatch.syspath_prepend(tmp_path)
     model = vs.wrap(deit, processor)
-    assert not model.anatomy.discovered and [verdict.passed for verdict in check(model)] == [True] * 6
+    assert not model.anatomy.discovered and [verdict.passed for verdict in check(model)] == [True] * 7
 
 
 @pytest.mark.parametrize(("name", "site"), [("llava", "vision.1"), ("internvl", "vision.2"), ("blip-2", "vision.2")])

@@ -159,7 +159,7 @@ def test_help_does_not_wait_for_torch():
 def test_check_shows_what_it_found_and_passes(folder):
     result = CliRunner().invoke(app, ["check", str(folder / "idefics3")])
     assert result.exit_code == 0
-    assert "3 blocks at model.vision_model.encoder.layers" in result.output and result.output.count("\nok ") == 6
+    assert "3 blocks at model.vision_model.encoder.layers" in result.output and result.output.count("\nok ") == 7
 
 
 def test_check_fails_on_a_wrong_geometry(folder, monkeypatch):

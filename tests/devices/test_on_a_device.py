@@ -72,7 +72,9 @@ def test_a_random_twin_that_would_fill_the_device_is_offloaded():
     with mock.patch.dict(pretend_device.RULES, free=1e5):
         offloaded = model.randomised()
     assert all(weight.is_meta for weight in offloaded.hf_model.model.text_model.layers.parameters())
-    devices.assert_near(*(own.run(Graph(x=ANSWER), CLEAN)["x"] for own in (offloaded, model.randomised())))
+    # accelerate can load a weight onto the pretend device only once, and the planner takes a small pass of its own.
+    found = offloaded.run(Graph(x=ANSWER), CLEAN[0], planner=False)["x"]
+    devices.assert_near(found, model.randomised().run(Graph(x=ANSWER), CLEAN[0])["x"])
 
 
 def test_load_takes_the_accelerator_and_16_bits_where_32_would_not_fit(tmp_path):

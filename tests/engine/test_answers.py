@@ -101,7 +101,6 @@ def test_the_answer_is_hidden_from_an_op_that_mixes_tokens(llava):
     [
         (Read("logits", tokens.visual, ops.LogProbs("zebra")), "run"),
         (Read("logits", tokens.last, ops.LogProbs("zebra") >> ops.Norm()), "run"),
-        (Read("logits", tokens.last, ops.LogProbs("zebra")), "generate"),
     ],
 )
 def test_several_tokens_are_refused_where_they_cannot_be_scored(idle, read, call):
@@ -170,3 +169,32 @@ def test_an_edit_of_generated_tokens_reaches_only_an_answers_later_tokens(llava)
     llava.assert_different(edited[:, 0], plain[:, 0])
     with pytest.raises(ValueError, match="response=None"):
         llava.model.run(graph, llava.data.assign(response="A cat."))
+
+
+def test_a_word_of_one_token_has_its_longer_spellings_too(llava):
+    spellings = [ids_of(llava, text) for text in ("cat", " cat", " Cat")]
+    assert [len(ids) > 1 for ids in spellings] == [False, False, True]
+    expected = np.logaddexp.reduce([token_log_probs(llava, 0, ids).sum() for ids in spellings])
+    graph = Graph(x=Read("logits", tokens.last, ops.LogProbs("cat")))
+    assert float(llava.model.run(graph, llava.data)["x"][0, 0]) == pytest.approx(expected, abs=1e-4)
+    generated = llava.model.generate(graph, llava.data, max_new_tokens=2)
+    assert float(generated["x"][0].squeeze()) == pytest.approx(expected, abs=1e-4)
+
+
+def test_where_nothing_can_follow_the_spellings_of_one_token_serve(llava):
+    graph = Graph(word=Read("logits", tokens.visual, ops.LogProbs("cat")), all=Read("logits", tokens.visual))
+    result, ids = llava.model.run(graph, llava.data[0]), ids_of(llava, "cat") + ids_of(llava, " cat")
+    expected = torch.tensor(result["all"].values).log_softmax(-1)[..., ids].logsumexp(-1, keepdim=True)
+    llava.assert_same(result["word"], expected)
+
+
+def test_steering_every_step_reaches_the_first_token_after_a_prefill(llava):
+    def steer(hidden):
+        hidden[:, -1] += 5 * V
+        return hidden
+
+    data, steps = llava.data[0].assign(response="A cat."), tokens.last | tokens.generated
+    graph = Graph(Edit("llm.1", steps, ops.Add(V, 5)), x=Read("logits", steps))
+    found = llava.model.generate(graph, data, max_new_tokens=2)["x"].values[0, 0]
+    with llava.oracle.hook("llm.1", steer):
+        llava.assert_same(found, llava.oracle.output(llava.model.encode(data)))

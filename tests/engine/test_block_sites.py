@@ -59,8 +59,14 @@ def test_queries_and_keys_do_not_depend_on_the_batch(any_vlm):
     assert_alike({name: generated[name] for name in alone}, alone)
 
 
+def is_clipped(subject, site):
+    """Gemma 4's vision tower clips the sum of its heads."""
+    return subject.oracle.hf.config.model_type == "gemma4" and site == "vision.1.result"
+
+
 def test_a_dose_of_zero_changes_nothing_at_all(subject):
     sites = [f"{block}.{part}" for block in second_blocks(subject) for part in PARTS]
+    sites = [site for site in sites if not is_clipped(subject, site)]
     edit = Edit(sites, tokens.all, ops.Patch(subject.data, dose=0))
     np.testing.assert_array_equal(subject.run(edit, planner=False), subject.run(planner=False))
 
@@ -68,12 +74,19 @@ def test_a_dose_of_zero_changes_nothing_at_all(subject):
 def test_a_heads_contribution_is_what_the_stream_loses_without_it(subject):
     for block in second_blocks(subject):
         run, mid = subject.model.run, Read(f"{block}.mid", tokens.at(1))
+        if is_clipped(subject, f"{block}.result"):
+            with pytest.raises(ValueError, match="clipped"):
+                run(Graph(parts=Read(f"{block}.result")), subject.data)
+            continue
         whole = run(Graph(parts=Read(f"{block}.result", tokens.at(1)), mid=mid), subject.data)
         sites, heads = Sweep("at", [f"{block}.heads", f"{block}.result"]), Sweep("heads", [[1], None])
         without = run(Graph(Edit(sites, tokens.all, ops.Zero(), heads=heads), mid=mid), subject.data)["mid"]
         subject.assert_same(without[:, 1, 0], without[:, 0, 0])
         subject.assert_same(whole["mid"] - without[:, 0, 1], whole["parts"].sum("head"))
-        if "gemma3" not in subject.oracle.hf.config.model_type:  # Its norm then scales the other heads anew.
+        if subject.oracle.hf.config.model_type not in (
+            "gemma3",
+            "gemma4",
+        ):  # Its norm then scales the other heads anew.
             subject.assert_same(whole["mid"] - without[:, 0, 0], whole["parts"].sel(head=1))
 
 

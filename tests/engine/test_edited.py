@@ -133,3 +133,30 @@ def test_it_treats_a_donor_by_the_donors_own_columns(llava):
     model, read = llava.model.edited(Graph(edit)), Graph(x=Read("llm.1"))
     patched = model.run(Graph(Edit("llm.1", tokens.all, ops.Patch(data[::-1]))) + read, data)["x"]
     llava.assert_same(patched, model.run(read, data[::-1])["x"])
+
+
+def test_a_word_that_is_absent_is_refused_however_its_selector_is_written(llava):
+    edit = Edit("llm.1", tokens.word("zebra") & ~tokens.generated, ops.Zero())
+    with pytest.raises(ValueError, match="zebra"):
+        llava.model.edited(Graph(edit)).run(Graph(x=llava.output), llava.data)
+
+
+def test_its_random_twin_has_the_edits(llava):
+    edits, read = edits_of(llava), Graph(x=llava.output)
+    found = llava.model.edited(edits).randomised().run(read, llava.data)
+    assert_alike(found, llava.model.randomised().run(edits + read, llava.data))
+
+
+def test_random_tokens_are_the_same_in_a_run_and_in_the_context(llava):
+    data, edited = llava.data[:2], llava.model.edited(Graph(Edit("llm.1", tokens.some(5), ops.Zero())))
+    expected = edited.run(Graph(x=llava.output), data)["x"]
+    with edited as hf, torch.no_grad():
+        llava.assert_same(hf(**edited.encode(data)).logits[:, -1], expected)
+
+
+def test_saving_inside_the_context_is_refused(llava, tmp_path):
+    with llava.model.edited(edits_of(llava)) as hf, pytest.raises(ValueError, match="would save the unedited model"):
+        hf.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    hf.save_pretrained(tmp_path)
+    assert (tmp_path / "config.json").exists()

@@ -85,20 +85,28 @@ def test_planned_gradients_equal_plain_ones(name):
     subject = shared(name)
     last = subject.model.sites(f"{subject.site.partition('.')[0]}.-1")[0]
     data = subject.data[[0, 0, 0, 1]].assign(prompt=["A cat.", "A cat.", "A dog. What is this?", "A cat."])
-    doses = Sweep("dose", [0, 1, 3])
+    doses, read = Sweep("dose", [0, 1, 3]), tokens.at(-1 if subject.oracle.is_vlm else 0)
     for early in ([], ["vision.1"]):
         graph = Graph(
             Edit(Sweep("at", [subject.site, f"{last}.attn"]), tokens.all, ops.Add(subject.vector(last) / 5, doses)),
             answer=outcome_of(subject)[0],
             whole=Grad([*early, subject.site], subject.seen if not early else tokens.all, of="answer"),
-            tail=Grad(f"{last}.heads", tokens.at(-1), ops.TimesActivation() >> ops.Sum("feature"), of="answer"),
+            tail=Grad(f"{last}.heads", read, ops.TimesActivation() >> ops.Sum("feature"), of="answer"),
         )
         plain = subject.model.run(graph, data, planner=False, batch_size=1)
         for _ in range(1 if early else 2):
             assert_alike(subject.model.run(graph, data), plain, atol=10 * subject.tolerance)
 
 
+def require_pixels(subject):
+    if subject.oracle.hf.config.model_type == "gemma4":
+        with pytest.raises(ValueError, match="not known which pixels"):
+            subject.model.sites("pixels")
+        pytest.skip("Its patches are embedded by a linear layer, so it has no such site.")
+
+
 def test_the_gradient_at_the_pixels_is_autograds_patch_by_patch(subject):
+    require_pixels(subject)
     outcome, of_output = outcome_of(subject)
     graph = Graph(answer=outcome, gradient=Grad("pixels", of="answer"), pixels=Read("pixels"))
     result, inputs = subject.model.run(graph, subject.data[:2]), subject.inputs(1)
@@ -113,6 +121,7 @@ def test_the_gradient_at_the_pixels_is_autograds_patch_by_patch(subject):
 
 def test_each_token_has_its_own_pixels(subject):
     """An edit of some tokens' pixels changes those tokens' embeddings, and no others."""
+    require_pixels(subject)
     edit = Edit("pixels", tokens.box(0, 0, 0.6, 0.4), ops.Add(ramp(subject)))
     graph = Graph(everything=Read("vision.embed"), chosen=Read("vision.embed", edit.tokens))
     plain, edited = (subject.model.run(one, subject.data) for one in (graph, Graph(edit) + graph))
@@ -180,7 +189,7 @@ def test_no_weight_gets_a_gradient_and_the_backward_pass_stops_at_the_site(llava
             edit = Edit("llm.3", tokens.all, ops.ProjectOut(llava.vector("llm.3")))
             graph = Graph(edit, answer=ANSWER, x=Grad("llm.2.mlp", tokens.last, of="answer"))
             assert llava.model.run(graph, llava.data[0])["x"].std() > 0
-    assert tracked == [False, False, True, True]
+    assert tracked[-4:] == [False, False, True, True]  # The check against finite differences comes first.
     assert all(weight.grad is None and weight.requires_grad for weight in hf.parameters())
 
 
@@ -241,3 +250,9 @@ def test_gradients_are_laid_out_for_select(llava):
     assert hidden.shape == gradient.shape == (*llava.model.encode(data)["input_ids"].shape, 32)
     for row, own in enumerate(llava.model.select("llm.1", tokens.all, data).read(gradient)):
         llava.assert_same(own, autograd(llava, "llm.1", row)[0][0])
+
+
+def test_a_gradient_that_is_zero_by_construction_is_refused_as_the_edit_is(idle):
+    for node in ({"x": Grad("llm.3", tokens.visual, of="answer")}, {"x": Grad("llm.1", tokens.response, of="answer")}):
+        with pytest.raises(ValueError, match="zero by construction"):
+            idle.model.run(Graph(answer=ANSWER, **node), idle.data.assign(response="A cat."))

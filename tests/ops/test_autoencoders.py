@@ -36,7 +36,7 @@ class Bent:
 
 
 def of_sae_lens(name="Standard", **settings):
-    sae_lens = pytest.importorskip("sae_lens")
+    import sae_lens
 
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -44,16 +44,16 @@ def of_sae_lens(name="Standard", **settings):
         return getattr(sae_lens, f"{name}SAE")(config)
 
 
-SAES = {
-    "module": Plain,
-    "object": Bent,
-    "top-k": lambda: of_sae_lens("TopK", k=20),
-    "normalising": lambda: of_sae_lens(normalize_activations="layer_norm"),
-}
+SAES = [
+    pytest.param(Plain, id="module"),
+    pytest.param(Bent, id="object"),
+    pytest.param(lambda: of_sae_lens("TopK", k=20), id="top-k", marks=pytest.mark.lens),
+    pytest.param(lambda: of_sae_lens(normalize_activations="layer_norm"), id="normalising", marks=pytest.mark.lens),
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", SAES.values(), ids=SAES)
+@pytest.mark.parametrize("make", SAES)
 def test_latents_are_read_and_edited_as_a_hook_would_and_the_graph_saves(llava, make, tmp_path):
     def by_hand(change):
         def hook(hidden):
@@ -97,7 +97,7 @@ def test_latents_and_amounts_can_differ_by_row(llava):
     llava.assert_same(together[1], llava.run(Edit("llm.1", tokens.all, ops.ClampLatents(sae, 5, -3)))[1])
 
 
-@pytest.mark.slow
+@pytest.mark.lens
 def test_a_folder_of_sae_lens_loads(tmp_path):
     sae, hidden = of_sae_lens("JumpReLU"), torch.linspace(-1, 1, 64).view(2, 32)
     sae.save_model(tmp_path)
@@ -131,3 +131,52 @@ def test_a_file_can_name_only_a_module_or_autoencoder_that_is_imported(tmp_path)
         )
         with pytest.raises(ValueError, match="Import or define it before loading"):
             Graph.load(tmp_path)
+
+
+def trained_at(hook, width=32, **more):
+    import sae_lens
+
+    metadata = sae_lens.saes.sae.SAEMetadata(hook_name=hook, **more)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        if "hook_name_out" in more:
+            sizes = {"d_in": width, "d_sae": 64, "d_out": 32, "apply_b_dec_to_input": False}
+            return sae_lens.Transcoder(sae_lens.TranscoderConfig(**sizes, metadata=metadata))
+        return sae_lens.StandardSAE(sae_lens.StandardSAEConfig(d_in=width, d_sae=64, metadata=metadata))
+
+
+@pytest.mark.lens
+@pytest.mark.parametrize("site", ["llm.1.mlp_in", "llm.1.mlp"])
+def test_a_transcoders_edit_goes_where_it_decodes_to(llava, site):
+    transcoder, chosen = trained_at("blocks.1.mlp.hook_in", hook_name_out="blocks.1.hook_mlp_out"), list(range(20))
+    transcoder.W_enc.data.normal_(0, 0.3)
+    transcoder.W_dec.data.normal_(0, 0.3)
+
+    def ablate(module, args, output):
+        return output - transcoder.encode(args[0])[..., chosen] @ transcoder.W_dec[chosen]
+
+    with llava.oracle.hf.model.language_model.layers[1].mlp.register_forward_hook(ablate):
+        expected = llava.plain()
+    llava.assert_same(llava.run(Edit(site, tokens.all, ops.AblateLatents(transcoder, chosen))), expected)
+    llava.assert_different(expected, llava.plain())
+
+
+@pytest.mark.lens
+def test_an_autoencoder_is_held_to_its_own_hook(llava):
+    sae = trained_at("blocks.2.hook_resid_pre")
+    assert llava.model.run(Graph(x=Read("llm.1", tokens.last, ops.Latents(sae))), llava.data)["x"].any()
+    with pytest.raises(ValueError, match=r"which is the site llm\.1"):
+        llava.model.run(Graph(x=Read("llm.2", tokens.last, ops.Latents(sae))), llava.data)
+
+
+@pytest.mark.lens
+def test_an_autoencoder_of_hook_z_takes_the_heads_side_by_side(llava):
+    sae, chosen = trained_at("blocks.1.attn.hook_z"), list(range(20))
+
+    def ablate(module, args):
+        return args[0] - torch.relu((args[0] - sae.b_dec) @ sae.W_enc + sae.b_enc)[..., chosen] @ sae.W_dec[chosen]
+
+    with llava.oracle.hf.model.language_model.layers[1].self_attn.o_proj.register_forward_pre_hook(ablate):
+        expected = llava.plain()
+    llava.assert_same(llava.run(Edit("llm.1.heads", tokens.all, ops.AblateLatents(sae, chosen))), expected)
+    llava.assert_different(expected, llava.plain())

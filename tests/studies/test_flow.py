@@ -188,7 +188,7 @@ def test_answers_of_several_tokens_are_scored_over_all_of_them(vlm):
         return steps[range(len(ids)), ids].prod().item()
 
     for row in range(2):
-        zebra = chance(row, " zebra crossing") + chance(row, " Zebra crossing")
+        zebra = sum(chance(row, text) for text in (" zebra crossing", " Zebra crossing", " Zebra Crossing"))
         one = chance(row, " 1") + chance(row, "1") - chance(row, " 12")
         np.testing.assert_allclose(found[row, 1:], np.log([one, chance(row, " 12"), zebra]), atol=1e-4)
         assert found[row, 0] > np.log(chance(row, " Yes"))

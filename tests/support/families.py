@@ -49,6 +49,10 @@ VLMS = {
     "qwen2_vl": Case(tiny.qwen2_vl, qwen("ln_q")),
     "qwen2_5_vl": Case(tiny.qwen2_5_vl, qwen("ln_q")),
     "qwen3_vl": Case(tiny.qwen3_vl, qwen("norm")),
+    "qwen3_5": Case(tiny.qwen3_5, qwen("norm")),
+    "gemma4": Case(
+        tiny.gemma4, with_tower("model.vision_tower.encoder.layers", None) | {"projector": "model.embed_vision"}
+    ),
     "internvl": Case(
         tiny.internvl,
         with_tower("model.vision_tower.encoder.layer", "model.vision_tower.layernorm", "attention", "projection_layer"),
@@ -104,10 +108,7 @@ VARIANTS = {
 }
 DISCOVERED = {
     "qwen3_vl_moe": Case(tiny.qwen3_vl_moe, qwen(None)),
-    **{
-        name: Case(getattr(tiny, name), {"llm": LLM})
-        for name in ("qwen3_5", "gemma4", "glm4v", "lfm2_vl", "molmo2", "aya_vision")
-    },
+    **{name: Case(getattr(tiny, name), {"llm": LLM}) for name in ("glm4v", "lfm2_vl", "molmo2", "aya_vision")},
     "llama4": Case(tiny.llama4, {"llm": Paths("language_model.model.layers", "language_model.model.norm")}),
 }
 CASES = VLMS | ENCODERS | VARIANTS | DISCOVERED

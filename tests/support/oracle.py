@@ -55,6 +55,9 @@ class Oracle:
         images = images if any(images) else None
         inputs = self.processor(text=texts, images=images, return_tensors="pt", add_special_tokens=False, **options)
         inputs.pop("labels", None)
+        if "image_position_ids" in inputs:  # Gemma 4 pads every picture's patches.
+            patches = (inputs["image_position_ids"][..., 0] >= 0).sum(-1).max()
+            inputs.update({name: inputs[name][:, :patches] for name in ("pixel_values", "image_position_ids")})
         return inputs.to(self.hf.dtype)
 
     @torch.no_grad()

@@ -1,10 +1,18 @@
 """Compare planned with plain results, and count the planner's savings at torch's own linear layers."""
 
+import traceback
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
 import xarray as xr
+
+from vlmscope.anatomy import rerun
+
+
+def is_small_rerun():
+    """Whether the caller belongs to the rerun with which every call checks that the model is still the same."""
+    return any(frame.f_globals is vars(rerun) for frame, _ in traceback.walk_stack(None))
 
 
 def assert_alike(planned, plain, atol=1e-4):
@@ -28,7 +36,7 @@ def counted(subject):
     seen, linear = {tower: [] for tower in towers.values()}, torch.nn.functional.linear
 
     def noting(hidden, weight, bias=None):
-        if id(weight) in towers:
+        if id(weight) in towers and not is_small_rerun():
             seen[towers[id(weight)]].append(tuple(hidden.shape[:2]))
         return linear(hidden, weight, bias)
 
@@ -38,3 +46,17 @@ def counted(subject):
 
 def rows(calls):
     return sum(count for count, _ in calls)
+
+
+@contextmanager
+def encodings():
+    """The size of each batch of pictures that the encoder embeds."""
+    seen, conv2d = [], torch.nn.functional.conv2d
+
+    def noting(pixels, *args, **kwargs):
+        if not is_small_rerun():
+            seen.append(len(pixels))
+        return conv2d(pixels, *args, **kwargs)
+
+    with mock.patch("torch.nn.functional.conv2d", noting):
+        yield seen

@@ -56,7 +56,7 @@ def hooked(oracle, site, fn):
     if part in ("mid", "mlp_in", "neurons"):
         mlp = block if paths.mlp == "fc2" else block.get_submodule(paths.mlp)
         called = calls_in(oracle, block)
-        layers = [one for one in called if isinstance(one, torch.nn.Linear) and one in set(mlp.children())]
+        layers = [one for one in called if "Linear" in type(one).__name__ and one in set(mlp.children())]
         first = layers[0] if paths.mlp == "fc2" else mlp
         norm = [one for one in called[: called.index(first)] if "Norm" in type(one).__name__][-1]
         module = {"mid": norm, "mlp_in": first, "neurons": layers[-1]}[part]

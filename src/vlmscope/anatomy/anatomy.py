@@ -10,29 +10,35 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vlmscope.anatomy import thinking
 from vlmscope.anatomy.blocks import unwrapped
 from vlmscope.anatomy.confirmation import Discovered
 from vlmscope.anatomy.families import family_of
 from vlmscope.anatomy.family import Processed
-from vlmscope.anatomy.hook_names import hook_names
+from vlmscope.anatomy.hook_names import hook_names, sites_of_hook
 from vlmscope.anatomy.memory import memory_of, place
 from vlmscope.anatomy.observe import Point, input_device
+from vlmscope.anatomy.prompts import reply_ids
 from vlmscope.anatomy.remote_code import Encode, known_code, processor_for
 from vlmscope.anatomy.site import Site
 from vlmscope.anatomy.sites import find_sites
 from vlmscope.anatomy.tables import has_images
 from vlmscope.anatomy.templates import with_options
+from vlmscope.anatomy.user_code import is_patched
 from vlmscope.graph import Graph
 from vlmscope.graph.sites import MODULE, expand
 from vlmscope.ops.direction import QUANTISED
+
+if TYPE_CHECKING:
+    from vlmscope.anatomy.rerun import Rerun
 
 _DUAL_ENCODERS = ("clip", "siglip")
 _LOCKS: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
@@ -56,6 +62,16 @@ class ModuleCalls:
     modules_of_text: set[str]
 
 
+@dataclass(frozen=True)
+class Given:
+    """What the user has handed over, from which a changed model is wrapped again."""
+
+    model: Any
+    processor: Any
+    encode: Encode | None
+    chat_options: dict[str, Any]
+
+
 class Anatomy:
     def __init__(
         self,
@@ -68,11 +84,23 @@ class Anatomy:
         encode: Encode | None = None,
     ) -> None:
         model = _without_adapter_shell(model)
+        decompress(model)
+        self.given = Given(model, processor, encode, dict(chat_options or {}))
         processor, known = processor_for(model, processor, encode), known_code(model)
         paths = paths or (known.paths if known else None)
         self.own_generate = known and encode is None and partial(known.generate, model)
         self.earned = frozenset[str]()
         """Of a discovered model, the shortcuts that a trial has confirmed for this call."""
+        self.rerun: Rerun | None = None
+        """The small rerun of this call, which shows what code the model runs now."""
+        self.widens = False
+        """Whether this call computes in float32, whatever the model's dtype."""
+        self.checked_derivatives: dict[str, Any] = {}
+        """How the backward pass has fared, and on what code."""
+        self.effects: dict[str, bool] = {}
+        """Whether a change there moves anything, for each site that has been disturbed."""
+        self.first_thoughts: dict[str, str | None] = {}
+        """For each chat template, the mark with which the model's reply opens a thought, if it does."""
         self.name: str = model.name_or_path or type(model).__name__
         self.dual_encoder: Any = model if model.config.model_type in _DUAL_ENCODERS else None
         """The whole CLIP or SigLIP model, of which `model` is then the vision half."""
@@ -86,10 +114,10 @@ class Anatomy:
         self._sites = find_sites(self.model, family) if family else {}
         # An encoder needs only the image half of a processor, and a checkpoint's own code may have only the text half.
         is_tokenizer = hasattr(processor, "convert_tokens_to_ids")
-        self.tokenizer = processor if is_tokenizer else getattr(processor, "tokenizer", None)
+        self.tokenizer: Any = processor if is_tokenizer else getattr(processor, "tokenizer", None)
         if self.family.llm is None:
             processor = getattr(processor, "image_processor", processor)
-        self.chat_options = dict(chat_options or {})
+        self.chat_options = thinking.options_against_thinking(processor) | self.given.chat_options
         self.processor: Any = with_options(None if is_tokenizer else processor, self.chat_options)
         self.processed_shapes: dict[Any, Any] = {}
         """What the image processor makes of pictures of each size, without their pixels."""
@@ -102,10 +130,40 @@ class Anatomy:
         self.classes: tuple[str, ...] = tuple(str(names[number]) for number in sorted(names))
         self.zero_shot: dict[str, torch.Tensor] = {}
         """What turns a dual encoder's pooled output into the logits of those classes."""
+        self.built_on = self.structure()
+        self.last_seen: dict[str, Any] = {}
+        """What the small reruns of the last call have shown, as far as something remembered here rests on that."""
 
     @property
     def sites(self) -> dict[str, Site]:
         return self.added_sites or (self.discovered.sites if self.discovered else self._sites)
+
+    @property
+    def blocks(self) -> list[Site]:
+        """Those of both towers, in the order in which they run."""
+        return [site for site in self.sites.values() if site.name == site.block]
+
+    @property
+    def llm_parts(self) -> list[torch.nn.Module]:
+        """The LLM and its head, on which no image feature depends. Of a discovered LLM, only the blocks are known."""
+        if self.family.llm is None:
+            return []
+        llm = self.model.get_submodule(self.family.llm.path or self.family.llm.blocks[0])
+        head = self.model.get_output_embeddings()
+        return [llm] if head is None else [llm, head]
+
+    @property
+    def pixel_dtype(self) -> torch.dtype:
+        return torch.float32 if self.widens else self.model.dtype
+
+    @property
+    def hides_thoughts(self) -> bool:
+        """Whether the model can think, and the user has not asked to read inside its thought."""
+        return self.chat_options.get(thinking.OPTION) is not True and thinking.can_think(self.processor)
+
+    def spell(self, text: str) -> tuple[int, ...] | None:
+        """Return the token ids of a reply that begins with the text, or None if no chat template shows its spacing."""
+        return reply_ids(self.processor, text) if self.family.llm and self.processor else None
 
     def site_named(self, spec: str) -> str | None:
         """The site that is the output of `module:PATH`."""
@@ -115,6 +173,11 @@ class Anatomy:
     @cached_property
     def hook_names(self) -> dict[str, list[str]]:
         return hook_names(self.model, self.family, self._sites)
+
+    def sites_of_hook(self, hook: str) -> list[str]:
+        """Return the sites that an autoencoder's `hook_name` can mean."""
+        names = hook_names(self.model, self.family, self.discovered.sites) if self.discovered else self.hook_names
+        return sites_of_hook(hook, names, self.sites)
 
     @cached_property
     def is_bridged(self) -> bool:
@@ -161,6 +224,12 @@ class Anatomy:
     def encoder_keywords(self) -> set[str]:
         return set(inspect.signature(self.model.base_model.get_image_features).parameters)
 
+    def forget_shapes(self) -> None:
+        """Forget what the processor has made of pictures of each size, and where their tokens were measured to lie."""
+        self.processed_shapes.clear()
+        if self.discovered:
+            self.discovered.forget_geometry()
+
     def confirm(self, batch: Processed) -> None:
         """Test a discovered model's sites on the first batch that it is given."""
         if self.discovered and not self.discovered.confirmed:
@@ -183,12 +252,49 @@ class Anatomy:
         if site.kind != "result":
             return False
         projection = self.model.get_submodule(site.path)
-        return type(projection) is not torch.nn.Linear or (projection.weight.is_meta and not self.hosting)
+        return not self.is_plain_linear(projection)
+
+    def is_plain_linear(self, module: Any) -> bool:
+        """Whether the module is `x W^T + b`, with weights that the interpreter can read."""
+        # compressed-tensors keeps the class, and replaces the weight and the instance's forward.
+        if type(module) is not torch.nn.Linear or hasattr(module, "quantization_scheme") or is_patched(module):
+            return False
+        return bool(self.hosting) or not module.weight.is_meta
 
     def templated(self, options: Mapping[str, Any]) -> Anatomy:
         twin = copy.copy(self)
+        twin.given = replace(self.given, chat_options=self.given.chat_options | dict(options))
         twin.chat_options = self.chat_options | dict(options)
-        twin.processor = with_options(self.processor, dict(options), self.chat_options)
+        twin.processor = with_options(self.processor, dict(options))
+        return twin
+
+    def structure(self) -> list[Any]:
+        """Return what the sites and the trace are built on. It changes when the model must be wrapped again."""
+        parts: list[Any] = []
+        for module in self.given.model.modules():
+            shapes = [weight.shape for weight in module._parameters.values() if weight is not None]
+            parts.append((module, type(module), type(module).forward, tuple(module._modules), shapes))
+        config = self.model.config
+        for owner in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+            settings = getattr(owner, "__dict__", {})
+            parts.append(repr([pair for pair in settings.items() if isinstance(pair[1], int | str | list | tuple)]))
+        # Options of the chat template are in a copy of the processor, which must follow its original.
+        return [*parts, self._processor_parts()]
+
+    def _processor_parts(self) -> list[int]:
+        return [id(part) for part in getattr(self.given.processor, "__dict__", {}).values()]
+
+    def rewrapped(self, **replacements: Any) -> Anatomy:
+        """Wrap the model as it is now, or another `model` or `processor` in its place, and keep the edits."""
+        given = replace(self.given, **replacements)
+        is_same_model = _without_adapter_shell(given.model) is self.given.model
+        revision, paths = (self.revision, self._paths) if is_same_model else (None, None)
+        twin = Anatomy(given.model, given.processor, revision, paths, self.hosting, given.chat_options, given.encode)
+        twin.edits = self.edits
+        if is_same_model:
+            twin.name = self.name
+        if self.chat_options and not replacements and self._processor_parts() == self.built_on[-1]:
+            twin.processor = self.processor  # The user may have changed this copy itself.
         return twin
 
     def randomised(self, seed: int) -> Anatomy:
@@ -200,10 +306,11 @@ class Anatomy:
             torch.default_generator.manual_seed(seed)
             model = type(self.model)._from_config(config, dtype=dtype).eval()
         if (device := input_device(self.model)).type != "cpu":
-            place(model, device, [site.path for site in self.sites.values() if site.name == site.block])
-        twin = Anatomy(model, self.processor or self.tokenizer, paths=self._paths)
-        twin.chat_options = self.chat_options
+            place(model, device, [block.path for block in self.blocks])
+        given = self.given
+        twin = Anatomy(model, given.processor, paths=self._paths, chat_options=given.chat_options, encode=given.encode)
         twin.name = f"{self.name} with random weights"
+        twin.edits = self.edits
         return twin
 
     def fingerprint(self) -> str | None:
@@ -226,6 +333,12 @@ class Anatomy:
                 (torch.signbit(samples.float()) if samples.is_floating_point() else samples).numpy().tobytes()
             )
         return QUANTISED * bool(self.quantisation) + digest.hexdigest()[:16]
+
+
+def decompress(model: Any) -> None:
+    """compressed-tensors unpacks its weights in a hook on the first pass, which works on no traced model."""
+    if handle := getattr(model, "ct_decompress_hook", None):
+        model._forward_pre_hooks[handle.id](model, ())
 
 
 def _without_adapter_shell(model: Any) -> Any:

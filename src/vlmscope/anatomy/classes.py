@@ -42,6 +42,7 @@ def with_texts(anatomy: Anatomy, texts: Sequence[str]) -> Anatomy:
             "bias": bias.float(),
         } | ({} if projection is None else {"projection": projection.weight.float()})
     scoring = copy.copy(anatomy)
+    scoring.last_seen = {}
     scoring.classes = tuple(map(str, texts))
     scoring.zero_shot = {name: tensor.detach().to("cpu", copy=True) for name, tensor in head.items()}
     scoring.added_sites = anatomy.sites | {"logits": Site("logits", "pooled", "", "logits", len(texts))}

@@ -18,8 +18,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from vlmscope.anatomy.abridging import tuple_length
 from vlmscope.anatomy.block_parts import refuted_parts
-from vlmscope.anatomy.coordinates import Process
+from vlmscope.anatomy.coordinates import Chart, Process, chart_of
 from vlmscope.anatomy.discovery import PATHS_HELP, guess_towers
 from vlmscope.anatomy.family import Family, Processed, Size
 from vlmscope.anatomy.geometry import ImageTokens, Run
@@ -55,6 +56,7 @@ class Discovered:
         """The shortcuts that trials have confirmed."""
         self._tuples: dict[str, int] = {}
         self._measured: dict[Any, list[ImageTokens]] = {}
+        self._by_chart: dict[str, list[tuple[Chart, list[ImageTokens]]]] = {}
 
     def confirm(self, batch: Processed) -> None:
         first, second = batch.with_noise(0), batch.with_noise(1)
@@ -90,7 +92,7 @@ class Discovered:
         self.confirmed = True
 
     def geometry(self, batch: Processed) -> list[ImageTokens]:
-        """Measured for each new size of picture, one sample at a time."""
+        """Measured one sample at a time, and once for all sizes of picture that the processor makes the same of."""
         if batch.sizes is None or batch.alone is None:
             if len(batch.inputs.get("input_ids" if self.family.llm else "pixel_values", ())) > 1:
                 raise ValueError(
@@ -101,15 +103,31 @@ class Discovered:
         images, settings = [], image_settings(batch.processor)
         for row, sizes in enumerate(batch.sizes):
             if sizes and (settings, sizes) not in self._measured:
-                self._measured[settings, sizes] = self._measure(partial(batch.alone, row), sizes)
+                self._measured[settings, sizes] = self._recall_or_measure(partial(batch.alone, row), sizes)
             images += self._measured[settings, sizes] if sizes else []
+        return images
+
+    def forget_geometry(self) -> None:
+        self._measured.clear()
+        self._by_chart.clear()
+
+    def _recall_or_measure(self, process: Process, sizes: tuple[Size, ...]) -> list[ImageTokens]:
+        chart = chart_of(process, sizes)
+        alike = self._by_chart.setdefault(chart.shapes, [])
+        for known, images in alike:
+            if chart.matches(known):
+                return images
+        images = self._measure(process, sizes)
+        # What could not be measured on one size, as on a thumbnail, may well be on another.
+        if not images[0].vision.unplaced:
+            alike.append((chart, images))
         return images
 
     def _measure(self, process: Process, sizes: tuple[Size, ...]) -> list[ImageTokens]:
         first, *others = self._entries()
-        last = [site for site in self.sites.values() if site.name == site.block and site.space == "vision"][-1:]
+        blocks = [site for site in self.sites.values() if site.name == site.block and site.space == "vision"]
         try:
-            by_space = measure(self.model, [first, *last, *others], self._tuples, process, sizes)
+            by_space = measure(self.model, [first, *blocks[-1:], *others], blocks, self._tuples, process, sizes)
         except (ValueError, RuntimeError, TypeError, IndexError, KeyError, AttributeError) as error:
             if OUT_OF_MEMORY.search(str(error)):
                 raise
@@ -207,7 +225,7 @@ class Discovered:
             self.is_causal = bool(error.max() < 1e-5)
 
     def _note(self, path: str, module: Any, args: Any, output: Any) -> None:
-        self._tuples[path] = len(output) if isinstance(output, tuple) else 0
+        self._tuples[path] = tuple_length(output)
 
     def _other_modules(self) -> list[str]:
         """Everything outside the blocks: what might be the projector, or hold the logits."""

@@ -12,16 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 
 from vlmscope.anatomy.family import Size
+from vlmscope.anatomy.prompts import pixels_of, without_text
 
 Process = Callable[[list[Image.Image]], Mapping[str, Any]]
 """From a sample's pictures to the model's inputs."""
 _DARK, _LIGHT = 24, 232
 """Resampling overshoots, and must not be clipped."""
+_CHART_CYCLES, _CHART_VALUES = 4, 8192
+_CHART_TOLERANCE = 0.02
+"""Of the values' spread. A shift by a thousandth of the picture comes near it, and rounding to 8 bits to a quarter."""
 
 
 class Places(NamedTuple):
@@ -32,6 +37,43 @@ class Places(NamedTuple):
     """-1 for padding."""
     xy: Float[Tensor, "2 value"]
     """In fractions of that picture."""
+
+
+class Chart(NamedTuple):
+    """What the processor makes of a test chart that fills each picture.
+
+    Two sizes of picture have the same geometry if their charts agree. Equal shapes are not enough, since a crop or a
+    letterbox gives one shape to pictures that it cuts differently.
+    """
+
+    shapes: str
+    """Those of the pixels, and the values of the other inputs that describe the pictures."""
+    values: Float[Tensor, " value"]
+    """Some of the pixels, spread over them all."""
+
+    def matches(self, other: Chart) -> bool:
+        return bool((self.values - other.values).abs().mean() <= _CHART_TOLERANCE * other.values.std())
+
+
+def chart_of(process: Process, sizes: Sequence[Size]) -> Chart:
+    pictures = []
+    for number, (width, height) in enumerate(sizes):
+        x = (np.arange(width, dtype=np.float32) + 0.5)[None] / width
+        y = (np.arange(height, dtype=np.float32) + 0.5)[:, None] / height
+        # The waves show a small shift, and the ramp tells one wave and one picture from the next.
+        levels = [(1 + np.sin(2 * np.pi * _CHART_CYCLES * place)) / 2 for place in (x, y)]
+        levels.append(((x + y) / 2 + number) / len(sizes))
+        channels = [np.round(_DARK + (_LIGHT - _DARK) * level).astype(np.uint8) for level in levels]
+        pictures.append(Image.fromarray(np.stack(np.broadcast_arrays(*channels), axis=-1)))
+    inputs = without_text(dict(process(pictures)))
+    pixels = pixels_of(inputs)
+    others = {name: np.asarray(value).tobytes() for name, value in inputs.items() if name not in pixels}
+    shapes = repr(
+        [{name: value.shape for name, value in pixels.items()}, xxhash.xxh3_128_hexdigest(repr(others).encode())]
+    )
+    values = torch.cat([torch.zeros(1), *(value.flatten().float() for value in pixels.values())])
+    places = torch.randint(len(values), (_CHART_VALUES,), generator=torch.Generator().manual_seed(0))
+    return Chart(shapes, values[places])
 
 
 def input_places(process: Process, sizes: Sequence[Size]) -> Places:

@@ -33,6 +33,10 @@ class Tower:
     """The blocks that attend over a whole image, rather than within one of its windows."""
     stackable: bool = False
     """Whether each block takes just `[row, token, d]` from the one before, with a mask, positions and a KV cache."""
+    reuses_keys: bool = True
+    """Whether keys and values are all that later tokens need of earlier ones. A recurrent state is more."""
+    skippable: int | None = None
+    """How many of the first blocks hand nothing but their output to later ones, if not all."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,8 @@ class Family:
     `mm_encoder_outputs`. Then images are encoded apart from their prompts."""
     first_position: int = 0
     """The position that the LLM gives its first token."""
+    plain_blocks: bool = True
+    """False if a block gates its heads or has an input of its own, so that its parts alone do not give its output."""
 
 
 def base_path(model: Any, path: str = "") -> str:

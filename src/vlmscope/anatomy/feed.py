@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import Processed
 from vlmscope.anatomy.shapes import RememberingImageProcessor, image_settings
 from vlmscope.anatomy.tables import Encoded
+from vlmscope.anatomy.templates import preamble_of
 from vlmscope.data import Samples
 from vlmscope.data.columns import column_key
 from vlmscope.data.images import Picture, fingerprint, noise_image, open_image, picture_id
@@ -77,7 +78,7 @@ class Feed:
         elif isinstance(data, Mapping) and isinstance(data.get(needed), torch.Tensor):
             if videos := [name for name in data if "video" in name]:
                 raise ValueError(f"The inputs hold {videos[0]}, and vlmscope takes still images only.")
-            inputs = prompts.with_pixels_in(self.anatomy.model.dtype, prompts.pad_left(data))
+            inputs = prompts.with_pixels_in(self.anatomy.pixel_dtype, prompts.pad_left(data))
             self._whole = self._tabled(inputs, None, [0] * len(data[needed]), partial(_jittered, inputs))
         else:
             raise TypeError(
@@ -108,8 +109,21 @@ class Feed:
         given = {} if self.samples else self._whole.inputs
         return "position_ids" not in given and not any(isinstance(value, list | tuple) for value in given.values())
 
+    @cached_property
+    def preamble(self) -> str:
+        """The text that the chat template puts before a question."""
+        return preamble_of(self.anatomy.processor)
+
+    @property
+    def has_responses(self) -> bool:
+        return self.samples is not None and any(self.samples.columns.get("response", ()))
+
     def image_count(self, row: int) -> int:
         return len(self._sizes[row])
+
+    def pixel_count(self, row: int) -> int:
+        """Of the row's pictures as they are decoded, before the processor shrinks them."""
+        return 0 if self.samples is None else sum(width * height for width, height in self._sizes[row])
 
     def pictures(self, row: int) -> tuple[Any, ...]:
         """Equal for rows with the same images, and empty for a row with none. Processed images all differ."""
@@ -133,7 +147,7 @@ class Feed:
         sizes = [self._sizes[row] for row in rows]
         alone = partial(_alone, self.anatomy, self.samples, rows)
         return self._tabled(
-            prompts.with_pixels_in(self.anatomy.model.dtype, inputs),
+            prompts.with_pixels_in(self.anatomy.pixel_dtype, inputs),
             sizes,
             responses,
             self._noise_maker(rows),
@@ -192,7 +206,7 @@ class Feed:
         if images.has_real_pixels:
             self._latest = (
                 [row],
-                self._tabled(prompts.with_pixels_in(self.anatomy.model.dtype, inputs), [sizes], responses, with_noise),
+                self._tabled(prompts.with_pixels_in(self.anatomy.pixel_dtype, inputs), [sizes], responses, with_noise),
             )
             return self._latest[1]
         encoded = self._tabled(inputs, [sizes], responses, with_noise, self._by_sizes.get(sizes))
@@ -235,7 +249,7 @@ def _processed(
 
 def _with_noise(anatomy: Anatomy, samples: Any, rows: list[int], sizes: list[Any], seed: int) -> dict[str, Any]:
     images = [[noise_image(size, seed) for size in row] for row in sizes]
-    return prompts.with_pixels_in(anatomy.model.dtype, _processed(anatomy, samples, anatomy.processor, rows, images)[0])
+    return prompts.with_pixels_in(anatomy.pixel_dtype, _processed(anatomy, samples, anatomy.processor, rows, images)[0])
 
 
 def _alone(anatomy: Anatomy, samples: Any, rows: list[int], place: int, pictures: list[Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from vlmscope.anatomy.blocks import unwrapped
@@ -64,3 +64,21 @@ def _before_scores(attention: Any, part: str, tower: str) -> list[str]:
         return [f"attn.hook_rot_{part}"]
     is_plain = tower == "vision" and not hasattr(attention, "q_norm")
     return [f"attn.{part}.hook_out", f"attn.hook_{part}"] if is_plain else []
+
+
+def sites_of_hook(hook: str, names: Mapping[str, list[str]], sites: Collection[str]) -> list[str]:
+    """Return the sites that an autoencoder's `hook_name` can mean. `names` is from `hook_names`.
+
+    It may have been trained on the LLM or on the vision tower as a model of its own, so the name does not say which.
+    """
+    if hook in sites:
+        return [hook]
+    if hook == "hook_embed":
+        hook = "blocks.0.hook_resid_pre"
+    # SAELens also names a module of the transformers model, for its output.
+    if match := re.fullmatch(r"(?:\w+\.)*(?:layers?|h)\.(\d+)(\.mlp|\.self_attn)?", hook):
+        part = (match[2] or "").replace("self_", "")
+        towers = ["vision"] if "vis" in hook else ["llm", "vision"]
+        return [name for tower in towers if (name := f"{tower}.{match[1]}{part}") in sites]
+    wanted = {hook, f"vision_encoder.{hook}", f"vision_encoder.{hook.replace('blocks.', 'encoder_layers.')}"}
+    return [site for site, hooks in reversed(list(names.items())) if wanted.intersection(hooks)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib.util
+import json
 import os
 import warnings
 from collections.abc import Iterator
@@ -15,13 +16,16 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
-from transformers.utils.hub import resolve_revision
+from transformers.utils import find_adapter_config_file
+from transformers.utils.hub import cached_file, resolve_revision
 
 from vlmscope.anatomy.memory import OUT_OF_MEMORY, ROOM_FOR_WEIGHTS, accelerators, memory_of
 from vlmscope.anatomy.observe import REPACKS, repacking_modules
+from vlmscope.anatomy.older_code import needs_updating, restore_buffers, updated_class
 from vlmscope.anatomy.remote_code import KNOWN, native_version
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 TASKS = {
     "image-text-to-text": "AutoModelForImageTextToText",
     "image-classification": "AutoModelForImageClassification",
@@ -42,11 +46,14 @@ def load_checkpoint(
     if "device_map" in kwargs and device is not None:
         raise ValueError("Give device or device_map, not both.")
     devices = accelerators() or [torch.device("cpu")] if "device_map" in kwargs else [_checked_device(device)]
+    if adapter := _adapter_settings(name, kwargs):
+        return _load_with_adapter(name, adapter, dtype, device, quantization, processor_kwargs, kwargs)
     name, config, source = _find(name, kwargs)
     auto = _model_class(config)
     processor = _load_processor(name, config, processor_kwargs, source)
 
     with _blaming_remote_code(name, config):
+        auto = updated_class(name, config, source) if needs_updating(config) else auto
         dtype = _default_dtype(auto, config, devices, source) if dtype is None else _checked_dtype(dtype)
     if quantization:
         kwargs = kwargs | {"quantization_config": _quantization(quantization, dtype, config, kwargs)}
@@ -56,10 +63,67 @@ def load_checkpoint(
     )
     # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
     with torch.random.fork_rng(devices=[]), _blaming_remote_code(name, config):
-        model = auto.from_pretrained(name, **placement | kwargs | source, dtype=dtype)
+        # transformers may swap in kernels from the Hub by itself, and some of those have no backward.
+        model = auto.from_pretrained(name, **{"use_kernels": False} | placement | kwargs | source, dtype=dtype)
+        if needs_updating(config):
+            restore_buffers(model)
     for module in repacking_modules(model):
         setattr(module, REPACKS, False)
     return model, processor, _commit(source)
+
+
+def _adapter_settings(name: str | Path, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the contents of `adapter_config.json`, if the checkpoint is a PEFT adapter and no whole model."""
+    where = {key: kwargs[key] for key in (*_HUB_KEYWORDS, "revision", "subfolder") if key in kwargs}
+    with suppress(OSError):
+        file = find_adapter_config_file(_expanded(name), **where)
+        if file and not cached_file(
+            _expanded(name), "config.json", _raise_exceptions_for_missing_entries=False, **where
+        ):
+            return json.loads(Path(file).read_bytes())
+    return None
+
+
+def _load_with_adapter(
+    name: str | Path,
+    settings: dict[str, Any],
+    dtype: Any,
+    device: Any,
+    quantization: str | None,
+    processor_kwargs: dict[str, Any],
+    kwargs: dict[str, Any],
+) -> tuple[Any, Any, str | None]:
+    if not importlib.util.find_spec("peft"):
+        raise ValueError(f"{name} is a PEFT adapter. Install PEFT with: pip install peft")
+    if not (base := settings.get("base_model_name_or_path")):
+        raise ValueError(f"The adapter {name} names no base model. Load that, add the adapter, and use vs.wrap.")
+    import peft
+
+    name = _expanded(name)
+    of_adapter = {key: kwargs[key] for key in (*_HUB_KEYWORDS, "revision", "subfolder") if key in kwargs}
+    of_base = {key: value for key, value in kwargs.items() if key != "subfolder"} | {
+        "revision": settings.get("revision")
+    }
+    model, processor, commit = load_checkpoint(base, dtype, device, quantization, processor_kwargs, of_base)
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        # PEFT only warns of weights that fit no module, and leaves that part of the adapter as it was initialised.
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            adapted = peft.PeftModel.from_pretrained(model, name, **of_adapter)
+        except UserWarning as warning:
+            raise ValueError(f"The adapter {name} does not fit {base}. {str(warning)[:300]}") from None
+    model.name_or_path = name
+    # A fine-tune may have saved a processor of its own, with other settings or further tokens.
+    if any(
+        cached_file(name, file, _raise_exceptions_for_missing_entries=False, **of_adapter) for file in _PROCESSOR_FILES
+    ):
+        trusted = {"trust_remote_code": kwargs.get("trust_remote_code", False)}
+        processor = _load_processor(name, model.config, processor_kwargs, of_adapter | trusted)
+    return adapted, processor, commit
+
+
+def _expanded(name: str | Path) -> str:
+    return str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
 
 
 def task_of(name: str | Path, kwargs: dict[str, Any]) -> str:
@@ -92,7 +156,7 @@ def load_structure(
 
 def _find(name: str | Path, kwargs: dict[str, Any]) -> tuple[str, Any, dict[str, Any]]:
     """The checkpoint's name, its config, and the keywords that fetch its other files from the same commit."""
-    name = str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+    name = _expanded(name)
     hub = {key: kwargs[key] for key in _HUB_KEYWORDS if key in kwargs}
     revision = resolve_revision(name, kwargs.get("revision"), **hub)
     # Left unset, transformers would ask at the terminal whether to run a checkpoint's code.
@@ -112,6 +176,9 @@ def _find(name: str | Path, kwargs: dict[str, Any]) -> tuple[str, Any, dict[str,
             f"Cannot find the model {name!r}: it is neither a folder with a config.json nor a model that the Hugging "
             f"Face Hub serves to you. transformers says: {str(error).splitlines()[0]}"
         ) from None
+    if needs_updating(config) and not source["trust_remote_code"]:
+        # transformers would take it for its own port, and build that with default sizes.
+        raise ValueError(f"{name} brings its own code, which runs only with trust_remote_code=True.")
     return name, config, source
 
 
@@ -208,7 +275,7 @@ def _is_encoder(config: Any) -> bool:
 
 
 def _load_processor(name: str, config: Any, settings: dict[str, Any], source: dict[str, Any]) -> Any:
-    if config.model_type in KNOWN:
+    if config.model_type in KNOWN and not type(config).__module__.startswith("transformers."):
         if settings:
             raise ValueError(
                 f"{name} has no processor that could take {min(settings)!r}. Give encode= a function of your own."

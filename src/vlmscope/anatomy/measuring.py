@@ -7,12 +7,10 @@ With the vision blocks passed over, tokens do not mix, and gradients show which 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -20,6 +18,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vlmscope.anatomy.abridging import passing_over
 from vlmscope.anatomy.coordinates import Places, Process, input_places
 from vlmscope.anatomy.family import Size
 from vlmscope.anatomy.geometry import Run
@@ -44,15 +43,20 @@ class Measured:
 
 
 def measure(
-    model: Any, sites: list[Site], blocks: Mapping[str, int], process: Process, sizes: Sequence[Size]
+    model: Any,
+    sites: list[Site],
+    blocks: list[Site],
+    tuple_lengths: dict[str, int],
+    process: Process,
+    sizes: Sequence[Size],
 ) -> dict[str, Measured | str]:
     """For each of the sites' spaces, its tokens, or why they have no place.
 
-    The first site is `vision.embed`, and a later one of the same space only confirms it. `blocks` has the length of the
-    tuple that each vision block returns, or 0 for a tensor.
+    The first site is `vision.embed`, and a later one of the same space only confirms it. `tuple_lengths` has the form
+    of the output of each of the vision `blocks`.
     """
     pictures = [noise_image(size, number) for number, size in enumerate(sizes)]
-    with torch.inference_mode(False), frozen(model), _passing_over(model, blocks):
+    with torch.inference_mode(False), frozen(model), passing_over(model, blocks, tuple_lengths):
         places = input_places(process, sizes)
         run = partial(_activations, model, sites, places.names, process)
         (pixels, plain), by_space = run(pictures), dict[str, Measured | str]()
@@ -80,18 +84,6 @@ def measure(
                     if misplaced(boxes, groups, moved, np.array(regions)[tokens.image]):
                         by_space[site.space] = "the boxes that were measured fail the test of changing their pixels"
     return by_space
-
-
-@contextmanager
-def _passing_over(model: Any, blocks: Mapping[str, int]) -> Iterator[None]:
-    def forward(outputs: int, *args: Any, **kwargs: Any) -> Any:
-        hidden = args[0] if args else next(iter(kwargs.values()))
-        return (hidden, *[None] * (outputs - 1)) if outputs else hidden
-
-    with ExitStack() as stack:
-        for path, outputs in blocks.items():
-            stack.enter_context(mock.patch.dict(vars(model.get_submodule(path)), forward=partial(forward, outputs)))
-        yield
 
 
 def _activations(
@@ -160,6 +152,8 @@ def _tokens(
         box[:, axis], box[:, axis + 2] = low - half, high + half
     pixel = 1 / np.tile(sizes, 2)[image]
     box = np.where(box < 0.75 * pixel, 0, np.where(box > 1 - 0.75 * pixel, 1, box))
+    if (box[is_placed, 2:] <= box[is_placed, :2]).any():
+        return "some of the boxes that were measured have no area, as in a picture with fewer pixels than tokens"
     first_row = pd.Series(row).groupby(image).transform("min").to_numpy()
     tile = np.where(reduced(row_of, "amax") == row, row - first_row, -1).astype(int)
     # One row that covers a picture more than once holds several tiles, which nothing tells apart.

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.anatomy.site import Site
+from vlmscope.ops.steps import copied_to
 
 REPACKS = "support_avx512bf16_for_cpu"
 Point = tuple[str, str]
@@ -19,8 +20,8 @@ Point = tuple[str, str]
 Seen = dict[Point, list[Any]]
 
 
-class _Done(BaseException):
-    pass
+class Done(BaseException):
+    """Ends a pass early. No `except Exception` in the model can catch it."""
 
 
 def point_of(site: Site) -> Point:
@@ -46,7 +47,7 @@ def observe(
         tensor = main_tensor(value)
         seen.setdefault(point, []).append(None if tensor is None else tensor.to("cpu", copy=True))
         if point == until:
-            raise _Done
+            raise Done
         if tensor is None or point not in (change or {}):
             return None
         changed = (change or {})[point](tensor)
@@ -58,7 +59,7 @@ def observe(
     def on_output(point: Point, _: Any, args: Any, output: Any) -> Any:
         return note(point, output)
 
-    with ExitStack() as stack, evaluating(model), torch.set_grad_enabled(differentiable), suppress(_Done):
+    with ExitStack() as stack, evaluating(model), torch.set_grad_enabled(differentiable), suppress(Done):
         for point in dict.fromkeys([*points, *(change or {})]):
             module = model.get_submodule(point[0])
             if point[1] == "input":
@@ -67,9 +68,13 @@ def observe(
                 # transformers collects hidden states with hooks of its own, which must see the change.
                 handle = module.register_forward_hook(partial(on_output, point), prepend=True)
             stack.callback(handle.remove)
-        device = input_device(model)
-        model(**{name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()})
+        model(**on_input_device(model, inputs))
     return seen
+
+
+def on_input_device(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    device = input_device(model)
+    return {name: copied_to(value, device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
 def main_tensor(value: Any) -> Float[Tensor, "..."] | None:

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
 from vlmscope.anatomy.templates import as_templated
+from vlmscope.anatomy.thinking import RECENT_CHARACTERS, open_thought
 from vlmscope.data import Samples
 from vlmscope.data.chats import IMAGE
 from vlmscope.ops import Tokens
@@ -95,6 +96,12 @@ def pixels_of(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     }
 
 
+def without_text(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Return the inputs that the pictures alone decide."""
+    of_text = _per_token(inputs) if "input_ids" in inputs else []
+    return {name: value for name, value in inputs.items() if name not in of_text}
+
+
 def with_pixels_in(dtype: torch.dtype, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return dict(inputs) | {name: value.to(dtype) for name, value in pixels_of(inputs).items()}
 
@@ -142,21 +149,31 @@ def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> t
     return processor.apply_chat_template(chat, add_generation_prompt=True), _response_ids(processor, chat, response)
 
 
-def reply_ids(processor: Any, text: str) -> tuple[int, ...]:
-    """Of a reply that begins with the text."""
-    return tuple(_response_ids(processor, [{"role": "user", "content": _content("?")}], text))
+def reply_ids(processor: Any, text: str) -> tuple[int, ...] | None:
+    """Return the token ids of a reply that begins with the text, or None if no chat template shows its spacing."""
+    ids = _as_reply(processor, [{"role": "user", "content": _content("?")}], text)
+    return None if ids is None else tuple(ids)
 
 
 def _response_ids(processor: Any, chat: list[dict[str, Any]], response: str | Tokens) -> list[int]:
-    """The response is spaced as the template would space it, which decides its first token."""
     if isinstance(response, Tokens):
         return list(response.ids)
-    if not (response and processor.chat_template):
-        return _ids(processor, response)
-    reply = {"role": "assistant", "content": [{"type": "text", "text": response}]}
-    before = _ids(processor, processor.apply_chat_template(chat, add_generation_prompt=True))
-    after = _ids(processor, processor.apply_chat_template([*chat, reply], continue_final_message=True))
-    return after[len(before) :] if after[: len(before)] == before else _ids(processor, response)
+    return _as_reply(processor, chat, response) or _ids(processor, response)
+
+
+def _as_reply(processor: Any, chat: list[dict[str, Any]], text: str) -> list[int] | None:
+    """The text is spaced as the template would space it, which decides its first token."""
+    if not (text and processor.chat_template):
+        return None
+    reply = {"role": "assistant", "content": [{"type": "text", "text": text}]}
+    prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
+    whole = processor.apply_chat_template([*chat, reply], continue_final_message=True)
+    if open_thought(prompt[-RECENT_CHARACTERS:]):
+        # The template would close the thought before the text, which is to continue it.
+        return _ids(processor, text)
+    before = _ids(processor, prompt)
+    after = _ids(processor, whole)
+    return after[len(before) :] if after[: len(before)] == before else None
 
 
 def _ids(processor: Any, text: str) -> list[int]:

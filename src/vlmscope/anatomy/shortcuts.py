@@ -13,6 +13,7 @@ from packaging.version import Version
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import POOLED
 from vlmscope.anatomy.site import Site
+from vlmscope.anatomy.user_code import is_hooked, is_patched
 
 EARNED: dict[str, set[str]] = {
     "batching": set(),
@@ -87,19 +88,20 @@ class Shortcuts:
         masked = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")
         if anatomy.mixes_rows:
             return cls(shares=True, features=family.features, caveat="in int8, the rows of a pass affect each other")
-        # A hook of the user's may go by the number of a row or a token, or change the pixels on their way in.
-        hooked = [name for name, module in model.named_modules() if _is_hooked(module)]
+        # A user's hook or patch may go by the number of a row or a token, or change the pixels on their way in.
+        hooked = _users_code_in(anatomy)
         stackable = last if (family.llm or family.vision).stackable and masked and not hooked else None
 
         stream = [site for name, site in anatomy.sites.items() if re.fullmatch(r"(vision|llm)\.(\d+|embed)", name)]
         forks = [site for site in stream if site.space == "vision"]
         if family.llm and family.llm.stackable:
             # Deepstack adds the image between the first blocks, to rows and tokens as the model laid them out.
-            forks += [site for site in stream if site.space == "llm"][first_fork:]
+            after_last_fork = None if family.llm.skippable is None else family.llm.skippable + 1
+            forks += [site for site in stream if site.space == "llm"][first_fork:after_last_fork]
         # A sandbox can call only the whole model's methods.
         hidden = anatomy.sandboxed and not hasattr(model, "get_image_features")
-        features = () if hidden or _is_hooked(model) or _is_hooked(model.base_model) else family.features
-        records = stackable == "llm" and not anatomy.sandboxed
+        features = () if hidden or _is_users(model) or _is_users(model.base_model) else family.features
+        records = stackable == "llm" and bool(family.llm and family.llm.reuses_keys) and not anatomy.sandboxed
         return cls(
             shares=True,
             features=features,
@@ -109,12 +111,18 @@ class Shortcuts:
             records=records,
             prefix=records and family.causal,
             packs=records and family.causal and bool(features) and not family.routes,
-            caveat=f"points are not stacked, since {hooked[0] or 'the model'} has a hook of yours" if hooked else None,
+            caveat=hooked and f"points are not stacked, since {hooked}",
         )
 
 
-def _is_hooked(module: torch.nn.Module) -> bool:
-    everywhere = torch.nn.modules.module
-    tables = [module._forward_hooks, module._forward_pre_hooks]
-    tables += [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for t in tables for hook in t.values())
+def _users_code_in(anatomy: Anatomy) -> str | None:
+    """Say where the model runs a hook or a patch that can tell its rows and tokens apart, if it does."""
+    for name, module in anatomy.model.named_modules():
+        if _is_users(module):
+            return f"{name or 'the model'} has a {'hook' if is_hooked(module) else 'forward'} of yours"
+    brief = anatomy.rerun and anatomy.rerun.brief
+    return f"the model runs your function {brief.patch}" if brief and brief.patch else None
+
+
+def _is_users(module: torch.nn.Module) -> bool:
+    return is_hooked(module) or is_patched(module)

@@ -32,11 +32,14 @@ def checksums(tensors: Sequence[Tensor]) -> list[str]:
 
 def signature(content: Bytes) -> Int[Tensor, ""]:
     """A sum of the words, each times a random factor for its place, which a device can compute by itself."""
-    if (missing := -len(content) % (4 * _ROW)) or content.storage_offset() % 4:
-        content = torch.cat([content, content.new_zeros(missing)])
     by_column, by_row = _factors(content.device)
     total = by_row.new_zeros(())
-    for words in content.view(torch.int32).view(-1, _ROW).split(_ROW):
+    # One weight can take 4 GB, so whatever has to be copied is copied a part at a time.
+    for part in content.split(_BUNDLE_BYTES):
+        missing = -len(part) % (4 * _ROW)
+        if missing or part.storage_offset() % 4:
+            part = torch.cat([part, part.new_zeros(missing)])
+        words = part.view(torch.int32).view(-1, _ROW)
         total = total * by_column[0] + ((words * by_column).sum(-1) * by_row[: len(words)]).sum()
     return total
 
@@ -57,13 +60,18 @@ def _on_accelerator(contents: list[Bytes]) -> list[str]:
             bundles.append([])
             size = len(content)
         bundles[-1].append(content)
-    signatures = torch.stack([signature(torch.cat(bundle) if bundle[1:] else bundle[0]) for bundle in bundles])
+    signatures = torch.stack([signature(_joined(bundle)) for bundle in bundles])
     known = []
     for bundle, value in zip(bundles, signatures.tolist(), strict=True):
         if (key := (value, *map(len, bundle))) not in _BY_SIGNATURE:
-            _BY_SIGNATURE[key] = _on_host(list(torch.cat(bundle).cpu().split(list(map(len, bundle)))))
+            _BY_SIGNATURE[key] = _on_host(list(_joined(bundle).cpu().split(list(map(len, bundle)))))
         known += _BY_SIGNATURE[key]
     return known
+
+
+def _joined(bundle: list[Bytes]) -> Bytes:
+    """A tensor that is larger than a bundle is alone in its own, and is not copied."""
+    return torch.cat(bundle) if len(bundle) > 1 else bundle[0]
 
 
 @cache

@@ -1,7 +1,8 @@
 """A digest of any value by its content, which is the same in every process: the one test of sameness.
 
 It walks through everything that a value holds. Of a module that is every attribute, buffer, weight and hook. Of a
-user's function it is the code, and whatever the code captures, names or imports. A library's code goes by its name.
+user's function it is the code, and the values that it captures or names. A library's code goes by its name. What any
+code goes on to call or read is not followed: a rerun decides whether that has changed.
 """
 
 from __future__ import annotations
@@ -10,11 +11,8 @@ import copyreg
 import dis
 import hashlib
 import inspect
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from importlib import import_module
-from importlib.util import resolve_name
 from operator import methodcaller
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -26,6 +24,7 @@ import xarray as xr
 from PIL import Image
 from torch.utils.hooks import RemovableHandle
 
+from vlmscope.anatomy.user_code import is_installed, is_users_function
 from vlmscope.data import Samples
 from vlmscope.data.images import fingerprint
 from vlmscope.engine.checksums import checksums
@@ -62,7 +61,6 @@ class Digester:
         """Whether some are offloaded, or on a server."""
         self.met_user_code = False
         """Code can also depend on files, the environment and chance, which no digest shows."""
-        self._patched: dict[Any, dict[str, Any]] = {}
         self._tensors: list[torch.Tensor] = []
         self._known: dict[int, tuple[Any, str]] = {}
 
@@ -127,11 +125,7 @@ class Digester:
             case MethodType():
                 return [value.__func__, value.__self__]
             case ModuleType():
-                members = {} if is_installed(value.__name__) else vars(value)
-                return [
-                    value.__name__,
-                    {name: _if_knowable(part) for name, part in members.items() if name[:2] != "__"},
-                ]
+                return [value.__name__, {}]
             case type():
                 return self._class(value)
             case RemovableHandle():
@@ -157,40 +151,35 @@ class Digester:
         return [type(module), " ".join(members), *members.values(), *_settings(module), *([changed] if changed else [])]
 
     def _class(self, kind: type) -> list[Any]:
-        """Of a library's class, what a user has patched into it or into the file that defines it."""
+        """Of a user's class, its methods and constants too."""
         members: dict[str, Any] = {}
         for base in reversed(kind.__mro__):
             if not is_installed(base.__module__):
                 members |= {name: part for name, part in vars(base).items() if _is_written(name, part)}
-            elif issubclass(base, torch.nn.Module):
-                members |= self._patches(sys.modules[base.__module__]) | self._patches(base)
         return [kind.__qualname__, {name: _underlying(member) for name, member in members.items()}]
 
-    def _patches(self, owner: Any) -> dict[str, Any]:
-        if owner not in self._patched:
-            self._patched[owner] = {name: part for name, part in vars(owner).items() if _is_users_function(part)}
-        return self._patched[owner]
-
     def _function(self, function: FunctionType) -> list[Any]:
-        captured = []
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # The variable has no value yet.
-                captured.append(cell.cell_contents)
-        if not _is_users_function(function):
+        captured = captured_by(function)
+        if not is_users_function(function):
             return [function.__module__, function.__qualname__, list(map(_if_simple, captured))]
-
         self.met_user_code = True
-        steps = list(instructions(function.__code__))
-        names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__]
-        outside = [*map(function.__globals__.get, names), *captured, *_imported(steps, function.__globals__)]
-        # Of a user's module, only what the code names counts, so that a change elsewhere in it loses no work.
-        attributes = dict.fromkeys(step.argval for step in steps if isinstance(step.argval, str))
-        for module in outside:  # It grows, as one module leads to another.
-            if isinstance(module, ModuleType) and not is_installed(module.__name__):
-                named = [vars(module)[name] for name in attributes if name in vars(module)]
-                outside += [part for part in named if all(part is not known for known in outside)]
+        outside = [*globals_of(function), *captured]
         outside = [part.__name__ if isinstance(part, ModuleType) else part for part in outside]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), outside]
+
+
+def captured_by(function: FunctionType) -> list[Any]:
+    captured = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            captured.append(cell.cell_contents)
+    return captured
+
+
+def globals_of(function: FunctionType) -> list[Any]:
+    """Return the value of each global that the function or an inner one names."""
+    names = [step.argval for step in instructions(function.__code__) if step.opname == "LOAD_GLOBAL"]
+    return [function.__globals__[name] for name in names if name in function.__globals__]
 
 
 def pickled_state(value: Any) -> list[Any]:
@@ -205,13 +194,6 @@ def pickled_state(value: Any) -> list[Any]:
             "changed. Give your op or hook numbers, tensors or other values that can be pickled."
         ) from None
     return [reduced] if isinstance(reduced, str) else [list(p) if isinstance(p, Iterator) else p for p in reduced]
-
-
-def is_installed(module: str | None) -> bool:
-    """Whether it is a library's, whose code does not change under its name as a researcher's does."""
-    top = (module or "").partition(".")[0]
-    file = getattr(sys.modules.get(top), "__file__", None) or ""
-    return top == "vlmscope" or top in sys.stdlib_module_names or "-packages" in file
 
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -238,11 +220,6 @@ def _is_capturing(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def _is_users_function(value: Any) -> bool:
-    """A decorator copies `__module__` from the function that it wraps, and so that does not tell."""
-    return isinstance(value, FunctionType) and not is_installed(value.__globals__.get("__name__"))
-
-
 def _is_written(name: str, member: Any) -> bool:
     """Whether a class's author wrote it, and not Python or `dataclass`."""
     if isinstance(function := _underlying(member), FunctionType) and name.startswith("__"):
@@ -252,20 +229,6 @@ def _is_written(name: str, member: Any) -> bool:
 
 def _underlying(member: Any) -> Any:
     return getattr(member, "__func__", getattr(member, "fget", member))
-
-
-def _imported(steps: list[dis.Instruction], namespace: dict[str, Any]) -> Iterator[ModuleType]:
-    """The modules that a function imports in its body, and their packages."""
-    constants: list[Any] = []
-    for step in steps:
-        if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            constants.append(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            level, members = constants[-2:]
-            name = resolve_name("." * level + step.argval, namespace.get("__package__"))
-            for path in [name.partition(".")[0], name, *(f"{name}.{member}" for member in members or ())]:
-                with suppress(ImportError):
-                    yield import_module(path)
 
 
 def _if_knowable(value: Any) -> Any:

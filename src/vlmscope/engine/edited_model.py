@@ -17,11 +17,12 @@ import numpy as np
 import torch
 
 from vlmscope.anatomy import Anatomy
-from vlmscope.engine.compile.generation import FIXED, Generation
+from vlmscope.engine.compile.generation import FIXED, Generation, without_compiling
 from vlmscope.engine.hooks import one_pass
 from vlmscope.engine.runtime.checks import raise_failed
 from vlmscope.engine.runtime.interpreter import new_state, trace_forward, trace_generate
 from vlmscope.engine.runtime.job import Operation, Pass, Visit
+from vlmscope.engine.tracing import attached
 from vlmscope.graph import Graph
 
 _CARRIERS: weakref.WeakKeyDictionary[torch.nn.Module, Carrier] = weakref.WeakKeyDictionary()
@@ -29,29 +30,36 @@ _CACHES = ("past_key_values", "cache", "inputs_embeds", "mm_encoder_outputs")
 
 
 class Carrier:
-    def __init__(self, anatomy: Anatomy, traced: Any) -> None:
+    """`current` returns the model's anatomy and trace as they are then, since it may change inside the block."""
+
+    def __init__(self, anatomy: Anatomy, current: Callable[[], tuple[Anatomy, Any]]) -> None:
         if anatomy.hosting:
             raise ValueError("A remote model's hf_model has no weights, so it cannot carry edits. Use its generate.")
-        self._anatomy, self._traced, self._undo = anatomy, traced, ExitStack()
+        self._anatomy, self._current, self._undo = anatomy, current, ExitStack()
 
     def __enter__(self) -> None:
-        model = self._anatomy.model
+        anatomy, model = self._anatomy, self._anatomy.model
         if model in _CARRIERS:
             raise ValueError("This model carries edits already. To add more, use model.edited(a).edited(b).")
         _CARRIERS[model] = self
         self._undo.callback(_CARRIERS.pop, model)
-        for name in ("forward", "generate")[: 1 + hasattr(model, "generate")]:
-            original = getattr(type(model), name).__get__(model)
-            self._undo.callback(_restore, model, name, vars(model).get(name))
-            setattr(model, name, update_wrapper(partial(self._call, original), original))
-        for site in (self._anatomy.sites[f"{tower}.embed"] for tower in self._anatomy.towers):
+        for name in ("forward", "generate"):
+            if hasattr(model, name):
+                original = getattr(type(model), name).__get__(model)
+                self._replace(model, name, update_wrapper(partial(self._call, name, original), original))
+        self._replace(anatomy.given.model, "save_pretrained", _refuse_saving)
+        for site in (anatomy.sites[f"{tower}.embed"] for tower in anatomy.towers):
             self._undo.enter_context(model.get_submodule(site.path).register_forward_pre_hook(_refuse_part))
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
-    def _call(self, method: Callable[..., Any], *args: Any, **given: Any) -> Any:
-        anatomy, generates = self._anatomy, method.__name__ == "generate"
+    def _replace(self, model: torch.nn.Module, name: str, method: Callable[..., Any]) -> None:
+        self._undo.callback(_restore, model, name, vars(model).get(name))
+        setattr(model, name, method)
+
+    def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
+        generates = name == "generate"
         given |= dict(zip(inspect.signature(method).parameters, args, strict=False))
         if given.get("inputs") is not None:
             given["input_ids"] = given.pop("inputs")
@@ -59,16 +67,19 @@ class Carrier:
             raise ValueError(
                 f"Edits are placed by a whole prompt and its pixels, so this call cannot take {passed[0]}."
             )
-        with anatomy.lock, suspended(anatomy):
+        with self._anatomy.lock, suspended(self._anatomy):
+            self._anatomy, traced = self._current()
+            anatomy = self._anatomy
             is_input = {name for name, value in given.items() if torch.is_tensor(value) or "image" in name}
             inputs = {name: given[name] for name in is_input - {"logits_to_keep"} if given[name] is not None}
             generation = _generation(anatomy, given) if generates else None
             plan = _with_padding_as_given(one_pass(anatomy, Graph(), inputs, generation)[1], inputs)
             state = new_state(plan, {}, [])
-            if decoding := plan["decoding"]:
-                output = trace_generate(self._traced, given, decoding, state)
-            else:
-                output = trace_forward(self._traced, anatomy.model.forward, given, state)
+            with attached(traced):
+                if decoding := plan["decoding"]:
+                    output = trace_generate(traced, without_compiling(given), decoding, state)
+                else:
+                    output = trace_forward(traced, anatomy.model.forward, given, state)
             raise_failed(state["checks"])
             return output
 
@@ -134,3 +145,10 @@ def _restore(model: torch.nn.Module, name: str, original: Any) -> None:
 
 def _refuse_part(*_: Any) -> None:
     raise ValueError("The edits are made in calls of hf_model and its generate, and this calls only a part of it.")
+
+
+def _refuse_saving(*_: Any, **__: Any) -> None:
+    raise ValueError(
+        "The edits are made as the model runs, and are not in its weights, so this would save the unedited model. "
+        "Save the edits with graph.save(folder), or the unedited model outside the with block."
+    )

@@ -23,6 +23,7 @@ from vlmscope.anatomy import Anatomy
 from vlmscope.data import Samples
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.gradient_check import require_true_gradients
 from vlmscope.engine.plan.budget import Budget
 from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.jobs import build_job
@@ -34,6 +35,7 @@ from vlmscope.engine.running import budget_after, run, run_alone
 from vlmscope.engine.runtime.backward import GRADIENT
 from vlmscope.engine.runtime.interpreter import run_job
 from vlmscope.engine.runtime.job import Job, Memo, Pass, Values
+from vlmscope.engine.tracing import attached
 from vlmscope.fit.splits import TIES, sides_of, tied_groups
 from vlmscope.graph import Grad, Graph, Read
 from vlmscope.ops import Learn
@@ -103,6 +105,7 @@ def fit(training: Training, anatomy: Anatomy, graph: Graph, traced: Any, cache: 
         raise ValueError("This server's sandbox hands out copies, through which no gradient flows. Fit locally.")
     rows, size = sorted(training.train + training.validation), training.batch_size
     experiment = Experiment(anatomy, graph, training.data, progress=progress, rows=rows, loss=training.loss)
+    require_true_gradients(experiment)
     steps = _dealt(training.random.permutation(np.searchsorted(rows, training.train)).tolist(), size)
     # With too few groups of rows to spare any, the training rows say which epoch is best.
     checks = _dealt(np.searchsorted(rows, training.validation).tolist(), size) or steps
@@ -116,7 +119,7 @@ def fit(training: Training, anatomy: Anatomy, graph: Graph, traced: Any, cache: 
     losses, history, best = _Losses(Strategy(experiment, None, cache), traced), list[tuple[float, float]](), arguments
     cache.begin_call()
     try:
-        with progress_bar("Fitting", training.epochs * len(steps), progress) as bar:
+        with progress_bar("Fitting", training.epochs * len(steps), progress) as bar, attached(traced):
             for epoch in range(training.epochs):
                 total = 0.0
                 for step in training.random.permutation(len(steps)):

@@ -72,7 +72,7 @@ def one_pass(anatomy: Anatomy, graph: Graph, data: Any, generation: Generation |
     visits: list[Visit] = []
     for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
         operations = [one for one in visit["operations"] if not (one["keys"] or [""])[0].startswith(_END)]
-        if operations or visit["on_scores"]:
+        if operations or visit["on_scores"] or visit["is_source"]:
             visits.append({**visit, "operations": operations})
     return donors, {**plan, "visits": visits, "stops": False, "returns": True}
 

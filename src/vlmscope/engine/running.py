@@ -16,10 +16,13 @@ import xarray as xr
 from threadpoolctl import ThreadpoolController
 
 from vlmscope.anatomy.memory import OUT_OF_MEMORY
+from vlmscope.anatomy.precision import in_float32
 from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.gradient_check import require_true_gradients
 from vlmscope.engine.output.arrays import Fields, batch_fields
 from vlmscope.engine.output.sinks import Sink, sink_for
 from vlmscope.engine.plan.budget import Budget
+from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.jobs import build_job
 from vlmscope.engine.plan.schedule import Batch, Schedule
 from vlmscope.engine.plan.strategy import Strategy
@@ -28,6 +31,7 @@ from vlmscope.engine.remote.connection import TooLargeError
 from vlmscope.engine.runtime import interpreter
 from vlmscope.engine.runtime.job import Job, Memo, Values
 from vlmscope.engine.scoring import scored_fields
+from vlmscope.engine.tracing import attached
 from vlmscope.views import progress_bar
 
 _TICKS = 1000
@@ -40,6 +44,7 @@ def run(
     strategy: Strategy, traced: Any, store: str | Path | None, folder: Path | None, progress: bool
 ) -> dict[str, xr.DataArray]:
     experiment, budget = strategy.experiment, strategy.budget
+    require_true_gradients(experiment)
     sink = sink_for(experiment, store, folder, partial(_first_batch, strategy, traced))
     strategy.cache.begin_call()
     with closing(sink.shares()) as shares:
@@ -49,7 +54,7 @@ def run(
                     bar.update((len(rows) - len(left)) * _TICKS - bar.n)
                     left = experiment.by_picture(left)[:_SCORED_TOGETHER] if experiment.scored else left
                     scores = _scores(strategy, traced, left)
-                    if len(scores) == len(experiment.reads) > 0:
+                    if len(scores) == len(experiment.reads) > 0 and not experiment.generation:
                         sink.put(left, scores)
                         continue
                     put = partial(_put, sink, scores, left)
@@ -64,11 +69,19 @@ def run_alone(job: Job, traced: Any, keys: set[str]) -> Values:
     """A job that neither takes from the one before nor leaves anything to the next."""
     if isinstance(traced, Remote):
         return traced.run_job(job, keys, lambda _: None)
-    return interpreter.serve(traced, job, keys)
+    with attached(traced):
+        return interpreter.serve(traced, job, keys)
 
 
-def _first_batch(strategy: Strategy, traced: Any, rows: list[int]) -> tuple[list[int], Fields]:
+def _first_batch(strategy: Strategy, traced: Any, rows: list[int], widens: bool) -> tuple[list[int], Fields]:
     experiment = strategy.experiment
+    if widens:
+        # What the cache holds was computed in the model's own dtype.
+        no_cache = Cache()
+        no_cache.limit = 0
+        widened = Strategy(experiment, len(rows), no_cache)
+        with in_float32(experiment.anatomy.model):
+            return _first_batch(widened, traced, rows, widens=False)
     batch = next(iter(Schedule(strategy, rows, strategy.budget)))
     values = run_alone(build_job(strategy, batch), traced, strategy.keys)
     return batch.rows, batch_fields(experiment, values, batch) | _scores(strategy, traced, batch.rows)
@@ -92,7 +105,7 @@ def _put(sink: Sink, scores: Fields, scored_rows: list[int], rows: list[int], fi
 def _attempt(schedule: Schedule, traced: Any, put: Callable[[list[int], Fields], None], bar: Any) -> Budget | None:
     """If memory runs out, the budget to go on with."""
     memo: Memo = {}
-    with closing(_ahead(schedule)) as jobs:
+    with closing(_ahead(schedule)) as jobs, attached(traced):
         for batch, job in jobs:
             try:
                 values = _run_batch(schedule, batch, job, traced, memo, bar)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlmscope.anatomy import Anatomy, Feed
-from vlmscope.engine.compile.selection import Picker
+from vlmscope.engine.compile.selection import Picker, Selection
 from vlmscope.graph.selector import Selector, as_selector
 from vlmscope.ops.base import Op, Place, as_op
 from vlmscope.ops.steps import apply_steps
@@ -40,7 +40,18 @@ class Selected:
         for row, layouts in enumerate(batch.layouts):
             picked, layout = Picker(feed, row).positions(space, as_selector(selector)), layouts[space]
             self._indices.append(torch.from_numpy(layout.row[picked] * width + layout.column[picked]))
-        self._place = Place(site, anatomy.name, anatomy.fingerprint(), anatomy.tokenizer, classes=anatomy.classes)
+        selection = Selection(space, as_selector(selector), None, windowed=False, needs_image=False)
+        predicts_reply = any(Picker(feed, row).predicts_reply(selection) for row in range(len(feed)))
+        self._place = Place(
+            site,
+            anatomy.name,
+            anatomy.fingerprint(),
+            anatomy.tokenizer,
+            spell=anatomy.spell,
+            classes=anatomy.classes,
+            sites_of_hook=anatomy.sites_of_hook,
+            predicts_reply=lambda: predicts_reply,
+        )
 
     def mask(self, hidden: Hidden) -> Bool[Tensor, "*batch"]:
         """Mark the selected tokens.

@@ -41,6 +41,10 @@ class Layout:
     tokenizer: Any = None
     source: tuple[Samples, int] | None = None
     """The data and the row that this sample is."""
+    number: int = 0
+    """Its row of the data, or of a processor's output."""
+    preamble: str = ""
+    """The text that the chat template puts before a question, such as a default system prompt."""
 
     def __len__(self) -> int:
         return len(self.kind)

@@ -30,8 +30,8 @@ class _OnLogits(Op):
 class LogitDiff(_OnLogits):
     """The logit difference between two answers, `log P(a) - log P(b)`, as one number for each token that is read.
 
-    A word stands for each of its surface forms that is one token: with and without a leading space, in lower case and
-    capitalised. If it has none, its spellings are scored over all their tokens. A word with a leading space is taken as
+    A word's probability is the sum over its spellings, in lower case and capitalised, however many tokens they take.
+    Inside the prompt, where nothing can follow, only those of one token count. A word with a leading space is taken as
     it is.
 
     Args:

@@ -45,6 +45,10 @@ ANY_PADDING = ["token", "key"]
 """For a step that neither mixes tokens nor minds zeros among the keys of a pattern."""
 
 
+Spell = Callable[[str], tuple[int, ...] | None]
+"""From a text to the token ids of a reply that begins with it, or to None if the chat template does not tell."""
+
+
 @dataclass(frozen=True)
 class Place:
     """Where an op is about to run. On a bare tensor nothing is known."""
@@ -55,14 +59,24 @@ class Place:
     tokenizer: Any = None
     record: Callable[[Any, str | None], Ref] | None = None
     """Asks for these same tokens' activations on other data, perhaps at another site."""
-    spell: Callable[[str], tuple[int, ...]] | None = None
-    """The token ids of a reply that begins with some text."""
+    spell: Spell | None = None
     classes: tuple[str, ...] = ()
     """What an image classifier's logits stand for."""
     text_columns: Collection[str] = ()
     """The names of the data's columns that hold text, in lower case."""
     width: int = 0
     """Of the activations, if it is known."""
+    heads: tuple[int, ...] = ()
+    """Those that are picked, at a site that has heads."""
+    head_count: int = 0
+    sites_of_hook: Callable[[str], list[str]] | None = None
+    """The sites that an autoencoder's name for its hook can mean."""
+    source: str | None = None
+    """The earlier site whose activation a transcoder encodes, where this is the one that it decodes to."""
+    predicts_reply: Callable[[], bool] = lambda: True
+    """Whether the logits of some selected token choose a token of the reply, and not only the prompt's next."""
+    can_continue: bool = False
+    """Whether the model can be run again, on the later tokens of an answer."""
 
 
 class Op(Value):

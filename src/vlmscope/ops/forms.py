@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,15 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from vlmscope.ops.base import Place
+from vlmscope.ops.base import Place, Spell
 from vlmscope.ops.rows import ByRow, aligned, for_each_row
 from vlmscope.values import Placeholder, Value, substitute, walk
 
-Forms = list[list[tuple[int, ...]]]
+Ids = tuple[int, ...]
+Forms = list[list[Ids]]
 """For each answer, the sequences of token ids that say it."""
 _USUAL_FORMS = 6
+ONE_TOKEN_ADVICE = 'To score one token alone, give its id, or its text with a leading space, as in " cat".'
 
 
 class Tokens(Value):
@@ -49,11 +52,37 @@ def answer_argument(answer: Any) -> Any:
     return answer if isinstance(answer, str) else tuple(map(answer_argument, answer))
 
 
-def surface_forms(word: str) -> list[str]:
+def spellings(word: str, tokenizer: Any, spell: Spell | None) -> set[Ids]:
+    """Return every sequence of tokens by which a reply may begin with the word.
+
+    Those are its spellings as a reply spaces them, however many tokens they take, and any other that is one token.
+    A word with a leading space is taken as it is.
+    """
+    encode = partial(tokenizer.encode, add_special_tokens=False)
     if word != word.lstrip():
-        return [word]
-    spellings = dict.fromkeys([word, word.lower(), word[:1].upper() + word[1:]])
-    return [space + spelling for spelling in spellings for space in (" ", "")]
+        candidates = {tuple(encode(word))}
+    else:
+        candidates = set()
+        for text in _letter_cases(word, encode):
+            either_spacing = {tuple(encode(text)), tuple(encode(f" {text}"))}
+            as_reply = spell(text) if spell else None
+            if as_reply is None:
+                # Nothing says whether this model's replies begin with a space.
+                candidates |= either_spacing
+            else:
+                candidates.add(as_reply)
+                candidates |= {ids for ids in either_spacing if len(ids) == 1}
+    return {ids for ids in candidates if ids and tokenizer.unk_token_id not in ids}
+
+
+def _letter_cases(word: str, encode: Callable[[str], list[int]]) -> set[str]:
+    capitalised = word[:1].upper() + word[1:]
+    titled = " ".join(part[:1].upper() + part[1:] for part in word.split(" "))
+    cases = {word, word.lower(), capitalised, titled}
+    # A vocabulary that has " TV" and no " Tv" shows that the word is written in capitals.
+    if len(encode(f" {word.upper()}")) < len(encode(f" {capitalised}")):
+        cases.add(word.upper())
+    return cases
 
 
 def forms_of(answers: Any, place: Place) -> Forms | ByRow:
@@ -109,12 +138,15 @@ def _all_forms(answers: tuple[Any, ...], place: Place) -> Forms:
             f"The answers {list(answers)} share token {' '.join(map(str, shared[0]))}, so they are not alternatives. "
             "To tell spellings apart, write each with a leading space or as a token id."
         )
-    if place.spell is None and longest(forms) > 1:
-        raise ValueError("An answer of several tokens takes further passes, so only model.run can score it.")
+    if longest(forms) > 1 and not place.can_continue:
+        raise ValueError(
+            f"One of the answers {list(answers)} can be spelled in several tokens, which takes further passes, so only "
+            f"a graph can score it. {ONE_TOKEN_ADVICE}"
+        )
     return forms
 
 
-def _forms(answer: Any, place: Place) -> set[tuple[int, ...]]:
+def _forms(answer: Any, place: Place) -> set[Ids]:
     if isinstance(answer, int | Tokens):
         return {answer.ids if isinstance(answer, Tokens) else (answer,)}
     if not isinstance(answer, str):
@@ -125,16 +157,19 @@ def _forms(answer: Any, place: Place) -> set[tuple[int, ...]]:
         raise ValueError(f"There is no tokenizer here to look up {answer!r}. Give token ids.")
     if not answer:
         raise ValueError("An answer cannot be empty.")
-    encoded: dict[str, tuple[int, ...]] = {
-        form: tuple(tokenizer.encode(form, add_special_tokens=False)) for form in surface_forms(answer)
-    }
-    if single := [ids for ids in encoded.values() if len(ids) == 1 and ids[0] != tokenizer.unk_token_id]:
-        return {*single}
-    if place.spell and answer == answer.lstrip():
-        encoded = {form: place.spell(form.strip()) for form in encoded}
-    if not (spelt := {ids for ids in encoded.values() if ids and tokenizer.unk_token_id not in ids}):
+    forms = spellings(answer, tokenizer, place.spell)
+    if not forms:
         raise ValueError(f"This model's tokenizer cannot spell {answer!r}.")
-    return spelt
+    one_token: set[tuple[int, ...]] = {ids for ids in forms if len(ids) == 1}
+    if one_token == forms or place.predicts_reply():
+        return forms
+    # The prompt's own next token follows here, so no longer spelling can.
+    if not one_token:
+        raise ValueError(
+            f"{answer!r} takes several tokens in every spelling, and inside the prompt only one can be scored. Give "
+            "the id of its first token, or read it at tokens.last."
+        )
+    return one_token
 
 
 def _class_number(name: str, classes: tuple[str, ...]) -> int:

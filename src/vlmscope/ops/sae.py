@@ -55,6 +55,21 @@ class Autoencoder(Value):
             return {"sae": {"sae_lens": config, "is_training": is_training, "state": dict(self.sae.state_dict())}}
         return {"sae": _described(self.sae)}
 
+    def setting(self, name: str) -> Any:
+        """Return what SAELens's configuration says under that name, such as "hook_name", or None."""
+        config = getattr(self.sae, "cfg", None)
+        return getattr(getattr(config, "metadata", None), name, None) or getattr(config, name, None)
+
+    @property
+    def head(self) -> int | None:
+        """The one attention head that it was trained on, if it says so."""
+        return getattr(getattr(getattr(self.sae, "cfg", None), "metadata", None), "hook_head_index", None)
+
+    @property
+    def is_transcoder(self) -> bool:
+        """Whether it decodes to another site than it encodes."""
+        return bool(self.setting("hook_name_out") or self.setting("d_out"))
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Autoencoder):
             return False

@@ -19,7 +19,9 @@ TARGETS = "@targets"
 """The key of a ref to the ids of the tokens that the selected logits predict."""
 ACTIVATION = "@activation"
 """The key of a ref to the activations at which a gradient was taken."""
-BUILT_IN = (ATTENDED, TARGETS, ACTIVATION)
+SOURCE = "@source"
+"""The key of a ref to the same tokens' activations at the site that a transcoder encodes."""
+BUILT_IN = (ATTENDED, TARGETS, ACTIVATION, SOURCE)
 
 
 class RowValues(TypedDict):
@@ -141,6 +143,23 @@ def without_autocast(tensor: Tensor) -> Any:
     return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
+def matmul_backends() -> list[Any]:
+    return [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+
+
+def rounds_float32() -> bool:
+    """Whether torch may multiply float32 matrices with fewer bits, as TF32 does."""
+    return any(backend.fp32_precision in ("tf32", "bf16") for backend in matmul_backends())
+
+
+def copied_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device, in the background where that is safe.
+
+    A copy to the host must be whole when this returns. MPS reads a background copy's source after it has been freed.
+    """
+    return tensor.to(device, non_blocking=device.type != "cpu" and "mps" not in (device.type, tensor.device.type))
+
+
 def steps_apart(steps: list[Step], axes: list[str], axis: str) -> int:
     """How many of the first steps treat each entry along `axis` alone, and so can be given a few at a time."""
     known: list[str] | None = axes
@@ -172,9 +191,9 @@ def beside(arg: Any, value: Float[Tensor, "..."], moved: dict[Any, Any]) -> Any:
         return arg
     dtype = torch.promote_types(value.dtype, torch.float32) if arg.is_floating_point() else arg.dtype
     if (key := (id(arg), value.device, dtype)) not in moved:
-        # Only a copy to a device may go on in the background. Holding on to the original keeps its id taken.
+        # Holding on to the original keeps its id taken.
         usable = arg.clone() if arg.is_inference() else arg  # Autograd can keep no tensor from inference mode.
-        moved[key] = arg, usable.to(dtype).contiguous().to(value.device, non_blocking=not value.is_cpu)
+        moved[key] = arg, copied_to(usable.to(dtype).contiguous(), value.device)
     return moved[key][1]
 
 

@@ -153,7 +153,7 @@ class _Interventions:
     def _answer(self) -> Any:
         if self.flow.answers is None:
             return None
-        forms = dict(zip(self.flow.classes, tk.spellings(self.model, self.data, self.flow.answers.words), strict=True))
+        forms = dict(zip(self.flow.classes, tk.spellings(self.model, self.flow.answers.words), strict=True))
         return ops.LogitDiff(*(forms[label] for label in self.design.classes[::-1]))
 
     @cached_property

@@ -25,7 +25,7 @@ text = Kind("text")
 cls = Kind("cls")
 """The CLS token of each image."""
 last = Last()
-"""The prompt's last token, which predicts the first token of the answer."""
+"""The prompt's last token, which predicts the first token of the answer. In `generate`, a prefill is prompt too."""
 response = Kind("response")
 """The answer supplied in the data's `response` column."""
 generated = Kind("generated")

@@ -70,7 +70,7 @@ class matched(Called):
 
 
 def _generator(seed: int, layout: Layout) -> np.random.Generator:
-    return np.random.default_rng([seed, layout.source[1] if layout.source else 0])
+    return np.random.default_rng([seed, layout.number])
 
 
 def _region_apart(boxes: Float[np.ndarray, "token 4"], target: Picked, rng: np.random.Generator) -> Picked:

@@ -97,6 +97,8 @@ class Boxes(Called):
                 picked |= box(*given.tolist()).pick(layout)
                 continue
             pixels = given if self.corners else np.concatenate([given[:2], given[:2] + given[2:]])
+            if (pixels[2:] == pixels[:2]).any():
+                raise ValueError(f"the box {given.tolist()} has no area.")
             fractions = [pixels / (*size, *size) for size in _sizes(self, layout)]
             if (pixels[2:] < pixels[:2]).any() or (fractions and not any(map(_lies_inside, fractions))):
                 form = "x0, y0, x1, y1" if self.corners else "x, y, width, height"

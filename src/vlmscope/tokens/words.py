@@ -17,6 +17,8 @@ from vlmscope.tokens.positions import require_llm
 class word(Called):
     """Select the tokens of every occurrence of a whole word or phrase, in the prompt and the response.
 
+    What the chat template puts before the question, such as a default system prompt, is left out.
+
     Args:
         phrase: Its text. Case matters.
     """
@@ -39,9 +41,20 @@ class word(Called):
 
         picked = np.zeros(len(layout), dtype=bool)
         letter = "[0-9A-Za-z\u00c0-\u052f]"  # Of the scripts that put spaces between words.
-        for match in re.finditer(f"(?<!{letter}){re.escape(self.phrase.strip())}(?!{letter})", decode(ids)):
+        pattern = re.compile(f"(?<!{letter}){re.escape(self.phrase.strip())}(?!{letter})")
+        text = decode(ids)
+        for match in pattern.finditer(text, _end_of_preamble(text, layout)):
             picked[positions[(starts < match.end()) & (ends > match.start())]] = True
         return picked & (layout.kind != "marker")
+
+
+def _end_of_preamble(text: str, layout: Layout) -> int:
+    """Return where the template's own opening ends, or 0 if the text has another, such as the user's system prompt."""
+    # A tokenizer may decode other spaces around special tokens than the template wrote.
+    characters = "".join(layout.preamble.split())
+    preamble = "".join(rf"\s*{re.escape(character)}" for character in characters)
+    match = re.match(f"(?:{re.escape(layout.tokenizer.bos_token or '')})*{preamble}", text)
+    return match.end() if match else 0
 
 
 def _spans(ids: list[int], decode: Callable[[list[int]], str]) -> tuple[np.ndarray, np.ndarray]:

@@ -22,6 +22,7 @@ from tokenizers import normalizers
 import vlmscope as vs
 from support import tiny
 from support.oracle import picture
+from support.planning import encodings
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 from vlmscope.engine.checksums import signature
 from vlmscope.engine.output.store import Store
@@ -38,15 +39,6 @@ def contents(folder):
 
 def finished(store):
     return zarr.open_group(store, mode="r")["finished"][:].tolist()
-
-
-def encodings():
-    """Sees each batch of pictures that the encoder embeds."""
-    return mock.patch("torch.nn.functional.conv2d", wraps=torch.nn.functional.conv2d)
-
-
-def pictures_in(spy):
-    return sum(len(call.args[0]) for call in spy.call_args_list)
 
 
 @pytest.mark.parametrize("size", [1, 8])
@@ -92,9 +84,9 @@ def test_generated_text_is_stored(vlm, tmp_path):
 def test_a_finished_store_is_returned_with_no_work(encoder, tmp_path):
     encoder.model.run(POOLED, PICTURES, store=tmp_path)
     before = contents(tmp_path)
-    with encodings() as spy:
+    with encodings() as batches:
         encoder.model.run(POOLED, PICTURES, batch_size=2, store=tmp_path)
-    assert pictures_in(spy) == 0
+    assert sum(batches) == 0
     assert contents(tmp_path) == before
 
 
@@ -158,7 +150,7 @@ def test_a_store_notices_a_change_in_whatever_an_op_takes_its_numbers_from(encod
     run()
     changes = [(SETTINGS, "shift"), (Gain, "factor"), (layer, "negative_slope"), (fitted, "intercept_")]
     for owner, name in changes:
-        with mock.patch.object(owner, name, 7.0), pytest.raises(ValueError, match="another graph"):
+        with mock.patch.object(owner, name, 7.0), pytest.raises(ValueError, match=r"another graph|other results now"):
             run()
     with mock.patch.dict(globals(), device="another"):
         assert run()["x"].notnull().all()
@@ -189,7 +181,7 @@ def test_what_is_not_a_store_is_refused_and_left_alone(encoder, tmp_path):
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "mine.txt").write_text("keep")
     zarr.create_group(tmp_path / "theirs.zarr")
-    zarr.create_group(tmp_path / "newer.zarr", attributes={"vlmscope": {"version": 3}})
+    zarr.create_group(tmp_path / "newer.zarr", attributes={"vlmscope": {"version": 4}})
     before = contents(tmp_path)
     for name in ("notes", "notes/mine.txt", "theirs.zarr", "newer.zarr"):
         with pytest.raises(ValueError, match="Upgrade" if "newer" in name else "not a vlmscope store"):
@@ -201,7 +193,8 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(__file__).par
 SCRIPT = """
 import os, signal, sys, time, pathlib, torch, vlmscope as vs
 from support import tiny
-from test_store import PICTURES, POOLED, pictures_in, encodings
+from support.planning import encodings
+from test_store import PICTURES, POOLED
 torch.set_num_threads(1)
 model, store = vs.wrap(*tiny.vit()), pathlib.Path(sys.argv[1])
 """
@@ -229,9 +222,9 @@ def once_both_have_begun(*args):
     return run_job(*args)
 
 interpreter.run_job = once_both_have_begun
-with encodings() as spy:
+with encodings() as batches:
     result = model.run(POOLED, PICTURES, batch_size=1, store=store)["x"]
-torch.save([pictures_in(spy), torch.tensor(result.values)], store.parent / f"{rank}.pt")
+torch.save([sum(batches), torch.tensor(result.values)], store.parent / f"{rank}.pt")
 """
 
 
@@ -241,9 +234,9 @@ def test_a_run_killed_in_mid_write_resumes_without_redoing_or_losing_samples(enc
     ended = subprocess.run([sys.executable, "-c", SCRIPT + KILLED, store], env=ENVIRONMENT)
     assert ended.returncode == -signal.SIGKILL
     assert finished(store) == [True] * 2 + [False] * 4
-    with encodings() as spy:
+    with encodings() as batches:
         resumed = encoder.model.run(POOLED, PICTURES, batch_size=3, store=store)["x"]
-    assert pictures_in(spy) == 4
+    assert sum(batches) == 4
     xr.testing.assert_allclose(resumed, encoder.model.run(POOLED, PICTURES)["x"], atol=1e-5)
 
 
@@ -260,9 +253,9 @@ def test_a_full_disk_is_reported_and_loses_no_finished_sample(encoder, tmp_path)
             encoder.model.run(POOLED, PICTURES, batch_size=2, store=tmp_path, progress=False)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    with encodings() as spy:
+    with encodings() as batches:
         resumed = encoder.model.run(POOLED, PICTURES, store=tmp_path)["x"]
-    assert pictures_in(spy) == 4
+    assert sum(batches) == 4
     xr.testing.assert_allclose(resumed, encoder.model.run(POOLED, PICTURES)["x"], atol=1e-5)
 
 
@@ -310,20 +303,20 @@ def test_probes_read_a_store_one_site_at_a_time(encoder, tmp_path):
 def test_a_result_too_large_for_memory_is_refused_before_the_run(encoder, tmp_path):
     graph = Graph(x=Read("vision.*"))
     with mock.patch("psutil.virtual_memory", return_value=SimpleNamespace(available=20_000, total=10**9)):
-        with encodings() as spy, pytest.raises(ValueError, match=r"would take 29\.4 kB.*store="):
+        with encodings() as batches, pytest.raises(ValueError, match=r"would take 29\.4 kB.*store="):
             encoder.model.run(graph, PICTURES)
-        assert pictures_in(spy) == 0
-        with encodings() as spy, pytest.raises(ValueError, match=r"would take 115 kB"):
+        assert sum(batches) == 0
+        with encodings() as batches, pytest.raises(ValueError, match=r"would take 115 kB"):
             encoder.model.run(Graph(x=Read("vision.0", tokens.all, widened)), PICTURES, batch_size=1)
-        assert pictures_in(spy) == 1
+        assert sum(batches) == 1
         assert encoder.model.run(graph, PICTURES, store=tmp_path)["x"].nbytes == 6 * 3 * 17 * 24 * 4
 
 
 def test_a_storing_model_keeps_each_run_apart_and_repeats_none(encoder, tmp_path):
     model, graphs = encoder.model.storing(tmp_path), [POOLED, Graph(x=Read("vision.0"))]
-    with encodings() as spy:
+    with encodings() as batches:
         results = [model.run(graph, PICTURES)["x"] for graph in graphs * 2]
-    assert pictures_in(spy) == 2 * 6
+    assert sum(batches) == 2 * 6
     xr.testing.assert_identical(results[3], encoder.model.run(graphs[1], PICTURES)["x"])
 
 
@@ -350,7 +343,7 @@ def test_a_store_notices_any_change_to_the_model(tmp_path, change):
         model.run(POOLED, PICTURES, store=tmp_path)
     try:
         CHANGES[change](model.hf_model)
-        with pytest.raises(ValueError, match="another model"):
+        with pytest.raises(ValueError, match="other results now" if change == "patched library" else "another model"):
             model.run(POOLED, PICTURES, store=tmp_path)
     finally:
         mock.patch.stopall()
@@ -365,21 +358,21 @@ def test_a_store_notices_a_decorators_argument_an_imported_helper_and_a_private_
     def measure(hidden):
         from helpers_of_a_user import cap
 
-        return layer(cap(hidden))
+        return layer._factor * cap(hidden)
 
     def run(limit=1e3):
         graph = Graph(x=Read("vision.0", tokens.all, vs.op(torch.no_grad()(capped(limit)(measure)))))
         return encoder.model.run(graph, PICTURES[0], store=tmp_path)
 
     helpers, layer = ModuleType("helpers_of_a_user"), torch.nn.Identity()
-    helpers.cap, helpers.unrelated, layer._limit = lambda hidden: hidden.clamp(max=1e3), 0, 1e3
+    helpers.cap, helpers.unrelated, layer._factor = lambda hidden: hidden.clamp(max=1e3), 0, 1.0
     monkeypatch.setitem(sys.modules, helpers.__name__, helpers)
     run()
-    # None of these changes this sample's values, so only the digest can tell.
+    # This changes none of this sample's values, so only the digest can tell.
     with pytest.raises(ValueError, match="another graph"):
         run(limit=2e3)
-    for change in [(helpers, "cap", lambda hidden: hidden.clamp(max=2e3)), (layer, "_limit", 2e3)]:
-        with mock.patch.object(*change), pytest.raises(ValueError, match="another graph"):
+    for change in [(helpers, "cap", lambda hidden: hidden.clamp(max=0.5)), (layer, "_factor", 1.01)]:
+        with mock.patch.object(*change), pytest.raises(ValueError, match=r"another graph|other results now"):
             run()
     helpers.unrelated = 1
     assert run()["x"].notnull().all()
@@ -441,6 +434,6 @@ def test_only_the_samples_of_a_lost_chunk_are_computed_again(encoder, tmp_path):
     shutil.rmtree(tmp_path / "x/c/4")
     with pytest.raises(FileNotFoundError, match="is gone"):
         lazy.load()
-    with encodings() as spy:
+    with encodings() as batches:
         assert encoder.model.run(graph, PICTURES, store=tmp_path)["x"].notnull().all()
-    assert pictures_in(spy) == 1
+    assert sum(batches) == 1

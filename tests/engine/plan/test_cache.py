@@ -26,8 +26,9 @@ def dosed(dose, where=tokens.visual, site="llm.2"):
 def test_the_next_call_opens_no_picture_and_resumes_at_the_edited_block(llava, where):
     llava.model.run(dosed(1, where), DATA)
     explanation = llava.model.explain(dosed(2, where), DATA)
-    with counted(llava) as seen, mock.patch.object(feed, "open_image", side_effect=AssertionError):
+    with counted(llava) as seen, mock.patch.object(feed, "open_image", wraps=feed.open_image) as opened:
         warm = llava.model.run(dosed(2, where), DATA)
+    assert [call.args[0].size for call in opened.call_args_list] == [(224, 56)]  # That is the small rerun's own.
     ((count, length),) = seen["llm"]
     assert not seen["vision"] and count == 3 and (length == 1) == (where is tokens.last)
     assert "features of 3 pictures" in explanation and "checkpoints at llm.2" in explanation

@@ -22,7 +22,8 @@ READS = Graph(
     text=Read("llm.2.heads", tokens.text, heads=[2, 0]),
     pattern=Read("llm.3.pattern", tokens.last | tokens.at(2)),
 )
-PACKING = [name for name in families.VLMS if name not in ("qwen3_vl", "paligemma", "gemma3", "mllama", "blip-2")]
+UNPACKED = {"qwen3_vl", "qwen3_5", "paligemma", "gemma3", "gemma4", "mllama", "blip-2"}
+PACKING = [name for name in families.VLMS if name not in UNPACKED]
 
 
 @pytest.mark.parametrize("name", PACKING)
@@ -100,6 +101,6 @@ def test_distinct_prompts_do_not_have_their_pictures_processed_ahead(vlm):
     images = type(vlm.model.processor.image_processor)
     with mock.patch.object(images, "__call__", autospec=True, side_effect=images.__call__) as process:
         table = vlm.model.token_table("llm.0", data)
-    assert process.call_count == 1
+    assert process.call_count == 2  # One is for the small rerun.
     lengths = [vlm.oracle.encode(data, [row])["input_ids"].shape[1] for row in range(6)]
     np.testing.assert_array_equal(table.groupby("sample").size(), lengths)

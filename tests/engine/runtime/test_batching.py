@@ -4,14 +4,19 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import vlmscope as vs
 from support.oracle import picture
+from support.planning import encodings
 from vlmscope import Edit, Graph, Read, Ref, Sweep, ops, tokens
+from vlmscope.engine.plan import budget
 
 VECTORS = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
 DATA = vs.Samples(
@@ -95,3 +100,25 @@ def test_operations_and_waits_on_a_device_do_not_grow_with_rows_or_points(counts
     for work, (few, many) in ((work, by_size.values()) for work, by_size in counts.items()):
         assert few["operations"] and many == few, work
         assert few["waits"] <= 8, work
+
+
+def batch_size(model, read, data):
+    return int(model.explain(Graph(x=read), data).partition("batches of up to ")[2].partition(",")[0])
+
+
+def test_the_budget_counts_logits_at_every_token(llava):
+    data = vs.Samples(image=[picture(8, 8, n) for n in range(40)], prompt="What is this?")
+    with mock.patch.object(budget, "memory_of", lambda device: SimpleNamespace(free=8e6)):
+        last, every = (
+            batch_size(llava.model, Read("logits", at, ops.TopK(1)), data) for at in (tokens.last, tokens.all)
+        )
+    assert every <= last / 2
+
+
+def test_large_photographs_are_opened_a_few_at_a_time(llava, tmp_path):
+    for number in range(10):
+        Image.new("1", (4000, 3000 + number)).save(tmp_path / f"{number}.png")
+    data = vs.Samples(image=sorted(tmp_path.iterdir()), prompt="What is this?")
+    with encodings() as batches:
+        llava.model.run(Graph(x=Read("logits", tokens.last)), data)
+    assert batches == [8, 2]

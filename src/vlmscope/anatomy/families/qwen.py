@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: images packed end to end, with the patches that merge into one token adjacent.
+"""Qwen2-VL to Qwen3.5: images packed end to end, with the patches that merge into one token adjacent.
 
 Qwen2.5-VL also sorts those groups into attention windows. Qwen3-VL also feeds some vision blocks to the LLM directly.
 """
@@ -20,7 +20,7 @@ from vlmscope.anatomy.geometry import ImageTokens, raster
 def family(model: Any) -> Family:
     config, path = model.config.vision_config, base_path(model, "visual")
     norm = "merger.ln_q" if hasattr(model.base_model.visual.merger, "ln_q") else "merger.norm"
-    deepstack = getattr(config, "deepstack_visual_indexes", ())
+    deepstack = config.deepstack_visual_indexes if hasattr(model.base_model.visual, "deepstack_merger_list") else ()
     return Family(
         geometry,
         Tower(path, ("blocks",), norm, global_blocks=tuple(getattr(config, "fullatt_block_indexes", ()))),
@@ -30,6 +30,12 @@ def family(model: Any) -> Family:
         markers=("vision_start_token_id", "vision_end_token_id"),
         features=(*POOLED, "deepstack_features") if deepstack else POOLED,
     )
+
+
+def qwen3_5(model: Any) -> Family:
+    """Most of its LLM's blocks have linear attention, which keeps a state and no keys. The others gate their heads."""
+    llm = replace(decoder(model), stackable=True, reuses_keys=False)
+    return replace(family(model), llm=llm, plain_blocks=False)
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:

@@ -44,6 +44,8 @@ class Action:
     """Whether such a read's one token has no axis."""
     outcome: str | None = None
     """Of a gradient, the read that it is the gradient of: its name, and once the point is linked its key."""
+    source: Site | None = None
+    """An earlier site of the same block, whose activation its op takes too."""
 
     @property
     def learns(self) -> bool:
@@ -133,7 +135,9 @@ def rehearse(action: Action) -> None:
 
 def _rehearse(action: Action, steps: list[Step]) -> None:
     site, axes = action.site, action.site.axes
-    stand_in = value = torch.eye(2, action.width or 2).expand(*[1] * (len(axes) - 1), -1, -1)
+    # A step that takes the heads together may need them all.
+    heads = [len(action.heads) if any("of_joined" in step["args"] for step in steps) else 1] if site.heads else []
+    stand_in = value = torch.eye(2, action.width or 2).expand(1, *heads, -1, -1)
     for step in steps:
         shapes = {name: arg.shape for name, arg in step["args"].items() if isinstance(arg, torch.Tensor)}
         if step["takes"] is None or (not site.width and (shapes or step["refs"] or "k" in step["args"])):

@@ -8,12 +8,12 @@ from functools import cache, partial
 from typing import Any
 
 from vlmscope.anatomy import Feed, Site
-from vlmscope.anatomy.prompts import reply_ids
 from vlmscope.engine.compile.actions import Action, Point, blamed_on, label_of, last_edit, rehearse, signature
 from vlmscope.engine.compile.arguments import Arguments, narrowed
 from vlmscope.engine.compile.outcomes import outcome_of, refuse_gradient
 from vlmscope.engine.compile.refusals import refuse_idle_edits, refuse_unreachable, refuse_wrong_values
-from vlmscope.engine.compile.selection import Selection
+from vlmscope.engine.compile.selection import Picker, Selection
+from vlmscope.engine.compile.transcoders import acting_sites
 from vlmscope.engine.compile.units import checked_heads, checked_neurons, sites_and_units
 from vlmscope.graph import Grad, Graph, Sweep
 from vlmscope.graph.baselines import with_baselines
@@ -39,10 +39,17 @@ class Compiler:
         self.feed, self.anatomy, self.generating, self._with_ops = feed, feed.anatomy, generating, with_ops
         anatomy, self._arguments = feed.anatomy, Arguments(feed)
         self.order = {name: position for position, name in enumerate(anatomy.sites)}
-        spell = cache(partial(reply_ids, anatomy.processor)) if anatomy.family.llm and anatomy.processor else None
         self.place = Place(
-            None, anatomy.name, fingerprint, anatomy.tokenizer, None, spell, anatomy.classes, feed.text_columns()
+            model=anatomy.name,
+            fingerprint=fingerprint,
+            tokenizer=anatomy.tokenizer,
+            spell=cache(anatomy.spell),
+            classes=anatomy.classes,
+            text_columns=feed.text_columns(),
+            sites_of_hook=cache(anatomy.sites_of_hook),
+            can_continue=True,
         )
+        self._predicts_reply = cache(partial(_any_row_predicts_reply, feed))
         self._donors: dict[int, tuple[Any, dict[Any, Action]]] = {}
         """Each donor data set by identity, with the reads that all points need from it."""
         self._donor_keys: set[str] = set()
@@ -117,6 +124,10 @@ class Compiler:
         standing: bool,
     ) -> Action:
         with blamed_on(label_of(name, site)):
+            named = site
+            site, source = acting_sites(node, named, self.anatomy)
+            if site is not named:
+                node = node.from_fields(**node.fields() | {"site": site.name})
             refuse_unreachable(site, name is None, self.anatomy)
             if node.keys is not None and not site.has_keys:
                 raise ValueError("keys= applies only to sites that end in .pattern or .scores.")
@@ -126,12 +137,14 @@ class Compiler:
                 node,
                 predicts=isinstance(first_op, LogLikelihood) and site.kind == "logits",
                 stepwise=name is None and self.feed.has_replies,
-                optional=name is None and (standing or self._may_generate) and "generated" in repr(node.tokens),
+                optional=name is None and (standing or self._may_generate),
                 standing=standing,
             )
             refuse_wrong_values(selection, site, name is None, self.anatomy.sites, self.order)
             units = checked_heads(heads, site), checked_neurons(neurons, site)
-            action = Action(site, selection, *units, [], variant[0], node, name, f"{variant}@{site.name}")
+            action = Action(
+                site, selection, *units, [], variant[0], node, name, f"{variant}@{site.name}", source=source
+            )
             if isinstance(node, Grad):
                 refuse_gradient(self.anatomy, self.generating)
                 action = replace(action, outcome=node.of)
@@ -147,7 +160,16 @@ class Compiler:
                 else self._arguments.value_of(part, site, action.heads, action.neurons)
             )
 
-        place = replace(self.place, site=site.name, record=partial(self._donor_read, action), width=action.width)
+        place = replace(
+            self.place,
+            site=site.name,
+            record=partial(self._donor_read, action),
+            width=action.width,
+            heads=action.heads,
+            head_count=site.heads or 0,
+            source=action.source.name if action.source else None,
+            predicts_reply=partial(self._predicts_reply, action.selection),
+        )
         steps = substitute(action.node.op, value_of).steps(place)
         action = replace(action, steps=[narrowed(step, site, action.heads, action.neurons) for step in steps])
         if ATTENDED in action.references and not site.has_keys:
@@ -194,7 +216,7 @@ class Compiler:
         selection = self._selection(site, action.node, predicts=action.selection.predicts)
         _, reads = self._donors.setdefault(id(data), (data, {}))
         if (where := (site.name, selection, action.heads, action.neurons)) not in reads:
-            read = replace(action, site=site, selection=selection, steps=[], number=-1, outcome=None)
+            read = replace(action, site=site, selection=selection, steps=[], number=-1, outcome=None, source=None)
             reads[where] = self._as_donor(read)
         return Ref(reads[where].key)
 
@@ -274,3 +296,7 @@ def _with_sources(step: Step, sources: dict[str, str]) -> Step:
         name: Reference(keys=[sources[ref["keys"][0]]], prepare=ref["prepare"]) for name, ref in step["refs"].items()
     }
     return {**step, "refs": refs}
+
+
+def _any_row_predicts_reply(feed: Feed, selection: Selection) -> bool:
+    return any(Picker(feed, row).predicts_reply(selection) for row in range(len(feed)))

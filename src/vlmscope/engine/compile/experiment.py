@@ -19,6 +19,7 @@ from vlmscope.engine.compile.preflight import Donors, Preflight
 from vlmscope.engine.compile.reads import CompiledRead, has_long_answers, in_words
 from vlmscope.engine.compile.selection import EmptySelectionError, Picker
 from vlmscope.graph import Graph
+from vlmscope.ops.forms import ONE_TOKEN_ADVICE
 from vlmscope.views import progress_bar
 
 _MOST_POINTS, _QUICK_POINTS = 1_000_000, 256
@@ -159,13 +160,12 @@ class Experiment:
     def _check_scored(self) -> None:
         """An answer of several tokens has its value only after the pass."""
         scored = {action.key for read in self.scored for action in read.actions}
-        if self.scored and (self.generation or not self.splits):
+        if self.scored and not self.splits:
             raise ValueError(
                 f"The read {self.scored[0].name!r} has an answer of several tokens, which takes further passes. "
-                "Score it with model.run, on vs.Samples."
+                f"Score it on vs.Samples. {ONE_TOKEN_ADVICE}"
             )
-        responses = self.feed.samples.columns.get("response", ()) if self.feed.samples else ()
-        if self.scored and any(responses) and (self.graph.edits or self.anatomy.edits.edits):
+        if self.scored and self.feed.has_responses and (self.graph.edits or self.anatomy.edits.edits):
             raise ValueError(
                 "Answers of several tokens take the place of the data's response, which would change what the edits "
                 "select. Score them on data.assign(response=None)."

@@ -102,3 +102,12 @@ class Generation:
         if self.tokenizer is None:
             return " ".join(map(str, ids))
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+
+def without_compiling(settings: dict[str, Any]) -> dict[str, Any]:
+    """With a static cache on a GPU, `generate` compiles the model, and Dynamo cannot follow a trace's interventions."""
+    if (config := settings.get("generation_config")) is None:
+        return settings | {"disable_compile": True}
+    config = copy.deepcopy(config)
+    config.disable_compile = True
+    return settings | {"generation_config": config}

@@ -7,6 +7,7 @@ import math
 from vlmscope.anatomy import Anatomy
 from vlmscope.engine.compile.actions import Action, Point, blamed_on
 from vlmscope.engine.compile.reads import CompiledRead
+from vlmscope.ops.forms import ONE_TOKEN_ADVICE
 
 
 def refuse_gradient(anatomy: Anatomy, generating: bool) -> None:
@@ -38,8 +39,8 @@ def require_one_number(read: CompiledRead) -> None:
     if read.is_scored:
         raise ValueError(
             f"The read {read.name!r} has an answer of several tokens, which takes further passes and so has no "
-            "gradient. Put the answer in the data's response column and read ops.LogLikelihood() >> ops.Sum(), or "
-            "give a token id."
+            "gradient. Put the answer in the data's response column and read ops.LogLikelihood() >> ops.Sum(). "
+            f"{ONE_TOKEN_ADVICE}"
         )
     swept = {sweep.name for sweep in read.sweeps}
     sizes = {dim: size for dim, size in (read.sizes or {}).items() if dim not in swept}

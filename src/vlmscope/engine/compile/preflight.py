@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from vlmscope.anatomy import Feed
+from vlmscope.anatomy.thinking import RECENT_CHARACTERS, open_thought, thinking_error
 from vlmscope.engine.compile.actions import Action, Point, blamed_on
 from vlmscope.engine.compile.arguments import varying
 from vlmscope.engine.compile.reach import why_no_effect
@@ -92,9 +93,10 @@ class Preflight:
         self._runs = [*(_Run(point) for _, point in donors), _Run(actions)]
         self._labels = self._runs[-1].labels
         self._by_row = any(selection.by_row for run in self._runs for selection in run.labels)
-        self._without_effect = {
-            one.number: "" for one in actions if one.is_edit and strict and not (one.standing or one.selection.optional)
-        }
+        must_matter = [one for one in actions if strict and (one.is_edit or one.outcome) and not one.standing]
+        self._without_effect = {one.number: "" for one in must_matter}
+        """Why each edit or gradient has no effect, until a site, sweep point and sample are found where it has one."""
+        self._answers = [one for one in actions if _reads_answer(one)] if feed.anatomy.hides_thoughts else []
         referenced = {key for action in actions for key in action.references} if feed.has_replies else ()
         self._referenced = [action for action in actions if action.key in referenced]
         self._shapes: dict[Any, list[Shape]] = {}
@@ -103,6 +105,17 @@ class Preflight:
     def tiled(self) -> bool:
         """Whether a vision pattern is selected beyond any sample's first attention matrix."""
         return any(tiles > 1 for tiles, _, _ in self.extents.values())
+
+    @property
+    def has_responses(self) -> bool:
+        return self._feed.has_responses
+
+    @property
+    def could_answer_in_thought(self) -> bool:
+        """Whether an answer is read just after a prompt, where a model that can think might begin a thought instead."""
+        if not self._answers or self._feed.samples is None or self._feed.has_responses or self._feed.has_replies:
+            return False
+        return any(Picker(self._feed, 0).predicts_reply(action.selection) for action in self._answers)
 
     def check_all(self, progress: bool) -> None:
         with progress_bar("Checking", len(self._feed), progress) as bar:
@@ -143,6 +156,8 @@ class Preflight:
                     picker.check_donor(theirs, selection)
             shapes.append(_shape(theirs, list(run.labels), run.edits))
         self._look_for_effects(picker)
+        if self._answers:
+            self._refuse_answer_in_thought(picker)
         if self._lacks_question(row):
             self._require_no_question(picker)
         return [*shapes, _shape(picker, [one for one in self._labels if one.space != "llm"], self._runs[-1].edits)]
@@ -160,13 +175,40 @@ class Preflight:
         for point in self._points:
             if not self._without_effect:
                 return
-            for position, edit in enumerate(point):
-                if edit.number in self._without_effect:
-                    later = [action for action in point[position:] if action.read and not action.standing]
-                    if cause := why_no_effect(edit, later, picker, self._feed.anatomy, self._steps is not None):
-                        self._without_effect[edit.number] = f"{edit.node} cannot change any result: {cause}."
-                    else:
-                        del self._without_effect[edit.number]
+            for position, action in enumerate(point):
+                if action.number not in self._without_effect:
+                    continue
+                if fault := self._fault_of(action, point[position:], picker):
+                    self._without_effect[action.number] = fault
+                else:
+                    del self._without_effect[action.number]
+
+    def _fault_of(self, action: Action, later: Point, picker: Picker) -> str | None:
+        """Say why an edit can change no result of this sample, or why a gradient is zero whatever the weights."""
+        anatomy = self._feed.anatomy
+        if action.is_edit:
+            if action.selection.optional and picker.takes_generated(action.selection):
+                return None  # It reaches the later tokens of an answer.
+            reads = [one for one in later if one.read and not one.standing]
+            cause = why_no_effect(action, reads, picker, anatomy, generating=self._steps is not None)
+            return cause and f"{action.node} cannot change any result: {cause}."
+        outcome = next(one for one in later if one.key == action.outcome)
+        cause = None if outcome.site.unused else action.site.unused
+        cause = cause or why_no_effect(action, [outcome], picker, anatomy, generating=False)
+        return cause and f"{action.node} is zero by construction, as an edit there would have no effect: {cause}."
+
+    def _refuse_answer_in_thought(self, picker: Picker) -> None:
+        layout, anatomy = picker.prompt.layouts["llm"], self._feed.anatomy
+        assert layout.ids is not None
+        is_response = layout.kind == "response"
+        prompt_end = anatomy.tokenizer.decode(layout.ids[layout.kind == "text"])[-RECENT_CHARACTERS:]
+        for action in self._answers:
+            if not picker.predicts_reply(action.selection):
+                continue
+            # A response may finish the thought before the last token that is read.
+            is_seen = np.arange(len(layout)) <= picker.tokens(action.selection)[-1]
+            if mark := open_thought(prompt_end + anatomy.tokenizer.decode(layout.ids[is_response & is_seen])):
+                raise thinking_error(anatomy.name, mark)
 
     def _lacks_question(self, row: int) -> bool:
         """Whether it was read from a file that has none for it."""
@@ -177,15 +219,18 @@ class Preflight:
 
     def _require_no_question(self, picker: Picker) -> None:
         """What comes before the question does not need one."""
-        ends = [
-            picker.tokens(one)[-1] for one in self._labels if one.space == "llm" and not (one.optional or one.standing)
-        ]
+        selections = [one for one in self._labels if one.space == "llm" and not one.standing]
+        ends = [end for one in selections for end in picker.tokens(one)[-1:]]
         if self._steps is not None or any(picker.layouts["llm"].kind[end] in ("text", "response") for end in ends):
             columns = list(getattr(self._feed.samples, "columns", ()))
             raise ValueError(
                 f"Sample {picker.row} has no question for the model to answer. The columns are {columns}. Pass "
                 'prompt="..." or prompt=vs.Column(NAME) to Samples.read, or prompt="" to show the picture alone.'
             )
+
+
+def _reads_answer(action: Action) -> bool:
+    return action.selection.predicts or any(step["forms"] is not None for step in action.steps)
 
 
 def _sharing(edit: Action) -> Sharing:

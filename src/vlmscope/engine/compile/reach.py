@@ -1,4 +1,4 @@
-"""Whether an edit can change anything that a run returns."""
+"""Whether an edit can change anything that a run returns. Where it cannot, a gradient is zero too."""
 
 from __future__ import annotations
 

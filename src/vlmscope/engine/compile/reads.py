@@ -13,9 +13,9 @@ from vlmscope.engine.compile.arguments import kinds_of_row
 from vlmscope.engine.compile.preflight import Preflight
 from vlmscope.graph import Sweep
 from vlmscope.graph.sites import is_plural
-from vlmscope.ops.forms import longest
+from vlmscope.ops.forms import ONE_TOKEN_ADVICE, longest
 from vlmscope.ops.steps import apply_steps
-from vlmscope.tokens import last
+from vlmscope.tokens import at, last
 
 _LARGEST_TRIAL = 2**20
 
@@ -40,10 +40,10 @@ class CompiledRead:
         """Whether it takes one token at every point, and so needs no token axis."""
         self.is_scored = any(map(has_long_answers, {id(action.steps): action for action in self.actions}.values()))
         """Whether it has an answer of several tokens, and so takes passes of its own."""
-        if self.is_scored and not all(map(_is_plain_answer, self.actions)):
+        if self.is_scored and not all(_is_plain_answer(action, preflight) for action in self.actions):
             raise ValueError(
                 f"The read {name!r} has an answer of several tokens, which is scored at tokens.last, by LogitDiff or "
-                "LogProbs with no other op. To score one position, give a token id."
+                f"LogProbs with no other op. {ONE_TOKEN_ADVICE}"
             )
 
         if len({action.site.kind if action.site.heads else None for action in self.actions}) > 1:
@@ -86,8 +86,10 @@ def has_long_answers(action: Action) -> bool:
     return any(step["forms"] is not None and longest(step["forms"]) > 1 for step in action.steps)
 
 
-def _is_plain_answer(action: Action) -> bool:
-    return len(action.steps) == 1 and action.steps[0]["forms"] is not None and action.selection.tokens == last
+def _is_plain_answer(action: Action, preflight: Preflight) -> bool:
+    tokens = action.selection.tokens
+    is_at_prompt_end = tokens == last or (tokens == at(-1) and not preflight.has_responses)
+    return len(action.steps) == 1 and action.steps[0]["forms"] is not None and is_at_prompt_end
 
 
 def in_words(size: float) -> str:

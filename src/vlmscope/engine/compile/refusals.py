@@ -20,7 +20,7 @@ def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
     if anatomy.lacks_weights_for(site):
         raise ValueError(
             "the heads' contributions need the output projection's plain weights, and those are quantised, "
-            "offloaded or under an adapter. Merge the adapter, or use the site that ends in .heads."
+            "offloaded, clipped or under an adapter. Merge any adapter, or use the site that ends in .heads."
         )
 
 

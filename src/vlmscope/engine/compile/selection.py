@@ -13,10 +13,13 @@ from vlmscope.anatomy import Feed
 from vlmscope.data import Samples
 from vlmscope.graph.layout import Layout
 from vlmscope.graph.selector import Selector
+from vlmscope.tokens import generated, last, matched, response, word
 from vlmscope.tokens.by_value import TokenValues
 from vlmscope.values import Column, Placeholder, is_missing, substitute, walk
 
 Positions = Int[np.ndarray, " picked"]
+_IMAGINED_STEPS = 2
+"""So many generated tokens show whether a selector takes any."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class Selection:
     stepwise: bool = False
     """Whether each token of a supplied reply is a piece of its own, as a generated one is for an edit."""
     optional: bool = False
-    """Whether it may be empty for want of generated tokens."""
+    """Whether it may be empty if it would pick generated tokens, and there are none."""
     standing: bool = False
     """Whether it is an edited model's. That may be empty for want of an image, and goes by a donor's own columns."""
 
@@ -67,12 +70,17 @@ class Picker:
     def __init__(self, feed: Feed, row: int, steps: int = 0, columns_of: Feed | None = None) -> None:
         self.row, self.prompt, self._steps, self._has_reply = feed.rows[row], feed.prompt(row), steps, feed.has_replies
         self._source, self._own_source = (feed if columns_of is None else columns_of).source(row), feed.source(row)
+        self._number = (feed if columns_of is None else columns_of).rows[row]
+        self._preamble = feed.preamble
         self._as_itself = None if columns_of in (None, feed) else partial(Picker, feed, row, steps)
         self._by_row: dict[Selection, list[Piece]] = {}
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
-        layouts = {space: replace(layout, source=self._source) for space, layout in self.prompt.layouts.items()}
+        layouts = {
+            space: replace(layout, source=self._source, number=self._number, preamble=self._preamble)
+            for space, layout in self.prompt.layouts.items()
+        }
         if self._has_reply:
             kinds = layouts["llm"].kind
             layouts["llm"] = replace(layouts["llm"], kind=np.where(kinds == "response", "generated", kinds))
@@ -95,6 +103,27 @@ class Picker:
                 "out, pass skip_empty=True."
             )
         return picked
+
+    def takes_generated(self, selection: Selection) -> bool:
+        """Whether the selection picks a generated token, or would if there were some."""
+        if selection.space != "llm":
+            return False
+        layout = self._with_generated_tokens
+        picks = [self._picked(layout, part) for part in (selection.tokens, selection.keys) if part is not None]
+        return all(map(len, picks)) and any("generated" in layout.kind[picked] for picked in picks)
+
+    def predicts_reply(self, selection: Selection) -> bool:
+        """Whether the selection picks the prompt's last token or a later one, whose logits choose the reply."""
+        if selection.space != "llm":
+            return True
+        layout = self._with_generated_tokens
+        (prompt_end,) = self._picked(layout, last)
+        return bool(np.any(self._picked(layout, selection.tokens) >= prompt_end))
+
+    @cached_property
+    def _with_generated_tokens(self) -> Layout:
+        layout = self.layouts["llm"]
+        return layout if "generated" in layout.kind else layout.extended(_IMAGINED_STEPS)
 
     def check_donor(self, donor: Picker, selection: Selection) -> None:
         ours, theirs = self.layouts[selection.space], donor.layouts[selection.space]
@@ -149,9 +178,18 @@ class Picker:
             return self._required_pieces(selection)
         except EmptySelectionError:
             layout = self.layouts[selection.space]
-            if (selection.optional and "generated" not in layout.kind) or (selection.standing and not layout.sizes):
+            lacks_generated = selection.optional and "generated" not in layout.kind and self.takes_generated(selection)
+            lacks_image = selection.standing and not layout.sizes and self._takes_picture(selection)
+            if lacks_generated or lacks_image:
                 return []
             raise
+
+    def _takes_picture(self, selection: Selection) -> bool:
+        """Whether the selection may be empty for want of a picture. A word that the prompt lacks has another cause."""
+        if selection.space != "llm" or selection.needs_image:
+            return True
+        words = [part for part in walk([selection.tokens, selection.keys]) if isinstance(part, word)]
+        return all(len(self._picked(self.layouts["llm"], one)) for one in words)
 
     def _required_pieces(self, selection: Selection) -> list[Piece]:
         layout = self.layouts[selection.space]
@@ -182,15 +220,17 @@ def _step_by_step(tokens: Positions, keys: Positions | None, prompt: int) -> lis
 
 
 def _why_empty(layout: Layout, selector: Selector) -> str:
-    if "generated" in repr(selector) and "generated" not in layout.kind:
+    parts = [part for part in walk(selector) if isinstance(part, Selector)]
+    has_word = any(isinstance(part, word) for part in parts)
+    if generated in parts and "generated" not in layout.kind and not has_word:
         return "Generated tokens exist only at llm sites, in model.generate with max_new_tokens above 1."
-    if "response" in repr(selector) and "response" not in layout.kind:
+    if response in parts and "response" not in layout.kind:
         return "Responses come from the data's 'response' column, and exist only at llm sites."
-    if not layout.sizes and (layout.ids is None or "word" not in repr(selector)):
+    if not layout.sizes and (layout.ids is None or not has_word):
         return "That sample has no image: leave it out, or select its text at an llm site."
     if layout.unplaced and "visual" not in layout.kind:
         return layout.unplaced
-    if "matched" in repr(selector):
+    if any(isinstance(part, matched) for part in parts):
         return "Either its selection is empty, or too few tokens lie apart from that."
     kinds = ", ".join(f"{n} {kind}" for kind, n in zip(*np.unique(layout.kind, return_counts=True), strict=True))
     return f"Its tokens there are {kinds}; model.token_table(site, data) lists them."

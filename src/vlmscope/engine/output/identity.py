@@ -1,4 +1,4 @@
-"""Digests of an experiment's model, graph and data. A store goes on only with the three that it began with."""
+"""Digests of an experiment's model, graph and data. A store goes on only with those that it began with."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from vlmscope.anatomy.sites import is_basic
 from vlmscope.data.maps import listed, open_map
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import Digester
+from vlmscope.engine.model_state import behaviour_of, precision_of
+from vlmscope.ops.rows import ByRow
 from vlmscope.tokens import mask
 from vlmscope.values import walk
 
@@ -32,7 +34,21 @@ def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
         site_paths(anatomy),
         [anatomy.edits, anatomy.zero_shot],
     ]
-    return {"model": digester.digest(model)} | graph_and_data(experiment, digester)
+    scored = {id(action.steps): action.steps[0]["forms"] for read in experiment.scored for action in read.actions}
+    spellings = [forms.values if isinstance(forms, ByRow) else forms for forms in scored.values()]
+    settings = {"precision": precision_of(anatomy), "spellings": digester.digest(spellings)}
+    return {"model": digester.digest(model)} | graph_and_data(experiment, digester) | settings
+
+
+def stored_behaviour(experiment: Experiment, has_user_code: bool) -> str | None:
+    """Return what shows that the same code runs as when a store was begun, or None if only its own samples can."""
+    anatomy = experiment.anatomy
+    if has_user_code:
+        return None
+    if anatomy.hosting:
+        return "the server's"
+    brief = anatomy.rerun and anatomy.rerun.brief
+    return behaviour_of(anatomy) if brief and not any(brief.user_code.values()) else None
 
 
 def site_paths(anatomy: Anatomy) -> list[str]:

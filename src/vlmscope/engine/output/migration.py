@@ -1,6 +1,6 @@
-"""The digests that a store of version 1 holds, by which it is recognised before it is brought up to date.
+"""How a store of an earlier version is recognised, and whether what it holds is still right.
 
-They see less than today's do, so a match is also confirmed by computing a batch again.
+Its digests see less than today's do, so a match is also confirmed by computing a batch again.
 """
 
 from __future__ import annotations
@@ -15,14 +15,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlmscope.anatomy.user_code import is_installed
 from vlmscope.engine.compile.experiment import Experiment
-from vlmscope.engine.digests import PLAIN, Digester, instructions, is_installed
+from vlmscope.engine.digests import PLAIN, Digester, captured_by, globals_of
 from vlmscope.engine.output.identity import graph_and_data, processor_settings, site_paths
+from vlmscope.engine.output.results import provenance
 from vlmscope.fit import Probes
 from vlmscope.graph import Edit, Read
 from vlmscope.ops import Patch
 from vlmscope.ops.custom import Custom
-from vlmscope.values import Value
+from vlmscope.ops.rows import ByRow
+from vlmscope.tokens.positions import Last
+from vlmscope.values import Column, Value, walk
 
 _LATER_FIELDS: dict[type, str] = {
     Probes: "pictures",
@@ -32,6 +36,62 @@ _LATER_FIELDS: dict[type, str] = {
     Read: "neurons",
 }
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+FAULTS = {
+    "answers": "an earlier release, which left out some spellings of its answers (xarray.open_zarr still reads it)",
+    "prefill": "an earlier release, in which tokens.last lay before a prefill (xarray.open_zarr still reads it)",
+}
+_GIVEN_A_FAMILY = ("gemma4", "qwen3_5", "qwen3_5_moe")
+"""Their sites had other paths while they were discovered."""
+
+
+def differing(
+    experiment: Experiment, expected: dict[str, str], attributes: dict[str, Any], has_user_code: bool
+) -> list[str]:
+    """Return the parts in which a store of version 1 or 2 is not this experiment's, or the keys of its `FAULTS`."""
+    parts = [part for part in ("model", "graph", "data") if attributes["vlmscope"].get(part) != expected[part]]
+    model = experiment.anatomy.model
+    # Those versions also digested whatever a user's or a checkpoint's code imports. The store's own description of
+    # the experiment has to stand in for such a digest.
+    brings_code = type(model).__module__.startswith("transformers_modules")
+    unknown = {"model"} if brings_code or model.config.model_type in _GIVEN_A_FAMILY else set()
+    if has_user_code:
+        unknown |= {"model", "graph"}
+    now = provenance(experiment)
+    described = {"model": ("fingerprint", "dtype", "model_edits"), "graph": ("graph", "generation")}
+    for part in unknown.intersection(parts):
+        if all(attributes.get(name) == now.get(name) for name in described[part]):
+            parts.remove(part)
+    if parts:
+        return parts
+    faults = {"answers": _lacks_spellings(experiment), "prefill": _is_after_prefill(experiment)}
+    return [fault for fault, applies in faults.items() if applies]
+
+
+def _lacks_spellings(experiment: Experiment) -> bool:
+    """Those versions dropped a word's longer spellings if it had one of one token, and had no "Fire Hydrant"."""
+    tokenizer = experiment.anatomy.tokenizer
+    for action in {id(one.steps): one for read in experiment.scored for one in read.actions}.values():
+        if not any(isinstance(part, str | Column) for part in walk(action.node.op)):
+            continue  # Its answers are given as tokens.
+        forms = action.steps[0]["forms"]
+        for answer in (
+            answer for of_row in (forms.values if isinstance(forms, ByRow) else [forms]) for answer in of_row
+        ):
+            lengths = [len(ids) for ids in answer]
+            texts = {tokenizer.decode(ids).strip() for ids in answer}
+            has_new_case = any(" " in text or (text.isupper() and len(text) > 1) for text in texts)
+            has_both_spacings = len(texts) < len(answer)
+            if max(lengths) > 1 and (min(lengths) == 1 or has_new_case or has_both_spacings):
+                return True
+    return False
+
+
+def _is_after_prefill(experiment: Experiment) -> bool:
+    if not (experiment.generation and experiment.feed.has_responses):
+        return False
+    return any(isinstance(part, Last) for part in walk(experiment.declared))
 
 
 def identity_in_version_1(experiment: Experiment) -> dict[str, str]:
@@ -109,14 +169,7 @@ class Version1(Digester):
             return [function]
         if is_installed(function.__module__):
             return [function.__qualname__]
-        steps = list(instructions(function.__code__))
-        names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__]
-        outside = [*map(function.__globals__.get, names), *(cell.cell_contents for cell in function.__closure__ or ())]
-        attributes = [step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
-        for module in outside:
-            if isinstance(module, ModuleType) and not is_installed(module.__name__):
-                named = [getattr(module, name) for name in attributes if hasattr(module, name)]
-                outside += [part for part in named if all(part is not known for known in outside)]
+        outside = [*globals_of(function), *captured_by(function)]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, outside]
 
 

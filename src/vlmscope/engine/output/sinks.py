@@ -13,8 +13,8 @@ from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.output.arrays import Fields, clashing_axes, padded_to
 from vlmscope.engine.output.results import labelled
 
-Recompute = Callable[[list[int]], tuple[list[int], Fields]]
-"""Runs the first batch of some rows, and returns that batch's rows and values."""
+Recompute = Callable[[list[int], bool], tuple[list[int], Fields]]
+"""Runs the first batch of some rows, in float32 if it is told to, and returns that batch's rows and values."""
 
 
 class Sink(Protocol):

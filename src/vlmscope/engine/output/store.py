@@ -25,17 +25,20 @@ from filelock import FileLock
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import LocalStore
 
+from vlmscope.anatomy.precision import rounding_of
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import Digester, digest
 from vlmscope.engine.output import migration
 from vlmscope.engine.output.arrays import FIELDS, Fields, clashing_axes, padded_to
-from vlmscope.engine.output.identity import identity
+from vlmscope.engine.output.identity import identity, stored_behaviour
 from vlmscope.engine.output.integrity import Audit, files_checksum, record_checksums
 from vlmscope.engine.output.results import labelled, provenance
 from vlmscope.engine.output.sinks import Recompute
 from vlmscope.engine.output.store_layout import Names, chunk_shape, write_coordinates
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_CHECKED_SAMPLES = 8
+_TIMES_NOISE = 4
 
 
 class Store:
@@ -49,7 +52,8 @@ class Store:
         self.experiment, self.samples, self._recompute = experiment, len(experiment.feed), recompute
         digester = Digester()
         self.identity = identity(experiment, digester)
-        self._has_user_code = digester.met_user_code
+        self._met_user_code = digester.met_user_code
+        self._behaviour = stored_behaviour(experiment, digester.met_user_code)
         for candidate in self._candidates(Path(folder or "").expanduser()) if path is None else [Path(path)]:
             self.path = candidate.expanduser().resolve()
             if (fault := self._open()) is None:
@@ -114,59 +118,73 @@ class Store:
         return arrays
 
     @cached_property
-    def _older_identity(self) -> dict[str, str]:
+    def _identity_in_version_1(self) -> dict[str, str]:
         return migration.identity_in_version_1(self.experiment)
 
     def _candidates(self, folder: Path) -> Iterator[Path]:
         """The stores that have this experiment's digests, and then new names."""
-        stamps = {path: _stamp(path) or {} for path in sorted(folder.glob("*.zarr"))}
-        for path, stamp in stamps.items():
-            if stamp and not self._differing(stamp):
+        present = {path: _attributes(path) for path in sorted(folder.glob("*.zarr"))}
+        for path, attributes in present.items():
+            if attributes and not self._differing(attributes):
                 yield path
         name = digest(self.identity)[:16]
         paths = (folder / f"{name}{f'-{number}' if number > 1 else ''}.zarr" for number in count(1))
-        yield from (path for path in paths if path not in stamps)
+        yield from (path for path in paths if path not in present)
 
-    def _differing(self, stamp: dict[str, Any]) -> list[str]:
-        expected = self._older_identity if stamp["version"] == 1 else self.identity
-        return [part for part in expected if stamp.get(part) != expected[part]]
+    def _differing(self, attributes: dict[str, Any]) -> list[str]:
+        stamp = attributes["vlmscope"]
+        if stamp["version"] >= FORMAT_VERSION:
+            return [part for part in self.identity if stamp.get(part) != self.identity[part]]
+        expected = self._identity_in_version_1 if stamp["version"] == 1 else self.identity
+        return migration.differing(self.experiment, expected, attributes, self._met_user_code)
+
+    @property
+    def _stamp(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "behaviour": self._behaviour} | self.identity
 
     def _open(self) -> str | None:
         """Make the store, or make sure of the one that is there. Returns what differs, if it is another's."""
         if not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())):
             self._create()
-        if (stamp := _stamp(self.path)) is None:
+        if (attributes := _attributes(self.path)) is None:
             raise ValueError(f"{self.path} exists and is not a vlmscope store. Choose another path.")
+        stamp = attributes["vlmscope"]
         if stamp["version"] > FORMAT_VERSION:
             raise ValueError(
                 f"{self.path} has format version {stamp['version']}, and this vlmscope reads up to version "
                 f"{FORMAT_VERSION}. Upgrade vlmscope."
             )
-        attributes, is_older = self._root("r").attrs, stamp["version"] < FORMAT_VERSION
+        is_older = stamp["version"] < FORMAT_VERSION
         faults = {
             "model": f"another model, dtype, hook or processor setting ({attributes['model']}, {attributes['dtype']})",
             "graph": "another graph, or other settings of generation",
             "data": "other data",
+            "precision": f"other settings of autocast or TF32 ({stamp.get('precision') or 'neither'})",
+            "spellings": "other spellings of its answers",
+            **migration.FAULTS,
         }
-        if differing := self._differing(stamp):
+        if differing := self._differing(attributes):
             return " and with ".join(faults[part] for part in differing)
 
         audit = Audit(self.path, self.experiment)
-        in_doubt = is_older or self._has_user_code or attributes["versions"] != provenance(self.experiment)["versions"]
+        is_same_code = self._behaviour is not None and stamp.get("behaviour") == self._behaviour
+        in_doubt = not is_same_code or attributes["versions"] != provenance(self.experiment)["versions"]
         if in_doubt and audit.whole.any() and not self._reproduces(np.flatnonzero(audit.whole).tolist()):
-            return "code that gives other results now (an op, a hook, something that they read, or a library)"
+            return "code that gives other results now (an op, a hook, a patch, something that they read, or a library)"
         if not audit.is_sound or (is_older and os.access(self.path, os.W_OK)):
             with self._writing() as root:
                 Audit(self.path, self.experiment).repair(root)
-                root.attrs["vlmscope"] = {"version": FORMAT_VERSION} | self.identity
+                root.attrs["vlmscope"] = self._stamp
         return None
 
     def _reproduces(self, finished: list[int]) -> bool:
-        """Whether a batch that is computed again has the stored values, up to the rounding of the model's dtype."""
-        rows, fields = self._recompute(finished)
+        """Whether a batch that is computed again has the stored values, up to the model's rounding."""
+        # A change may affect only some kinds of sample, so the batch is drawn from all over the store.
+        places = np.linspace(0, len(finished) - 1, min(len(finished), _CHECKED_SAMPLES)).astype(int)
+        rows, fields = self._recompute([finished[place] for place in places], False)
         root = self._root("r")
         names = Names(root.attrs["reads"], self.experiment)
-        tolerance = 1e-4 if self.experiment.anatomy.model.dtype.itemsize > 2 else 5e-2
+        noise = self._rounding_noise(rows, fields)
         for read, arrays in fields.items():
             fresh, stored = arrays["value"].data, root[names.reads[read]].oindex[np.array(rows)]
             if fresh.ndim != stored.ndim or np.greater(fresh.shape, stored.shape).any():
@@ -175,16 +193,32 @@ class Store:
                 is_same = fresh.tolist() == stored.tolist()
             else:
                 scale = np.abs(stored).max(initial=0, where=np.isfinite(stored))
-                is_same = np.allclose(padded_to(fresh, stored.shape), stored, 0, tolerance * scale, equal_nan=True)
+                tolerance = np.clip(_TIMES_NOISE * noise.get(read, np.inf), 1e-4 * scale, 5e-2 * scale)
+                is_same = np.allclose(padded_to(fresh, stored.shape), stored, 0, tolerance, equal_nan=True)
             if not is_same:
                 return False
         return True
+
+    def _rounding_noise(self, rows: list[int], fields: Fields) -> dict[str, float]:
+        """Return how far each read is from its value in float32, as far as that can be measured."""
+        anatomy = self.experiment.anatomy
+        if rounding_of(anatomy.model) <= np.finfo(np.float32).eps:
+            return dict.fromkeys(fields, 0.0)
+        noise = {}
+        # Not every kernel computes in float32, and a text that comes out otherwise there has other tokens to read.
+        with suppress(Exception):
+            exact_rows, exact = self._recompute(rows, True) if not anatomy.hosting else ([], {})
+            for read in exact if exact_rows == rows else ():
+                rounded, widened = fields[read]["value"].data, exact[read]["value"].data
+                if rounded.dtype.kind == "f" and rounded.shape == widened.shape:
+                    noise[read] = float(np.nanmax(np.abs(rounded - widened)))
+        return noise
 
     def _create(self) -> None:
         """Beside its place and then moved there, so that of several processes one succeeds."""
         draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
         try:
-            attributes = {"vlmscope": {"version": FORMAT_VERSION} | self.identity, "complete": False}
+            attributes = {"vlmscope": self._stamp, "complete": False}
             root = zarr.create_group(draft, attributes=provenance(self.experiment) | attributes)
             shape = (self.samples,)
             root.create_array("finished", shape=shape, chunks=shape, dtype=bool, dimension_names=["sample"])
@@ -256,8 +290,9 @@ def _guarded(path: Path) -> _Guarded:
     return store
 
 
-def _stamp(path: Path) -> dict[str, Any] | None:
-    """The format's version and the three digests, if this is a store."""
+def _attributes(path: Path) -> dict[str, Any] | None:
+    """Return the provenance, with the format's version and the digests under "vlmscope", if this is a store."""
     with suppress(OSError, ValueError, KeyError):
-        return json.loads((path / "zarr.json").read_bytes())["attributes"]["vlmscope"]
+        attributes = json.loads((path / "zarr.json").read_bytes())["attributes"]
+        return attributes if "vlmscope" in attributes else None
     return None

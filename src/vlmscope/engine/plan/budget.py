@@ -16,6 +16,10 @@ _USUAL_WIDTH = 576
 _SERVER_SHARE, _SERVER_BYTES = 0.15, 500 * 2**20
 """By default, NDIF lets a job use this share of its model's size, and so many bytes more."""
 _OF_FREE = 0.5
+_BYTES_PER_LOGIT = 16
+"""An op on logits holds about four copies of them, in float32."""
+PIXELS_AT_ONCE = 2**30 // 10
+"""A picture takes about ten bytes a pixel while it is decoded and processed, whatever it is shrunk to."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,11 @@ class Budget:
     """Whether a batch has that many rows whatever their tokens, as the user has asked."""
 
 
-def tokens_per_pass(anatomy: Anatomy, width: int, length: int, differentiates: bool, cached: int) -> int:
-    """`length` is the longest prompt, and `cached` the bytes that the model's cache would give up."""
+def tokens_per_pass(
+    anatomy: Anatomy, width: int, length: int, logits_share: float, differentiates: bool, cached: int
+) -> int:
+    """`length` is the longest prompt, and `logits_share` the share of its tokens whose logits are read. `cached` is the
+    bytes that the model's cache would give up."""
     if anatomy.hosting:
         free = _SERVER_SHARE * anatomy.model.num_parameters() * anatomy.model.dtype.itemsize + _SERVER_BYTES
     else:
@@ -40,7 +47,10 @@ def tokens_per_pass(anatomy: Anatomy, width: int, length: int, differentiates: b
     most = TOKENS_PER_PASS["accelerator"]
     if is_on_cpu(anatomy):
         most = TOKENS_PER_PASS["cpu"] * max(_USUAL_WIDTH // max(width, 1), 1) // (2 if differentiates else 1)
-    fitting = _OF_FREE * free / max(_token_bytes(anatomy, tower, length, differentiates) for tower in anatomy.towers)
+    token_bytes = max(_token_bytes(anatomy, tower, length, differentiates) for tower in anatomy.towers)
+    if logits_share:
+        token_bytes += logits_share * anatomy.sites["logits"].width * _BYTES_PER_LOGIT
+    fitting = _OF_FREE * free / token_bytes
     # A power of two seldom changes from call to call, and so neither do the batches and their rounding.
     return most if fitting >= most else 2 ** int(math.log2(max(fitting, 1)))
 

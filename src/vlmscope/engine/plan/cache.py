@@ -6,15 +6,11 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, get_args
 
 import torch
 
-from vlmscope.anatomy import Anatomy
-from vlmscope.anatomy.observe import input_device
 from vlmscope.engine.compile.reads import in_words
-from vlmscope.engine.digests import Digester, UnknowableError
 
 DEFAULT_LIMIT = 2**31
 Kind = Literal["features", "trunk", "replay"]
@@ -33,7 +29,7 @@ class Cache:
     """A model's memory of unedited work, on the model's device. It is `model.cache`.
 
     An entry is found only while the weights, buffers, attributes and processor settings that it came from are the
-    same. Nothing that depends on a hook or other code of yours is remembered.
+    same, and a small rerun of the model gives the same numbers. Nothing that comes after a hook is remembered.
     """
 
     def __init__(self) -> None:
@@ -117,51 +113,9 @@ class Cache:
                 del self._users[storage]
 
 
-class ModelState:
-    """Digests of the model as it is now, each made when it is first needed. None if no digest can vouch for it."""
-
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy, model = anatomy, anatomy.model
-        self._llm = [model.get_submodule(anatomy.family.llm.path)] if anatomy.family.llm else []
-        self._head = [model.get_output_embeddings()] if anatomy.family.llm else []
-
-    @cached_property
-    def vision(self) -> str | None:
-        """Of all that image features depend on."""
-        model, processor, everywhere = self._anatomy.model, self._anatomy.processor, torch.nn.modules.module
-        if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
-            return None
-        device = input_device(model)
-        modes = [
-            torch.amp.is_autocast_available(device.type)
-            and torch.is_autocast_enabled(device.type)
-            and torch.get_autocast_dtype(device.type),
-            torch.is_inference_mode_enabled(),
-            torch.backends.cuda.matmul.fp32_precision,
-        ]
-        settings = {
-            name: part for name, part in vars(processor).items() if name not in ("tokenizer", "video_processor")
-        }
-        return _vouching_digest([model, type(processor), settings, device, modes], [*self._llm, *self._head])
-
-    @cached_property
-    def whole(self) -> str | None:
-        """Of all that comes before the logits."""
-        return self.vision and _vouching_digest([self.vision, self._llm], self._head)
-
-
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _tensors(part)
-
-
-def _vouching_digest(value: Any, left_out: list[Any]) -> str | None:
-    digester = Digester(left_out)
-    try:
-        digest = digester.digest(value)
-    except UnknowableError:
-        return None
-    return None if digester.met_user_code or digester.met_absent_weights else digest

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 
 from vlmscope.anatomy import Site
+from vlmscope.anatomy.user_code import is_hooked
+from vlmscope.engine.compile.generation import without_compiling
 from vlmscope.engine.compile.selection import Picker
 from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, PassPlan
 from vlmscope.engine.plan.sandbox import for_sandbox
 from vlmscope.engine.plan.schedule import Batch, Task, new_trunk
 from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.plan.token_columns import Member, Placer
-from vlmscope.engine.runtime.job import BlockVisit, Decoding, FeaturesVisit, Job, Pass, SiteVisit, Trunk, Visit
+from vlmscope.engine.runtime.job import BlockVisit, Decoding, FeaturesVisit, Head, Job, Pass, SiteVisit, Trunk, Visit
 
 ATTENTION_CHUNK = 2**24
 """Of probabilities in float32. The steps that make them hold a few such at once."""
@@ -78,7 +80,7 @@ class _Passes:
             call, options = "encode", {"return_dict": True}
         # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
         elif self.generation and (generates or not stage.from_pixels):
-            call, options = self.anatomy.own_generate or "generate", self.generation.kwargs
+            call, options = self.anatomy.own_generate or "generate", without_compiling(self.generation.kwargs)
             options = options | {"logits_to_keep": [-1]} if self._drops_tokens else options
         elif self._needs_positions():
             positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0) + self.anatomy.family.first_position
@@ -134,6 +136,8 @@ class _Passes:
             for action in branch.actions:
                 members.setdefault(action.site, []).append((action, number))
         members.pop(TEXT, None)
+        sources = {action.source for branch in branches for action in branch.actions if action.source}
+        members |= {site: [] for site in sources if site not in members}
 
         placed: Placed = []
         if encoding := members.pop(FEATURES, None):
@@ -144,6 +148,7 @@ class _Passes:
             visit = self._site(site, at_site, max(int(present), 1), outcomes)
             visit["joining"] = int(present - np.searchsorted(positions, order[site.name])) if forks else 0
             visit["replaces"] = forks[:1] == [site]
+            visit["is_source"] = site in sources
             visit["keeps"], visit["keeps_output"] = site in plan.keeps, site in replayed
             placed.append((order[site.name], visit))
         return placed
@@ -206,10 +211,12 @@ class _Passes:
             # transformers collects a bridged block's hidden state from the block within.
             "in_place": site.space == "vision" and site.name == site.block and self.anatomy.is_bridged,
             "gain": site.gain and (site.gain.kind, site.gain.path, site.gain.eps, site.gain.offset),
+            "head": self._head() if site.kind == "logits" else None,
             "zero_shot": self.anatomy.zero_shot if site.kind == "logits" else {},
             "joining": 0,
             "replaces": False,
             "keeps": False,
+            "is_source": False,
             "keeps_output": False,
         }
         if visit["tap"] in ("attention", "q", "k", "v"):
@@ -219,19 +226,41 @@ class _Passes:
                 raise ValueError(f"{site.name} needs sdpa, flash or eager attention, and this model uses {kind!r}.")
         return visit
 
+    def _head(self) -> Head | None:
+        """Say how the logits are made, if that is by a plain linear layer whose weights the interpreter can read."""
+        anatomy, model = self.anatomy, self.anatomy.model
+        if anatomy.family.llm:
+            linear = model.get_submodule(anatomy.sites["logits"].path).get_output_embeddings()
+        else:
+            linear = getattr(model, "classifier", None)
+        if anatomy.sandboxed or not anatomy.is_plain_linear(linear) or is_hooked(linear):
+            return None
+        config = model.config.get_text_config()
+        return {
+            "path": next(path for path, module in model.named_modules() if module is linear),
+            "scale": getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1),
+            "cap": getattr(config, "final_logit_softcapping", None),
+        }
+
     def _decoding(self, plan: PassPlan, visits: list[Visit]) -> Decoding:
         generation = self.generation
         assert generation is not None
         if len(columns := _logit_columns(visits)) and columns[0] < self.width - 1:
             raise ValueError(
-                "generate has logits only for tokens.last and tokens.generated, or after a prefilled response for "
-                "tokens.at(-1) and those. For others, use model.run."
+                "generate has logits only for tokens.last and tokens.generated. For others, use model.run."
+            )
+        waiting = (one for visit in visits if visit["kind"] == "site" for one in visit["operations"] if one["keys"])
+        if any(one["source"] and one["pieces"]["generated"] is not None for one in waiting):
+            raise ValueError(
+                "At generated tokens a transcoder can be read only by ops.Latents, at the site that it encodes."
             )
         rows = len(plan.branches) * len(self.rows)
         later: list[Visit] = [
             {**visit, "rows": rows, "length": self.width, "joining": 0}
             for visit in visits
-            if visit["kind"] == "site" and visit["in_llm"] and (visit["operations"] or visit["on_scores"])
+            if visit["kind"] == "site"
+            and visit["in_llm"]
+            and (visit["operations"] or visit["on_scores"] or visit["is_source"])
         ]
         return {
             "seed": generation.seed_for(self.rows),

@@ -58,6 +58,7 @@ class Merger:
             "returned": not (first.is_donor or first.standing),
             "referenced": any(action.key in self._referenced for action in actions),
             "backward": backward,
+            "source": first.source.name if first.source else None,
             "is_gradient": first.outcome is not None,
             "is_idle": first.site.unused is not None,
         }

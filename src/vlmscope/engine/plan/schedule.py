@@ -11,7 +11,7 @@ import numpy as np
 
 from vlmscope.anatomy import Feed
 from vlmscope.engine.compile.preflight import Sample
-from vlmscope.engine.plan.budget import Budget
+from vlmscope.engine.plan.budget import PIXELS_AT_ONCE, Budget
 from vlmscope.engine.plan.packing import opening_of, pack
 from vlmscope.engine.plan.planner import UNEDITED, Held, PassPlan, Stage, Tree
 from vlmscope.engine.plan.strategy import Strategy
@@ -135,7 +135,8 @@ class Schedule:
         for source, sample in enumerate(self._samples[row]):
             tokens, before = sample.shape.tokens, None if previous is None else self._samples[previous][source]
             if not self.strategy.shortcuts.features:
-                loads += [sum(tokens.values())]
+                pixels = self.experiment.feeds[source].pixel_count(row)
+                loads += [sum(tokens.values()), self.budget.tokens * pixels / PIXELS_AT_ONCE]
                 continue
             is_repeat = before is not None and before.vision == sample.vision
             packs = before is not None and self.strategy.packs and (opening := opening_of(sample)) is not None
@@ -171,7 +172,9 @@ class Schedule:
             fresh = self._fresh(sample_keys, chosen)
             size = len(fresh)
             if fresh and stage.images_only and self.experiment.splits and not self.budget.is_fixed:
-                size = self.budget.tokens // max(samples[number].shape.tokens["vision"] for number in fresh)
+                most_tokens = max(samples[number].shape.tokens["vision"] for number in fresh)
+                most_pixels = max(self.experiment.feeds[source].pixel_count(batch.rows[number]) for number in fresh)
+                size = min(self.budget.tokens // most_tokens, PIXELS_AT_ONCE // most_pixels)
             for start in range(0, len(fresh), max(size, 1)):
                 numbers = fresh[start : start + max(size, 1)]
                 batch.work.append(self._task(batch, source, stage, numbers, [samples[number] for number in numbers]))

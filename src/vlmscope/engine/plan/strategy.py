@@ -7,8 +7,9 @@ from functools import cache
 
 from vlmscope.anatomy import Shortcuts
 from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.model_state import ModelState
 from vlmscope.engine.plan.budget import Budget, is_on_cpu, tokens_per_pass
-from vlmscope.engine.plan.cache import Cache, ModelState
+from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.operations import Merger
 from vlmscope.engine.plan.planner import TEXT, UNEDITED, Held, Planner, Stage, pseudo_read
 
@@ -88,7 +89,12 @@ class Strategy:
 
     def _budget(self, given: int | None) -> Budget:
         experiment, anatomy = self.experiment, self.experiment.anatomy
-        tokens = tokens_per_pass(anatomy, self._width, self.planner.length, bool(experiment.tracked), self.cache.size)
+        length, extents = self.planner.length, experiment.preflight.extents
+        actions = (action for read in experiment.reads for action in read.actions)
+        logits = max((extents[one.selection][1] for one in actions if one.site.kind == "logits"), default=0)
+        tokens = tokens_per_pass(
+            anatomy, self._width, length, logits / length, bool(experiment.tracked), self.cache.size
+        )
         tokens = min(tokens, self.cache.fitting_tokens.get(bool(experiment.tracked), tokens))
         is_solitary = experiment.generation and experiment.generation.needs_solitude
         if (anatomy.discovered and "batching" not in anatomy.earned) or anatomy.mixes_rows or is_solitary:

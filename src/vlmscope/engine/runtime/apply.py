@@ -13,7 +13,7 @@ from vlmscope.engine.runtime.checks import overflow_advice, raise_failed, total
 from vlmscope.engine.runtime.indexing import Taken, counts, on_device, put, subset, take, take_attended
 from vlmscope.engine.runtime.job import Operation, Pieces, Reading, State
 from vlmscope.engine.runtime.values import Located, file, locate, recall, shapes_of
-from vlmscope.ops.steps import ACTIVATION, ATTENDED, BUILT_IN, TARGETS, Applied, Step, apply_steps, beside
+from vlmscope.ops.steps import ACTIVATION, ATTENDED, BUILT_IN, SOURCE, TARGETS, Applied, Step, apply_steps, beside
 
 References = dict[tuple[int, str], Located]
 """For a step's number and an argument's name."""
@@ -166,6 +166,8 @@ def _arguments(
             continue
         if ref["keys"][0] == ACTIVATION and state["activation"] is not None:
             value = take(state["activation"], pieces, state)
+        elif ref["keys"][0] == SOURCE and operation["source"]:
+            value = take(state["sources"][operation["source"]], pieces, state)
         elif ref["keys"][0] == ATTENDED:
             value = take_attended(pieces, state)
         else:
@@ -215,4 +217,4 @@ def _to_host(tensor: Any) -> Tensor | None:
     if tensor is None:
         return None
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return (tensor.float() if is_narrow else tensor).detach().to("cpu", non_blocking=True)
+    return (tensor.float() if is_narrow else tensor).detach().to("cpu", non_blocking=not tensor.is_mps)

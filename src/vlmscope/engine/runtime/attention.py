@@ -17,7 +17,7 @@ from torch import Tensor
 from vlmscope.engine.runtime.checks import overflow_advice, total
 from vlmscope.engine.runtime.indexing import on_device
 from vlmscope.engine.runtime.job import Attention, State
-from vlmscope.ops.steps import without_autocast
+from vlmscope.ops.steps import rounds_float32, without_autocast
 
 Pattern = Float[Tensor, "row head query key"]
 Mixed = Float[Tensor, "row query head d"]
@@ -120,8 +120,11 @@ def pattern_of(attention: Attention, scores: Pattern | None, state: State) -> Pa
             if counts is not None:
                 recomputed, expected = recomputed.where(counts[..., None], 0), expected.where(counts[..., None], 0)
         error = (recomputed - expected).norm() / expected.norm().clamp(min=1e-20)
-    # Eager attention in 16 bits rounds its scores, which fused kernels do not.
-    tolerance = 1e-3 if torch.finfo(output.dtype).bits > 16 else 0.05 if weights is None else 0.3
+    if torch.finfo(output.dtype).bits > 16:
+        tolerance = 0.05 if rounds_float32() else 1e-3
+    else:
+        # Eager attention in 16 bits rounds its scores, which fused kernels do not.
+        tolerance = 0.05 if weights is None else 0.3
     name = attention["name"]
     state["checks"] += [
         (total(expected), f"{name} gave NaN or infinity. {overflow_advice(output.dtype)}"),

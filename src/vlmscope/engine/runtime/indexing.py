@@ -15,6 +15,7 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from vlmscope.engine.runtime.job import Pieces, State
+from vlmscope.ops.steps import copied_to
 
 Taken = Float[Tensor, "piece *head token feature"]
 
@@ -22,7 +23,7 @@ Taken = Float[Tensor, "piece *head token feature"]
 def on_device(array: np.ndarray, device: torch.device, state: State) -> Tensor:
     key = (device, array.dtype.char, array.shape, array.tobytes())
     if key not in state["on_device"]:
-        state["on_device"][key] = torch.from_numpy(np.array(array)).to(device, non_blocking=True)
+        state["on_device"][key] = copied_to(torch.from_numpy(np.array(array)), device)
     return state["on_device"][key]
 
 
@@ -90,7 +91,7 @@ def collect(
         source.index_select(0, on_device(rows[which == number], source.device, state))
         for number, source in enumerate(sources)
     ]
-    parts = [part.to(device, non_blocking=device.type != "cpu") for part in parts]
+    parts = [copied_to(part, device) for part in parts]
     if len(parts) == 1:
         return parts[0]
     return torch.cat(parts).index_select(0, on_device(np.argsort(np.argsort(which, kind="stable")), device, state))

@@ -64,6 +64,7 @@ def new_state(plan: Pass, values: Values, checks: list[tuple[Tensor, str]]) -> S
         "tapped": [],
         "outcomes": {},
         "activation": None,
+        "sources": {},
         "learned": {name: value.detach().requires_grad_() for name, value in plan["learned"].items()},
     }
 

@@ -59,6 +59,8 @@ class Operation(TypedDict):
     """Whether they stay on the device, for a later operation."""
     backward: int | None
     """Which of the pass's backward passes gives this gradient, or starts from this read."""
+    source: str | None
+    """The earlier site whose activation a step takes."""
     is_gradient: bool
     is_idle: bool
     """Whether the model is known to make no use of its site."""
@@ -70,6 +72,14 @@ Tap = Literal[
 ]  # fmt: skip
 """How an activation is had; `sites.py` has each. A pattern is recomputed beside the attention kernel, taken from inside
 the eager attention function, or a module's output."""
+
+
+class Head(TypedDict):
+    """How the logits are made: `cap * tanh(scale * linear(h) / cap)`, or with no cap just the scaled product."""
+
+    path: str
+    scale: float
+    cap: float | None
 
 
 class SiteVisit(TypedDict):
@@ -93,6 +103,7 @@ class SiteVisit(TypedDict):
     on_scores: list[Operation]
     """Those before the softmax, where the others are on the pattern."""
     gain: tuple[str, str, float, float] | None
+    head: Head | None
     zero_shot: dict[str, Tensor]
     joining: int
     """How many branches begin here, from the trunk's checkpoint."""
@@ -100,6 +111,8 @@ class SiteVisit(TypedDict):
     """Whether those are the first, so that what the model has computed so far is dropped."""
     keeps: bool
     """Whether the activation becomes a checkpoint."""
+    is_source: bool
+    """Whether an operation at a later site of the block takes this activation too."""
     keeps_output: bool
     """Whether the module's whole output is kept, to stand in for it when it is skipped."""
 
@@ -316,4 +329,6 @@ class State(TypedDict):
     """What each backward pass starts from."""
     activation: Tensor | None
     """The one whose gradient is being read."""
+    sources: dict[str, Tensor]
+    """The activations that a later site of the present block takes, by site."""
     learned: dict[str, Tensor]

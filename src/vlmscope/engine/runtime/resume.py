@@ -50,7 +50,7 @@ def joined(visit: SiteVisit, hidden: Float[Tensor, "... d"], state: State) -> Fl
 
 def _fitted(inputs: Any, site: str, state: State) -> Any:
     """A block's arguments, for the rows of all the branches so far and the tokens from `start` on."""
-    (hidden, *masks), kwargs, plan = inputs[0], dict(inputs[1]), state["plan"]
+    (hidden, *others), kwargs, plan = inputs[0], dict(inputs[1]), state["plan"]
     if plan["start"]:
         hidden = hidden[:, plan["start"] - plan["length"] :]
     cache = _cache_name(kwargs)
@@ -66,8 +66,8 @@ def _fitted(inputs: Any, site: str, state: State) -> Any:
             if key not in state["on_device"]:
                 state["on_device"][key] = given, _fitted_argument(name, given, hidden, state)
             kwargs[name] = state["on_device"][key][1]
-    # An encoder's blocks get their mask by position.
-    return (hidden, *(None if mask is None else _repeated(mask, len(hidden), -4) for mask in masks)), kwargs
+    # An encoder's blocks get their mask by position, and Gemma 4's an input of their own.
+    return (hidden, *(None if other is None else _repeated(other, len(hidden), 0) for other in others)), kwargs
 
 
 def _fitted_argument(name: str, given: Any, hidden: Float[Tensor, "row token d"], state: State) -> Any:

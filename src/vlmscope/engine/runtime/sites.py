@@ -15,6 +15,7 @@ from vlmscope.engine.runtime.contributions import contributions, gain_of
 from vlmscope.engine.runtime.decoding import apply_operations, needed_columns, present_columns
 from vlmscope.engine.runtime.indexing import on_device
 from vlmscope.engine.runtime.job import SiteVisit, State, Visit
+from vlmscope.engine.runtime.logits import logits_of
 from vlmscope.engine.runtime.patterns import kernel_call, visit_attention, visit_whole_pattern
 from vlmscope.engine.runtime.pixels import by_token, with_tokens
 from vlmscope.engine.runtime.resume import joined
@@ -54,9 +55,11 @@ def visit_site(model: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
     elif visit["tap"] == "result":
         _visit_result(model, module, visit, state)
     elif visit["tap"] == "classes":
-        visit_hidden(visit, _class_logits(module.output, visit["zero_shot"], state), state)
+        texts = visit["zero_shot"]
+        logits = _zero_shot_logits(module.output, texts, state) if texts else logits_of(model, module, visit["head"])
+        visit_hidden(visit, logits, state)
     elif visit["tap"] == "logits":
-        logits, end = module.output.logits, visit["length"] + state["step"]
+        logits, end = logits_of(model, module, visit["head"]), visit["length"] + state["step"]
         present = np.arange(end - logits.shape[1], end) if visit["columns"] is None else visit["columns"]
         apply_operations(visit["operations"], logits, present, visit["length"], state["step"], state)
     elif visit["tap"] == "probabilities":
@@ -75,13 +78,15 @@ def open_sources(model: Any, visits: list[Visit]) -> None:
 
 
 def visit_hidden(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | None:
-    if not visit["operations"]:
+    if not (visit["operations"] or visit["is_source"]):
         return None
     view = hidden.reshape(visit["rows"], -1, hidden.shape[-1])
     if visit["heads"]:
         view = rearrange(view, "row token (head d) -> row token head d", head=visit["heads"])
     present, step = present_columns(visit, view.shape[1], state)
     edited = apply_operations(visit["operations"], view, present, visit["length"], step, state)
+    if visit["is_source"]:
+        state["sources"][visit["site"]] = (view if edited is None else edited).clone()
     if edited is None:
         return None
     # The memory layout decides the order of later sums, so a dose of 0 is exact only if it stays the same.
@@ -135,9 +140,7 @@ def _visit_result(model: Any, projection: Any, visit: SiteVisit, state: State) -
         projection.output = output.index_add(1, index, change.to(output)).reshape(whole.shape)
 
 
-def _class_logits(output: Any, zero_shot: dict[str, Tensor], state: State) -> Float[Tensor, "row label"]:
-    if not zero_shot:
-        return output.logits
+def _zero_shot_logits(output: Any, zero_shot: dict[str, Tensor], state: State) -> Float[Tensor, "row label"]:
     pooled = output.pooler_output.float()
     head = {name: beside(tensor, pooled, state["on_device"]) for name, tensor in zero_shot.items()}
     with without_autocast(pooled):

@@ -41,16 +41,24 @@ def latent_patches(model: vs.Model, data: vs.Samples, site: str, sae: Any, laten
     table = model.token_table(site, data).query("kind == 'visual'")
     if table["x0"].isna().all():
         raise ValueError(f"The tokens at {site} have no place in the picture. Use a site in the vision tower.")
-    ways = {"active": ops.Latents(sae, latents), "mean": ops.Mean(), "square": squared_error(0.0) >> ops.Mean()}
-    ways["error"] = ops.Reconstruct(sae) >> squared_error(vs.Baseline()) >> ops.Mean()
-    results = model.run(vs.Graph(**{name: vs.Read(site, tokens.visual, op) for name, op in ways.items()}), data)
+
+    def moments(at: str) -> dict[str, vs.Read]:
+        ways = {"mean": ops.Mean(), "square": squared_error(0.0) >> ops.Mean()}
+        return {name: vs.Read(at, tokens.visual, op) for name, op in ways.items()}
+
+    active = vs.Read(site, tokens.visual, ops.Latents(sae, latents))
+    error = vs.Read(site, tokens.visual, ops.Reconstruct(sae) >> squared_error(vs.Baseline()) >> ops.Mean())
+    results = dict(model.run(vs.Graph(active=active, error=error, **moments(site)), data))
+    # A transcoder explains the variance of the site that it decodes to.
+    if (decoded := results["error"]["site"].item()) != results["mean"]["site"].item():
+        results |= model.run(vs.Graph(**moments(decoded)), data)
     variance = results["square"].astype(float).mean("sample") - results["mean"].astype(float).mean("sample") ** 2
 
-    active = results["active"].rename(feature="latent")
-    strongest = active.isel(token=active.argmax("token")).to_dataframe("activation").reset_index()
+    activations = results["active"].rename(feature="latent")
+    strongest = activations.isel(token=activations.argmax("token")).to_dataframe("activation").reset_index()
     strongest = strongest[["latent", "activation", "sample", "position"]].merge(table).query("activation > 0")
     strongest = strongest.sort_values("activation", ascending=False).groupby("latent").head(top)
-    density = ((active > 0).sum(["sample", "token"]) / len(table)).to_pandas()
+    density = ((activations > 0).sum(["sample", "token"]) / len(table)).to_pandas()
     explained = 1 - float(results["error"].mean("sample").sum() / variance.sum())
     return LatentPatches(strongest.reset_index(drop=True), data, site, density, explained, top)
 

@@ -11,10 +11,8 @@ from vlmscope.data import Samples
 from vlmscope.fit.design import Design
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
-from vlmscope.ops.forms import surface_forms
+from vlmscope.ops import forms
 from vlmscope.studies.toolkit.answer_words import YES_AND_NO, Words
-
-Ids = tuple[int, ...]
 
 
 def answer_read(answer: ops.Op | Read | None) -> Read:
@@ -49,8 +47,8 @@ def answer_log_probs(
     Returns:
         The log-probabilities, `[sample, *sweeps, answer]`.
     """
-    answers = spellings(model, data, words)
-    if logits is not None and all(len(form.ids) == 1 for forms in answers for form in forms):
+    answers = spellings(model, words)
+    if logits is not None and all(len(form.ids) == 1 for answer in answers for form in answer):
         # A store's logits may not fit in memory.
         chunks = (torch.tensor(logits[start : start + 256].values) for start in range(0, len(logits), 256))
         values = torch.cat([*map(ops.LogProbs(answers), chunks)]).double().numpy()
@@ -60,25 +58,19 @@ def answer_log_probs(
     return read.astype(float).rename(feature="answer").assign_coords(answer=list(words))
 
 
-def spellings(model: Model, data: Samples, words: Words) -> list[list[ops.Tokens]]:
+def spellings(model: Model, words: Words) -> list[list[ops.Tokens]]:
     """For each class, every spelling of its words, whether that is one token or several."""
-    tokenizer = model.processor.tokenizer
-    numbered = [(word.strip(), number) for number, spelled in enumerate(words.values()) for word in spelled]
-    owners = [(form, number) for word, number in numbered for form in surface_forms(word)]
-    texts = list(dict.fromkeys(form.strip() for form, _ in owners))
-    # The template decides how a response is spaced, and it needs no picture for that.
-    probe = Samples(prompt="?", response=texts) if model.processor.chat_template else data[[0] * len(texts)]
-    probe = probe.assign(response=texts)
-    lengths = model.token_table("llm.0", probe).query("kind == 'response'").groupby("sample").size()
-    rows = zip(texts, model.encode(probe)["input_ids"].tolist(), lengths, strict=True)
-    spaced = {text: tuple(row[-length:]) for text, row, length in rows}
-
-    forms: dict[Ids, int] = {}
-    for form, number in owners:
-        alone = tuple(tokenizer.encode(form, add_special_tokens=False))
-        for ids in {spaced[form.strip()], *([alone] if len(alone) == 1 else [])}:
-            if tokenizer.unk_token_id not in ids and forms.setdefault(ids, number) != number:
-                raise ValueError(f"The answer {form.strip()!r} would stand for two labels. Give answers= for each.")
-    if unsaid := [spelled for number, spelled in enumerate(words.values()) if number not in forms.values()]:
-        raise ValueError(f"This model's tokenizer cannot spell {unsaid[0][0]!r}. Give other words in answers=.")
-    return [[ops.Tokens(ids) for ids, owner in forms.items() if owner == number] for number in range(len(words))]
+    by_class: list[list[ops.Tokens]] = []
+    taken: set[forms.Ids] = set()
+    for synonyms in words.values():
+        of_class: set[forms.Ids] = set()
+        for word in synonyms:
+            of_word = forms.spellings(word.strip(), model.processor.tokenizer, model.anatomy.spell)
+            if of_word & taken:
+                raise ValueError(f"The answer {word.strip()!r} would stand for two labels. Give answers= for each.")
+            of_class |= of_word
+        if not of_class:
+            raise ValueError(f"This model's tokenizer cannot spell {synonyms[0]!r}. Give other words in answers=.")
+        taken |= of_class
+        by_class.append([ops.Tokens(ids) for ids in sorted(of_class)])
+    return by_class

@@ -1,0 +1,48 @@
+"""Gemma 4: a picture keeps its shape, and its patches are padded to a fixed count. Squares of them are pooled.
+
+Its LLM may give each block an input of its own, and may have its later blocks use the keys of earlier ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.geometry import ImageTokens, join, raster, special
+
+
+def family(model: Any) -> Family | None:
+    if model.base_model.vision_tower is None:
+        return None
+    text = model.config.get_text_config()
+    attentions = [block.self_attn for block in model.base_model.language_model.layers]
+    shares_keys = any(attention.is_kv_shared_layer for attention in attentions)
+    lenders = [number for number, attention in enumerate(attentions) if attention.store_full_length_kv]
+    llm = replace(
+        decoder(model),
+        stackable=True,
+        reuses_keys=not (shares_keys or text.hidden_size_per_layer_input),
+        skippable=lenders[0] if shares_keys else None,
+    )
+    return Family(
+        geometry,
+        Tower(base_path(model, "vision_tower"), ("encoder.layers",)),
+        base_path(model, "embed_vision"),
+        llm,
+        markers=("boi_token_id", "eoi_token_id"),
+        causal=not text.use_bidirectional_attention,
+        features=POOLED,
+        plain_blocks=False,
+    )
+
+
+def geometry(batch: Processed) -> list[ImageTokens]:
+    config, images = batch.config.vision_config, []
+    for positions in batch.inputs["image_position_ids"]:
+        # Each patch has its column and its row, and padding has -1.
+        columns, rows = (positions.amax(0) + 1).tolist()
+        vision = join([raster(rows, columns), special("padding", len(positions) - rows * columns)])
+        pooled = raster(rows // config.pooling_kernel_size, columns // config.pooling_kernel_size)
+        images.append(ImageTokens(vision, pooled, size=(columns * config.patch_size, rows * config.patch_size)))
+    return images

@@ -1,0 +1,94 @@
+"""Tell a researcher's code from a library's, and find out which of it runs.
+
+A library's code does what its name says. A researcher's may depend on anything, and changes from one cell to the next.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from huggingface_hub.constants import HF_HUB_CACHE
+
+LIBRARIES = {"vlmscope", "torch", "transformers", "transformers_modules", "nnsight", *sys.stdlib_module_names}
+"""The packages that count as installed wherever they lie. A checkpoint's own code is in `transformers_modules`."""
+_KERNEL_FOLDERS = (HF_HUB_CACHE, os.environ.get("KERNELS_CACHE") or HF_HUB_CACHE)
+
+
+def is_installed(module: str | None) -> bool:
+    """Whether the module belongs to a library, or to a kernel from the Hugging Face Hub."""
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in LIBRARIES or module in LIBRARIES or "-packages" in file or file.startswith(_KERNEL_FOLDERS)
+
+
+def is_users_function(value: Any) -> bool:
+    """A decorator copies `__module__` from the function that it wraps, so the function's globals decide."""
+    return isinstance(value, FunctionType) and _is_users_code(value.__code__, value.__globals__)
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    """Whether a PyTorch hook runs with the module, other than those by which transformers collects outputs."""
+    everywhere = torch.nn.modules.module
+    tables = [module._forward_hooks, module._forward_pre_hooks]
+    tables += [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+    hooks = (hook for table in tables for hook in table.values())
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
+def is_patched(module: torch.nn.Module) -> bool:
+    """Whether the module's `forward` is the user's, on its class or on the instance."""
+    forward = module.forward
+    while isinstance(forward, partial):
+        forward = forward.func
+    return is_users_function(getattr(forward, "__func__", forward))
+
+
+@contextmanager
+def watching_calls(note: Callable[[FrameType, bool], None]) -> Iterator[None]:
+    """Call `note` as each Python function begins in this thread, with its frame and whether it is the user's."""
+    verdicts: dict[int, tuple[CodeType, bool]] = {}
+
+    def on_event(frame: FrameType, event: str, _: Any) -> None:
+        if event != "call":
+            return
+        code = frame.f_code
+        if id(code) not in verdicts:
+            verdicts[id(code)] = code, _is_users_code(code, frame.f_globals)
+        note(frame, verdicts[id(code)][1])
+
+    # A trace function, unlike a profile function, is not called for what is written in C, and leaves cProfile alone.
+    earlier = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
+
+
+def is_inside_plain_layer(frame: FrameType) -> bool:
+    """Whether a library's innermost layer has made the call, as `nn.SiLU` calls `F.silu`.
+
+    Such a function is told neither its block nor its tokens, so it treats all of them alike.
+    """
+    caller = frame.f_back
+    while caller and not isinstance(caller.f_locals.get("self"), torch.nn.Module):
+        caller = caller.f_back
+    if caller is None or _is_users_code(caller.f_code, caller.f_globals):
+        return False
+    return caller.f_code.co_name == "forward" and not caller.f_locals["self"]._modules
+
+
+def _is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
+    if code.co_name == "<module>" or code.co_filename == "<template>":
+        return False  # The one only defines things, as an import does. The other is a compiled chat template.
+    if code.co_filename == "<string>":
+        # Python writes a dataclass's and a named tuple's methods so. Anything else was typed, or given to `exec`.
+        return not (code.co_name.startswith("__") or str(namespace.get("__name__")).startswith("namedtuple_"))
+    return not is_installed(namespace.get("__name__"))

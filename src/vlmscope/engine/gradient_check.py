@@ -1,0 +1,50 @@
+"""Refuse a gradient that would pass through a part of the model whose backward pass is wrong."""
+
+from __future__ import annotations
+
+from vlmscope.anatomy import Anatomy
+from vlmscope.anatomy.derivatives import Stretch, check_derivatives
+from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.model_state import behaviour_of
+
+
+def checked_stretches(anatomy: Anatomy) -> list[Stretch]:
+    """Test the model's backward pass, unless that was done and its rerun shows that the same code still runs."""
+    rerun = anatomy.rerun
+    if anatomy.hosting or rerun is None:
+        return []
+    brief = rerun.brief if rerun.towers == anatomy.towers else None
+    if brief is None or any(brief.user_code.values()):
+        # A hook or a patch may act otherwise than it did in the last call.
+        return check_derivatives(anatomy, rerun.some_inputs)
+    # A kernel with no backward can give the very same numbers, so the functions that ran count too.
+    behaviour, code = behaviour_of(anatomy), set(brief.all_code.values())
+    known = anatomy.checked_derivatives
+    if known.get("behaviour") != behaviour or not code <= known["code"]:
+        known.update(behaviour=behaviour, code=code, stretches=check_derivatives(anatomy, rerun.some_inputs))
+    return known["stretches"]
+
+
+def require_true_gradients(experiment: Experiment) -> None:
+    if not experiment.tracked:
+        return
+    faults = [stretch for stretch in checked_stretches(experiment.anatomy) if not stretch.is_sound]
+    order = {"pixels": -1} | {name: place for place, name in enumerate(experiment.anatomy.sites)}
+    site_of = {action.key: action.site.name for read in experiment.reads for action in read.actions}
+    for action in experiment.tracked:
+        outcome = site_of[action.outcome or experiment.loss or ""]
+        crossed = [
+            one for one in faults if order[one.end] > order[action.site.name] and order[one.start] < order[outcome]
+        ]
+        if crossed:
+            raise ValueError(f"{action.label} has no true gradient. {describe_faults(crossed)}")
+
+
+def describe_faults(faults: list[Stretch]) -> str:
+    worst = max(faults, key=lambda stretch: stretch.error)
+    others = f", and so is that of {len(faults) - 1} more parts" if faults[1:] else ""
+    return (
+        f"The backward pass of {worst.name} is {worst.error:.0%} off a finite difference{others}. The usual causes "
+        "are a kernel with no backward (load the model with use_kernels=False), activations that are quantised, as "
+        "in FP8 (load the unquantised checkpoint), and a hook or patch that detaches."
+    )
