@@ -130,7 +130,9 @@ def judge_removal(
 
     def lost_by(numbers: range) -> Float[np.ndarray, " control"]:
         u, drawn = concept.directions[direction], concept.controls(numbers, design.seed)
-        return sign * design.difference(before[:, None] - run([ops.Displace(u, r, concept.center) for r in drawn]))
+        # The controls have a baseline in their own run, as the direction has. In 16 bits each run rounds differently.
+        outcomes = run([ops.ProjectOut(u, 0), *(ops.Displace(u, r, concept.center) for r in drawn)])
+        return sign * design.difference(outcomes[:, :1] - outcomes[:, 1:])
 
     outranks, random = tk.rank_test(loss.value, lost_by, controls, comparisons, is_settled=holds > tk.ALPHA)
     total = separation.value if separation.value > 0 else np.nan

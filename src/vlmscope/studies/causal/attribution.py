@@ -19,7 +19,7 @@ from scipy.special import roots_sh_legendre
 
 import vlmscope as vs
 from vlmscope import ops, tokens
-from vlmscope.studies.causal.counterfactuals import Pairs, agreement, cells, draw_agreement, draw_cells
+from vlmscope.studies.causal.counterfactuals import Pairs, agreement, beyond, cells, draw_agreement, draw_cells
 from vlmscope.studies.causal.heads import Components
 
 _STREAM = r"(vision|llm)\.(\d+|embed|norm)|projector|pixels"
@@ -79,23 +79,22 @@ def attribution(
             edit = vs.Edit(path, reduce(operator.or_, groups.values()), patch)
             # A gradient there sees what is left of the difference after the patch.
             tables.append(estimated(pairs, path, groups, edit, weights / (1 - nodes)))
-            whole = pairs.recovered(replace(edit, op=ops.Patch(clean)))["value"].item()
+            whole = pairs.share(pairs.effects([[replace(edit, op=ops.Patch(clean))]])).item()
             totals.append({"sites": tuple(path), "attributed": tables[-1]["value"].sum(), "patched": whole})
         table = pd.concat(tables, ignore_index=True)
 
     order = table["value"].abs().sort_values(ascending=False, kind="stable").index
     rows = [*order[:verify], *np.random.default_rng(seed).permutation(order[verify:])[: verify // 4]]
-    cases = []
+    cases, whole_patch = [], ops.Patch(clean)
     for site, name, unit in table.loc[rows, ["site", "tokens", "unit"]].replace({np.nan: None}).to_numpy():
-        unit = None if pd.isna(unit) else int(unit)
-        cases.append((site, groups[name], None, unit) if site.endswith("neurons") else (site, groups[name], unit, None))
-    exact = pd.DataFrame(columns=["value", "low", "high"], dtype=float)
+        units = {"neurons" if site.endswith("neurons") else "heads": None if pd.isna(unit) else int(unit)}
+        cases.append([vs.Edit(site, groups[name], whole_patch, **units)])
+    exact, rounding = pd.DataFrame(columns=["value", "low", "high"], dtype=float), 0.0
     if cases:
-        site, where, head, neuron = vs.Sweep("component", cases)
-        exact = pairs.recovered(vs.Edit(site, where, ops.Patch(clean), heads=head, neurons=neuron)).set_axis(rows)
+        exact, rounding = pairs.shares(pairs.effects(cases)).set_axis(rows), pairs.rounding(cases)
     method = "Attribution patching" if steps is None else "Integrated gradients"
     table = table.join(exact.rename(columns={"value": "patched"}))
-    return Attribution(table, tokens, pairs, method, min(verify, len(table)), regions, pd.DataFrame(totals))
+    return Attribution(table, tokens, pairs, method, rounding, min(verify, len(table)), regions, pd.DataFrame(totals))
 
 
 def estimated(
@@ -124,6 +123,8 @@ class Attribution(Components):
         table: By `site`, `unit` and region (`tokens`): the estimated share as `value`, and for the verified rows the
             `patched` share with its interval.
         verified: How many of the largest were patched.
+        rounding: The share that rounding alone can give a patch. An estimate is no difference of two answers, and so is
+            reported however small it is.
         totals: For integrated gradients, each path's `attributed` sum beside the share that is `patched` at its end.
     """
 
@@ -136,15 +137,22 @@ class Attribution(Components):
         """Between the estimates and patching, over the largest estimates."""
         return agreement(*(self.top(self.verified)[column] for column in ("patched", "value")))
 
+    def _reported(self) -> pd.Series:
+        return self.table["value"]
+
     def statements(self) -> Iterator[str]:
         yield from super().statements()
         top = self.top(self.verified)
         others = self.top(None)[self.verified :]["patched"].dropna().abs()
         if self.verified:
-            yield f"Patched for real, they give {', '.join(f'{share:+.0%}' for share in top['patched'][:3])}."
+            patched = beyond(top["patched"][:3], self.rounding)
+            shares = ["nothing beyond rounding" if np.isnan(share) else f"{share:+.0%}" for share in patched]
+            yield f"Patched for real, they give {', '.join(shares)}."
         if fit := self.agreement:
             yield f"Over the top {len(top)}, r = {fit['pearson']:.2f} and the slope is {fit['slope']:.2f}."
-        if len(others):
+        if len(others) and others.max() < self.rounding:
+            yield f"None of {len(others)} drawn at random from the rest exceeds rounding."
+        elif len(others):
             yield f"The largest effect among {len(others)} drawn at random from the rest is {others.max():.1%}."
         if len(self.totals):
             error = (self.totals["attributed"] - self.totals["patched"]).abs().max()

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from itertools import product
 from typing import Any
 
@@ -14,6 +18,7 @@ from matplotlib.figure import Figure
 import vlmscope as vs
 from vlmscope import tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.rounding import Case, against_own_baseline, largest_by_rounding, swept
 
 QUESTION = tokens.text & tokens.after(tokens.visual) & ~tokens.last
 """The prompt between the image and its last token."""
@@ -55,10 +60,40 @@ class Pairs:
         """(edited - counterfactual) / (clean - counterfactual) at each sweep point."""
         return self.shares((self.answers(*edits, data=data).T - self.low).T)
 
+    def effects(
+        self, cases: Sequence[Case], *always: vs.Edit, on_clean: bool = False
+    ) -> Float[np.ndarray, "pair case"]:
+        """How far each case moves the answer, by default the counterfactual's."""
+        answers = partial(self.answers, *always, data=self.clean if on_clean else None)
+        if self.model.rounding:
+            return against_own_baseline(answers, cases)
+        return answers(*swept(cases)) - (self.high if on_clean else self.low)[:, None]
+
+    def rounding(self, cases: Sequence[Case]) -> float:
+        """The share below which an effect cannot be told from rounding, as measured at the earliest site."""
+        if not self.model.rounding:
+            return 0.0
+        sites = {site for case in cases for site in np.atleast_1d(case[0].site).tolist()}
+        # A pattern's probabilities are jittered where they end up.
+        site = re.sub(r"pattern$", "heads", self.model.sites(sorted(sites))[0])
+        where = reduce(operator.or_, dict.fromkeys(case[0].tokens for case in cases))
+        bound = largest_by_rounding(self.answers, site, where, self.model.rounding, len(cases))
+        return bound / np.abs(self.difference).sum()
+
     def __str__(self) -> str:
         count, reversed_pairs = len(self.difference), np.sum(self.difference < 0)
         text = f"{count} pair{'s' if count > 1 else ''} whose answers differ by {np.abs(self.difference).mean():.2f}"
         return f"{text}, with the counterfactual's the higher in {reversed_pairs}" if reversed_pairs else text
+
+
+def about_rounding(bound: float) -> Iterator[str]:
+    if bound:
+        yield f"At this model's precision, rounding alone can give up to {bound:.1%}, so no smaller effect is reported."
+
+
+def beyond(values: Any, bound: float) -> Any:
+    """Return a series or a table, with NaN for whatever rounding could have given."""
+    return values.where(values.abs() >= bound)
 
 
 def require_question(data: vs.Samples) -> None:

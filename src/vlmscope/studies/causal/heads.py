@@ -19,7 +19,7 @@ from torch import Tensor
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
-from vlmscope.studies.causal.counterfactuals import Pairs
+from vlmscope.studies.causal.counterfactuals import Pairs, about_rounding, beyond
 
 
 @ops.op
@@ -66,9 +66,10 @@ def head_patching(
     """
     pairs = Pairs(model, clean, counterfactual, answer, seed)
     heads = _heads(pairs, sites, tokens)
-    site, head = _each("component", heads)
-    table = pairs.recovered(vs.Edit(site, tokens, ops.Patch(clean), heads=head))
-    return Components(heads.join(table), tokens, pairs, "Patching each head")
+    patch = ops.Patch(clean)
+    cases = [[vs.Edit(site, tokens, patch, heads=head)] for site, head in heads.itertuples(index=False)]
+    table = heads.join(pairs.shares(pairs.effects(cases)))
+    return Components(table, tokens, pairs, "Patching each head", pairs.rounding(cases))
 
 
 def path_patching(
@@ -115,16 +116,18 @@ def path_patching(
     heads, count = _heads(pairs, senders or earlier, tokens), len(_heads(pairs, f"{block}.heads", tokens))
     if head not in range(count):
         raise ValueError(f"{block} has the heads 0 to {count - 1}, and no head {head}.")
-    (site, sender), group = _each("sender", heads), head * len(_heads(pairs, receiver, tokens)) // count
+    site, sender = vs.Sweep("sender", list(heads.itertuples(index=False, name=None)))
+    group = head * len(_heads(pairs, receiver, tokens)) // count
     frozen = vs.Edit(earlier, vs.tokens.all, ops.Replace(vs.Baseline()))
     sent, read = vs.Edit(site, tokens, ops.Patch(clean), heads=sender), vs.Read(receiver, heads=group)
     arriving = pairs.model.run(vs.Graph(frozen, sent, arriving=read), counterfactual)["arriving"]
 
-    by_sender = vs.Sweep("sender", [arriving.isel(sender=n, drop=True) for n in range(len(heads))])
+    by_sender = [ops.Replace(arriving.isel(sender=n, drop=True)) for n in range(len(heads))]
+    cases = [[vs.Edit(receiver, vs.tokens.all, op, heads=group)] for op in by_sender]
     others = [other for other in range(count) if other != head]
     held = [vs.Edit(f"{block}.heads", vs.tokens.all, ops.Replace(vs.Baseline()), heads=others)] if others else []
-    table = pairs.recovered(vs.Edit(receiver, vs.tokens.all, ops.Replace(by_sender), heads=group), *held)
-    return Components(heads.join(table), tokens, pairs, f"Paths into {receiver}, head {head}")
+    table = heads.join(pairs.shares(pairs.effects(cases, *held)))
+    return Components(table, tokens, pairs, f"Paths into {receiver}, head {head}", pairs.rounding(cases))
 
 
 def circuit_faithfulness(
@@ -189,10 +192,6 @@ def _heads(pairs: Pairs, sites: Any, where: Any) -> pd.DataFrame:
     return pd.DataFrame(product(sums["site"].values.tolist(), range(sums.sizes["head"])), columns=["site", "unit"])
 
 
-def _each(name: str, heads: pd.DataFrame) -> vs.Sweep:
-    return vs.Sweep(name, list(heads.itertuples(index=False, name=None)))
-
-
 @dataclass(frozen=True, repr=False)
 class Components(tk.Finding):
     """Each head's or neuron's effect on the answer, from `head_patching` or `path_patching`.
@@ -200,12 +199,14 @@ class Components(tk.Finding):
     Attributes:
         table: By `site` and `unit`, which is a head or neuron: the share of the difference in the answer, as `value`,
             with its interval from five pairs on.
+        rounding: The share that rounding alone can give a patch, which is 0 in float32.
     """
 
     table: pd.DataFrame
     tokens: Any
     pairs: Pairs
     method: str
+    rounding: float
 
     title = "The components that carry the difference"
 
@@ -213,12 +214,16 @@ class Components(tk.Finding):
         """List the components with the largest effects, of either sign.
 
         Args:
-            count: How many, or None for all.
+            count: How many at most, as effects within `rounding` are left out. None gives every row.
 
         Returns:
             Those rows of the table, in order.
         """
-        return self.table.sort_values("value", key=abs, ascending=False, kind="stable")[:count]
+        rows = self.table if count is None else self.table[self._reported().notna()]
+        return rows.sort_values("value", key=abs, ascending=False, kind="stable")[:count]
+
+    def _reported(self) -> pd.Series:
+        return beyond(self.table["value"], self.rounding)
 
     def statements(self) -> Iterator[str]:
         effects = []
@@ -226,11 +231,13 @@ class Components(tk.Finding):
             unit = f" {_unit(row['site'])} {row['unit']}" if pd.notna(row["unit"]) else ""
             region = f" in {row['tokens']}" if pd.notna(row.get("tokens")) else ""
             effects.append(f"{row['value']:+.0%} at {row['site']}{unit}{region}")
-        yield f"{self.method}, over {self.pairs}: of {len(self.table):,} effects the largest are {'; '.join(effects)}."
+        largest = f"the largest are {'; '.join(effects)}" if effects else "none exceeds rounding"
+        yield f"{self.method}, over {self.pairs}: of {len(self.table):,} effects {largest}."
+        yield from about_rounding(self.rounding)
 
     def draw(self, axes: list[Axes]) -> None:
         ax, across = axes[0], [key for key in ("unit", "tokens") if key in self.table and self.table[key].nunique() > 1]
-        rows = self.table.assign(row=self.table.groupby("site").cumcount())
+        rows = self.table.assign(row=self.table.groupby("site").cumcount(), value=self._reported().fillna(0))
         grid = rows.pivot(index="row", columns="site", values="value")[rows["site"].unique()]
         if len(grid) > 64:  # Too many to see, so each site shows its largest.
             grid = grid.apply(lambda column: column.sort_values(key=abs, ascending=False).to_numpy())[:32]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -15,7 +15,7 @@ from torch import Tensor
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
-from vlmscope.studies.causal.counterfactuals import QUESTION, Pairs, require_question
+from vlmscope.studies.causal.counterfactuals import QUESTION, Pairs, about_rounding, require_question
 
 ROUTES = {
     "image to question": (tokens.visual, QUESTION),
@@ -70,17 +70,18 @@ def attention_knockout(
     if not routes:
         require_question(data)
     starts = sorted({*range(0, len(blocks) - window, stride), len(blocks) - window})
-    windows = vs.Sweep("window", [blocks[start : start + window] for start in starts])
+    windows = [blocks[start : start + window] for start in starts]
 
-    pairs, tables = Pairs(model, data, counterfactual or vs.scenes.blanked(data), answer, seed), []
-    ends = pd.DataFrame({"first": tk.block_of(span[0]), "last": tk.block_of(span[-1])} for span in windows.values)
+    pairs, cases, rows = Pairs(model, data, counterfactual or vs.scenes.blanked(data), answer, seed), [], []
+    zero = ops.Zero()
     for name, (source, target) in (routes or ROUTES).items():
-        cut = vs.Edit(windows, target, ops.Zero(), keys=source), vs.Edit(windows, target, renormalise)
-        ours, theirs = pairs.answers(*cut, data=data), pairs.answers(*cut)
-        lost = pairs.shares(pairs.difference[:, None] - (ours - theirs))
-        moved = np.abs(theirs.T - pairs.low).sum(1) / np.abs(pairs.difference).sum()
-        tables.append(pd.DataFrame({"route": name, **ends, **lost, "control": moved}))
-    return AttentionKnockout(pd.concat(tables, ignore_index=True), pairs)
+        cases += [[vs.Edit(span, target, zero, keys=source), vs.Edit(span, target, renormalise)] for span in windows]
+        rows += [{"route": name, "first": tk.block_of(span[0]), "last": tk.block_of(span[-1])} for span in windows]
+    ours, theirs = pairs.effects(cases, on_clean=True), pairs.effects(cases)
+    moved = np.abs(theirs).sum(0) / np.abs(pairs.difference).sum()
+    table = pd.DataFrame(rows).join(pairs.shares(theirs - ours)).assign(control=moved)
+    # A loss is the difference of two effects.
+    return AttentionKnockout(table, pairs, np.sqrt(2) * pairs.rounding(cases))
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,19 +90,23 @@ class AttentionKnockout(tk.Finding):
 
     Attributes:
         table: For each `route` and window, from its `first` block to its `last`: the share lost, and the `control`.
+        rounding: The share that rounding alone can give, which is 0 in float32.
     """
 
     table: pd.DataFrame
     pairs: Pairs
+    rounding: float
 
     title = "Attention knockout"
     grid = (1, 2)
 
-    @property
-    def sentence(self) -> str:
-        worst = self.table.loc[self.table.groupby("route", sort=False)["value"].idxmax()]
-        losses = "; ".join(f"{r.route}, {r.value:.0%} in blocks {r.first} to {r.last}" for r in worst.itertuples())
-        return f"Over {self.pairs}, the most of that which a cut removes is: {losses}."
+    def statements(self) -> Iterator[str]:
+        losses = []
+        for worst in self.table.loc[self.table.groupby("route", sort=False)["value"].idxmax()].itertuples():
+            loss = f"{worst.value:.0%} in blocks {worst.first} to {worst.last}"
+            losses.append(f"{worst.route}, {loss if abs(worst.value) >= self.rounding else 'nothing'}")
+        yield f"Over {self.pairs}, the most of that which a cut removes is: {'; '.join(losses)}."
+        yield from about_rounding(self.rounding)
 
     def draw(self, axes: list[Axes]) -> None:
         for (name, rows), colour in zip(self.table.groupby("route", sort=False), cycle(tk.PALETTE)):
@@ -112,5 +117,7 @@ class AttentionKnockout(tk.Finding):
         width = self.table["last"][0] - self.table["first"][0] + 1
         for ax, title in zip(axes, titles, strict=True):
             ax.axhline(0, color="black", linewidth=0.6)
+            if self.rounding:
+                ax.axhspan(-self.rounding, self.rounding, color=tk.CONTROL, alpha=0.2, linewidth=0, label="rounding")
             ax.set(title=title, xlabel=f"middle of a window of {width} LLM blocks", ylabel="share of the contribution")
         tk.legend_below(axes)

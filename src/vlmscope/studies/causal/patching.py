@@ -140,33 +140,43 @@ class Patcher:
         graph = vs.Graph(**reads, output=output.read)
         arms = {(site, "direction"): ops.Patch(self.donors, u) for site, u in sources.items()}
         arms |= {(site, "whole"): ops.Patch(self.donors) for site in sources}
-        where, patch = vs.Sweep("arm", [(site, op) for (site, _), op in arms.items()])
+        # In 16 bits each run rounds differently, so a patch has a baseline in its own.
+        idle = {(site, "nothing"): ops.Scale(1) for site in sources if self.model.rounding}
+        where, patch = vs.Sweep("arm", [(site, op) for (site, _), op in (arms | idle).items()])
         edit = vs.Edit(where, self.where, patch)
         base, target = self.model.run(graph, self.recipients), self.model.run(graph, self.donors)
         patched, rows = self.model.run(vs.Graph(edit) + graph, self.recipients), []
         bootstrap, part_of = tk.Bootstrap(self.groups, self.seed), {s: part for part in parts for s in parts[part]}
 
-        def along(reads: Any, site: str, axis: str) -> Change:
-            """The change from the unedited run. Padding counts as none."""
+        def changes_in(arm: tuple[str, str]) -> dict[str, Any]:
+            order = [*arms, *idle]
+            before = (
+                {name: patched[name].isel(arm=order.index((arm[0], "nothing"))) for name in patched} if idle else base
+            )
+            return {name: patched[name].isel(arm=order.index(arm)) - before[name].values for name in patched}
+
+        def along(changes: Any, site: str, axis: str) -> Change:
+            """Padding counts as no change."""
             part = part_of[site]
-            change = (reads[part] - base[part].values).sel(site=site).isel(rank=axes[part].index(axis))
+            change = changes[part].sel(site=site).isel(rank=axes[part].index(axis))
             return np.nan_to_num(change.values.astype(float)).reshape(len(self.groups), -1)
 
         def measures(moved: Change, whole: Change) -> dict[str, tuple[Change, Change]]:
             """The numerator and the denominator of each."""
             return {"observed": (abs(moved), abs(whole)), "signed": (moved * whole, whole**2)}
 
-        for number, (source, kind) in enumerate(arms):
-            edited, ratios = {name: values.isel(arm=number) for name, values in patched.items()}, {}
+        swapped = {name: target[name] - base[name].values for name in base}
+        for source, kind in arms:
+            edited, ratios = changes_in((source, kind)), {}
             for site in list(part_of)[list(part_of).index(source) :]:
-                moved, whole = along(edited, site, site), along(target, site, site)
+                moved, whole = along(edited, site, site), along(swapped, site, site)
                 ratios[site] = measures(moved, whole)
                 if part_of[site] == part_of[source]:
                     carried = along(edited, source, site)
                     then, now = (along(edited, at, f"patch at {source}") for at in (source, site))
                     ratios[site] |= {"passive": (abs(carried), abs(whole)), "along": (now * then, then**2)}
                     ratios[site] |= {"excess": (abs(moved) - abs(carried), abs(whole))}
-            changes = (output.vectors(run["output"].values - base["output"].values, 1) for run in (edited, target))
+            changes = (output.vectors(run["output"].values, 1) for run in (edited, swapped))
             for site, named in (ratios | {"output": measures(*changes)}).items():
                 rows += [(kind, source, site, n, *bootstrap.ratio(a.sum(1), b.sum(1))) for n, (a, b) in named.items()]
         return pd.DataFrame(rows, columns=["patch", "source", "site", "measure", "value", "low", "high"])

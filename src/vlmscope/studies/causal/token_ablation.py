@@ -75,7 +75,7 @@ def dense_ablation(
             later = probes.sites[probes.sites.index(site) + 1 :]
             part = tk.part_of(later[0])
             said = result[part].isel(arm=number).sel(site=[one for one in later if tk.part_of(one) == part])
-            change = output.distance(outputs[:, 0], outputs[:, number])
+            change = output.distance(outputs[:, cases.index((site, 0, 0.0))], outputs[:, number])
             records.append((site, "later probes", *_row((n, dose), partial(scorers[part].mean, said), bootstrap)))
             records.append((site, "output", *_row((n, dose), partial(tk.weighted_mean, change), bootstrap)))
         records.extend((site, *row) for site in edited for row in _probe_scores(profile, site, arms, along[site]))

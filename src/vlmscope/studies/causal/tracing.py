@@ -16,7 +16,15 @@ from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal import counterfactuals
 from vlmscope.studies.causal.attribution import estimated
-from vlmscope.studies.causal.counterfactuals import QUESTION, Pairs, agreement, cells, require_question
+from vlmscope.studies.causal.counterfactuals import (
+    QUESTION,
+    Pairs,
+    about_rounding,
+    agreement,
+    beyond,
+    cells,
+    require_question,
+)
 
 GROUPS = {"image": tokens.visual, "question": QUESTION, "last token": tokens.last}
 _MOST_SITES = 10
@@ -62,11 +70,14 @@ def causal_tracing(
         require_question(clean)
     pairs = Pairs(model, clean, counterfactual, answer, seed)
     donors = {"patched": clean} | _unrelated(clean, counterfactual)
-    places, cell = (vs.Sweep("where", sites), vs.Sweep("tokens", groups)), pd.MultiIndex.from_product([sites, groups])
-    tables = {name: pairs.recovered(vs.Edit(*places, ops.Patch(data))).set_axis(cell) for name, data in donors.items()}
+    cell, tables = pd.MultiIndex.from_product([sites, groups]), {}
+    for name, data in donors.items():
+        patch = ops.Patch(data)
+        cases = [[vs.Edit(site, groups[group], patch)] for site, group in cell]
+        tables[name] = pairs.shares(pairs.effects(cases)).set_axis(cell)
     if model.has_gradients:
         tables["attributed"] = estimated(pairs, sites, groups).groupby(["site", "tokens"])[["value"]].sum().loc[cell]
-    return CausalTrace(pd.concat(tables, names=["method", "site", "tokens"]), pairs, regions)
+    return CausalTrace(pd.concat(tables, names=["method", "site", "tokens"]), pairs, regions, pairs.rounding(cases))
 
 
 def _unrelated(clean: vs.Samples, others: vs.Samples) -> dict[str, vs.Samples]:
@@ -86,11 +97,13 @@ class CausalTrace(tk.Finding):
     Attributes:
         table: The recovery by `method`, `site` and `tokens`. The methods are `patched`, and perhaps `control` and
             `attributed`.
+        rounding: The share that rounding alone can give a patch, which is 0 in float32.
     """
 
     table: pd.DataFrame
     pairs: Pairs
     regions: tuple[int, int] | None
+    rounding: float
 
     title = "Causal tracing"
 
@@ -107,8 +120,10 @@ class CausalTrace(tk.Finding):
 
     def statements(self) -> Iterator[str]:
         patched, control = self.recovery["patched"], self.recovery.get("control")
-        places = (f"{name}, {most:.0%} at {patched[name].idxmax()}" for name, most in patched.max().nlargest(3).items())
-        yield f"Over {self.pairs}, the most is recovered by: {'; '.join(places)}."
+        largest = beyond(patched.max(), self.rounding).dropna().nlargest(3)
+        places = "; ".join(f"{name}, {most:.0%} at {patched[name].idxmax()}" for name, most in largest.items())
+        yield f"Over {self.pairs}, {f'the most is recovered by: {places}' if places else 'nothing is recovered'}."
+        yield from about_rounding(self.rounding)
         if control is None:
             yield "A control takes several pairs of one size and prompt, with different counterfactuals."
         else:
@@ -128,7 +143,8 @@ class CausalTrace(tk.Finding):
     def draw(self, axes: list[Axes]) -> None:
         titles = {"patched": "Patching", "control": "From an unrelated picture", "attributed": "Attribution patching"}
         for ax, (name, values) in zip(axes, self.recovery.items(), strict=False):
-            shown = ax.imshow(values.T, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
+            reported = values if name == "attributed" else beyond(values, self.rounding).fillna(0)
+            shown = ax.imshow(reported.T, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
             tk.label_sites(ax, list(values.index), most=10)
             ax.set_yticks(range(values.shape[1]), values.columns if ax is axes[0] else [])
             ax.set_title(titles[name])
@@ -146,6 +162,7 @@ class CausalTrace(tk.Finding):
         Returns:
             The figure.
         """
-        values = self.recovery["patched"].loc[site or self.recovery["patched"].index[0]]
+        patched = beyond(self.recovery["patched"], self.rounding).fillna(0)
+        values = patched.loc[site or patched.index[0]]
         title = f"Share recovered at {values.name}"
         return counterfactuals.draw_cells(self.pairs.clean[0], self.regions, values, title, ax)
