@@ -10,10 +10,11 @@ and on the longest of the call's own samples.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -31,7 +32,7 @@ from vlmscope.data.images import noise_image
 
 _PICTURE_SIZE = (224, 56)
 """A flat picture makes few tiles where a processor scales the longest edge up."""
-_PLAIN_DATA = (int, float, Tensor, dict, list, tuple, set, type(None))
+_PLAIN_DATA = {int, float, dict, OrderedDict, list, tuple, set, type(None)}
 
 
 @dataclass
@@ -204,12 +205,17 @@ def _kind_of(block: torch.nn.Module) -> tuple[Any, ...]:
     kind: list[Any] = []
     for module in block.modules():
         kind.append(type(module))
-        for value in vars(module).values():
-            if isinstance(value, str | bool):
-                kind.append(value)
-            elif not isinstance(value, _PLAIN_DATA):
-                kind.append(id(getattr(value, "__func__", value)))
+        kind += [_identity(value) for value in vars(module).values() if type(value) not in _PLAIN_DATA]
     return tuple(kind)
+
+
+def _identity(value: Any) -> Any:
+    if isinstance(value, str | bool):
+        return value
+    if isinstance(value, partial):
+        # Each block has its own, such as a GELU with its approximation.
+        return tuple(map(_identity, [value.func, *value.args, *value.keywords.values()]))
+    return None if isinstance(value, Tensor) else id(getattr(value, "__func__", value))
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
