@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 import xarray as xr
 import zarr
 
@@ -157,7 +158,7 @@ def test_a_store_of_version_2_is_served_unless_it_lacks_spellings(tmp_path, llav
     graph = Graph(x=Read("logits", tokens.last, ops.LogProbs(word)))
     data = vs.Samples(image=[picture(8, 8, n) for n in range(2)], prompt="A cat.")
     root, expected = zarr.open_group(path, use_consolidated=False), llava.model.run(graph, data, store=tmp_path / "now")
-    if root.attrs["versions"] != expected["x"].attrs["versions"]:
+    if json.loads(root.attrs["versions"])["transformers"] != transformers.__version__:
         # The tiny model's own digest follows the defaults of transformers.
         today = zarr.open_group(tmp_path / "now").attrs["vlmscope"]["model"]
         root.attrs["vlmscope"] = root.attrs["vlmscope"] | {"model": today}
