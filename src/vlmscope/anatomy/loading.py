@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import importlib.util
-import json
 import os
 import warnings
 from collections.abc import Iterator
@@ -16,16 +15,15 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
-from transformers.utils import find_adapter_config_file
-from transformers.utils.hub import cached_file, resolve_revision
+from transformers.utils.hub import resolve_revision
 
+from vlmscope.anatomy.adapters import find_adapter
 from vlmscope.anatomy.memory import OUT_OF_MEMORY, ROOM_FOR_WEIGHTS, accelerators, memory_of
 from vlmscope.anatomy.observe import REPACKS, repacking_modules
 from vlmscope.anatomy.older_code import needs_updating, restore_buffers, updated_class
 from vlmscope.anatomy.remote_code import KNOWN, native_version
 
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 TASKS = {
     "image-text-to-text": "AutoModelForImageTextToText",
     "image-classification": "AutoModelForImageClassification",
@@ -46,8 +44,16 @@ def load_checkpoint(
     if "device_map" in kwargs and device is not None:
         raise ValueError("Give device or device_map, not both.")
     devices = accelerators() or [torch.device("cpu")] if "device_map" in kwargs else [_checked_device(device)]
-    if adapter := _adapter_settings(name, kwargs):
-        return _load_with_adapter(name, adapter, dtype, device, quantization, processor_kwargs, kwargs)
+    where = {key: kwargs[key] for key in (*_HUB_KEYWORDS, "revision", "subfolder") if key in kwargs}
+    if adapter := find_adapter(_expanded(name), where):
+        of_base = {key: value for key, value in kwargs.items() if key != "subfolder"}
+        of_base["revision"] = adapter.base_revision
+        model, processor, commit = load_checkpoint(adapter.base, dtype, device, quantization, processor_kwargs, of_base)
+        if adapter.has_processor:
+            trusted = {"trust_remote_code": kwargs.get("trust_remote_code", False)}
+            processor = _load_processor(adapter.name, model.config, processor_kwargs, where | trusted)
+        return adapter.added_to(model), processor, commit
+
     name, config, source = _find(name, kwargs)
     auto = _model_class(config)
     processor = _load_processor(name, config, processor_kwargs, source)
@@ -70,56 +76,6 @@ def load_checkpoint(
     for module in repacking_modules(model):
         setattr(module, REPACKS, False)
     return model, processor, _commit(source)
-
-
-def _adapter_settings(name: str | Path, kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the contents of `adapter_config.json`, if the checkpoint is a PEFT adapter and no whole model."""
-    where = {key: kwargs[key] for key in (*_HUB_KEYWORDS, "revision", "subfolder") if key in kwargs}
-    with suppress(OSError):
-        file = find_adapter_config_file(_expanded(name), **where)
-        if file and not cached_file(
-            _expanded(name), "config.json", _raise_exceptions_for_missing_entries=False, **where
-        ):
-            return json.loads(Path(file).read_bytes())
-    return None
-
-
-def _load_with_adapter(
-    name: str | Path,
-    settings: dict[str, Any],
-    dtype: Any,
-    device: Any,
-    quantization: str | None,
-    processor_kwargs: dict[str, Any],
-    kwargs: dict[str, Any],
-) -> tuple[Any, Any, str | None]:
-    if not importlib.util.find_spec("peft"):
-        raise ValueError(f"{name} is a PEFT adapter. Install PEFT with: pip install peft")
-    if not (base := settings.get("base_model_name_or_path")):
-        raise ValueError(f"The adapter {name} names no base model. Load that, add the adapter, and use vs.wrap.")
-    import peft
-
-    name = _expanded(name)
-    of_adapter = {key: kwargs[key] for key in (*_HUB_KEYWORDS, "revision", "subfolder") if key in kwargs}
-    of_base = {key: value for key, value in kwargs.items() if key != "subfolder"} | {
-        "revision": settings.get("revision")
-    }
-    model, processor, commit = load_checkpoint(base, dtype, device, quantization, processor_kwargs, of_base)
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        # PEFT only warns of weights that fit no module, and leaves that part of the adapter as it was initialised.
-        warnings.filterwarnings("error", "Found missing adapter keys")
-        try:
-            adapted = peft.PeftModel.from_pretrained(model, name, **of_adapter)
-        except UserWarning as warning:
-            raise ValueError(f"The adapter {name} does not fit {base}. {str(warning)[:300]}") from None
-    model.name_or_path = name
-    # A fine-tune may have saved a processor of its own, with other settings or further tokens.
-    if any(
-        cached_file(name, file, _raise_exceptions_for_missing_entries=False, **of_adapter) for file in _PROCESSOR_FILES
-    ):
-        trusted = {"trust_remote_code": kwargs.get("trust_remote_code", False)}
-        processor = _load_processor(name, model.config, processor_kwargs, of_adapter | trusted)
-    return adapted, processor, commit
 
 
 def _expanded(name: str | Path) -> str:
