@@ -16,6 +16,7 @@ import zarr
 
 import vlmscope as vs
 from support.oracle import picture
+from support.subjects import build
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 from vlmscope.engine.output import migration, store
 
@@ -153,7 +154,8 @@ def test_a_store_of_version_1_opens_resumes_and_is_brought_up_to_date(tmp_path, 
 
 
 @pytest.mark.parametrize(("name", "word"), [("whole", " cat"), ("short", "cat")])
-def test_a_store_of_version_2_is_served_unless_it_lacks_spellings(tmp_path, llava, name, word):
+def test_a_store_of_version_2_is_served_unless_it_lacks_spellings(tmp_path, name, word):
+    llava = build("llava")
     path = shutil.copytree(SAVED.parent / "v2" / name, tmp_path / "older.zarr")
     graph = Graph(x=Read("logits", tokens.last, ops.LogProbs(word)))
     data = vs.Samples(image=[picture(8, 8, n) for n in range(2)], prompt="A cat.")

@@ -109,6 +109,39 @@ def test_a_gradient_through_a_layer_with_no_true_backward_is_refused(backward, d
     gradient_at("llm.0")
 
 
+def detaching_late_tokens(module, args, output):
+    return torch.cat([output[:, :10], output[:, 10:].detach()], dim=1)
+
+
+@pytest.mark.parametrize(
+    "detach",
+    [
+        lambda block: block.register_forward_hook(lambda _, args, output: args[0] + (output - args[0]).detach()),
+        lambda block: block.mlp.register_forward_hook(detaching_late_tokens),
+        lambda block: setattr(block.mlp, "act_fn", type("Late", (torch.nn.SiLU,), {"forward": silu_of_late_tokens})()),
+    ],
+)
+def test_a_hook_or_patch_that_detaches_a_part_is_refused(detach):
+    hf, processor = tiny.llava()
+    detach(hf.model.language_model.layers[1])
+    with pytest.raises(ValueError, match=r"backward pass of llm\.1 is"):
+        vs.wrap(hf, processor).run(Graph(y=ANSWER, x=Grad("llm.0", of="y")), DATA)
+
+
+def silu_of_late_tokens(self, hidden):
+    return detaching_late_tokens(None, None, torch.nn.functional.silu(hidden))
+
+
+def test_a_hook_that_fits_only_the_users_own_batch_is_checked_on_that():
+    hf, processor = tiny.llava()
+    model, data = vs.wrap(hf, processor), DATA[[0, 0]].assign(prompt=["A cat. " * 9, "A dog. " * 9])
+    factors = torch.rand(*model.encode(data)["input_ids"].shape, 1, generator=torch.Generator().manual_seed(0))
+    hf.model.language_model.layers[1].register_forward_hook(
+        lambda _, args, output: output * factors.view_as(output[..., :1])
+    )
+    assert model.run(Graph(y=ANSWER, x=Grad("llm.0", tokens.last, of="y")), data)["x"].any()
+
+
 def test_the_command_fails_on_a_layer_with_no_backward(tmp_path):
     hf, processor = tiny.llava()
     for part in (hf, processor):

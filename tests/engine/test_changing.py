@@ -239,3 +239,29 @@ def test_a_failed_assignment_leaves_the_model_as_it_was(llava):
     with pytest.raises(TypeError, match="transformers model"):
         llava.model.hf_model = "a name"
     llava.assert_same(llava.run(), llava.plain())
+
+
+def test_a_patch_that_acts_on_one_sample_by_a_setting_that_changes_is_followed(tmp_path):
+    model, settings = vs.wrap(*tiny.llava()), {"factor": 1.0}
+    prompts = ["What is this?" * (12 if row == 5 else 1) for row in range(20)]
+    data = vs.Samples(image=[picture(60 - row, 40, row) for row in range(20)], prompt=prompts)
+    kind = type(blocks_of(model, "llm")[0].mlp)
+    forward = kind.forward
+
+    def patched(self, hidden):
+        return forward(self, hidden) * (settings["factor"] if hidden.shape[1] > 60 else 1)
+
+    with mock.patch.object(kind, "forward", patched):
+        for settings["factor"] in (1.0, 0.0):
+            expected = vs.wrap(model.hf_model, model.processor).run(graph_with(0.0), data, 1, planner=False)
+            for own in (model, model.storing(tmp_path)):
+                assert_alike(own.run(graph_with(0.0), data, 1), expected)
+
+
+def test_a_patch_of_an_activation_function_that_picks_a_token_equals_the_plain_model():
+    subject, silu = build("llava"), F.silu
+    subject.data = subject.data[[0, 0]].assign(prompt=["A cat.", "Describe the cat and the dog."])
+    with mock.patch.object(
+        F, "silu", lambda hidden, **_: silu(hidden).index_fill(1, torch.tensor(hidden.shape[1] - 1), 0)
+    ):
+        subject.assert_same(subject.run(), subject.plain())

@@ -6,6 +6,7 @@ import torch
 
 import vlmscope as vs
 from support.oracle import picture
+from support.planning import counted
 from support.subjects import shared
 from vlmscope import Edit, Graph, Learn, Read, ops, tokens
 
@@ -127,15 +128,13 @@ def test_training_stops_early_and_keeps_the_epoch_that_validates_best(llava):
     assert kept == pytest.approx(fitted.training["validation"][1], abs=1e-4)
 
 
-def test_later_epochs_run_only_what_follows_the_learned_edit(llava, monkeypatch):
+def test_later_epochs_run_only_what_follows_the_learned_edit(llava):
     def blocks_run(epochs):
-        calls.clear()
         llava.model.cache.clear()
-        llava.model.fit(graph, DATA[:4], ANSWER, epochs=epochs)
-        return list(calls)
+        with counted(llava) as seen:
+            llava.model.fit(graph, DATA[:4], ANSWER, epochs=epochs)
+        return [length for _, length in seen["llm"]]
 
-    calls, forward = [], torch.nn.functional.silu
-    monkeypatch.setattr(torch.nn.functional, "silu", lambda x, **kw: calls.append(x.shape[1]) or forward(x, **kw))
     graph = Graph(Edit("llm.1", tokens.last, ops.Patch(DATA[4:8], Learn(shape=(2, 32)))))
     once, twice = blocks_run(1), blocks_run(2)
     # Two blocks on one token, for the step and for its check.

@@ -7,12 +7,13 @@ from unittest import mock
 import torch
 import xarray as xr
 
-from vlmscope.anatomy import rerun
+from vlmscope.anatomy import derivatives, rerun
 
 
 def is_small_rerun():
-    """Whether the caller belongs to the rerun with which every call checks that the model is still the same."""
-    return any(frame.f_globals is vars(rerun) for frame, _ in traceback.walk_stack(None))
+    """Whether the caller belongs to a check that the model is still the same, or that its gradients are true."""
+    checks = (rerun.__name__, derivatives.__name__)
+    return any(frame.f_globals.get("__name__") in checks for frame, _ in traceback.walk_stack(None))
 
 
 def assert_alike(planned, plain, atol=1e-4):

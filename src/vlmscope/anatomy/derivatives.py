@@ -2,18 +2,21 @@
 
 A kernel with no backward, an activation that is quantised under `no_grad` and a `detach` in a patch all give gradients
 that look real. A block is tested alone, on a few tokens, so a fault is not diluted by the other blocks and can be
-named. What lies around the blocks is tested with the blocks passed over.
+named. A block with a hook or a patch is tested on all its tokens. What lies around the blocks is tested with the blocks
+passed over.
 """
 
 from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
+from unittest import mock
 
 import torch
 from jaxtyping import Float
@@ -26,6 +29,7 @@ from vlmscope.anatomy.observe import frozen, observe, point_of
 from vlmscope.anatomy.precision import in_float32
 from vlmscope.anatomy.prompts import pixels_of
 from vlmscope.anatomy.site import Site
+from vlmscope.anatomy.user_code import is_hooked
 
 Function = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."]]
 _STEPS = (1e-2, 1e-3, 0.2)
@@ -48,17 +52,17 @@ class Stretch:
     """Whether that is within what the finite difference's own noise allows."""
 
 
-def check_derivatives(anatomy: Anatomy, inputs: Mapping[str, Any]) -> list[Stretch]:
-    """Test every stretch of the model that the output depends on."""
+def check_derivatives(anatomy: Anatomy, inputs: Mapping[str, Any], patched: Collection[str] = ()) -> list[Stretch]:
+    """Test every stretch of the model that the output depends on. A user's code runs in the `patched` towers."""
     with torch.inference_mode(False), frozen(anatomy.model):
         inputs = {name: value.clone() if isinstance(value, Tensor) else value for name, value in inputs.items()}
         inputs |= _fewest_logits(anatomy)
-        # Flash attention takes only 16 bits, and a user's hook may index tokens that a shortened call lacks.
+        # Flash attention takes only 16 bits, and some blocks need all their tokens.
         with suppress(Exception), in_float32(anatomy.model):
-            return _check(anatomy, inputs, shortens=True)
+            return _check(anatomy, inputs, whole=patched)
         with suppress(Exception):
-            return _check(anatomy, inputs, shortens=True)
-        return _check(anatomy, inputs, shortens=False)
+            return _check(anatomy, inputs, whole=patched)
+        return _check(anatomy, inputs, whole=anatomy.towers)
 
 
 def compare_with_difference(function: Function, point: Float[Tensor, "... d"]) -> tuple[float, bool]:
@@ -134,7 +138,7 @@ def _along_gradients(function: Function, point: Tensor, direction: Tensor, reado
     return products
 
 
-def _check(anatomy: Anatomy, inputs: dict[str, Any], shortens: bool) -> list[Stretch]:
+def _check(anatomy: Anatomy, inputs: dict[str, Any], whole: Collection[str]) -> list[Stretch]:
     model, blocks = anatomy.model, anatomy.blocks
     site_before = {later.name: earlier.name for earlier, later in pairwise(blocks) if earlier.space == later.space}
     stretches: list[Stretch] = []
@@ -142,7 +146,11 @@ def _check(anatomy: Anatomy, inputs: dict[str, Any], shortens: bool) -> list[Str
 
     def check_block(call: BlockCall) -> Any:
         block, brief = call.block, call.without_cache()
-        brief = brief.shortened() if shortens else brief
+        module = model.get_submodule(block.path)
+        if is_hooked(module):
+            brief = replace(brief, forward=partial(_with_hooks, module, call.forward))
+        if not (block.space in whole or any(map(is_hooked, module.modules()))):
+            brief = brief.shortened()
 
         def update(hidden: Tensor) -> Tensor:
             # The residual connection would hide a fault in the smaller part that the block adds.
@@ -161,6 +169,11 @@ def _check(anatomy: Anatomy, inputs: dict[str, Any], shortens: bool) -> list[Str
         observe(model, inputs, [])
     with passing_over(model, blocks, tuple_lengths):
         return [*stretches, *_around_blocks(anatomy, inputs)]
+
+
+def _with_hooks(module: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with mock.patch.dict(vars(module), forward=forward):
+        return module(*args, **kwargs)
 
 
 def _around_blocks(anatomy: Anatomy, inputs: dict[str, Any]) -> list[Stretch]:

@@ -4,14 +4,14 @@ Weights and attributes can be digested, and code cannot: any function may be pat
 `partial`. So each call sends a small picture through the processor and the model. One block of each kind runs, on a few
 tokens, and the others are passed over. The same code gives the same numbers.
 
-A user's function may act only in some blocks or at some tokens. So a tower in which one has run is run once more, whole
-and on the longest of the call's own samples.
+A user's function may act only in some blocks, at some tokens or on some samples, so no rerun can vouch for it. The
+rerun notes where one has run.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -26,7 +26,7 @@ from vlmscope.anatomy.abridging import BlockCall, standing_in, tuple_length
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.feed import Feed
 from vlmscope.anatomy.observe import Done, evaluating, on_input_device
-from vlmscope.anatomy.user_code import is_hooked, is_inside_plain_layer, watching_calls
+from vlmscope.anatomy.user_code import is_hooked, watching_calls
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image
 
@@ -68,8 +68,6 @@ class Outcome:
     user_code: dict[str, set[CodeType]] = field(default_factory=lambda: {"vision": set(), "llm": set()})
     all_code: dict[int, CodeType] = field(default_factory=dict)
     """Every function that has run, by its id."""
-    patch: str | None = None
-    """The name of a user's function that can tell rows, tokens or blocks apart, as a hook can."""
     tuple_lengths: dict[str, int] = field(default_factory=dict)
     """The form of each block's output, by its path."""
 
@@ -87,7 +85,12 @@ class Rerun:
     @property
     def some_inputs(self) -> Mapping[str, Any]:
         """Those, or if the processor has refused the small picture, the call's first sample."""
-        return self.inputs or Feed(self._anatomy, self._data).encode([0]).inputs
+        return self.inputs or self.own_inputs(1)
+
+    def own_inputs(self, count: int) -> Mapping[str, Any]:
+        """Return the first few of the call's own samples, as a batch."""
+        feed = Feed(self._anatomy, self._data)
+        return feed.encode(list(range(min(count, len(feed))))).inputs
 
     @cached_property
     def towers(self) -> list[str]:
@@ -106,36 +109,22 @@ class Rerun:
         """None if the model cannot be rerun."""
         if not self.towers:
             return None
-        outcome = self._run(self.inputs, whole=())
+        outcome = self._run(self.inputs)
         if outcome:
             outcome.user_code["vision"] |= self._small.user_code
         return outcome
 
-    @cached_property
-    def thorough(self) -> Outcome | None:
-        """The same, with the towers whole in which a user's code has run."""
-        if self.brief is None:
-            return None
-        patched = [tower for tower in self.towers if self.brief.user_code[tower]]
-        if not (patched and isinstance(self._data, Samples)):
-            return self.brief
-        feed = Feed(self._anatomy, self._data)
-        longest = max(range(len(feed)), key=lambda row: (feed.pixel_count(row), len(str(feed.prompt_key(row)))))
-        return self._run(feed.encode([longest]).inputs, whole=patched)
-
-    def _run(self, inputs: Any, whole: Collection[str]) -> Outcome | None:
+    def _run(self, inputs: Any) -> Outcome | None:
         """Some blocks need one that was passed over, or all their tokens, so each attempt leaves out less."""
         for skips, shortens in [(True, True), (False, True), (False, False)]:
             with suppress(Exception):
-                return _Pass(self._anatomy, self.towers, whole, skips, shortens).run(inputs, self._generates)
+                return _Pass(self._anatomy, self.towers, skips, shortens).run(inputs, self._generates)
         return None
 
 
 class _Pass:
-    def __init__(
-        self, anatomy: Anatomy, towers: list[str], whole: Collection[str], skips: bool, shortens: bool
-    ) -> None:
-        self._anatomy, self._towers, self._whole = anatomy, towers, whole
+    def __init__(self, anatomy: Anatomy, towers: list[str], skips: bool, shortens: bool) -> None:
+        self._anatomy, self._towers = anatomy, towers
         self._skips, self._shortens = skips, shortens
         blocks = anatomy.blocks
         self._last = blocks[-1]
@@ -167,15 +156,11 @@ class _Pass:
     def _stand_in(self, call: BlockCall) -> Any:
         block, kind = call.block, self._kinds[call.block]
         tensors = self._outcome.tensors[block.space]
-        if block.space in self._whole:
-            output = call()
-            self._tuple_lengths[kind] = tuple_length(output)
-        else:
-            if not (self._skips and kind in self._tuple_lengths):
-                brief_output = (call.shortened() if self._shortens else call)()
-                self._tuple_lengths[kind] = tuple_length(brief_output)
-                tensors += _tensors_in([call.args, call.kwargs, brief_output])
-            output = call.passed_over(self._tuple_lengths[kind])
+        if not (self._skips and kind in self._tuple_lengths):
+            brief_output = (call.shortened() if self._shortens else call)()
+            self._tuple_lengths[kind] = tuple_length(brief_output)
+            tensors += _tensors_in([call.args, call.kwargs, brief_output])
+        output = call.passed_over(self._tuple_lengths[kind])
         self._outcome.tuple_lengths[block.path] = self._tuple_lengths[kind]
         if block in self._last_used:
             tensors += _tensors_in(output)
@@ -196,8 +181,6 @@ class _Pass:
         outcome.all_code[id(code)] = code
         if is_users:
             outcome.user_code[self._tower].add(code)
-            if outcome.patch is None and not is_inside_plain_layer(frame):
-                outcome.patch = code.co_name
 
 
 def _kind_of(block: torch.nn.Module) -> tuple[Any, ...]:

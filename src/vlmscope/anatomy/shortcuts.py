@@ -116,12 +116,13 @@ class Shortcuts:
 
 
 def _users_code_in(anatomy: Anatomy) -> str | None:
-    """Say where the model runs a hook or a patch that can tell its rows and tokens apart, if it does."""
+    """Say where the model runs a hook or a patch, if it does."""
     for name, module in anatomy.model.named_modules():
         if _is_users(module):
             return f"{name or 'the model'} has a {'hook' if is_hooked(module) else 'forward'} of yours"
     brief = anatomy.rerun and anatomy.rerun.brief
-    return f"the model runs your function {brief.patch}" if brief and brief.patch else None
+    names = [code.co_name for codes in brief.user_code.values() for code in codes] if brief else []
+    return f"the model runs your function {min(names)}" if names else None
 
 
 def _is_users(module: torch.nn.Module) -> bool:

@@ -72,19 +72,6 @@ def watching_calls(note: Callable[[FrameType, bool], None]) -> Iterator[None]:
         sys.settrace(earlier)
 
 
-def is_inside_plain_layer(frame: FrameType) -> bool:
-    """Whether a library's innermost layer has made the call, as `nn.SiLU` calls `F.silu`.
-
-    Such a function is told neither its block nor its tokens, so it treats all of them alike.
-    """
-    caller = frame.f_back
-    while caller and not isinstance(caller.f_locals.get("self"), torch.nn.Module):
-        caller = caller.f_back
-    if caller is None or _is_users_code(caller.f_code, caller.f_globals):
-        return False
-    return caller.f_code.co_name == "forward" and not caller.f_locals["self"]._modules
-
-
 def _is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
     if code.co_name == "<module>" or code.co_filename == "<template>":
         return False  # The one only defines things, as an import does. The other is a compiled chat template.

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from vlmscope.anatomy import Anatomy
 from vlmscope.anatomy.derivatives import Stretch, check_derivatives
+from vlmscope.anatomy.memory import OUT_OF_MEMORY
+from vlmscope.anatomy.rerun import Rerun
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.model_state import behaviour_of
+
+_LARGEST_BATCH = 8
 
 
 def checked_stretches(anatomy: Anatomy) -> list[Stretch]:
@@ -13,16 +19,32 @@ def checked_stretches(anatomy: Anatomy) -> list[Stretch]:
     rerun = anatomy.rerun
     if anatomy.hosting or rerun is None:
         return []
-    brief = rerun.brief if rerun.towers == anatomy.towers else None
-    if brief is None or any(brief.user_code.values()):
+    brief = rerun.brief
+    if brief is None or rerun.towers != anatomy.towers or any(brief.user_code.values()):
         # A hook or a patch may act otherwise than it did in the last call.
-        return check_derivatives(anatomy, rerun.some_inputs)
+        return _checked_with_users_code(anatomy, rerun)
     # A kernel with no backward can give the very same numbers, so the functions that ran count too.
     behaviour, code = behaviour_of(anatomy), set(brief.all_code.values())
     known = anatomy.checked_derivatives
     if known.get("behaviour") != behaviour or not code <= known["code"]:
         known.update(behaviour=behaviour, code=code, stretches=check_derivatives(anatomy, rerun.some_inputs))
     return known["stretches"]
+
+
+def _checked_with_users_code(anatomy: Anatomy, rerun: Rerun) -> list[Stretch]:
+    """Such code is written for the user's own samples, and may hold a tensor that fits only a whole batch of them."""
+    patched = [tower for tower in anatomy.towers if rerun.brief and rerun.brief.user_code[tower]]
+    with suppress(IndexError, RuntimeError):
+        return check_derivatives(anatomy, rerun.own_inputs(1), patched)
+    try:
+        return check_derivatives(anatomy, rerun.own_inputs(_LARGEST_BATCH), patched)
+    except (IndexError, RuntimeError) as error:
+        if OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise ValueError(
+            "The gradients cannot be checked against finite differences, since the model with your hooks and patches "
+            f"fails on the first sample and on the first {_LARGEST_BATCH}: {error}"
+        ) from error
 
 
 def require_true_gradients(experiment: Experiment) -> None:

@@ -41,14 +41,11 @@ class ModelState:
 
     def _digest(self, tower: str, parts: list[Any], left_out: list[Any]) -> str | None:
         rerun = self._anatomy.rerun
-        if rerun is None or tower not in rerun.towers or rerun.brief is None or rerun.thorough is None:
+        if rerun is None or tower not in rerun.towers or rerun.brief is None or rerun.brief.user_code[tower]:
             return None
-        behaviour: list[Any] = [rerun.brief.tensors[tower]]
-        if user_code := rerun.brief.user_code[tower]:
-            behaviour += [rerun.thorough.tensors[tower], sorted(map(hash, user_code))]
         digester = Digester(left_out)
         try:
-            stamp = digester.digest([parts, behaviour])
+            stamp = digester.digest([parts, rerun.brief.tensors[tower]])
         except UnknowableError:
             return None
         return None if digester.met_absent_weights else stamp

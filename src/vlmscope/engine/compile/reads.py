@@ -43,7 +43,7 @@ class CompiledRead:
         if self.is_scored and not all(_is_plain_answer(action, preflight) for action in self.actions):
             raise ValueError(
                 f"The read {name!r} has an answer of several tokens, which is scored at tokens.last, by LogitDiff or "
-                f"LogProbs with no other op. {ONE_TOKEN_ADVICE}"
+                f"LogProbs with no other op, and not after a prefill. {ONE_TOKEN_ADVICE}"
             )
 
         if len({action.site.kind if action.site.heads else None for action in self.actions}) > 1:

@@ -26,6 +26,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import LocalStore
 
 from vlmscope.anatomy.precision import rounding_of
+from vlmscope.data import Samples
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import Digester, digest
 from vlmscope.engine.output import migration
@@ -178,10 +179,16 @@ class Store:
         return None
 
     def _reproduces(self, finished: list[int]) -> bool:
-        """Whether a batch that is computed again has the stored values, up to the model's rounding."""
-        # A change may affect only some kinds of sample, so the batch is drawn from all over the store.
-        places = np.linspace(0, len(finished) - 1, min(len(finished), _CHECKED_SAMPLES)).astype(int)
-        rows, fields = self._recompute([finished[place] for place in places], False)
+        """Whether some samples that are computed again have the stored values, up to the model's rounding."""
+        left = _varied(finished, self.experiment.feed.samples)
+        while left:
+            rows, fields = self._recompute(left, False)
+            if not self._holds(rows, fields):
+                return False
+            left = [row for row in left if row not in rows]
+        return True
+
+    def _holds(self, rows: list[int], fields: Fields) -> bool:
         root = self._root("r")
         names = Names(root.attrs["reads"], self.experiment)
         noise = self._rounding_noise(rows, fields)
@@ -296,3 +303,14 @@ def _attributes(path: Path) -> dict[str, Any] | None:
         attributes = json.loads((path / "zarr.json").read_bytes())["attributes"]
         return attributes if "vlmscope" in attributes else None
     return None
+
+
+def _varied(rows: list[int], data: Samples | None) -> list[int]:
+    """A change may affect only some kinds of sample. So these are the extremes, and others from all over the store."""
+    spread = [rows[place] for place in np.linspace(0, len(rows) - 1, _CHECKED_SAMPLES).astype(int)]
+    if data is None:
+        return sorted(set(spread))
+    sizes = [own[0] if own else (0, 1) for own in data.image_sizes()]
+    traits = np.array([[len(str(data.texts(row))), np.prod(sizes[row]), np.divide(*sizes[row])] for row in rows])
+    extremes = [rows[place] for place in (*traits.argmax(0), *traits.argmin(0))]
+    return sorted(list(dict.fromkeys(extremes + spread))[:_CHECKED_SAMPLES])

@@ -29,7 +29,7 @@ class Cache:
     """A model's memory of unedited work, on the model's device. It is `model.cache`.
 
     An entry is found only while the weights, buffers, attributes and processor settings that it came from are the
-    same, and a small rerun of the model gives the same numbers. Nothing that comes after a hook is remembered.
+    same, and a small rerun of the model gives the same numbers. Nothing after a hook or a patch is remembered.
     """
 
     def __init__(self) -> None:
