@@ -238,6 +238,7 @@ def main() -> None:
         "thing": table["thing"],
         "other": table["other"],
         "bbox": table[["x0", "y0", "x1", "y1"]].values.tolist(),
+        "bbox_format": "xyxy",
     }
     data = asking(vs.Samples(image=[options.photos / name for name in table["image"]], **columns), "thing")
     model = vs.load("HuggingFaceTB/SmolVLM-256M-Instruct", processor_kwargs={"do_image_splitting": False})

@@ -196,7 +196,7 @@ def objects(pictures: int = 4) -> Contenders:
         for row, box in enumerate(boxes)
     ]
     file.write_text("\n".join(map(json.dumps, records)))
-    thing = tokens.box(vs.Column("bbox"))
+    thing = tokens.box(vs.Column("bbox"), format="xywh")
 
     def declared() -> Any:
         data = vs.Samples.read(Path(folder.name, "questions.json"))

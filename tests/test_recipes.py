@@ -17,6 +17,7 @@ DATA = vs.Samples(
     thing=["cat", "dog"] * 2,
     other=["dog", "cat"] * 2,
     bbox=[[0, 0, 0.45, 0.45]] * 4,
+    bbox_format="xyxy",
 )
 
 

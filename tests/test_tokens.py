@@ -71,7 +71,7 @@ def test_a_mask_is_read_beside_its_manifest_and_must_fit(encoder, tmp_path):
     dot[30, 2] = 255
     Image.fromarray(dot).save(tmp_path / "dot.png")
     (tmp_path / "m.csv").write_text("image,dot\na.png,dot.png\n")
-    data = vs.Samples.read(tmp_path / "m.csv")
+    data = vs.Samples.read(tmp_path / "m.csv", image=vs.Column("image"))
     rows = selected(encoder, "vision.0", tokens.mask("dot", cover=0), data)
     assert rows[["x0", "y0", "x1", "y1"]].values.tolist() == [[0, 24, 16, 32]]
     with pytest.raises(ValueError, match="does not fit"):

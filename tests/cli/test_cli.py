@@ -74,11 +74,48 @@ def test_a_workbooks_own_questions_are_asked_in_place_of_the_prompt(folder, tmp_
     table = {"Img Path": [f"{n}.png" for n in range(36)], "Question": questions, "Label": ["yes", "no"] * 18}
     pd.DataFrame(table).to_excel(tmp_path / "a.xlsx", index=False)
     arguments = ["study", tmp_path / "a.xlsx", "--model", folder / "vit", "--out", tmp_path, "--prompt", "What?"]
-    assert "pass it as --images" in CliRunner().invoke(app, list(map(str, arguments))).output
+    assert "holds 0.png as --images" in CliRunner().invoke(app, list(map(str, arguments))).output
     result = CliRunner().invoke(app, list(map(str, [*arguments, "--images", folder])), catch_exceptions=False)
     assert "24 of the 36 rows" in result.output
     rows = json.loads((tmp_path / "summary.json").read_text())["samples"]
     assert [row["prompt"] for row in rows] == [question or "What?" for question in questions]
+
+
+def test_rows_are_joined_with_their_labels_chosen_and_shown_and_those_with_no_picture_left_out(folder, tmp_path):
+    rows = [{"id": n, "image": f"{n}.png" if n < 36 else None, "query": "Is it a cat?"} for n in range(38)]
+    labels = [
+        {"id": n, "type": "ask" if n > 1 else "tell", "truth": "yn"[n % 2] if n > 1 else ["a"]} for n in range(38)
+    ]
+    for name, content in [("rows.json", rows), ("labels.json", labels[::-1])]:
+        (tmp_path / name).write_text(json.dumps(content))
+    arguments = ["study", tmp_path / "rows.json", "--model", folder / "vit", "--out", tmp_path, "--images", folder]
+    arguments += ["--label", "truth"]
+    for advice, option in [("--join FILE", ["--join", tmp_path / "labels.json"]), ("--where", ["--where", "Type=ask"])]:
+        assert advice in CliRunner().invoke(app, list(map(str, arguments))).output
+        arguments += option
+    output = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
+    assert "2 of the 36 rows" in output and "prompt from query" in output
+    assert "2.png (48 x 32) | 'Is it a cat?' | 'y'" in output
+    studied = json.loads((tmp_path / "summary.json").read_text())["samples"]
+    assert [(row["id"], row["label"]) for row in studied] == [(n, "yn"[n % 2]) for n in range(2, 36)]
+
+
+@pytest.mark.parametrize(
+    ("table", "advice"),
+    [
+        ("0.png,Is it red?\n", "--names image,question"),
+        ("image,other\n0.png,1.png\n", "--image-column 'image' --image-column 'other'"),
+        ("image,audio\n0.png,a.wav\n", "--drop audio"),
+        ("image,prompt,A,B\n0.png,Which?,x,y\n", "--prompt $'{prompt}\\n{options}'"),
+    ],
+)
+def test_the_commands_remedies_are_its_own_options_and_work(folder, tmp_path, table, advice):
+    (tmp_path / "a.csv").write_text(table)
+    arguments = ["study", str(tmp_path / "a.csv"), "--images", str(folder), "--out", str(tmp_path)]
+    assert advice in CliRunner().invoke(app, arguments).output
+    typed = subprocess.run(["bash", "-c", f"printf '%s\\0' {advice}"], capture_output=True, text=True, check=True)
+    # The table is read then, and lacks only its labels.
+    assert "no column 'label'" in CliRunner().invoke(app, [*arguments, *typed.stdout.split("\0")[:-1]]).output
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pandas as pd
+import pillow_heif
 import pytest
 import torch
 from PIL import Image
@@ -55,11 +56,11 @@ def test_pope_is_json_lines_in_a_json_file_with_its_pictures_elsewhere(tmp_path)
     for root in ("val", tmp_path / "val"):
         data = read(tmp_path, "pope.json", text, root=root)
         assert shown(data) == [[1], [0]] and data.cells("prompt") == data.cells("text") == QUESTIONS
-    with pytest.raises(FileNotFoundError, match="pass it as root="):
+    with pytest.raises(FileNotFoundError, match=r"Pass root='.*val'"):
         read(tmp_path, "pope.json", text)
 
 
-@pytest.mark.parametrize("header", ["img,question", "Image Name,Text", "Img Path,Query", "photo,instruction"])
+@pytest.mark.parametrize("header", ["img,question", "Image Name,Problem", "Img Path,Query", "photo,instruction"])
 def test_the_usual_names_reach_the_model(folder, vlm, header):
     data = read(folder, "a.csv", f"{header}\n0.png,A cat.\n1.png,What is this?\n")
     clean = vs.Samples(image=[folder / "0.png", folder / "1.png"], prompt=["A cat.", "What is this?"])
@@ -144,6 +145,26 @@ def test_mmvp_and_whatsup_name_their_pictures_by_number(tmp_path):
     assert shown(data) == [[3], [2]] and data.cells("caption_options") == (["on", "under"], ["left", "right"])
 
 
+def test_clevr_vqa_and_gqa_wrap_their_questions_each_in_its_own_way(tmp_path):
+    saved(tmp_path, "val/CLEVR_val_000000.png", "val/COCO_val2014_000000000042.png", "val/n161313.png")
+    program = [{"function": "scene", "inputs": []}]
+    clevr = {"image_index": 0, "image_filename": "CLEVR_val_000000.png", "question": "Any?", "program": program}
+    vqa = {
+        "info": {},
+        "license": {},
+        "data_type": "mscoco",
+        "questions": [{"image_id": 42, "question": "Any?", "question_id": 7}],
+    }
+    gqa = {"201307251": {"semantic": program, "imageId": "n161313", "question": "Any?", "answer": "no", "types": {}}}
+    for seed, document in enumerate([{"info": {"split": "val"}, "questions": [clevr]}, vqa, gqa]):
+        data = read(tmp_path, "a.json", json.dumps(document), root="val")
+        assert shown(data) == [[seed]] and data.cells("prompt") == ("Any?",)
+    answers = {"info": {}, "annotations": [{"question_id": 7, "image_id": 42, "multiple_choice_answer": "no"}]}
+    (tmp_path / "b.json").write_text(json.dumps(answers))
+    joined = read(tmp_path, "a.json", json.dumps(vqa), root="val").join(tmp_path / "b.json", on="question_id")
+    assert joined.cells("multiple_choice_answer") == ("no",)
+
+
 def test_coco_gives_a_row_for_each_object_and_asks_for_a_question(folder, vlm):
     objects = [
         {"id": 5, "image_id": 9, "category_id": 3, "bbox": [1, 2, 3, 4], "segmentation": [[1, 2, 4, 2, 4, 6]]},
@@ -173,6 +194,20 @@ def test_excels_encodings_give_the_same_text(folder, encoding):
     assert read(folder, "a.txt", "image\tprompt\r\n0.png\tOù est l’été, à 5 €?\r\n".encode(encoding)).texts(0)[1] == (  # noqa: RUF001
         "Où est l’été, à 5 €?"  # noqa: RUF001
     )
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Přechází chodec přes přechod?"),
+        ("cp1250", "Czy świeci czerwone światło?"),
+        ("cp1251", "Есть ли пешеход на дороге?"),
+        ("cp932", "歩行者はいますか。"),
+        ("gbk", "图片里有行人吗。"),
+    ],
+)
+def test_excels_other_code_pages_are_recognised(folder, encoding, text):
+    assert read(folder, "a.csv", f"image,prompt\n0.png,{text}\n".encode(encoding)).cells("prompt") == (text,)
 
 
 def test_a_workbook_reads_like_its_csv(folder):
@@ -267,10 +302,27 @@ def test_a_folders_metadata_describes_its_pictures(tmp_path):
 
 
 @pytest.mark.parametrize("bits", [8, 12, 16])
-def test_a_16_bit_file_shows_its_data_whatever_its_depth(tmp_path, bits):
+def test_a_16_bit_file_has_the_depth_that_it_or_the_user_states(tmp_path, bits):
     ramp = np.arange(256, dtype=np.uint16).reshape(16, 16)
     Image.fromarray(ramp << (bits - 8)).save(tmp_path / "a.png")
-    np.testing.assert_array_equal(np.asarray(open_image(tmp_path / "a.png"))[..., 0], ramp)
+    Image.fromarray(ramp << (bits - 8)).save(tmp_path / "b.tif", tiffinfo={281: 2**bits - 1})
+    for picture_of_file in [*vs.Samples.read(tmp_path, bits=bits).cells("image"), tmp_path / "b.tif"]:
+        np.testing.assert_array_equal(np.asarray(open_image(picture_of_file))[..., 0], ramp)
+
+
+def test_brightness_does_not_depend_on_one_pixel(tmp_path):
+    values = np.full((8, 8), 2000, np.uint16)
+    for name, corner in [("a", 4095), ("b", 4096)]:
+        values[0, 0] = corner
+        Image.fromarray(values).save(tmp_path / f"{name}.png")
+    with pytest.raises(ValueError, match=r"a\.png.*no value above 4095.*bits=12"):
+        vs.Samples.read(tmp_path)
+    with pytest.raises(ValueError, match=r"b\.png.*the value 4096"):
+        vs.Samples.read(tmp_path, bits=12)
+    for bits, level in [(13, 62), (16, 7)]:
+        assert [open_image(one).getpixel((4, 4))[0] for one in vs.Samples.read(tmp_path, bits=bits).cells("image")] == [
+            level
+        ] * 2
 
 
 @pytest.mark.parametrize("kind", ["gif", "png", "webp", "tiff"])
@@ -284,7 +336,8 @@ def test_a_sideways_heic_photograph_is_read_upright(tmp_path):
     upright, exif = Image.new("RGB", (64, 32), "red"), Image.Exif()
     upright.paste("blue", (0, 0, 32, 32))
     exif[274] = 6
-    upright.rotate(90, expand=True).save(tmp_path / "a.HEIC", exif=exif.tobytes(), quality=-1, chroma=444)
+    sideways = pillow_heif.from_pillow(upright.rotate(90, expand=True))
+    sideways.save(tmp_path / "a.HEIC", exif=exif.tobytes(), quality=-1, chroma=444)
     data = vs.Samples.read(tmp_path)
     assert data.image_sizes() == [((64, 32),)]
     np.testing.assert_allclose(open_image(data.pictures(0)[0]), upright, atol=4)

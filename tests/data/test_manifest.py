@@ -19,9 +19,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-def read(folder, text, name="labels.csv"):
+def read(folder, text, name="labels.csv", **options):
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return vs.Samples.read(folder / name)
+    return vs.Samples.read(folder / name, **options)
 
 
 def test_cells_keep_their_meaning(folder):
@@ -58,8 +58,8 @@ def test_numbers_written_as_json_text_are_numbers(folder):
 
 def test_json_and_json_lines_take_several_images_or_none(folder):
     rows = [{"Image": ["photos/a.png", "photos/b.png"], "prompt": "Same?"}, {"image": None, "prompt": "Hello"}]
-    data = read(folder, json.dumps(rows), "m.json")
-    assert data == read(folder, "\n".join(map(json.dumps, rows)) + "\n\n", "m.jsonl")
+    data = read(folder, json.dumps(rows), "m.json", without_picture="keep")
+    assert data == read(folder, "\n".join(map(json.dumps, rows)) + "\n\n", "m.jsonl", without_picture="keep")
     assert [len(data.pictures(row)) for row in range(2)] == [2, 0]
 
 
@@ -71,7 +71,7 @@ def test_json_and_json_lines_take_several_images_or_none(folder):
         ("image,label,Label\nphotos/a.png,1,2\n", "more than one column named 'label'"),
         ("image,prompt\nphotos/a.png,Well, is it?\n", "line 2, has 3 cells"),
         ('image,label\nphotos/a.png,"yes\nphotos/b.png,no\n', "quote"),
-        (CLEAN.replace("None", "кошка").encode("cp1251"), "not text in UTF-8"),
+        (bytes(range(256)) * 3, "cannot be read as text"),
         ("image\nlabels.csv\n", "Cannot read the image"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pycocotools.mask
 import pytest
 import torch
 import xarray as xr
@@ -22,7 +23,8 @@ DATA = vs.Samples(
     word=["cat", "cat", "dog", "dog"],
     right=["Yes", "No", "cat", "Yes"],
     wrong=["No", "Yes", "dog", "cat"],
-    box=[[0, 0, 40, 30], [30, 20, 20, 25], [0.5, 0.5, 1, 1], "[50, 2, 3, 3]"],
+    box=[[0, 0, 40, 30], [30, 20, 20, 25], [0.5, 0.5, 0.5, 0.5], "[50, 2, 3, 3]"],
+    box_format="xywh",
     k=[1, 3, 2, 1],
 )
 ANSWER = Read("logits", tokens.last)
@@ -49,7 +51,7 @@ def row_by_row(model, make, data=DATA, call="run", **options):
 def test_each_row_has_its_own_box_word_dose_and_answers(any_vlm):
     def make(cell):
         return Graph(
-            Edit("vision.0", tokens.box(cell("box")), ops.Add(any_vlm.vector("vision.0"), cell("dose"))),
+            Edit("vision.0", tokens.box(cell("box"), format="xywh"), ops.Add(any_vlm.vector("vision.0"), cell("dose"))),
             Edit("llm.0", tokens.word(cell("word")), ops.Add(any_vlm.vector("llm.0"), cell("dose"))),
             answer=Read("logits", tokens.last, ops.LogitDiff(cell("right"), cell("wrong"))),
         )
@@ -113,7 +115,11 @@ def test_an_array_for_all_heads_serves_the_chosen_ones(vlm):
             "row 3 of the column 'x'.*width",
         ),
         (Edit("llm.0", tokens.box(Column("word")), ops.Zero()), {}, "sample 0.*Column.*word.*four numbers"),
-        (Edit("llm.0", tokens.box(Column("x")), ops.Zero()), {"x": [[30, 20, 70, 50]] * 4}, "sample 0.*corners=True"),
+        (
+            Edit("llm.0", tokens.box(Column("x")), ops.Zero()),
+            {"x": [[30, 20, 70, 50]] * 4},
+            "sample 0.*in no format",
+        ),
         (Edit("llm.0", tokens.word(Column("dose")), ops.Zero()), {}, "sample 0.*Column.*dose.*some text"),
         (Edit("llm.0.heads", op=ops.Zero(), heads=Column("k")), {}, "cannot differ by row"),
         (Edit(Column("word"), op=ops.Zero()), {}, "A site can be swept"),
@@ -186,7 +192,12 @@ def test_an_outline_picks_what_its_mask_picks(vlm):
     mask[:, :42] = True
     corners = [(0, 0), (41, 0), (41, 60), (0, 60)]
     outlines = [corners, [np.ravel(corners).tolist()], json.dumps(corners), {"counts": [0, 42 * 60, 38 * 60]}]
-    data = vs.Samples(image=SAME, prompt="A cat.", outline=outlines, mask=[mask] * 4)
+    compressed = {
+        "size": [60, 80],
+        "counts": pycocotools.mask.encode(np.asfortranarray(mask, np.uint8))["counts"].decode(),
+    }
+    outlines += [compressed, json.dumps(compressed)]
+    data = vs.Samples(image=SAME, prompt="A cat.", outline=outlines, mask=[mask] * 6)
     drawn, masked = (
         picked(vlm.model, one, data) for one in (tokens.polygon(Column("outline")), tokens.mask(Column("mask")))
     )
@@ -208,7 +219,7 @@ def test_a_matched_region_is_as_large_and_lies_apart(vlm, site):
 
 def test_rows_that_select_nothing_are_left_out_on_request_and_listed(vlm, tmp_path):
     data = DATA.assign(box=[[0, 0, 40, 30], None, [0, 0, 1, 1], [5, 5, 20, 20]], right=["Yes", None, "cat", "Yes"])
-    box = tokens.box(Column("box"))
+    box = tokens.box(Column("box"), format="xywh")
     edit = Edit("llm.0", Sweep("region", [box, tokens.matched(box)]), ops.Patch(data.assign(prompt="A cat.")))
     graph = Graph(edit, x=Read("logits", tokens.last, ops.LogitDiff(Column("right"), "No")))
     with pytest.raises(ValueError, match="row 1 of the column 'right' is empty"):

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,13 +12,19 @@ import typer
 import yaml
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_AS_OPTIONS = {
+_AS_OPTIONS: dict[str, Any] = {
+    r"image=\[(vs\.Column[^]]*)\]": lambda found: " ".join(f"image={column}" for column in found[1].split(", ")),
     r"\b(image|prompt)=vs\.Column\(([^)]*)\)": r"--\1-column \2",
-    r"\broot=": "--images",
+    r"names=\[([^]]*)\]": lambda found: "--names " + re.sub(r"[' ]", "", found[1]),
+    r"\b(bits)=(\d+), to Samples\.read": r"--\1 \2",
+    r"(?<!json\", )\broot=(')?": lambda found: "--images '" if found[1] else "--images",
+    r"pass (\w+)=None(?<!image=None)": r"pass --drop \1",
     "trust_remote_code=True": "--trust-remote-code",
     r"\btask='(\w+)'": r"--task \1",
-    r" For text alone, pass image=None\.|, or give the pictures as image=\[\.\.\.\]": "",
+    r" For text alone, pass image=None\.": "",
     r'; prompt="" shows the picture alone': " with --prompt",
+    r"\bprompt=('[^']*\{[^']*')": r"--prompt $\1",
+    r'data = vs\.Samples\.read\("coco\.json", root=(.*)\)': r"\nThen give coco.json as the manifest, with --images \1",
     r"pass split=False or drop": "use --split-by or drop",
 }
 """The library's errors advise keywords, for which the command line has options."""
@@ -62,7 +69,9 @@ def study(
         ),
     ] = None,
     model: Annotated[str, typer.Option(metavar="ID", help="A Hugging Face model, or its folder.")] = DEFAULT_MODEL,
-    prompt: Annotated[str | None, typer.Option(help="The question, unless the manifest has a prompt column.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="The question, for rows that have none. With {column} in it, for all rows.")
+    ] = None,
     label: Annotated[
         str | None,
         typer.Option(metavar="COLUMN", help="Labels, or masks or depth maps. Default: label, mask or depth."),
@@ -79,8 +88,19 @@ def study(
         int | None, typer.Option(min=2, help="The most test samples to intervene on. Default: 128, or 8 for maps.")
     ] = None,
     images: Annotated[Path | None, _option("Data", "The pictures' folder, if not the manifest's.", "DIR")] = None,
-    image_column: Annotated[str | None, _option("Data", "If the pictures' has an unusual name.", "COLUMN")] = None,
+    image_column: Annotated[
+        list[str] | None, _option("Data", "If the pictures' has an unusual name.", "COLUMN")
+    ] = None,
     prompt_column: Annotated[str | None, _option("Data", "If the questions' has an unusual name.", "COLUMN")] = None,
+    names: Annotated[str | None, _option("Data", "For a file with no header, or a folder's levels.", "A,B,C")] = None,
+    join: Annotated[
+        Path | None, _option("Data", "A second table to take columns from, such as labels.", "FILE")
+    ] = None,
+    on: Annotated[str, _option("Data", "The column that matches its rows with the manifest's.", "COLUMN")] = "id",
+    where: Annotated[list[str] | None, _option("Data", "Study only such rows.", "COLUMN=VALUE")] = None,
+    drop: Annotated[list[str] | None, _option("Data", "A column to leave out.", "COLUMN")] = None,
+    bits: Annotated[int | None, _option("Data", "How many are in use in 16-bit pictures.", min=8, max=16)] = None,
+    encoding: Annotated[str | None, _option("Data", "Of a text file, if it is misread.", "NAME")] = None,
     split_by: Annotated[str | None, _option("Data", "Split by this column, such as town.", "COLUMN")] = None,
     test: Annotated[list[str] | None, _option("Data", "A value of that column to test on.", "VALUE")] = None,
     val: Annotated[list[str] | None, _option("Data", "A value of it to validate on.", "VALUE")] = None,
@@ -107,10 +127,12 @@ def study(
     options, start = dict(locals()), time.monotonic()
     with _plain_errors():
         options |= {"loading": _loading(options), "answer": _pairs(answer)}
+        from vlmscope.cli.manifest_request import ManifestRequest
         from vlmscope.cli.study_request import Request
         from vlmscope.report import write_report
 
-        result = Request(**options).run(typer.echo)
+        reading = ManifestRequest(**{field.name: options.pop(field.name) for field in fields(ManifestRequest)})
+        result = Request(reading=reading, **options).run(typer.echo)
         report = write_report(result, out, typer.echo)
     typer.echo(f"\n{result}\n\nWrote {report} and summary.json in {(time.monotonic() - start) / 60:.1f} min.")
     size = sum(file.stat().st_size for file in (out / "runs").rglob("*")) / 1e9

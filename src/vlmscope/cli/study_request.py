@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import vlmscope as vs
-from vlmscope.data import chats
-from vlmscope.data.columns import column_key
-from vlmscope.data.manifest import read_table
+from vlmscope.cli.manifest_request import ManifestRequest
+from vlmscope.data import preview
 from vlmscope.data.maps import is_map
-from vlmscope.data.roles import are_questions, question_column
 from vlmscope.fit.splits import task_of
 from vlmscope.fit.training import check_solver
 from vlmscope.studies import ConceptFlow
@@ -38,9 +36,7 @@ class Request:
     """The keywords of `vs.load`."""
     out: Path
     seed: int
-    images: Path | None
-    image_column: str | None
-    prompt_column: str | None
+    reading: ManifestRequest
     task: str | None
     by: str | None
     split_by: str | None
@@ -91,20 +87,31 @@ class Request:
 
     def _data(self, source: str | None, say: Callable[[str], None], main: bool) -> tuple[vs.Samples, str]:
         if _is_drawn(source):
-            if main and (self.images or self.image_column or self.prompt_column):
-                raise ValueError("--images, --image-column and --prompt-column are for a manifest, and none is given.")
+            if main and replace(self.reading, where=None) != ManifestRequest():
+                raise ValueError("Options such as --images and --image-column are for a manifest, and none is given.")
             given, maps = self.distance or [10, 30][: 2 if source else 1], self.label in _MAPS
             distances = [int(metres) if metres % 1 == 0 else metres for metres in given]
             data = vs.scenes.counterfactuals(
                 source or "presence-1", self.per_class or 40, distances, self.seed, maps=maps
             )
             data = data.assign(prompt=self.prompt) if self.prompt and main else data
+            data = self.reading.selected(data) if main else data
         elif (self.per_class or self.distance) and not any(map(_is_drawn, [self.manifest, *(self.also or ())])):
             raise ValueError(f"--per-class and --distance are for drawn scenes: {', '.join(vs.scenes.CATEGORIES)}.")
         else:
-            data = self._read(str(source), say, main)
+            data = (self.reading if main else ManifestRequest()).read(str(source), self.prompt, say)
         names = [self.label] if self.label and (main or self.label in data) else ["label", *_MAPS]
         label = next((name for name in names if name in data), names[0])
+        if label not in data:
+            raise ValueError(
+                f"The data has no column {label!r}. Its columns are {list(data.columns)}. Name one with --label. "
+                "If the labels are in a second file, add --join FILE --on COLUMN. To choose rows, add --where "
+                "COLUMN=VALUE."
+            )
+        if not _is_drawn(source):
+            say(preview.as_text(data, label))
+        if any(isinstance(cell, list | dict) and not is_map(cell) for cell in data.cells(label)):
+            raise ValueError(f"Some rows have a list as their {label!r}. Choose the others with --where COLUMN=VALUE.")
         if main and self.task:
             regresses = task_of(data[label], label, self.task) == "regression"
             data = data.assign(**{label: data[label].astype(float if regresses else str)})
@@ -113,25 +120,6 @@ class Request:
                 raise ValueError("Give a column and its test values together: --split-by town --test Town15.")
             data = data.split_by(self.split_by, self.test, self.val or ())
         return vs.scenes.mirrored(data, label, folder=self.out / "runs") if main and self.mirror else data, label
-
-    def _read(self, source: str, say: Callable[[str], None], main: bool) -> vs.Samples:
-        """--prompt is for the rows that have no question of their own."""
-        options: dict[str, Any] = {"root": self.images} if main else {}
-        named = {"image": self.image_column, "prompt": self.prompt_column} if main else {}
-        options |= {role: vs.Column(name) for role, name in named.items() if name}
-        if not self.prompt:
-            return vs.Samples.read(source, **options)
-        table = read_table(source, [column_key(name) for name in named.values() if name])[0]
-        # A column named `text` may as well hold captions.
-        column = question_column(table)
-        asks = column in ("prompt", "question") or (column is not None and are_questions(table[column]))
-        if not (asks or "prompt" in options or any(name in table for name in chats.COLUMNS)):
-            return vs.Samples.read(source, **options, prompt=self.prompt)
-        data = vs.Samples.read(source, **options)
-        questions = [data.text("prompt", row) for row in range(len(data))]
-        if count := sum(map(bool, questions)):
-            say(f"{count} of the {len(data)} rows of {source} have a question, which is asked in place of --prompt.")
-        return data.assign(prompt=[text or self.prompt for text in questions])
 
     def _by(self, data: vs.Samples, label: str, by: str | None = None) -> str | None:
         """Unless a column is given, the distance, if there are a few and each has samples enough."""

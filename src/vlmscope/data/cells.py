@@ -14,10 +14,41 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _COMMA_DECIMAL = re.compile(r"[+-]?[\d.]+,\d+([eE][+-]?\d+)?")
 
 
-def typed(columns: Columns, source: Any, decimal_comma: bool = False) -> Columns:
+class _AsTyped:
+    """A number that shows as it was typed, so that a price of 1.50 goes into a prompt as 1.50."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Whole(_AsTyped, int):
+    pass
+
+
+class _Decimal(_AsTyped, float):
+    pass
+
+
+def plain(cell: Any) -> Any:
+    """Return an ordinary number for one that remembers its text."""
+    return int(cell) if isinstance(cell, _Whole) else float(cell) if isinstance(cell, _Decimal) else cell
+
+
+def _remembering(number: float | None, text: str) -> Any:
+    if number is None:
+        return None
+    cell = _Whole(number) if isinstance(number, int) else _Decimal(number)
+    cell.text = text
+    return cell
+
+
+def typed(columns: Columns, source: Any, decimal_comma: bool | None = False) -> Columns:
     """A column becomes numbers if every filled cell is plainly one. `01`, `No` and `None` stay the text that they are.
 
-    With `decimal_comma`, the file is of a kind in which a comma may be the decimal mark.
+    With `decimal_comma`, the file is of a kind in which a comma may be the decimal mark. With None it may be if a cell
+    shows so, as 5,5 does and 1,200 does not.
     """
     text = {"prompt", "response", first_of(IMAGE_COLUMNS, columns)}
     untyped = {
@@ -25,8 +56,20 @@ def typed(columns: Columns, source: Any, decimal_comma: bool = False) -> Columns
         for name, cells in columns.items()
         if name not in text and all(isinstance(cell, str | None) for cell in cells)
     }
+    numeric = (cells for cells in untyped.values() if all(map(_is_numeric, cells)))
+    if decimal_comma is None:
+        decimal_comma = any(_shows_comma(cell) for cells in numeric for cell in cells)
     with_points = _with_decimal_points(untyped, source) if decimal_comma else untyped
-    return columns | {name: _numbers(cells) or columns[name] for name, cells in with_points.items()}
+    converted = {name: numbers for name, cells in with_points.items() if (numbers := _numbers(cells))}
+    return columns | {name: list(map(_remembering, numbers, columns[name])) for name, numbers in converted.items()}
+
+
+def _is_numeric(cell: str | None) -> bool:
+    return not cell or bool(re.fullmatch(r"[+-]?[\d.,]+([eE][+-]?\d+)?", cell))
+
+
+def _shows_comma(cell: str | None) -> bool:
+    return bool(cell and _COMMA_DECIMAL.fullmatch(cell) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell))
 
 
 def _ungrouped(cell: str) -> str:
@@ -49,11 +92,7 @@ def _numbers(cells: list[str | None]) -> list[Any] | None:
 
 def _with_decimal_points(columns: Columns, source: Any) -> Columns:
     """`1.200` is 1200 where the comma is the decimal mark. Its own column tells that, or else the other columns."""
-    numeric = {
-        name: cells
-        for name, cells in columns.items()
-        if all(re.fullmatch(r"[+-]?[\d.,]+([eE][+-]?\d+)?", cell) for cell in cells if cell)
-    }
+    numeric = {name: cells for name, cells in columns.items() if all(map(_is_numeric, cells))}
     marks = {name: {_decimal_mark(cell) for cell in cells if cell} - {None} for name, cells in numeric.items()}
     converted = {}
     for name, cells in numeric.items():

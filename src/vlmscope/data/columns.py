@@ -17,6 +17,8 @@ IMAGE_COLUMNS = [
 IMAGE_ID_COLUMNS = ["image_id", "img_id", "imageid", "index", "id"]
 """These hold a file's name without its suffix."""
 QUESTION_COLUMNS = ["prompt", "question", "query", "problem", "instruction", "text"]
+MAP_NAMES = re.compile(r"mask|depth|seg|panoptic|label|annot|normal|disparity|(^|_)(maps?|gt|truth|target)($|_)")
+"""Pictures in a column or a folder of such a name describe other pictures, and are not for the model."""
 
 _SIDES = {
     "train": "train", "training": "train",
@@ -28,6 +30,11 @@ _SIDES = {
 def column_key(name: str) -> str:
     """A header's name, however it was typed."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def format_column(name: str) -> str:
+    """The name of the column that says in which format the boxes of the column `name` are."""
+    return f"{name}_format"
 
 
 def first_of(usual: list[str], names: Collection[str]) -> str | None:

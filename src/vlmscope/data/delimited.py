@@ -13,7 +13,7 @@ from typing import Any
 from vlmscope.data.cells import typed
 from vlmscope.data.columns import Columns
 from vlmscope.data.picture_paths import is_picture
-from vlmscope.data.sheets import HEADER_WITHIN, best_header, header_rank, under_header
+from vlmscope.data.sheets import HEADER_WITHIN, best_header, header_rank, require_width, under_header
 
 _SEPARATORS = ",;\t|"
 _LONGEST_CELL = 2**31 - 1
@@ -21,19 +21,15 @@ _LONGEST_CELL = 2**31 - 1
 _LONGEST_HEADER = 100_000
 
 
-def delimited_columns(text: str, path: Path, wanted: Collection[str]) -> Columns:
-    """The line that looks most like a header also settles the separator."""
-    top = text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]
-    candidates = [(number, separator) for number in range(len(top)) for separator in _SEPARATORS]
-    rows = [_loosely(top[number][:_LONGEST_HEADER], separator) for number, separator in candidates]
-    ranks = [header_rank(row, wanted) for row in rows]
-    # Under a header of one column, a line of data may happen to hold a separator.
-    if not any(known and wide for known, wide, _ in ranks) and any(known for known, _, _ in ranks):
-        ranks = [rank if rank[0] else (False, False, 0) for rank in ranks]
-    skipped, separator = candidates[best_header(ranks)]
-
+def delimited_columns(text: str, path: Path, wanted: Collection[str], names: list[str] | None) -> Columns:
+    """The line that looks most like a header also settles the separator. With `names`, the file has no header."""
+    top = [line[:_LONGEST_HEADER] for line in text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]]
+    skipped, separator = _first_row(top) if names else _header(top, wanted)
     with _any_cell_size():
-        (_, header), *body = _rows(text.split("\n", skipped)[-1], separator, path, skipped) or [(0, [])]
+        body = _rows(text.split("\n", skipped)[-1], separator, path, skipped) or [(0, [])]
+    if names:
+        require_width(names, len(body[0][1]), path)
+    header = names or body.pop(0)[1]
     for line, row in body:
         if any(row[len(header) :]):
             raise ValueError(
@@ -42,7 +38,35 @@ def delimited_columns(text: str, path: Path, wanted: Collection[str]) -> Columns
             )
         if any(_holds_rows(cell, separator) for cell in row if "\n" in cell):
             raise ValueError(f"{path} has a cell that runs over several rows, from line {line}. Is a quote left open?")
-    return typed(under_header(header, (row for _, row in body), path), path, decimal_comma=separator == ";")
+    decimal_comma = {";": True, ",": False}.get(separator)
+    return typed(under_header(header, (row for _, row in body), path), path, decimal_comma)
+
+
+def _header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
+    """Return the number of the header's line, and the separator. A header comes before the first row with a picture."""
+    first, separator = _first_row(top)
+    has_picture = any(map(is_picture, _loosely(top[first], separator)))
+    if has_picture and not any(line.strip(_SEPARATORS + " ") for line in top[:first]):
+        return first, separator
+    lines = range(first if has_picture else len(top))
+    candidates = [(number, separator) for number in lines for separator in _SEPARATORS]
+    ranks = [header_rank(_loosely(top[number], separator), wanted) for number, separator in candidates]
+    # Under a header of one column, a line of data may happen to hold a separator.
+    if not any(known and wide for known, wide, _ in ranks) and any(known for known, _, _ in ranks):
+        ranks = [rank if rank[0] else (False, False, 0) for rank in ranks]
+    return candidates[best_header(ranks)]
+
+
+def _first_row(top: list[str]) -> tuple[int, str]:
+    """Return the first line that names a picture, or else the very first, with the separator that splits it best."""
+
+    def rank(line: str, separator: str) -> tuple[bool, bool, int]:
+        row = _loosely(line, separator)
+        has_picture = any(map(is_picture, row))
+        return has_picture, len(row) > 1 and separator == "\t", len(row)
+
+    first = next((n for n, line in enumerate(top) if any(rank(line, one)[0] for one in _SEPARATORS)), 0)
+    return first, max(_SEPARATORS, key=lambda separator: rank(top[first], separator))
 
 
 def _loosely(line: str, separator: str) -> list[str]:

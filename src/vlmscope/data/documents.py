@@ -10,9 +10,10 @@ from typing import Any
 
 from vlmscope.data.cells import typed
 from vlmscope.data.chats import is_chat
-from vlmscope.data.columns import IMAGE_COLUMNS, QUESTION_COLUMNS, Columns, first_of, from_records
+from vlmscope.data.columns import IMAGE_COLUMNS, QUESTION_COLUMNS, Columns, first_of, format_column, from_records
 
 Record = dict[str, Any]
+MOST_LEVELS = 50
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -33,8 +34,20 @@ def _values(text: str, path: Path) -> list[Any]:
             value, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from None
+        except RecursionError:
+            raise _too_deep(path) from None
         values.append(value)
+    level: list[Any] = [values]
+    for _ in range(MOST_LEVELS + 1):
+        parts = (part for one in level for part in (one.values() if type(one) is dict else one))
+        level = [part for part in parts if type(part) in (dict, list)]
+    if level:
+        raise _too_deep(path)
     return values
+
+
+def _too_deep(path: Path) -> ValueError:
+    return ValueError(f"{path} has lists or objects within one another past the limit of {MOST_LEVELS} levels.")
 
 
 def _records(document: Any, path: Path, wanted: Collection[str]) -> list[Any]:
@@ -77,14 +90,23 @@ def _coco(document: Record, path: Path) -> list[Record]:
     """A row for each annotation, and one for each picture that has none."""
     categories = {category["id"]: category for category in document.get("categories", ())}
     annotations: dict[Any, list[Record]] = {image["id"]: [] for image in document["images"]}
-    for annotation in document["annotations"]:
+    for annotation in (one for entry in document["annotations"] for one in _objects_of(entry)):
         if annotation.get("image_id") not in annotations:
             raise ValueError(f"In {path}, the annotation {annotation.get('id')} is of a picture that is not listed.")
         category = categories.get(annotation.get("category_id"), {})
         names = {"category": category.get("name"), "supercategory": category.get("supercategory")}
+        names[format_column("bbox")] = "xywh" if "bbox" in annotation else None
         annotations[annotation["image_id"]].append(annotation | {key: name for key, name in names.items() if name})
     return [
         {key: cell for key, cell in image.items() if key != "id"} | {"image_id": image["id"]} | annotation
         for image in document["images"]
         for annotation in annotations[image["id"]] or [{}]
     ]
+
+
+def _objects_of(annotation: Record) -> list[Record]:
+    """A panoptic annotation has all of a picture's objects, and its `file_name` is that of their mask."""
+    if "segments_info" not in annotation:
+        return [annotation]
+    shared = {"image_id": annotation.get("image_id"), "panoptic_file": annotation.get("file_name")}
+    return [shared | segment for segment in annotation["segments_info"]]

@@ -10,10 +10,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pi_heif import register_heif_opener
 from PIL import ExifTags, Image, ImageOps
-from pillow_heif import register_heif_opener
 
 register_heif_opener()
 
@@ -25,6 +26,7 @@ IMAGE_SUFFIXES = _UNDECODED | {
 }
 """With those that Pillow cannot decode, so that such a file is reported and not passed over."""
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
+SOUND_SUFFIXES = {".aac", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav"}
 _WITH_EXTRAS = {"MPO", "HEIF", "PSD"}
 """Their further frames are previews, depth or layers of the first."""
 
@@ -117,6 +119,8 @@ def _of_content(picture: str | Path | bytes) -> tuple[str, tuple[int, int]]:
         image.draft(None, (1, 1))  # A JPEG decodes several times faster at an eighth of its size.
         image.load()
         _require_range(image)
+        if image.mode.startswith("I;16"):
+            _bits_of(image, None)
     return hashlib.sha256(picture if isinstance(picture, bytes) else Path(picture).read_bytes()).hexdigest(), size
 
 
@@ -130,20 +134,50 @@ def upright(picture: Picture) -> Image.Image:
         return ImageOps.exif_transpose(stored)
 
 
-def open_image(picture: Picture) -> Image.Image:
+def open_image(picture: Picture, bits: int | None = None) -> Image.Image:
     """Transparent parts become white, and deep values are scaled to 8 bits. The result may be `picture` itself."""
     if isinstance(picture, Image.Image) and _is_plain(picture):
         return picture
-    image = upright(picture)
-    if image.mode.startswith("I;16"):
-        # Cameras and scanners often put 12 or 8 bits into a 16-bit file, and say nothing of it.
-        values = np.asarray(image)
-        bits = next(bits for bits in (8, 12, 16) if int(values.max()) < 2**bits)
-        image = Image.fromarray((values >> (bits - 8)).astype(np.uint8))
+    with _opened(picture) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if stored.mode.startswith("I;16"):
+            image = Image.fromarray((np.asarray(image) >> (_bits_of(stored, bits) - 8)).astype(np.uint8))
     _require_range(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _bits_of(image: Image.Image, given: int | None) -> int:
+    """Return how many of a 16-bit picture's bits are in use, as the user or the file says."""
+    tags, largest = getattr(image, "tag_v2", {}), int(np.asarray(image).max())
+    stated = given
+    if stated is None and ExifTags.Base.MaxSampleValue in tags:
+        stated = int(np.max(tags[ExifTags.Base.MaxSampleValue])).bit_length()
+    elif stated is None and tags.get(ExifTags.Base.BitsPerSample) == (12,):
+        stated = 12
+    if stated is None and 0 < largest < 2**12:
+        # Cameras and scanners often put fewer bits into such a file, and say nothing of it. It would be nearly black.
+        raise ValueError(
+            f"It has 16 bits, and no value above {largest}. Say how many of them are in use, as in bits=12, to "
+            "Samples.read."
+        )
+    if stated is not None and (stated < 8 or largest >= 2**stated):
+        raise ValueError(f"It has the value {largest}, so it cannot be shown as one of {stated} bits.")
+    return stated or 16
+
+
+def in_eight_bits(cell: Any, bits: int) -> Any:
+    """Replace each 16-bit picture in a cell with a PNG file's bytes, of which so many bits were in use."""
+    if isinstance(cell, list | tuple):
+        return [in_eight_bits(picture, bits) for picture in cell]
+    if not isinstance(cell, Picture):
+        return cell
+    with _opened(cell) as image:
+        if not image.mode.startswith("I;16"):
+            return cell
+    open_image(cell, bits).convert("L").save(buffer := io.BytesIO(), "png")
+    return buffer.getvalue()
 
 
 def _is_plain(image: Image.Image) -> bool:

@@ -2,61 +2,82 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import chardet
 import pandas as pd
-from bs4 import UnicodeDammit
 
 from vlmscope.data import tables
 from vlmscope.data.chats import COLUMNS, is_chat
 from vlmscope.data.columns import Columns, from_records, named
+from vlmscope.data.conversions import refuse_annotations, refuse_settings
 from vlmscope.data.delimited import delimited_columns
 from vlmscope.data.documents import json_columns
 from vlmscope.data.folders import folder_columns
 from vlmscope.data.sheets import WORKBOOK_SUFFIXES, workbook_columns
 
+_ENCODINGS = [
+    "utf-8", "utf-8-sig", "utf-16", "cp874", "cp932", "cp949", "gb18030", "big5hkscs",
+    *(f"cp{number}" for number in range(1250, 1259)),
+]  # fmt: skip
+"""Those in which Excel saves text, in one country or another."""
 
-def read_table(source: Any, wanted: Collection[str] = ()) -> tuple[Columns, Path | None]:
+
+def read_table(
+    source: Any, wanted: Collection[str] = (), names: list[str] | None = None, encoding: str | None = None
+) -> tuple[Columns, Path | None]:
     """The columns under their standard names, and the source's folder if it has one.
 
-    `wanted` is the columns that the user has named, which helps to find a header.
+    `wanted` is the columns that the user has named, which helps to find a header. `names` is for a file that has no
+    header, or for a folder's levels.
     """
-    if isinstance(source, str | Path):
-        path = Path(source).expanduser().absolute()
-        read_file = partial(_file, wanted=wanted)
-        columns, folder = (folder_columns(path, read_file), path) if path.is_dir() else (read_file(path), path.parent)
-    else:
+    if not isinstance(source, str | Path):
+        _refuse_names(names, "A table in memory")
         columns, folder = _in_memory(source), None
+    elif (path := Path(source).expanduser().absolute()).is_dir():
+        columns, folder = (
+            folder_columns(path, partial(_file, wanted=wanted, names=None, encoding=encoding), names),
+            path,
+        )
+    else:
+        columns, folder = _file(path, wanted, names, encoding), path.parent
     filled = [row for row in zip(*columns.values(), strict=True) if any(cell is not None for cell in row)]
     if not filled:
         raise ValueError(f"{source if folder else 'The table'} has no rows of data.")
     return {name: list(cells) for name, cells in zip(columns, zip(*filled, strict=True), strict=True)}, folder
 
 
-def _file(path: Path, wanted: Collection[str]) -> Columns:
+def _file(path: Path, wanted: Collection[str], names: list[str] | None, encoding: str | None) -> Columns:
     if not path.exists():
         raise FileNotFoundError(f"The manifest {path} does not exist.")
+    refuse_annotations([path])
+    refuse_settings(path)
     suffix = path.suffix.lower()
+    if suffix in WORKBOOK_SUFFIXES:
+        return workbook_columns(path, wanted, names)
+    if suffix not in (".parquet", ".pq", ".json", ".jsonl", ".ndjson"):
+        return delimited_columns(_text(path, encoding), path, wanted, names)
+    _refuse_names(names, path)
     if suffix in (".parquet", ".pq"):
         return named(tables.parquet_columns(path).items(), path)
-    if suffix in WORKBOOK_SUFFIXES:
-        return workbook_columns(path, wanted)
-    reader = json_columns if suffix in (".json", ".jsonl", ".ndjson") else delimited_columns
-    return reader(_text(path), path, wanted)
+    return json_columns(_text(path, encoding), path, wanted)
 
 
-def _text(path: Path) -> str:
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    text = decoded.unicode_markup or ""
-    # Western text has its accented letters among plain ones. Whole words of them are another script, misread.
-    is_misread = not str(decoded.original_encoding).startswith("utf") and re.search(r"[^\0-\x7f]{4}", text)
-    if is_misread or decoded.contains_replacement_characters or "\0" in text:
-        raise ValueError(f'{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as "CSV UTF-8".')
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _refuse_names(names: list[str] | None, source: Any) -> None:
+    if names:
+        raise ValueError(f"{source} has names for its columns. names= is for a file with no header, or for a folder.")
+
+
+def _text(path: Path, encoding: str | None) -> str:
+    content = path.read_bytes()
+    encoding = encoding or chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        return content.decode(encoding or "no encoding").replace("\r\n", "\n").replace("\r", "\n")
+    except (LookupError, UnicodeDecodeError) as error:
+        raise ValueError(f'{path} cannot be read as text ({error}). Save it as "CSV UTF-8".') from None
 
 
 def _in_memory(source: Any) -> Columns:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pycocotools.mask
 from jaxtyping import Float, Shaped
 from PIL import Image, ImageDraw
 
@@ -16,7 +18,8 @@ _EXPECTED = "An outline is a list of at least three (x, y) points, or COCO's seg
 
 def drawn(outline: Any, size: tuple[int, int]) -> Shaped[np.ndarray, "height width"]:
     """For a picture of that width and height."""
-    if isinstance(outline := unquoted(outline), Mapping):
+    is_json = isinstance(outline, str) and outline.lstrip().startswith("{")
+    if isinstance(outline := json.loads(outline) if is_json else unquoted(outline), Mapping):
         return _from_run_lengths(outline, size)
     canvas = Image.new("1", size)
     for points in _polygons(outline):
@@ -49,7 +52,13 @@ def _polygons(outline: Any) -> list[Float[np.ndarray, "point 2"]]:
 
 def _from_run_lengths(runs: Mapping[str, Any], size: tuple[int, int]) -> Shaped[np.ndarray, "height width"]:
     """COCO outlines crowds so: alternating counts of pixels outside and inside, column by column."""
-    counts = as_numbers(runs.get("counts"), "Run lengths must be a list of numbers, and not compressed").astype(int)
+    if list(runs.get("size", size[::-1])) != [size[1], size[0]]:
+        raise ValueError(
+            f"the run lengths are for a height and width of {runs['size']}, and the picture has {size[::-1]}."
+        )
+    if isinstance(runs.get("counts"), str | bytes):
+        return pycocotools.mask.decode({"size": [size[1], size[0]], "counts": runs["counts"]})
+    counts = as_numbers(runs.get("counts"), "Run lengths are a list of numbers, or COCO's compressed text").astype(int)
     if counts.sum() != size[0] * size[1]:
         raise ValueError(f"the run lengths add up to {counts.sum()} pixels, and the picture has {size}.")
     return (np.arange(len(counts)) % 2).repeat(counts).reshape(size).T

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,16 +13,18 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from vlmscope.data import roles
+from vlmscope.data import preview, roles
+from vlmscope.data.cells import plain
 from vlmscope.data.chats import turns_of
-from vlmscope.data.columns import column_key
-from vlmscope.data.images import Picture, fingerprint, open_image, picture_id
+from vlmscope.data.columns import column_key, format_column
+from vlmscope.data.images import Picture, fingerprint, in_eight_bits, open_image, picture_id
 from vlmscope.data.manifest import read_table
 from vlmscope.data.maps import maps_in
 from vlmscope.data.picture_paths import download
+from vlmscope.data.questions import filled
+from vlmscope.data.reading import advice_on_missing, root_of, rows_to_keep
 from vlmscope.data.validation import check_maps, for_each_row, refuse_unclear_rotation, sizes_of
 from vlmscope.values import Column, Value, walk
-from vlmscope.views import table_view
 
 
 class Samples(Value):
@@ -32,7 +37,8 @@ class Samples(Value):
     Args:
         image: Each cell is a path, a file's bytes, a PIL image or a uint8 array; a list of them; or None for text
             alone.
-        prompt: The user's turn. Images go before it, or wherever it says `<image>`.
+        prompt: The user's turn. Images go before it, or wherever it says `<image>`. In one text for all rows, `{name}`
+            stands for that column's cell.
         **columns: Any others. A `response` is a supplied answer, which follows the prompt, and a `history` holds the
             (role, text) of earlier turns. `split`, `twin` and `group` decide how probes and studies divide the rows.
 
@@ -51,9 +57,11 @@ class Samples(Value):
     def __init__(self, image: Any = ..., prompt: Any = ..., **columns: Any) -> None:
         given = {name: cells for name, cells in {"image": image, "prompt": prompt}.items() if cells is not ...}
         table = _columns({name: cells for name, cells in given.items() if cells is not None} | columns)
+        if isinstance(prompt, str):
+            table = _columns(table | {"prompt": filled(prompt, table)})
         self._set(columns=_columns(roles.with_usual_names(table, settled=given)), root=None)
         self.__post_init__()
-        roles.refuse_videos(self.columns)
+        roles.refuse_other_media(self.columns)
 
     def __post_init__(self) -> None:
         lengths = {name: len(cells) for name, cells in self.columns.items()}
@@ -66,7 +74,16 @@ class Samples(Value):
 
     @classmethod
     def read(
-        cls, path: Any, *, root: str | Path | None = None, download_to: str | Path | None = None, **columns: Any
+        cls,
+        path: Any,
+        *,
+        root: str | Path | None = None,
+        names: list[str] | None = None,
+        without_picture: str | None = None,
+        bits: int | None = None,
+        encoding: str | None = None,
+        download_to: str | Path | None = None,
+        **columns: Any,
     ) -> Samples:
         """Read samples from a manifest, a benchmark's files, a folder of pictures or a table in memory.
 
@@ -76,45 +93,100 @@ class Samples(Value):
             path: A CSV, TSV, Excel, JSON, JSON Lines or Parquet file; a folder; a DataFrame; a Hugging Face `Dataset`;
                 or chat messages.
             root: The pictures' folder, if it is not the manifest's.
+            names: The columns of a file that has no header, or what each level of a folder's subfolders is.
+            without_picture: "drop" or "keep", for rows that have no picture. By default such a row is refused.
+            bits: How many bits of 16-bit pictures are in use, such as 12, if their files do not say.
+            encoding: Of a text file, such as "cp1250", if too little of it is beyond ASCII to tell.
             download_to: A folder to fetch pictures with a URL into. Without it, a URL is an error.
             **columns: Columns to add or replace, or with None to drop. `image=vs.Column("bild")` and
-                `prompt=vs.Column("frage")` name columns that do not have a usual name.
+                `prompt=vs.Column("frage")` name columns that do not have a usual name, and
+                `prompt="Is it true that {caption}?"` fills one in. `image=None` reads text alone.
 
         Returns:
             The samples, with their columns' names in lower case.
         """
         wanted = [column_key(part.name) for part in walk(columns) if isinstance(part, Column)]
-        table, folder = read_table(path, wanted)
-        pictures = _root(root, folder or Path.cwd())
-        by_role = roles.with_roles(table, columns, pictures, is_root=root is not None)
-        if download_to is not None and (cells := _columns(by_role).get("image")):
-            target = Path(download_to).expanduser().absolute()
-            by_role["image"] = for_each_row(len(cells), lambda row: download(cells[row], target), "Images")
-        samples = cls.from_fields(columns=_columns(by_role), root=str(folder or pictures))
-        roles.refuse_videos(samples.columns)
+        table, folder = read_table(path, wanted, names, encoding)
+        pictures = root_of(root, folder or Path.cwd())
+        by_role, origins = roles.with_roles(table, columns, pictures, is_root=root is not None)
+        samples = cls.from_fields(columns=_columns(by_role), root=str(folder or pictures))._from(origins)
+        roles.refuse_other_media(samples.columns)
+        if columns.get("image", ...) is None:
+            return samples
+        samples = samples[rows_to_keep(samples.columns["image"], without_picture)]
+        if download_to is not None:
+            samples = samples._with_pictures(partial(download, folder=Path(download_to).expanduser().absolute()))
         try:
+            samples = samples._with_pictures(partial(in_eight_bits, bits=bits)) if bits else samples
             sizes = samples.image_sizes()
         except FileNotFoundError as error:
-            raise FileNotFoundError(f"{error}\nIf the pictures lie in another folder, pass it as root=.") from None
+            advice = advice_on_missing(samples.columns["image"], pictures, folder or pictures)
+            raise FileNotFoundError(f"{error}{advice}") from None
         for name in samples.columns.keys() - {"image"}:
             refuse_unclear_rotation(samples, name, sizes)
         return samples
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """For a column that was read from others, their names."""
+        return vars(self).get("_origins", {})
+
+    def _from(self, origins: dict[str, str]) -> Samples:
+        # This only informs the reader, so it is no field, and is neither compared nor saved.
+        vars(self)["_origins"] = origins
+        return self
+
+    def _with_pictures(self, convert: Callable[[Any], Any]) -> Samples:
+        cells = self.columns["image"]
+        return self.assign(image=for_each_row(len(cells), lambda row: convert(cells[row]), "Images"))._from(
+            self.origins
+        )
+
+    def join(self, source: Any, on: str = "id") -> Samples:
+        """Add the columns of a second table, such as a benchmark's file of labels.
+
+        Args:
+            source: A file or a table in memory, as for `read`. It needs one row for each of these samples.
+            on: The column by which rows are matched.
+
+        Returns:
+            A copy with the columns that it lacked. Those that both tables have must agree.
+        """
+        table, key = read_table(source, [column_key(on)])[0], column_key(on)
+        if key not in table:
+            raise ValueError(f"The second table has no column {on!r}. Its columns are {list(table)}.")
+        places = pd.Index([str(plain(cell)) for cell in table[key]])
+        if places.has_duplicates:
+            raise ValueError(f"The second table has several rows with the {on} {places[places.duplicated()][0]}.")
+        rows = places.get_indexer(list(map(str, self.cells(on))))
+        if (rows < 0).any():
+            raise ValueError(f"The second table has no row with the {on} {self.cells(on)[rows.argmin()]}.")
+        added = {name: tuple(plain(cells[row]) for row in rows) for name, cells in table.items() if name != key}
+        # The paths of these samples' pictures are absolute by now, and the second table's are not.
+        added = {name: cells for name, cells in added.items() if name != "image"}
+        if differing := [name for name, cells in added.items() if name in self and self.cells(name) != cells]:
+            raise ValueError(f"Both tables have the column {differing[0]!r}, with other values. Drop one of them.")
+        return self.assign(**added)
 
     def assign(self, **columns: Any) -> Samples:
         """Add, replace or drop columns.
 
         Args:
-            **columns: A list, a scalar for all rows, or None to drop the column.
+            **columns: A list, a scalar for all rows, or None to drop the column. In a prompt, `{name}` stands for that
+                column's cell.
 
         Returns:
             A changed copy.
         """
         # `label=` replaces a column `Label`, which would otherwise stay beside it.
         given = {self.name_of(name) if name in self else name: cells for name, cells in columns.items()}
-        given = {name: roles.cells_of(cells, self.columns) for name, cells in given.items()}
+        given = {name: roles.given_cells(name, cells, self.columns) for name, cells in given.items()}
+        # Boxes need not be in the format of those that they replace.
+        given = {format_column(name): None for name in given if format_column(name) in self.columns} | given
         merged = _columns({name: cells for name, cells in (self.columns | given).items() if cells is not None})
-        roles.refuse_videos({name: cells for name, cells in merged.items() if name in given or name == "image"})
-        return self.from_fields(columns=merged, root=self.root)
+        roles.refuse_other_media({name: cells for name, cells in merged.items() if name in given or name == "image"})
+        origins = {name: origin for name, origin in self.origins.items() if name not in given}
+        return self.from_fields(columns=merged, root=self.root)._from(origins)
 
     def split_by(self, column: str, test: Any, val: Any = ()) -> Samples:
         """Split the rows by a column, so that each town, scene or patient stays on one side.
@@ -149,7 +221,7 @@ class Samples(Value):
             return _array(self.cells(key))
         rows = np.atleast_1d(np.arange(len(self))[key if isinstance(key, slice) else np.asarray(key)])
         columns = {name: tuple(cells[row] for row in rows) for name, cells in self.columns.items()}
-        return self.from_fields(columns=columns, root=self.root)
+        return self.from_fields(columns=columns, root=self.root)._from(self.origins)
 
     def cells(self, name: str) -> tuple[Any, ...]:
         """One column, whatever the letter case of its name."""
@@ -209,12 +281,23 @@ class Samples(Value):
         return maps_in(self, column, row, sizes, what)
 
     def coordinates(self) -> dict[str, np.ndarray]:
-        """The columns that hold one plain value per row, which results carry on their `sample` dimension."""
-        return {
+        """The columns that results carry on their `sample` dimension. Lists become JSON, and arrays are left out."""
+        plain_columns = {
             name: _array([str(cell) if isinstance(cell, Path) else cell for cell in cells])
             for name, cells in self.columns.items()
             if all(map(_is_plain, cells))
         }
+        return plain_columns | {name: texts.copy() for name, texts in self._lists_as_text.items()}
+
+    @cached_property
+    def _lists_as_text(self) -> dict[str, np.ndarray]:
+        columns = {}
+        for name, cells in self.columns.items():
+            if name != "image" and not all(map(_is_plain, cells)):
+                with suppress(TypeError):
+                    texts = [cell if _is_plain(cell) else json.dumps(cell, ensure_ascii=False) for cell in cells]
+                    columns[name] = np.array(texts, dtype=object)
+        return columns
 
     def saved_fields(self) -> dict[str, Any]:
         def portable(picture: Picture) -> Any:
@@ -227,22 +310,10 @@ class Samples(Value):
         return self.fields() | {"columns": self.columns | {"image": cells}}
 
     def _repr_html_(self) -> str:
-        first = self[:5]
-        cells = {n: [c if _is_plain(c) else type(c).__name__ for c in column] for n, column in first.columns.items()}
-        return table_view(f"{len(self)} samples", cells, "The first five." if len(self) > 5 else "")
+        return preview.as_html(self)
 
     def __repr__(self) -> str:
         return f"Samples({len(self)} rows: {', '.join(self.columns)})"
-
-
-def _root(given: str | Path | None, beside: Path) -> Path:
-    """A relative folder is looked for in the working directory, and then beside the manifest."""
-    if given is None:
-        return beside
-    for folder in (Path(given).expanduser().absolute(), beside / given):
-        if folder.is_dir():
-            return folder
-    raise FileNotFoundError(f"The folder of pictures {given} does not exist.")
 
 
 def _is_plain(cell: Any) -> bool:
@@ -254,8 +325,8 @@ def _columns(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
     def is_scalar(name: str, cells: Any) -> bool:
         if name == "image" and isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
             return cells.ndim <= 3
-        plain = isinstance(cells, str | bytes | Mapping | Image.Image) or not isinstance(cells, Iterable)
-        return plain or getattr(cells, "ndim", 1) == 0
+        is_single = isinstance(cells, str | bytes | Mapping | Image.Image) or not isinstance(cells, Iterable)
+        return is_single or getattr(cells, "ndim", 1) == 0
 
     def cell(value: Any) -> Any:
         return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure
-from noto_cjk_sans_otc import FONT_PATH
 
 STYLE: Any = {
     "axes.spines.top": False,
@@ -45,7 +45,7 @@ def canvas(ax: Any, grid: tuple[int, int], size: tuple[float, float], **options:
     """
     # The first figure turns a notebook's display on, which the end of the context would undo.
     figure = plt.figure(figsize=size, layout="constrained") if ax is None else None
-    with plt.rc_context(STYLE | {"font.family": [*plt.rcParams["font.family"], _cjk_font().family_name]}):
+    with plt.rc_context(STYLE | {"font.family": [*plt.rcParams["font.family"], *_cjk_fonts()]}):
         axes = list(np.ravel(figure.subplots(*grid, **options) if figure else ax))
         if len(axes) != (panels := math.prod(grid)):
             raise ValueError(f"This plot has {panels} panels, so ax must be {panels} axes.")
@@ -53,13 +53,23 @@ def canvas(ax: Any, grid: tuple[int, int], size: tuple[float, float], **options:
 
 
 @cache
-def _cjk_font() -> Any:
-    """matplotlib's own font has no Chinese, Japanese or Korean, and a server seldom has another."""
-    font_manager.fontManager.addfont(str(FONT_PATH))
-    font = font_manager.get_font(str(FONT_PATH))
-    # It has one weight, and a search for another would log a complaint on every plot.
-    font_manager.fontManager.ttflist.append(replace(font_manager.ttfFontProperty(font), weight=700))
-    return font
+def _cjk_fonts() -> dict[str, Any]:
+    """Return the system's fonts for Chinese, Japanese and Korean, which matplotlib's own lacks, by their names."""
+    fonts: dict[str, Any] = {}
+    missing = set("中图あ한")
+    for entry in sorted(font_manager.fontManager.ttflist, key=lambda entry: (abs(_weight(entry) - 400), entry.name)):
+        if not missing or entry.name.startswith("Last Resort") or not Path(entry.fname).is_file():
+            continue
+        font = font_manager.get_font(entry.fname)
+        if drawn := {letter for letter in missing if font.get_char_index(ord(letter))}:
+            fonts[entry.name], missing = font, missing - drawn
+            # It may have one weight, and a search for another would log a complaint on every plot.
+            font_manager.fontManager.ttflist.append(replace(entry, weight=700))
+    return fonts
+
+
+def _weight(entry: Any) -> int:
+    return font_manager.weight_dict.get(entry.weight, entry.weight)
 
 
 def as_png(figure: Figure) -> bytes:
@@ -71,5 +81,6 @@ def as_png(figure: Figure) -> bytes:
 
 def printable(token: str) -> str:
     """With its spaces visible, and with code points for the scripts that the plots' fonts lack."""
-    drawn = (c.isprintable() and (ord(c) < 0x530 or _cjk_font().get_char_index(ord(c))) for c in token)
+    fonts = _cjk_fonts().values()
+    drawn = (c.isprintable() and (ord(c) < 0x530 or any(font.get_char_index(ord(c)) for font in fonts)) for c in token)
     return "".join(c if shown else ascii(c)[1:-1] for c, shown in zip(token, drawn, strict=True)).replace(" ", "␣")

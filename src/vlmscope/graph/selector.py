@@ -32,6 +32,10 @@ class Selector(Value):
         """
         raise NotImplementedError
 
+    def for_data(self, data: Any) -> Selector:
+        """Return the selector with whatever only a whole column can settle, before it gets each row's cell."""
+        return self
+
     @property
     def single(self) -> bool:
         """Whether it names one token per sample, so that results need no `token` dimension."""

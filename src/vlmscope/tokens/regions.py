@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from vlmscope.data.columns import format_column
 from vlmscope.data.maps import coverage, inside
 from vlmscope.data.outlines import as_numbers, drawn
 from vlmscope.graph.layout import Layout
 from vlmscope.graph.selector import Called, Picked, Selector
-from vlmscope.values import Column, Placeholder, brief, unquoted, walk
-
-_OVERHANG = 0.01
-"""The share of a picture by which a drawn box may stick out of it."""
+from vlmscope.tokens.box_formats import FORMATS, PIXELS, corners_of, only_format
+from vlmscope.values import Column, Placeholder, brief, is_missing, unquoted, walk
 
 
 class _Side(Called):
@@ -51,8 +50,10 @@ class box(Called):
 
     A box that is smaller than a token takes the token that it lies in.
 
-    `box(cell)` takes one argument instead, usually a `vs.Column`: the four fractions, COCO's `[x, y, width, height]` in
-    pixels, or a list of either. With `corners=True`, pixels are `[x0, y0, x1, y1]` too.
+    `box(cell, format=, scale=)` takes one argument instead, usually a `vs.Column` of four numbers or of lists of such.
+    The format is "xyxy", "xywh" (COCO's) or "cxcywh" (YOLO's). It may be left out if the reader has recorded it, or if
+    only one fits all the column's boxes. They are in pixels, or in fractions if within 0 and 1. `scale=1000` is for
+    thousandths of the picture. `corners=True` is `format="xyxy"`.
 
     Args:
         x0: The left edge, as a fraction of the picture's width.
@@ -67,7 +68,8 @@ class box(Called):
     y1: Any
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return Boxes(*args, **kwargs) if len(args) == 1 and kwargs.keys() <= {"corners"} else super().__new__(cls)
+        is_cell = len(args) == 1 and kwargs.keys() <= {"corners", "format", "scale"}
+        return Boxes(*args, **kwargs) if is_cell else super().__new__(cls)
 
     def __post_init__(self) -> None:
         self._check(
@@ -82,36 +84,91 @@ class box(Called):
 class Boxes(Called):
     boxes: Any
     corners: Any = False
+    format: Any = None
+    scale: Any = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.format, Placeholder) and self.format not in (None, *FORMATS):
+            raise ValueError(f"A box's format is one of {', '.join(FORMATS)}, not {self.format!r}.")
+        if self.corners is True and self.format not in (None, "xyxy"):
+            raise ValueError("corners=True is format='xyxy'. Give only one of them.")
+        is_number = isinstance(self.scale, int | float) and self.scale > 0
+        if not (is_number or isinstance(self.scale, Placeholder) or self.scale in (None, PIXELS)):
+            raise ValueError(f"A box's scale is a number, such as 1000, or {PIXELS!r}, and not {self.scale!r}.")
         if not any(isinstance(part, Placeholder) for part in walk(self.boxes)):
-            boxes = as_numbers(unquoted(self.boxes), "A box is four numbers")
-            if boxes.size and (boxes.ndim not in (1, 2) or boxes.shape[-1] != 4):
-                raise ValueError(f"A box is four numbers, not {brief(self.boxes)}.")
-            self._set(boxes=tuple(map(tuple, boxes.reshape(-1, 4).tolist())))
+            self._set(boxes=tuple(map(tuple, _as_boxes(self.boxes).tolist())))
+
+    def fields(self) -> dict[str, Any]:
+        # Stores know a selector by its fields, and those that are left out here came later.
+        later = {name for name in ("format", "scale") if getattr(self, name) is None}
+        return {name: value for name, value in super().fields().items() if name not in later}
+
+    def for_data(self, data: Any) -> Selector:
+        """Settle what the numbers mean, by the whole column."""
+        if not isinstance(self.boxes, Column) or any(isinstance(one, Column) for one in (self.format, self.scale)):
+            return self
+        settled = vars(data).setdefault("_settled_boxes", {})
+        if self not in settled:
+            settled[self] = self._settled(data)
+        return settled[self]
+
+    def _settled(self, data: Any) -> _SettledBoxes:
+        name, format = data.name_of(self.boxes.name), "xyxy" if self.corners else self.format
+        if format is None and format_column(name) in data:
+            recorded = set(data.cells(format_column(name))) - {None}
+            if len(recorded) > 1 or not recorded <= set(FORMATS):
+                raise ValueError(f"the column {format_column(name)!r} must hold one of {FORMATS}, and has {recorded}.")
+            # A reader that knows the format knows the scale too, and its data set may have a few boxes that stick out.
+            return _SettledBoxes(self.boxes, recorded.pop() if recorded else "xywh", self.scale)
+        rows = [
+            (box, np.max(sizes, 0))
+            for cell, sizes in zip(data.cells(name), data.image_sizes(), strict=True)
+            if sizes and not is_missing(cell)
+            for box in _as_boxes(cell)
+        ]
+        boxes, sizes = (np.array([row[part] for row in rows]).reshape(-1, width) for part, width in enumerate((4, 2)))
+        return _SettledBoxes(self.boxes, only_format(boxes, sizes, format, self.scale) if rows else "xyxy", self.scale)
 
     def pick(self, layout: Layout) -> Picked:
-        picked = np.zeros(len(layout), dtype=bool)
-        for given in map(np.array, self.boxes):
-            if given.max() <= 1:
-                picked |= box(*given.tolist()).pick(layout)
-                continue
-            pixels = given if self.corners else np.concatenate([given[:2], given[:2] + given[2:]])
-            if (pixels[2:] == pixels[:2]).any():
-                raise ValueError(f"the box {given.tolist()} has no area.")
-            fractions = [pixels / (*size, *size) for size in _sizes(self, layout)]
-            if (pixels[2:] < pixels[:2]).any() or (fractions and not any(map(_lies_inside, fractions))):
-                form = "x0, y0, x1, y1" if self.corners else "x, y, width, height"
-                raise ValueError(
-                    f"as [{form}], the box {given.tolist()} does not lie in a picture of {layout.sizes[0]} pixels. "
-                    f"If the boxes are in the other form, pass corners={not self.corners}."
-                )
-            for number, corners in enumerate(fractions):
-                picked |= _within(self, layout, corners) & (layout.image == number)
+        boxes, format = _as_boxes(self.boxes), "xyxy" if self.corners else self.format
+        sizes = np.tile(np.max(_sizes_for(self, boxes, self.scale, layout) or [(1, 1)], 0), (len(boxes), 1))
+        format = only_format(boxes, sizes, format, self.scale) if len(boxes) else "xyxy"
+        return _SettledBoxes(self.boxes, format, self.scale).pick(layout)
+
+    def __repr__(self) -> str:
+        options = {"corners": self.corners, "format": self.format, "scale": self.scale}
+        return f"tokens.box({brief(self.boxes)}{''.join(f', {key}={one!r}' for key, one in options.items() if one)})"
+
+
+class _SettledBoxes(Selector):
+    boxes: Any
+    format: str
+    scale: Any
+
+    def pick(self, layout: Layout) -> Picked:
+        picked, boxes = np.zeros(len(layout), dtype=bool), _as_boxes(self.boxes)
+        for number, size in enumerate(_sizes_for(self, boxes, self.scale, layout) if len(boxes) else ()):
+            for given, corners in zip(boxes, corners_of(boxes, np.array([size]), self.format, self.scale), strict=True):
+                if (corners[2:] <= corners[:2]).any():
+                    raise ValueError(f"the box {given.tolist()} has no area.")
+                picked |= _within(self, layout, corners) & ((layout.image == number) | (layout.source is None))
         return picked
 
     def __repr__(self) -> str:
-        return f"tokens.box({brief(self.boxes)}{', corners=True' if self.corners else ''})"
+        return f"tokens.box({brief(self.boxes)}, format={self.format!r})"
+
+
+def _as_boxes(cell: Any) -> Float[np.ndarray, "box 4"]:
+    boxes = as_numbers(unquoted(cell), "A box is four numbers")
+    if boxes.size and (boxes.ndim not in (1, 2) or boxes.shape[-1] != 4):
+        raise ValueError(f"A box is four numbers, not {brief(cell)}.")
+    return boxes.reshape(-1, 4)
+
+
+def _sizes_for(selector: Selector, boxes: Float[np.ndarray, "box 4"], scale: Any, layout: Layout) -> Any:
+    """Only boxes in pixels need the pictures' sizes, which a processor's output lacks."""
+    is_in_pixels = scale == PIXELS or (scale is None and boxes.max(initial=0) > 1)
+    return _sizes(selector, layout) if is_in_pixels or layout.source else [(1, 1)]
 
 
 class polygon(Called):
@@ -176,10 +233,6 @@ def _within(selector: Selector, layout: Layout, corners: Float[np.ndarray, "4"])
     reach = (layout.box[:, 2:] - layout.box[:, :2]) / 2
     low, high = np.minimum(corners[:2], middle - reach), np.maximum(corners[2:], middle + reach)
     return ((low.round(12) <= centres) & (centres < high.round(12))).all(-1)
-
-
-def _lies_inside(corners: Float[np.ndarray, "4"]) -> bool:
-    return bool(corners.min() >= -_OVERHANG and corners.max() <= 1 + _OVERHANG)
 
 
 def _sizes(selector: Selector, layout: Layout) -> tuple[tuple[int, int], ...]:

@@ -161,6 +161,8 @@ class Picker:
     def _cell(self, part: Any, source: tuple[Samples, int] | None = None) -> Any:
         if isinstance(part, Selector) and part.follows_donor and source is None:
             return substitute(part, partial(self._cell, source=self._own_source)) if self._own_source else part
+        if isinstance(part, Selector) and self._source:
+            return part.for_data(self._source[0])
         if not isinstance(part, Column):
             return part
         if (source := source if source and part.name in source[0] else self._source) is None:

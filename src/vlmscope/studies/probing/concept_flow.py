@@ -74,7 +74,7 @@ def concept_flow(
     replies, train = None, split == "train"
     if model.can_generate:
         if answers is None:  # Labels such as dark and bright may answer a question of yes or no.
-            words = tk.matched_words(model, data[train], words, reads["logits"][train], design[train])
+            words = tk.matched_words(model, data, words, reads["logits"], design, train)
         replies = ModelAnswers.of(model, data, design, words, reads)
     used, names = model.sites(features.sites, used=True), sorted(set(subsets.tolist()))
     return ConceptFlow(data, label, by, subsets, design, folds, features, used, reads, replies, names, solver, seed)

@@ -15,6 +15,7 @@ from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing.concept_flow import ConceptFlow
 
 C, PER_CLASS, SHOWN = 0.3, 24, 12
+_ROWS_AT_ONCE = 64
 
 
 def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
@@ -29,7 +30,9 @@ def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
         for number, labels in [(1, rng.permutation(truth[rows])), (0, truth[rows])]:
             solver = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", random_state=flow.seed)
             probe = OneVsRestClassifier(solver).fit(seen - centre, labels)
-            predicted[number, tested] = probe.predict(logits[tested].values - centre)
+            # All the tested rows at once would be a second copy of the logits, in float64.
+            for part in np.array_split(tested, -(-len(tested) // _ROWS_AT_ONCE)):
+                predicted[number, part] = probe.predict(logits[part].values - centre)
     kept = [
         (label, tokenizer.decode(token), token, estimator.coef_[0, token])
         for label, estimator in zip(flow.classes[-len(probe.estimators_) :], probe.estimators_, strict=False)

@@ -20,11 +20,14 @@ def answer_read(answer: ops.Op | Read | None) -> Read:
     return answer if isinstance(answer, Read) else Read("logits", tokens.last, answer)
 
 
-def matched_words(model: Model, data: Samples, words: Words, logits: xr.DataArray, design: Design) -> Words:
-    """No and Yes in place of two classes' own names, if the model answers so: whichever way round fits the data."""
+def matched_words(
+    model: Model, data: Samples, words: Words, logits: xr.DataArray, design: Design, rows: np.ndarray
+) -> Words:
+    """No and Yes in place of two classes' own names, if the model answers so: whichever way round fits those rows."""
     if len(words) > 2 or set(words.values()) == YES_AND_NO:
         return words
-    log_probs = answer_log_probs(model, data, dict(enumerate(sorted(YES_AND_NO))), logits=logits).values
+    log_probs = answer_log_probs(model, data, dict(enumerate(sorted(YES_AND_NO))), logits=logits).values[rows]
+    data, design = data[rows], design[rows]
     is_asked_for = all(spelled[0].lower() in data.text("prompt", 0).lower() for spelled in words.values())
     if is_asked_for or np.exp(log_probs).sum(-1).mean() < 0.5:
         return words

@@ -38,7 +38,7 @@ def duration(
         # Text of the same length costs the LLM the same, and needs no wait for the vision tower.
         length = len(model.token_table("llm.0", some)) // len(some)
         image = None if model.processor.chat_template and length > 64 else some.pictures(0)
-        text = Samples(image=[image], prompt=" a" * max(length - 10, 1) if image is None else some.text("prompt", 0))
+        text = Samples(image=[image], prompt=[" a" * max(length - 10, 1) if image is None else some.text("prompt", 0)])
         # A decoding step is bound by reading the weights, and costs about as much as a few dozen tokens.
         seconds += (passes + decoding_steps * min(30 / length, 1)) * _tower_seconds(model, "llm", text)
 

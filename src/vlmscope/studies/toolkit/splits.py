@@ -69,7 +69,10 @@ def linked_groups(data: Samples, label: str | None = None, groups: str | None = 
 
 def require_pictures(data: Samples) -> None:
     if bare := [row for row in range(len(data)) if not data.pictures(row)]:
-        raise ValueError(f"The study needs a picture in every row, and sample {bare[0]} has none.")
+        raise ValueError(
+            f"The study needs a picture in every row, and {len(bare)} have none, first sample {bare[0]}. To leave them "
+            "out, pass without_picture='drop' to Samples.read."
+        )
 
 
 def picture_digests(data: Samples) -> list[tuple[str, ...]]:

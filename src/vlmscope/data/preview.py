@@ -1,0 +1,76 @@
+"""The first rows of a table as a model will get them, for a notebook and for the terminal."""
+
+from __future__ import annotations
+
+import base64
+import html
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vlmscope.data.images import Picture, image_size, open_image
+
+if TYPE_CHECKING:
+    from vlmscope.data.samples import Samples
+
+_ROWS_IN_NOTEBOOK, _ROWS_IN_TERMINAL = 5, 3
+_THUMBNAIL = (96, 96)
+_LONGEST_TEXT = 400
+_MOST_PICTURES = 4
+
+
+def as_html(data: Samples) -> str:
+    first = data[:_ROWS_IN_NOTEBOOK]
+    names = [name for name in dict.fromkeys(["image", "prompt", "label", *first.columns]) if name in first.columns]
+    texts = first.coordinates()
+    header = "".join(
+        f"<th>{html.escape(name)}<br><small>{html.escape(_origin(data, name))}</small></th>" for name in names
+    )
+    rows = []
+    for row in range(len(first)):
+        cells = []
+        for name in names:
+            if name == "image":
+                cells.append("".join(map(_thumbnail, first.pictures(row)[:_MOST_PICTURES])) or "no picture")
+            else:
+                cell = texts[name][row] if name in texts else type(first.columns[name][row]).__name__
+                cells.append(html.escape(_shortened("" if cell is None else cell)))
+        rows.append("".join(f'<td style="text-align: left; white-space: pre-wrap">{cell}</td>' for cell in cells))
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    note = "<small>The first five.</small>" if len(data) > len(first) else ""
+    return f'<b>{len(data)} samples</b><table class="dataframe"><tr>{header}</tr>{body}</table>{note}'
+
+
+def as_text(data: Samples, label: str) -> str:
+    origins = [f"{name} {origin}" for name in ("image", "prompt") if (origin := _origin(data, name))]
+    lines = [f"Read {len(data)} samples: {', '.join([*origins, f'label from {label}'])}. They begin:"]
+    for row in range(min(len(data), _ROWS_IN_TERMINAL)):
+        pictures = ", ".join(map(_described, data.pictures(row))) or "no picture"
+        cell = data.cells(label)[row]
+        lines.append(f"  {pictures} | {_shortened(data.text('prompt', row))!r} | {_shortened(cell)!r}")
+    return "\n".join(lines)
+
+
+def _origin(data: Samples, name: str) -> str:
+    return f"from {origin}" if (origin := data.origins.get(name)) else ""
+
+
+def _shortened(cell: Any) -> str:
+    text = str(cell)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+
+def _described(picture: Picture) -> str:
+    name = Path(picture).name if isinstance(picture, str | Path) else "a picture"
+    return "{} ({} x {})".format(name, *image_size(picture))
+
+
+def _thumbnail(picture: Picture) -> str:
+    try:
+        image = open_image(picture).copy()
+    except (OSError, ValueError) as error:
+        return html.escape(str(error))
+    image.thumbnail(_THUMBNAIL)
+    image.save(buffer := io.BytesIO(), "jpeg")
+    source = f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return f'<img src="{source}" title="{html.escape(_described(picture))}">'
