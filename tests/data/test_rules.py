@@ -130,6 +130,7 @@ def test_a_file_that_is_no_table_is_refused(folder, name):
         ("image,question,candidates\na.png,Which?,\"['cat', 'dog']\"\n", "Which?\nA. cat\nB. dog"),
         ("image,question,choices\na.png,Which?,['cat' 'dog']\n", "Which?\nA. cat\nB. dog"),
         ("image,question,A,B\na.png,Price?,1.50,2\nb.png,How many?,3,4.25\n", "Price?\nA. 1.50\nB. 2"),
+        ("image,question,A,B\na.png,,cat,dog\nb.png,Which?,cat,dog\n", ""),
         ("image,text\na.png,STOP\nb.png,EXIT\n", ""),
         ("image,text\na.png,Describe the sign.\n", "Describe the sign."),
         ("image,mask,coco_url,question\na.png,b.png,http://127.0.0.1/a.png,Why?\n", "Why?"),

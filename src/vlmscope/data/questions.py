@@ -57,7 +57,13 @@ def questions(table: Table) -> Sequence[Any] | None:
         return table[name]
     hints = table.get(first_of(["hint"], table) or "", repeat(None))
     rows = zip(hints, table[name], options or repeat(None), strict=False)
-    return ["\n".join(str(line) for line in lines if not is_missing(line)) or None for lines in rows]
+    # Options alone ask nothing, so such a row has no prompt.
+    return [
+        None
+        if is_missing(question)
+        else "\n".join(str(line) for line in (hint, question, lines) if not is_missing(line))
+        for hint, question, lines in rows
+    ]
 
 
 def is_template(prompt: str) -> bool:

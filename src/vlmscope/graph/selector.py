@@ -33,7 +33,14 @@ class Selector(Value):
         raise NotImplementedError
 
     def for_data(self, data: Any) -> Selector:
-        """Return the selector with whatever only a whole column can settle, before it gets each row's cell."""
+        """Settle whatever takes a whole column, before each `Column` is replaced with one row's cell.
+
+        Args:
+            data: All the samples.
+
+        Returns:
+            The selector that picks in this one's place, by default itself.
+        """
         return self
 
     @property
