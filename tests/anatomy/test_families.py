@@ -95,7 +95,7 @@ def test_half_precision_edits_equal_a_hook(name, dtype):
         Graph(Edit(subject.site, tokens.all, ops.Add(vector)), x=subject.output, sums=sums), subject.data[0]
     )
     with oracle.hook(subject.site, lambda hidden: (hidden + vector).to(dtype)):
-        expected = oracle.output(subject.inputs(0).to(dtype))
+        expected = oracle.output(oracle.encode(subject.data, [0], unpadded=False))
     np.testing.assert_allclose(result["x"][0], expected.float(), rtol=2 * torch.finfo(dtype).eps, atol=1e-3)
     assert result["x"].dtype == np.float32 and abs(result["sums"] - 1).max() < 0.02
 

@@ -36,12 +36,12 @@ def font_of_one_character(path):
     return path
 
 
-def test_chinese_is_drawn_with_a_font_of_the_system(system_fonts, tmp_path):
+def test_chinese_is_drawn_with_a_font_of_the_system(system_fonts, tmp_path, caplog):
     system_fonts.addfont(font_of_one_character(tmp_path / "one.ttf"))
     with warnings.catch_warnings(action="error"), figures.canvas(None, (1, 1), (2, 2)) as (ax,):
         ax.set_title("中")
         figures.as_png(ax.figure)  # matplotlib warns of a character that no font has.
-    assert figures.printable("中") == "中"
+    assert figures.printable("中") == "中" and not caplog.text
 
 
 def test_with_no_such_font_a_token_is_shown_by_its_code_point(system_fonts):

@@ -1,7 +1,6 @@
 """What a run does with threads, overflow, chance, labelled arguments and careless ops."""
 
 import copy
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +13,6 @@ from support import tiny
 from support.oracle import picture
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, ops, tokens
-from vlmscope.display.figures import as_png, canvas
 
 ANSWER = Read("logits", tokens.last)
 
@@ -117,12 +115,3 @@ def test_sampling_with_no_seed_draws_anew_and_follows_torchs_seed(vlm):
         return [call["text"].item() for call in calls]
 
     assert len(set(texts())) == 3 and texts() == texts()
-
-
-def test_chinese_japanese_and_korean_labels_have_glyphs(caplog):
-    with warnings.catch_warnings(action="error"):
-        with canvas(None, (1, 1), (3, 2)) as (ax,):
-            ax.barh(["猫", "いぬ", "고양이"], [1, 2, 3], label="左边")
-            ax.set_title("这是什么")
-            ax.legend()
-        assert as_png(ax.figure) and not caplog.text

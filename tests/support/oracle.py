@@ -40,7 +40,7 @@ class Oracle:
         self.hf, self.processor, self.paths = hf, processor, paths
         self.is_vlm = "llm" in paths
 
-    def encode(self, data, rows, **options):
+    def encode(self, data, rows, unpadded=True, **options):
         images = [data.pictures(row) for row in rows]
         if not self.is_vlm:
             return self.processor(images=[image for (image,) in images], return_tensors="pt").to(self.hf.dtype)
@@ -55,7 +55,7 @@ class Oracle:
         images = images if any(images) else None
         inputs = self.processor(text=texts, images=images, return_tensors="pt", add_special_tokens=False, **options)
         inputs.pop("labels", None)
-        if "image_position_ids" in inputs:  # Gemma 4 pads every picture's patches.
+        if unpadded and "image_position_ids" in inputs:  # Gemma 4 pads every picture's patches.
             patches = (inputs["image_position_ids"][..., 0] >= 0).sum(-1).max()
             inputs.update({name: inputs[name][:, :patches] for name in ("pixel_values", "image_position_ids")})
         return inputs.to(self.hf.dtype)

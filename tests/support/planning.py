@@ -61,3 +61,18 @@ def encodings():
 
     with mock.patch("torch.nn.functional.conv2d", noting):
         yield seen
+
+
+@contextmanager
+def memory_for(most, error):
+    """Stands in for an accelerator that holds only so many rows at once."""
+    linear, widest = torch.nn.functional.linear, []
+
+    def limited(hidden, weight, bias=None):
+        if hidden.ndim == 3 and len(hidden) > most:
+            raise error
+        widest.append(len(hidden))
+        return linear(hidden, weight, bias)
+
+    with mock.patch("torch.nn.functional.linear", limited):
+        yield widest

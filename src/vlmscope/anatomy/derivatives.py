@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,7 +30,7 @@ from vlmscope.anatomy.observe import frozen, observe, point_of
 from vlmscope.anatomy.precision import in_float32
 from vlmscope.anatomy.prompts import pixels_of
 from vlmscope.anatomy.site import Site
-from vlmscope.anatomy.user_code import is_hooked
+from vlmscope.anatomy.user_code import is_hooked, is_users_hook
 
 Function = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."]]
 _STEPS = (1e-2, 1e-3, 0.2)
@@ -172,7 +173,9 @@ def _check(anatomy: Anatomy, inputs: dict[str, Any], whole: Collection[str]) -> 
 
 
 def _with_hooks(module: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with mock.patch.dict(vars(module), forward=forward):
+    # transformers collects each block's output with a hook, and counts on getting it once.
+    hooks = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if is_users_hook(hook))
+    with mock.patch.dict(vars(module), forward=forward, _forward_hooks=hooks):
         return module(*args, **kwargs)
 
 

@@ -34,12 +34,16 @@ def is_users_function(value: Any) -> bool:
 
 
 def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether a PyTorch hook runs with the module, other than those by which transformers collects outputs."""
+    """Whether a PyTorch hook of the user's runs with the module."""
     everywhere = torch.nn.modules.module
     tables = [module._forward_hooks, module._forward_pre_hooks]
     tables += [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
-    hooks = (hook for table in tables for hook in table.values())
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return any(is_users_hook(hook) for table in tables for hook in table.values())
+
+
+def is_users_hook(hook: Any) -> bool:
+    """Any is, other than those by which transformers collects outputs."""
+    return not getattr(hook, "__module__", "").startswith("transformers.")
 
 
 def is_patched(module: torch.nn.Module) -> bool:

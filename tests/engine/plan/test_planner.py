@@ -15,7 +15,7 @@ import xarray as xr
 import vlmscope as vs
 from support import families
 from support.oracle import picture
-from support.planning import assert_alike, counted, rows
+from support.planning import assert_alike, counted, memory_for, rows
 from support.random_graphs import Dice, samples
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
@@ -201,21 +201,6 @@ def test_explain_counts_the_blocks_that_run_and_the_size_of_the_result(name):
     assert f"of {4 * (8 + 1) * 3} vision" in explanation
     assert " x ".join(f"{size} {dim}" for dim, size in result.sizes.items()) in explanation
     assert f"{result.nbytes / 1000:.3g} kB" in explanation
-
-
-@contextmanager
-def memory_for(most, error):
-    """Stands in for an accelerator that holds only so many rows at once."""
-    linear, widest = torch.nn.functional.linear, []
-
-    def limited(hidden, weight, bias=None):
-        if hidden.ndim == 3 and len(hidden) > most:
-            raise error
-        widest.append(len(hidden))
-        return linear(hidden, weight, bias)
-
-    with mock.patch("torch.nn.functional.linear", limited):
-        yield widest
 
 
 @pytest.mark.parametrize("most", [1, 3, 9])

@@ -46,7 +46,7 @@ def packed_mask(
     visible = is_earlier & (slots[query_rows, key_columns] == numbers)
     if mask is None:
         return visible[:, None]
-    allowed = mask[query_rows.clamp(max=len(mask) - 1), 0, query_columns, key_columns]
+    allowed = mask.to(device)[query_rows.clamp(max=len(mask) - 1), 0, query_columns, key_columns]
     return allowed.where(visible, False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min)[:, None]
 
 
