@@ -108,6 +108,19 @@ def test_every_remedy_that_a_refusal_names_gives_its_right_value(folder, case):
     assert [shown(vs.Samples.read(source, **remedy)) for remedy in remedies] == expected
 
 
+@pytest.mark.parametrize("text", ["C'è un gatto?", "blå", "città", "5 µm", "café", "Müller", "5 €"])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_file_with_one_accented_letter_is_read_right_or_asked_about(folder, text, rows):
+    write(folder, AB)
+    (folder / "t.csv").write_bytes(("image,prompt\n" + f"a.png,{text}\n" * rows).encode("cp1252"))
+    try:
+        prompts = [vs.Samples.read("t.csv").text("prompt", 0)]
+    except ValueError as error:
+        assert text not in ("café", "Müller")
+        prompts = [vs.Samples.read("t.csv", **one).text("prompt", 0) for one in keywords_in(str(error))]
+    assert text in prompts
+
+
 def test_no_root_is_advised_where_none_could_help(folder):
     write(folder, AB | {"some.csv": "image\na.png\ngone.png\n", "absolute.csv": "image\n/nowhere/a.png\n"})
     assert not any(

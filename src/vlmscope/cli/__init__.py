@@ -19,6 +19,7 @@ _AS_OPTIONS: dict[str, Any] = {
     r"\b(bits)=(\d+), to Samples\.read": r"--\1 \2",
     r"(?<!json\", )\broot=(')?": lambda found: "--images '" if found[1] else "--images",
     r"pass (\w+)=None(?<!image=None)": r"pass --drop \1",
+    r"\bencoding=": "--encoding ",
     "trust_remote_code=True": "--trust-remote-code",
     r"\btask='(\w+)'": r"--task \1",
     r" For text alone, pass image=None\.": "",

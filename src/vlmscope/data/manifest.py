@@ -24,6 +24,7 @@ _ENCODINGS = [
     *(f"cp{number}" for number in range(1250, 1259)),
 ]  # fmt: skip
 """Those in which Excel saves text, in one country or another."""
+_FEW_LETTERS = 3
 
 
 def read_table(
@@ -73,11 +74,25 @@ def _refuse_names(names: list[str] | None, source: Any) -> None:
 
 def _text(path: Path, encoding: str | None) -> str:
     content = path.read_bytes()
-    encoding = encoding or chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
+    encoding = encoding or _encoding_of(content, path)
     try:
         return content.decode(encoding or "no encoding").replace("\r\n", "\n").replace("\r", "\n")
     except (LookupError, UnicodeDecodeError) as error:
         raise ValueError(f'{path} cannot be read as text ({error}). Save it as "CSV UTF-8".') from None
+
+
+def _encoding_of(content: bytes, path: Path) -> str | None:
+    options: dict[str, Any] = {"max_bytes": len(content) + 1, "include_encodings": _ENCODINGS}
+    best, *others = chardet.detect_all(content, ignore_threshold=True, **options)
+    letters = bytes(set(content.translate(None, bytes(range(128)))))
+    if len(letters) <= _FEW_LETTERS and best["encoding"] and not best["encoding"].lower().startswith("utf"):
+        # So few letters cannot tell code pages apart: the byte of an Italian è is also a Russian word.
+        close = [guess["encoding"] for guess in others if guess["confidence"] >= 0.4 * best["confidence"]]
+        readings = {letters.decode(name, "replace"): name for name in [*close[::-1], best["encoding"]] if name}
+        if len(readings) > 1:
+            choices = ", or ".join(f"encoding={name!r} for {text}" for text, name in readings.items())
+            raise ValueError(f'The code page of {path} is unclear. Save it as "CSV UTF-8", or pass {choices}.')
+    return best["encoding"]
 
 
 def _in_memory(source: Any) -> Columns:
