@@ -121,8 +121,11 @@ def detaching_late_tokens(module, args, output):
         lambda block: setattr(block.mlp, "act_fn", type("Late", (torch.nn.SiLU,), {"forward": silu_of_late_tokens})()),
     ],
 )
-def test_a_hook_or_patch_that_detaches_a_part_is_refused(detach):
+@pytest.mark.parametrize("has_other_hook", [False, True])
+def test_a_hook_or_patch_that_detaches_a_part_is_refused(detach, has_other_hook):
     hf, processor = tiny.llava()
+    if has_other_hook:
+        hf.model.language_model.layers[3].register_forward_hook(lambda *_: None)
     detach(hf.model.language_model.layers[1])
     with pytest.raises(ValueError, match=r"backward pass of llm\.1 is"):
         vs.wrap(hf, processor).run(Graph(y=ANSWER, x=Grad("llm.0", of="y")), DATA)

@@ -30,7 +30,7 @@ from vlmscope.anatomy.observe import frozen, observe, point_of
 from vlmscope.anatomy.precision import in_float32
 from vlmscope.anatomy.prompts import pixels_of
 from vlmscope.anatomy.site import Site
-from vlmscope.anatomy.user_code import is_hooked, is_users_hook
+from vlmscope.anatomy.user_code import is_hooked, is_hooked_or_patched, is_users_hook
 
 Function = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."]]
 _STEPS = (1e-2, 1e-3, 0.2)
@@ -150,7 +150,7 @@ def _check(anatomy: Anatomy, inputs: dict[str, Any], whole: Collection[str]) -> 
         module = model.get_submodule(block.path)
         if is_hooked(module):
             brief = replace(brief, forward=partial(_with_hooks, module, call.forward))
-        if not (block.space in whole or any(map(is_hooked, module.modules()))):
+        if not (block.space in whole or any(map(is_hooked_or_patched, module.modules()))):
             brief = brief.shortened()
 
         def update(hidden: Tensor) -> Tensor:

@@ -7,13 +7,12 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from packaging.version import Version
 
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import POOLED
 from vlmscope.anatomy.site import Site
-from vlmscope.anatomy.user_code import is_hooked, is_patched
+from vlmscope.anatomy.user_code import is_hooked, is_hooked_or_patched
 
 EARNED: dict[str, set[str]] = {
     "batching": set(),
@@ -100,7 +99,9 @@ class Shortcuts:
             forks += [site for site in stream if site.space == "llm"][first_fork:after_last_fork]
         # A sandbox can call only the whole model's methods.
         hidden = anatomy.sandboxed and not hasattr(model, "get_image_features")
-        features = () if hidden or _is_users(model) or _is_users(model.base_model) else family.features
+        features = (
+            () if hidden or is_hooked_or_patched(model) or is_hooked_or_patched(model.base_model) else family.features
+        )
         records = stackable == "llm" and bool(family.llm and family.llm.reuses_keys) and not anatomy.sandboxed
         return cls(
             shares=True,
@@ -118,12 +119,8 @@ class Shortcuts:
 def _users_code_in(anatomy: Anatomy) -> str | None:
     """Say where the model runs a hook or a patch, if it does."""
     for name, module in anatomy.model.named_modules():
-        if _is_users(module):
+        if is_hooked_or_patched(module):
             return f"{name or 'the model'} has a {'hook' if is_hooked(module) else 'forward'} of yours"
     brief = anatomy.rerun and anatomy.rerun.brief
     names = [code.co_name for codes in brief.user_code.values() for code in codes] if brief else []
     return f"the model runs your function {min(names)}" if names else None
-
-
-def _is_users(module: torch.nn.Module) -> bool:
-    return is_hooked(module) or is_patched(module)

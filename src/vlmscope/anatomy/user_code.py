@@ -54,6 +54,10 @@ def is_patched(module: torch.nn.Module) -> bool:
     return is_users_function(getattr(forward, "__func__", forward))
 
 
+def is_hooked_or_patched(module: torch.nn.Module) -> bool:
+    return is_hooked(module) or is_patched(module)
+
+
 @contextmanager
 def watching_calls(note: Callable[[FrameType, bool], None]) -> Iterator[None]:
     """Call `note` as each Python function begins in this thread, with its frame and whether it is the user's."""
