@@ -88,7 +88,7 @@ class Pairs:
 
 def about_rounding(bound: float) -> Iterator[str]:
     if bound:
-        yield f"At this model's precision, rounding alone can give up to {bound:.1%}, so no smaller effect is reported."
+        yield f"At this precision, rounding alone can give an edit up to {bound:.1%}, so less counts as no effect."
 
 
 def beyond(values: Any, bound: float) -> Any:
