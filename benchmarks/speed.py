@@ -20,6 +20,7 @@ import torch
 
 import device_work
 import gradient_work
+import text_work
 import vlmscope as vs
 import workloads
 from harness import (
@@ -245,6 +246,12 @@ WORK = {
     "patch": Work("ViT: patch at each of 12 layers, read all later ones", patching, (FASTEST,)),
     "steer": Work("Steered generation at 8 strengths", steering, (PLAIN, EXPERT)),
     "free": Work("A nearly free model: 200 rows x 11 doses, 20 pooled reads", workloads.nearly_free, (EXPERT,)),
+    "free-vit": Work(
+        "A nearly free ViT: 192 rows x 9 doses, 17 pooled reads", workloads.nearly_free_vit, (EXPERT,), turns=5
+    ),
+    "classes": Work("80 class names for each of 8 pictures", text_work.class_names, (EXPERT, text_work.WITH_KEYS)),
+    "said": Work("4 captions, and the gradient of each one's likelihood", text_work.caption_gradients, (EXPERT,)),
+    "in-step": Work("4 captions with every step patched from a donor", text_work.patched_captions, (EXPERT,)),
     "again": Work(
         "8 pictures: the next call, on visual tokens", partial(workloads.next_call, False), (EXPERT,), True, 3
     ),

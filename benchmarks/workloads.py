@@ -113,6 +113,37 @@ def nearly_free() -> Contenders:
     return {OURS: lambda: model.run(graph, data, progress=False)["x"], EXPERT: hooked}
 
 
+def nearly_free_vit() -> Contenders:
+    """The same for an encoder with no processor, on pixels that are ready."""
+    narrow = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 20}
+    config = transformers.ViTConfig(image_size=32, patch_size=8, **narrow)
+    hf, wrapped = (transformers.ViTModel(config, add_pooling_layer=False).eval() for _ in range(2))
+    wrapped.load_state_dict(hf.state_dict())
+    LOADED.append(model := vs.wrap(wrapped))
+
+    pixels, u, doses = torch.randn(192, 3, 32, 32), unit(16), np.linspace(0, 1, 9).tolist()
+    edit = vs.Edit("vision.2", tokens.visual, ops.ProjectOut(u, vs.Sweep("dose", doses)))
+    graph = vs.Graph(edit, x=vs.Read("vision.3:", tokens.visual, ops.Mean() >> ops.Dot(u)))
+
+    def hooked() -> Any:
+        sizes, scores = torch.tensor(doses).repeat_interleave(len(pixels))[:, None, None], []
+
+        def project(module: Any, args: Any, hidden: torch.Tensor) -> None:
+            hidden[:, 1:] -= sizes * (hidden[:, 1:] @ u)[..., None] * u
+
+        def score(module: Any, args: Any, hidden: torch.Tensor) -> None:
+            scores.append(hidden[:, 1:].mean(1) @ u)
+
+        with ExitStack() as stack:
+            stack.enter_context(hf.layers[2].register_forward_hook(project))
+            for block in hf.layers[3:]:
+                stack.enter_context(block.register_forward_hook(score))
+            hf(pixels.repeat(len(doses), 1, 1, 1))
+        return torch.stack(scores, 1).unflatten(0, (len(doses), -1)).transpose(0, 1)
+
+    return {OURS: lambda: model.run(graph, {"pixel_values": pixels}, progress=False)["x"], EXPERT: hooked}
+
+
 def next_call(on_last: bool) -> Contenders:
     """A notebook's cell, run again with another dose."""
     model, hf, data, u = ours(SMOLVLM), plain_model(), SCENES[:8].assign(prompt=QUESTION), unit(576)

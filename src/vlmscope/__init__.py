@@ -11,14 +11,14 @@ if TYPE_CHECKING:
     from vlmscope.fit import Eraser, Probes, fit_eraser, fit_probes, mlp_scores, reading_vector
     from vlmscope.graph import UNEDITED, Edit, Grad, Graph, Read, Sweep
     from vlmscope.model import Model, load, wrap
-    from vlmscope.ops import Baseline, Direction, Learn, Ref, load_sae, op
+    from vlmscope.ops import Baseline, Direction, Learn, Ref, Run, load_sae, op
     from vlmscope.values import Column
 
 __version__ = metadata.version("vlmscope")
 __all__ = [
     "UNEDITED", "Baseline", "Column", "Direction", "Edit", "Eraser", "Explorer", "Grad", "Graph", "Learn", "Model",
-    "Probes", "Read", "Ref", "RemoteError", "Samples", "Sweep", "explore", "fit_eraser", "fit_probes", "lens", "load",
-    "load_sae", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies", "tokens", "wrap",
+    "Probes", "Read", "Ref", "RemoteError", "Run", "Samples", "Sweep", "explore", "fit_eraser", "fit_probes", "lens",
+    "load", "load_sae", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies", "tokens", "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
@@ -29,7 +29,7 @@ _HOMES = {
     "fit": ["Eraser", "Probes", "fit_eraser", "fit_probes", "mlp_scores", "reading_vector"],
     "graph": ["UNEDITED", "Edit", "Grad", "Graph", "Read", "Sweep"],
     "model": ["Model", "load", "wrap"],
-    "ops": ["Baseline", "Direction", "Learn", "Ref", "load_sae", "op"],
+    "ops": ["Baseline", "Direction", "Learn", "Ref", "Run", "load_sae", "op"],
     "values": ["Column"],
 }
 

@@ -56,11 +56,15 @@ def check(model: Model) -> Iterator[Verdict]:
     street = scenes.pedestrians(1).cells("image")[1].resize(_SIZE)
     picture = Image.blend(street, noise_image(_SIZE, 0), 0.2)
     data = Samples(image=picture, prompt=PROMPT)
+    donor = data.assign(image=ImageOps.invert(picture))
+    if "vision" not in model.anatomy.towers:
+        data = Samples(prompt=PROMPT)
+        donor = data.assign(prompt=PROMPT.replace("?", "."))
     checks: dict[str, Callable[[], tuple[bool | None, str]]] = {
         "An empty graph matches the plain model": lambda: _matches(model, data),
         "An edit at each site moves the output": lambda: _edits_move(model, data),
         "Attention rows sum to 1": lambda: _rows_sum(model, data),
-        "The parts of a block lead to one another": lambda: _parts_agree(model, picture),
+        "The parts of a block lead to one another": lambda: _parts_agree(model, data, donor),
         "Pixels change the tokens that the table names": lambda: _geometry_holds(model, picture),
         "Planned runs equal plain ones": lambda: _planner_agrees(model),
         "Gradients equal finite differences": lambda: _gradients_agree(model, data),
@@ -143,10 +147,10 @@ def _rows_sum(model: Model, data: Samples) -> tuple[bool | None, str]:
     return error <= max(1e-4, 4 * torch.finfo(model.hf_model.dtype).eps), f"{len(sites)} sites, within {error:.1e}"
 
 
-def _parts_agree(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
-    """Once some parts have another picture's activations, what is computed from those alone must have them too."""
-    data = Samples(image=picture, prompt=PROMPT)
-    donor, known, errors = data.assign(image=ImageOps.invert(picture)), {site.name for site in _usable(model)}, {}
+def _parts_agree(model: Model, data: Samples, donor: Samples) -> tuple[bool | None, str]:
+    """Once some parts have the donor's activations, what is computed from those alone must have them too."""
+    known = {site.name for site in _usable(model)}
+    errors = {}
     has_plain_blocks = model.anatomy.family.plain_blocks and not model.anatomy.discovered
     for block in (f"{tower}.{min(1, len(model.sites(f'{tower}.*')) - 1)}" for tower in model.anatomy.towers):
         for causes, effect in _LEADS_TO + (_IN_PLAIN_BLOCKS if has_plain_blocks else []):
@@ -181,6 +185,8 @@ def _relative_error(actual: xr.DataArray, expected: xr.DataArray) -> float:
 
 def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
     """With the vision tower's attention cut, a token changes exactly if its own pixels do."""
+    if "vision" not in model.anatomy.towers:
+        return None, "this model takes no pictures"
     changed, regions = zip(*(inverted(picture, region) for region in REGIONS), strict=True)
     data = Samples(image=[picture, *changed], prompt=PROMPT)
     wanted = [site for site in model.sites() if site.endswith(("embed", "projector")) or site.startswith("deepstack")]

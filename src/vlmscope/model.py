@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -17,33 +18,33 @@ import xarray as xr
 
 from vlmscope import engine
 from vlmscope.anatomy import Anatomy, Feed, thinking
+from vlmscope.anatomy.adapters import without_adapters
 from vlmscope.anatomy.classes import with_texts
 from vlmscope.anatomy.derivatives import Stretch
 from vlmscope.anatomy.idle_sites import with_idle_sites_marked
 from vlmscope.anatomy.labels import token_labels
 from vlmscope.anatomy.loading import load_checkpoint
-from vlmscope.anatomy.modules import with_sites
+from vlmscope.anatomy.modules import can_have, with_sites
 from vlmscope.anatomy.observe import evaluating, frozen
 from vlmscope.anatomy.precision import rounding_of
 from vlmscope.anatomy.remote_code import Encode
 from vlmscope.anatomy.rerun import Rerun, Small
 from vlmscope.data import Samples
-from vlmscope.data.images import noise_image
-from vlmscope.graph import Edit, Grad, Graph, Read
+from vlmscope.graph import Edit, Grad, Graph, Read, Sweep
 from vlmscope.graph.edited_model import standing_edits
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All, Selector
 from vlmscope.graph.sweep import alternatives
-from vlmscope.ops import Learn, Patch, Sum, TopK
-from vlmscope.tokens import at, last
+from vlmscope.ops import Learn, LogitDiff, LogProbs, Patch, Run, Sum, TopK
+from vlmscope.tokens import last
 from vlmscope.tokens.by_value import TokenValues
-from vlmscope.tokens.positions import Last
 from vlmscope.trials import WORTH_A_TRIAL, Trial, with_earned_shortcuts
-from vlmscope.values import substitute, walk
+from vlmscope.values import walk
 from vlmscope.views import table_view
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_ANSWERS = (LogitDiff, LogProbs)
 
 
 def load(
@@ -58,7 +59,7 @@ def load(
     encode: Encode | None = None,
     **kwargs: Any,
 ) -> Model:
-    """Load a vision-language model or an image encoder from a Hugging Face checkpoint.
+    """Load a vision-language model, an image encoder or a language model from a Hugging Face checkpoint.
 
     Args:
         id_or_folder: A name on the Hugging Face Hub, or a local folder.
@@ -100,7 +101,8 @@ def wrap(
 
     Args:
         hf_model: The model or the `TransformerBridge`. It is used as it is, and not copied.
-        processor: Its processor, or with `encode` its tokenizer. With none, the model takes only processed inputs.
+        processor: Its processor, or for a language model or with `encode` its tokenizer. With none, the model takes
+            only processed inputs.
         paths: Where discovery fails on a model with no family: the module paths of the lists of blocks, as "vision" and
             "llm", and perhaps of the "projector". A forward pass confirms them.
         chat_template_kwargs: Options of the chat template, such as `enable_thinking`. Results record them.
@@ -272,8 +274,8 @@ class Model:
             >>> model.run(vs.Graph(ablate, answer=answer), data)["answer"].dims
             ('sample', 'block')
         """
-        options = {"planned": planner, "progress": progress, "skip_empty": skip_empty}
-        return self._execute(graph, data, batch_size, store, **options)
+        call = engine.Call(self.anatomy, graph, data, planned=planner, skip_empty=skip_empty, progress=progress)
+        return self._results(call, batch_size, store)
 
     @_in_turn
     def generate(
@@ -291,7 +293,8 @@ class Model:
     ) -> engine.Results:
         """Generate text with the graph's edits applied at every step, and record its reads.
 
-        A row's `response` is a prefill. The text is what follows it, and `tokens.last` is its last token.
+        Whatever can be read in `run` can be read at the generated tokens: a gradient, a `KL`, a word that the model
+        wrote. A row's `response` is a prefill. The text is what follows it, and `tokens.last` is its last token.
 
         Args:
             graph: The experiment. To edit every step, select `tokens.last | tokens.generated`.
@@ -305,7 +308,8 @@ class Model:
                 pass.
             progress: Whether to show a progress bar.
             skip_empty: Whether to leave out a row in which a selector picks nothing, which is otherwise an error. The
-                result's `left_out` lists such rows.
+                result's `left_out` lists such rows. If a row's text lacks a word at only some sweep points, its read is
+                NaN there.
             **generate_kwargs: For transformers' `generate`. By default decoding is greedy and 32 tokens long.
 
         Returns:
@@ -318,8 +322,10 @@ class Model:
             ('sample', 'scale')
         """
         generation = engine.Generation(self.anatomy, seed, generate_kwargs)
-        options = {"planned": planner, "progress": progress, "skip_empty": skip_empty}
-        return self._execute(graph, data, batch_size, store, generation=generation, **options)
+        call = engine.Call(
+            self.anatomy, graph, data, generation, planned=planner, skip_empty=skip_empty, progress=progress
+        )
+        return self._results(call, batch_size, store)
 
     @_in_turn
     def fit(
@@ -341,7 +347,7 @@ class Model:
         A fitted argument shows what the model can be made to do, and not what it does unedited.
 
         Args:
-            graph: It has no sweeps.
+            graph: The edits to train. With sweeps, each point is trained by itself.
             data: Its `split` column is followed, and test rows are never run. Where no row is for validation, a fifth
                 of the training rows are set aside for that, with twins and copies of a picture kept together.
             loss: A read that gives one number for each sample, or the name of one in the graph. Its mean is minimised.
@@ -357,17 +363,35 @@ class Model:
         Returns:
             The graph with the values of the epoch that validated best. Its `training` has each epoch's losses.
         """
-        training = engine.Training(graph, data, loss, maximize, epochs, batch_size, learning_rate, patience, seed)
-        with self._running(training.graph):
-            anatomy, resolved = self._resolved(training.graph, data, None, progress=progress)
-            return engine.fit(training, anatomy, resolved, self._traced, self.cache, progress)
+        settings = (loss, maximize, epochs, batch_size, learning_rate, patience, seed)
+
+        def fitted(point: Graph) -> Graph:
+            training = engine.Training(point, data, *settings)
+            with self._prepared(engine.Call(self.anatomy, training.graph, data, progress=progress)) as prepared:
+                return engine.fit(training, *prepared)
+
+        if not (isinstance(graph, Graph) and graph.sweeps and graph.learned):
+            return fitted(graph)
+        if isinstance(loss, Read) and any(isinstance(part, Sweep) for part in walk(loss)):
+            raise ValueError("A loss that has a sweep must be one of the graph's reads, and be given by its name.")
+        points = [fitted(point) if point.learned else None for point in graph.points()]
+        return engine.joined_fits(graph, points)
 
     @_in_turn
-    def explain(self, graph: Graph, data: Any, batch_size: int | None = None, *, skip_empty: bool = False) -> str:
-        """Say what `run` would do and what it would cost, after all its checks.
+    def explain(
+        self,
+        graph: Graph,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        skip_empty: bool = False,
+        generate: bool = False,
+        **generate_kwargs: Any,
+    ) -> str:
+        """Say what `run` or `generate` would do and what it would cost, after all its checks.
 
-        The model runs only for what those depend on: the small rerun by which the cache is checked, a read that tokens
-        are chosen by, or a new `module:` site.
+        The model runs only for what those depend on: the small rerun by which the cache is checked, a read in the
+        prompt that tokens are chosen by, or a new `module:` site.
 
         Args:
             graph: The experiment.
@@ -375,13 +399,19 @@ class Model:
             batch_size: The samples in one batch. By default it follows from their token counts and the free memory.
             skip_empty: Whether to leave out a row in which a selector picks nothing, which is otherwise an error. The
                 result's `left_out` lists such rows.
+            generate: Whether to explain `generate`, and not `run`. Any setting of it says so too.
+            **generate_kwargs: As for `generate`, such as `max_new_tokens`.
 
         Returns:
-            A text on what is shared and cached, the block evaluations that are saved, and the size of the result.
+            A text on the runs that it takes, what is shared and cached, the block evaluations that are saved, and the
+            size of the result.
         """
-        anatomy, resolved = self._resolved(graph, data, batch_size, skip_empty=skip_empty)
-        experiment = engine.Experiment(anatomy, resolved, data, skip_empty=skip_empty)
-        return engine.explain(engine.Strategy(experiment, batch_size, self.cache))
+        generation = None
+        if generate or generate_kwargs:
+            generation = engine.Generation(self.anatomy, generate_kwargs.pop("seed", None) or 0, generate_kwargs)
+        call = engine.Call(self.anatomy, graph, data, generation, skip_empty=skip_empty)
+        with self._prepared(call, batch_size) as (call, resources):
+            return engine.explain(engine.lower(call), resources)
 
     def edited(self, graph: Graph) -> Model:
         """Make some edits permanent, so that every pass has them: those of donors, baselines and studies too.
@@ -390,13 +420,14 @@ class Model:
         `forward` and `generate`, as an evaluation harness needs.
 
         Args:
-            graph: It has no sweeps, donors or baselines. Only the reads that its edits refer to are kept.
+            graph: It has no sweeps, and any donors are one row for all. Only the reads that its edits refer to are
+                kept. A baseline in it is the model as it was before these edits.
 
         Returns:
             A model that shares this one's weights. This one stays unedited.
         """
         anatomy = copy.copy(self._having(_sites_named(graph)))
-        anatomy.edits += standing_edits(graph, len(anatomy.edits.edits))
+        anatomy.edit_layers += (standing_edits(graph, len(anatomy.edits.edits)),)
         edited_sites = [edit.site for edit in graph.edits]
         anatomy.expand(edited_sites)
         with anatomy.lock, engine.suspended(anatomy):
@@ -500,7 +531,8 @@ class Model:
         for site in selected:
             reads |= {site: Read(site), f"gradient at {site}": Grad(site, of="outcome")}
         # Among several sites, one that the outcome does not depend on rightly has zeros.
-        arrays = self._execute(Graph(**reads), data, None, None, progress=True, strict=len(selected) == 1)
+        call = engine.Call(self.anatomy, Graph(**reads), data, is_strict=len(selected) == 1, progress=True)
+        arrays = self._results(call, None, None)
         results = {name: read.values for name, read in arrays.items()}
         return {
             site: (selection.scattered(results[site]), selection.scattered(results[f"gradient at {site}"]))
@@ -510,9 +542,8 @@ class Model:
     @_in_turn
     def hooks(self, graph: Graph, data: Any) -> list[Any]:
         """What `vs.lens.fwd_hooks` names and exports: each site, with a function of its activation."""
-        anatomy, graph = self._resolved(graph, data, None)
-        with evaluating(self.hf_model):
-            return engine.as_hooks(anatomy, self._traced, graph, data)
+        with self._prepared(engine.Call(self.anatomy, graph, data, planned=False)) as prepared:
+            return engine.as_hooks(*prepared)
 
     @_in_turn
     def token_table(self, site: str | list[str], data: Any) -> pd.DataFrame:
@@ -568,11 +599,26 @@ class Model:
         return Model(anatomy.randomised(seed))
 
     @_in_turn
+    def without_adapters(self) -> Model:
+        """Take off the PEFT adapters, to set the base model beside its fine-tune, as in `vs.Run(model=...)`.
+
+        Returns:
+            A model that shares this one's base weights, and takes no more memory. This one keeps its adapters.
+        """
+        if self.is_remote:
+            raise ValueError("A remote model's weights are on the server, so its adapters cannot be taken off.")
+        anatomy = self.anatomy.rewrapped(model=without_adapters(self.anatomy.given.model), same_layout=True)
+        anatomy.name = f"{self.name} without adapters"
+        base = Model(anatomy)
+        base.cache = self.cache
+        return base
+
+    @_in_turn
     def planner_error(self) -> tuple[float, float]:
         """How far planned runs are from plain ones in a short trial, and how far rounding may take them."""
         verdicts = []
         for generates in [False, True] if self.can_generate else [False]:
-            with self._running(Graph()):
+            with self._running(differentiates=False):
                 anatomy = self._with_rerun(self.anatomy, None, generates)
                 if anatomy.discovered:
                     anatomy = with_earned_shortcuts(anatomy, self._traced, generates, WORTH_A_TRIAL)
@@ -583,7 +629,7 @@ class Model:
     @_in_turn
     def checked_derivatives(self, data: Samples) -> list[Stretch]:
         """How each part's backward pass compares with a finite difference."""
-        with self._running(Graph()):
+        with self._running(differentiates=False):
             return engine.checked_stretches(self._with_rerun(self.anatomy, data, generates=False))
 
     @_in_turn
@@ -597,7 +643,8 @@ class Model:
         if question not in anatomy.first_thoughts:
             unstored = copy.copy(self)
             unstored._stores = None
-            first = unstored._execute(Graph(first=Read("logits", last, TopK(1))), sample, None, None)["first"]
+            call = engine.Call(anatomy, Graph(first=Read("logits", last, TopK(1))), sample)
+            first = unstored._results(call, None, None)["first"]
             ids = Feed(anatomy, sample).prompt(0).layouts["llm"].ids
             assert ids is not None
             prompt = anatomy.tokenizer.decode(ids[-16:])
@@ -608,7 +655,7 @@ class Model:
 
     def _adopt(self, anatomy: Anatomy) -> None:
         if anatomy.discovered and anatomy.processor:
-            Feed(anatomy, Samples(image=noise_image((336, 224), 0), prompt="What is this?")).encode([0])
+            Feed(anatomy, anatomy.example((336, 224))).encode([0])
             engine.runs_other_patches(anatomy, engine.follow_processor(anatomy))
         anatomy = with_sites(anatomy, alternatives(_sites_named(anatomy.edits)))
         traced = self._traced if self.is_remote else engine.Traced(anatomy.model)
@@ -656,54 +703,71 @@ class Model:
             anatomy, _ = self._as_it_is()
             return with_sites(anatomy, alternatives(specs), data)
 
-    def _resolved(self, graph: Graph, data: Any, batch_size: int | None, **options: Any) -> tuple[Anatomy, Graph]:
-        """Return the anatomy for one call, and the graph with the values that its selectors go by."""
-        if not isinstance(graph, Graph):
-            raise TypeError(f"The first argument is a vs.Graph and the second the data, not {type(graph).__name__}.")
-        generates = bool(options.get("generation"))
-        anatomy = with_sites(self.anatomy, alternatives(_sites_named(graph)), data)
-        changed = [node.site for node in walk([graph, anatomy.edits]) if isinstance(node, Edit | Grad)]
-        anatomy = with_idle_sites_marked(anatomy, alternatives(changed), data)
-        anatomy = self._with_rerun(anatomy, data, generates)
-        if generates and isinstance(data, Samples) and any(data.columns.get("response", ())):
-            graph, anatomy.edits = _after_prefill(graph), _after_prefill(anatomy.edits)
-
-        if anatomy.discovered and isinstance(data, Samples) and options.get("planned", True):
-            passes = len(data) * math.prod(len(sweep.values) for sweep in graph.sweeps)
-            with evaluating(self.hf_model), torch.no_grad():
-                anatomy = with_earned_shortcuts(anatomy, self._traced, generates, passes)
-
-        def run(first: Graph) -> dict[str, xr.DataArray]:
-            of_call = self._with(anatomy)
-            return of_call._execute(first, data, batch_size, None, **options | {"generation": None, "strict": False})
-
-        return anatomy, engine.with_token_values(graph, anatomy, generates, run)
+    def _results(self, call: engine.Call, batch_size: int | None, store: str | Path | None) -> engine.Results:
+        call = replace(call, in_memory=store is None and self._stores is None)
+        with self._prepared(call, batch_size) as (call, resources):
+            program = engine.lower(call)
+            if program.could_answer_in_thought:
+                self.require_answer_first(call.data)
+            return engine.Results(engine.Execution(program, resources, self._stores).results(store))
 
     @contextmanager
-    def _running(self, graph: Graph) -> Iterator[None]:
+    def _prepared(
+        self, call: engine.Call, batch_size: int | None = None
+    ) -> Iterator[tuple[engine.Call, engine.Resources]]:
+        """Hold this model and those of the call's `Run`s ready, each with the sites that the call names."""
+        if not isinstance(call.graph, Graph):
+            raise TypeError(
+                f"The first argument is a vs.Graph and the second the data, not {type(call.graph).__name__}."
+            )
+        others = _models_named([call.graph, self.anatomy.edits])
+        graphs = [call.graph, *(model.anatomy.edits for model in (self, *others))]
+        differentiates = any(isinstance(part, Grad | Learn) for part in walk(graphs))
+        with ExitStack() as stack:
+            for other in others:
+                stack.enter_context(other.anatomy.lock)
+                stack.enter_context(engine.suspended(other.anatomy))
+                other._follow_changes()
+            for model in (self, *others):
+                stack.enter_context(model._running(differentiates))
+            models = [(model._anatomy_for(call, graphs, model is self), model._traced) for model in (self, *others)]
+            anatomies = {id(other): anatomy for other, (anatomy, _) in zip(others, models[1:], strict=True)}
+            yield (
+                replace(call, anatomy=models[0][0], others=anatomies),
+                engine.Resources(models, self.cache, batch_size),
+            )
+
+    def _anatomy_for(self, call: engine.Call, graphs: list[Graph], is_recipient: bool) -> Anatomy:
+        """Return the anatomy for one call, with its sites, its small rerun and the shortcuts that it has earned."""
+        data, generates = call.data, is_recipient and call.generation is not None
+        specs = list(alternatives(_sites_named(graphs)))
+        if not is_recipient:
+            # Another model may lack what the recipient has, and is refused only if it is asked for that.
+            specs = [spec for spec in specs if can_have(self.anatomy, spec)]
+        anatomy = with_sites(self.anatomy, specs, data)
+        changed = alternatives([node.site for node in walk(graphs) if isinstance(node, Edit | Grad)])
+        anatomy = with_idle_sites_marked(anatomy, [spec for spec in changed if spec in specs], data)
+        anatomy = self._with_rerun(anatomy, data, generates)
+        if generates and isinstance(data, Samples) and any(data.columns.get("response", ())):
+            anatomy.edit_layers = tuple(map(engine.after_prefill, anatomy.edit_layers))
+        if anatomy.discovered and isinstance(data, Samples) and call.planned:
+            passes = len(data) * math.prod(len(sweep.values) for sweep in call.graph.sweeps)
+            parts = list(walk(graphs))
+            if any(isinstance(part, Grad | Learn) for part in parts) and any(isinstance(p, _ANSWERS) for p in parts):
+                # The gradient of an answer of several tokens needs all its spellings in one pass.
+                passes = max(passes, WORTH_A_TRIAL)
+            anatomy = with_earned_shortcuts(anatomy, self._traced, generates, passes)
+        return anatomy
+
+    @contextmanager
+    def _running(self, differentiates: bool) -> Iterator[None]:
         """The interpreter turns autograd on for the passes that need it, whatever the caller has set."""
         with ExitStack() as stack:
-            if any(isinstance(part, Grad | Learn) for part in walk(graph)):
+            if differentiates:
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(frozen(self.hf_model))
             with evaluating(self.hf_model), torch.no_grad():
                 yield
-
-    def _execute(
-        self, graph: Graph, data: Any, batch_size: int | None, store: str | Path | None, **options: Any
-    ) -> engine.Results:
-        with self._running(graph):
-            anatomy, resolved = self._resolved(graph, data, batch_size, **options)
-            in_memory = store is None and self._stores is None
-            experiment = engine.Experiment(anatomy, resolved, data, in_memory=in_memory, declared=graph, **options)
-            if not experiment.reads and not experiment.generation:
-                return engine.Results()
-            if experiment.preflight.could_answer_in_thought:
-                self.require_answer_first(data)
-            strategy = engine.Strategy(experiment, batch_size, self.cache)
-            return engine.Results(
-                engine.run(strategy, self._traced, store, self._stores, options.get("progress", False))
-            )
 
     def _repr_html_(self) -> str:
         rows: dict[str, dict[str, Any]] = {}
@@ -720,10 +784,18 @@ class Model:
         return f"Model({self.name}, {held}: {', '.join(sites)})"
 
 
-def _sites_named(graph: Graph) -> list[Any]:
-    return [part.site for part in walk(graph) if isinstance(part, Node | Patch | TokenValues)]
+def _sites_named(graphs: Any) -> list[Any]:
+    return [part.site for part in walk(graphs) if isinstance(part, Node | Patch | TokenValues)]
 
 
-def _after_prefill(graph: Graph) -> Graph:
-    """In `generate` a response is part of the prompt, so its last token predicts the first new token."""
-    return substitute(graph, lambda part: at(-1) if isinstance(part, Last) else part)
+def _models_named(graphs: Any) -> list[Model]:
+    """Return the models that some graphs' `Run`s name, and those that the edits of those models name in turn."""
+    models: dict[int, Model] = {}
+    coming = [graphs]
+    while coming:
+        runs = (part for part in walk(coming.pop()) if isinstance(part, Run))
+        for model in (model for run in runs for model in alternatives(run.model)):
+            if model is not None and id(model) not in models:
+                models[id(model)] = model
+                coming.append(model.anatomy.edits)
+    return list(models.values())

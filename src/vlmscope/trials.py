@@ -42,18 +42,18 @@ class Trial:
 
     def __init__(self, anatomy: Anatomy, traced: Any, generates: bool) -> None:
         self._anatomy, self._traced, self._generates = copy.copy(anatomy), traced, generates
-        self._anatomy.edits = Graph()
+        self._anatomy.edit_layers = ()
         prompts = ["What is this?", "Describe what you see in this picture, and say where it is."]
         pictures = [noise_image((224, 168), 0), noise_image((140, 280), 1)]
         if Shortcuts.of(anatomy).packs:
             pictures, prompts = [*pictures, pictures[0]], [*prompts, "What is the colour of this?"]
-        self._data = Samples(image=pictures, prompt=prompts)
+        self._data = Samples(image=pictures if anatomy.family.vision else None, prompt=prompts)
         used = [site for site in anatomy.sites.values() if site.name == site.block and not site.unused]
         vision, llm = ([site.name for site in used if site.space == tower] for tower in ("vision", "llm"))
         forks = [site.name for site in Shortcuts.possible(anatomy).forks if site.name in llm[:-1]] or llm or vision
         late = tokens.last if llm else tokens.all
         # Only the first few are compared. The others make it worth the planner's while to reuse the KV cache.
-        seeing = [vision[len(vision) // 2], *{"projector"} & anatomy.sites.keys()]
+        seeing = [vision[len(vision) // 2], *{"projector"} & anatomy.sites.keys()] if vision else ["llm.embed"]
         # An op of one's own on the picture's tokens would keep the prompts from being packed.
         self._cases: list[Any] = [(site, tokens.all, ops.Scale, 0.5) for site in (seeing, forks[0])]
         self._cases += [(forks[-1], late, scramble, 1.0)]
@@ -122,10 +122,10 @@ class Trial:
             # The last token hardly minds the order of the visual ones, so each of those is compared itself.
             reads["order"] = Read("llm.embed", tokens.all)
         graph = Graph(Edit(site, where, op), **reads)
-        experiment = engine.Experiment(anatomy, graph, self._data, generation=generation, planned=planned, strict=False)
-        strategy = engine.Strategy(experiment, None, cache)
+        program = engine.lower(engine.Call(anatomy, graph, self._data, generation, planned=planned, is_strict=False))
+        resources = engine.Resources([(anatomy, self._traced)], cache)
         with in_float32(anatomy.model) if anatomy.widens else nullcontext():
-            results = engine.run(strategy, self._traced, None, None, False)
+            results = engine.Execution(program, resources).results(None)
         arrays = [np.nan_to_num(results[name].values, neginf=0) for name in reads]
         return [array - array.mean(-1, keepdims=True) for array in arrays]
 

@@ -22,6 +22,8 @@ class Value:
 
     atomic: ClassVar[bool] = False
     """Whether `walk` and `substitute` stay out of its fields."""
+    is_scope: ClassVar[bool] = False
+    """Whether the names and columns inside it are its own, as those of a `Run` are."""
     _names: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
@@ -117,19 +119,19 @@ def brief(value: Any) -> str:
     return repr(value)
 
 
-def walk(value: Any) -> Iterator[Any]:
-    """The value and everything inside it, outermost first."""
+def walk(value: Any, in_scope: bool = False) -> Iterator[Any]:
+    """Yield the value and everything inside it, outermost first. With `in_scope`, stay out of other scopes."""
     yield value
-    for child in _children(value).values():
-        yield from walk(child)
+    for child in _children(value, in_scope).values():
+        yield from walk(child, in_scope)
 
 
-def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
+def substitute(value: Any, replace: Callable[[Any], Any], in_scope: bool = False) -> Any:
     """Pass every part through `replace`, outermost first. Parts that do not change keep their identity."""
     if (replaced := replace(value)) is not value:
-        return substitute(replaced, replace)
-    old = _children(value)
-    new = {key: substitute(child, replace) for key, child in old.items()}
+        return substitute(replaced, replace, in_scope)
+    old = _children(value, in_scope)
+    new = {key: substitute(child, replace, in_scope) for key, child in old.items()}
     if all(new[key] is old[key] for key in old):
         return value
     if isinstance(value, Value):
@@ -137,9 +139,9 @@ def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
     return new if isinstance(value, Mapping) else type(value)(new.values())
 
 
-def _children(value: Any) -> Mapping[Any, Any]:
+def _children(value: Any, in_scope: bool) -> Mapping[Any, Any]:
     if isinstance(value, Value):
-        return {} if value.atomic else value.fields()
+        return {} if value.atomic or (in_scope and value.is_scope) else value.fields()
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else {}

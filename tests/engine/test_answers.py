@@ -100,7 +100,7 @@ def test_the_answer_is_hidden_from_an_op_that_mixes_tokens(llava):
     ("read", "call"),
     [
         (Read("logits", tokens.visual, ops.LogProbs("zebra")), "run"),
-        (Read("logits", tokens.last, ops.LogProbs("zebra") >> ops.Norm()), "run"),
+        (Read("logits", tokens.last, vs.op(lambda logits: logits.flip(0)) >> ops.LogProbs("zebra")), "run"),
     ],
 )
 def test_several_tokens_are_refused_where_they_cannot_be_scored(idle, read, call):
@@ -167,8 +167,11 @@ def test_an_edit_of_generated_tokens_reaches_only_an_answers_later_tokens(llava)
     edited, plain = (llava.model.run(one, llava.data)["x"] for one in (graph, read))
     llava.assert_same(edited[:, 1], plain[:, 1])
     llava.assert_different(edited[:, 0], plain[:, 0])
+    # An answer takes the place of a response.
+    llava.assert_same(llava.model.run(graph, llava.data.assign(response="A cat."))["x"], edited)
     with pytest.raises(ValueError, match="response=None"):
-        llava.model.run(graph, llava.data.assign(response="A cat."))
+        mixing = Graph(Edit("llm.1", tokens.all, vs.op(lambda hidden: hidden + hidden.mean(0))))
+        llava.model.run(mixing + read, llava.data.assign(response="A cat."))
 
 
 def test_a_word_of_one_token_has_its_longer_spellings_too(llava):

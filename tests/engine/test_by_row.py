@@ -11,6 +11,7 @@ import xarray as xr
 import vlmscope as vs
 from support.oracle import picture
 from support.planning import assert_alike, counted, rows
+from support.subjects import shared
 from vlmscope import Baseline, Column, Edit, Graph, Read, Ref, Sweep, ops, tokens
 
 SAME = picture(80, 60, 0)
@@ -121,7 +122,8 @@ def test_an_array_for_all_heads_serves_the_chosen_ones(vlm):
             "sample 0.*in no format",
         ),
         (Edit("llm.0", tokens.word(Column("dose")), ops.Zero()), {}, "sample 0.*Column.*dose.*some text"),
-        (Edit("llm.0.heads", op=ops.Zero(), heads=Column("k")), {}, "cannot differ by row"),
+        (Edit("llm.0.heads", op=ops.Zero(), heads=Column("x")), {"x": [0, 1, [2, 4], 3]}, "row 2.*from 0 to 3"),
+        (Edit("llm.0.heads", op=ops.Zero(), heads=Column("x")), {"x": [0, 1.5, 2, 3]}, "row 1.*whole number"),
         (Edit(Column("word"), op=ops.Zero()), {}, "A site can be swept"),
         (
             Edit("llm.0", op=ops.Replace(xr.DataArray(np.ones((3, 32)), dims=("sample", "feature")))),
@@ -259,8 +261,65 @@ def test_tokens_over_a_threshold_and_the_keys_attended_most(vlm):
     for row, own in enumerate(picked(vlm.model, tokens.top(Baseline(attention), 1), DATA)):
         weights = result["attention"][row]
         assert own.position.tolist() == [weights["key_position"][int(weights.argmax("feature"))]]
-    with pytest.raises(ValueError, match="other tokens"):
-        vlm.model.run(Graph(x=Read("vision.0", tokens.top(result["norms"], 1))), DATA)
+
+
+def test_the_llms_values_choose_the_patches_under_its_token(vlm):
+    norms = vlm.model.run(Graph(norms=Read("llm.1", tokens.visual, ops.Norm())), DATA[0])["norms"]
+    chosen = vlm.model.run(Graph(x=Read("vision.0", tokens.top(norms, 4))), DATA[0])["x"]["position"][0]
+    token = vlm.model.token_table("llm.1", DATA[0]).iloc[int(norms["position"][0, int(norms.argmax("token")[0])])]
+    patches = vlm.model.token_table("vision.0", DATA[0]).iloc[chosen.values]
+    assert set(patches.tile) == {token.tile}
+    covered = [patches.x0.min(), patches.y0.min(), patches.x1.max(), patches.y1.max()]
+    assert covered == pytest.approx([token.x0, token.y0, token.x1, token.y1])
+
+
+def test_values_cannot_cross_to_tokens_that_have_no_place():
+    blip, seen = shared("blip-2"), Read("vision.0", tokens.visual, ops.Norm())
+    with pytest.raises(ValueError, match="by their boxes"):
+        blip.model.run(Graph(x=Read("llm.1", tokens.top(Baseline(seen), 1))), blip.data)
+
+
+@pytest.mark.parametrize("generates", [False, True])
+def test_each_row_reads_its_own_heads_and_neurons(vlm, generates):
+    pairs, neurons = [[(0, 1)], [(0, 3), (2, 0), (0, 2)], [(2, 2)], [(0, 1)]], [7, "[3, 40]", [5], 0.0]
+    data, steps = DATA.assign(pairs=pairs, neurons=neurons), tokens.last | tokens.generated
+    graph = Graph(
+        heads=Read("llm.:3.heads", steps, ops.Mean(), heads=Column("pairs")),
+        neurons=Read("llm.1.neurons", steps, ops.Mean(), neurons=Column("neurons")),
+        every_head=Read("llm.:3.heads", steps, ops.Mean()),
+        every_neuron=Read("llm.1.neurons", steps, ops.Mean()),
+    )
+    result = vlm.model.generate(graph, data, max_new_tokens=3) if generates else vlm.model.run(graph, data)
+    for row, own in enumerate(pairs):
+        for layer in (0, 2):
+            heads, site = [head for at, head in own if at == layer], f"llm.{layer}.heads"
+            read = result["heads"][row].sel(site=site)
+            assert read["head_number"].values.tolist() == [*heads, -1, -1][:2]
+            vlm.assert_same(read.dropna("head"), result["every_head"][row].sel(site=site, head=heads))
+    assert result["neurons"]["neuron_number"].values.tolist() == [[7, -1], [3, 40], [5, -1], [0, -1]]
+    vlm.assert_same(result["neurons"][1], result["every_neuron"][1, [3, 40]])
+
+
+def test_each_rows_own_heads_get_their_own_means(vlm):
+    heads, data = [[1], [3, 0], [2], [0, 1]], DATA
+    means = vlm.model.run(Graph(x=Read("llm.1.heads", tokens.last)), data)["x"].mean("sample")
+    edit = Edit("llm.1.heads", tokens.last, ops.Replace(means), heads=Column("heads"))
+    together = vlm.run(edit, data=data.assign(heads=heads))
+    for row, own in enumerate(heads):
+        alone = Edit("llm.1.heads", tokens.last, ops.Replace(means), heads=own)
+        vlm.assert_same(together[row], vlm.run(alone, data=data[row])[0])
+
+
+def test_tokens_are_chosen_by_a_swept_ref_and_anew_at_the_unedited_point(vlm):
+    reads = {name: Read("llm.1", tokens.visual, ops.Dot(VECTORS[n])) for n, name in enumerate("ab")}
+    push = Edit("llm.0", tokens.left(), ops.Add(VECTORS[2], Sweep("scale", [vs.UNEDITED, 9])))
+    chosen = Read("llm.2", tokens.top(Sweep("by", [Ref("a"), Ref("b")]), 1), ops.Norm())
+    result = vlm.model.run(Graph(push, **reads, chosen=chosen), DATA)
+    for by, name in enumerate("ab"):
+        values = result[name].isel(by=by)
+        best = values["position"].broadcast_like(values).isel(token=values.argmax("token"))
+        assert (result["chosen"]["position"].isel(by=by, token=0) == best.reset_coords(drop=True)).all()
+        assert (best[:, 0] != best[:, 1]).any()
 
 
 @pytest.mark.parametrize(
@@ -307,7 +366,7 @@ def test_a_baselines_tokens_are_chosen_in_the_unedited_run(vlm):
 
 
 def test_generation_chooses_by_value_among_the_prompts_tokens(vlm):
-    edits = Edit("llm.0", tokens.generated, ops.Zero()), Edit("llm.1", tokens.above(Ref("n"), 0), ops.Replace(1))
+    edits = Edit("llm.0", tokens.generated, ops.Zero()), Edit("llm.1", tokens.top(Ref("n"), 999), ops.Replace(1))
     with pytest.raises(ValueError, match="takes generated tokens too"):
         vlm.model.generate(Graph(*edits, n=Read("llm.0", tokens.all, ops.Norm())), DATA, max_new_tokens=2)
     graph = Graph(*edits, n=Read("llm.0", ~tokens.generated, ops.Norm()), x=Read("llm.1", tokens.last))

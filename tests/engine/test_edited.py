@@ -95,8 +95,7 @@ def test_a_call_that_would_miss_the_edits_is_refused(llava):
     "edit",
     [
         Edit("llm.0", op=ops.Replace(Sweep("value", [0, 1]))),
-        Edit("llm.0", op=ops.Patch(vs.Samples(prompt="A cat."))),
-        Edit("llm.0", op=ops.Patch(vs.Baseline())),
+        Edit("llm.0", op=ops.Patch(vs.Samples(prompt=["A cat.", "A dog."]))),
         Edit("llm.99", op=ops.Zero()),
     ],
 )

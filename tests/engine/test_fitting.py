@@ -162,7 +162,7 @@ def test_a_step_is_divided_when_memory_runs_out(llava):
         (steering(shape=32), Read("logits", tokens.last), "one number for each sample"),
         (steering(shape=32), Read("llm.0", tokens.last, ops.Norm()), "cannot change any result"),
         (steering(shape=32) + Graph(x=Read("llm.2", op=ops.Dot(Learn(shape=32)))), "answer", "cannot be trained"),
-        (Graph(Edit(vs.Sweep("at", ["llm.1"]), tokens.last, ops.Add(Learn(shape=32)))), ANSWER, "graph.points"),
+        (Graph(Edit("llm.1", op=ops.Add(vs.Sweep("start", [Learn(shape=32)])))), ANSWER, "graph.points"),
     ],
 )
 def test_what_cannot_be_fitted_is_refused(llava, graph, loss, message):

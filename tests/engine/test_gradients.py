@@ -222,7 +222,6 @@ def detached(hidden):
         ({"x": Grad("llm.1", of="y"), "y": Read("llm.2:", tokens.last, ops.Norm())}, "a read of one site"),
         ({"x": Grad("llm.2", of="y"), "y": Read("llm.1", tokens.last, ops.Norm())}, "is read earlier"),
         ({"x": Grad("llm.1", of="y"), "y": Read("llm.2", tokens.last, detached >> ops.Norm())}, "has no gradient"),
-        ({"x": Grad("llm.1", of="y"), "y": Read("logits", tokens.last, ops.LogitDiff("xyz", "No"))}, "several tokens"),
         ({"x": Read("llm.1", op=ops.TimesActivation())}, "belongs in a vs.Grad"),
         ({"x": Grad("llm.1", tokens.last, of="answer"), "y": Read("llm.2", op=ops.Dot(vs.Ref("x")))}, "is a gradient"),
     ],
@@ -231,11 +230,6 @@ def test_what_has_no_gradient_is_refused(llava, reads, message):
     with pytest.raises(ValueError, match=message):
         llava.model.run(Graph(answer=ANSWER, **reads), llava.data)
     assert all(weight.requires_grad for weight in llava.oracle.hf.parameters())
-
-
-def test_generate_takes_no_gradient(llava):
-    with pytest.raises(ValueError, match="LogLikelihood"):
-        llava.model.generate(Graph(answer=ANSWER, x=Grad("llm.1", of="answer")), llava.data)
 
 
 def test_a_discovered_model_has_gradients():

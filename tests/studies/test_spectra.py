@@ -154,8 +154,6 @@ def test_alignment_and_the_edit_equal_what_hooks_give_for_the_heads_outputs(name
 
 
 def test_the_values_are_refused_where_there_are_none(idle):
-    with pytest.raises(ValueError, match="generate does not keep"):
-        idle.model.generate(Graph(x=Read("llm.1.pattern", tokens.all, ops.Alignment())), idle.data)
     with pytest.raises(ValueError, match="VALUES exists only"):
         idle.model.run(Graph(x=Read("llm.1", tokens.all, ops.Dot(ops.VALUES))), idle.data)
 

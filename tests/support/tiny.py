@@ -355,3 +355,13 @@ def siglip():
     """Its patches leave pixels over, as those of the 384-pixel checkpoints do."""
     images = tf.SiglipImageProcessor(size={"height": 38, "width": 38})
     return randomised(tf.SiglipVisionModel, tf.SiglipVisionConfig(**PATCHES | {"image_size": 38}), 0), images
+
+
+def language_model(kind="llama", seed=0):
+    words = tokenizer()
+    words.chat_template = (
+        "<s>{% for m in messages %}{{ m.role + ': ' + m.content + '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    config = tf.AutoConfig.for_model(kind, **text_config(words))
+    return randomised(tf.AutoModelForCausalLM._model_mapping[type(config)], config, seed), words

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import json
 import warnings
@@ -62,3 +63,31 @@ def find_adapter(name: str, source: dict[str, Any]) -> Adapter | None:
 
 def _has_file(name: str, file: str, source: dict[str, Any]) -> bool:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **source) is not None
+
+
+def without_adapters(model: Any) -> Any:
+    """Return a model that shares this one's own weights, and has none of its PEFT adapters."""
+    layers = [module for module in model.modules() if _is_adapted(module)]
+    if not layers:
+        raise ValueError("This model has no PEFT adapter. If one was merged into it, load the base model beside it.")
+    if any(getattr(layer, "merged", False) for layer in layers):
+        raise ValueError("This model's adapter is merged into its weights. Unmerge it first.")
+    if any(getattr(config, "bias", "none") != "none" for config in getattr(model, "peft_config", {}).values()):
+        raise ValueError("This adapter has trained the model's own biases. Load the base model beside it.")
+
+    # Whatever is in the memo stands for its own copy.
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    twin = copy.deepcopy(model, shared)
+    for path, module in reversed(list(twin.named_modules())):
+        if _is_adapted(module):
+            plain = module.get_base_layer() if hasattr(module, "get_base_layer") else module.original_module
+            twin.set_submodule(path, plain)
+    for name in ("peft_config", "_hf_peft_config_loaded"):
+        vars(twin).pop(name, None)
+    return twin
+
+
+def _is_adapted(module: Any) -> bool:
+    """A module is either wrapped in an adapter, or kept beside a trained copy of itself."""
+    wraps = "base_layer" in module._modules or "original_module" in module._modules
+    return wraps and type(module).__module__.startswith("peft.")

@@ -32,7 +32,10 @@ from vlmscope.anatomy.site import Site
 from vlmscope.anatomy.sites import find_sites
 from vlmscope.anatomy.tables import has_images
 from vlmscope.anatomy.templates import with_options
+from vlmscope.anatomy.text_processor import TextProcessor
 from vlmscope.anatomy.user_code import is_patched
+from vlmscope.data import Samples
+from vlmscope.data.images import noise_image
 from vlmscope.graph import Graph
 from vlmscope.graph.sites import MODULE, expand
 from vlmscope.ops.direction import QUANTISED
@@ -112,6 +115,8 @@ class Anatomy:
         self.discovered = None if family else Discovered(self.model, paths or {})
         self.family = family or self.discovered.family  # type: ignore[union-attr]
         self._sites = find_sites(self.model, family) if family else {}
+        if self.family.vision is None and hasattr(processor, "convert_tokens_to_ids"):
+            processor = TextProcessor(processor)
         # An encoder needs only the image half of a processor, and a checkpoint's own code may have only the text half.
         is_tokenizer = hasattr(processor, "convert_tokens_to_ids")
         self.tokenizer: Any = processor if is_tokenizer else getattr(processor, "tokenizer", None)
@@ -124,8 +129,8 @@ class Anatomy:
         self.module_calls: dict[tuple[str, ...], ModuleCalls] = {}
         self.added_sites: dict[str, Site] = {}
         """All sites, in a copy that has more than the model's own."""
-        self.edits = Graph()
-        """Those of an edited model, which are made in every pass, with the reads that they refer to."""
+        self.edit_layers: tuple[Graph, ...] = ()
+        """The edits of each `model.edited`, which are made in every pass, with the reads that they refer to."""
         names = self.model.config.id2label if "logits" in self._sites and not self.family.llm else {}
         self.classes: tuple[str, ...] = tuple(str(names[number]) for number in sorted(names))
         self.zero_shot: dict[str, torch.Tensor] = {}
@@ -137,6 +142,10 @@ class Anatomy:
     @property
     def sites(self) -> dict[str, Site]:
         return self.added_sites or (self.discovered.sites if self.discovered else self._sites)
+
+    @property
+    def edits(self) -> Graph:
+        return sum(self.edit_layers, Graph())
 
     @property
     def blocks(self) -> list[Site]:
@@ -202,13 +211,17 @@ class Anatomy:
     @property
     def placeholders(self) -> list[int]:
         """The token ids that an image's tokens replace."""
-        if self.discovered or not self.family.llm:
+        if self.discovered or not (self.family.llm and self.family.vision):
             return self.discovered.placeholders if self.discovered else []
         return [self.model.config.image_token_id]
 
     @property
     def towers(self) -> list[str]:
-        return ["vision", "llm"] if self.family.llm else ["vision"]
+        return [name for name in ("vision", "llm") if getattr(self.family, name)]
+
+    def example(self, size: tuple[int, int]) -> Samples:
+        """Return a sample for trying the model out, with a picture of that size if it takes one."""
+        return Samples(image=noise_image(size, 0) if self.family.vision else None, prompt="What is this?")
 
     @property
     def context(self) -> int | None:
@@ -284,13 +297,16 @@ class Anatomy:
     def _processor_parts(self) -> list[int]:
         return [id(part) for part in getattr(self.given.processor, "__dict__", {}).values()]
 
-    def rewrapped(self, **replacements: Any) -> Anatomy:
-        """Wrap the model as it is now, or another `model` or `processor` in its place, and keep the edits."""
+    def rewrapped(self, same_layout: bool = False, **replacements: Any) -> Anatomy:
+        """Wrap the model as it is now, or another `model` or `processor` in its place, and keep the edits.
+
+        With `same_layout`, the other model has its modules where this one does.
+        """
         given = replace(self.given, **replacements)
         is_same_model = _without_adapter_shell(given.model) is self.given.model
-        revision, paths = (self.revision, self._paths) if is_same_model else (None, None)
+        revision, paths = (self.revision, self._paths) if is_same_model or same_layout else (None, None)
         twin = Anatomy(given.model, given.processor, revision, paths, self.hosting, given.chat_options, given.encode)
-        twin.edits = self.edits
+        twin.edit_layers = self.edit_layers
         if is_same_model:
             twin.name = self.name
         if self.chat_options and not replacements and self._processor_parts() == self.built_on[-1]:
@@ -310,7 +326,7 @@ class Anatomy:
         given = self.given
         twin = Anatomy(model, given.processor, paths=self._paths, chat_options=given.chat_options, encode=given.encode)
         twin.name = f"{self.name} with random weights"
-        twin.edits = self.edits
+        twin.edit_layers = self.edit_layers
         return twin
 
     def fingerprint(self) -> str | None:

@@ -88,7 +88,8 @@ class Processed:
 class Family:
     geometry: Callable[[Processed], list[ImageTokens]]
     """The tokens of each image of a batch that has images, in order."""
-    vision: Tower
+    vision: Tower | None
+    """None for a language model."""
     projector: str | None = None
     llm: Tower | None = None
     head: str = ""

@@ -20,11 +20,14 @@ from vlmscope.data import Samples
 from vlmscope.data.columns import column_key
 from vlmscope.data.images import Picture, fingerprint, noise_image, open_image, picture_id
 from vlmscope.graph.layout import Layout
-from vlmscope.ops import Tokens
 
 _REMEMBERED, _REMEMBERED_SIZES = 256, 32
 _LONGEST_TOKEN = 32
 """In characters, on average. A text that is longer still is not worth tokenising."""
+ONE_BATCH = (
+    "A processor's output is one batch, whose rows cannot be repeated or left out, as one donor for all rows, an "
+    "answer of several tokens and skip_empty need. Use vs.Samples."
+)
 
 
 @dataclass(frozen=True)
@@ -42,29 +45,17 @@ class Prompt:
 class Feed:
     """`Samples`, which can be batched in any way, or a processor's output, which is one batch.
 
-    It can hold just some `rows` of the data, even repeatedly. `replies` is then perhaps, for each, some tokens that
-    follow the prompt as if they had been generated.
+    It can hold just some `rows` of the data, even repeatedly.
     """
 
-    def __init__(
-        self,
-        anatomy: Anatomy,
-        data: Any,
-        progress: bool = False,
-        rows: list[int] | None = None,
-        replies: list[tuple[int, ...]] | None = None,
-    ) -> None:
-        self.anatomy, self.data, self.has_replies = anatomy, data, replies is not None
+    def __init__(self, anatomy: Anatomy, data: Any, progress: bool = False, rows: list[int] | None = None) -> None:
+        self.anatomy = anatomy
+        self.data = data
         self.samples = data if isinstance(data, Samples) else None
         if rows is not None and self.samples is None:
-            raise ValueError(
-                "A processor's output is one batch, whose rows cannot be repeated or left out, as one donor for all "
-                "rows, an answer of several tokens and skip_empty need. Use vs.Samples."
-            )
+            raise ValueError(ONE_BATCH)
         if rows is not None:
             self.samples = data[rows]
-        if self.samples and replies is not None:
-            self.samples = self.samples.assign(response=[Tokens(ids) if ids else None for ids in replies])
         self._prompts: dict[Any, Prompt] = {}
         self._latest: tuple[list[int], Encoded] | None = None
         self._by_sizes: dict[Any, Encoded] = {}
@@ -74,6 +65,11 @@ class Feed:
             if anatomy.processor is None:
                 raise ValueError("Samples need a processor. Pass processor= to vs.wrap, or run on processed inputs.")
             self._sizes = self.samples.image_sizes(progress)
+            if anatomy.family.vision is None and any(self._sizes):
+                raise ValueError(
+                    f"{anatomy.name} is a language model, and would not see the samples' pictures. To give it their "
+                    "text alone, use data.assign(image=None)."
+                )
             self._settings, self._context = image_settings(anatomy.processor), anatomy.context
         elif isinstance(data, Mapping) and isinstance(data.get(needed), torch.Tensor):
             if videos := [name for name in data if "video" in name]:
@@ -160,6 +156,19 @@ class Feed:
             return _without_pixels(self._whole.inputs)
         return prompts.stacked([self.prompt(row).inputs for row in rows], self.anatomy.processor.tokenizer.pad_token_id)
 
+    def continued(self, inputs: dict[str, Any], dropped: list[int], added: list[tuple[int, ...]]) -> dict[str, Any]:
+        """Return a batch in which each row has lost its last `dropped` tokens, and goes on with the `added` ones."""
+        if "position_ids" in inputs:
+            raise ValueError("Inputs that bring their own position_ids cannot be continued. Leave those out.")
+        placeholders = {token for ids in added for token in ids}.intersection(self.anatomy.placeholders)
+        if placeholders:
+            raise ValueError(
+                f"The text holds token {min(placeholders)}, which stands for an image and cannot be fed back as text. "
+                f"In generate, pass suppress_tokens={sorted(placeholders)}."
+            )
+        pad = getattr(self.anatomy.tokenizer, "pad_token_id", None) or 0
+        return prompts.continued(inputs, dropped, added, pad, self.anatomy.family.response_type)
+
     def prompt_key(self, row: int) -> Any:
         """Equal for rows with the same `prompt`."""
         if self.samples is None:
@@ -187,7 +196,8 @@ class Feed:
         limit = self._context
         if limit and (length := len(str(self.samples.texts(row)))) > _LONGEST_TOKEN * limit:
             raise ValueError(f"Sample {row} has {length:,} characters, past this model's context of {limit} tokens.")
-        if self.anatomy.discovered:  # Its sites are confirmed on real pixels.
+        # A discovered model's sites are confirmed on real pixels, and a language model has none to spare.
+        if self.anatomy.discovered or self.anatomy.family.vision is None:
             self._latest = [row], self.encode([row])
             encoded = self._latest[1]
         else:

@@ -31,7 +31,7 @@ _NORMS_AFTER = ("post_feedforward_layernorm", "post_mlp_layernorm", "layer_scale
 
 def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[str, list[str]]:
     """For each site, the hooks that hold exactly its activation. The first is the one that a bridge registers."""
-    packed = family.vision.blocks == ("blocks",)
+    packed = family.vision is not None and family.vision.blocks == ("blocks",)
     stacks = {"llm": "blocks", "vision": f"vision_encoder.{'blocks' if packed else 'encoder_layers'}"}
     names = {"llm.norm": ["ln_final.hook_out"], "vision.norm": ["vision_encoder.post_layernorm.hook_out"]}
     names |= {"projector": ["vision_projector.hook_out"]}

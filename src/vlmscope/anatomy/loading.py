@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto
 from transformers.utils.hub import resolve_revision
 
 from vlmscope.anatomy.adapters import find_adapter
+from vlmscope.anatomy.families import text
 from vlmscope.anatomy.memory import OUT_OF_MEMORY, ROOM_FOR_WEIGHTS, accelerators, memory_of
 from vlmscope.anatomy.observe import REPACKS, repacking_modules
 from vlmscope.anatomy.older_code import needs_updating, restore_buffers, updated_class
@@ -26,6 +27,7 @@ from vlmscope.anatomy.remote_code import KNOWN, native_version
 _HUB_KEYWORDS = ("cache_dir", "local_files_only", "token")
 TASKS = {
     "image-text-to-text": "AutoModelForImageTextToText",
+    "text-generation": "AutoModelForCausalLM",
     "image-classification": "AutoModelForImageClassification",
     "image-feature-extraction": "AutoModel",
     "zero-shot-image-classification": "AutoModelForZeroShotImageClassification",
@@ -85,6 +87,8 @@ def _expanded(name: str | Path) -> str:
 def task_of(name: str | Path, kwargs: dict[str, Any]) -> str:
     """The key in `TASKS` under which a server would hold that checkpoint whole."""
     config = _find(name, kwargs)[1]
+    if _is_language_model(config):
+        return "text-generation"
     if not _is_encoder(config):
         return "image-text-to-text"
     if config.model_type in modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES:
@@ -214,10 +218,19 @@ def _model_class(config: Any) -> Any:
         return getattr(transformers, [*offered, "AutoModel"][0])
     if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return transformers.AutoModelForImageTextToText
+    if _is_language_model(config):
+        return transformers.AutoModelForCausalLM
     if not _is_encoder(config):
-        raise ValueError(f"A {config.model_type!r} model is neither a vision-language model nor an image encoder.")
+        raise ValueError(
+            f"A {config.model_type!r} model is neither a vision-language model, nor an image encoder, nor a language "
+            f"model of the types {', '.join(text.TYPES)}."
+        )
     # An encoder is loaded as the class it was saved from, so that no head is dropped or made up.
     return getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+
+
+def _is_language_model(config: Any) -> bool:
+    return config.model_type in text.TYPES and type(config).__module__.startswith("transformers.")
 
 
 def _is_encoder(config: Any) -> bool:
@@ -231,6 +244,10 @@ def _is_encoder(config: Any) -> bool:
 
 
 def _load_processor(name: str, config: Any, settings: dict[str, Any], source: dict[str, Any]) -> Any:
+    if _is_language_model(config):
+        if settings:
+            raise ValueError(f"{name} is a language model, and has no processor that could take {min(settings)!r}.")
+        return transformers.AutoTokenizer.from_pretrained(name, **source)
     if config.model_type in KNOWN and not type(config).__module__.startswith("transformers."):
         if settings:
             raise ValueError(

@@ -19,8 +19,6 @@ from vlmscope.anatomy.anatomy import Anatomy, ModuleCalls
 from vlmscope.anatomy.feed import Feed
 from vlmscope.anatomy.observe import Point, evaluating, main_tensor, observe, point_of
 from vlmscope.anatomy.site import Site
-from vlmscope.data import Samples
-from vlmscope.data.images import noise_image
 from vlmscope.graph.sites import MODULE
 
 PIXELS = "pixels"
@@ -33,14 +31,29 @@ def with_sites(anatomy: Anatomy, specs: Iterable[Any], data: Any = None) -> Anat
     return _with_pixels(anatomy) if PIXELS in names and PIXELS not in anatomy.sites else anatomy
 
 
-def _with_pixels(anatomy: Anatomy) -> Anatomy:
+def can_have(anatomy: Anatomy, spec: Any) -> bool:
+    """Whether `with_sites` could add that site, or it is not one of those that it adds."""
+    if spec == PIXELS:
+        return bool(_patch_embeddings(anatomy))
+    if isinstance(spec, str) and spec.startswith(MODULE):
+        return spec.removeprefix(MODULE) in dict(anatomy.model.named_modules())
+    return True
+
+
+def _patch_embeddings(anatomy: Anatomy) -> list[tuple[str, Any]]:
+    if anatomy.discovered or anatomy.family.vision is None:
+        return []
     tower = anatomy.family.vision.path
-    embeddings = [
+    return [
         (path, module)
         for path, module in anatomy.model.get_submodule(tower).named_modules(prefix=tower)
         if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d) and module.kernel_size == module.stride
     ]
-    if anatomy.discovered or not embeddings:
+
+
+def _with_pixels(anatomy: Anatomy) -> Anatomy:
+    embeddings = _patch_embeddings(anatomy)
+    if not embeddings:
         raise ValueError("It is not known which pixels make each of this model's tokens. Use vision.embed.")
     path, module = embeddings[0]
     extended = copy.copy(anatomy)
@@ -89,6 +102,8 @@ def _site(
         like, spaces = block, [block.space]
     elif previous and previous.space == "llm":
         raise ValueError(f"{name} lies in the LLM and outside its blocks. Use llm.embed, llm.norm or logits.")
+    elif anatomy.family.vision is None:
+        raise ValueError(f"{name} lies outside the blocks. Use llm.embed, llm.norm or logits.")
     elif previous is None:
         # Towers with attention windows reorder their tokens just before the first block.
         is_ordered = not anatomy.family.vision.global_blocks and calls.modules_of_text.isdisjoint([path])
@@ -108,7 +123,7 @@ def _site(
 
 def _watched(anatomy: Anatomy, data: Any) -> ModuleCalls:
     if anatomy.processor is not None:
-        data = Samples(image=noise_image((336, 224), 0), prompt="What is this?")
+        data = anatomy.example((336, 224))
     elif data is None:
         raise ValueError("A module: site needs a processor here. Pass processor= to vs.wrap.")
     batch, model = Feed(anatomy, data).encode([0]), anatomy.model

@@ -70,6 +70,18 @@ def pad_left(given: Mapping[str, Any]) -> dict[str, Any]:
     return inputs | moved
 
 
+def continued(
+    inputs: dict[str, Any], dropped: list[int], added: list[tuple[int, ...]], pad: int, response_type: int
+) -> dict[str, Any]:
+    """Drop some tokens from the end of each row of a left-padded batch, and add others."""
+    width = inputs["input_ids"].shape[1]
+    is_kept = torch.arange(width) < width - torch.tensor(dropped)[:, None]
+    cut = {"input_ids": inputs["input_ids"].where(is_kept, pad), "attention_mask": inputs["attention_mask"] * is_kept}
+    inputs = pad_left(_with_responses(inputs | cut, added, pad, response_type))
+    longest = int(inputs["attention_mask"].sum(1).max())
+    return inputs | {name: inputs[name][:, -longest:].contiguous() for name in _per_token(inputs)}
+
+
 def stacked(rows: list[dict[str, Any]], pad: int) -> dict[str, Any]:
     """Batches of one as a left-padded batch. What is not per token counts rows or images along its first axis."""
     per_token, inputs = _per_token(rows[0]), dict[str, Any]()

@@ -27,8 +27,6 @@ from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.feed import Feed
 from vlmscope.anatomy.observe import Done, evaluating, on_input_device
 from vlmscope.anatomy.user_code import is_hooked, watching_calls
-from vlmscope.data import Samples
-from vlmscope.data.images import noise_image
 
 _PICTURE_SIZE = (224, 56)
 """A flat picture makes few tiles where a processor scales the longest edge up."""
@@ -53,7 +51,7 @@ def process_small(anatomy: Anatomy) -> Small:
         if is_users:
             small.user_code.add(frame.f_code)
 
-    feed = Feed(anatomy, Samples(image=noise_image(_PICTURE_SIZE, 0), prompt="What is this?"))
+    feed = Feed(anatomy, anatomy.example(_PICTURE_SIZE))
     # If the processor is broken, the user's own samples will show how.
     with suppress(Exception), watching_calls(note):
         small.inputs = feed.encode([0]).inputs

@@ -89,7 +89,7 @@ class Shortcuts:
             return cls(shares=True, features=family.features, caveat="in int8, the rows of a pass affect each other")
         # A user's hook or patch may go by the number of a row or a token, or change the pixels on their way in.
         hooked = _users_code_in(anatomy)
-        stackable = last if (family.llm or family.vision).stackable and masked and not hooked else None
+        stackable = last if getattr(family, last).stackable and masked and not hooked else None
 
         stream = [site for name, site in anatomy.sites.items() if re.fullmatch(r"(vision|llm)\.(\d+|embed)", name)]
         forks = [site for site in stream if site.space == "vision"]

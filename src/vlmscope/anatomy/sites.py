@@ -21,7 +21,7 @@ def is_basic(site: Site) -> bool:
 
 
 def find_sites(model: Any, family: Family) -> dict[str, Site]:
-    vision = _with_tail(list(_tower_sites(model, "vision", family.vision)))
+    vision = _with_tail(list(_tower_sites(model, "vision", family.vision))) if family.vision else []
     if family.llm is None:
         if classes := getattr(getattr(model, "classifier", None), "out_features", 0):
             vision.append(Site("logits", "pooled", "", "logits", classes))

@@ -1,24 +1,26 @@
-"""From a graph to arrays: compile it to checked actions, plan each batch as a job, run the job, label the values."""
+"""From a call to arrays: lower it to a program of runs, plan each batch of a run as a job, run the job, and label the
+values. Data travels one way, from `program/` through `compile/`, `plan/` and `runtime/` to `output/`."""
 
-from vlmscope.engine.by_value import with_token_values
-from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.compile.context import after_prefill
 from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.edited_model import Carrier, suspended
-from vlmscope.engine.fitting import Training, fit
+from vlmscope.engine.fitting import Training, fit, joined_fits
 from vlmscope.engine.following import follow_processor, has_other_structure, runs_other_patches
 from vlmscope.engine.gradient_check import checked_stretches, describe_faults
 from vlmscope.engine.hooks import as_hooks
 from vlmscope.engine.output.results import Results
 from vlmscope.engine.plan.cache import Cache
-from vlmscope.engine.plan.explain import explain
-from vlmscope.engine.plan.strategy import Strategy
+from vlmscope.engine.plan.resources import Resources
+from vlmscope.engine.program.execution import Execution
+from vlmscope.engine.program.explain import explain
+from vlmscope.engine.program.lowering import Call, lower
 from vlmscope.engine.remote import RemoteError, load_remote
-from vlmscope.engine.running import run
 from vlmscope.engine.selected import Selected
 from vlmscope.engine.tracing import Traced
 
 __all__ = [
-    "Cache", "Carrier", "Experiment", "Generation", "RemoteError", "Results", "Selected", "Strategy", "Traced",
-    "Training", "as_hooks", "checked_stretches", "describe_faults", "explain", "fit", "follow_processor",
-    "has_other_structure", "load_remote", "run", "runs_other_patches", "suspended", "with_token_values",
+    "Cache", "Call", "Carrier", "Execution", "Generation", "RemoteError", "Resources", "Results", "Selected", "Traced",
+    "Training", "after_prefill", "as_hooks", "checked_stretches", "describe_faults", "explain", "fit",
+    "follow_processor", "has_other_structure", "joined_fits", "load_remote", "lower", "runs_other_patches",
+    "suspended",
 ]  # fmt: skip

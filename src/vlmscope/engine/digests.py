@@ -55,7 +55,10 @@ def digest(value: Any) -> str:
 
 
 class Digester:
-    def __init__(self, left_out: Sequence[Any] = ()) -> None:
+    """It passes over the objects that are `left_out`, and the `ignored` attributes of modules and configurations."""
+
+    def __init__(self, left_out: Sequence[Any] = (), ignored: frozenset[str] = frozenset()) -> None:
+        self._ignored = _INCIDENTAL | ignored
         self._left_out = {id(part): (part, "left out") for part in left_out}
         self.met_absent_weights = False
         """Whether some are offloaded, or on a server."""
@@ -133,7 +136,7 @@ class Digester:
         if hasattr(value, "hf_model"):
             return [value.hf_model]
         if type(value).__module__.startswith("transformers") and type(value).__name__.endswith("Config"):
-            return [type(value).__name__, *_settings(value)]
+            return [type(value).__name__, *_settings(value, self._ignored)]
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()) and is_installed(type(value).__module__):
             return [type(value), value.__wrapped__]
         return pickled_state(value)
@@ -148,7 +151,13 @@ class Digester:
             forward = getattr(attributes.get("__nnsight__"), "original", None)
         members = {**attributes["_parameters"], **attributes["_buffers"], **attributes["_modules"]}
         changed = [*hooks, *([] if forward in (None, type(module).forward) else [forward])]
-        return [type(module), " ".join(members), *members.values(), *_settings(module), *([changed] if changed else [])]
+        return [
+            type(module),
+            " ".join(members),
+            *members.values(),
+            *_settings(module, self._ignored),
+            *([changed] if changed else []),
+        ]
 
     def _class(self, kind: type) -> list[Any]:
         """Of a user's class, its methods and constants too."""
@@ -207,10 +216,10 @@ def _hashed(texts: list[str]) -> str:
     return hashlib.sha256("\n".join(texts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def _settings(owner: Any) -> list[Any]:
+def _settings(owner: Any, ignored: frozenset[str]) -> list[Any]:
     """Most are plain, and those come as one text, since a model has thousands."""
     attributes = vars(owner)
-    pairs = [(name, attributes[name]) for name in sorted(attributes.keys() - _INCIDENTAL)]
+    pairs = [(name, attributes[name]) for name in sorted(attributes.keys() - ignored)]
     plain = [pair for pair in pairs if type(pair[1]) in _COMMONEST]
     return [repr(plain), *(pair for pair in pairs if type(pair[1]) not in _COMMONEST)]
 

@@ -19,11 +19,16 @@ import torch
 from vlmscope.anatomy import Anatomy
 from vlmscope.engine.compile.generation import FIXED, Generation, without_compiling
 from vlmscope.engine.hooks import one_pass
+from vlmscope.engine.plan.cache import Cache
+from vlmscope.engine.plan.resources import Resources
+from vlmscope.engine.program.lowering import Call
 from vlmscope.engine.runtime.checks import raise_failed
-from vlmscope.engine.runtime.interpreter import new_state, trace_forward, trace_generate
+from vlmscope.engine.runtime.interpreter import trace_forward, trace_generate
 from vlmscope.engine.runtime.job import Operation, Pass, Visit
 from vlmscope.engine.tracing import attached
 from vlmscope.graph import Graph
+from vlmscope.ops import Run
+from vlmscope.values import walk
 
 _CARRIERS: weakref.WeakKeyDictionary[torch.nn.Module, Carrier] = weakref.WeakKeyDictionary()
 _CACHES = ("past_key_values", "cache", "inputs_embeds", "mm_encoder_outputs")
@@ -73,8 +78,10 @@ class Carrier:
             is_input = {name for name, value in given.items() if torch.is_tensor(value) or "image" in name}
             inputs = {name: given[name] for name in is_input - {"logits_to_keep"} if given[name] is not None}
             generation = _generation(anatomy, given) if generates else None
-            plan = _with_padding_as_given(one_pass(anatomy, Graph(), inputs, generation)[1], inputs)
-            state = new_state(plan, {}, [])
+            if any(isinstance(part, Run) and part.model is not None for part in walk(anatomy.edits)):
+                raise ValueError("hf_model cannot carry an edit that runs another model. Use the edited model itself.")
+            state = one_pass(Call(anatomy, Graph(), inputs, generation), Resources([(anatomy, traced)], Cache()))
+            state["plan"] = plan = _with_padding_as_given(state["plan"], inputs)
             with attached(traced):
                 if decoding := plan["decoding"]:
                     output = trace_generate(traced, without_compiling(given), decoding, state)

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from typing import Any, TypedDict, cast
 
 import numpy as np
@@ -19,27 +20,28 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope import ops
-from vlmscope.anatomy import Anatomy
 from vlmscope.data import Samples
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.gradient_check import require_true_gradients
+from vlmscope.engine.output.arrays import Output, gathered
 from vlmscope.engine.plan.budget import Budget
-from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.jobs import build_job
+from vlmscope.engine.plan.resources import Resources
 from vlmscope.engine.plan.schedule import Batch, Schedule
 from vlmscope.engine.plan.strategy import Strategy
+from vlmscope.engine.program.execution import Execution
+from vlmscope.engine.program.lowering import Call, lower
 from vlmscope.engine.remote import Remote
 from vlmscope.engine.remote.connection import TooLargeError
-from vlmscope.engine.running import budget_after, run, run_alone
+from vlmscope.engine.running import budget_after, kept_attached, run_alone, run_here
 from vlmscope.engine.runtime.backward import GRADIENT
-from vlmscope.engine.runtime.interpreter import run_job
 from vlmscope.engine.runtime.job import Job, Memo, Pass, Values
-from vlmscope.engine.tracing import attached
 from vlmscope.fit.splits import TIES, sides_of, tied_groups
 from vlmscope.graph import Grad, Graph, Read
+from vlmscope.graph.sweep import Linked
 from vlmscope.ops import Learn
-from vlmscope.values import substitute
+from vlmscope.values import substitute, walk
 from vlmscope.views import progress_bar
 
 Arguments = dict[str, Float[Tensor, "..."]]
@@ -66,8 +68,6 @@ class Training:
             raise TypeError("fit takes a vs.Graph and then vs.Samples, which it divides into batches.")
         if not graph.learned:
             raise ValueError("The graph has nothing to train. Give an op a vs.Learn(...) as its argument.")
-        if graph.sweeps:
-            raise ValueError(f"fit trains one graph, and this sweeps {graph.sweeps[0].name!r}. Use graph.points().")
         read = graph.reads.get(loss) if isinstance(loss, str) else loss
         if not isinstance(read, Read) or isinstance(read, Grad):
             raise ValueError(f"loss is a vs.Read or one of the names {list(graph.reads)}, and not {loss!r}.")
@@ -100,26 +100,29 @@ class Training:
         return np.flatnonzero(sides == "train").tolist(), np.flatnonzero(sides == "val").tolist()
 
 
-def fit(training: Training, anatomy: Anatomy, graph: Graph, traced: Any, cache: Cache, progress: bool) -> Graph:
-    if anatomy.sandboxed:
+def fit(training: Training, call: Call, resources: Resources) -> Graph:
+    if call.anatomy.sandboxed:
         raise ValueError("This server's sandbox hands out copies, through which no gradient flows. Fit locally.")
     rows, size = sorted(training.train + training.validation), training.batch_size
-    experiment = Experiment(anatomy, graph, training.data, progress=progress, rows=rows, loss=training.loss)
+    cache = resources.cache
+    experiment = Execution(lower(replace(call, rows=rows, loss=training.loss)), resources).experiment()
     require_true_gradients(experiment)
     steps = _dealt(training.random.permutation(np.searchsorted(rows, training.train)).tolist(), size)
     # With too few groups of rows to spare any, the training rows say which epoch is best.
     checks = _dealt(np.searchsorted(rows, training.validation).tolist(), size) or steps
 
     arguments = {name: value.clone() for name, value in training.start.items()}
-    scales = _scales(training, experiment, traced, cache)
+    scales = _scales(training, experiment, call, resources)
     optimiser = torch.optim.Adam(
         [{"params": [value], "lr": training.learning_rate * scales[name]} for name, value in arguments.items()],
         eps=1e-12,
     )
-    losses, history, best = _Losses(Strategy(experiment, None, cache), traced), list[tuple[float, float]](), arguments
+    losses = _Losses(Strategy(experiment, resources))
+    history: list[tuple[float, float]] = []
+    best = arguments
     cache.begin_call()
     try:
-        with progress_bar("Fitting", training.epochs * len(steps), progress) as bar, attached(traced):
+        with progress_bar("Fitting", training.epochs * len(steps), call.progress) as bar, kept_attached(resources):
             for epoch in range(training.epochs):
                 total = 0.0
                 for step in training.random.permutation(len(steps)):
@@ -140,7 +143,28 @@ def fit(training: Training, anatomy: Anatomy, graph: Graph, traced: Any, cache: 
         cache.forget("replay")
     fitted = training.fitted(best)
     table = pd.DataFrame(history, pd.RangeIndex(1, len(history) + 1, name="epoch"), ["train", "validation"])
-    fitted._set(training=table if training.validation else table.assign(validation=np.nan))
+    fitted._set(training=table if training.validation else table.assign(validation=np.nan), fitted_arguments=best)
+    return fitted
+
+
+def joined_fits(graph: Graph, points: list[Graph | None]) -> Graph:
+    """Return a swept graph in which each point has the values that were fitted for it. None has learned nothing."""
+    sweeps = graph.sweeps
+    shape = [len(sweep.values) for sweep in sweeps]
+
+    def by_point(learn: Learn, chosen: tuple[int, ...] = ()) -> Any:
+        if len(chosen) < len(sweeps):
+            sweep = sweeps[len(chosen)]
+            return Linked(sweep, tuple(by_point(learn, (*chosen, number)) for number in range(len(sweep.values))))
+        point = points[int(np.ravel_multi_index(chosen, shape))]
+        return vars(point)["fitted_arguments"].get(learn.name) if point else None
+
+    if any(isinstance(part, Learn) for part in walk(sweeps)):
+        raise ValueError("A vs.Learn among a sweep's values cannot be fitted in place. Fit each of graph.points().")
+    fitted = substitute(graph, lambda part: by_point(part) if isinstance(part, Learn) else part)
+    labels = product(*(sweep.labels for sweep in sweeps))
+    tables = {label: point.training for label, point in zip(labels, points, strict=True) if point}
+    fitted._set(training=pd.concat(tables, names=[sweep.name for sweep in sweeps]))
     return fitted
 
 
@@ -149,7 +173,7 @@ def _dealt(rows: list[int], size: int) -> list[list[int]]:
     return [sorted(part.tolist()) for part in np.array_split(rows, math.ceil(len(rows) / size))] if rows else []
 
 
-def _scales(training: Training, experiment: Experiment, traced: Any, cache: Cache) -> dict[str, float]:
+def _scales(training: Training, experiment: Experiment, call: Call, resources: Resources) -> dict[str, float]:
     """Adam's steps have a size whatever the gradient, so each argument needs a unit."""
     scales = {name: float(value.square().mean().sqrt()) or 1.0 for name, value in training.start.items()}
     beside: dict[str, Action] = {}
@@ -162,18 +186,23 @@ def _scales(training: Training, experiment: Experiment, traced: Any, cache: Cach
                     beside.setdefault(learned["name"], action)
     if not beside:
         return scales
-    norms = {
-        name: Read(one.site.name, one.node.tokens, ops.Norm() >> ops.Mean(), keys=one.node.keys)
-        for name, one in beside.items()
-    }
-    rows = training.train[:_ROWS_FOR_SCALE]
-    unedited = Experiment(experiment.anatomy, Graph(**norms), training.data, rows=rows)
-    for name, read in run(Strategy(unedited, None, cache), traced, None, None, progress=False).items():
+    norms = {}
+    for name, action in beside.items():
+        selection = action.selection
+        # Tokens that another run chooses, or that only an answer has, give way to all of the site's.
+        is_plain = not (
+            selection.values or (selection.takes_generated and selection not in experiment.preflight.extents)
+        )
+        where = {"tokens": action.node.tokens, "keys": action.node.keys} if is_plain else {}
+        norms[name] = Read(action.site.name, op=ops.Norm() >> ops.Mean(), **where)
+    unedited = replace(call, graph=Graph(**norms), rows=training.train[:_ROWS_FOR_SCALE], progress=False)
+    for name, read in Execution(lower(unedited), resources).results(None).items():
         scales[name] = float(read.mean()) / math.sqrt(beside[name].site.width or 1) or 1.0
     return scales
 
 
 class _Replay(TypedDict):
+    batch: Batch
     job: Job
     """From the first pass that has a learned argument."""
     values: Values
@@ -181,8 +210,11 @@ class _Replay(TypedDict):
 
 
 class _Losses:
-    def __init__(self, strategy: Strategy, traced: Any) -> None:
-        self._strategy, self._traced, self._budget = strategy, traced, strategy.budget
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._resources = strategy.resources
+        self._is_remote = isinstance(strategy.resources.traces[0], Remote)
+        self._budget = strategy.budget
 
     def of(self, rows: list[int], arguments: Arguments, differentiates: bool) -> tuple[float, Arguments]:
         """The sum of the rows' losses, and its gradients."""
@@ -190,13 +222,14 @@ class _Losses:
             self._budget = batches
             gc.collect()
         self._strategy.remember(self._budget)
-        parts = [part for values in batches for part in values[cast(str, self._strategy.experiment.loss)]]
-        loss = sum(float(part["source"]["value"][part["pieces"]].sum()) for part in parts)
+        experiment = self._strategy.experiment
+        fields = gathered(experiment, [experiment.scope.places[row] for row in rows], batches)
+        loss = float(fields[cast(str, experiment.scope.loss)]["value"].data.sum())
         gradients = {}
         for name in arguments if differentiates else ():
-            terms = [part["source"] for values in batches for part in values.get(GRADIENT + name, ())]
+            terms = [part["source"] for output in batches for part in output.values.get(GRADIENT + name, ())]
             if not (terms := [gradient for gradient in terms if gradient is not None]):
-                learn = self._strategy.experiment.graph.learned[name]
+                learn = experiment.declared.learned[name]
                 raise ValueError(f"The loss does not depend on {learn} in a way that autograd can follow.")
             gradients[name] = torch.stack(terms).sum(0)
             if not (gradients[name].isfinite().all() and math.isfinite(loss)):
@@ -205,47 +238,50 @@ class _Losses:
                 )
         return loss, gradients
 
-    def _attempt(self, rows: list[int], arguments: Arguments, differentiates: bool) -> list[Values] | Budget:
+    def _attempt(self, rows: list[int], arguments: Arguments, differentiates: bool) -> list[Output] | Budget:
         """The values of each batch that the rows take; or if memory runs out, the budget to go on with."""
-        batches: list[Values] = []
+        batches: list[Output] = []
         for batch_rows in Schedule(self._strategy, rows, self._budget).batches:
             schedule = Schedule(self._strategy, batch_rows, self._budget)
             try:
-                batches += self._run(schedule, arguments, differentiates)
+                batches.append(self._run(schedule, arguments, differentiates))
             except (RuntimeError, MemoryError, TooLargeError) as error:
                 return budget_after(error, schedule, next(iter(schedule)))
         return batches
 
-    def _run(self, schedule: Schedule, arguments: Arguments, differentiates: bool) -> Iterator[Values]:
-        cache, key = self._strategy.cache, repr(schedule.batches)
-        if (replay := cache.get("replay", key)) is None:
+    def _run(self, schedule: Schedule, arguments: Arguments, differentiates: bool) -> Output:
+        strategy, key = self._strategy, repr(schedule.batches)
+        replay = strategy.cache.get("replay", key)
+        if replay is None:
             (batch,) = schedule
             replay = self._prepared(schedule, batch)
-            if self._strategy.uses_cache:
-                cache.put("replay", key, replay)
+            if strategy.uses_cache:
+                strategy.cache.put("replay", key, replay)
         changes = {"learned": arguments, "differentiates": differentiates, "releases": False}
         job = [cast(Pass, entry | changes) if _learns(entry) else entry for entry in replay["job"]]
-        if isinstance(self._traced, Remote):
-            gradients = {GRADIENT + name for name in arguments if differentiates}
-            yield run_alone(job, self._traced, self._strategy.keys | gradients)
-            return
-        values = {name: list(parts) for name, parts in replay["values"].items()}
-        for _ in run_job(self._traced, job, values, {}):
-            pass
-        yield {
-            name: parts for name, parts in values.items() if name.startswith(GRADIENT) or name in self._strategy.keys
-        }
+        keys = strategy.keys | {GRADIENT + name for name in arguments}
+        if self._is_remote:
+            values = run_alone(self._resources, job, keys)
+        else:
+            values = {name: list(parts) for name, parts in replay["values"].items()}
+            for _ in run_here(self._resources, job, values, {}):
+                pass
+        return Output(strategy.experiment, replay["batch"], {key: values[key] for key in keys if key in values})
 
     def _prepared(self, schedule: Schedule, batch: Batch) -> _Replay:
         job = build_job(self._strategy, batch)
-        if isinstance(self._traced, Remote):  # A server keeps nothing between jobs.
-            return {"job": job, "values": {}}
-        first, values, memo = list(map(_learns, job)).index(True), Values(), Memo()
-        for _ in run_job(self._traced, job[:first], values, memo):
+        # The batch's own work would keep its trunks alive, beyond what the cache counts.
+        bare = Batch(batch.samples, batch.rows, batch.mains)
+        if self._is_remote:  # A server keeps nothing between jobs.
+            return {"batch": bare, "job": job, "values": {}}
+        first = list(map(_learns, job)).index(True)
+        values: Values = {}
+        memo: Memo = {}
+        for _ in run_here(self._resources, job[:first], values, memo):
             pass
         schedule.remember(batch, memo)
-        return {"job": job[first:], "values": values}
+        return {"batch": bare, "job": job[first:], "values": values}
 
 
 def _learns(entry: Any) -> bool:
-    return entry["kind"] == "pass" and entry["differentiates"]
+    return entry["kind"] == "pass" and entry["learns"]

@@ -8,6 +8,7 @@ from vlmscope.anatomy import Anatomy
 from vlmscope.anatomy.derivatives import Stretch, check_derivatives
 from vlmscope.anatomy.memory import OUT_OF_MEMORY
 from vlmscope.anatomy.rerun import Rerun
+from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.model_state import behaviour_of
 
@@ -48,13 +49,20 @@ def _checked_with_users_code(anatomy: Anatomy, rerun: Rerun) -> list[Stretch]:
 
 
 def require_true_gradients(experiment: Experiment) -> None:
-    if not experiment.tracked:
-        return
-    faults = [stretch for stretch in checked_stretches(experiment.anatomy) if not stretch.is_sound]
-    order = {"pixels": -1} | {name: place for place, name in enumerate(experiment.anatomy.sites)}
-    site_of = {action.key: action.site.name for read in experiment.reads for action in read.actions}
-    for action in experiment.tracked:
-        outcome = site_of[action.outcome or experiment.loss or ""]
+    compiled = experiment.compiled
+    runs = [(donor.feed.anatomy, donor.actions) for donor in compiled.donors]
+    runs.append((compiled.anatomy, list(dict.fromkeys(action for point in compiled.points for action in point))))
+    for anatomy, actions in runs:
+        tracked = [action for action in actions if action.is_tracked]
+        outcomes = [compiled.by_key[action.outcome or experiment.loss or ""].site.name for action in tracked]
+        if tracked:
+            _require_true(anatomy, tracked, outcomes)
+
+
+def _require_true(anatomy: Anatomy, tracked: list[Action], outcomes: list[str]) -> None:
+    faults = [stretch for stretch in checked_stretches(anatomy) if not stretch.is_sound]
+    order = {"pixels": -1} | {name: place for place, name in enumerate(anatomy.sites)}
+    for action, outcome in zip(tracked, outcomes, strict=True):
         crossed = [
             one for one in faults if order[one.end] > order[action.site.name] and order[one.start] < order[outcome]
         ]

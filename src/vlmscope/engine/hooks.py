@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope import tokens
-from vlmscope.anatomy import Anatomy, Site
-from vlmscope.engine.compile.experiment import Experiment
-from vlmscope.engine.compile.generation import Generation
+from vlmscope.anatomy import Site
 from vlmscope.engine.plan.budget import Budget
-from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.jobs import build_job
+from vlmscope.engine.plan.resources import Resources
 from vlmscope.engine.plan.schedule import Schedule
 from vlmscope.engine.plan.strategy import Strategy
+from vlmscope.engine.program.execution import Execution
+from vlmscope.engine.program.lowering import Call, lower
 from vlmscope.engine.running import run_alone
 from vlmscope.engine.runtime.checks import raise_failed
 from vlmscope.engine.runtime.interpreter import new_state
-from vlmscope.engine.runtime.job import Job, Pass, SiteVisit, State, Visit
+from vlmscope.engine.runtime.job import Pass, SiteVisit, State, Visit
 from vlmscope.engine.runtime.patterns import visit_whole_pattern
 from vlmscope.engine.runtime.sites import visit_hidden
 from vlmscope.graph import Graph, Read
@@ -30,20 +30,17 @@ _END = "the end of the model"
 Hook = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."] | None]
 
 
-def as_hooks(anatomy: Anatomy, traced: Any, graph: Graph, data: Any) -> list[tuple[Site, Hook]]:
+def as_hooks(call: Call, resources: Resources) -> list[tuple[Site, Hook]]:
     """Each site in order, with its function, for the samples as one batch. Donors run now."""
+    anatomy, graph = call.anatomy, call.graph
     if graph.sweeps:
         raise ValueError(
             f"Hooks are one experiment, and this sweeps {graph.sweeps[0].name!r}. Loop over graph.points()."
         )
     if not (graph.edits or anatomy.edits.edits):
         raise ValueError("The graph has no edits to make hooks of.")
-    donors, plan = one_pass(anatomy, graph, data)
-    shared = (
-        visit for entry in donors if entry["kind"] == "pass" for visit in entry["visits"] if visit["kind"] == "site"
-    )
-    keys = {key for visit in shared for one in visit["operations"] + visit["on_scores"] for key in one["keys"] or ()}
-    state = new_state(plan, run_alone(donors, traced, keys) if keys else {}, [])
+    state = one_pass(call, resources)
+    plan = state["plan"]
     hooks: list[tuple[Site, Hook]] = []
     for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
         if visit["on_scores"] or visit["tap"] in ("pixels", "mid", "q", "k", "v", "result"):
@@ -54,27 +51,37 @@ def as_hooks(anatomy: Anatomy, traced: Any, graph: Graph, data: Any) -> list[tup
     return hooks
 
 
-def one_pass(anatomy: Anatomy, graph: Graph, data: Any, generation: Generation | None = None) -> tuple[Job, Pass]:
-    """The donors' job, and a pass that makes the edits on the samples as one batch and runs to the model's end."""
+def one_pass(call: Call, resources: Resources) -> State:
+    """Run all that the edits need, and return the state of a pass that makes them and runs to the model's end."""
     # The caller may read anything, so an edit is idle only if it reaches no token at the model's end.
+    anatomy, graph = call.anatomy, call.graph
     spaces = ("llm",) if anatomy.family.llm else ("vision", "cls")
     last_sites = {site.space: name for name, site in anatomy.sites.items() if site.space in spaces}
     reads = graph.needed_by(graph.edits)
-    if not generation:
+    if not call.generation:
         reads[_END] = Read(list(last_sites.values()), tokens.all)
-    experiment = Experiment(anatomy, Graph(*graph.edits, **reads), data, generation, planned=False)
-    strategy, rows = Strategy(experiment, None, Cache()), list(range(len(experiment.feed)))
-    batch, *others = Schedule(strategy, rows, Budget(len(rows), strategy.budget.tokens, is_fixed=True))
+    program = lower(replace(call, graph=Graph(*graph.edits, **reads), planned=False))
+    if program.runs[-1].in_step:
+        raise ValueError(
+            "An edit needs another run at the generated tokens, which has no place in transformers' own generate. "
+            "Use the edited model's generate."
+        )
+    experiment = Execution(program, resources).experiment()
+    strategy, samples = Strategy(experiment, resources), list(range(len(experiment)))
+    batch, *others = Schedule(strategy, samples, Budget(len(samples), strategy.budget.tokens, is_fixed=True))
     if others:
         raise ValueError("Hooks are for one batch, whose samples must have equally many images.")
     *donors, plan = build_job(strategy, batch)
     assert plan["kind"] == "pass"
+
     visits: list[Visit] = []
     for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
         operations = [one for one in visit["operations"] if not (one["keys"] or [""])[0].startswith(_END)]
         if operations or visit["on_scores"] or visit["is_source"]:
             visits.append({**visit, "operations": operations})
-    return donors, {**plan, "visits": visits, "stops": False, "returns": True}
+    values = run_alone(resources, donors, experiment.runs[-1].keys.references) if donors else {}
+    whole: Pass = {**plan, "visits": visits, "stops": False, "returns": True}
+    return new_state(whole, values, [])
 
 
 def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."] | None:

@@ -13,6 +13,9 @@ from vlmscope.anatomy.precision import autocast_dtype
 from vlmscope.engine.digests import Digester, UnknowableError, digest
 from vlmscope.ops.steps import rounds_float32
 
+_NOT_OF_A_PASS = frozenset({"generation_config", "peft_config", "_hf_peft_config_loaded", "use_cache"})
+"""Attributes in which a fine-tune may differ from its base model, and which change no activation by themselves."""
+
 
 class ModelState:
     """The model's part of the cache's keys. Each is made when it is first needed, and is None if none can vouch."""
@@ -29,7 +32,8 @@ class ModelState:
             name: part for name, part in vars(processor).items() if name not in ("tokenizer", "video_processor")
         }
         modes = [precision_of(anatomy), input_device(model), torch.is_inference_mode_enabled()]
-        return self._digest("vision", [model, type(processor), settings, modes], left_out=anatomy.llm_parts)
+        left_out = anatomy.llm_parts
+        return self._digest("vision", [model, type(processor), settings, modes], left_out)
 
     @cached_property
     def whole(self) -> str | None:
@@ -41,9 +45,11 @@ class ModelState:
 
     def _digest(self, tower: str, parts: list[Any], left_out: list[Any]) -> str | None:
         rerun = self._anatomy.rerun
-        if rerun is None or tower not in rerun.towers or rerun.brief is None or rerun.brief.user_code[tower]:
+        if rerun is None or rerun.brief is None or rerun.brief.user_code[tower]:
             return None
-        digester = Digester(left_out)
+        if tower == "llm" and tower not in rerun.towers:
+            return None
+        digester = Digester(left_out, ignored=_NOT_OF_A_PASS)
         try:
             stamp = digester.digest([parts, rerun.brief.tensors[tower]])
         except UnknowableError:

@@ -11,7 +11,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlmscope.anatomy import Anatomy, Feed
-from vlmscope.engine.compile.selection import Picker, Selection
+from vlmscope.engine.compile.picking import Picker
+from vlmscope.engine.compile.selection import Selection
 from vlmscope.graph.selector import Selector, as_selector
 from vlmscope.ops.base import Op, Place, as_op
 from vlmscope.ops.steps import apply_steps

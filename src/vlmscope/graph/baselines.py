@@ -5,23 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 from vlmscope.graph.graph import Graph
-from vlmscope.graph.nodes import Read
+from vlmscope.graph.nodes import Grad, Read
+from vlmscope.graph.sweep import Linked, Sweep, Unedited, alternatives
 from vlmscope.ops import Baseline, Ref
 from vlmscope.ops.steps import BUILT_IN
 from vlmscope.values import substitute, walk
 
 
 def with_baselines(graph: Graph) -> Graph:
-    """With each Baseline holding its read itself. In the unedited run, a Ref is a Baseline too."""
+    """Return the graph with each Baseline holding its read itself, so that it needs no name.
+
+    In the unedited run, a Ref is a Baseline too, and so is the outcome of a gradient.
+    """
     return _with_baselines(graph, graph.reads)
 
 
 def _with_baselines(node: Any, reads: dict[str, Read], within: tuple[str, ...] = (), is_baseline: bool = False) -> Any:
     def spelt_out(part: Any) -> Any:
+        if is_baseline and isinstance(part, Grad) and any(isinstance(name, str) for name in alternatives(part.of)):
+            return part.from_fields(**part.fields() | {"of": _as_baselines(part.of)})
         is_ref = is_baseline and isinstance(part, Ref) and part.name not in BUILT_IN
         source = part.name if is_ref else part.read if isinstance(part, Baseline) else None
         if source is None:
             return part
+        if isinstance(source, Sweep | Linked):
+            return _as_baselines(source)
         if isinstance(source, Read):
             inner = _with_baselines(source, reads, within, is_baseline=True)
             return part if inner is source else Baseline(inner)
@@ -31,4 +39,14 @@ def _with_baselines(node: Any, reads: dict[str, Read], within: tuple[str, ...] =
             raise ValueError(f"The read {source!r} uses its own Baseline. For its tokens as they are, use Baseline().")
         return Baseline(_with_baselines(reads[source], reads, (*within, source), is_baseline=True))
 
-    return substitute(node, spelt_out) if any(isinstance(part, Baseline | Ref) for part in walk(node)) else node
+    if not any(isinstance(part, Baseline | Ref | Grad) for part in walk(node, in_scope=True)):
+        return node
+    return substitute(node, spelt_out, in_scope=True)
+
+
+def _as_baselines(reads: Any) -> Any:
+    """Turn a read's name, or a sweep of names, into Baselines."""
+    if not isinstance(reads, Sweep | Linked):
+        return reads if isinstance(reads, Unedited) else Baseline(reads)
+    sweep = reads if isinstance(reads, Sweep) else reads.sweep
+    return Linked(sweep, tuple(map(_as_baselines, reads.values)))

@@ -92,7 +92,7 @@ class Graph(Saveable):
         """The reads that some edits or reads refer to, directly or through one another."""
         reads, needed, pending = self.reads, dict[str, Read](), [nodes]
         while pending:
-            for part in walk(pending.pop()):
+            for part in walk(pending.pop(), in_scope=True):
                 name = part.name if isinstance(part, Ref) else part.read if isinstance(part, Baseline) else None
                 for one in alternatives(part.of if isinstance(part, Grad) else name):
                     if isinstance(one, str) and one in reads and one not in needed:

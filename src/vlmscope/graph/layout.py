@@ -37,7 +37,7 @@ class Layout:
     unplaced: str | None = None
     """Why visual tokens have no box, if they have none."""
     ids: Int[np.ndarray, " token"] | None = None
-    """The input's token ids; only the LLM has them."""
+    """The token ids, as far as they are known. Only the LLM has them."""
     tokenizer: Any = None
     source: tuple[Samples, int] | None = None
     """The data and the row that this sample is."""
@@ -45,12 +45,14 @@ class Layout:
     """Its row of the data, or of a processor's output."""
     preamble: str = ""
     """The text that the chat template puts before a question, such as a default system prompt."""
+    following: tuple[int, ...] = ()
+    """The ids of the generated tokens that come after the table's end, if they are known."""
 
     def __len__(self) -> int:
         return len(self.kind)
 
     def extended(self, steps: int) -> Layout:
-        """With room for `steps` generated tokens."""
+        """Return the table with `steps` more generated tokens. They take their ids from `following`, while it lasts."""
         tail = {
             "kind": np.full(steps, "generated"),
             "image": np.full(steps, -1),
@@ -61,7 +63,9 @@ class Layout:
             "column": self.column[-1] + 1 + np.arange(steps),
         }
         joined: dict[str, Any] = {name: np.concatenate([getattr(self, name), tail[name]]) for name in PER_TOKEN}
-        return replace(self, **joined)
+        if self.following and self.ids is not None:
+            joined["ids"] = np.concatenate([self.ids, np.array(self.following[:steps], int)])
+        return replace(self, following=self.following[steps:], **joined)
 
     def table(self) -> pd.DataFrame:
         """With boxes in pixels."""

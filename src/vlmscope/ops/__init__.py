@@ -15,7 +15,7 @@ from vlmscope.ops.attention import (
 )  # fmt: skip
 from vlmscope.ops.attribution import Attribution, TimesActivation
 from vlmscope.ops.autoencoders import AblateLatents, ClampLatents, Latents, Reconstruct, SteerLatents
-from vlmscope.ops.base import VALUES, Baseline, Op, Ref
+from vlmscope.ops.base import VALUES, Baseline, Op, Ref, Run
 from vlmscope.ops.custom import op
 from vlmscope.ops.direction import Direction
 from vlmscope.ops.edits import Add, Displace, Erase, Patch, ProjectOut, Replace, Scale, Zero
@@ -29,7 +29,7 @@ __all__ = [
     "KL", "VALUES", "AblateLatents", "Add", "Alignment", "Attribution", "Baseline", "ClampLatents", "Direction",
     "Displace", "Dot", "EffectiveRank", "Einsum", "Entropy", "Erase", "KeepPrincipal", "Latents", "Learn",
     "LogLikelihood", "LogProbs", "LogSoftmax", "LogitDiff", "Mean", "MeanHead", "Norm", "Op", "Patch", "ProjectOut",
-    "Rearrange", "Reconstruct", "Reduce", "Ref", "RemovePrincipal", "Replace", "Scale", "Score", "SingularValues",
-    "SpectralGap", "Spectrum", "Stationary", "SteerLatents", "Sum", "TimesActivation", "Tokens", "TopK", "Zero",
-    "load_sae", "op",
+    "Rearrange", "Reconstruct", "Reduce", "Ref", "RemovePrincipal", "Replace", "Run", "Scale", "Score",
+    "SingularValues", "SpectralGap", "Spectrum", "Stationary", "SteerLatents", "Sum", "TimesActivation", "Tokens",
+    "TopK", "Zero", "load_sae", "op",
 ]  # fmt: skip

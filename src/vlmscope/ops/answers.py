@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from vlmscope.ops import kernels
 from vlmscope.ops.base import Baseline, Op, Place, Ref, count_argument
-from vlmscope.ops.forms import Forms, answer_argument, first_tokens, forms_of
+from vlmscope.ops.edits import recorded
+from vlmscope.ops.forms import Forms, answer_argument, first_tokens, form_numbers, forms_of, largest_id, longest
 from vlmscope.ops.rows import ByRow
 from vlmscope.ops.steps import TARGETS, Step
 from vlmscope.values import Placeholder
@@ -19,12 +18,14 @@ class _OnLogits(Op):
         if place.site not in (None, "logits"):
             raise ValueError("Answers are read at the site 'logits'; this site's features are not tokens.")
 
-    def scoring_step(self, place: Place, fn: Any, answers: Any, **details: Any) -> list[Step]:
+    def scoring_step(self, place: Place, fn: Any, of_forms: Any, answers: Any, **details: Any) -> list[Step]:
+        """`fn` takes the logits. Where an answer has several tokens, `of_forms` takes each form's log-probability."""
         self.require_logits(place)
         forms: Forms | ByRow = forms_of(answers, place)
-        ids = first_tokens(forms)
-        largest = max(int(torch.max(table)) for table in (ids.values if isinstance(ids, ByRow) else [ids]))
-        return self.step(place, fn, {"answers": ids}, forms=forms, largest_id=largest, **details)
+        if longest(forms) > 1:
+            return self.step(place, of_forms, {"answers": form_numbers(forms)}, forms=forms, **details)
+        args = {"answers": first_tokens(forms)}
+        return self.step(place, fn, args, forms=forms, largest_id=largest_id(forms), **details)
 
 
 class LogitDiff(_OnLogits):
@@ -51,7 +52,7 @@ class LogitDiff(_OnLogits):
         self._set(a=answer_argument(self.a), b=answer_argument(self.b))
 
     def steps(self, place: Place) -> list[Step]:
-        return self.scoring_step(place, kernels.logit_diff, (self.a, self.b), gives=[])
+        return self.scoring_step(place, kernels.logit_diff, kernels.logit_diff, (self.a, self.b), gives=[])
 
 
 class LogProbs(_OnLogits):
@@ -69,11 +70,14 @@ class LogProbs(_OnLogits):
 
     def steps(self, place: Place) -> list[Step]:
         labels = None if isinstance(self.answers, ByRow) else list(map(_label, self.answers))
-        return self.scoring_step(place, kernels.log_probs, self.answers, labels=labels)
+        return self.scoring_step(place, kernels.log_probs, kernels.answer_logits, self.answers, labels=labels)
 
 
 class LogLikelihood(_OnLogits):
-    """The log-probability of each selected token of the data's `response`, given all that comes before it."""
+    """The log-probability of each selected token of the data's `response`, given all that comes before it.
+
+    In `generate` it also scores `tokens.generated`, the final one included.
+    """
 
     def steps(self, place: Place) -> list[Step]:
         self.require_logits(place)
@@ -92,14 +96,16 @@ class KL(_OnLogits):
     """The Kullback-Leibler divergence `KL(unedited || edited)` of the next token at each selected position, in nats.
 
     Args:
-        reference: The logits to compare with, by default those of the same tokens in the unedited run.
+        reference: The logits to compare with, or the donors or `vs.Run` that give them. By default they are those of
+            the same tokens in the unedited run.
     """
 
     reference: Any = Baseline()
 
     def steps(self, place: Place) -> list[Step]:
         self.require_logits(place)
-        return self.step(place, kernels.kl, self.fields(), gives=[], along=["reference"], per_token=["reference"])
+        args = {"reference": recorded(self.reference, place)}
+        return self.step(place, kernels.kl, args, gives=[], along=["reference"], per_token=["reference"])
 
 
 class TopK(Op):

@@ -28,7 +28,7 @@ class Attribution(Op):
     large, so confirm what matters with the edit itself.
 
     Args:
-        donors: `Samples`, as in `Patch`, or activations such as their means.
+        donors: `Samples` or a `vs.Run`, as in `Patch`, or activations such as their means.
     """
 
     donors: Any

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from jaxtyping import Float
@@ -15,7 +15,7 @@ from vlmscope.ops.direction import Direction, as_tensor, by_name, check_same_mod
 from vlmscope.ops.learn import Learn
 from vlmscope.ops.rows import Aligned, ByRow, for_each_row
 from vlmscope.ops.steps import ATTENDED, Learned, Reference, Step, apply_steps
-from vlmscope.values import Column, Placeholder, Value, substitute, unquoted, walk
+from vlmscope.values import Column, Placeholder, Value, brief, substitute, unquoted, walk
 
 
 class Ref(Placeholder):
@@ -37,6 +37,58 @@ class Baseline(Placeholder):
     """
 
     read: Any = None
+
+
+class Run(Placeholder):
+    """Another run, wherever donors go: on other samples, under other edits, or of another model.
+
+    As an op's argument it stands for that run's activations at the op's own site and tokens, which must line up with
+    the recipient's. After the prompt it is fed the recipient's tokens.
+
+    Args:
+        data: `Samples` with one row for each sample, or one row for all. By default, the recipient's.
+        graph: The edits to make in it, with any reads that they refer to. Its columns are those of the run's own data.
+        model: What `vs.load` or `vs.wrap` returned. By default, the recipient's.
+
+    Example:
+        >>> blind = vs.Run(graph=vs.Graph(vs.Edit("projector", tokens.visual, ops.Zero())))
+        >>> model.run(vs.Graph(seen=vs.Read("logits", tokens.last, ops.KL(blind))), data)["seen"].shape
+        (2,)
+    """
+
+    data: Any = None
+    graph: Any = None
+    model: Any = None
+
+    is_scope: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        # These classes lie in the layers above this one, so they are known by what they have.
+        expected = [
+            ("data", "vs.Samples", hasattr(self.data, "pictures") or isinstance(self.data, Mapping)),
+            ("graph", "a vs.Graph", hasattr(self.graph, "named_reads")),
+            ("model", "what vs.load or vs.wrap returned", hasattr(self.model, "anatomy")),
+        ]
+        for name, kind, is_valid in expected:
+            given = getattr(self, name)
+            is_swept = isinstance(given, Placeholder) and not isinstance(given, Column | Ref | Baseline | Run | Learn)
+            if not (given is None or is_valid or is_swept):
+                raise TypeError(f"The {name} of a Run is {kind}, not {type(given).__name__}.")
+        if any(isinstance(part, Learn) for part in walk(self.graph)):
+            raise ValueError("A Run is a fixed point of comparison, so it cannot learn. Fit its graph first.")
+
+    def saved_fields(self) -> dict[str, Any]:
+        if self.model is not None:
+            raise TypeError("Cannot save a Run of another model, since a graph's file holds no weights.")
+        return self.fields()
+
+    def __repr__(self) -> str:
+        shown = {
+            "data": self.data if self.data is None else brief(self.data),
+            "graph": self.graph if self.graph is None else " ".join(repr(self.graph).split()),
+            "model": getattr(self.model, "name", self.model),
+        }
+        return f"Run({', '.join(f'{name}={text}' for name, text in shown.items() if text is not None)})"
 
 
 VALUES = Ref(ATTENDED)
@@ -181,7 +233,7 @@ class Chain(Op):
 
 def as_op(op: Any) -> Any:
     """The op itself, or a Sweep that stands for one."""
-    if isinstance(op, Op | Placeholder) and not isinstance(op, Ref | Baseline | Column | Learn):
+    if isinstance(op, Op | Placeholder) and not isinstance(op, Ref | Baseline | Run | Column | Learn):
         return op
     if isinstance(op, type) and issubclass(op, Op):
         raise TypeError(f"{op.__name__} is a class. Call it to make the op: ops.{op.__name__}(...).")

@@ -13,6 +13,7 @@ from vlmscope.ops.base import (
     Op,
     Place,
     Ref,
+    Run,
     activation_argument,
     are_probes,
     direction_argument,
@@ -130,7 +131,7 @@ class Patch(Op):
 
     Args:
         donors: `Samples` with one row for each sample, or one row for all. They run unedited, and the selector must
-            pick matching tokens in them. Or the donors' activations themselves, `[token, d]`.
+            pick matching tokens in them. Or a `vs.Run`, or the donors' activations themselves, `[token, d]`.
         direction: As in `ProjectOut`.
         dose: How much of the edit to make, from 0 for none to 1 for all.
         site: Where the donors are read, if not at the edited site.
@@ -293,7 +294,8 @@ def recorded(donors: Any, place: Place, site: Any = None) -> Any:
 
 
 def _is_data(donors: Any) -> bool:
-    return isinstance(donors, Value | Mapping) and not isinstance(donors, Placeholder | Direction)
+    is_table = isinstance(donors, Value | Mapping) and not isinstance(donors, Placeholder | Direction)
+    return is_table or isinstance(donors, Run)
 
 
 def _direction(value: Any) -> Any:

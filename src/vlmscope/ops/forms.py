@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -104,17 +105,36 @@ def forms_of(answers: Any, place: Place) -> Forms | ByRow:
     return ByRow.together(varying).map(of_row)
 
 
+def of_each_row(forms: Forms | ByRow) -> Sequence[Forms]:
+    """Return the distinct sets of forms that the rows have."""
+    return forms.values if isinstance(forms, ByRow) else [forms]
+
+
 def longest(forms: Forms | ByRow) -> int:
     """How many tokens the longest form has."""
-    every = forms.values if isinstance(forms, ByRow) else [forms]
-    return max(len(form) for answers in every for answer in answers for form in answer)
+    return max(len(form) for answers in of_each_row(forms) for answer in answers for form in answer)
+
+
+def largest_id(forms: Forms | ByRow) -> int:
+    return max(max(form) for answers in of_each_row(forms) for answer in answers for form in answer)
 
 
 @for_each_row
 def first_tokens(forms: Forms) -> Int[Tensor, "answer form"]:
+    return _table([[form[0] for form in answer] for answer in forms])
+
+
+@for_each_row
+def form_numbers(forms: Forms) -> Int[Tensor, "answer form"]:
+    """Number the forms through all the answers."""
+    numbers = count()
+    return _table([[next(numbers) for _ in answer] for answer in forms])
+
+
+def _table(rows: list[list[int]]) -> Int[Tensor, "answer form"]:
     """Padded with -1, and mostly to one width, so that a sweep of answers runs as one."""
-    width = max(_USUAL_FORMS, *map(len, forms))
-    return torch.tensor([[form[0] for form in answer] + [-1] * (width - len(answer)) for answer in forms])
+    width = max(_USUAL_FORMS, *map(len, rows))
+    return torch.tensor([row + [-1] * (width - len(row)) for row in rows])
 
 
 def _cell(cells: dict[ByRow, Any], part: Any) -> Any:
@@ -133,7 +153,7 @@ def _as_text(cell: Any) -> Any:
 
 def _all_forms(answers: tuple[Any, ...], place: Place) -> Forms:
     forms = [sorted(_forms(answer, place)) for answer in answers]
-    if shared := [form for form, count in Counter(form for one in forms for form in one).items() if count > 1]:
+    if shared := [form for form, uses in Counter(form for one in forms for form in one).items() if uses > 1]:
         raise ValueError(
             f"The answers {list(answers)} share token {' '.join(map(str, shared[0]))}, so they are not alternatives. "
             "To tell spellings apart, write each with a leading space or as a token id."

@@ -6,14 +6,14 @@ absolute, so a selector means the same with and without the KV cache.
 
 from vlmscope.graph.selector import All, Selector
 from vlmscope.tokens.by_value import above, top
-from vlmscope.tokens.positions import Kind, Last, after, at, image, tile
+from vlmscope.tokens.positions import Kind, Last, after, at, image, predicting, tile
 from vlmscope.tokens.random import matched, some
 from vlmscope.tokens.regions import box, left, mask, polygon, right
 from vlmscope.tokens.words import word
 
 __all__ = [
     "Selector", "above", "after", "all", "at", "box", "cls", "generated", "image", "last", "left", "mask", "matched",
-    "polygon", "response", "right", "some", "text", "tile", "top", "visual", "word",
+    "polygon", "predicting", "response", "right", "some", "text", "tile", "top", "visual", "word",
 ]  # fmt: skip
 
 all = All()

@@ -101,6 +101,28 @@ class after(Called):
         return np.arange(len(layout)) > max(np.flatnonzero(self.other.pick(layout)), default=len(layout))
 
 
+class predicting(Called):
+    """Select the token before each of another selection's, whose logits choose it.
+
+    Args:
+        other: The selector of the tokens that are predicted, such as `tokens.word("dog")`.
+    """
+
+    other: Any
+
+    def __post_init__(self) -> None:
+        self._set(other=as_selector(self.other))
+
+    @property
+    def single(self) -> bool:
+        return isinstance(self.other, Selector) and self.other.single
+
+    def pick(self, layout: Layout) -> Picked:
+        require_llm(self, layout)
+        # The last token predicts one that is not in the table.
+        return self.other.pick(layout.extended(1))[1:]
+
+
 def require_llm(selector: Selector, layout: Layout) -> None:
     if layout.ids is None:
         raise ValueError(f"{selector} is part of the prompt, which only llm sites see. Use tokens.visual here.")

@@ -17,7 +17,8 @@ from vlmscope.tokens.positions import require_llm
 class word(Called):
     """Select the tokens of every occurrence of a whole word or phrase, in the prompt and the response.
 
-    What the chat template puts before the question, such as a default system prompt, is left out.
+    What the chat template puts before the question, such as a default system prompt, is left out. A read in `generate`
+    also finds the word where the model wrote it. An edit cannot, since it is made before the word is finished.
 
     Args:
         phrase: Its text. Case matters.
@@ -34,7 +35,12 @@ class word(Called):
         require_llm(self, layout)
         if layout.tokenizer is None or layout.ids is None:
             raise ValueError(f"{self} needs a tokenizer. Pass processor= to vs.wrap.")
-        positions = np.flatnonzero(~np.isin(layout.kind, ["visual", "generated"]))
+        count = len(layout)
+        if layout.following:
+            # The token after the table's end shows whether the last word is whole.
+            layout = layout.extended(1)
+        assert layout.ids is not None
+        positions = np.flatnonzero(layout.kind[: len(layout.ids)] != "visual")
         ids = layout.ids[positions].tolist()
         decode = partial(layout.tokenizer.decode, clean_up_tokenization_spaces=False)
         starts, ends = _spans(ids, decode)
@@ -45,7 +51,7 @@ class word(Called):
         text = decode(ids)
         for match in pattern.finditer(text, _end_of_preamble(text, layout)):
             picked[positions[(starts < match.end()) & (ends > match.start())]] = True
-        return picked & (layout.kind != "marker")
+        return (picked & (layout.kind != "marker"))[:count]
 
 
 def _end_of_preamble(text: str, layout: Layout) -> int:

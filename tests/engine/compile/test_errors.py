@@ -133,11 +133,6 @@ def test_another_projector_makes_another_model(vlm):
     assert results[0].attrs["fingerprint"] != results[1].attrs["fingerprint"]
 
 
-def test_generated_tokens_have_no_donor(idle):
-    with pytest.raises(ValueError, match=r"& ~tokens\.generated"):
-        idle.model.generate(edit(ops.Patch(idle.data), where=tokens.all), idle.data)
-
-
 def test_an_unknown_model_is_named(tmp_path):
     with pytest.raises(ValueError, match="Cannot find the model"):
         vs.load(tmp_path / "nothing")

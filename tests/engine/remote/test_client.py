@@ -25,6 +25,7 @@ from nnsight.modeling import huggingface
 import vlmscope as vs
 from support import tiny
 from support.every_study import STUDIES
+from support.planning import assert_alike
 from support.random_graphs import Dice, blend, samples
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
@@ -101,6 +102,22 @@ def test_gradients_and_training_run_on_the_server(far):
         model.fit(graph, far.data, ANSWER, epochs=2).edits[0].op.direction for model in (far.local, far.model)
     )
     torch.testing.assert_close(here, there, atol=1e-3, rtol=0)
+
+
+def test_long_answers_and_generated_text_are_differentiated_and_patched_on_the_server(far):
+    steps, data = tokens.last | tokens.generated, far.data[:2]
+    blind = vs.Run(graph=Graph(Edit("projector", tokens.visual, ops.Zero())))
+    graph = Graph(
+        Edit("llm.2", steps, ops.Patch(blind, dose=0.5)),
+        answer=Read("logits", steps, ops.LogitDiff("zebra", "cat") >> ops.Sum()),
+        where=vs.Grad("llm.1", tokens.visual, ops.Norm(), of="answer"),
+        moved=Read("logits", steps, ops.KL()),
+    )
+    options = {"max_new_tokens": 3, "suppress_tokens": far.local.anatomy.placeholders}
+    here, there = (model.generate(graph, data, **options) for model in (far.local, far.model))
+    assert_alike(there, here, atol=1e-3)
+    with pytest.raises(ValueError, match="each job on one model"):
+        far.model.run(Graph(x=Read("logits", tokens.last, ops.KL(vs.Run(model=far.local)))), data)
 
 
 @pytest.mark.slow

@@ -22,11 +22,13 @@ from vlmscope.anatomy.families import (
     mllama,
     ovis2,
     qwen,
+    text,
 )  # fmt: skip
 from vlmscope.anatomy.family import Family
 
 FAMILIES: dict[str, Callable[[Any], Family | None]] = {
     **dict.fromkeys(encoders.TYPES, encoders.family),
+    **dict.fromkeys(text.TYPES, text.family),
     "blip-2": blip2.family,
     "gemma3": gemma.gemma3,
     "gemma4": gemma4.family,

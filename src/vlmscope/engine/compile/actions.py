@@ -26,7 +26,7 @@ class Action:
     site: Site
     selection: Selection
     heads: tuple[int, ...]
-    """Empty at a site that has none."""
+    """Empty at a site that has none. Where they differ by row, the selection has them, and these are the longest."""
     neurons: tuple[int, ...]
     """Empty unless some are picked."""
     steps: list[Step]
@@ -39,7 +39,9 @@ class Action:
     standing: bool = False
     """Whether it is an edited model's own, and not the graph's."""
     is_donor: bool = False
-    """Whether it is a read of an unedited run, for another action's op."""
+    """Whether it is a read for an op of another run."""
+    mirrors: bool = False
+    """Whether such a read takes that other action's own tokens, which must then line up."""
     squeezed: bool = False
     """Whether such a read's one token has no axis."""
     outcome: str | None = None
@@ -66,6 +68,11 @@ class Action:
         return len(self.neurons) or self.site.width
 
     @property
+    def answer_step(self) -> int:
+        """Where an answer has several tokens, the number of the step that scores it."""
+        return next(number for number, step in enumerate(self.steps) if step["forms"] is not None)
+
+    @property
     def is_edit(self) -> bool:
         return self.read is None
 
@@ -75,6 +82,8 @@ class Action:
 
     @property
     def label(self) -> str:
+        if self.is_donor:
+            return f"The {'patch' if self.mirrors else 'Baseline'} at {self.site.name}"
         return label_of(self.read, self.site)
 
     @property
@@ -116,7 +125,8 @@ def signature(action: Action) -> tuple[Any, ...]:
         args = tuple((name, of_argument(step, name, value)) for name, value in step["args"].items())
         return id(step["fn"]), step["name"], step["batching"], str([step["padding"], step["gives"]]), refs, args
 
-    return action.number, len(action.heads), len(action.neurons), *map(of_step, action.steps)
+    units = (len(action.heads), len(action.neurons))
+    return action.number, action.selection.role, *units, *map(of_step, action.steps)
 
 
 def label_of(read: str | None, site: Site) -> str:
@@ -125,6 +135,8 @@ def label_of(read: str | None, site: Site) -> str:
 
 def rehearse(action: Action) -> None:
     """Try the op on a stand-in, as far as it depends neither on the number of tokens nor on a user's code."""
+    if action.selection.units is not None:
+        return
     for row, steps in kinds_of_row(action.steps).items():
         try:
             _rehearse(action, steps)
@@ -140,6 +152,8 @@ def _rehearse(action: Action, steps: list[Step]) -> None:
     stand_in = value = torch.eye(2, action.width or 2).expand(1, *heads, -1, -1)
     for step in steps:
         shapes = {name: arg.shape for name, arg in step["args"].items() if isinstance(arg, torch.Tensor)}
+        if step["forms"] is not None and action.selection.role == "answer":
+            value = torch.zeros(1, 2, 1 + int(step["args"]["answers"].max()))  # It takes each form's log-probability.
         if step["takes"] is None or (not site.width and (shapes or step["refs"] or "k" in step["args"])):
             return
         if step["refs"] or any(name in step["per_token"] and len(shape) > 1 for name, shape in shapes.items()):

@@ -1,191 +1,174 @@
-"""A graph, a model and data, checked against one another."""
+"""A compiled graph with all that it needs to run: its samples, what follows their prompts, and its tokens' values."""
 
 from __future__ import annotations
 
-import math
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.anatomy import Feed
 from vlmscope.anatomy.memory import memory_of
-from vlmscope.engine.compile.actions import Point, blamed_on
-from vlmscope.engine.compile.compiler import Compiler
+from vlmscope.engine.compile.actions import Point
+from vlmscope.engine.compile.compiled import Compiled
 from vlmscope.engine.compile.generation import Generation
-from vlmscope.engine.compile.outcomes import require_one_number
-from vlmscope.engine.compile.preflight import Donors, Preflight
-from vlmscope.engine.compile.reads import CompiledRead, has_long_answers, in_words
-from vlmscope.engine.compile.selection import EmptySelectionError, Picker
+from vlmscope.engine.compile.picking import Found, Horizon, Known
+from vlmscope.engine.compile.preflight import Encoders, Preflight
+from vlmscope.engine.compile.reads import CompiledRead, in_words, require_one_number
+from vlmscope.engine.compile.refusals import refuse_wrong_values
 from vlmscope.graph import Graph
-from vlmscope.ops.forms import ONE_TOKEN_ADVICE
-from vlmscope.views import progress_bar
+from vlmscope.ops.forms import Ids, longest
 
-_MOST_POINTS, _QUICK_POINTS = 1_000_000, 256
 _SHARE_OF_FREE_MEMORY = 0.8
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What of a compiled graph runs, and on what."""
+
+    places: list[int]
+    """Of its samples, among the compiled feed's rows."""
+    reads: tuple[str, ...]
+    """Those that are returned. With none, only the edits are made."""
+    fixed: Mapping[str, int] = field(default_factory=dict)
+    """The sweeps that are held at one of their values."""
+    generation: Generation | None = None
+    """If the tokens after the prompt are decoded."""
+    replies: Mapping[int, Ids] = field(default_factory=dict)
+    """If they are given, by place. While a run decodes, these are a guess, which its donors are fed."""
+    found: Found = field(default_factory=dict)
+    left_out: Mapping[int, str] = field(default_factory=dict)
+    """Why each row of the data that is left out is so."""
+    is_strict: bool = False
+    """Whether every edit must reach a read."""
+    loss: str | None = None
+    """The read that the graph's learned arguments are trained on."""
 
 
 class Experiment:
     """Making one raises every error that can be known without running the model.
 
-    Without `planned`, its points share nothing. With `in_memory`, its results must fit there. Unless it is `strict`,
-    an edit need not reach a read. `rows` and `replies` are as in `Feed`. `declared` is the graph as the user wrote it.
-    `loss` names the read that the graph's learned arguments are trained on.
+    `declared` is the graph as the user wrote it. One that is `part_of` another gives some of that one's results.
     """
 
     def __init__(
         self,
-        anatomy: Anatomy,
-        graph: Graph,
-        data: Any,
-        generation: Generation | None = None,
-        *,
-        planned: bool = True,
-        in_memory: bool = False,
+        compiled: Compiled,
+        scope: Scope,
+        declared: Graph,
+        encoders: Encoders,
         progress: bool = False,
-        strict: bool = True,
-        skip_empty: bool = False,
-        declared: Graph | None = None,
-        rows: list[int] | None = None,
-        replies: list[tuple[int, ...]] | None = None,
-        loss: str | None = None,
+        part_of: Experiment | None = None,
     ) -> None:
-        if graph.learned and loss is None:
-            raise ValueError("The graph has vs.Learn arguments, which have no value yet. Train them with model.fit.")
-        if generation and "text" in graph.reads:
-            raise ValueError("generate returns its own 'text'. Give that read another name.")
-        self.anatomy, self.graph, self.generation, self.planned = anatomy, graph, generation, planned
-        self.sweeps, self.declared, self._strict = graph.sweeps, declared or graph, strict
-        if (count := math.prod(len(sweep.values) for sweep in self.sweeps)) > _MOST_POINTS:
-            raise ValueError(
-                f"The sweeps make {count:,} points, and the limit is {_MOST_POINTS:,}. Every combination of their "
-                "values is a point, so use fewer values, or one sweep of tuples for those that move together."
-            )
-        self.feed = Feed(anatomy, data, progress, rows, replies)
-        self.left_out = self._empty_rows(progress) if skip_empty else {}
-        """Why each row that is left out is so."""
-        if self.left_out:
-            self.feed = Feed(anatomy, data, rows=[row for row in self.feed.rows if row not in self.left_out])
-        self.fingerprint = anatomy.fingerprint()
-        self._room = _SHARE_OF_FREE_MEMORY * memory_of(torch.device("cpu")).free if in_memory else math.inf
-        if in_memory and count > _QUICK_POINTS:
-            self.require_room(count * self._least_bytes(next(graph.points())))
+        self.compiled = compiled
+        self.scope = scope
+        self.declared = declared
+        self.anatomy = compiled.anatomy
+        self.generation = scope.generation
+        self.left_out = dict(scope.left_out)
+        self.fingerprint = compiled.context.fingerprint(self.anatomy)
+        self.sweeps = [sweep for sweep in compiled.sweeps if sweep.name not in scope.fixed]
+        self.point_numbers = compiled.point_numbers(scope.fixed)
+        """Of its points, among the compiled graph's."""
+        self.points: list[Point] = [compiled.points[number] for number in self.point_numbers]
+        self.donors = compiled.donors
+        if scope.fixed or not scope.reads:
+            self._keep_what_is_needed()
+        self._encoders = encoders
 
-        self.points, self.donors, self.preflight = self._compiled(graph, progress)
-        self.preflight.check_all(progress)
-        self.feeds = [*(feed for feed, _ in self.donors), self.feed]
-        self.reads = [CompiledRead(name, self.points, self.sweeps, anatomy, self.preflight) for name in graph.reads]
-        self.scored = [read for read in self.reads if read.is_scored]
-        self.tracked = list(dict.fromkeys(action for point in self.points for action in point if action.is_tracked))
+        order = {name: position for position, name in enumerate(self.anatomy.sites)}
+        for action in dict.fromkeys(action for point in self.points for action in point):
+            refuse_wrong_values(action, scope.found, order)
+        self.known = Known(horizon_of(compiled, scope.is_strict), scope.replies, scope.found)
+        decodes = self.generation is not None
+        self.preflight = Preflight(self.points, compiled.feed, self.donors, self.known, decodes, scope.is_strict)
+        self.preflight.check_all(scope.places, encoders, progress)
+        self.runs = self.preflight.runs
+        self.tracked = [action for run in self.runs for action in run.actions if action.is_tracked]
         """The actions that a backward pass has to reach."""
-        self.loss = next((read.actions[0].key for read in self.reads if read.name == loss), None)
+
+        if part_of is not None:
+            self.reads: list[CompiledRead] = [read for read in part_of.reads if read.name in scope.reads]
+        else:
+            self.reads = [
+                CompiledRead(name, self.points, self.sweeps, compiled, self.preflight) for name in scope.reads
+            ]
+        self.loss = next((read.actions[0].key for read in self.reads if read.name == scope.loss), None)
         outcomes = {self.loss, *(action.outcome for action in self.tracked)}
         for read in (read for read in self.reads if any(action.key in outcomes for action in read.actions)):
             require_one_number(read)
-        self._check_scored()
-        self.result_bytes = len(self.feed) * sum(read.bytes_per_sample for read in self.reads)
+        self.result_bytes = len(self) * sum(read.bytes_per_sample for read in self.reads)
         """Of the reads whose size can be known ahead."""
-        self.require_room(self.result_bytes)
-        if generation:
-            self._require_context(generation)
+        if self.generation:
+            self._require_context(self.generation)
+
+    def __len__(self) -> int:
+        return len(self.scope.places)
+
+    @cached_property
+    def feed(self) -> Feed:
+        """Its samples, as its results are labelled with them."""
+        whole = self.compiled.feed
+        if len(self) == len(whole):
+            return whole
+        return Feed(self.anatomy, whole.data, rows=[whole.rows[place] for place in self.scope.places])
 
     @property
     def splits(self) -> bool:
         """Whether the samples can be batched at will. A processor's output is one batch."""
-        return all(feed.samples is not None for feed in self.feeds)
+        return all(run.feed.samples is not None for run in self.runs)
 
-    def continued(self, graph: Graph, rows: list[int], replies: list[tuple[int, ...]]) -> Experiment:
-        """Another graph on some rows of the data, each with the start of a reply."""
-        data = self.feed.data
-        return Experiment(self.anatomy, graph, data, planned=self.planned, strict=False, rows=rows, replies=replies)
+    def varied(self, **changes: object) -> Experiment:
+        """Return the same graph in another scope, with results of its own."""
+        scope = replace(self.scope, is_strict=False, **changes)  # type: ignore[arg-type]
+        return Experiment(self.compiled, scope, self.declared, self._encoders)
 
-    def by_picture(self, rows: list[int]) -> list[int]:
-        """Reordered so that rows with the same images are neighbours."""
-        groups: dict[Any, list[int]] = {}
-        for row in rows:
-            groups.setdefault(self.preflight.samples[row][-1].pictures or row, []).append(row)
-        return [row for group in groups.values() for row in group]
+    def part(self, **changes: object) -> Experiment:
+        """Return the same graph in a narrower scope, which gives some of this one's results."""
+        scope = replace(self.scope, is_strict=False, **changes)  # type: ignore[arg-type]
+        return Experiment(self.compiled, scope, self.declared, self._encoders, part_of=self)
 
-    def require_room(self, size: float) -> None:
-        if size > self._room:
-            raise ValueError(
-                f"The result would take {in_words(size)}, and {in_words(self._room)} of memory can be spared. Write it "
-                'to disk with store="results.zarr", or reduce it in the read, as ops.Mean() does.'
-            )
+    def by_picture(self, samples: list[int]) -> list[int]:
+        """Reorder samples so that those with the same images are neighbours."""
+        groups: dict[object, list[int]] = {}
+        for sample in samples:
+            keys = self.runs[-1].samples[self.preflight.rows[sample][-1]]
+            groups.setdefault(keys.pictures or sample, []).append(sample)
+        return [sample for group in groups.values() for sample in group]
 
-    def _compiled(self, graph: Graph, progress: bool) -> tuple[list[Point], Donors, Preflight]:
-        for may_generate in (not self._strict, True):
-            compiler = Compiler(self.feed, self.fingerprint, bool(self.generation), may_generate=may_generate)
-            points = compiler.compile(graph, apart=not self.planned)
-            # Only now is it known whether answers of several tokens will stand for generated ones.
-            reads = {id(action.steps): action for point in points for action in point if action.site.kind == "logits"}
-            if may_generate or not any(map(has_long_answers, reads.values())):
-                break
-        donors = compiler.donors(partial(self._donor_feed, progress=progress))
-        steps = self.generation.steps if self.generation else None
-        return points, donors, Preflight(points, self.feed, donors, steps, self._strict and graph is self.graph)
-
-    def _donor_feed(self, data: Any, progress: bool) -> Feed:
-        """Donors pair with the samples by row, or one serves all."""
-        total = len(self.feed.data if self.feed.samples else self.feed)
-        with blamed_on("In the donors"):
-            feed = Feed(self.anatomy, data, progress)
-            if len(feed) not in (1, total):
-                raise ValueError(
-                    f"they do not line up: they pair by row, and there are {len(feed)} for {total} samples."
-                )
-            rows = self.feed.rows if len(feed) == total else [0] * len(self.feed)
-            return feed if rows == feed.rows else Feed(self.anatomy, data, rows=rows)
-
-    def _empty_rows(self, progress: bool) -> dict[int, str]:
-        points = Compiler(self.feed, None, bool(self.generation), with_ops=False, may_generate=True).compile(
-            self.graph, apart=False
-        )
-        labels, empty = {action.selection: action.label for point in points for action in point}, dict[int, str]()
-        with progress_bar("Selecting", len(self.feed), progress) as bar:
-            for row in range(len(self.feed)):
-                picker = Picker(self.feed, row, self.generation.steps if self.generation else 0)
-                for selection, label in labels.items():
-                    with blamed_on(label):
-                        try:
-                            picker.pieces(selection)
-                        except EmptySelectionError as error:
-                            empty.setdefault(row, f"{label}: {str(error).partition(' To leave')[0]}")
-                bar.update()
-        if len(empty) == len(self.feed):
-            raise ValueError(f"Every row would be left out. {empty[0]}")
-        return empty
-
-    def _check_scored(self) -> None:
-        """An answer of several tokens has its value only after the pass."""
-        scored = {action.key for read in self.scored for action in read.actions}
-        if self.scored and not self.splits:
-            raise ValueError(
-                f"The read {self.scored[0].name!r} has an answer of several tokens, which takes further passes. "
-                f"Score it on vs.Samples. {ONE_TOKEN_ADVICE}"
-            )
-        if self.scored and self.feed.has_responses and (self.graph.edits or self.anatomy.edits.edits):
-            raise ValueError(
-                "Answers of several tokens take the place of the data's response, which would change what the edits "
-                "select. Score them on data.assign(response=None)."
-            )
-        points = [*(self.points if scored else ()), *(actions for _, actions in self.donors)]
-        for action in (action for point in points for action in point):
-            if scored.intersection(action.references) or (action.is_donor and has_long_answers(action)):
-                raise ValueError(f"{action.label}: an answer of several tokens cannot be a Ref or a Baseline.")
-
-    def _least_bytes(self, point: Graph) -> int:
-        """What one point's results take if every row is like the first, which is known before a large grid compiles."""
-        points, _, preflight = self._compiled(point, progress=False)
-        preflight.check(0)
-        reads = (CompiledRead(name, points, [], self.anatomy, preflight) for name in point.reads)
-        return len(self.feed) * sum(read.bytes_per_sample for read in reads)
+    def _keep_what_is_needed(self) -> None:
+        wanted = [one for point in self.points for one in point if one.is_edit or one.read in self.scope.reads]
+        needed = self.compiled.needed_for(wanted)
+        self.points = [[action for action in point if action in needed] for point in self.points]
+        donors = (replace(donor, actions=[one for one in donor.actions if one in needed]) for donor in self.donors)
+        self.donors = [donor for donor in donors if donor.actions]
 
     def _require_context(self, generation: Generation) -> None:
-        lengths, context = [samples[-1].shape.tokens["llm"] for samples in self.preflight.samples], self.anatomy.context
+        lengths = [keys.shape.tokens["llm"] for keys in self.runs[-1].samples.values()]
+        context = self.anatomy.context
         if context and (room := context - max(lengths)) < generation.steps:
             raise ValueError(
                 f"Sample {np.argmax(lengths)} has {max(lengths)} tokens, and {generation.steps + 1} new ones would run "
                 f"past this model's context of {context}. Pass max_new_tokens={room + 1} or fewer."
             )
+
+
+def horizon_of(compiled: Compiled, is_strict: bool) -> Horizon:
+    """In `run`, the tokens of an answer stand for generated ones, so an edit of those alone makes sense with one."""
+    selections = {action.selection for action in compiled.actions if action.selection.role == "answer"}
+    answer_steps = max((longest(selection.answers) - 1 for selection in selections), default=0)
+    return replace(compiled.context.horizon, answer_steps=answer_steps, is_lenient=bool(answer_steps) or not is_strict)
+
+
+def spare_memory() -> float:
+    return _SHARE_OF_FREE_MEMORY * memory_of(torch.device("cpu")).free
+
+
+def require_room(size: float, room: float) -> None:
+    if size > room:
+        raise ValueError(
+            f"The result would take {in_words(size)}, and {in_words(room)} of memory can be spared. Write it to disk "
+            'with store="results.zarr", or reduce it in the read, as ops.Mean() does.'
+        )

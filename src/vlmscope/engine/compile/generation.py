@@ -87,21 +87,29 @@ class Generation:
             name: given.get(name, getattr(defaults, name, None)) for name in ("use_cache", "cache_implementation")
         }
         self.plain_cache = settings["use_cache"] is not False and settings["cache_implementation"] is None
+        self._marks: dict[str, str] = {}
         self.steps: int = self.kwargs["max_new_tokens"] - 1
         self.is_repeatable = seed is not None or not self.samples
         self.seed = (seed or 0) if self.is_repeatable else int(torch.randint(2**62, (), device="cpu"))
+
+    def as_ids(self) -> Generation:
+        """Return the same settings, with texts that are token ids, from which a later run can be fed the tokens."""
+        twin = copy.copy(self)
+        twin.tokenizer = None
+        twin._marks = {"text": "token ids"}
+        return twin
 
     def seed_for(self, rows: Sequence[int]) -> int:
         """Every sweep point of a sample draws the same random numbers, so that only the edit differs."""
         return int(np.random.SeedSequence([self.seed, rows[0]]).generate_state(1)[0])
 
     def settings(self) -> dict[str, Any]:
-        return self.kwargs | ({"seed": self.seed} if self.samples else {})
+        return self.kwargs | ({"seed": self.seed} if self.samples else {}) | self._marks
 
-    def text(self, ids: list[int]) -> str:
+    def text(self, ids: Sequence[int]) -> str:
         if self.tokenizer is None:
             return " ".join(map(str, ids))
-        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+        return self.tokenizer.decode(list(ids), skip_special_tokens=True).strip()
 
 
 def without_compiling(settings: dict[str, Any]) -> dict[str, Any]:

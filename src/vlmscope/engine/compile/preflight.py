@@ -1,275 +1,220 @@
-"""Check the actions against every sample's token table before the model runs, and note what the planner needs."""
+"""Check a job's actions against every sample's token table before the model runs, and note what the planner needs."""
 
 from __future__ import annotations
 
-import hashlib
-from dataclasses import dataclass
-from typing import Any, Literal
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from vlmscope.anatomy import Feed
-from vlmscope.anatomy.thinking import RECENT_CHARACTERS, open_thought, thinking_error
+from vlmscope.anatomy.feed import ONE_BATCH
 from vlmscope.engine.compile.actions import Action, Point, blamed_on
-from vlmscope.engine.compile.arguments import varying
-from vlmscope.engine.compile.reach import why_no_effect
-from vlmscope.engine.compile.selection import Picker, Selection
+from vlmscope.engine.compile.answers import Tail, fewest_tails, own_tail, wanted_tails
+from vlmscope.engine.compile.compiled import Donor
+from vlmscope.engine.compile.picking import Known, Picker
+from vlmscope.engine.compile.pointless import Pointless
+from vlmscope.engine.compile.selection import Selection
+from vlmscope.engine.compile.sequences import Row, SequencePicker, Sequences
+from vlmscope.engine.compile.sharing import Keys, Sample, Shape, pictures_key, treats_tokens_alone
 from vlmscope.views import progress_bar
 
-Donors = list[tuple[Feed, list[Action]]]
-Sharing = Literal["by token", "whole", "never"]
-"""When rows can share edited tokens: any of them, only all that the edit selects, or none."""
+Encoders = dict[int, str]
+"""For each other model's anatomy, by its id, what sets its image features apart from those of the call's own."""
+
+
+@dataclass(eq=False)
+class RunTables:
+    """What is known of one run of a job: a donor's, or last the recipient's."""
+
+    sequences: Sequences
+    actions: list[Action]
+    keys: Keys
+    labels: dict[Selection, str]
+    """The selections that can be evaluated, each with the label of an action that has it."""
+    branches: bool = False
+    """Whether it has all of a sample's sequences, and not only the main one."""
+    is_continued: bool = False
+    """Whether it is fed the generated text."""
+    samples: dict[int, Sample] = field(default_factory=dict)
+    """The keys of each of its sequences."""
+    tails: dict[Selection, int] = field(default_factory=dict)
+    """The most tokens of a sequence that follow the first one selected, itself included."""
+
+    @property
+    def feed(self) -> Feed:
+        return self.sequences.feed
 
 
 @dataclass(frozen=True)
-class Shape:
-    """What is known of a row from its token tables alone."""
+class _Checked:
+    """What samples with the same token tables have in common."""
 
-    tokens: dict[str, int]
-    """How many it has in each space."""
-    prompt: str
-    vision_picks: str
-    llm_picks: str
-    """Digests of its token ids, and of the tokens that are selected before the LLM and in it."""
-    opening: str | None
-    """A digest of its tokens through its last image and of the edits there. None if no other row can share those."""
-    opening_length: int
-    shareable: int
-    """How many of its first tokens another row may share."""
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A row of the data or of its donors. Rows that have a key in common have that work in common."""
-
-    shape: Shape
-    pictures: str
-    """The key of its images alone, or "" if it has none."""
-    vision: str
-    """With the tokens that are selected in them, and the donors that are patched into them."""
-    whole: str
-    """For a donor, all that its reads depend on."""
-
-
-class _Run:
-    """What decides which rows of one feed can share work, given all the actions that run on it."""
-
-    def __init__(self, actions: list[Action]) -> None:
-        self.labels = {action.selection: action.label for action in reversed(actions)}
-        edits = (action for action in actions if (action.is_edit or action.is_tracked) and action.in_llm)
-        self.edits = list(dict.fromkeys((action.selection, _sharing(action)) for action in edits))
-        early = [action for action in actions if not action.in_llm]
-        self.early_references = {key for action in early for key in action.references}
-        self._groups = [
-            (
-                any(step["custom"] or step["learned"] for one in group for step in one.steps),
-                {a for one in group for a in varying(one.steps)},
-            )
-            for group in (early, actions)
-        ]
-
-    def own_work(self, row: int) -> list[Any]:
-        """What sets the row's ops apart, before the LLM and in all. A user's op may draw random numbers for each, and
-        each adds to a learned argument's gradient."""
-        return [row if is_custom else [int(a.index[row]) for a in arguments] for is_custom, arguments in self._groups]
+    count: int
+    """Of a sample's sequences."""
+    tails: list[tuple[Tail, ...]]
+    shapes: list[list[Shape]]
+    """For each run, those of its sequences."""
 
 
 class Preflight:
-    """`steps` is how many generated tokens can be fed back, and None outside generation.
+    """With `decodes`, the recipient generates. Unless it is `strict`, an edit need not reach a read."""
 
-    Unless it is `strict`, an edit need not reach a read.
-    """
-
-    def __init__(self, points: list[Point], feed: Feed, donors: Donors, steps: int | None, strict: bool = True) -> None:
-        self.samples: list[list[Sample]] = []
-        """For each row, its donors and then itself."""
+    def __init__(
+        self, points: list[Point], feed: Feed, donors: list[Donor], known: Known, decodes: bool, strict: bool
+    ) -> None:
+        self.rows: list[range] = []
+        """The numbers of each sample's sequences."""
         self.extents: dict[Selection, tuple[int, int, int]] = {}
         """The most tiles, tokens and keys that a selection has in any sample."""
-        self.tails: dict[Selection, int] = {}
-        """The most tokens of a prompt that follow the first one selected, itself included."""
-
-        self._points, self._feed, self._donors, self._steps = points, feed, donors, steps
         actions = list(dict.fromkeys(action for point in points for action in point))
-        self._runs = [*(_Run(point) for _, point in donors), _Run(actions)]
-        self._labels = self._runs[-1].labels
-        self._by_row = any(selection.by_row for run in self._runs for selection in run.labels)
-        must_matter = [one for one in actions if strict and (one.is_edit or one.outcome) and not one.standing]
-        self._without_effect = {one.number: "" for one in must_matter}
-        """Why each edit or gradient has no effect, until a site, sweep point and sample are found where it has one."""
-        self._answers = [one for one in actions if _reads_answer(one)] if feed.anatomy.hides_thoughts else []
-        referenced = {key for action in actions for key in action.references} if feed.has_replies else ()
-        self._referenced = [action for action in actions if action.key in referenced]
-        self._shapes: dict[Any, list[Shape]] = {}
+        self.runs = [_tables(donor.feed, donor.recipient, donor.actions, known, is_donor=True) for donor in donors]
+        self.runs.append(_tables(feed, feed, actions, known, is_donor=False, decodes=decodes))
+        self._settle_sequences()
+
+        self._known = known
+        self._pointless = Pointless(points, self.runs[-1].labels, feed, known.horizon, strict)
+        self._by_row = bool(known.replies) or any(one.by_row for run in self.runs for one in run.labels)
+        self._checked: dict[object, _Checked] = {}
+        self._mirrors = {run: self._mirrors_of(run) for run in self.runs}
+        self._donors_of = {run: self._patched_into(run) for run in self.runs}
 
     @property
     def tiled(self) -> bool:
         """Whether a vision pattern is selected beyond any sample's first attention matrix."""
         return any(tiles > 1 for tiles, _, _ in self.extents.values())
 
-    @property
-    def has_responses(self) -> bool:
-        return self._feed.has_responses
-
-    @property
-    def could_answer_in_thought(self) -> bool:
-        """Whether an answer is read just after a prompt, where a model that can think might begin a thought instead."""
-        if not self._answers or self._feed.samples is None or self._feed.has_responses or self._feed.has_replies:
-            return False
-        return any(Picker(self._feed, 0).predicts_reply(action.selection) for action in self._answers)
-
-    def check_all(self, progress: bool) -> None:
-        with progress_bar("Checking", len(self._feed), progress) as bar:
-            for row in range(len(self._feed)):
-                self.samples.append(self.check(row))
+    def check_all(self, places: list[int], encoders: Encoders, progress: bool) -> None:
+        with progress_bar("Checking", len(places), progress) as bar:
+            for place in places:
+                self._add(place, self.check(place), encoders)
                 bar.update()
-        # One site, sweep point or sample where an edit matters is enough: a sweep may include one where it does not.
-        if self._without_effect:
-            raise ValueError(next(iter(self._without_effect.values())))
+        self._pointless.refuse_idle_actions()
 
-    def check(self, row: int) -> list[Sample]:
-        feeds = [*(donor for donor, _ in self._donors), self._feed]
-        key = row if self._by_row else (self._lacks_question(row), *(feed.prompt_key(row) for feed in feeds))
-        if key not in self._shapes:
-            self._shapes[key] = self._check_tables(row)
-        samples, patched_in = [], list[str]()
-        for feed, run, shape in zip(feeds, self._runs, self._shapes[key], strict=True):
-            samples.append(
-                _sample(feed.pictures(row), shape, run.own_work(row), patched_in if feed is self._feed else [])
-            )
-            actions = self._donors[len(samples) - 1][1] if feed is not self._feed else []
-            if used := [action for action in actions if action.key in self._runs[-1].early_references]:
-                patched_in.append(samples[-1].whole if used[-1].in_llm else samples[-1].vision)
-        return samples
+    def check(self, place: int) -> _Checked:
+        prompts = (run.feed.prompt_key(place) for run in self.runs)
+        key = place if self._by_row else (self._pointless.lacks_question(place), *prompts)
+        if key not in self._checked:
+            self._checked[key] = self._check_tables(place)
+        return self._checked[key]
 
-    def _check_tables(self, row: int) -> list[Shape]:
-        picker, shapes = Picker(self._feed, row, self._steps or 0), []
-        for selection, label in reversed(self._labels.items()):
-            with blamed_on(label):
-                self._measure(selection, picker)
-        for read in self._referenced:
-            if "generated" in picker.layouts[read.site.space].kind[picker.tokens(read.selection)]:
-                raise ValueError(f"{read.label} would show a Ref the answer. Select its tokens & ~tokens.generated.")
-        for (donor, actions), run in zip(self._donors, self._runs, strict=False):
-            theirs = Picker(donor, row, columns_of=self._feed)
-            for selection, site in {read.selection: read.site for read in actions if read.is_donor}.items():
-                with blamed_on(f"The patch at {site.name}"):
-                    picker.check_donor(theirs, selection)
-            shapes.append(_shape(theirs, list(run.labels), run.edits))
-        self._look_for_effects(picker)
-        if self._answers:
-            self._refuse_answer_in_thought(picker)
-        if self._lacks_question(row):
-            self._require_no_question(picker)
-        return [*shapes, _shape(picker, [one for one in self._labels if one.space != "llm"], self._runs[-1].edits)]
+    def _settle_sequences(self) -> None:
+        """Decide which runs are fed what follows the prompt. A donor that needs none of it can serve many samples."""
+        for run in self.runs:
+            has_answers = any(selection.role == "answer" for selection in run.labels)
+            run.branches = has_answers and not run.sequences.decodes
+            is_needed = any(action.is_donor and action.selection.takes_generated for action in run.actions)
+            run.is_continued = is_needed or (run is self.runs[-1] and not run.sequences.decodes)
+        if not any(run.branches for run in self.runs):
+            return
+        may_cut = any(run.feed.has_responses for run in self.runs)
+        for run in self.runs[:-1]:
+            steps = [one.selection for one in run.actions if one.is_donor and one.selection.role == "step"]
+            run.branches |= any(one.takes_generated or (may_cut and one.space == "llm") for one in steps)
+
+    def _mirrors_of(self, run: RunTables) -> list[tuple[RunTables, Action]]:
+        """Return the donors' reads that must line up with the run's own tokens, one for each selection."""
+        mirrors = {}
+        for donor in self.runs[:-1]:
+            is_same = donor.feed is run.feed
+            for read in donor.actions if not is_same else ():
+                if read.mirrors and read.key in run.keys.references and read.selection in donor.labels:
+                    mirrors[donor, read.selection] = donor, read
+        return list(mirrors.values())
+
+    def _patched_into(self, run: RunTables) -> list[list[tuple[RunTables, bool]]]:
+        """Return the donors that the run uses before the LLM, and all that it uses, each with whether in its LLM."""
+        groups = []
+        for references in (run.keys.early_references, run.keys.references):
+            donors = [donor for donor in self.runs[:-1] if donor is not run]
+            used = {donor: [read for read in donor.actions if read.key in references] for donor in donors}
+            groups.append([(donor, reads[-1].in_llm) for donor, reads in used.items() if reads])
+        return groups
+
+    def _add(self, place: int, checked: _Checked, encoders: Encoders) -> None:
+        start = self.rows[-1].stop if self.rows else 0
+        rows = range(start, start + checked.count)
+        self.rows.append(rows)
+        for run, tails, shapes in zip(self.runs, checked.tails, checked.shapes, strict=True):
+            pictures = pictures_key(run.feed.pictures(place), encoders.get(id(run.feed.anatomy), ""))
+            for number, (row, shape) in enumerate(zip(rows[-len(tails) :], shapes, strict=True)):
+                donors = [
+                    [_key_of(donor.samples.get(row) or donor.samples[rows[-1]], in_llm) for donor, in_llm in group]
+                    for group in self._donors_of[run]
+                ]
+                run.sequences.rows[row] = Row(place, tails, number)
+                run.samples[row] = run.keys.sample(shape, pictures, place, row, donors)
+
+    def _check_tables(self, place: int) -> _Checked:
+        pickers = {run: run.sequences.sample_picker(place) for run in self.runs}
+        recipient = pickers[self.runs[-1]]
+        for run in reversed(self.runs):
+            for selection, label in run.labels.items():
+                with blamed_on(label):
+                    self._measure(selection, pickers[run])
+            for donor, read in self._mirrors[run]:
+                with blamed_on(f"The patch at {read.site.name}"):
+                    pickers[run].check_donor(pickers[donor], read.selection)
+        self._pointless.check(recipient)
+
+        wanted = set()
+        for run in (run for run in self.runs if run.branches):
+            for selection in (one for one in run.labels if one.role == "answer"):
+                wanted |= wanted_tails(pickers[run], selection)
+        own = own_tail(recipient)
+        every = fewest_tails(own, wanted)
+        tails = [every if run.branches else (own if run.is_continued else Tail(None, ()),) for run in self.runs]
+        shapes = [self._shapes(run, pickers[run], of_run) for run, of_run in zip(self.runs, tails, strict=True)]
+        return _Checked(len(every), tails, shapes)
 
     def _measure(self, selection: Selection, picker: Picker) -> None:
-        for tile, tokens, keys in picker.pieces(selection):
-            most = self.extents.get(selection, (0, 0, 0))
-            count = 0 if keys is None else len(keys)
-            self.extents[selection] = max(most[0], tile + 1), max(most[1], len(tokens)), max(most[2], count)
-            if selection.space == "llm":
-                tail = len(picker.prompt.layouts["llm"]) - int(tokens[0])
-                self.tails[selection] = max(self.tails.get(selection, 1), tail)
-
-    def _look_for_effects(self, picker: Picker) -> None:
-        for point in self._points:
-            if not self._without_effect:
-                return
-            for position, action in enumerate(point):
-                if action.number not in self._without_effect:
-                    continue
-                if fault := self._fault_of(action, point[position:], picker):
-                    self._without_effect[action.number] = fault
-                else:
-                    del self._without_effect[action.number]
-
-    def _fault_of(self, action: Action, later: Point, picker: Picker) -> str | None:
-        """Say why an edit can change no result of this sample, or why a gradient is zero whatever the weights."""
-        anatomy = self._feed.anatomy
-        if action.is_edit:
-            if action.selection.optional and picker.takes_generated(action.selection):
-                return None  # It reaches the later tokens of an answer.
-            reads = [one for one in later if one.read and not one.standing]
-            cause = why_no_effect(action, reads, picker, anatomy, generating=self._steps is not None)
-            return cause and f"{action.node} cannot change any result: {cause}."
-        outcome = next(one for one in later if one.key == action.outcome)
-        cause = None if outcome.site.unused else action.site.unused
-        cause = cause or why_no_effect(action, [outcome], picker, anatomy, generating=False)
-        return cause and f"{action.node} is zero by construction, as an edit there would have no effect: {cause}."
-
-    def _refuse_answer_in_thought(self, picker: Picker) -> None:
-        layout, anatomy = picker.prompt.layouts["llm"], self._feed.anatomy
-        assert layout.ids is not None
-        is_response = layout.kind == "response"
-        prompt_end = anatomy.tokenizer.decode(layout.ids[layout.kind == "text"])[-RECENT_CHARACTERS:]
-        for action in self._answers:
-            if not picker.predicts_reply(action.selection):
-                continue
-            # A response may finish the thought before the last token that is read.
-            is_seen = np.arange(len(layout)) <= picker.tokens(action.selection)[-1]
-            if mark := open_thought(prompt_end + anatomy.tokenizer.decode(layout.ids[is_response & is_seen])):
-                raise thinking_error(anatomy.name, mark)
-
-    def _lacks_question(self, row: int) -> bool:
-        """Whether it was read from a file that has none for it."""
-        data = self._feed.samples
-        if data is None or data.root is None or not self._feed.anatomy.family.llm:
-            return False
-        return "prompt" not in data.columns or data.columns["prompt"][row] is None
-
-    def _require_no_question(self, picker: Picker) -> None:
-        """What comes before the question does not need one."""
-        selections = [one for one in self._labels if one.space == "llm" and not one.standing]
-        ends = [end for one in selections for end in picker.tokens(one)[-1:]]
-        if self._steps is not None or any(picker.layouts["llm"].kind[end] in ("text", "response") for end in ends):
-            columns = list(getattr(self._feed.samples, "columns", ()))
-            raise ValueError(
-                f"Sample {picker.row} has no question for the model to answer. The columns are {columns}. Pass "
-                'prompt="..." or prompt=vs.Column(NAME) to Samples.read, or prompt="" to show the picture alone.'
-            )
-
-
-def _reads_answer(action: Action) -> bool:
-    return action.selection.predicts or any(step["forms"] is not None for step in action.steps)
-
-
-def _sharing(edit: Action) -> Sharing:
-    is_own = varying(edit.steps) or any(step["custom"] for step in edit.steps)
-    if is_own or edit.is_tracked or edit.references or edit.selection.keys is not None:
-        return "never"
-    return "by token" if all(step["takes"] == ["feature"] and step["padding"] for step in edit.steps) else "whole"
-
-
-def _shape(picker: Picker, selections: list[Selection], edits: list[tuple[Selection, Sharing]]) -> Shape:
-    picks: dict[bool, list[Any]] = {False: [], True: []}
-    for selection in selections:
         for piece in picker.pieces(selection):
-            picks[selection.space == "llm"] += [piece.tokens, piece.keys]
-    tokens = {space: len(layout) for space, layout in picker.prompt.layouts.items()}
-    vision_picks, llm_picks = _digest(*picks[False]), _digest(*picks[True]) if picks[True] else ""
-    if (layout := picker.prompt.layouts.get("llm")) is None or layout.ids is None:
-        return Shape(tokens, "", vision_picks, llm_picks, None, 0, 0)
+            most = self.extents.get(selection, (0, 0, 0))
+            sizes = (piece.tile + 1, len(piece.tokens), 0 if piece.keys is None else len(piece.keys))
+            self.extents[selection] = max(most[0], sizes[0]), max(most[1], sizes[1]), max(most[2], sizes[2])
 
-    length = 1 + int(np.flatnonzero((layout.image >= 0) | (layout.kind == "visual")).max(initial=-1))
-    shareable, inside = len(layout), []
-    for selection, sharing in edits:
-        if not len(positions := picker.tokens(selection)):
+    def _shapes(self, run: RunTables, sample: Picker, tails: tuple[Tail, ...]) -> list[Shape]:
+        if len(tails) > 1 and run.feed.samples is None:
+            raise ValueError(ONE_BATCH)
+        shapes = []
+        for number in range(len(tails)):
+            picker = SequencePicker(run.sequences, sample, Row(sample.place, tails, number))
+            for selection, label in run.labels.items():
+                if selection.space != "llm":
+                    continue
+                with blamed_on(label):
+                    pieces = picker.pieces(selection)
+                if pieces:
+                    tail = picker.length - int(pieces[0].tokens[0])
+                    run.tails[selection] = max(run.tails.get(selection, 1), tail)
+            if picker.dropped:
+                _refuse_cut_pieces(run.actions, picker)
+            shapes.append(run.keys.shape(picker))
+        return shapes
+
+
+def _tables(
+    feed: Feed, recipient: Feed, actions: list[Action], known: Known, is_donor: bool, decodes: bool = False
+) -> RunTables:
+    # Before the text is generated, what goes by it cannot be checked.
+    actions = [action for action in actions if known.replies or not action.selection.needs_text]
+    labels: dict[Selection, str] = {}
+    for action in actions:
+        labels.setdefault(action.selection, action.label)
+    return RunTables(Sequences(feed, recipient, known, decodes), actions, Keys(actions, is_donor), labels)
+
+
+def _key_of(donor: Sample, in_llm: bool) -> str:
+    return donor.whole if in_llm else donor.vision
+
+
+def _refuse_cut_pieces(actions: list[Action], picker: SequencePicker) -> None:
+    """An op that mixes tokens would give another result on those that are left of the response."""
+    for action in actions:
+        if action.selection.role != "step" or not action.in_llm or treats_tokens_alone(action):
             continue
-        is_shared = sharing == "by token" or (sharing == "whole" and positions[-1] < length)
-        count = np.searchsorted(positions, length) if is_shared else 0
-        inside.append(positions[:count])
-        shareable = min([shareable, *positions[count : count + 1].tolist()])
-    opening = _digest(layout.ids[:length], *inside) if shareable >= length else None
-    prompt = _digest(layout.ids, int(np.sum(layout.kind == "response")))
-    return Shape(tokens, prompt, vision_picks, llm_picks, opening, length, shareable)
-
-
-def _sample(pictures: tuple[Any, ...], shape: Shape, own_work: list[Any], patched_in: list[str]) -> Sample:
-    vision = _digest(pictures, patched_in, shape.vision_picks, own_work[0])
-    whole = _digest(vision, shape.prompt, shape.llm_picks, own_work[1]) if shape.llm_picks else vision
-    return Sample(shape, _digest(pictures) if pictures else "", vision, whole)
-
-
-def _digest(*parts: Any) -> str:
-    texts = (f"{len(part)} {part.tobytes().hex()}" if isinstance(part, np.ndarray) else repr(part) for part in parts)
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:32]
+        tokens = picker.sample.tokens(action.selection)
+        is_cut = (tokens >= picker.given_length) & (tokens < picker.given_length + picker.dropped)
+        if is_cut.any() and tokens[0] < picker.given_length:
+            raise ValueError(
+                f"{action.label} may mix the response's tokens into earlier ones, and an answer of several tokens "
+                "takes the response's place. Select its tokens & ~tokens.response, or score the answer on "
+                "data.assign(response=None)."
+            )

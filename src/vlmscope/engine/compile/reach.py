@@ -6,7 +6,8 @@ import numpy as np
 
 from vlmscope.anatomy import Anatomy
 from vlmscope.engine.compile.actions import Action
-from vlmscope.engine.compile.selection import Picker, Positions
+from vlmscope.engine.compile.picking import Picker
+from vlmscope.engine.compile.selection import Positions
 
 _POOL_CLS = ("vit", "clip_vision_model")
 

@@ -7,24 +7,24 @@ from collections.abc import Sequence
 
 import torch
 
-from vlmscope.anatomy import Anatomy
 from vlmscope.engine.compile.actions import Action, Point, signature
 from vlmscope.engine.compile.arguments import kinds_of_row
+from vlmscope.engine.compile.compiled import Compiled
 from vlmscope.engine.compile.preflight import Preflight
 from vlmscope.graph import Sweep
 from vlmscope.graph.sites import is_plural
-from vlmscope.ops.forms import ONE_TOKEN_ADVICE, longest
 from vlmscope.ops.steps import apply_steps
-from vlmscope.tokens import at, last
 
 _LARGEST_TRIAL = 2**20
 
 
 class CompiledRead:
     def __init__(
-        self, name: str, points: list[Point], sweeps: list[Sweep], anatomy: Anatomy, preflight: Preflight
+        self, name: str, points: list[Point], sweeps: list[Sweep], compiled: Compiled, preflight: Preflight
     ) -> None:
-        self.name, self.sweeps = name, sweeps
+        anatomy = compiled.anatomy
+        self.name = name
+        self.sweeps = sweeps
         self.by_point = [[action for action in point if action.read == name] for point in points]
         self.actions = list(dict.fromkeys(action for point in self.by_point for action in point))
         specs = list(dict.fromkeys(action.node.site for action in self.actions))
@@ -36,21 +36,14 @@ class CompiledRead:
             self.sites.sort(key=list(anatomy.sites).index)
         self.plural = any(map(is_plural, specs))
         self.tiled = preflight.tiled and any(one.site.has_keys and not one.in_llm for one in self.actions)
-        self.single = all(one.tokens.single or one.space == "pooled" for one in {a.selection for a in self.actions})
+        self.single = name in compiled.single_reads
         """Whether it takes one token at every point, and so needs no token axis."""
-        self.is_scored = any(map(has_long_answers, {id(action.steps): action for action in self.actions}.values()))
-        """Whether it has an answer of several tokens, and so takes passes of its own."""
-        if self.is_scored and not all(_is_plain_answer(action, preflight) for action in self.actions):
-            raise ValueError(
-                f"The read {name!r} has an answer of several tokens, which is scored at tokens.last, by LogitDiff or "
-                f"LogProbs with no other op, and not after a prefill. {ONE_TOKEN_ADVICE}"
-            )
 
         if len({action.site.kind if action.site.heads else None for action in self.actions}) > 1:
             raise ValueError(f"The read {name!r} mixes head, pattern and other sites. Give each its own read.")
         self.check_names([] if self.actions[0].steps else self.actions[0].site.axes)  # An op may remove axes.
         self.sizes = self._expected_sizes(preflight)
-        """Of every dimension but `sample`. None if that depends on a Ref or on a user's code."""
+        """Of every dimension but `sample`. None if that depends on a Ref, on a user's code or on the text."""
 
     @property
     def bytes_per_sample(self) -> int:
@@ -70,6 +63,8 @@ class CompiledRead:
         tried: dict[object, dict[str, int] | None] = {}
         tiles = 1
         for action in {(id(action.steps), action.selection): action for action in self.actions}.values():
+            if action.selection not in preflight.extents or action.selection.units is not None:
+                return None
             most_tiles, tokens, keys = preflight.extents[action.selection]
             shape = (*([len(action.heads)] if action.heads else []), tokens, keys or action.width)
             tiles = max(tiles, most_tiles)
@@ -82,14 +77,15 @@ class CompiledRead:
         return self.front(tiles) | {axis: max(sizes.get(axis, 1) for sizes in known) for axis in axes}
 
 
-def has_long_answers(action: Action) -> bool:
-    return any(step["forms"] is not None and longest(step["forms"]) > 1 for step in action.steps)
-
-
-def _is_plain_answer(action: Action, preflight: Preflight) -> bool:
-    tokens = action.selection.tokens
-    is_at_prompt_end = tokens == last or (tokens == at(-1) and not preflight.has_responses)
-    return len(action.steps) == 1 and action.steps[0]["forms"] is not None and is_at_prompt_end
+def require_one_number(read: CompiledRead) -> None:
+    """Refuse an outcome or a loss that gives more, as far as can be known ahead of the run."""
+    swept = {sweep.name for sweep in read.sweeps}
+    sizes = {dim: size for dim, size in (read.sizes or {}).items() if dim not in swept}
+    if read.tiled or math.prod(sizes.values()) > 1 or len(read.by_point[0]) > 1:
+        raise ValueError(
+            f"The read {read.name!r} must give one number for each sample to be differentiated, and gives "
+            f"{sizes or 'several'}. Read one site and tile, and reduce it, as >> ops.Sum() does."
+        )
 
 
 def in_words(size: float) -> str:
@@ -103,6 +99,10 @@ def _tried_on_zeros(action: Action, shape: tuple[int, ...]) -> dict[str, int] | 
     steps, *others = kinds_of_row(action.steps).values()
     if others:
         return None
+    if action.selection.role == "answer":
+        # From that step on, the op takes each form's log-probability.
+        steps = steps[action.answer_step :]
+        shape = (shape[0], 1 + int(steps[0]["args"]["answers"].max()))
     # A large pattern is never held whole. Without values, an op that looks at them fails, and its sizes stay unknown.
     device = "meta" if action.site.has_keys and math.prod(shape) > _LARGEST_TRIAL else "cpu"
     try:

@@ -1,10 +1,22 @@
-"""What a site cannot do on a given model, whatever the data."""
+"""What an action cannot do on a given model, whatever the data."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from vlmscope import ops, tokens
 from vlmscope.anatomy import Anatomy, Site
 from vlmscope.engine.compile.actions import Action
-from vlmscope.engine.compile.selection import Selection
+from vlmscope.engine.compile.picking import Found, Horizon
+from vlmscope.engine.compile.selection import Pending, Selection
+from vlmscope.engine.compile.value_runs import VALUES, ValueRun
+from vlmscope.graph import Grad
+from vlmscope.ops.forms import largest_id
+from vlmscope.ops.steps import ACTIVATION, ATTENDED, TARGETS
+from vlmscope.tokens.by_value import ByValue
+from vlmscope.values import walk
+
+_NOT_YET_WRITTEN = "an edit is made before the text is finished"
 
 
 def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
@@ -24,17 +36,73 @@ def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
         )
 
 
-def refuse_wrong_values(
-    selection: Selection, site: Site, is_edit: bool, sites: dict[str, Site], order: dict[str, int]
-) -> None:
-    """Tokens can be chosen only by values that were read at the same tokens."""
-    for values in selection.token_values:
-        if values.site not in sites or sites[values.site].space != site.space:
-            raise ValueError(f"its tokens are chosen by values at {values.site}, which has other tokens.")
-        if values.is_ref and order[values.site] + is_edit > order[site.name]:
+def refuse_gradient(anatomy: Anatomy) -> None:
+    if anatomy.sandboxed:
+        raise ValueError("this server's sandbox hands out copies, through which no gradient flows. Run it locally.")
+
+
+def refuse_wrong_steps(action: Action) -> None:
+    site, references = action.site, action.references
+    if ATTENDED in references and not site.has_keys:
+        raise ValueError("ops.VALUES exists only at sites that end in .pattern.")
+    if ATTENDED in references and site.is_output:
+        raise ValueError("a bridge does not show the values beside its pattern. Load the model with vs.load.")
+    if ACTIVATION in references and action.outcome is None:
+        raise ValueError("its op multiplies a gradient, so it belongs in a vs.Grad.")
+    if TARGETS in references and not action.selection.predicts:
+        raise ValueError("LogLikelihood takes the logits themselves, so it must be the first op.")
+    if action.selection.role != "answer":
+        return
+    if action.outcome is not None or action.site.space != "llm":
+        raise ValueError("an answer of several tokens is scored on a language model's logits, in a vs.Read.")
+    if site.width and largest_id(action.selection.answers) >= site.width:
+        raise ValueError(f"Token id {largest_id(action.selection.answers)} is outside the vocabulary of {site.width}.")
+    for step in action.steps[: action.answer_step]:
+        if step["refs"] or (step["takes"], step["gives"]) != (["feature"], ["feature"]):
             raise ValueError(
-                f"its tokens are chosen by a Ref to {values.site}, which is not earlier. A read comes after the edits "
-                "at its own site. For its value in the unedited run, use vs.Baseline."
+                f"each token of an answer of several tokens has logits of its own, and {step['name']} does not treat "
+                "those one by one. Put it after the answer's op."
+            )
+
+
+def refuse_foresight(selection: Selection, runs: list[ValueRun]) -> None:
+    """Refuse an edit whose tokens are chosen by tokens that come after them."""
+    if selection.role != "step":
+        return
+    for selector in (part for part in walk([selection.tokens, selection.keys]) if isinstance(part, ByValue)):
+        if not (isinstance(selector.values, Pending) and runs[selector.values.run].reads_text):
+            continue
+        read = runs[selector.values.run].graph.reads[VALUES]
+        looks_ahead = any(isinstance(part, tokens.word | ops.LogLikelihood | ops.Mean) for part in walk(read))
+        if isinstance(selector, tokens.top) or isinstance(read, Grad) or looks_ahead:
+            raise ValueError(
+                f"{_NOT_YET_WRITTEN}, and {selector} goes by a read at {read.site} that takes generated tokens too. "
+                "Give that read its tokens & ~tokens.generated, or use tokens.above with a value of each token's own."
+            )
+
+
+def refuse_later_value(action: Action, source: Action, requests: Mapping[str, Action], horizon: Horizon) -> None:
+    """Refuse an edit that refers to a value which depends on tokens after its own."""
+    if action.selection.role != "step" or not horizon.generates:
+        return
+    whole = [one for one in (source, requests.get(source.outcome or "")) if one and one.selection.role != "step"]
+    if any(one.selection.takes_generated for one in whole) or source.selection.predicts:
+        raise ValueError(
+            f"{_NOT_YET_WRITTEN}, and its Baseline at {source.site.name} needs the tokens that come later. Give that "
+            "read its tokens & ~tokens.generated."
+        )
+
+
+def refuse_wrong_values(action: Action, found: Found, order: dict[str, int]) -> None:
+    """Refuse tokens that are chosen by a Ref to a later site."""
+    for given in action.selection.values:
+        values = found.get(given) if isinstance(given, Pending) else given
+        if values is None or not values.is_ref or values.site not in order or action.is_donor:
+            continue
+        if order[values.site] + action.is_edit > order[action.site.name]:
+            raise ValueError(
+                f"{action.label}: its tokens are chosen by a Ref to {values.site}, which is not earlier. A read comes "
+                "after the edits at its own site. For its value in the unedited run, use vs.Baseline."
             )
 
 

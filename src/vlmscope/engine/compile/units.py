@@ -2,47 +2,104 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from vlmscope.anatomy import Site
+from vlmscope.engine.compile.actions import blamed_on
+from vlmscope.engine.compile.arguments import Arguments
 from vlmscope.graph.nodes import Node
-from vlmscope.values import Placeholder, walk
+from vlmscope.ops.rows import ByRow
+from vlmscope.values import Column, Placeholder, unquoted, walk
 
 
-def sites_and_units(node: Node, sites: list[Site]) -> list[tuple[Site, Any, Any]]:
-    """Each site that the node applies to, with its heads and its neurons there. Pairs leave some sites out."""
-    if any(isinstance(part, Placeholder) for part in walk([node.heads, node.neurons])):
-        raise ValueError("Heads and neurons can be swept, and cannot differ by row.")
-    given = node.heads if node.neurons is None else node.neurons
+@dataclass(frozen=True)
+class Units:
+    """As in `Action`."""
+
+    heads: tuple[int, ...]
+    neurons: tuple[int, ...]
+    by_row: ByRow | None = None
+
+
+def sites_and_units(
+    node: Node, sites: list[Site], arguments: Arguments, label: Callable[[Site], str]
+) -> list[tuple[Site, Units]]:
+    """Return each site that the node applies to, with its heads or neurons there. Pairs leave some sites out."""
+    name = "heads" if node.neurons is None else "neurons"
+    given = getattr(node, name)
+    if isinstance(given, Column):
+        column = arguments.column(given.name).map(_as_units)
+        by_site = column.map(partial(_by_site, node=node, sites=sites))
+    elif any(isinstance(part, Placeholder) for part in walk([node.heads, node.neurons])):
+        raise ValueError("Heads and neurons are numbers, a sweep of those, or one vs.Column for all of a row's.")
+    else:
+        by_site = None
+        fixed = _by_site(given, node, sites)
+
+    located = []
+    for site in sites:
+        with blamed_on(label(site)):
+            if by_site is not None:
+                units = _of_rows(by_site, name, node, site)
+            else:
+                units = _units(name, fixed[site], node, site) if site in fixed else None
+        if units is not None:
+            located.append((site, units))
+    return located
+
+
+def _by_site(given: Any, node: Node, sites: list[Site]) -> dict[Site, Any]:
     if not (isinstance(given, tuple) and any(isinstance(part, list | tuple) for part in given)):
-        return [(site, node.heads, node.neurons) for site in sites]
-
+        return dict.fromkeys(sites, given)
     if len({site.space for site in sites}) > 1:
         raise ValueError("(layer, head) pairs need sites in one tower.")
     by_layer: dict[int, list[Any]] = {}
     for layer, unit in _pairs(given):
         by_layer.setdefault(layer, []).append(unit)
-    layers = [int(site.block.rpartition(".")[2]) if site.block else None for site in sites]
-    if absent := [layer for layer in by_layer if layer not in layers]:
+    layers = {site: int(site.block.rpartition(".")[2]) for site in sites if site.block}
+    if absent := [layer for layer in by_layer if layer not in layers.values()]:
         raise ValueError(f"The pairs name layer {absent[0]}, which is not among the sites {node.site!r}.")
-    chosen = [
-        (site, tuple(by_layer[n])) for site, n in zip(sites, layers, strict=True) if n is not None and n in by_layer
-    ]
-    return [(site, units, None) if node.neurons is None else (site, node.heads, units) for site, units in chosen]
+    return {site: tuple(by_layer[layer]) for site, layer in layers.items() if layer in by_layer}
 
 
-def checked_heads(heads: Any, site: Site) -> tuple[int, ...]:
-    if heads is None:
-        return tuple(range(site.heads or 0))
-    if not site.heads:
+def _units(name: str, given: Any, node: Node, site: Site) -> Units:
+    heads = given if name == "heads" else node.heads
+    neurons = given if name == "neurons" else None
+    if heads is not None and not site.heads:
         raise ValueError("heads= applies only to sites that have heads, such as those that end in .heads or .pattern.")
-    return _checked("heads", heads, site.heads)
-
-
-def checked_neurons(neurons: Any, site: Site) -> tuple[int, ...]:
     if neurons is not None and site.kind != "neurons":
         raise ValueError("neurons= applies only to sites that end in .neurons.")
-    return () if neurons is None else _checked("neurons", neurons, site.width)
+    return Units(
+        tuple(range(site.heads or 0)) if heads is None else _checked("heads", heads, site.heads or 0),
+        () if neurons is None else _checked("neurons", neurons, site.width),
+    )
+
+
+def _of_rows(by_site: ByRow, name: str, node: Node, site: Site) -> Units | None:
+    """Return None if no row has a head or a neuron at the site."""
+
+    def of_row(given: dict[Site, Any]) -> tuple[int, ...]:
+        return getattr(_units(name, given[site], node, site), name) if site in given else ()
+
+    by_row = by_site.map(of_row)
+    longest = max(by_row.values, key=len)
+    if not longest:
+        return None
+    return Units(longest, (), by_row) if name == "heads" else Units((), longest, by_row)
+
+
+def _as_units(cell: Any) -> Any:
+    """A table may hold a list as text, and a whole number as a float."""
+    cell = unquoted(cell)
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    if isinstance(cell, list | tuple):
+        return tuple(map(_as_units, cell))
+    if isinstance(cell, bool) or not isinstance(cell, int | float) or cell != int(cell):
+        raise ValueError(f"a head or a neuron is a whole number, and not {cell!r}.")
+    return int(cell)
 
 
 def _checked(name: str, given: Any, count: int) -> tuple[int, ...]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Int
 
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.reads import CompiledRead
@@ -14,41 +17,98 @@ from vlmscope.engine.plan.planner import TEXT, pseudo_read
 from vlmscope.engine.plan.schedule import Batch
 from vlmscope.engine.runtime.job import Reading, Values
 from vlmscope.graph import Sweep
+from vlmscope.ops.forms import Ids
 
 Fields = dict[str, dict[str, xr.Variable]]
 """For each read, its `value` and those of the other `FIELDS` that it has."""
 FIELDS = ("value", "index", "position", "key_position", "token_id")
 
 
-def batch_fields(experiment: Experiment, values: Values, batch: Batch) -> Fields:
-    """From what the interpreter read for one batch."""
-    samples, reads = len(batch.rows), [read for read in experiment.reads if not read.is_scored]
-    fields = {read.name: _read_fields(read, values, samples) for read in reads}
-    generated: dict[tuple[int, int], list[int]] = {}
-    if generation := experiment.generation:
-        texts = np.empty((samples, len(experiment.points)), dtype=object)
-        for number, point in enumerate(experiment.points):
-            for part in values[pseudo_read(TEXT, point).key]:
-                for sample, piece in zip(part["samples"], part["pieces"], strict=True):
-                    generated[sample, number] = part["source"][piece]
-                    texts[sample, number] = generation.text(generated[sample, number])
+@dataclass(frozen=True)
+class Output:
+    """What the interpreter read for one batch of an experiment."""
+
+    experiment: Experiment
+    batch: Batch
+    values: Values
+
+    @property
+    def places(self) -> list[int]:
+        return [self.experiment.scope.places[sample] for sample in self.batch.samples]
+
+    @cached_property
+    def replies(self) -> dict[tuple[int, int], Ids]:
+        """The generated tokens, by the sample's place and the point's number. They were decoded, or else given."""
+        experiment = self.experiment
+        if not experiment.generation:
+            given = experiment.scope.replies
+            places = self.places if given else []
+            return {(place, number): given[place] for place in places for number in experiment.point_numbers}
+        place_of = dict(zip(self.batch.mains, self.places, strict=True))
+        replies = {}
+        for number, point in zip(experiment.point_numbers, experiment.points, strict=True):
+            for part in self.values[pseudo_read(TEXT, point).key]:
+                for sample, piece in zip(part["samples"].tolist(), part["pieces"].tolist(), strict=True):
+                    replies[place_of[sample], number] = tuple(part["source"][piece])
+        return replies
+
+
+def gathered(experiment: Experiment, places: list[int], outputs: Sequence[Output]) -> Fields:
+    """Return the experiment's fields for some samples, from the outputs of itself or of its parts."""
+    positions = {place: position for position, place in enumerate(places)}
+    points = {number: position for position, number in enumerate(experiment.point_numbers)}
+    fields = {read.name: _read_fields(read, outputs, positions, points) for read in experiment.reads}
+    replies = {
+        (positions[place], points[number]): ids for output in outputs for (place, number), ids in output.replies.items()
+    }
+    if experiment.generation:
+        texts = np.full((len(places), len(points)), "", dtype=object)
+        for at, ids in replies.items():
+            texts[at] = experiment.generation.text(ids)
         fields["text"] = {"value": by_point(texts, experiment.sweeps)}
-    for read in reads:
-        if "position" in fields[read.name] and all(action.in_llm for action in read.actions):
-            fields[read.name]["token_id"] = _token_ids(fields[read.name]["position"], read, batch.prompts, generated)
+    reads = [read for read in experiment.reads if "position" in fields[read.name]]
+    reads = [read for read in reads if all(action.in_llm for action in read.actions)]
+    if reads:
+        prompts = [np.asarray(experiment.compiled.feed.prompt(place).layouts["llm"].ids) for place in places]
+        for read in reads:
+            fields[read.name]["token_id"] = _token_ids(fields[read.name]["position"], read, prompts, replies)
     return fields
 
 
-def _read_fields(read: CompiledRead, values: Values, samples: int) -> dict[str, xr.Variable]:
-    # For each reading, columns of which piece goes to which sample, point and site.
-    readings: dict[int, tuple[Reading, list[np.ndarray]]] = {}
+def _routes(
+    read: CompiledRead, outputs: Sequence[Output], positions: Mapping[int, int], points: Mapping[int, int]
+) -> list[tuple[Reading, Int[np.ndarray, "4 piece"]]]:
+    """For each reading, say which of its pieces goes to which sample, point and site."""
+    routes: dict[int, tuple[Reading, list[Any]]] = {}
     sites = {name: number * read.plural for number, name in enumerate(read.sites)}
-    for number, point in enumerate(read.by_point):
-        for action in point:
-            for part in values[action.key]:
-                places = np.stack(np.broadcast_arrays(part["pieces"], part["samples"], number, sites[action.site.name]))
-                readings.setdefault(id(part["source"]), (part["source"], []))[1].append(places)
-    routes = [(reading, np.hstack(places)) for reading, places in readings.values()]
+    for output in outputs:
+        position_of = np.full(len(output.batch.rows), -1)
+        position_of[output.batch.mains] = [positions[place] for place in output.places]
+        for point in (points[number] for number in output.experiment.point_numbers):
+            for action in read.by_point[point]:
+                for part in output.values.get(action.key, ()):
+                    entry = (part["pieces"], position_of[part["samples"]], point, sites[action.site.name])
+                    routes.setdefault(id(part["source"]), (part["source"], []))[1].append(entry)
+
+    kept = []
+    for reading, entries in routes.values():
+        pieces, samples, *others = zip(*entries, strict=True)
+        sizes = list(map(len, pieces))
+        table = np.stack([np.concatenate(pieces), np.concatenate(samples), *(np.repeat(one, sizes) for one in others)])
+        # A read that an edit refers to is also made in the sample's other sequences, and at an answer's tokens.
+        is_result = (table[1] >= 0) & (reading["steps"][table[0]] == 0)
+        if is_result.any():
+            kept.append((reading, table[:, is_result]))
+    return kept
+
+
+def _read_fields(
+    read: CompiledRead, outputs: Sequence[Output], positions: Mapping[int, int], points: Mapping[int, int]
+) -> dict[str, xr.Variable]:
+    samples = len(positions)
+    routes = _routes(read, outputs, positions, points)
+    if not routes:
+        return {}
 
     axes, *others = dict.fromkeys(tuple(reading["axes"]) for reading, _ in routes)
     read.check_names(axes)
@@ -78,14 +138,14 @@ def _read_fields(read: CompiledRead, values: Values, samples: int) -> dict[str, 
 
 
 def _token_ids(
-    positions: xr.Variable, read: CompiledRead, prompts: list[np.ndarray], generated: dict[tuple[int, int], list[int]]
+    positions: xr.Variable, read: CompiledRead, prompts: list[np.ndarray], generated: dict[tuple[int, int], Ids]
 ) -> xr.Variable:
     by_point = positions.values.reshape(len(prompts), len(read.by_point), -1)
     ids = np.empty_like(by_point)
     for sample, prompt in enumerate(prompts):
         # The extra last entry is where position -1 points.
         for point in range(len(read.by_point)) if generated else [...]:
-            new_ids = generated[sample, point] if isinstance(point, int) else []
+            new_ids = generated.get((sample, point), ()) if isinstance(point, int) else ()
             ids[sample, point] = np.array([*prompt, *new_ids, -1])[by_point[sample, point]]
     return xr.Variable(positions.dims, ids.reshape(positions.shape))
 

@@ -12,6 +12,7 @@ from vlmscope.anatomy import Anatomy
 from vlmscope.anatomy.remote_code import FunctionProcessor
 from vlmscope.anatomy.sites import is_basic
 from vlmscope.data.maps import listed, open_map
+from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import Digester
 from vlmscope.engine.model_state import behaviour_of, precision_of
@@ -34,16 +35,24 @@ def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
         site_paths(anatomy),
         [anatomy.edits, anatomy.zero_shot],
     ]
-    scored = {id(action.steps): action.steps[0]["forms"] for read in experiment.scored for action in read.actions}
-    spellings = [forms.values if isinstance(forms, ByRow) else forms for forms in scored.values()]
+    others = experiment.compiled.context.others.values()
+    model += [[other.edits, processor_settings(other), site_paths(other)] for other in others]
+    scored = [action.selection.answers for action in long_answers(experiment)]
+    spellings = [forms.values if isinstance(forms, ByRow) else forms for forms in scored]
     settings = {"precision": precision_of(anatomy), "spellings": digester.digest(spellings)}
     return {"model": digester.digest(model)} | graph_and_data(experiment, digester) | settings
+
+
+def long_answers(experiment: Experiment) -> list[Action]:
+    """Return an action for each op that scores an answer of several tokens."""
+    actions = (action for action in experiment.compiled.actions if action.selection.role == "answer")
+    return list({action.selection: action for action in actions}.values())
 
 
 def stored_behaviour(experiment: Experiment, has_user_code: bool) -> str | None:
     """Return what shows that the same code runs as when a store was begun, or None if only its own samples can."""
     anatomy = experiment.anatomy
-    if has_user_code:
+    if has_user_code or experiment.compiled.context.others:
         return None
     if anatomy.hosting:
         return "the server's"
@@ -57,7 +66,8 @@ def site_paths(anatomy: Anatomy) -> list[str]:
 
 
 def graph_and_data(experiment: Experiment, digester: Digester) -> dict[str, str]:
-    selectors = [(selection.tokens, selection.keys) for selection in experiment.preflight.extents]
+    selections = {action.selection for point in experiment.compiled.points for action in point}
+    selectors = [(selection.tokens, selection.keys) for selection in selections]
     columns = sorted({part.column for part in walk(selectors) if isinstance(part, mask)})
     data: Any = experiment.feed.samples or experiment.feed.encode([]).inputs
     files = (one for name in columns for cell in data.cells(name) for one in listed(cell))

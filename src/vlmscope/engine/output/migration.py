@@ -18,7 +18,7 @@ import torch
 from vlmscope.anatomy.user_code import is_installed
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.digests import PLAIN, Digester, captured_by, globals_of
-from vlmscope.engine.output.identity import graph_and_data, processor_settings, site_paths
+from vlmscope.engine.output.identity import graph_and_data, long_answers, processor_settings, site_paths
 from vlmscope.engine.output.results import provenance
 from vlmscope.fit import Probes
 from vlmscope.graph import Edit, Read
@@ -72,10 +72,10 @@ def differing(
 def _lacks_spellings(experiment: Experiment) -> bool:
     """Those versions dropped a word's longer spellings if it had one of one token, and had no "Fire Hydrant"."""
     tokenizer = experiment.anatomy.tokenizer
-    for action in {id(one.steps): one for read in experiment.scored for one in read.actions}.values():
+    for action in long_answers(experiment):
         if not any(isinstance(part, str | Column) for part in walk(action.node.op)):
             continue  # Its answers are given as tokens.
-        forms = action.steps[0]["forms"]
+        forms = action.selection.answers
         for answer in (
             answer for of_row in (forms.values if isinstance(forms, ByRow) else [forms]) for answer in of_row
         ):

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from vlmscope.anatomy import Anatomy
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.reads import CompiledRead
 from vlmscope.engine.output.arrays import Fields, by_point
+from vlmscope.engine.plan.token_columns import ragged
 from vlmscope.graph import Sweep
 from vlmscope.graph.layout import token_texts
 from vlmscope.graph.sweep import Unedited
+from vlmscope.ops.steps import Step
 from vlmscope.values import walk
 from vlmscope.views import table_view
 
@@ -44,7 +45,7 @@ class Results(dict[str, xr.DataArray]):
 
 def labelled(experiment: Experiment, fields: Fields) -> dict[str, xr.DataArray]:
     """From all samples' fields. The values are not touched, so those of a store stay on disk."""
-    arrays = {read.name: _array(read, fields[read.name], experiment.anatomy) for read in experiment.reads}
+    arrays = {read.name: _array(read, fields[read.name], experiment) for read in experiment.reads}
     if experiment.generation:
         arrays["text"] = swept(fields["text"]["value"].astype(object), experiment.sweeps).rename("text")
     columns, attributes = experiment.feed.coordinates(), provenance(experiment)
@@ -80,7 +81,8 @@ def provenance(experiment: Experiment) -> dict[str, str]:
     return attributes
 
 
-def _array(read: CompiledRead, fields: dict[str, xr.Variable], anatomy: Anatomy) -> xr.DataArray:
+def _array(read: CompiledRead, fields: dict[str, xr.Variable], experiment: Experiment) -> xr.DataArray:
+    anatomy = experiment.anatomy
     array = swept(fields["value"], read.sweeps)
     if "index" in fields:
         array.coords["index"] = fields["index"]
@@ -95,20 +97,23 @@ def _array(read: CompiledRead, fields: dict[str, xr.Variable], anatomy: Anatomy)
         array.coords["token_text"] = (array["token_id"].dims, token_texts(array["token_id"].values, anatomy.tokenizer))
     if read.sites == ["logits"] and anatomy.classes and not any(action.steps for action in read.actions):
         array.coords["feature"] = list(anatomy.classes)
-    return array.assign_coords(_labels(read, array)).rename(read.name)
+    return array.assign_coords(_labels(read, array, experiment.scope.places)).rename(read.name)
 
 
-def _labels(read: CompiledRead, array: xr.DataArray) -> dict[str, Any]:
+def _labels(read: CompiledRead, array: xr.DataArray, places: list[int]) -> dict[str, Any]:
+    is_by_row = any(action.selection.units is not None for action in read.actions)
     candidates: dict[str, set[tuple[Any, ...]]] = {
         "site": {tuple(read.sites)} if read.plural else set(),
         "head": {action.heads for action in read.actions},
         "feature": set(map(_feature_labels, read.actions)),
     }
+    if is_by_row:
+        del candidates["feature" if read.actions[0].neurons and _keeps_features(read.actions[0]) else "head"]
     labels: dict[str, Any] = {}
     for dim, options in candidates.items():
         if len(options) == 1 and len(only := options.pop()) == array.sizes.get(dim):
             labels[dim] = list(only)
-    labels |= _unit_numbers(read, array)
+    labels |= _unit_numbers(read, array, places if is_by_row else None)
     if read.plural:
         return labels
     # One site per point: a coordinate along whichever sweeps move it.
@@ -119,18 +124,28 @@ def _labels(read: CompiledRead, array: xr.DataArray) -> dict[str, Any]:
     return labels if site.dims == ("site",) and np.array_equal(site, array["site"]) else labels | {"read_site": site}
 
 
-def _unit_numbers(read: CompiledRead, array: xr.DataArray) -> dict[str, xr.Variable]:
-    """Which head or neuron each entry is, where that differs between sites or sweep points."""
+def _unit_numbers(read: CompiledRead, array: xr.DataArray, places: list[int] | None) -> dict[str, xr.Variable]:
+    """Say which head or neuron each entry is, where that differs between sites, sweep points or the rows `places`."""
     has_neurons = any(action.neurons for action in read.actions)
     dim, name = ("feature", "neuron_number") if has_neurons else ("head", "head_number")
-    units = {action: _feature_labels(action) if has_neurons else action.heads for action in read.actions}
-    if len(set(units.values())) < 2 or max(map(len, units.values())) != array.sizes.get(dim):
+
+    def units_of(action: Action) -> tuple[tuple[Any, ...], ...]:
+        by_row = action.selection.units
+        if by_row is not None and places and (not has_neurons or _keeps_features(action)):
+            return tuple(by_row.at(place) for place in places)
+        return (_feature_labels(action) if has_neurons else action.heads,)
+
+    units = {action: units_of(action) for action in read.actions}
+    longest = max(len(of_row) for by_row in units.values() for of_row in by_row)
+    if (places is None and len(set(units.values())) < 2) or longest != array.sizes.get(dim):
         return {}
-    numbers = np.full((len(read.by_point), len(read.sites) if read.plural else 1, array.sizes[dim]), -1)
+    rows = max(map(len, units.values()))
+    numbers = np.full((rows, len(read.by_point), len(read.sites) if read.plural else 1, longest), -1)
     for number, point in enumerate(read.by_point):
         for action in point:
-            numbers[number, read.sites.index(action.site.name) * read.plural, : len(units[action])] = units[action]
-    sizes = {dim: size for dim, size in read.front(1).items() if dim != "tile"}
+            table = ragged(units[action])
+            numbers[:, number, read.sites.index(action.site.name) * read.plural, : table.shape[1]] = table
+    sizes = {"sample": rows} | {dim: size for dim, size in read.front(1).items() if dim != "tile"}
     labelled = xr.Variable((*sizes, dim), numbers.reshape(*sizes.values(), -1))
     return {name: _collapsed(labelled, list(sizes))}
 
@@ -162,5 +177,13 @@ def _collapsed(values: xr.Variable, dims: Sequence[Any]) -> xr.Variable:
 
 def _feature_labels(action: Action) -> tuple[Any, ...]:
     """What the last step that made the feature axis calls its entries."""
-    makers = [step for step in action.steps if step["takes"] is None or "feature" in step["takes"]]
+    makers = _feature_makers(action)
     return tuple(makers[-1]["labels"] or ()) if makers else action.neurons
+
+
+def _keeps_features(action: Action) -> bool:
+    return not _feature_makers(action)
+
+
+def _feature_makers(action: Action) -> list[Step]:
+    return [step for step in action.steps if step["takes"] is None or "feature" in step["takes"]]

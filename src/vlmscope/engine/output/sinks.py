@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 import xarray as xr
 
-from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.compile.experiment import Experiment, require_room, spare_memory
 from vlmscope.engine.output.arrays import Fields, clashing_axes, padded_to
 from vlmscope.engine.output.results import labelled
 
@@ -39,8 +39,9 @@ def sink_for(experiment: Experiment, store: str | Path | None, folder: Path | No
 
 class Memory:
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.samples = experiment, len(experiment.feed)
+        self.experiment, self.samples = experiment, len(experiment)
         self._batches: list[tuple[list[int], Fields]] = []
+        self._room = spare_memory()
 
     def shares(self) -> Generator[list[int]]:
         yield list(range(self.samples))
@@ -54,9 +55,8 @@ class Memory:
             if first["value"].dims != fields[name]["value"].dims:
                 raise ValueError(clashing_axes(name, first["value"].dims, fields[name]["value"].dims))
         # What a user's op returns is known only now.
-        self.experiment.require_room(
-            sum(part.nbytes for arrays in fields.values() for part in arrays.values()) * self.samples / len(rows)
-        )
+        size = sum(part.nbytes for arrays in fields.values() for part in arrays.values())
+        require_room(size * self.samples / len(rows), self._room)
         self._batches.append((rows, fields))
 
     def finish(self) -> dict[str, xr.DataArray]:

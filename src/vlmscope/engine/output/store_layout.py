@@ -20,7 +20,7 @@ class Names:
 
     def __init__(self, reads: dict[str, list[str]], experiment: Experiment) -> None:
         self._taken = {"finished", "parts", "zarr.json"}
-        self.common = {dim: self.claim(dim) for dim in ("sample", *(sweep.name for sweep in experiment.graph.sweeps))}
+        self.common = {dim: self.claim(dim) for dim in ("sample", *(sweep.name for sweep in experiment.sweeps))}
         self.reads = {read: self.claim(read) for read in reads}
         every = [dim for dims in reads.values() for dim in dims]
         self.dims = {

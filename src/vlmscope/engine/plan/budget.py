@@ -24,12 +24,12 @@ PIXELS_AT_ONCE = 2**30 // 10
 
 @dataclass(frozen=True)
 class Budget:
-    rows: int
+    samples: int
     """Of a batch."""
     tokens: int
     """Of a pass."""
     is_fixed: bool
-    """Whether a batch has that many rows whatever their tokens, as the user has asked."""
+    """Whether a batch has that many samples whatever their tokens, as the user has asked."""
 
 
 def tokens_per_pass(

@@ -11,7 +11,6 @@ import torch
 from vlmscope.anatomy import Site
 from vlmscope.anatomy.user_code import is_hooked
 from vlmscope.engine.compile.generation import without_compiling
-from vlmscope.engine.compile.selection import Picker
 from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, PassPlan
 from vlmscope.engine.plan.sandbox import for_sandbox
 from vlmscope.engine.plan.schedule import Batch, Task, new_trunk
@@ -34,21 +33,24 @@ def build_job(strategy: Strategy, batch: Batch) -> Job:
 
 class _Passes:
     def __init__(self, strategy: Strategy, task: Task, batch_rows: list[int]) -> None:
-        experiment = strategy.experiment
-        self.anatomy, self.planner, self.shortcuts = experiment.anatomy, strategy.planner, strategy.shortcuts
-        self.merger, self.task, self.generation = strategy.merger, task, task.stage.generation
-        self._loss = experiment.loss
-        self.rows = [batch_rows[sample] for sample in task.samples]
+        run = task.run
+        self.task = task
+        self.anatomy = run.anatomy
+        self.planner = run.planner
+        self.shortcuts = run.shortcuts
+        self.merger = strategy.merger
+        self.generation = task.stage.generation
+        self._loss = strategy.experiment.loss
 
-        steps = experiment.generation.steps if experiment.generation and task.feed is experiment.feed else 0
-        pickers = [Picker(task.feed, row, steps, columns_of=experiment.feed) for row in self.rows]
+        rows = [batch_rows[sample] for sample in task.samples]
+        pickers = run.sequences.pickers(rows)
+        self.places = run.sequences.places(rows)
         has_features = not task.stage.from_pixels and self.shortcuts.features
-        encoded = None if has_features else task.feed.encode(self.rows)
-        self.inputs = encoded.inputs if encoded else task.feed.encode_text(self.rows)
+        self.inputs, encoded = run.sequences.inputs(pickers, with_pixels=not has_features)
         self.width = self.inputs["input_ids"].shape[1] if self.anatomy.family.llm else 0
-        self.placer = Placer(
-            pickers, dict(zip(task.samples, self.rows, strict=True)), self.width, task.packing, encoded
-        )
+        # A sample's sequences are neighbours in the batch, as they are in their numbers.
+        mains = [sample + run.sequences.main_of(row) - row for sample, row in zip(task.samples, rows, strict=True)]
+        self.placer = Placer(pickers, task.samples, mains, self.width, task.packing, encoded)
         self._accepted = inspect.signature(type(self.anatomy.model).forward).parameters
 
     def build(self) -> list[Pass]:
@@ -87,6 +89,7 @@ class _Passes:
             inputs = inputs | {"position_ids": positions}
         return {
             "kind": "pass",
+            "model": self.task.run.model,
             "call": call,
             "inputs": inputs,
             "options": options,
@@ -106,6 +109,7 @@ class _Passes:
             "needs_eager": False,
             "chunk": ATTENTION_CHUNK,
             "differentiates": any(self._outcomes(plan)),
+            "learns": any(action.learns for branch in branches for action in branch.actions),
             "learned": {},
             "decoding": self._decoding(plan, visits) if generates else None,
         }
@@ -245,16 +249,7 @@ class _Passes:
     def _decoding(self, plan: PassPlan, visits: list[Visit]) -> Decoding:
         generation = self.generation
         assert generation is not None
-        if len(columns := _logit_columns(visits)) and columns[0] < self.width - 1:
-            raise ValueError(
-                "generate has logits only for tokens.last and tokens.generated. For others, use model.run."
-            )
-        waiting = (one for visit in visits if visit["kind"] == "site" for one in visit["operations"] if one["keys"])
-        if any(one["source"] and one["pieces"]["generated"] is not None for one in waiting):
-            raise ValueError(
-                "At generated tokens a transcoder can be read only by ops.Latents, at the site that it encodes."
-            )
-        rows = len(plan.branches) * len(self.rows)
+        rows = len(plan.branches) * len(self.places)
         later: list[Visit] = [
             {**visit, "rows": rows, "length": self.width, "joining": 0}
             for visit in visits
@@ -263,13 +258,13 @@ class _Passes:
             and (visit["operations"] or visit["on_scores"] or visit["is_source"])
         ]
         return {
-            "seed": generation.seed_for(self.rows),
+            "seed": generation.seed_for(self.places),
             "ends": generation.ends,
             "pad": generation.pad,
             "dtype": self.anatomy.model.dtype,
             "checked": not self.anatomy.sandboxed,
             "keys": [branch.actions[-1].key for branch in plan.branches],
-            "vision": self.anatomy.sites["vision.embed"].path,
+            "vision": self.anatomy.sites["vision.embed"].path if "vision" in self.anatomy.towers else None,
             "visits": later,
         }
 

@@ -10,6 +10,7 @@ import torch
 
 from vlmscope.engine.compile.actions import Action, signature
 from vlmscope.engine.compile.experiment import Experiment
+from vlmscope.engine.plan.answer_edges import answers_of
 from vlmscope.engine.plan.token_columns import Member, Placer, stacked
 from vlmscope.engine.runtime.job import Operation
 from vlmscope.ops.rows import ByRow
@@ -20,9 +21,9 @@ class Merger:
     """What it works out from the actions alone serves every batch."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._single = {read.name for read in experiment.reads if read.single}
-        points = [*experiment.points, *(actions for _, actions in experiment.donors)]
-        self._referenced = {key for point in points for action in point for key in action.references}
+        self._single = experiment.compiled.single_reads
+        self._returned = set(experiment.scope.reads)
+        self._referenced = {key for run in experiment.runs for key in run.keys.references}
         self._signature, self._steps = cache(signature), cache(_merged_steps)
 
     def operations(
@@ -36,7 +37,7 @@ class Merger:
         for action, branch in sorted(members, key=lambda member: (member[0].turn, member[0].number)):
             if placer.is_empty(action.selection):
                 continue
-            waits = placer.pieces([(action, 0)], packed)["generated"] is not None
+            waits = placer.has_generated(action.selection, packed)
             key = action.outcome or action.key
             backward = outcomes[branch].index(key) if key in outcomes[branch] else None
             groups.setdefault((self._signature(action), waits, backward), []).append((action, branch))
@@ -51,11 +52,11 @@ class Merger:
             "axes": first.site.axes,
             "pieces": placer.pieces(members, packed),
             "keys": None if first.is_edit else [action.key for action in actions],
+            "answers": answers_of(members, placer) if first.selection.role == "answer" else None,
+            "is_stepwise": first.selection.role == "step",
             "of_logits": first.site.kind == "logits",
-            "single": first.squeezed
-            or first.read in self._single
-            or (first.standing and first.selection.tokens.single),
-            "returned": not (first.is_donor or first.standing),
+            "single": first.squeezed or first.read in self._single,
+            "returned": first.read in self._returned and not (first.is_donor or first.standing),
             "referenced": any(action.key in self._referenced for action in actions),
             "backward": backward,
             "source": first.source.name if first.source else None,

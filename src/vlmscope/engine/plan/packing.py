@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Int
 
-from vlmscope.engine.compile.preflight import Sample
+from vlmscope.engine.compile.sharing import Sample
 from vlmscope.engine.runtime.job import Packing
 
 Ids = Int[np.ndarray, " token"]
@@ -19,9 +19,9 @@ def opening_of(sample: Sample) -> tuple[str, str] | None:
     return None if sample.shape.opening is None else (sample.vision, sample.shape.opening)
 
 
-def pack(samples: list[Sample], prompts: list[Ids]) -> Packing | None:
-    """None if it would not save enough."""
-    packs = _tries(samples, prompts)
+def pack(samples: list[Sample], mains: list[int], prompts: list[Ids]) -> Packing | None:
+    """Return None if it would not save enough. `mains` is equal for the sequences of one sample."""
+    packs = _tries(samples, mains, prompts)
     width = max(map(len, prompts))
     sizes = [1 + max(int(nodes.max()) for nodes in trie.values()) for trie in packs]
     if len(packs) * (length := max(sizes)) > (1 - _LEAST_SAVING) * len(prompts) * width:
@@ -44,19 +44,26 @@ def pack(samples: list[Sample], prompts: list[Ids]) -> Packing | None:
     return {"slots": slots, "rows": rows, "columns": columns, "padding": width - np.array(list(map(len, prompts)))}
 
 
-def _tries(samples: list[Sample], prompts: list[Ids]) -> list[dict[int, Ids]]:
+def _tries(samples: list[Sample], mains: list[int], prompts: list[Ids]) -> list[dict[int, Ids]]:
     """For each pack, the node of each token of each of its rows."""
     groups: dict[object, list[int]] = {}
-    for row, sample in enumerate(samples):
-        groups.setdefault(opening_of(sample) or row, []).append(row)
+    first_of: dict[int, list[int]] = {}
+    for row, (sample, main) in enumerate(zip(samples, mains, strict=True)):
+        groups.setdefault(opening_of(sample) or main, []).append(row)
+        first_of.setdefault(main, prompts[row].tolist())
 
     packs: list[dict[int, Ids]] = []
     for group in groups.values():
         previous, size, room = None, 0, 0
-        for row in sorted(group, key=lambda row: prompts[row].tolist()):
+        for row in sorted(group, key=lambda row: (first_of[mains[row]], mains[row], prompts[row].tolist())):
             length, common = len(prompts[row]), 0
             if previous is not None:
-                common = min(samples[row].shape.shareable, samples[previous].shape.shareable)
+                # One sample's sequences have the same edits, whatever those are.
+                is_same_sample = mains[row] == mains[previous]
+                limits = [
+                    len(prompts[one]) if is_same_sample else samples[one].shape.shareable for one in (row, previous)
+                ]
+                common = min(limits)
                 common = min([common, *np.flatnonzero(prompts[row][:common] != prompts[previous][:common])[:1]])
             if (
                 previous is None

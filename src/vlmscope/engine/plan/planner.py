@@ -10,9 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from vlmscope.anatomy import Shortcuts, Site
+from vlmscope.anatomy import Anatomy, Shortcuts, Site
 from vlmscope.engine.compile.actions import Action, Point, last_edit
-from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.compile.selection import Selection
 from vlmscope.graph import Read
@@ -95,9 +94,12 @@ def pseudo_read(site: Site, point: Point) -> Action:
 
 
 class Planner:
-    def __init__(self, experiment: Experiment, shortcuts: Shortcuts) -> None:
-        anatomy, preflight = experiment.anatomy, experiment.preflight
-        self.shortcuts, self.tails = shortcuts, preflight.tails
+    """`tails` is as in `RunTables`, and `length` is the most tokens that the last tower gets."""
+
+    def __init__(self, anatomy: Anatomy, shortcuts: Shortcuts, tails: dict[Selection, int], length: int) -> None:
+        self.shortcuts = shortcuts
+        self.tails = tails
+        self.length = length
         self.order: dict[str, float] = {name: position for position, name in enumerate(anatomy.sites)}
         self.blocks: dict[Site, float] = {}
         """Where each block begins among the sites."""
@@ -105,7 +107,6 @@ class Planner:
             if block := anatomy.sites[name].block:
                 self.blocks.setdefault(anatomy.sites[block], position - 0.25)
         self.order |= {FEATURES.name: self.order.get("llm.embed", 0) - 0.5, TEXT.name: len(self.order)}
-        self.length = max(samples[-1].shape.tokens[anatomy.towers[-1]] for samples in preflight.samples)
         self._blocks_run: dict[tuple[str | None, str], list[Site]] = {}
 
     def stages(self, points: list[Point], has_image: bool, generation: Generation | None = None) -> list[Stage]:

@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from vlmscope.anatomy import Feed
-from vlmscope.engine.compile.preflight import Sample
+from vlmscope.engine.compile.sharing import Sample
 from vlmscope.engine.plan.budget import PIXELS_AT_ONCE, Budget
 from vlmscope.engine.plan.packing import opening_of, pack
 from vlmscope.engine.plan.planner import UNEDITED, Held, PassPlan, Stage, Tree
-from vlmscope.engine.plan.strategy import Strategy
+from vlmscope.engine.plan.strategy import RunPlan, Strategy
 from vlmscope.engine.runtime.job import Drop, Memo, Packing, Share, Trunk
 
 _CARRIED_BYTES = 2**30
 """How much may wait for a batch later than the next."""
 _PASSES_PER_BATCH = 8
 """A batch's pictures, and its prompts before they are packed, are at most so many passes' worth of tokens."""
+Load = Callable[[int, int | None], np.ndarray]
+"""From an item and the one before it in its group, to what the item adds to each of the group's loads."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """A stage, for some samples of a batch."""
+    """A stage of one run, for some sequences of a batch."""
 
-    feed: Feed
+    run: RunPlan
     stage: Stage
     samples: list[int]
+    """Their places in the batch."""
     rows: float
-    """How many samples' worth of tokens those are, once they are packed."""
+    """How many sequences' worth of tokens those are, once they are packed."""
     tokens: int
-    """Of its samples in the tower that takes most."""
+    """Of its sequences in the tower that takes most."""
     trees: list[Tree]
     packing: Packing | None
     trunk: Trunk
@@ -47,10 +49,14 @@ class Task:
 
 @dataclass
 class Batch:
+    samples: list[int]
     rows: list[int]
+    """The numbers of their sequences."""
+    mains: list[int]
+    """The place of each sample's main sequence among those."""
     work: list[Task | Share | Drop] = field(default_factory=list)
-    prompts: list[np.ndarray] = field(default_factory=list)
-    """Each row's token ids, where results name their tokens."""
+    features: list[tuple[RunPlan, Share]] = field(default_factory=list)
+    """The shares of unedited image features, each with the run that makes them."""
     forget: list[str] = field(default_factory=list)
     """The sample keys that are not kept for later batches."""
 
@@ -64,23 +70,26 @@ def new_trunk() -> Trunk:
 
 
 class Schedule:
-    def __init__(self, strategy: Strategy, rows: list[int], budget: Budget) -> None:
-        self.strategy, self.experiment, self.budget = strategy, strategy.experiment, budget
-        self._samples = self.experiment.preflight.samples
-        self.batches = self._dealt(rows)
+    def __init__(self, strategy: Strategy, samples: list[int], budget: Budget) -> None:
+        self.strategy = strategy
+        self.experiment = strategy.experiment
+        self.budget = budget
+        self._rows = self.experiment.preflight.rows
+        self.batches = self._split_into_batches(samples)
         self._memo: dict[str, set[str]] = {}
         """For each sample key, the keys of the values that the interpreter will hold."""
 
     def __iter__(self) -> Iterator[Batch]:
+        keys_by_batch = [self._sample_keys(samples) for samples in self.batches]
         uses: dict[str, deque[int]] = {}
-        for number, rows in enumerate(self.batches):
-            for key in self._sample_keys(rows):
+        for number, keys in enumerate(keys_by_batch):
+            for key in keys:
                 uses.setdefault(key, deque()).append(number)
 
         carried: dict[str, int] = {}
-        for number, rows in enumerate(self.batches):
-            batch = self._batch(rows)
-            for key in self._sample_keys(rows):
+        for number, samples in enumerate(self.batches):
+            batch = self._batch(samples)
+            for key in keys_by_batch[number]:
                 uses[key].popleft()
                 carried.pop(key, None)
                 size = len(self._memo.get(key, ())) * self.strategy.largest_activation
@@ -94,132 +103,159 @@ class Schedule:
     def remember(self, batch: Batch, memo: Memo) -> None:
         """Put what a batch has just computed into the model's cache."""
         cache = self.strategy.cache
-        for entry in batch.work:
-            if isinstance(entry, Task):
-                if entry.trunk_key and any(plan.keeps or plan.records for plan in entry.passes):
-                    cache.put("trunk", entry.trunk_key, entry.trunk)
-            elif (
-                entry["kind"] == "share"
-                and UNEDITED in entry["sample_keys"]
-                and (stamp := self.strategy.features_stamp)
-            ):
-                for pictures in (entry["sample_keys"][UNEDITED][sample] for sample in entry["fresh"]):
-                    cache.put("features", stamp + pictures, {UNEDITED: memo[pictures][UNEDITED]})
+        for run, share in batch.features:
+            if not run.features_stamp:
+                continue
+            for pictures in (share["sample_keys"][UNEDITED][sample] for sample in share["fresh"]):
+                cache.put("features", run.features_stamp + pictures, {UNEDITED: memo[pictures][UNEDITED]})
+        for task in batch.tasks:
+            if task.trunk_key and any(plan.keeps or plan.records for plan in task.passes):
+                cache.put("trunk", task.trunk_key, task.trunk)
 
-    def _dealt(self, rows: list[int]) -> list[list[int]]:
-        experiment = self.experiment
+    def _split_into_batches(self, samples: list[int]) -> list[list[int]]:
+        experiment, runs = self.experiment, self.strategy.runs
         if not experiment.splits:
-            return [list(range(len(experiment.feed)))] if rows else []
+            return [list(range(len(experiment)))] if samples else []
         # Some processors refuse rows with different numbers of images, and in Mllama they would affect each other.
         alike: dict[tuple[int, ...], list[int]] = {}
-        for row in experiment.by_picture(rows) if self.strategy.shortcuts.shares else rows:
-            alike.setdefault(tuple(feed.image_count(row) for feed in experiment.feeds), []).append(row)
-
-        batches: list[list[int]] = []
-        for group in alike.values():
-            batch, load = list[int](), np.zeros(())
-            for row in group:
-                load = load + self._load(row, batch[-1] if batch else None)
-                if batch and (len(batch) == self.budget.rows or load.max() > self.budget.tokens):
-                    batches.append(batch)
-                    batch, load = [], self._load(row, None)
-                batch.append(row)
-            batches.append(batch)
-        return batches
-
-    def _load(self, row: int, previous: int | None) -> np.ndarray:
-        """What a row adds to a batch, in each of the ways in which the budget of tokens limits that."""
+        for sample in experiment.by_picture(samples) if self.strategy.recipient.shortcuts.shares else samples:
+            place = experiment.scope.places[sample]
+            alike.setdefault(tuple(run.tables.feed.image_count(place) for run in runs), []).append(sample)
         if self.budget.is_fixed:
-            return np.zeros(())
-        loads: list[float] = []
-        for source, sample in enumerate(self._samples[row]):
-            tokens, before = sample.shape.tokens, None if previous is None else self._samples[previous][source]
-            if not self.strategy.shortcuts.features:
-                pixels = self.experiment.feeds[source].pixel_count(row)
-                loads += [sum(tokens.values()), self.budget.tokens * pixels / PIXELS_AT_ONCE]
-                continue
-            is_repeat = before is not None and before.vision == sample.vision
-            packs = before is not None and self.strategy.packs and (opening := opening_of(sample)) is not None
-            shared = sample.shape.opening_length if before and packs and opening == opening_of(before) else 0
-            pictures = 0 if is_repeat else tokens["vision"]
-            loads += [tokens["llm"] - shared, tokens["llm"] / _PASSES_PER_BATCH, pictures / _PASSES_PER_BATCH]
-        return np.array(loads)
+            return [part for group in alike.values() for part in _chunks(group, self.budget.samples)]
+        return [batch for group in alike.values() for batch in self._filled(group, self._load, self.budget.samples)]
 
-    def _batch(self, rows: list[int]) -> Batch:
-        batch, everyone = Batch(rows), list(range(len(rows)))
-        if self.experiment.anatomy.family.llm and not all(read.single for read in self.experiment.reads):
-            batch.prompts = [np.asarray(self.experiment.feed.prompt(row).layouts["llm"].ids) for row in rows]
-        for source, (_, reads) in enumerate(self.experiment.donors):
-            keys = {sample: self._samples[row][source].whole for sample, row in enumerate(rows)}
-            sample_keys = {read.key: keys for read in reads if read.is_donor}
-            fresh = self._fresh(sample_keys, everyone)
-            self._add_stages(batch, source, fresh)
-            self._share(batch, sample_keys, fresh, {})
-            if self.strategy.shortcuts.features:
+    def _filled(self, items: list[int], load_of: Load, most: int) -> list[list[int]]:
+        """Split the items into groups of at most `most`, whose loads fit the budget of tokens where one item's does."""
+        groups: list[list[int]] = [[]]
+        load = np.zeros(())
+        for item in items:
+            group = groups[-1]
+            load = load + load_of(item, group[-1] if group else None)
+            if group and (len(group) == most or load.max() > self.budget.tokens):
+                groups.append([])
+                load = load_of(item, None)
+            groups[-1].append(item)
+        return groups
+
+    def _load(self, sample: int, previous: int | None) -> np.ndarray:
+        """Return what a sample adds to a batch, in each of the ways in which the budget of tokens limits that."""
+        loads = []
+        for run in self.strategy.runs:
+            rows = [row for row in self._rows[sample] if row in run.tables.samples]
+            earlier = [None if previous is None else self._rows[previous][-1], *rows[:-1]]
+            loads.append(np.sum([self._row_load(run, *pair) for pair in zip(rows, earlier, strict=True)], axis=0))
+        return np.concatenate(loads)
+
+    def _row_load(self, run: RunPlan, row: int, previous: int | None) -> np.ndarray:
+        sample = run.tables.samples[row]
+        tokens = sample.shape.tokens
+        if not run.shortcuts.features and sample.pictures:
+            pixels = run.tables.feed.pixel_count(run.sequences.rows[row].place)
+            return np.array([sum(tokens.values()), self.budget.tokens * pixels / PIXELS_AT_ONCE, 0])
+        shared = 0
+        pictures = tokens["vision"]
+        if previous is not None:
+            before = run.tables.samples[previous]
+            pictures = 0 if before.vision == sample.vision else pictures
+            if run.packs and run.sequences.main_of(previous) == run.sequences.main_of(row):
+                shared = min(sample.shape.given_length, before.shape.given_length)
+            elif run.packs and opening_of(sample) is not None and opening_of(sample) == opening_of(before):
+                shared = sample.shape.opening_length
+        return np.array([tokens["llm"] - shared, tokens["llm"] / _PASSES_PER_BATCH, pictures / _PASSES_PER_BATCH])
+
+    def _batch(self, samples: list[int]) -> Batch:
+        rows = [row for sample in samples for row in self._rows[sample]]
+        ends = np.cumsum([len(self._rows[sample]) for sample in samples])
+        batch = Batch(samples, rows, mains=(ends - 1).tolist())
+        for run in self.strategy.runs:
+            present = [number for number, row in enumerate(rows) if row in run.tables.samples]
+            if run is self.strategy.recipient:
+                self._add_stages(batch, run, present)
+                continue
+            keys = {number: run.tables.samples[rows[number]].whole for number in present}
+            sample_keys = {read.key: keys for read in run.tables.actions if read.is_donor}
+            fresh = self._fresh(run, sample_keys, present)
+            self._add_stages(batch, run, fresh)
+            self._share(batch, run, sample_keys, fresh, {})
+            if run.shortcuts.features:
                 batch.work.append({"kind": "drop", "keys": [UNEDITED]})
-        self._add_stages(batch, len(self.experiment.donors), everyone)
         return batch
 
-    def _add_stages(self, batch: Batch, source: int, chosen: list[int]) -> None:
-        samples = {number: self._samples[batch.rows[number]][source] for number in chosen}
-        for stage in self.strategy.stages(source, bool(samples[chosen[0]].pictures)) if chosen else ():
+    def _add_stages(self, batch: Batch, run: RunPlan, chosen: list[int]) -> None:
+        samples = {number: run.tables.samples[batch.rows[number]] for number in chosen}
+        for stage in run.stages[bool(samples[chosen[0]].pictures)] if chosen else ():
             sample_keys: dict[str, dict[int, str]] = {}
-            if stage.images_only or not self.experiment.anatomy.family.llm:
+            if stage.images_only or not run.anatomy.family.llm:
                 by_pictures = {number: sample.pictures for number, sample in samples.items()}
                 by_vision = {number: sample.vision for number, sample in samples.items()}
                 sample_keys = {key: by_pictures if key == UNEDITED else by_vision for key in stage.keys}
-            cached = self._cached_features(source, sample_keys.get(UNEDITED, {}))
-            fresh = self._fresh(sample_keys, chosen)
-            size = len(fresh)
-            if fresh and stage.images_only and self.experiment.splits and not self.budget.is_fixed:
-                most_tokens = max(samples[number].shape.tokens["vision"] for number in fresh)
-                most_pixels = max(self.experiment.feeds[source].pixel_count(batch.rows[number]) for number in fresh)
-                size = min(self.budget.tokens // most_tokens, PIXELS_AT_ONCE // most_pixels)
-            for start in range(0, len(fresh), max(size, 1)):
-                numbers = fresh[start : start + max(size, 1)]
-                batch.work.append(self._task(batch, source, stage, numbers, [samples[number] for number in numbers]))
-            self._share(batch, sample_keys, fresh, cached)
+            cached = self._cached_features(run, sample_keys.get(UNEDITED, {}))
+            fresh = self._fresh(run, sample_keys, chosen)
+            for numbers in self._split_into_tasks(batch, run, stage, fresh) if fresh else ():
+                batch.work.append(self._task(batch, run, stage, numbers))
+            self._share(batch, run, sample_keys, fresh, cached)
 
-    def _task(self, batch: Batch, source: int, stage: Stage, numbers: list[int], samples: list[Sample]) -> Task:
-        strategy, feed, packing = self.strategy, self.experiment.feeds[source], None
-        rows: float = len(numbers)
-        openings = [opening for sample in samples if (opening := opening_of(sample))]
-        if strategy.packs and not stage.from_pixels and len(set(openings)) < len(openings):
-            prompts = [np.asarray(feed.prompt(batch.rows[number]).layouts["llm"].ids) for number in numbers]
-            if packing := pack(samples, prompts):
-                rows = packing["rows"].size / packing["slots"].shape[1]
+    def _split_into_tasks(self, batch: Batch, run: RunPlan, stage: Stage, numbers: list[int]) -> list[list[int]]:
+        rows = [batch.rows[number] for number in numbers]
+        if stage.images_only and self.experiment.splits and not self.budget.is_fixed:
+            most_tokens = max(run.tables.samples[row].shape.tokens["vision"] for row in rows)
+            most_pixels = max(map(run.tables.feed.pixel_count, run.sequences.places(rows)))
+            return _chunks(numbers, max(min(self.budget.tokens // most_tokens, PIXELS_AT_ONCE // most_pixels), 1))
+        # A backward pass needs all of a sample's sequences at once.
+        if stage.images_only or not run.tables.branches or run.is_tracked or not self.experiment.splits:
+            return [numbers]
+
+        def load_of(number: int, previous: int | None) -> np.ndarray:
+            return self._row_load(run, batch.rows[number], None if previous is None else batch.rows[previous])
+
+        return self._filled(numbers, load_of, 1 if run.is_solitary else len(numbers))
+
+    def _task(self, batch: Batch, run: RunPlan, stage: Stage, numbers: list[int]) -> Task:
+        rows = [batch.rows[number] for number in numbers]
+        samples = [run.tables.samples[row] for row in rows]
+        packing = self._packing(run, rows, samples) if run.packs and not stage.from_pixels else None
+        packed_rows = packing["rows"].size / packing["slots"].shape[1] if packing else len(numbers)
 
         trunk, key, held = new_trunk(), None, None
-        if stamp := strategy.trunk_stamp(source, stage):
+        if stamp := run.trunk_stamps.get(stage):
             inputs = [(one.pictures, "" if stage.images_only else one.shape.prompt) for one in samples]
             text = repr([stamp, stage.images_only, stage.generation is not None, inputs])
             key = hashlib.sha256(text.encode() + (packing["slots"].tobytes() if packing else b"")).hexdigest()
-            saved = strategy.cache.get("trunk", key) or trunk
+            saved = self.strategy.cache.get("trunk", key) or trunk
             trunk = {
                 "checkpoints": {**saved["checkpoints"]},
                 "outputs": {**saved["outputs"]},
                 "keys": {**saved["keys"]},
             }
             held = Held(frozenset(trunk["checkpoints"]), len(trunk["keys"]))
-        towers = ["vision"] if stage.images_only else self.experiment.anatomy.towers[0 if stage.from_pixels else -1 :]
+        towers = ["vision"] if stage.images_only else run.anatomy.towers[0 if stage.from_pixels else -1 :]
         tokens = max(sum(sample.shape.tokens[tower] for sample in samples) for tower in towers)
-        trees = strategy.trees(stage, self.budget.tokens / rows, held)
-        return Task(feed, stage, numbers, rows, tokens, trees, packing, trunk, key)
+        trees = run.trees(stage, self.budget.tokens / packed_rows, held)
+        return Task(run, stage, numbers, packed_rows, tokens, trees, packing, trunk, key)
 
-    def _cached_features(self, source: int, pictures: dict[int, str]) -> Memo:
+    def _packing(self, run: RunPlan, rows: list[int], samples: list[Sample]) -> Packing | None:
+        mains = list(map(run.sequences.main_of, rows))
+        groups = {opening_of(sample) or main for sample, main in zip(samples, mains, strict=True)}
+        if len(groups) == len(rows):
+            return None
+        return pack(samples, mains, [picker.marked_ids for picker in run.sequences.pickers(rows)])
+
+    def _cached_features(self, run: RunPlan, pictures: dict[int, str]) -> Memo:
         cached: Memo = {}
-        if pictures and self.experiment.feeds[source].samples and (stamp := self.strategy.features_stamp):
-            for key in dict.fromkeys(pictures.values()):
-                if UNEDITED not in self._memo.get(key, ()) and (
-                    values := self.strategy.cache.get("features", stamp + key)
-                ):
-                    cached[key] = values
-                    self._memo.setdefault(key, set()).add(UNEDITED)
+        if not (run.tables.feed.samples and run.features_stamp):
+            return cached
+        for key in dict.fromkeys(pictures.values()):
+            if UNEDITED in self._memo.get(key, ()):
+                continue
+            if values := self.strategy.cache.get("features", run.features_stamp + key):
+                cached[key] = values
+                self._memo.setdefault(key, set()).add(UNEDITED)
         return cached
 
-    def _fresh(self, sample_keys: dict[str, dict[int, str]], samples: list[int]) -> list[int]:
+    def _fresh(self, run: RunPlan, sample_keys: dict[str, dict[int, str]], samples: list[int]) -> list[int]:
         """The first sample of each sample key whose values are not held yet."""
-        if not sample_keys or not self.strategy.shortcuts.shares:
+        if not sample_keys or not run.shortcuts.shares:
             return samples
         fresh, coming = [], set[tuple[str, str]]()
         for sample in samples:
@@ -229,13 +265,24 @@ class Schedule:
                 coming |= lacking
         return fresh
 
-    def _share(self, batch: Batch, sample_keys: dict[str, dict[int, str]], fresh: list[int], cached: Memo) -> None:
-        if sample_keys and self.strategy.shortcuts.shares:
-            batch.work.append({"kind": "share", "sample_keys": sample_keys, "fresh": fresh, "cached": cached})
-            for key, keys in sample_keys.items():
-                for sample_key in keys.values():
-                    self._memo.setdefault(sample_key, set()).add(key)
+    def _share(
+        self, batch: Batch, run: RunPlan, sample_keys: dict[str, dict[int, str]], fresh: list[int], cached: Memo
+    ) -> None:
+        if not (sample_keys and run.shortcuts.shares):
+            return
+        share: Share = {"kind": "share", "sample_keys": sample_keys, "fresh": fresh, "cached": cached}
+        batch.work.append(share)
+        if UNEDITED in sample_keys:
+            batch.features.append((run, share))
+        for key, keys in sample_keys.items():
+            for sample_key in keys.values():
+                self._memo.setdefault(sample_key, set()).add(key)
 
-    def _sample_keys(self, rows: list[int]) -> list[str]:
-        samples = (sample for row in rows for sample in self._samples[row])
-        return list(dict.fromkeys(key for sample in samples for key in (sample.pictures, sample.vision, sample.whole)))
+    def _sample_keys(self, samples: list[int]) -> list[str]:
+        rows = [row for sample in samples for row in self._rows[sample]]
+        keys = (run.tables.samples[row] for run in self.strategy.runs for row in rows if row in run.tables.samples)
+        return list(dict.fromkeys(key for one in keys for key in (one.pictures, one.vision, one.whole)))
+
+
+def _chunks(items: list[int], size: int) -> list[list[int]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -11,7 +11,9 @@ from jaxtyping import Int
 
 from vlmscope.anatomy import Encoded
 from vlmscope.engine.compile.actions import Action
-from vlmscope.engine.compile.selection import Picker, Selection
+from vlmscope.engine.compile.selection import Selection
+from vlmscope.engine.compile.sequences import SequencePicker
+from vlmscope.engine.runtime.indexing import counts, subset
 from vlmscope.engine.runtime.job import Packing, Pieces
 from vlmscope.ops.rows import ByRow
 from vlmscope.ops.steps import RowValues
@@ -21,22 +23,28 @@ Member = tuple[Action, int]
 
 
 class Placer:
-    """Where the tokens of some samples lie in the activations of a batch.
+    """Where the tokens of some sequences lie in the activations of a pass.
 
-    `rows` has each sample's row of the feed. Prompts are padded on the left to `width` tokens.
-    The other spaces are as in `encoded`.
+    `samples` has each sequence's place in the batch, and `mains` that of its sample's main sequence. The sequences are
+    padded on the left to `width` tokens. The other spaces are as in `encoded`.
     """
 
     def __init__(
         self,
-        pickers: list[Picker],
-        rows: dict[int, int],
+        pickers: list[SequencePicker],
+        samples: list[int],
+        mains: list[int],
         width: int,
         packing: Packing | None,
         encoded: Encoded | None,
     ) -> None:
-        self._pickers, self._samples, self._rows = pickers, list(rows), list(rows.values())
-        self._width, self._packing, self._encoded = width, packing, encoded
+        self.pickers = pickers
+        self.samples = np.array(samples)
+        self._mains = np.array(mains)
+        self._places = [picker.sample.place for picker in pickers]
+        self._width = width
+        self._packing = packing
+        self._encoded = encoded
         self._by_row: dict[tuple[ByRow, bool], RowValues] = {}
         self._placed: dict[Any, Pieces] = {}
 
@@ -47,7 +55,7 @@ class Placer:
             return 1, self._encoded.slots[space]
         if packed and self._packing:
             return cast(tuple[int, int], self._packing["rows"].shape)
-        return len(self._samples), self._width
+        return len(self.samples), self._width
 
     def patches(self) -> Int[np.ndarray, " patch"]:
         assert self._encoded is not None
@@ -56,8 +64,8 @@ class Placer:
     def first_column(self, selections: set[Selection]) -> int:
         """The first that a pass must compute, so that it has the selected tokens and all that follow them."""
         firsts = []
-        for row, picker in enumerate(self._pickers):
-            padding = self._width - len(picker.prompt.layouts["llm"])
+        for row, picker in enumerate(self.pickers):
+            padding = self._width - picker.length
             starts = (piece.tokens[0] for one in selections for piece in picker.pieces(one)[:1])
             first = min([self._width - 1, *(padding + int(start) for start in starts)])
             if self._packing:
@@ -66,19 +74,22 @@ class Placer:
         return min(firsts)
 
     def is_empty(self, selection: Selection) -> bool:
-        may_be = selection.optional or selection.standing or selection.stepwise
-        return may_be and not any(picker.pieces(selection) for picker in self._pickers)
+        return not any(picker.pieces(selection) for picker in self.pickers)
+
+    def has_generated(self, selection: Selection, packed: bool) -> bool:
+        """Whether some of its tokens are still to be decoded."""
+        return self._of_selection(selection, packed)["generated"] is not None
 
     def row_values(self, argument: ByRow, stacks: bool) -> RowValues:
         """With `stacks`, samples whose values have one shape are a group, and otherwise those with one value."""
         if (argument, stacks) not in self._by_row:
             groups: dict[Any, list[int]] = {}
-            for sample, row in zip(self._samples, self._rows, strict=True):
+            for sample, row in zip(self.samples.tolist(), self._places, strict=True):
                 value = argument.at(row)
                 form = (getattr(value, "shape", ()), getattr(value, "dtype", None)) if stacks else argument.index[row]
                 groups.setdefault(form, []).append(sample)
-            numbers, places = np.zeros((2, max(self._samples) + 1), int)
-            row_of, values = dict(zip(self._samples, self._rows, strict=True)), []
+            numbers, places = np.zeros((2, self.samples.max() + 1), int)
+            row_of, values = dict(zip(self.samples.tolist(), self._places, strict=True)), []
             for number, samples in enumerate(groups.values()):
                 numbers[samples], places[samples] = number, range(len(samples))
                 cells = [argument.at(row_of[sample]) for sample in samples]
@@ -87,40 +98,54 @@ class Placer:
         return self._by_row[argument, stacks]
 
     def pieces(self, members: Sequence[Member], packed: bool) -> Pieces:
-        key = (packed, *((action.selection, action.heads, action.neurons, branch) for action, branch in members))
+        first = members[0][0]
+        counts_once = first.is_edit or first.outcome is not None
+        key = (packed, counts_once, *((one.selection, one.heads, one.neurons, branch) for one, branch in members))
         if key not in self._placed:
-            self._placed[key] = self._of_members(members, packed)
+            pieces = self._of_members(members, packed)
+            is_shared = packed and self._packing and first.in_llm and (self.samples != self._mains).any()
+            self._placed[key] = _without_repeats(pieces) if counts_once and is_shared else pieces
         return self._placed[key]
 
     def _of_members(self, members: Sequence[Member], packed: bool) -> Pieces:
-        parts: list[Any] = [self._of_selection(action.selection, packed) for action, _ in members]
+        parts: list[Any] = [self._with_units(action, packed) for action, _ in members]
         sizes = [len(part["row"]) for part in parts]
-        fields = {name: _joined([part[name] for part in parts]) for name in parts[0]}
+        fields = {name: joined([part[name] for part in parts]) for name in parts[0]}
         pieces = cast(Pieces, fields | {"member": np.repeat(np.arange(len(parts)), sizes)})
         first, branch = members[0][0], np.repeat([branch for _, branch in members], sizes)
-        if first.heads:
-            pieces["heads"] = np.repeat([action.heads for action, _ in members], sizes, axis=0)
-        if first.neurons:
-            pieces["neurons"] = np.repeat([action.neurons for action, _ in members], sizes, axis=0)
         rows, columns = self.shape(first.site.space, packed)
         if first.in_llm:
             pieces["row"] = pieces["row"] + branch * rows
-            pieces["decoding_row"] = pieces["decoding_row"] + branch * len(self._samples)
+            pieces["decoding_row"] = pieces["decoding_row"] + branch * len(self.samples)
         else:
             pieces["columns"] = _shifted(pieces["columns"], branch * columns)
             pieces["keys"] = None if pieces["keys"] is None else _shifted(pieces["keys"], branch * columns)
         return pieces
 
+    def _with_units(self, action: Action, packed: bool) -> Pieces:
+        pieces = self._of_selection(action.selection, packed)
+        if not (action.heads or action.neurons):
+            return pieces
+        by_row = action.selection.units
+        if by_row is None:
+            units = np.tile(action.heads or action.neurons, (len(pieces["row"]), 1))
+        else:
+            units = ragged([by_row.at(self._places[row]) for row in pieces["decoding_row"]])
+        return {**pieces, "heads": units} if action.heads else {**pieces, "neurons": units}
+
     def _of_selection(self, selection: Selection, packed: bool) -> Pieces:
         if (key := (selection, packed)) in self._placed:
             return self._placed[key]
-        located = [(row, piece) for row, picker in enumerate(self._pickers) for piece in picker.pieces(selection)]
-        rows, positions = np.array([row for row, _ in located]), _ragged([piece.tokens for _, piece in located])
-        keys = None if selection.keys is None else _ragged([piece.keys for _, piece in located])
+        located = [(row, piece) for row, picker in enumerate(self.pickers) for piece in picker.pieces(selection)]
+        rows = np.array([row for row, _ in located])
+        positions = ragged([piece.tokens for _, piece in located])
+        keys = None if selection.keys is None else ragged([piece.keys for _, piece in located])
         pieces: Pieces = {
             "member": 0 * rows,
-            "sample": np.array(self._samples)[rows],
+            "sample": self.samples[rows],
+            "main": self._mains[rows],
             "tile": np.array([piece.tile for _, piece in located]),
+            "step": np.array([piece.step for _, piece in located]),
             "row": rows if selection.space == "llm" else 0 * rows,
             "columns": self._columns(selection.space, rows, positions),
             "positions": np.where(positions >= 0, positions + selection.predicts, -1),
@@ -133,11 +158,10 @@ class Placer:
             "decoding_row": rows,
         }
         if selection.predicts:
-            ids = _ragged([picker.prompt.layouts["llm"].ids for picker in self._pickers])
+            ids = ragged([picker.sample.ids for picker in self.pickers])
             pieces["targets"] = _mapped(ids[rows], pieces["positions"])
         if selection.space == "llm" and (later := pieces["columns"] >= self._width).any():
-            steps = len(self._pickers[0].layouts["llm"]) - len(self._pickers[0].prompt.layouts["llm"])
-            pieces["generated"] = generated = np.zeros((len(rows), steps), bool)
+            pieces["generated"] = generated = np.zeros((len(rows), self.pickers[0].sample.steps), bool)
             generated[np.nonzero(later)[0], pieces["columns"][later] - self._width] = True
             columns = np.where(later, -1, pieces["columns"])
             pieces["columns"] = columns[:, : (columns >= 0).sum(1).max(initial=1)]
@@ -151,24 +175,39 @@ class Placer:
 
     def _columns(self, space: str, rows: np.ndarray, positions: np.ndarray) -> Int[np.ndarray, "piece token"]:
         if space == "llm":
-            lengths = np.array([len(picker.prompt.layouts["llm"]) for picker in self._pickers])
+            lengths = np.array([picker.length for picker in self.pickers])
             return _shifted(positions, self._width - lengths[rows])
         assert self._encoded is not None
-        return _mapped(_ragged([layouts[space].column for layouts in self._encoded.layouts])[rows], positions)
+        return _mapped(ragged([layouts[space].column for layouts in self._encoded.layouts])[rows], positions)
 
 
 def stacked(values: list[Any]) -> torch.Tensor:
     return torch.stack(values) if isinstance(values[0], torch.Tensor) else torch.tensor(values, dtype=torch.float64)
 
 
-def _ragged(rows: Sequence[Any]) -> Int[np.ndarray, "row longest"]:
-    table = np.full((len(rows), max(map(len, rows))), -1)
+def _without_repeats(pieces: Pieces) -> Pieces:
+    """In a pack, one sample's sequences share tokens, which must be edited once and give their gradient once.
+
+    Of the pieces that begin at the same token, the longest has all the others' tokens.
+    """
+    starts = np.stack([pieces["member"], pieces["main"], pieces["row"], pieces["columns"][:, 0]], axis=1)
+    # Among equally long ones the last wins, which is the main sequence's if that is among them.
+    order = np.argsort(counts(pieces["columns"]), kind="stable")[::-1]
+    _, firsts = np.unique(starts[order], axis=0, return_index=True)
+    return subset(pieces, np.sort(order[firsts]))
+
+
+def ragged(rows: Sequence[Any]) -> Int[np.ndarray, "row longest"]:
+    lengths = set(map(len, rows))
+    if len(lengths) == 1:
+        return np.array(rows, int)
+    table = np.full((len(rows), max(lengths)), -1)
     for place, row in zip(table, rows, strict=True):
         place[: len(row)] = row
     return table
 
 
-def _joined(tables: list[np.ndarray | None]) -> np.ndarray | None:
+def joined(tables: list[np.ndarray | None]) -> np.ndarray | None:
     filled = [table for table in tables if table is not None]
     if len(filled) < 2:
         return tables[0]

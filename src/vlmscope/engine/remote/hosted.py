@@ -16,8 +16,6 @@ from nnsight.util import to_import_path
 
 from vlmscope.anatomy import Anatomy, Feed, Hosting
 from vlmscope.anatomy.loading import TASKS, load_structure, task_of
-from vlmscope.data import Samples
-from vlmscope.data.images import noise_image
 from vlmscope.engine.plan.sandbox import whole_call
 from vlmscope.engine.remote.connection import Connection, RemoteError, Report
 from vlmscope.engine.runtime import interpreter
@@ -75,7 +73,7 @@ def _deployment(connection: Connection, name: str, kwargs: dict[str, Any]) -> di
     offered = sorted({entry["repo_id"] + (f" at {entry['revision']}" if entry["revision"] else "") for entry in named})
     raise RemoteError(
         f"{name}{f' at {revision}' if revision else ''} is not deployed on {connection.host}. "
-        f"Its vision models are: {', '.join(offered) or 'none'}."
+        f"Its models are: {', '.join(offered) or 'none'}."
     )
 
 
@@ -109,7 +107,7 @@ class Remote:
 
     def observed_dtype(self, anatomy: Anatomy) -> str:
         """Of the activations in one pass, for a sandbox, which shows no weights."""
-        inputs = Feed(anatomy, Samples(image=noise_image((224, 224), 0), prompt="?")).encode([0]).inputs
+        inputs = Feed(anatomy, anatomy.example((224, 224))).encode([0]).inputs
         inputs |= {"use_cache": False} if anatomy.family.llm else {}
         model, call, path = self.traced, whole_call(anatomy), anatomy.sites[f"{anatomy.towers[-1]}.embed"].path
         backend = self.connection.backend(self.key, {})

@@ -46,9 +46,19 @@ def read(operation: Operation, pieces: Pieces, activation: Tensor, state: State,
         file_read(operation, bucket, applied, state)
 
 
+def apply_in_buckets(operation: Operation, pieces: Pieces, activation: Tensor, state: State) -> Taken:
+    """Return what an op that keeps the shape makes of pieces of one size, in their order."""
+    numbered: Pieces = {**pieces, "positions": np.arange(len(pieces["row"]))[:, None]}
+    parts, order = [], []
+    for bucket, references in _buckets(operation, numbered, state):
+        parts.append(apply_operation(operation, bucket, references, take(activation, bucket, state), state)["value"])
+        order.append(bucket["positions"][:, 0])
+    return torch.cat(parts).index_select(0, on_device(np.argsort(np.concatenate(order)), activation.device, state))
+
+
 def file_read(operation: Operation, pieces: Pieces, applied: Applied, state: State) -> None:
     if operation["backward"] is not None and not operation["is_gradient"]:
-        _note_outcome(operation, operation["backward"], applied["value"], state)
+        _note_outcome(operation, operation["backward"], pieces, applied["value"], state)
     reading = _reading(operation, pieces, applied)
     file(state["values"], operation["keys"] or [], reading, pieces["member"], pieces["sample"])
 
@@ -62,13 +72,17 @@ def references_of(operation: Operation, pieces: Pieces, state: State) -> Referen
     }
 
 
-def _note_outcome(operation: Operation, backward: int, value: Tensor, state: State) -> None:
+def _note_outcome(operation: Operation, backward: int, pieces: Pieces, value: Tensor, state: State) -> None:
     """No sample's outcome depends on another's activations, so the gradient of their sum is each one's own."""
     if value[0].numel() != 1:
         raise ValueError(
             f"{operation['label']} must give one number for each sample to be differentiated, and gives "
             f"{value[0].numel()}. Reduce it, as >> ops.Sum() does."
         )
+    # A read that an edit refers to is also made in the sample's other sequences, and at an answer's tokens.
+    is_result = (pieces["sample"] == pieces["main"]) & (pieces["step"] == 0)
+    if not is_result.all():
+        value = value.index_select(0, on_device(np.flatnonzero(is_result), value.device, state))
     state["outcomes"].setdefault(backward, []).append(value.sum())
 
 
@@ -85,7 +99,8 @@ def _buckets(operation: Operation, pieces: Pieces, state: State) -> list[tuple[P
         labels = np.arange(size)[:, None]
     else:
         groups = [rows["groups"][pieces["sample"], None] for step in steps for rows in step["by_row"].values()]
-        labels = np.hstack([_unpadded_sizes(steps, pieces, references), *groups])
+        units = [counts(table)[:, None] for table in (pieces["heads"], pieces["neurons"]) if table is not None]
+        labels = np.hstack([_unpadded_sizes(steps, pieces, references), *groups, *units])
     if (labels == labels[:1]).all():
         return [(pieces, references)] if size else []
     bucket = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
@@ -207,6 +222,7 @@ def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
         "axes": axes,
         "shapes": shapes,
         "tiles": pieces["tile"],
+        "steps": pieces["step"],
         "positions": positions if per_token else None,
         "key_positions": key_positions,
     }

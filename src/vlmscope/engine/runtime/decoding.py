@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from vlmscope.engine.runtime.answers import read_answers
 from vlmscope.engine.runtime.apply import check_finite, edit, read
 from vlmscope.engine.runtime.indexing import counts, subset, take
 from vlmscope.engine.runtime.job import Operation, Pieces, SiteVisit, State
@@ -42,7 +43,7 @@ def apply_operations(
     for operation in operations:
         pieces = operation["pieces"]
         if operation["keys"] is None:
-            for chosen in _to_edit(pieces, present, prompt):
+            for chosen in _step_by_step(pieces, present, prompt):
                 activation = activation if edited else activation.clone(memory_format=torch.contiguous_format)
                 edit(operation, chosen, activation, state)
                 edited = True
@@ -52,6 +53,11 @@ def apply_operations(
                 activation, edited = activation + offset, True
             located = of_prompt(pieces, present, prompt)
             state["tapped"].append({"operation": operation, "pieces": located, "activation": plain, "offset": offset})
+        elif operation["answers"]:
+            read_answers(operation, operation["answers"], of_prompt(pieces, present, prompt), activation, state)
+        elif pieces["generated"] is not None and operation["is_stepwise"]:
+            for chosen in _step_by_step(pieces, present, prompt):
+                read(operation, chosen, activation, state)
         elif pieces["generated"] is not None:
             everyone = np.arange(len(pieces["row"]))
             newest = _generated(pieces, everyone, 0 * everyone + step - 1, present, prompt) if step else None
@@ -75,15 +81,15 @@ def finish_reads(lengths: Int[np.ndarray, " row"], prompt: int, state: State) ->
         chosen = np.hstack([chosen, ~chosen.any(1, keepdims=True)])
         columns = np.argsort(~chosen, axis=1, kind="stable")
         everyone = np.arange(len(chosen))
-        gathered: Pieces = {**pieces, "row": everyone, "generated": None, "neurons": None}
+        gathered: Pieces = {**pieces, "row": everyone, "generated": None}
         gathered["columns"] = np.where(np.take_along_axis(chosen, columns, 1), columns, -1)
 
         # Rows of attention grow as generation goes on.
         width = chunks[-1].shape[-1]
         chunks = [torch.nn.functional.pad(chunk, (0, width - chunk.shape[-1])) for chunk in chunks]
         activation = torch.cat([*chunks, torch.full_like(chunks[-1][..., :1, :], torch.nan)], dim=-2)
-        if pieces["heads"] is not None:
-            gathered["heads"] = np.indices(pieces["heads"].shape)[1]
+        gathered["heads"] = _renumbered(pieces["heads"])
+        gathered["neurons"] = _renumbered(pieces["neurons"])
         if (keys := pieces["keys"]) is not None:
             seen = counts(_before(keys, prompt + (fed * (steps + 1)).max(1, initial=0)[:, None])).clip(1)
             gathered["keys"] = np.where(np.arange(width) < seen[:, None], np.arange(width), -1)
@@ -94,7 +100,12 @@ def finish_reads(lengths: Int[np.ndarray, " row"], prompt: int, state: State) ->
         state["checks"].append((activation.new_zeros((), dtype=torch.float32), ""))
 
 
-def _to_edit(pieces: Pieces, present: Present, prompt: int) -> list[Pieces]:
+def _renumbered(units: Int[np.ndarray, "piece unit"] | None) -> Int[np.ndarray, "piece unit"] | None:
+    """Return the places of heads or neurons among those that have been taken out already."""
+    return None if units is None else np.where(units >= 0, np.arange(units.shape[1]), -1)
+
+
+def _step_by_step(pieces: Pieces, present: Present, prompt: int) -> list[Pieces]:
     groups = [of_prompt(pieces, present, prompt)] if present[0] < prompt else []
     if pieces["generated"] is not None and present[-1] >= prompt:
         steps = present[present >= prompt] - prompt
@@ -126,6 +137,7 @@ def _generated(pieces: Pieces, chosen: np.ndarray, steps: np.ndarray, present: P
     """A piece of one token for each of the `chosen` pieces and its step."""
     located: Pieces = {**subset(pieces, chosen), "columns": (prompt + steps - present[0])[:, None]}
     located["row"] = located["decoding_row"]
+    located["step"] = steps + 1
     if located["keys"] is None:
         return located
     located["keys"] = _before(located["keys"], prompt + steps[:, None] + 1)

@@ -34,7 +34,7 @@ def counts(indices: Int[np.ndarray, "piece n"]) -> Int[np.ndarray, " piece"]:
 def subset(pieces: Pieces, chosen: np.ndarray) -> Pieces:
     """Those pieces, with no more padding than they need."""
     fields: Any = {name: array if array is None else array[chosen] for name, array in pieces.items()}  # type: ignore[index]
-    for name in ("columns", "keys"):
+    for name in ("columns", "keys", "heads", "neurons"):
         if fields[name] is not None:
             fields[name] = fields[name][:, : counts(fields[name]).max(initial=1)]
     return fields
@@ -80,7 +80,7 @@ def take_attended(pieces: Pieces, state: State) -> Float[Tensor, "piece head key
     values, heads = state["attended"]
     _, groups, keys, _ = values.shape
     group = pieces["row"][:, None] * groups + pieces["heads"] // (heads // groups)
-    return _vectors(values, group[:, :, None] * keys + pieces["keys"][:, None], state)
+    return _vectors(values, group[:, :, None] * keys + pieces["keys"][:, None].clip(0), state)
 
 
 def collect(
@@ -103,6 +103,7 @@ def _slots(activation: Tensor, pieces: Pieces) -> Int[np.ndarray, "piece *head t
     columns = np.where(columns >= 0, columns, columns[:, :1].clip(0))
     if heads is None:
         return row * activation.shape[1] + columns
+    heads = heads.clip(0)
     if pieces["keys"] is None:
         return (row * activation.shape[1] + columns)[:, None] * activation.shape[2] + heads[:, :, None]
     return (row * activation.shape[1] + heads)[:, :, None] * activation.shape[2] + columns[:, None]
@@ -118,7 +119,8 @@ def _are_all(keys: Int[np.ndarray, "piece key"], pattern: Tensor) -> bool:
 
 
 def _for_each_token(neurons: np.ndarray, like: Taken, state: State) -> Int[Tensor, "piece token neuron"]:
-    return repeat(on_device(neurons, like.device, state), "piece neuron -> piece token neuron", token=like.shape[1])
+    by_piece = on_device(neurons.clip(0), like.device, state)
+    return repeat(by_piece, "piece neuron -> piece token neuron", token=like.shape[1])
 
 
 def _for_each_query(by_key: np.ndarray, like: Taken, state: State) -> Shaped[Tensor, "piece head query key"]:

@@ -26,7 +26,7 @@ from vlmscope.engine.runtime.sites import open_sources, visit_site
 from vlmscope.engine.runtime.values import file, share
 
 
-def run_job(model: Any, job: Job, values: Values, memo: Memo) -> Iterator[None]:
+def run_job(models: list[Any], job: Job, values: Values, memo: Memo) -> Iterator[None]:
     """Fills `values`, which are whole once this ends. It yields after each entry of the job."""
     checks: list[tuple[Tensor, str]] = []
     for entry in job:
@@ -36,20 +36,20 @@ def run_job(model: Any, job: Job, values: Values, memo: Memo) -> Iterator[None]:
             for key in entry["keys"]:
                 values.pop(key, None)
         else:
-            _run_pass(model, new_state(entry, values, checks))
+            _run_pass(models[entry["model"]], new_state(entry, values, checks))
         yield
     raise_failed(checks)
 
 
 def serve(model: Any, job: Job, keys: Collection[str]) -> Values:
-    """A whole job, of whose values only `keys` are returned."""
+    """Run a whole job on a server, which returns only the values of `keys`."""
     values: Values = {}
-    for _ in run_job(model, job, values, {}):
+    for _ in run_job([model], job, values, {}):
         pass
-    for part in (part for key in keys for part in values[key]):
+    for part in (part for key in keys for part in values.get(key, ())):
         if isinstance(part["source"], dict) and part["source"]["value"] is not None:
             part["source"]["on_device"] = None
-    return {key: values[key] for key in keys}
+    return {key: values[key] for key in keys if key in values}
 
 
 def new_state(plan: Pass, values: Values, checks: list[tuple[Tensor, str]]) -> State:

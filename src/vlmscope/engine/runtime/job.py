@@ -15,15 +15,24 @@ from torch import Tensor
 
 from vlmscope.ops.steps import Step
 
+CERTAIN = -1
+IMPOSSIBLE = -2
+"""In a path of an answer's edges, these stand for the log-probabilities 0 and minus infinity."""
+
 
 class Pieces(TypedDict):
-    """Where an operation applies. A piece is one sample's selected tokens in one branch, or at a vision pattern in one
-    tile. Ragged rows end in -1."""
+    """Where an operation applies. A piece is one sequence's selected tokens in one branch, or at a vision pattern in
+    one tile, or for an edit in one step. Ragged rows end in -1."""
 
     member: Int[np.ndarray, " piece"]
     """Which of the operation's actions it is for."""
     sample: Int[np.ndarray, " piece"]
+    """Which of the batch's sequences it is in."""
+    main: Int[np.ndarray, " piece"]
+    """The main sequence of the same sample."""
     tile: Int[np.ndarray, " piece"]
+    step: Int[np.ndarray, " piece"]
+    """0 for the prompt or for a whole read, and from 1 on for a token after the prompt that is taken alone."""
     row: Int[np.ndarray, " piece"]
     columns: Int[np.ndarray, "piece token"]
     """Of its tokens in the activation, generated ones apart."""
@@ -41,6 +50,21 @@ class Pieces(TypedDict):
     """Its row among the sequences that are generated, which differs from `row` where prompts are packed."""
 
 
+class Answers(TypedDict):
+    """How answers of several tokens come from the logits at an operation's pieces, each of which is one node."""
+
+    step: int
+    """The number of the step that scores them. Those before it apply to each node's logits."""
+    edge_nodes: Int[np.ndarray, " edge"]
+    edge_tokens: Int[np.ndarray, " edge"]
+    scored: Pieces | None
+    """The reads whose last nodes are in this pass, if any are. Their rows and columns are those of `paths`."""
+    paths: Int[np.ndarray, "piece token form step"]
+    """The edges of each form, counted among those of its own piece."""
+    parents: Int[np.ndarray, "piece form"]
+    beyond_parent: Int[np.ndarray, "piece token form step"]
+
+
 class Operation(TypedDict):
     """Actions at one site that differ only in their tokens and arguments, and so run as one."""
 
@@ -50,6 +74,9 @@ class Operation(TypedDict):
     pieces: Pieces
     keys: list[str] | None
     """Under which each member's value is filed. None for an edit."""
+    answers: Answers | None
+    is_stepwise: bool
+    """Whether it takes each generated token alone, as an edit does."""
     of_logits: bool
     single: bool
     """Whether a read's one token needs no axis."""
@@ -169,8 +196,8 @@ class Decoding(TypedDict):
     """Whether the logits of every step are checked for overflow."""
     keys: list[str]
     """Under which each branch's token ids are filed."""
-    vision: str
-    """The path of the first vision block."""
+    vision: str | None
+    """The path of the first vision block, if the model has one."""
     visits: list[Visit]
     """Those of each step after the first."""
 
@@ -179,6 +206,8 @@ class Pass(TypedDict):
     """One call of the model."""
 
     kind: Literal["pass"]
+    model: int
+    """Which of the job's models it calls."""
     call: Any
     """The name of the model's method, "encode" for its image features alone, or a function that stands in for one."""
     inputs: dict[str, Any]
@@ -210,6 +239,8 @@ class Pass(TypedDict):
     chunk: int
     """The most attention probabilities to compute at once."""
     differentiates: bool
+    learns: bool
+    """Whether it has an argument that is being trained."""
     learned: dict[str, Tensor]
     """The present values of the arguments that are being trained."""
     decoding: Decoding | None
@@ -225,6 +256,7 @@ class Reading(TypedDict):
     shapes: Int[np.ndarray, "piece axis"]
     """Without the padding."""
     tiles: Int[np.ndarray, " piece"]
+    steps: Int[np.ndarray, " piece"]
     positions: Int[np.ndarray, "piece token"] | None
     key_positions: Int[np.ndarray, "piece key"] | None
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from vlmscope.engine.runtime.attention import (
     Mixed,
@@ -59,7 +61,7 @@ def _visit_eager(call: Any, visit: SiteVisit, start: int, state: State) -> int:
     """Eager attention ends in the product of the probabilities and the values, which are plain tensors."""
     mix = last_call(call, "torch_matmul")
     (pattern, attended), kwargs = mix.inputs
-    state["attended"] = attended, pattern.shape[1]
+    state["attended"] = _all_values(attended, visit, state), pattern.shape[1]
     if (edited := visit_whole_pattern(visit, pattern, start, state)) is not None:
         mix.inputs = (edited, attended), kwargs
     return start + len(pattern) * pattern.shape[2]
@@ -87,7 +89,7 @@ def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: Sta
         used = np.unique(np.concatenate([one["pieces"]["row"] for one in operations]))
         visit = _with_pieces(visit, partial(_among_rows, used))
         attention = narrowed(attention, used, None, None, state)
-    state["attended"] = attention["value"], heads
+    state["attended"] = _all_values(attention["value"], visit, state), heads
     parts = [needed_columns(operations, present, step)]
     count = -(-len(used) * heads * len(parts[0]) * keys // state["plan"]["chunk"])
 
@@ -127,6 +129,14 @@ def _apply(
         matrices = torch.nn.functional.pad(matrices, (dropped, 0))
     edited = apply_operations(operations, matrices, present, visit["length"], step, state)
     return None if edited is None else edited[..., dropped:]
+
+
+def _all_values(
+    values: Float[Tensor, "row group key d"], visit: SiteVisit, state: State
+) -> Float[Tensor, "row group all d"]:
+    """Put zeros in the place of those that a sliding window's cache has dropped."""
+    dropped = visit["length"] + state["step"] - values.shape[2] if visit["in_llm"] else 0
+    return torch.nn.functional.pad(values, (0, 0, dropped, 0)) if dropped > 0 else values
 
 
 def _take_piece(attention: Attention, is_scores: bool, state: State, piece: Any) -> Taken:

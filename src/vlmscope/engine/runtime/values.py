@@ -34,18 +34,36 @@ def by_sample(parts: list[Part]) -> dict[int, list[tuple[Any, int]]]:
 
 
 def locate(keys: list[str], pieces: Pieces, values: Values) -> Located:
-    """The same sample's value of an earlier read; between two vision patterns, the same tile's."""
+    """Find the same sequence's value of an earlier read, or else that of its sample's main sequence.
+
+    Between two vision patterns that is the same tile's. It is the same step's if the read takes that step, and
+    otherwise the prompt's.
+    """
     tables = {key: by_sample(values.get(key, [])) for key in dict.fromkeys(keys)}
+    steps_of: dict[tuple[str, int], dict[int, dict[int, tuple[Reading, int]]]] = {}
     located = []
-    for member, sample, tile in zip(*(pieces[name].tolist() for name in ("member", "sample", "tile")), strict=True):
-        tiles = {int(reading["tiles"][at]): (reading, at) for reading, at in tables[keys[member]].get(sample, ())}
-        read = keys[member].rpartition("#")[0]
+    columns = [pieces["member"], pieces["sample"], pieces["main"], pieces["tile"], pieces["step"]]
+    for member, sample, main, tile, step in np.stack(columns, 1).tolist():
+        key = keys[member]
+        if (key, sample) not in steps_of:
+            steps_of[key, sample] = _by_step(tables[key].get(sample) or tables[key].get(main, []))
+        tiles = steps_of[key, sample].get(step) or steps_of[key, sample].get(0)
+        read = key.rpartition("#")[0]
         if not tiles:
-            raise ValueError(f"The read {read} has no value yet. A Ref cannot use a read of generated tokens.")
+            where = f"generated token {step}" if step else "the prompt"
+            raise ValueError(f"The read {read} has no value at {where}, where it is needed. Give it that token too.")
         if len(tiles) > 1 and (pieces["keys"] is None or tile not in tiles):
             raise ValueError(f"The read {read} has one value per tile, so a Ref to it is ambiguous. Select one tile.")
         located.append(tiles[tile] if len(tiles) > 1 else next(iter(tiles.values())))
     return located
+
+
+def _by_step(entries: list[tuple[Reading, int]]) -> dict[int, dict[int, tuple[Reading, int]]]:
+    """Sort one sequence's values by step, and then by tile."""
+    steps: dict[int, dict[int, tuple[Reading, int]]] = {}
+    for reading, piece in entries:
+        steps.setdefault(int(reading["steps"][piece]), {})[int(reading["tiles"][piece])] = reading, piece
+    return steps
 
 
 def shapes_of(located: Located) -> Int[np.ndarray, "piece axis"]:
@@ -79,7 +97,7 @@ def share(step: Share, values: Values, memo: Memo) -> None:
         computed = by_sample(values.setdefault(key, []))
         for sample, sample_key in sorted(sample_keys.items(), key=lambda pair: pair[0] not in fresh):
             if sample in fresh:
-                memo.setdefault(sample_key, {})[key] = computed[sample]
+                memo.setdefault(sample_key, {})[key] = computed.get(sample, [])
             else:
                 values[key] += [
                     {"source": source, "pieces": np.array([piece]), "samples": np.array([sample])}

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from itertools import groupby
 
+from vlmscope.engine.compile.compiled import Compiled, Donor
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.reads import in_words
+from vlmscope.engine.compile.value_runs import VALUES
+from vlmscope.engine.plan.resources import Resources
 from vlmscope.engine.plan.schedule import Batch, Schedule, Task
 from vlmscope.engine.plan.strategy import Strategy
+from vlmscope.engine.program.execution import Execution
+from vlmscope.engine.program.lowering import Program, Run
+
+_MOST_DONORS_LISTED = 6
 
 
 class Explanation(str):
@@ -18,37 +25,79 @@ class Explanation(str):
         return str(self)
 
 
-def explain(strategy: Strategy) -> Explanation:
-    experiment = strategy.experiment
-    samples, towers = len(experiment.feed), experiment.anatomy.towers
+def explain(program: Program, resources: Resources) -> Explanation:
+    execution = Execution(program, resources)
+    experiment = execution.experiment()
+    # What follows decoding depends on the text, so the costs are those of the prompts that are decoded from.
+    is_replayed = program.runs[-1].continuation == "given"
+    strategy = Strategy(execution.decoding(experiment) if is_replayed else experiment, resources)
+    samples, towers = len(experiment), experiment.anatomy.towers
     batches = list(Schedule(strategy, list(range(samples)), strategy.budget))
     tasks = [task for batch in batches for task in batch.tasks]
-    shapes = [row[-1].shape for row in experiment.preflight.samples]
+    shapes = [sample.shape for sample in strategy.recipient.tables.samples.values()]
     tokens = (f"{max(shape.tokens[space] for shape in shapes):,} {space} tokens" for space in towers)
-    planned, plain = _planned_blocks(strategy, tasks), _plain_blocks(strategy)
-    backward = ", and those from the first gradient's site on again, backwards" if experiment.tracked else ""
+    planned, plain = _planned_blocks(tasks), _plain_blocks(strategy)
+    cost = " and ".join(f"{planned[space]:,} {space}" for space in towers) + " block evaluations"
+    if experiment.generation:
+        cost += f" for the prompts, and then up to {_counted(experiment.generation.steps, 'step')} of decoding"
+    elif experiment.tracked:
+        cost += ", and those from the first gradient's site on again, backwards"
     left_out = len(experiment.left_out)
     sections = {
         "Model": [experiment.anatomy.name],
         "Data": [
-            f"{_counted(samples, 'sample')} in batches of up to {max(len(batch.rows) for batch in batches)}, "
+            f"{_counted(samples, 'sample')} in batches of up to {max(len(batch.samples) for batch in batches)}, "
             f"each with up to {' and '.join(tokens)}"
         ],
         "Points": _points(experiment),
+        "Program": _program(program),
         "Shared": _shared(strategy, tasks) or ["nothing"],
-        "Scored": [
-            f"{read.name!r} has answers of several tokens, whose passes are not counted" for read in experiment.scored
-        ],
         "Left out": [f"{_counted(left_out, 'row')} with an empty selection"] if left_out else [],
         "Cached": _cached(strategy, batches),
-        "Cost": [" and ".join(f"{planned[space]:,} {space}" for space in towers) + " block evaluations" + backward],
+        "Cost": [cost],
         "Saved": [" and ".join(f"{plain[space] - planned[space]:,} of {plain[space]:,} {space}" for space in towers)],
         "Result": _result(experiment),
     }
-    if experiment.scored:
-        del sections["Saved"]
     lines = (f"{'' if n else title:9}{line}" for title, texts in sections.items() for n, line in enumerate(texts))
     return Explanation("\n".join(lines))
+
+
+def _program(program: Program) -> list[str]:
+    lines = []
+    for number, run in enumerate(program.runs, start=1):
+        lines.append(f"{number}. {_purpose(run, program)}")
+        compiled = run.compiled
+        edits = [action for point in compiled.points for action in point if action.is_edit]
+        needed = compiled.needed_for(edits) if run.gives == "tokens" else set(compiled.actions)
+        donors = [donor for donor in compiled.donors if needed.intersection(donor.actions)]
+        texts = [_donor(donor, compiled) for donor in donors]
+        texts += [_purpose(one, program) for one in run.value_runs_in_step]
+        if len(texts) > _MOST_DONORS_LISTED:
+            texts[_MOST_DONORS_LISTED - 1 :] = [f"{len(texts) - _MOST_DONORS_LISTED + 1} more runs"]
+        lines += [f"   {'in step with it' if run.in_step else 'before it, in the same job'}: {text}" for text in texts]
+        if any(action.selection.role == "answer" for action in needed):
+            lines.append("   each sample runs with the starts of its answers of several tokens after it")
+    return lines
+
+
+def _purpose(run: Run, program: Program) -> str:
+    generation = program.call.generation
+    if run.value_run:
+        action = next(action for action in run.compiled.points[0] if action.read == VALUES)
+        reading = f"read {action.site.name}, {action.node.tokens} to choose tokens by"
+    else:
+        names = list(program.call.graph.reads) if run.gives == "results" else []
+        reading = f"read {', '.join(map(repr, names))}" if names else ""
+    if run.continuation == "decoded" and generation:
+        return f"decode up to {_counted(generation.steps + 1, 'token')}" + (f", and {reading}" if reading else "")
+    return f"with the generated tokens given, {reading}" if run.continuation == "given" else reading
+
+
+def _donor(donor: Donor, compiled: Compiled) -> str:
+    subject = "the samples" if donor.feed.data is compiled.feed.data else "the donors"
+    edits = f"under {_counted(donor.edits, 'edit')}" if donor.edits else "unedited"
+    model = "" if donor.feed.anatomy is compiled.anatomy else f", on {donor.feed.anatomy.name}"
+    return f"{subject}, {edits}{model}"
 
 
 def _counted(number: int, thing: str) -> str:
@@ -56,7 +105,7 @@ def _counted(number: int, thing: str) -> str:
 
 
 def _points(experiment: Experiment) -> list[str]:
-    sweeps = " x ".join(f"{len(sweep.values)} {sweep.name}" for sweep in experiment.graph.sweeps)
+    sweeps = " x ".join(f"{len(sweep.values)} {sweep.name}" for sweep in experiment.sweeps)
     lines = [f"{len(experiment.points)}" + (f" ({sweeps}); the first does this:" if sweeps else "")]
     in_order = sorted(experiment.points[0], key=lambda action: action.number)
     for _, group in groupby(in_order, key=lambda action: action.number):
@@ -69,28 +118,29 @@ def _points(experiment: Experiment) -> list[str]:
 
 def _shared(strategy: Strategy, tasks: list[Task]) -> list[str]:
     experiment, lines = strategy.experiment, []
-    samples = len(experiment.feed)
+    samples, recipient = len(experiment), strategy.recipient
     if encoded := sum(len(task.samples) for task in tasks if task.stage.images_only):
-        lines.append(f"{_counted(encoded, 'image encoding')} for {_counted(samples * len(experiment.feeds), 'prompt')}")
-    for source, (feed, _) in enumerate(experiment.donors):
-        ends = {strategy.stages(source, bool(row[source].pictures))[-1] for row in experiment.preflight.samples}
-        runs = sum(len(task.samples) for task in tasks if task.feed is feed and task.stage in ends)
+        prompts = sum(len(run.tables.samples) for run in strategy.runs)
+        lines.append(f"{_counted(encoded, 'image encoding')} for {_counted(prompts, 'prompt')}")
+    for donor in strategy.runs[:-1]:
+        ends = {stages[-1] for stages in donor.stages.values()}
+        runs = sum(len(task.samples) for task in tasks if task.run is donor and task.stage in ends)
         lines.append(f"{_counted(runs, 'donor run')} for {_counted(samples, 'sample')}")
     if packings := [task.packing for task in tasks if task.packing]:
         apart, together = (sum(packing[name].size for packing in packings) for name in ("slots", "rows"))
         lines.append(f"prompts share their common start, which leaves {together:,} of {apart:,} tokens")
-    passes = [plan for task in tasks if task.feed is experiment.feed for plan in task.passes]
+    passes = [plan for task in tasks if task.run is recipient for plan in task.passes]
     branches = [branch for plan in passes for branch in plan.branches]
     used = {branch.fork.name for branch in branches if branch.fork}
     if forks := [name for name in experiment.anatomy.sites if name in used]:
         listed = forks if len(forks) < 7 else [*forks[:2], "...", forks[-1]]
         lines.append(f"the unedited part runs once, and points resume at {', '.join(listed)}")
     if tails := [branch.tail for branch in branches if branch.tail]:
-        length = strategy.planner.length
+        length = recipient.planner.length
         lines.append(f"the KV cache is reused, so points run as few as {min(tails):,} of {length:,} tokens")
     if (most := max((len(plan.branches) for plan in passes), default=0)) > 1:
         lines.append(f"up to {most} points are stacked in one pass")
-    return lines + ([f"({strategy.shortcuts.caveat})"] if strategy.shortcuts.caveat else [])
+    return lines + ([f"({recipient.shortcuts.caveat})"] if recipient.shortcuts.caveat else [])
 
 
 def _cached(strategy: Strategy, batches: list[Batch]) -> list[str]:
@@ -109,33 +159,34 @@ def _cached(strategy: Strategy, batches: list[Batch]) -> list[str]:
     return [*(lines or ["nothing of this run"]), f"({state})"]
 
 
-def _planned_blocks(strategy: Strategy, tasks: list[Task]) -> Counter[str]:
+def _planned_blocks(tasks: list[Task]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for task in tasks:
         rows = len(task.packing["rows"]) if task.packing else len(task.samples)
         for plan in task.passes:
             for branch in plan.branches:
-                blocks = strategy.planner.blocks_run(branch.fork, plan.until)
+                blocks = task.run.planner.blocks_run(branch.fork, plan.until)
                 counts.update([b.space for b in blocks if b.space == "llm" or task.stage.from_pixels] * rows)
     return counts
 
 
 def _plain_blocks(strategy: Strategy) -> Counter[str]:
-    """With one whole forward pass for each point and each donor."""
-    experiment, counts = strategy.experiment, Counter[str]()
-    passes = [1] * len(experiment.donors) + [len(experiment.points)]
-    for samples in experiment.preflight.samples:
-        for sample, times in zip(samples, passes, strict=True):
-            counts.update({"llm": times, "vision": times * bool(sample.pictures)})
-    blocks = Counter(block.space for block in strategy.planner.blocks)
-    return Counter({space: count * blocks[space] for space, count in counts.items()})
+    """With one whole forward pass for each sequence of each point and each donor."""
+    counts: Counter[str] = Counter()
+    for run in strategy.runs:
+        times = len(strategy.experiment.points) if run is strategy.recipient else 1
+        sequences = {"llm": len(run.tables.samples)}
+        sequences["vision"] = sum(bool(sample.pictures) for sample in run.tables.samples.values())
+        for block in run.planner.blocks:
+            counts[block.space] += times * sequences[block.space]
+    return counts
 
 
 def _result(experiment: Experiment) -> list[str]:
     more = " and more" if any(read.sizes is None for read in experiment.reads) else ""
     lines = [in_words(experiment.result_bytes) + more]
     for read in experiment.reads:
-        dims = {"sample": len(experiment.feed)} | (read.sizes or {})
+        dims = {"sample": len(experiment)} | (read.sizes or {})
         shape = " x ".join(f"{size:,} {dim}" for dim, size in dims.items())
-        lines.append(f"{read.name!r}: {shape}" + (" x what its op returns" if read.sizes is None else ""))
+        lines.append(f"{read.name!r}: {shape}" + (" x what the run finds" if read.sizes is None else ""))
     return lines
