@@ -260,9 +260,8 @@ class Discovered:
 
     def _require(self, holds: Any, fault: str) -> None:
         if not holds:
-            paths = {"vision": self.family.vision.blocks[0]} | (
-                {"llm": self.family.llm.blocks[0]} if self.family.llm else {}
-            )
+            towers = {"vision": self.family.vision, "llm": self.family.llm}
+            paths = {name: tower.blocks[0] for name, tower in towers.items() if tower}
             raise ValueError(
                 f"A forward pass refutes {paths} for this {self.model.config.model_type!r} model: {fault}. {PATHS_HELP}"
             )

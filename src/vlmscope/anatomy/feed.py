@@ -85,7 +85,7 @@ class Feed:
         """The number that each row has in the data."""
 
     def __len__(self) -> int:
-        return len(self._whole.layouts if self.samples is None else self.samples)
+        return len(self._whole if self.samples is None else self.samples)
 
     def coordinates(self) -> dict[str, np.ndarray]:
         """The data's columns, and a `picture_id` by which a split keeps copies of a picture together."""
@@ -172,7 +172,7 @@ class Feed:
     def prompt_key(self, row: int) -> Any:
         """Equal for rows with the same `prompt`."""
         if self.samples is None:
-            return row
+            return self._whole.table_key(row)
         return self._sizes[row], self.samples.texts(row) if self.anatomy.family.llm else ()
 
     def prompt(self, row: int) -> Prompt:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -33,6 +34,13 @@ class Encoded:
         self._family, self._batch, self._placeholders, self._responses = family, batch, placeholders, responses
         if like is not None:
             self._images, self._outside_llm = like._images, like._outside_llm
+
+    def __len__(self) -> int:
+        return len(self.inputs["input_ids"] if self._family.llm else self._dealt)
+
+    def table_key(self, row: int) -> Any:
+        """Equal for samples whose token tables differ only in where they lie in the batch."""
+        return row if self._family.llm else id(self._dealt[row][0])
 
     @cached_property
     def layouts(self) -> list[dict[str, Layout]]:
@@ -75,17 +83,30 @@ class Encoded:
     @cached_property
     def _outside_llm(self) -> tuple[list[dict[str, Layout]], Counter[str]]:
         """There a batch is taken as one row of all its tokens."""
-        samples, slots, given = [], Counter[str](), self._batch.sizes
+        samples: list[dict[str, Layout]] = []
+        slots: Counter[str] = Counter()
+        known: dict[Any, dict[str, tuple[Layout, int]]] = {}
         for row, images in enumerate(self._dealt):
+            given = self._batch.sizes
             sizes = given[row] if given else tuple(image.size or (np.nan, np.nan) for image in images)
-            spaces = {
-                "vision": [image.vision for image in images],
-                "cls": [image.vision[image.vision.kind == "cls"] for image in images],
-                "projector": [join([]) if image.projector is None else image.projector for image in images],
-            } | ({} if self._family.llm else {"pooled": [special("pooled") for _ in images]})
-            samples.append({space: _flat_layout(images, runs, slots[space], sizes) for space, runs in spaces.items()})
-            slots.update({space: sum(map(len, runs)) for space, runs in spaces.items()})
+            key = (*map(id, images), sizes if given else None)
+            if key not in known:
+                known[key] = self._alone(images, sizes)
+            samples.append({space: _moved(layout, slots[space]) for space, (layout, _) in known[key].items()})
+            for space, (_, count) in known[key].items():
+                slots[space] += count
         return samples, slots
+
+    def _alone(self, images: list[ImageTokens], sizes: Any) -> dict[str, tuple[Layout, int]]:
+        """Return one sample's tables as if it came first in the batch, each with the slots that it takes."""
+        spaces = {
+            "vision": [image.vision for image in images],
+            "cls": [image.vision[image.vision.kind == "cls"] for image in images],
+            "projector": [join([]) if image.projector is None else image.projector for image in images],
+        }
+        if not self._family.llm:
+            spaces["pooled"] = [special("pooled") for _ in images]
+        return {space: (_flat_layout(images, runs, sizes), sum(map(len, runs))) for space, runs in spaces.items()}
 
 
 def has_images(inputs: Any) -> bool:
@@ -105,12 +126,16 @@ def _deal(images: list[ImageTokens], batch: Processed, placeholders: list[int]) 
     return [images[start:stop] for start, stop in pairwise(bounds)]
 
 
-def _flat_layout(images: list[ImageTokens], runs: list[Run], offset: int, sizes: Any) -> Layout:
+def _flat_layout(images: list[ImageTokens], runs: list[Run], sizes: Any) -> Layout:
     run = join(runs)
     numbers = np.repeat([n if image.whole else -1 for n, image in enumerate(images)], list(map(len, runs))).astype(int)
     real = np.flatnonzero(run.kind != "padding")
     run = run[real]
-    return Layout(run.kind, numbers[real], run.tile, run.window, run.box, 0 * real, offset + real, sizes, run.unplaced)
+    return Layout(run.kind, numbers[real], run.tile, run.window, run.box, 0 * real, real, sizes, run.unplaced)
+
+
+def _moved(layout: Layout, offset: int) -> Layout:
+    return replace(layout, column=layout.column + offset) if offset else layout
 
 
 def _prompt_layout(

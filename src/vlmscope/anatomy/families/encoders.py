@@ -24,7 +24,13 @@ def family(model: Any) -> Family:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    return [seen_whole(batch, batch.config, image) for image in range(len(batch.inputs["pixel_values"]))]
+    """Pictures of one size get the very same object, by which their tables are made only once."""
+    sizes: list[Size | None] = [None] * len(batch.inputs["pixel_values"])
+    if batch.sizes:
+        sizes = [size for of_row in batch.sizes for size in of_row]
+    examples = {size: image for image, size in enumerate(sizes)}
+    by_size = {size: seen_whole(batch, batch.config, image) for size, image in examples.items()}
+    return [by_size[size] for size in sizes]
 
 
 def tower_of(model: Any) -> Tower | None:

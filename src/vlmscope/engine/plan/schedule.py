@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -76,6 +76,10 @@ class Schedule:
         self.budget = budget
         self._rows = self.experiment.preflight.rows
         self.batches = self._split_into_batches(samples)
+        rows = (row for batch in self.batches for sample in batch for row in self._rows[sample])
+        counts = Counter(key for keys in self._keys_of(rows) for key in {keys.pictures, keys.vision, keys.whole})
+        self._repeated = {key for key, count in counts.items() if count > 1}
+        """The sample keys that several sequences have. Nothing need be remembered under any other."""
         self._memo: dict[str, set[str]] = {}
         """For each sample key, the keys of the values that the interpreter will hold."""
 
@@ -173,7 +177,7 @@ class Schedule:
             if run is self.strategy.recipient:
                 self._add_stages(batch, run, present)
                 continue
-            keys = {number: run.tables.samples[rows[number]].whole for number in present}
+            keys = self._worth_sharing({number: run.tables.samples[rows[number]].whole for number in present})
             sample_keys = {read.key: keys for read in run.tables.actions if read.is_donor}
             fresh = self._fresh(run, sample_keys, present)
             self._add_stages(batch, run, fresh)
@@ -188,7 +192,7 @@ class Schedule:
             sample_keys: dict[str, dict[int, str]] = {}
             if stage.images_only or not run.anatomy.family.llm:
                 by_pictures = {number: sample.pictures for number, sample in samples.items()}
-                by_vision = {number: sample.vision for number, sample in samples.items()}
+                by_vision = self._worth_sharing({number: sample.vision for number, sample in samples.items()})
                 sample_keys = {key: by_pictures if key == UNEDITED else by_vision for key in stage.keys}
             cached = self._cached_features(run, sample_keys.get(UNEDITED, {}))
             fresh = self._fresh(run, sample_keys, chosen)
@@ -253,14 +257,19 @@ class Schedule:
                 self._memo.setdefault(key, set()).add(UNEDITED)
         return cached
 
+    def _worth_sharing(self, sample_keys: dict[int, str]) -> dict[int, str]:
+        return {number: key for number, key in sample_keys.items() if key in self._repeated}
+
     def _fresh(self, run: RunPlan, sample_keys: dict[str, dict[int, str]], samples: list[int]) -> list[int]:
-        """The first sample of each sample key whose values are not held yet."""
-        if not sample_keys or not run.shortcuts.shares:
+        """Return the sequences that must run: the first of each sample key whose values are not held yet."""
+        if not (run.shortcuts.shares and sample_keys and all(sample_keys.values())):
             return samples
-        fresh, coming = [], set[tuple[str, str]]()
+        fresh = []
+        coming: set[tuple[str, str]] = set()
         for sample in samples:
-            wanted = ((key, keys[sample]) for key, keys in sample_keys.items())
-            if lacking := {pair for pair in wanted if pair[0] not in self._memo.get(pair[1], ())} - coming:
+            wanted = [(key, keys[sample]) for key, keys in sample_keys.items() if sample in keys]
+            lacking = {pair for pair in wanted if pair[0] not in self._memo.get(pair[1], ())} - coming
+            if lacking or len(wanted) < len(sample_keys):
                 fresh.append(sample)
                 coming |= lacking
         return fresh
@@ -268,6 +277,7 @@ class Schedule:
     def _share(
         self, batch: Batch, run: RunPlan, sample_keys: dict[str, dict[int, str]], fresh: list[int], cached: Memo
     ) -> None:
+        sample_keys = {key: keys for key, keys in sample_keys.items() if keys}
         if not (sample_keys and run.shortcuts.shares):
             return
         share: Share = {"kind": "share", "sample_keys": sample_keys, "fresh": fresh, "cached": cached}
@@ -279,9 +289,11 @@ class Schedule:
                 self._memo.setdefault(sample_key, set()).add(key)
 
     def _sample_keys(self, samples: list[int]) -> list[str]:
-        rows = [row for sample in samples for row in self._rows[sample]]
-        keys = (run.tables.samples[row] for run in self.strategy.runs for row in rows if row in run.tables.samples)
+        keys = self._keys_of(row for sample in samples for row in self._rows[sample])
         return list(dict.fromkeys(key for one in keys for key in (one.pictures, one.vision, one.whole)))
+
+    def _keys_of(self, rows: Iterable[int]) -> Iterator[Sample]:
+        return (run.tables.samples[row] for row in rows for run in self.strategy.runs if row in run.tables.samples)
 
 
 def _chunks(items: list[int], size: int) -> list[list[int]]:

@@ -95,10 +95,11 @@ def share(step: Share, values: Values, memo: Memo) -> None:
     fresh = set(step["fresh"])
     for key, sample_keys in step["sample_keys"].items():
         computed = by_sample(values.setdefault(key, []))
-        for sample, sample_key in sorted(sample_keys.items(), key=lambda pair: pair[0] not in fresh):
+        for sample, sample_key in sample_keys.items():
             if sample in fresh:
                 memo.setdefault(sample_key, {})[key] = computed.get(sample, [])
-            else:
+        for sample, sample_key in sample_keys.items():
+            if sample not in fresh:
                 values[key] += [
                     {"source": source, "pieces": np.array([piece]), "samples": np.array([sample])}
                     for source, piece in memo[sample_key][key]
