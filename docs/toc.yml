@@ -14,6 +14,8 @@ subtrees:
       - file: docs/explorer
       - file: docs/finding-heads
       - file: docs/steering
+      - file: docs/captions
+      - file: docs/comparing-models
       - file: docs/localising
       - file: docs/gradients
       - file: docs/flow

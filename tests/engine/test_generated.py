@@ -269,6 +269,18 @@ def by_values(pattern, values):
     return pattern * values.norm(dim=-1)[:, None]
 
 
+def test_a_processors_output_has_long_answers_and_their_gradients(any_vlm):
+    data = any_vlm.data[:2]
+    graph = Graph(
+        Edit("llm.0", STEPS, ops.Patch(any_vlm.model.encode(data[::-1]), dose=0.5)),
+        answer=Read("logits", tokens.last, ops.LogitDiff("zebra", "the")),
+    )
+    for more in (Graph(), Graph(x=Grad("llm.1" if any_vlm.is_real else ["vision.1"], op=ops.Norm(), of="answer"))):
+        batch, samples = (any_vlm.model.run(graph + more, given) for given in (any_vlm.model.encode(data), data))
+        for name in samples:
+            np.testing.assert_allclose(batch[name], samples[name], atol=2e-3, rtol=1e-3)
+
+
 def test_many_answers_are_split_when_memory_runs_out():
     subject = shared("paligemma")
     graph = Graph(x=Read("logits", tokens.last, ops.LogProbs([f"zebra{letter}s" for letter in "abcdefgh"])))

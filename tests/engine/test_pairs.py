@@ -494,8 +494,8 @@ def gradient_of(outcome, run, site):
 
 PROCESSED = "processed inputs"
 REFUSALS = [
-    # A batch that a processor has made has no table, and its rows cannot be repeated or left out.
-    ("vs.Samples", {PROCESSED}, {"column in an op", "column of heads", "fit", "long answer"}),
+    # A batch that a processor has made has no table, and cannot be split for training.
+    ("vs.Samples", {PROCESSED}, {"column in an op", "column of heads", "fit"}),
     ("'response' column", {PROCESSED}, {"likelihood"}),
     # A language model has no vision tower.
     ("no site 'vision.0'", {"language model"}, {"edit of the vision tower", "values of the other tower"}),

@@ -122,6 +122,21 @@ def test_spectra(name, key):
     assert_same(name, key, Graph(**{site: Read(site, tokens.all, ops.Spectrum(2), heads=[0, 1]) for site in sites}))
 
 
+@both_actors
+def test_long_answers_and_a_run_at_generated_tokens(key):
+    steps = tokens.last | tokens.generated
+    blind = vs.Run(graph=Graph(Edit("projector", tokens.visual, ops.Zero())))
+    graph = Graph(
+        Edit("llm.25", steps, ops.Patch(blind, dose=0.3)),
+        answer=Read("logits", tokens.last, ops.LogitDiff("zebra", "fire hydrant")),
+        said=Read("logits", tokens.generated, ops.LogLikelihood() >> ops.Sum()),
+        moved=Read("logits", steps, ops.KL()),
+    )
+    if key == TRUSTED:
+        graph += Graph(where=vs.Grad("llm.20", tokens.visual, ops.Norm(), of="said"))
+    assert_same(SMOLVLM, key, graph, "generate", max_new_tokens=3)
+
+
 def test_the_sites_inside_a_block(key):
     edits = [Edit(f"llm.4.{part}", tokens.last, squash(2)) for part in ("q", "k", "v", "scores", "result", "mid")]
     assert_same(SMOLVLM, key, Graph(*edits, output=parts(SMOLVLM)[2]))

@@ -24,10 +24,6 @@ from vlmscope.graph.layout import Layout
 _REMEMBERED, _REMEMBERED_SIZES = 256, 32
 _LONGEST_TOKEN = 32
 """In characters, on average. A text that is longer still is not worth tokenising."""
-ONE_BATCH = (
-    "A processor's output is one batch, whose rows cannot be repeated or left out, as one donor for all rows, an "
-    "answer of several tokens and skip_empty need. Use vs.Samples."
-)
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,10 @@ class Feed:
         self.data = data
         self.samples = data if isinstance(data, Samples) else None
         if rows is not None and self.samples is None:
-            raise ValueError(ONE_BATCH)
+            raise ValueError(
+                "A processor's output is one batch, whose rows cannot be repeated or left out, as one donor for all "
+                "rows and skip_empty need. Use vs.Samples."
+            )
         if rows is not None:
             self.samples = data[rows]
         self._prompts: dict[Any, Prompt] = {}
@@ -133,9 +132,12 @@ class Feed:
         return self._digests[id(picture)]
 
     def encode(self, rows: list[int]) -> Encoded:
-        """The rows as one left-padded batch, with their pictures processed."""
+        """Return the rows as one left-padded batch, with their pictures processed.
+
+        A processor's output comes whole, as many times over as it takes to make that many rows.
+        """
         if self.samples is None:
-            return self._whole
+            return self._repeated(max(len(rows) // len(self), 1))
         if self._latest and self._latest[0] == rows:
             return self._latest[1]
         images = [self._opened(row) for row in rows]
@@ -153,7 +155,7 @@ class Feed:
     def encode_text(self, rows: list[int]) -> dict[str, Any]:
         """The same inputs without the pixels, for which no picture is opened."""
         if self.samples is None:
-            return _without_pixels(self._whole.inputs)
+            return _without_pixels(self.encode(rows).inputs)
         return prompts.stacked([self.prompt(row).inputs for row in rows], self.anatomy.processor.tokenizer.pad_token_id)
 
     def continued(self, inputs: dict[str, Any], dropped: list[int], added: list[tuple[int, ...]]) -> dict[str, Any]:
@@ -190,6 +192,18 @@ class Feed:
 
     def source(self, row: int) -> tuple[Samples, int] | None:
         return None if self.samples is None else (self.data, self.rows[row])
+
+    def _repeated(self, copies: int) -> Encoded:
+        if copies == 1:
+            return self._whole
+        if not self.repeats:
+            raise ValueError(
+                "These inputs hold lists or position_ids, so they cannot be repeated, as the gradient of an answer of "
+                "several tokens needs. Use vs.Samples."
+            )
+        given = self._whole.inputs
+        inputs = {name: torch.cat([one] * copies) if torch.is_tensor(one) else one for name, one in given.items()}
+        return self._tabled(inputs, None, [0] * copies * len(self), partial(_jittered, inputs))
 
     def _new_prompt(self, row: int) -> Prompt:
         assert self.samples is not None

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from vlmscope.anatomy import Feed
-from vlmscope.anatomy.feed import ONE_BATCH
 from vlmscope.engine.compile.actions import Action, Point, blamed_on
 from vlmscope.engine.compile.answers import Tail, fewest_tails, own_tail, wanted_tails
 from vlmscope.engine.compile.compiled import Donor
@@ -72,6 +71,7 @@ class Preflight:
         self._known = known
         self._pointless = Pointless(points, self.runs[-1].labels, feed, known.horizon, strict)
         self._by_row = bool(known.replies) or any(one.by_row for run in self.runs for one in run.labels)
+        self._least_count = 1
         self._checked: dict[object, _Checked] = {}
         self._mirrors = {run: self._mirrors_of(run) for run in self.runs}
         self._donors_of = {run: self._patched_into(run) for run in self.runs}
@@ -82,13 +82,16 @@ class Preflight:
         return any(tiles > 1 for tiles, _, _ in self.extents.values())
 
     def check_all(self, places: list[int], encoders: Encoders, progress: bool) -> None:
+        if any(run.branches and run.feed.samples is None for run in self.runs):
+            # A processor's output runs only as a whole, so all its samples must have equally many sequences.
+            self._least_count = max(self._check_tables(place).count for place in places)
         with progress_bar("Checking", len(places), progress) as bar:
             for place in places:
-                self._add(place, self.check(place), encoders)
+                self._add(place, self._check(place), encoders)
                 bar.update()
         self._pointless.refuse_idle_actions()
 
-    def check(self, place: int) -> _Checked:
+    def _check(self, place: int) -> _Checked:
         prompts = (run.feed.prompt_key(place) for run in self.runs)
         key = place if self._by_row else (self._pointless.lacks_question(place), *prompts)
         if key not in self._checked:
@@ -160,6 +163,7 @@ class Preflight:
                 wanted |= wanted_tails(pickers[run], selection)
         own = own_tail(recipient)
         every = fewest_tails(own, wanted)
+        every = every[:1] * (self._least_count - len(every)) + every
         tails = [every if run.branches else (own if run.is_continued else Tail(None, ()),) for run in self.runs]
         shapes = [self._shapes(run, pickers[run], of_run) for run, of_run in zip(self.runs, tails, strict=True)]
         return _Checked(len(every), tails, shapes)
@@ -171,8 +175,6 @@ class Preflight:
             self.extents[selection] = max(most[0], sizes[0]), max(most[1], sizes[1]), max(most[2], sizes[2])
 
     def _shapes(self, run: RunTables, sample: Picker, tails: tuple[Tail, ...]) -> list[Shape]:
-        if len(tails) > 1 and run.feed.samples is None:
-            raise ValueError(ONE_BATCH)
         shapes = []
         for number in range(len(tails)):
             picker = SequencePicker(run.sequences, sample, Row(sample.place, tails, number))

@@ -41,6 +41,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 FAULTS = {
     "answers": "an earlier release, which left out some spellings of its answers (xarray.open_zarr still reads it)",
     "prefill": "an earlier release, in which tokens.last lay before a prefill (xarray.open_zarr still reads it)",
+    "words": "an earlier release, in which tokens.word found no generated word (xarray.open_zarr still reads it)",
 }
 _GIVEN_A_FAMILY = ("gemma4", "qwen3_5", "qwen3_5_moe")
 """Their sites had other paths while they were discovered."""
@@ -66,6 +67,7 @@ def differing(
     if parts:
         return parts
     faults = {"answers": _lacks_spellings(experiment), "prefill": _is_after_prefill(experiment)}
+    faults["words"] = any(action.selection.needs_text for action in experiment.compiled.actions)
     return [fault for fault, applies in faults.items() if applies]
 
 

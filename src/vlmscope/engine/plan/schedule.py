@@ -178,6 +178,8 @@ class Schedule:
                 self._add_stages(batch, run, present)
                 continue
             keys = self._worth_sharing({number: run.tables.samples[rows[number]].whole for number in present})
+            # All the rows of a processor's output run anyway.
+            keys = {} if run.tables.feed.samples is None else keys
             sample_keys = {read.key: keys for read in run.tables.actions if read.is_donor}
             fresh = self._fresh(run, sample_keys, present)
             self._add_stages(batch, run, fresh)
@@ -196,18 +198,20 @@ class Schedule:
                 sample_keys = {key: by_pictures if key == UNEDITED else by_vision for key in stage.keys}
             cached = self._cached_features(run, sample_keys.get(UNEDITED, {}))
             fresh = self._fresh(run, sample_keys, chosen)
-            for numbers in self._split_into_tasks(batch, run, stage, fresh) if fresh else ():
-                batch.work.append(self._task(batch, run, stage, numbers))
+            tasks = self._split_into_tasks(batch, run, stage, fresh) if fresh else []
+            batch.work += [self._task(batch, run, stage, numbers) for numbers in tasks]
             self._share(batch, run, sample_keys, fresh, cached)
 
     def _split_into_tasks(self, batch: Batch, run: RunPlan, stage: Stage, numbers: list[int]) -> list[list[int]]:
+        if run.tables.feed.samples is None:
+            return _whole_batches(batch, run, numbers, together=run.is_tracked and not stage.images_only)
         rows = [batch.rows[number] for number in numbers]
         if stage.images_only and self.experiment.splits and not self.budget.is_fixed:
             most_tokens = max(run.tables.samples[row].shape.tokens["vision"] for row in rows)
             most_pixels = max(map(run.tables.feed.pixel_count, run.sequences.places(rows)))
             return _chunks(numbers, max(min(self.budget.tokens // most_tokens, PIXELS_AT_ONCE // most_pixels), 1))
         # A backward pass needs all of a sample's sequences at once.
-        if stage.images_only or not run.tables.branches or run.is_tracked or not self.experiment.splits:
+        if stage.images_only or not run.tables.branches or run.is_tracked:
             return [numbers]
 
         def load_of(number: int, previous: int | None) -> np.ndarray:
@@ -294,6 +298,13 @@ class Schedule:
 
     def _keys_of(self, rows: Iterable[int]) -> Iterator[Sample]:
         return (run.tables.samples[row] for row in rows for run in self.strategy.runs if row in run.tables.samples)
+
+
+def _whole_batches(batch: Batch, run: RunPlan, numbers: list[int], together: bool) -> list[list[int]]:
+    """A processor's output runs as a whole: every sample's first sequence, then every sample's second, and so on."""
+    before_main = {run.sequences.main_of(batch.rows[number]) - batch.rows[number] for number in numbers}
+    wholes = [[main - distance for main in batch.mains] for distance in sorted(before_main, reverse=True)]
+    return [[number for whole in wholes for number in whole]] if together else wholes
 
 
 def _chunks(items: list[int], size: int) -> list[list[int]]:

@@ -77,6 +77,8 @@ class Execution:
 
             texts = self._texts(experiment, store)
             lacking = rows_that_lack_text(experiment, texts, self._call.skip_empty)
+            if lacking and not experiment.splits:
+                raise ValueError(f"{next(iter(lacking.values()))} To leave such rows out, use vs.Samples.")
             if lacking:
                 places = [place for place in experiment.scope.places if last.compiled.feed.rows[place] not in lacking]
                 experiment = experiment.varied(places=places, left_out=experiment.left_out | lacking)
@@ -126,6 +128,8 @@ class Execution:
             unchecked = [action for action in actions if pending_in([action]) or not is_last]
             known = Known(horizon_of(compiled, is_strict=False), found=self._found)
             left_out |= empty_rows(compiled.feed, unchecked, known, call.progress)
+        if left_out and compiled.feed.samples is None:
+            raise ValueError(f"{next(iter(left_out.values()))} To leave such rows out, use vs.Samples.")
         scope = Scope(
             places=[place for place, row in enumerate(compiled.feed.rows) if row not in left_out],
             reads=tuple(call.graph.reads) if is_last else (VALUES,),
