@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,7 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from vlmscope import engine
+from vlmscope import calls, engine
 from vlmscope.anatomy import Anatomy, Feed, thinking
 from vlmscope.anatomy.adapters import without_adapters
 from vlmscope.anatomy.classes import with_texts
@@ -24,27 +23,23 @@ from vlmscope.anatomy.derivatives import Stretch
 from vlmscope.anatomy.idle_sites import with_idle_sites_marked
 from vlmscope.anatomy.labels import token_labels
 from vlmscope.anatomy.loading import load_checkpoint
-from vlmscope.anatomy.modules import can_have, with_sites
-from vlmscope.anatomy.observe import evaluating, frozen
+from vlmscope.anatomy.modules import with_sites
 from vlmscope.anatomy.precision import rounding_of
 from vlmscope.anatomy.remote_code import Encode
-from vlmscope.anatomy.rerun import Rerun, Small
+from vlmscope.anatomy.rerun import Small
 from vlmscope.data import Samples
-from vlmscope.graph import Edit, Grad, Graph, Read, Sweep
+from vlmscope.graph import Grad, Graph, Read, Sweep
 from vlmscope.graph.edited_model import standing_edits
-from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All, Selector
 from vlmscope.graph.sweep import alternatives
-from vlmscope.ops import Learn, LogitDiff, LogProbs, Patch, Run, Sum, TopK
+from vlmscope.ops import Sum, TopK
 from vlmscope.tokens import last
-from vlmscope.tokens.by_value import TokenValues
 from vlmscope.trials import WORTH_A_TRIAL, Trial, with_earned_shortcuts
 from vlmscope.values import walk
 from vlmscope.views import table_view
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_ANSWERS = (LogitDiff, LogProbs)
 
 
 def load(
@@ -426,7 +421,7 @@ class Model:
         Returns:
             A model that shares this one's weights. This one stays unedited.
         """
-        anatomy = copy.copy(self._having(_sites_named(graph)))
+        anatomy = copy.copy(self._having(calls.sites_named(graph)))
         anatomy.edit_layers += (standing_edits(graph, len(anatomy.edits.edits)),)
         edited_sites = [edit.site for edit in graph.edits]
         anatomy.expand(edited_sites)
@@ -618,8 +613,8 @@ class Model:
         """How far planned runs are from plain ones in a short trial, and how far rounding may take them."""
         verdicts = []
         for generates in [False, True] if self.can_generate else [False]:
-            with self._running(differentiates=False):
-                anatomy = self._with_rerun(self.anatomy, None, generates)
+            with calls.running(self.anatomy):
+                anatomy = self._subject.with_rerun(None, generates)
                 if anatomy.discovered:
                     anatomy = with_earned_shortcuts(anatomy, self._traced, generates, WORTH_A_TRIAL)
                 trial = Trial(anatomy, self._traced, generates)
@@ -629,8 +624,8 @@ class Model:
     @_in_turn
     def checked_derivatives(self, data: Samples) -> list[Stretch]:
         """How each part's backward pass compares with a finite difference."""
-        with self._running(differentiates=False):
-            return engine.checked_stretches(self._with_rerun(self.anatomy, data, generates=False))
+        with calls.running(self.anatomy):
+            return engine.checked_stretches(self._subject.with_rerun(data, generates=False))
 
     @_in_turn
     def require_answer_first(self, data: Samples) -> None:
@@ -657,7 +652,7 @@ class Model:
         if anatomy.discovered and anatomy.processor:
             Feed(anatomy, anatomy.example((336, 224))).encode([0])
             engine.runs_other_patches(anatomy, engine.follow_processor(anatomy))
-        anatomy = with_sites(anatomy, alternatives(_sites_named(anatomy.edits)))
+        anatomy = with_sites(anatomy, calls.sites_named(anatomy.edits))
         traced = self._traced if self.is_remote else engine.Traced(anatomy.model)
         self.anatomy, self._traced = anatomy, traced
 
@@ -680,11 +675,9 @@ class Model:
         if engine.runs_other_patches(self.anatomy, self._small):
             self._rewrap()
 
-    def _with_rerun(self, anatomy: Anatomy, data: Any, generates: bool) -> Anatomy:
-        """Return a copy of the anatomy for one call, with the rerun that shows what code the model runs in it."""
-        of_call = copy.copy(anatomy)
-        of_call.rerun = Rerun(anatomy, self._small, data, generates)
-        return of_call
+    @property
+    def _subject(self) -> calls.Subject:
+        return calls.Subject(self.anatomy, self._traced, self._small)
 
     def _space(self, site: str | list[str]) -> str:
         spaces = {self._having(site).sites[name].space for name in self.sites(site)}
@@ -715,59 +708,19 @@ class Model:
     def _prepared(
         self, call: engine.Call, batch_size: int | None = None
     ) -> Iterator[tuple[engine.Call, engine.Resources]]:
-        """Hold this model and those of the call's `Run`s ready, each with the sites that the call names."""
+        """Hold this model and those of the call's `Run`s ready, as they are now."""
         if not isinstance(call.graph, Graph):
             raise TypeError(
                 f"The first argument is a vs.Graph and the second the data, not {type(call.graph).__name__}."
             )
-        others = _models_named([call.graph, self.anatomy.edits])
-        graphs = [call.graph, *(model.anatomy.edits for model in (self, *others))]
-        differentiates = any(isinstance(part, Grad | Learn) for part in walk(graphs))
         with ExitStack() as stack:
-            for other in others:
+            others = {}
+            for other in calls.models_named([call.graph, self.anatomy.edits]):
                 stack.enter_context(other.anatomy.lock)
                 stack.enter_context(engine.suspended(other.anatomy))
                 other._follow_changes()
-            for model in (self, *others):
-                stack.enter_context(model._running(differentiates))
-            models = [(model._anatomy_for(call, graphs, model is self), model._traced) for model in (self, *others)]
-            anatomies = {id(other): anatomy for other, (anatomy, _) in zip(others, models[1:], strict=True)}
-            yield (
-                replace(call, anatomy=models[0][0], others=anatomies),
-                engine.Resources(models, self.cache, batch_size),
-            )
-
-    def _anatomy_for(self, call: engine.Call, graphs: list[Graph], is_recipient: bool) -> Anatomy:
-        """Return the anatomy for one call, with its sites, its small rerun and the shortcuts that it has earned."""
-        data, generates = call.data, is_recipient and call.generation is not None
-        specs = list(alternatives(_sites_named(graphs)))
-        if not is_recipient:
-            # Another model may lack what the recipient has, and is refused only if it is asked for that.
-            specs = [spec for spec in specs if can_have(self.anatomy, spec)]
-        anatomy = with_sites(self.anatomy, specs, data)
-        changed = alternatives([node.site for node in walk(graphs) if isinstance(node, Edit | Grad)])
-        anatomy = with_idle_sites_marked(anatomy, [spec for spec in changed if spec in specs], data)
-        anatomy = self._with_rerun(anatomy, data, generates)
-        if generates and isinstance(data, Samples) and any(data.columns.get("response", ())):
-            anatomy.edit_layers = tuple(map(engine.after_prefill, anatomy.edit_layers))
-        if anatomy.discovered and isinstance(data, Samples) and call.planned:
-            passes = len(data) * math.prod(len(sweep.values) for sweep in call.graph.sweeps)
-            parts = list(walk(graphs))
-            if any(isinstance(part, Grad | Learn) for part in parts) and any(isinstance(p, _ANSWERS) for p in parts):
-                # The gradient of an answer of several tokens needs all its spellings in one pass.
-                passes = max(passes, WORTH_A_TRIAL)
-            anatomy = with_earned_shortcuts(anatomy, self._traced, generates, passes)
-        return anatomy
-
-    @contextmanager
-    def _running(self, differentiates: bool) -> Iterator[None]:
-        """The interpreter turns autograd on for the passes that need it, whatever the caller has set."""
-        with ExitStack() as stack:
-            if differentiates:
-                stack.enter_context(torch.inference_mode(False))
-                stack.enter_context(frozen(self.hf_model))
-            with evaluating(self.hf_model), torch.no_grad():
-                yield
+                others[id(other)] = other._subject
+            yield stack.enter_context(calls.prepared(call, self._subject, others, self.cache, batch_size))
 
     def _repr_html_(self) -> str:
         rows: dict[str, dict[str, Any]] = {}
@@ -782,20 +735,3 @@ class Model:
         held = str(self.hf_model.dtype).removeprefix("torch.") + (", remote" if self.is_remote else "")
         held += ", edited" if self.anatomy.edits.edits else ""
         return f"Model({self.name}, {held}: {', '.join(sites)})"
-
-
-def _sites_named(graphs: Any) -> list[Any]:
-    return [part.site for part in walk(graphs) if isinstance(part, Node | Patch | TokenValues)]
-
-
-def _models_named(graphs: Any) -> list[Model]:
-    """Return the models that some graphs' `Run`s name, and those that the edits of those models name in turn."""
-    models: dict[int, Model] = {}
-    coming = [graphs]
-    while coming:
-        runs = (part for part in walk(coming.pop()) if isinstance(part, Run))
-        for model in (model for run in runs for model in alternatives(run.model)):
-            if model is not None and id(model) not in models:
-                models[id(model)] = model
-                coming.append(model.anatomy.edits)
-    return list(models.values())
