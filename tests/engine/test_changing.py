@@ -218,7 +218,7 @@ def test_a_store_is_refused_under_a_patch_or_autocast_and_serves_again_afterward
     model = vs.wrap(*tiny.llava())
     first = model.run(graph_with(0.0), DATA, store=tmp_path)
     for context, message in [
-        (patch_function("silu", model, 0.99), "gives other results now"),
+        (patch_function("silu", model, 0.99), "another patch"),
         (torch.autocast("cpu", torch.bfloat16), "autocast"),
     ]:
         with context, pytest.raises(ValueError, match=message):
@@ -256,6 +256,24 @@ def test_a_patch_that_acts_on_one_sample_by_a_setting_that_changes_is_followed(t
             expected = vs.wrap(model.hf_model, model.processor).run(graph_with(0.0), data, 1, planner=False)
             for own in (model, model.storing(tmp_path)):
                 assert_alike(own.run(graph_with(0.0), data, 1), expected)
+
+
+def test_a_store_follows_a_patch_that_acts_on_none_of_the_samples_that_it_recomputes(tmp_path):
+    model, settings = vs.wrap(*tiny.llava()), {"factor": 1.0}
+    prompts = ["What is this?" * (2 if row == 5 else 3 if row == 0 else 1) for row in range(20)]
+    data = vs.Samples(image=[picture(60 - row, 40, row) for row in range(20)], prompt=prompts)
+    length, kind = len(model.token_table("llm.0", data[5])), type(blocks_of(model, "llm")[0].mlp)
+    forward = kind.forward
+
+    def patched(self, hidden):
+        return forward(self, hidden) * (settings["factor"] if hidden.shape[1] == length else 1)
+
+    with mock.patch.object(kind, "forward", patched):
+        first = model.run(graph_with(0.0), data, 1, store=tmp_path)
+        assert_alike(model.run(graph_with(0.0), data, 1, store=tmp_path), first)
+        settings["factor"] = 0.0
+        with pytest.raises(ValueError, match="another patch"):
+            model.run(graph_with(0.0), data, 1, store=tmp_path)
 
 
 def test_a_patch_of_an_activation_function_that_picks_a_token_equals_the_plain_model():

@@ -26,7 +26,7 @@ from vlmscope.anatomy.abridging import BlockCall, standing_in, tuple_length
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.feed import Feed
 from vlmscope.anatomy.observe import Done, evaluating, on_input_device
-from vlmscope.anatomy.user_code import is_hooked, watching_calls
+from vlmscope.anatomy.user_code import is_hooked, note_patch, watching_calls
 
 _PICTURE_SIZE = (224, 56)
 """A flat picture makes few tiles where a processor scales the longest edge up."""
@@ -40,6 +40,8 @@ class Small:
     inputs: dict[str, Any] | None = None
     """None if there is no processor, or if it refuses that picture."""
     user_code: set[CodeType] = field(default_factory=set)
+    patches: dict[CodeType, Any] = field(default_factory=dict)
+    """The functions that have that code, which a store digests."""
 
 
 def process_small(anatomy: Anatomy) -> Small:
@@ -50,6 +52,7 @@ def process_small(anatomy: Anatomy) -> Small:
     def note(frame: FrameType, is_users: bool) -> None:
         if is_users:
             small.user_code.add(frame.f_code)
+            note_patch(small.patches, frame)
 
     feed = Feed(anatomy, anatomy.example(_PICTURE_SIZE))
     # If the processor is broken, the user's own samples will show how.
@@ -64,6 +67,7 @@ class Outcome:
 
     tensors: dict[str, list[Tensor]] = field(default_factory=lambda: {"vision": [], "llm": []})
     user_code: dict[str, set[CodeType]] = field(default_factory=lambda: {"vision": set(), "llm": set()})
+    patches: dict[CodeType, Any] = field(default_factory=dict)
     all_code: dict[int, CodeType] = field(default_factory=dict)
     """Every function that has run, by its id."""
     tuple_lengths: dict[str, int] = field(default_factory=dict)
@@ -110,6 +114,7 @@ class Rerun:
         outcome = self._run(self.inputs)
         if outcome:
             outcome.user_code["vision"] |= self._small.user_code
+            outcome.patches |= self._small.patches
         return outcome
 
     def _run(self, inputs: Any) -> Outcome | None:
@@ -179,6 +184,7 @@ class _Pass:
         outcome.all_code[id(code)] = code
         if is_users:
             outcome.user_code[self._tower].add(code)
+            note_patch(outcome.patches, frame)
 
 
 def _kind_of(block: torch.nn.Module) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -78,6 +78,16 @@ def watching_calls(note: Callable[[FrameType, bool], None]) -> Iterator[None]:
         yield
     finally:
         sys.settrace(earlier)
+
+
+def note_patch(patches: dict[CodeType, Any], frame: FrameType) -> None:
+    """Keep a user's function that was just called, with what it captures and the plain values that it was given."""
+    code = frame.f_code
+    if code in patches or any(code in outer.co_consts for outer in patches):
+        return  # A function inside another is part of that one's code.
+    cells = tuple(CellType(frame.f_locals.get(name)) for name in code.co_freevars)
+    settings = {name: value for name, value in frame.f_locals.items() if isinstance(value, float | int | str)}
+    patches[code] = [FunctionType(code, frame.f_globals, closure=cells), settings]
 
 
 def _is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:

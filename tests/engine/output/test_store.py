@@ -343,7 +343,7 @@ def test_a_store_notices_any_change_to_the_model(tmp_path, change):
         model.run(POOLED, PICTURES, store=tmp_path)
     try:
         CHANGES[change](model.hf_model)
-        with pytest.raises(ValueError, match="other results now" if change == "patched library" else "another model"):
+        with pytest.raises(ValueError, match="another patch" if change == "patched library" else "another model"):
             model.run(POOLED, PICTURES, store=tmp_path)
     finally:
         mock.patch.stopall()

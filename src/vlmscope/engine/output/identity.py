@@ -40,7 +40,15 @@ def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
     scored = [action.selection.answers for action in long_answers(experiment)]
     spellings = [forms.values if isinstance(forms, ByRow) else forms for forms in scored]
     settings = {"precision": precision_of(anatomy), "spellings": digester.digest(spellings)}
+    settings["patches"] = _patches([anatomy, *others], digester)
     return {"model": digester.digest(model)} | graph_and_data(experiment, digester) | settings
+
+
+def _patches(anatomies: list[Anatomy], digester: Digester) -> str:
+    """Digest the user's functions that the small reruns have met. Their numbers alone may not show a change."""
+    briefs = [anatomy.rerun.brief for anatomy in anatomies if anatomy.rerun]
+    patches = [patch for brief in briefs if brief for patch in brief.patches.values()]
+    return digester.digest(patches) if patches else ""
 
 
 def long_answers(experiment: Experiment) -> list[Action]:

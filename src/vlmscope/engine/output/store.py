@@ -135,7 +135,7 @@ class Store:
     def _differing(self, attributes: dict[str, Any]) -> list[str]:
         stamp = attributes["vlmscope"]
         if stamp["version"] >= FORMAT_VERSION:
-            return [part for part in self.identity if stamp.get(part) != self.identity[part]]
+            return [part for part in self.identity if stamp.get(part, "") != self.identity[part]]
         expected = self._identity_in_version_1 if stamp["version"] == 1 else self.identity
         return migration.differing(self.experiment, expected, attributes, self._met_user_code)
 
@@ -162,6 +162,7 @@ class Store:
             "data": "other data",
             "precision": f"other settings of autocast or TF32 ({stamp.get('precision') or 'neither'})",
             "spellings": "other spellings of its answers",
+            "patches": "another patch of the model's code, or other values in one",
             **migration.FAULTS,
         }
         if differing := self._differing(attributes):
