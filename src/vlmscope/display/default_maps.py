@@ -12,6 +12,7 @@ from vlmscope.data import Samples
 from vlmscope.display.maps import refuse_too_many
 from vlmscope.graph import Edit, Grad, Graph, Read, Sweep
 from vlmscope.model import Model
+from vlmscope.views import counted
 
 LENS_WORDS = 3
 _AFTER_THE_PICTURE = tokens.after(tokens.visual) & (tokens.text | tokens.response)
@@ -43,7 +44,8 @@ def attention(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray
     pairs = (asking.groupby(table["sample"]).sum() * is_visual.groupby(table["sample"]).sum()).sum()
     heads = 1 if op else model.anatomy.sites[sites[0]].heads or 1
     refuse_too_many(len(sites) * heads * pairs, f"{len(sites)} sites x {heads} heads x {pairs:,} pairs of tokens")
-    return {row: model.run(graph, data[row])["attention"][0] for row in range(len(data))}
+    rows = counted("Reading attention", range(len(data)))
+    return {row: model.run(graph, data[row], progress=len(data) == 1)["attention"][0] for row in rows}
 
 
 def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray]:
@@ -52,7 +54,7 @@ def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArr
         raise ValueError("An image encoder has no reply to attribute. Run a vs.Grad, and explore its result.")
     blocks, by_token = ["llm.embed", *model.sites("llm.*")[:-1]], {}
     sites = model.sites(sites) if sites else blocks[:: math.ceil(len(blocks) / 10)]
-    for row in range(len(data)):
+    for row in counted("Attributing", range(len(data))):
         positions = model.token_table("llm.0", data[row]).query("kind == 'response'")["position"]
         if positions.empty:
             raise ValueError(f"The reply to sample {row} is empty, so there is nothing to attribute.")
@@ -60,7 +62,7 @@ def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArr
             said=Read("logits", Sweep("target", map(tokens.at, positions.tolist())), ops.LogLikelihood()),
             attribution=Grad(sites, tokens.visual, ops.TimesActivation() >> ops.Sum("feature"), of="said"),
         )
-        by_token[row] = model.run(graph, data[row])["attribution"][0]
+        by_token[row] = model.run(graph, data[row], progress=len(data) == 1)["attribution"][0]
     return by_token
 
 

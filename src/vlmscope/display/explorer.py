@@ -24,6 +24,7 @@ from vlmscope.display.maps import axes_of, maps_of, refuse_too_many, swept_posit
 from vlmscope.graph import Graph, Read
 from vlmscope.model import Model
 from vlmscope.ops.direction import is_same_model
+from vlmscope.views import counted
 
 MOST_SAMPLES = 100
 _PICTURE_SIDE = 896
@@ -105,7 +106,8 @@ def explore(
     refuse_too_many(sum(read.size for by_row in reads.values() for read in by_row.values()), "these results")
 
     samples = []
-    for row in dict.fromkeys(row for by_row in reads.values() for row in by_row):
+    rows = dict.fromkeys(row for by_row in reads.values() for row in by_row)
+    for row in counted("Drawing", list(rows)):
         shown = {name: by_row[row] for name, by_row in reads.items() if row in by_row}
         results = [{"name": name} | _result(model, data[row], read, sites, lens) for name, read in shown.items()]
         label = f"{row}: {data.cells('label')[row]}" if "label" in data else str(row)
