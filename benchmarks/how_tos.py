@@ -28,7 +28,7 @@ def run_page(name: str, data: vs.Samples) -> dict[str, Any]:
     setup, *examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{name}.md").read_text(), flags=re.DOTALL)
     variables: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        for picture in ("cat", "coffee"):
+        for picture in ("astronaut", "cat", "coffee"):
             Image.fromarray(getattr(skimage.data, picture)()).save(f"{picture}.jpg")
         exec(setup, variables)
         variables["data"] = data.assign(prompt=variables["data"].cells("prompt")[0])
@@ -47,9 +47,12 @@ def comparing_models(data: vs.Samples) -> Any:
     with tk.canvas(None, (2, 2), (9, 6)) as grid:
         axes = np.ravel(grid)
         for ax, (name, title) in zip(axes, titles.items(), strict=False):
-            curves(ax, by_block(page["by_layer"][name]), title=title, xlabel="block", ylabel="cosine with the new model")
+            curves(
+                ax, by_block(page["by_layer"][name]), title=title, xlabel="block", ylabel="cosine with the new model"
+            )
         lines = {f"from the {which} model": page["patched"][f"from_{which}"] for which in ("old", "new")}
         curves(axes[3], lines, title="Patched from the old model", xlabel="site", ylabel="KL of the next token, nats")
+        axes[3].tick_params("x", labelrotation=20)
         axes[0].legend()
         axes[3].legend()
         return axes[0].figure

@@ -12,7 +12,7 @@ from PIL import Image
 
 import public
 import vlmscope as vs
-from support.subjects import QUARTER_TILE, SMOLVLM, shared
+from support.subjects import QUARTER_TILE, shared
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -32,15 +32,16 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     code, load = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)), vs.load
     photos = vs.scenes.counterfactuals("presence-1", 4, 5, folder=tmp_path / "photos")
     pd.DataFrame({name: photos[name] for name in ("image", "label", "town")}).to_csv(tmp_path / "photos/labels.csv")
-    for name in ("cat", "coffee"):
+    for name in ("astronaut", "cat", "coffee"):
         Image.fromarray(getattr(skimage.data, name)()).save(tmp_path / f"{name}.jpg")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        vs,
-        "load",
-        lambda name, **given: load(name, **given | {"processor_kwargs": QUARTER_TILE} if name == SMOLVLM else given),
-        raising=False,
-    )
+
+    def load_smaller(name, **given):
+        # The page on captions names the words that the model writes at its usual size.
+        is_shrunk = "SmolVLM" in name and page.name != "captions.md"
+        return load(name, **given | {"processor_kwargs": QUARTER_TILE} if is_shrunk else given)
+
+    monkeypatch.setattr(vs, "load", load_smaller, raising=False)
     (tmp_path / "example.py").write_text(code)  # nnsight reads a trace's source from its file.
     runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
 

@@ -239,6 +239,24 @@ def test_an_edit_cannot_go_by_what_is_written_after_it(idle, edit, message):
         idle.model.generate(Graph(edit), idle.data)
 
 
+def test_a_text_that_was_written_under_noise_cannot_be_read_under_other_noise(llava):
+    def noisy(seeded):
+        @vs.op
+        def noise(hidden):
+            generator = torch.Generator().manual_seed(0) if seeded else None
+            return hidden.add_(torch.randn(hidden.shape, generator=generator))
+
+        return Graph(Edit("llm.1", STEPS, noise), x=Read("llm.2", STEPS))
+
+    with pytest.raises(ValueError, match="other numbers each time"):
+        llava.model.generate(noisy(seeded=False) + Graph(said=SAID), llava.data, **in_words(llava))
+    graph = noisy(seeded=True)
+    decoded, replayed = (
+        llava.model.generate(one, llava.data, **in_words(llava))["x"] for one in (graph, graph + Graph(said=SAID))
+    )
+    llava.assert_same(replayed, decoded)
+
+
 def test_a_store_resumes_without_decoding_again(llava, tmp_path):
     graph = Graph(said=SAID, dog=Read("llm.1", tokens.word("dog") & tokens.generated, ops.Mean()))
     options = {"store": tmp_path / "run.zarr", "skip_empty": True, **in_words(llava, 8)}
@@ -344,3 +362,32 @@ def test_one_bar_counts_every_run_of_a_call(llava, generates):
             llava.model.run(graph, llava.data, batch_size=1)
     (bar,) = bars
     assert bar.steps[-1] == pytest.approx(1) and np.diff([0, *bar.steps]).max() < 0.2
+
+
+def test_a_text_too_short_for_a_read_keeps_its_row_whatever_else_is_read(vlm, monkeypatch):
+    monkeypatch.setitem(execution._MOST_TOGETHER, "given", 1)
+    data = vs.Samples(image=[vlm.data.pictures(0)[0]] * 6, prompt=["A cat.", "Yes", "No dog", "the", "cat", "dog"])
+    settings = in_words(vlm)
+    firsts = vlm.model.generate(Graph(), data, **settings | {"max_new_tokens": 1})["text"].values.tolist()
+    settings["eos_token_id"] = ids_of(vlm, f" {firsts[0]}")
+    size = Read("llm.1", tokens.generated, ops.Mean() >> ops.Norm())
+    alone = vlm.model.generate(Graph(size=size), data, **settings)["size"]
+    assert 0 < alone.isnull().sum() < len(data)
+    np.testing.assert_allclose(vlm.model.generate(Graph(size=size, said=SAID), data, **settings)["size"], alone, 1e-4)
+
+
+def test_a_bias_of_sequences_can_be_a_dict(vlm):
+    (cat,) = ids_of(vlm, " cat")
+    texts = vlm.model.generate(Graph(), vlm.data, max_new_tokens=1, sequence_bias={(cat,): 100.0})["text"]
+    assert set(texts.values) == {"cat"}
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_a_ref_with_a_value_for_each_head_goes_to_that_head_at_every_token(vlm, count):
+    where = tokens.after(tokens.at(-count - 1))
+    means = Read("llm.1.heads", tokens.visual, ops.Mean())
+    sizes = Read("llm.1.heads", tokens.visual, ops.Mean() >> ops.Norm())
+    edits = [Edit("llm.2.heads", where, op) for op in (ops.Replace(vs.Ref("means")), ops.Scale(vs.Ref("sizes")))]
+    results = vlm.model.run(Graph(*edits, means=means, sizes=sizes, edited=Read("llm.2.heads", where)), vlm.data)
+    expected = (results["means"] * results["sizes"]).values[:, :, None].repeat(count, 2)
+    np.testing.assert_allclose(results["edited"], expected, atol=1e-5)

@@ -167,3 +167,19 @@ def test_an_edited_model_carries_baselines_one_donor_and_values_into_transformer
     in_step = llava.model.edited(Graph(Edit("llm.1", tokens.generated, graph.edits[1].op)))
     with in_step as hf, pytest.raises(ValueError, match="edited model's generate"):
         hf.generate(**inputs, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_an_adapter_that_began_by_changing_the_weights_cannot_be_taken_off(start):
+    hf, processor = tiny.idefics3()
+    config = peft.LoraConfig(target_modules=r".*text_model.*q_proj", init_lora_weights=start)
+    with pytest.raises(ValueError, match=f"init_lora_weights='{start}' has changed"):
+        vs.wrap(peft.get_peft_model(hf, config).eval(), processor).without_adapters()
+
+
+def test_trained_rows_of_the_embedding_are_taken_off(vlm):
+    ids = vlm.model.encode(vlm.data[0])["input_ids"][0, -2:].tolist()
+    hf, processor = with_adapter(trainable_token_indices={"embed_tokens": ids})
+    graph = Graph(x=Read("logits", tokens.last))
+    base = vs.wrap(hf, processor).without_adapters()
+    np.testing.assert_allclose(base.run(graph, vlm.data)["x"], vlm.model.run(graph, vlm.data)["x"], atol=1e-5)

@@ -72,22 +72,37 @@ def without_adapters(model: Any) -> Any:
         raise ValueError("This model has no PEFT adapter. If one was merged into it, load the base model beside it.")
     if any(getattr(layer, "merged", False) for layer in layers):
         raise ValueError("This model's adapter is merged into its weights. Unmerge it first.")
-    if any(getattr(config, "bias", "none") != "none" for config in getattr(model, "peft_config", {}).values()):
-        raise ValueError("This adapter has trained the model's own biases. Load the base model beside it.")
+    for config in getattr(model, "peft_config", {}).values():
+        if setting := _setting_that_changes_base(config):
+            raise ValueError(f"This adapter's {setting} has changed the model under it. Load the base model beside it.")
 
     # Whatever is in the memo stands for its own copy.
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     twin = copy.deepcopy(model, shared)
-    for path, module in reversed(list(twin.named_modules())):
-        if _is_adapted(module):
-            plain = module.get_base_layer() if hasattr(module, "get_base_layer") else module.original_module
-            twin.set_submodule(path, plain)
+    # An adapter may lie within another, which is asked for its plain module before that one is replaced.
+    plain = {path: _plain_module(module) for path, module in twin.named_modules() if _is_adapted(module)}
+    for path in reversed(plain):
+        twin.set_submodule(path, plain[path])
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(twin).pop(name, None)
     return twin
 
 
+def _setting_that_changes_base(config: Any) -> str | None:
+    """PiSSA, OLoRA, LoftQ and their like take the adapter's first values out of the model's own weights."""
+    usual = {"bias": ["none"], "layer_replication": [], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+    for name, values in usual.items():
+        value = getattr(config, name, None)
+        if value and value not in values:
+            return f"{name}={value!r}"
+    return None
+
+
+def _plain_module(adapted: Any) -> Any:
+    return adapted.get_base_layer() if hasattr(adapted, "get_base_layer") else adapted.original_module
+
+
 def _is_adapted(module: Any) -> bool:
-    """A module is either wrapped in an adapter, or kept beside a trained copy of itself."""
+    """A module is either wrapped in an adapter, or kept beside a trained copy of itself or of some of its rows."""
     wraps = "base_layer" in module._modules or "original_module" in module._modules
     return wraps and type(module).__module__.startswith("peft.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from functools import partial
 from itertools import combinations
@@ -106,9 +106,11 @@ def apply_steps(
     by_piece: list[dict[str, Tensor]] | None = None,
     counted: Bool[Tensor, "piece token"] | None = None,
     moved: dict[Any, Any] | None = None,
+    by_head: Collection[tuple[int, str]] = (),
 ) -> Applied:
     """`by_piece` is each step's arguments that have a leading axis of pieces, and `counted` the tokens that are not
-    padding. `moved` keeps the other arguments once they are on the device."""
+    padding. `moved` keeps the other arguments once they are on the device. `by_head` has the step's number and the
+    name of those in `by_piece` that have a value for each head, and none for each token."""
     value, index = pieces.to(torch.promote_types(pieces.dtype, torch.float32)), None
     for number, step in enumerate(steps):
         shared = {name: beside(arg, value, {} if moved is None else moved) for name, arg in step["args"].items()}
@@ -123,6 +125,11 @@ def apply_steps(
             raise ValueError(f"{step['name']} works on the {missing[0]} axis, and its input has only {axes}.")
         kept = [axis for axis in axes if axis not in step["takes"]]
         value = value.permute([0, *(1 + axes.index(axis) for axis in kept + step["takes"])])
+        for name in step["per_token"] + step["amounts"] if kept[:2] == ["head", "token"] else ():
+            if (number, name) in by_head:
+                # Broadcasting would line its heads up with the tokens.
+                pooled = of_pieces[name]
+                of_pieces[name] = pooled.unsqueeze(2).expand(-1, -1, value.shape[2], *pooled.shape[2:])
         shapes = {name: arg.shape for name, arg in shared.items() if isinstance(arg, Tensor)}
         check_shapes(step, shapes | {name: arg.shape[1:] for name, arg in of_pieces.items()}, value.shape[1:])
         # A Ref can give an amount for each token, which must not be spread along the features.

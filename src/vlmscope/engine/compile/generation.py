@@ -45,6 +45,9 @@ class Generation:
         given = (config.to_diff_dict() if config else {}) | kwargs
         given.pop("transformers_version", None)
         given = {name: value for name, value in given.items() if value is not None or name not in DEFAULTS}
+        if isinstance(given.get("sequence_bias"), dict):
+            # Its other form can be written as JSON, as a result's settings are.
+            given["sequence_bias"] = [[list(ids), bias] for ids, bias in given["sequence_bias"].items()]
         count = given.get("max_new_tokens", 1)
         if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
             raise ValueError(f"max_new_tokens must be a whole number of at least 1, not {count!r}. For none, use run.")

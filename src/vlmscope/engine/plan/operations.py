@@ -24,6 +24,10 @@ class Merger:
         self._single = experiment.compiled.single_reads
         self._returned = set(experiment.scope.reads)
         self._referenced = {key for run in experiment.runs for key in run.keys.references}
+        self._made_before: set[Action] = set()
+        if experiment.scope.replies and not experiment.generation:
+            edits = [action for point in experiment.points for action in point if action.is_edit]
+            self._made_before = experiment.compiled.needed_for(edits)
         self._signature, self._steps = cache(signature), cache(_merged_steps)
 
     def operations(
@@ -54,6 +58,7 @@ class Merger:
             "keys": None if first.is_edit else [action.key for action in actions],
             "answers": answers_of(members, placer) if first.selection.role == "answer" else None,
             "is_stepwise": first.selection.role == "step",
+            "must_repeat": first in self._made_before and any(step["custom"] for step in first.steps),
             "of_logits": first.site.kind == "logits",
             "single": first.squeezed or first.read in self._single,
             "returned": first.read in self._returned and not (first.is_donor or first.standing),

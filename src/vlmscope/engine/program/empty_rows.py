@@ -59,11 +59,13 @@ def rows_that_lack_text(experiment: Experiment, texts: list[Written], skip_empty
     """Return the rows whose text has none of some read's tokens, at any sweep point.
 
     Where only some points lack them, the read is NaN there. That too needs `skip_empty` if it goes by a word or a
-    value, since the points would then be compared on different samples.
+    value, since the points would then be compared on different samples. A text that is merely too short for a read
+    keeps its row, with NaN, as it does where the read is made while decoding.
     """
     compiled, places = experiment.compiled, experiment.scope.places
     present: set[tuple[str, int]] = set()
     absent: dict[tuple[str, int], str] = {}
+    too_short: dict[str, str] = {}
     for written in texts:
         labels = _labels_by_read(experiment, written.fixed)
         known = Known(experiment.known.horizon, written.replies, written.found)
@@ -76,13 +78,17 @@ def rows_that_lack_text(experiment: Experiment, texts: list[Written], skip_empty
                     present.add((name, place))
                     continue
                 reason = f"{label}: {_why_absent(picker, selection)}"
-                absent.setdefault((name, place), reason)
-                if selection.needs_text and not skip_empty:
+                if not selection.needs_text:
+                    too_short.setdefault(name, reason)
+                elif skip_empty:
+                    absent.setdefault((name, place), reason)
+                else:
                     raise ValueError(reason)
 
+    for name in too_short.keys() - {name for name, _ in present}:
+        raise ValueError(too_short[name].partition(" To leave")[0])
+
     lacking = {compiled.feed.rows[place]: why for (name, place), why in absent.items() if (name, place) not in present}
-    if lacking and not skip_empty:
-        raise ValueError(next(iter(lacking.values())))
     reasons = {row: lacking[row].partition(" To leave")[0] for row in sorted(lacking)}
     return _unless_all(reasons, len(places))
 

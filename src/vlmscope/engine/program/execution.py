@@ -266,13 +266,32 @@ def _with_given_text(
     fitting = _BYTES_TOGETHER * len(experiment) // max(experiment.result_bytes, 1)
     for together in _groups(experiment, samples, max(min(fitting, _MOST_TOGETHER["given"]), 1)):
         places = [experiment.scope.places[sample] for sample in together]
-        outputs = []
-        for text in texts:
-            part = experiment.part(
-                places=places, fixed=text.fixed, generation=None, replies=text.replies, found=text.found
-            )
-            outputs += _all_outputs(part, resources, meter.part(len(part) / len(texts), work=len(part)))
-        yield together, gathered(experiment, places, outputs)
+        outputs = _outputs_on_texts(experiment, texts, places, resources, meter)
+        fields = gathered(experiment, places, outputs)
+        # Where all these texts are too short for a read, its NaN take their axes from a longer one.
+        for other in () if all(fields.values()) else _longest_first(experiment, texts, places):
+            outputs += _outputs_on_texts(experiment, texts, [other], resources, Meter())
+            places.append(other)
+            fields = gathered(experiment, places, outputs)
+            if all(fields.values()):
+                break
+        own = slice(len(together))
+        yield together, {name: {field: one[own] for field, one in arrays.items()} for name, arrays in fields.items()}
+
+
+def _outputs_on_texts(
+    experiment: Experiment, texts: list[Written], places: list[int], resources: Resources, meter: Meter
+) -> list[Output]:
+    outputs = []
+    for text in texts:
+        part = experiment.part(places=places, fixed=text.fixed, generation=None, replies=text.replies, found=text.found)
+        outputs += _all_outputs(part, resources, meter.part(len(part) / len(texts), work=len(part)))
+    return outputs
+
+
+def _longest_first(experiment: Experiment, texts: list[Written], left_out: list[int]) -> list[int]:
+    places = [place for place in experiment.scope.places if place not in left_out]
+    return sorted(places, key=lambda place: -max(len(text.replies[place]) for text in texts))
 
 
 def _all_outputs(part: Experiment, resources: Resources, meter: Meter) -> list[Output]:

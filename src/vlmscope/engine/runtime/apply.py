@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -145,12 +146,36 @@ def apply_operation(
         ]
         counted = None if is_real.all() else on_device(is_real, taken.device, state)
         steps = [_with_shared_values(step, pieces["sample"][0], state) for step in operation["steps"]]
-        return apply_steps(steps, taken, operation["axes"], by_piece, counted, state["on_device"])
+        by_head = [argument for argument, located in references.items() if _is_by_head_alone(located[0][0])]
+        apply = partial(
+            apply_steps, steps, axes=operation["axes"], counted=counted, moved=state["on_device"], by_head=by_head
+        )
+        if operation["must_repeat"]:
+            # A user's op may write to what it is given.
+            copies = [{name: one.clone() for name, one in arguments.items()} for arguments in by_piece]
+            earlier = apply(taken.clone(), by_piece=copies)["value"]
+        applied = apply(taken, by_piece=by_piece)
+        if operation["must_repeat"]:
+            _check_same(operation, earlier, applied["value"], state)
+        return applied
     except Exception as error:
         if not isinstance(error, torch.OutOfMemoryError):
             raise_failed(state["checks"])  # An earlier overflow may be the cause.
         error.add_note(f"{operation['label']} was given {dict(zip(operation['axes'], taken.shape[1:], strict=True))}.")
         raise
+
+
+def _is_by_head_alone(reading: Reading) -> bool:
+    return reading["axes"][:1] == ["head"] and "token" not in reading["axes"]
+
+
+def _check_same(operation: Operation, first: Tensor, second: Tensor, state: State) -> None:
+    is_same = torch.isclose(first.detach(), second.detach(), rtol=1e-4, atol=1e-6, equal_nan=True).all()
+    fault = (
+        f"{operation['label']} gives other numbers each time, so a pass over the finished text would not be the one "
+        "that wrote it. Give the op its random numbers as an argument, or a generator that it seeds itself."
+    )
+    state["checks"].append((torch.where(is_same, 0.0, torch.nan), fault))
 
 
 def _with_shared_values(step: Step, sample: int, state: State) -> Step:

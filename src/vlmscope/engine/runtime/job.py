@@ -77,6 +77,8 @@ class Operation(TypedDict):
     answers: Answers | None
     is_stepwise: bool
     """Whether it takes each generated token alone, as an edit does."""
+    must_repeat: bool
+    """Whether it was made while the text was decoded, and must give the same again now that the text is given."""
     of_logits: bool
     single: bool
     """Whether a read's one token needs no axis."""

@@ -19,7 +19,7 @@ from scipy.special import roots_sh_legendre
 
 import vlmscope as vs
 from vlmscope import ops, tokens
-from vlmscope.studies.causal.counterfactuals import Pairs, agreement, beyond, cells, draw_agreement, draw_cells
+from vlmscope.studies.causal.counterfactuals import OWN, Pairs, agreement, beyond, cells, draw_agreement, draw_cells
 from vlmscope.studies.causal.heads import Components
 
 _STREAM = r"(vision|llm)\.(\d+|embed|norm)|projector|pixels"
@@ -52,7 +52,7 @@ def attribution(
         answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
             `vs.Read`.
         sites: Each head of a site with heads is a component, and so is each neuron. Any other site is one.
-        tokens: The tokens at which the components are patched.
+        tokens: The tokens at which the components are patched, which are never the later ones of an answer.
         regions: In place of `tokens`, the rows and columns of a grid over the picture, each cell of which counts apart.
         steps: With so many, integrated gradients (Sundararajan et al., 2017) along the dose of the patch. The
             components are patched together, except that each site of the residual stream has a path of its own. Their
@@ -69,6 +69,7 @@ def attribution(
         270
     """
     pairs, sites = Pairs(model, clean, counterfactual, answer, seed), model.sites(sites)
+    tokens = tokens & OWN
     groups, totals = cells(*regions) if regions else {None: tokens}, []
     if steps is None:
         table = estimated(pairs, sites, groups)

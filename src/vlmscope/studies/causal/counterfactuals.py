@@ -22,6 +22,8 @@ from vlmscope.studies.causal.rounding import Case, against_own_baseline, largest
 
 QUESTION = tokens.text & tokens.after(tokens.visual) & ~tokens.last
 """The prompt between the image and its last token."""
+OWN = ~tokens.generated
+"""A sample's own tokens, without those of an answer that is being scored. Reads and gradients have only these."""
 
 
 class Pairs:

@@ -19,7 +19,7 @@ from torch import Tensor
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
-from vlmscope.studies.causal.counterfactuals import Pairs, about_rounding, beyond
+from vlmscope.studies.causal.counterfactuals import OWN, Pairs, about_rounding, beyond
 
 
 @ops.op
@@ -88,7 +88,7 @@ def path_patching(
     First the sender is taken from the clean run, all other heads are held as they are in the counterfactual, and what
     reaches the receiver is recorded. So the path runs through the residual stream and the MLPs, and through no other
     head. Then the counterfactual runs with that alone. Heads that share the receiver's keys and values are held too.
-    Paths that matter only together do not show.
+    Paths that matter only together do not show, and neither do those that end at the later tokens of an answer.
 
     Args:
         model: The model to study.
@@ -123,7 +123,7 @@ def path_patching(
     arriving = pairs.model.run(vs.Graph(frozen, sent, arriving=read), counterfactual)["arriving"]
 
     by_sender = [ops.Replace(arriving.isel(sender=n, drop=True)) for n in range(len(heads))]
-    cases = [[vs.Edit(receiver, vs.tokens.all, op, heads=group)] for op in by_sender]
+    cases = [[vs.Edit(receiver, OWN, op, heads=group)] for op in by_sender]
     others = [other for other in range(count) if other != head]
     held = [vs.Edit(f"{block}.heads", vs.tokens.all, ops.Replace(vs.Baseline()), heads=others)] if others else []
     table = heads.join(pairs.shares(pairs.effects(cases, *held)))
@@ -161,7 +161,7 @@ def circuit_faithfulness(
     sizes = sorted(set(sizes or 4 ** np.arange(1, np.log(len(heads)) / np.log(4)).astype(int))) or [1]
     pairs = Pairs(ranking.pairs.model, clean, counterfactual, ranking.pairs.outcome, seed)
     sites = list(heads["site"].unique())
-    other = pairs.model.run(vs.Graph(heads=vs.Read(sites, ranking.tokens)), counterfactual)["heads"]
+    other = vs.Run(counterfactual)
 
     def faithfulness(orders: Any) -> pd.DataFrame:
         ranks = (heads.assign(rank=order).pivot(index="site", columns="unit", values="rank") for order in orders)
