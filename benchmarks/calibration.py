@@ -27,6 +27,7 @@ from vlmscope.studies.causal.steering import Steerer, judge_steering
 from vlmscope.studies.probing.diagnosis import judge
 from vlmscope.studies.probing.profile import profile_of
 from vlmscope.studies.representations.reading import scored
+from vlmscope.studies.texts.judging import paired_test
 
 WIDTH, SIZES, SITES = 576, (40, 80, 400), 4
 LEVEL, POWER, COVERAGE = 0.05, 0.8, 0.92
@@ -247,6 +248,18 @@ def score_interval(size: int, seed: int) -> bool:
     return covers(tk.Estimate(*found.iloc[0][["value", "low", "high"]]), truth)
 
 
+def judged_texts(size: int, seed: int, fewer: float) -> bool:
+    """Each picture has a rate of false mentions of its own, of which the last of three points removes a share."""
+    rng = np.random.default_rng([size, seed])
+    rates = rng.beta(1, 3, (size, 1))
+
+    def counts(kept: list[float]) -> np.ndarray:
+        mentions = rng.poisson(6, (size, 3))
+        return np.stack([rng.binomial(mentions, rates * kept), mentions]).astype(float)
+
+    return paired_test(counts([1, 1, 1 - fewer]), counts([1, 1, 1]), np.arange(size), seed)[0] <= LEVEL
+
+
 class Case(NamedTuple):
     kind: str
     claim: str
@@ -305,6 +318,8 @@ CASES = [
         partial(diagnosed, verdict="cognitive", holder="last"),
     ),
     Case(TRUE, "Reading vector", "Pairs 3 deviations apart", partial(reading_vector, distance=3)),
+    Case(FALSE, "Texts differ", "The edit changes no rate, at three points", partial(judged_texts, fewer=0)),
+    Case(TRUE, "Texts differ", "One of three points halves the false mentions", partial(judged_texts, fewer=0.5)),
     Case(COVERS, "A probe's R²", "An exponential target", r2_interval),
     Case(COVERS, "A mean", "5, 10 and 50 groups", mean_interval),
     Case(COVERS, "A separation or loss", "Balanced classes", separation_interval),

@@ -27,6 +27,26 @@ from vlmscope.studies import toolkit as tk
 ANSWER, CHANGE = "log-odds of Yes", "change in the log-odds of Yes"
 COLOURS = [tk.EFFECT, tk.CONTROL, tk.SECOND, tk.THIRD]
 
+WORDS = {
+    "person": "man, men, woman, women, people, boy, girl, child, children, lady, skier, monk, individual",
+    "bird": "eagle, hawk, roadrunner",
+    "boat": "ship, sailboat, yacht, canoe",
+    "insect": "ladybug, beetle, bug, ladybird",
+    "horse": "pony, mule",
+    "building": "house, shed, hut, cabin, barn",
+    "tree": "forest",
+    "rock": "stone, boulder, pebble",
+    "water": "lake, river, sea, ocean, pond",
+    "snow": "ice, iceberg, glacier",
+    "mountain": "hill",
+    "road": "street",
+    "car": "truck, vehicle",
+    "wolf": "wolves",
+    **dict.fromkeys(["bear", "tiger", "fish", "deer", "camel", "dog", "cat", "cow", "bridge", "fence", "bench"], ""),
+    **dict.fromkeys(["grass", "flower", "sky", "cloud", "moon", "sun"], ""),
+}
+"""The objects that CHAIR counts, each with its other names."""
+
 
 def asking(data: vs.Samples, column: str) -> vs.Samples:
     return data.assign(prompt=[f"Is there a {word} in the image? Answer yes or no." for word in data[column]])
@@ -220,10 +240,52 @@ def project_away(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes])
         curves(ax, apart(answer - answer.sel(dose=0), "word"), title=title, xlabel="dose", ylabel=CHANGE)
 
 
+def judged(study: Any, model: vs.Model, data: vs.Samples, axes: list[Axes], **settings: Any) -> None:
+    data = data.assign(prompt="Describe this picture in detail.")
+    found = study(model, data, vs.studies.chair(WORDS), max_new_tokens=64, **settings)
+    found.draw(axes)
+    print(found.sentence, found.table.round(3).to_string(), sep="\n")
+    print(*(f"{arm}: {texts.values.reshape(len(data), -1)[:2, -1]}" for arm, texts in found.texts.items()), sep="\n")
+
+
+def contrastive_decoding(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes]) -> None:
+    judged(code.contrastive_decoding, model, data, axes, do_sample=True, num_return_sequences=2)
+
+
+def attention_boosting(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes]) -> None:
+    judged(code.attention_boosting, model, data, axes)
+
+
+def layer_correction(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes]) -> None:
+    judged(code.layer_correction, model, data, axes)
+
+
+def token_pruning(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes]) -> None:
+    both = data[np.arange(len(data)).repeat(2)]
+    is_absent = np.arange(len(both)) % 2
+    both = asking(both.assign(word=np.where(is_absent, both["other"], both["thing"])), "word")
+    both = both.assign(right=np.where(is_absent, "No", "Yes"), wrong=np.where(is_absent, "Yes", "No"))
+    leads = code.token_pruning(model, both, (1, 4, 8, 16, 32, 48))
+    whole = model.run(vs.Graph(right=code.RIGHT), both)["right"]
+    for ax, is_accuracy in zip(axes, (True, False), strict=True):
+        values = {name: lead > 0 if is_accuracy else lead for name, lead in (leads | {"": whole}).items()}
+        by_picture = {name: value.groupby("image").mean() for name, value in values.items()}
+        unedited = by_picture.pop("")
+        label = "accuracy" if is_accuracy else "lead of the right answer (logits)"
+        curves(ax, by_picture, xlabel="visual tokens kept, of 64", ylabel=label)
+        ax.axhline(unedited.mean(), color="black", linestyle="--", label="all tokens")
+        gain = by_picture["by attention"] - by_picture["at random"].values
+        print(f"  {label} with all tokens: {estimate(unedited):.2f}")
+        print(f"  by attention, less at random: {estimate(gain.mean('kept')):.2f}")
+    print(model.explain(code.pruning(tokens.some, [16], "llm.1"), both))
+
+
 FIGURES: dict[Callable[..., None], int] = {
     **dict.fromkeys([object_ablation, information_flow, back_patching, attention_scaling, two_tower_steering], 2),
     **dict.fromkeys([attention_sinks, head_patching, sae_clamping, project_away], 2),
     **dict.fromkeys([localisation_heads, relative_attention], 1),
+    **dict.fromkeys([contrastive_decoding, attention_boosting, layer_correction], 4),
+    token_pruning: 2,
 }
 """Each recipe's function, with its number of panels."""
 
@@ -237,6 +299,7 @@ def main() -> None:
     columns = {
         "thing": table["thing"],
         "other": table["other"],
+        "objects": table["objects"],
         "bbox": table[["x0", "y0", "x1", "y1"]].values.tolist(),
         "bbox_format": "xyxy",
     }

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+import decoding_work
 import device_work
 import gradient_work
 import text_work
@@ -252,6 +253,26 @@ WORK = {
     "classes": Work("80 class names for each of 8 pictures", text_work.class_names, (EXPERT, text_work.WITH_KEYS)),
     "said": Work("4 captions, and the gradient of each one's likelihood", text_work.caption_gradients, (EXPERT,)),
     "in-step": Work("4 captions with every step patched from a donor", text_work.patched_captions, (EXPERT,)),
+    **{
+        f"free-{kind}": Work(
+            f"A nearly free model, 8 rows x 64 tokens: {task}",
+            partial(decoding_work.free_work, kind),
+            (EXPERT,),
+            turns=3,
+        )
+        for kind, task in [
+            ("steer", "steer every block"),
+            ("record", "record every block"),
+            ("attention", "read every block's attention to the picture"),
+            ("sample", "sample"),
+        ]
+    },
+    "strengths": Work("4 pictures x 8 strengths x 48 tokens", decoding_work.steering_sweep, (EXPERT,)),
+    "contrast": Work(
+        "Contrastive decoding: 4 pictures x 5 doses x 48 tokens",
+        decoding_work.contrastive_decoding,
+        (decoding_work.TWO_STREAMS,),
+    ),
     "again": Work(
         "8 pictures: the next call, on visual tokens", partial(workloads.next_call, False), (EXPERT,), True, 3
     ),

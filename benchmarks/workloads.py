@@ -69,19 +69,27 @@ def plain_model() -> Any:
     return transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
 
 
-def nearly_free() -> Contenders:
-    """SmolVLM's architecture, 8 wide and with 4 visual tokens, so that the time goes on all that surrounds a model."""
+def free_smolvlm(blocks: int) -> tuple[vs.Model, Any]:
+    """SmolVLM's architecture, 8 wide and with 4 visual tokens, so that the time goes on all that surrounds a model.
+
+    Returns it wrapped, and a plain copy.
+    """
     config = transformers.AutoConfig.from_pretrained(SMOLVLM)
     narrow = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config.vision_config.update(narrow | {"num_hidden_layers": 1, "image_size": 32})
-    config.text_config.update(narrow | {"num_hidden_layers": 20, "num_key_value_heads": 1, "head_dim": 8})
+    config.text_config.update(narrow | {"num_hidden_layers": blocks, "num_key_value_heads": 1, "head_dim": 8})
     config.scale_factor = 1
     settings = {"do_image_splitting": False, "max_image_size": {"longest_edge": 32}, "size": {"longest_edge": 32}}
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, image_seq_len=4, **settings)
     hf, wrapped = (transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32) for _ in range(2))
     wrapped.load_state_dict(hf.eval().state_dict())
-    LOADED.append(model := vs.wrap(wrapped.eval(), processor))
+    LOADED.append(vs.wrap(wrapped.eval(), processor))
+    return LOADED[-1], hf
 
+
+def nearly_free() -> Contenders:
+    model, hf = free_smolvlm(blocks=20)
+    processor, config = model.processor, hf.config
     images, u = [image.resize((32, 32)) for image in vs.scenes.pedestrians(100).cells("image")], unit(8)
     edit = vs.Edit("llm.0", tokens.visual, ops.ProjectOut(u, vs.Sweep("dose", DOSES)))
     graph, data = (

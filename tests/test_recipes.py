@@ -1,14 +1,17 @@
 """Each recipe's code, from its page, on a tiny LLaVA. Plain hooks repeat its intervention on one sample."""
 
 from contextlib import ExitStack
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from einops import rearrange
 
 import vlmscope as vs
 from recipe_pages import PAGES, recipe, source
 from support.oracle import picture
+from support.plain_decoding import contrasted, greedy, next_logits, removed
 from support.subjects import shared
 
 DATA = vs.Samples(
@@ -80,7 +83,7 @@ def assert_near(found, expected):
 
 def test_every_recipe_is_short_tested_and_has_its_figure():
     names = [page.stem for page in PAGES.glob("*.md")]
-    assert len(names) == 11 and all(f"test_{name.replace('-', '_')}" in globals() for name in names)
+    assert len(names) == 15 and all(f"test_{name.replace('-', '_')}" in globals() for name in names)
     assert max(len(source(name).splitlines()) for name in names) <= 40
     assert all((PAGES.parent / "figures" / f"{name}.png").exists() for name in names)
 
@@ -219,3 +222,86 @@ def test_project_away(plain):
     u = states[0] / states[0].norm()
     expected = plain.answer({"llm.1": put(plain.visual, lambda h: h - 2 * (h @ u)[:, None] * u)})
     assert_near(code.project_away(plain.model, DATA, "other", "llm.1")[0].sel(word="asked about", dose=2), expected)
+
+
+def length(text, row):
+    return len(text)
+
+
+class Looped(Plain):
+    """The second sample, decoded by hand with no cache."""
+
+    def __init__(self):
+        super().__init__(row=1)
+        self.hf, self.tokenizer = self.oracle.hf, self.oracle.processor.tokenizer
+        self.banned = sorted(self.tokenizer.added_tokens_decoder)
+        self.settings = {"max_new_tokens": 6, "suppress_tokens": self.banned}
+
+    def following(self, ids, inputs=None):
+        return next_logits(self.hf, inputs or self.inputs, ids)
+
+    def text(self, logits_after):
+        ids = greedy(lambda ids: logits_after(ids).index_fill(0, torch.tensor(self.banned), -torch.inf), 6)
+        return self.tokenizer.decode(ids).strip()
+
+
+def test_contrastive_decoding():
+    plain = Looped()
+    found = recipe("contrastive-decoding").contrastive_decoding(plain.model, DATA, length, [4], 0.3, **plain.settings)
+    pixels, side = plain.inputs["pixel_values"], plain.hf.config.vision_config.patch_size
+    noise = torch.randn(pixels[0, 0].numel() // side**2, 3 * side**2, generator=torch.Generator().manual_seed(0))
+    noise = rearrange(noise, "(h w) (c y x) -> 1 c (h y) (w x)", h=pixels.shape[2] // side, y=side, x=side)
+    noisy = dict(plain.inputs) | {"pixel_values": 0.3**0.5 * pixels + 0.7**0.5 * noise}
+    expected = plain.text(lambda ids: contrasted(plain.following(ids), plain.following(ids, noisy), 4, 0.1))
+    assert found.texts["edited"].values[1, 0] == expected != plain.text(plain.following)
+    assert found.texts["control"].values[1, 0] == plain.text(plain.following)
+
+
+def test_attention_boosting():
+    plain = Looped()
+    found = recipe("attention-boosting").attention_boosting(plain.model, DATA, length, [2.0], 1.0, **plain.settings)
+    blind, prompt = plain.oracle.encode(DATA.assign(image=None), [1]), plain.inputs["input_ids"].shape[1]
+    softmax, calls = torch.nn.functional.softmax, []
+
+    def boosting(scores, *args, **kwargs):
+        # The vision tower's matrices are of another size.
+        calls.extend([scores] * (scores.shape[-1] >= prompt))
+        if len(calls) > 2:
+            scores = scores.clone()
+            scores[..., prompt - 1 :, plain.visual] += 2 * scores[..., prompt - 1 :, plain.visual].abs()
+        return softmax(scores, *args, **kwargs)
+
+    def logits_after(ids):
+        calls.clear()
+        with plain.oracle.hook("llm.0.pattern", lambda _: None), mock.patch("torch.nn.functional.softmax", boosting):
+            logits = plain.following(ids)
+        return contrasted(logits, plain.following(ids, blind), 1, 0.1)
+
+    unboosted = plain.text(lambda ids: contrasted(plain.following(ids), plain.following(ids, blind), 1, 0.1))
+    assert found.texts["edited"].values[1, 0] == plain.text(logits_after) != unboosted
+
+
+def test_layer_correction():
+    plain = Looped()
+    found = recipe("layer-correction").layer_correction(plain.model, DATA, length, "llm.1:3", [30.0], **plain.settings)
+
+    def logits_after(ids):
+        seen = []
+        with plain.oracle.hook("llm.1", seen.append), plain.oracle.hook("llm.2", seen.append):
+            logits = plain.following(ids)
+        earlier = plain.hf.lm_head(plain.hf.model.language_model.norm(torch.cat(seen)[:, -1])).detach()
+        top = logits.softmax(-1).topk(20)
+        candidates = top.indices[: torch.searchsorted(top.values.cumsum(0), 0.9) + 1]
+        sureness = earlier.softmax(-1)[:, candidates].amax(1)
+        mixed = logits + 30 * sureness.max() * earlier[sureness.argmax()]
+        return torch.full_like(logits, -torch.inf).index_copy(0, candidates, mixed[candidates])
+
+    assert found.texts["edited"].values[1, 0] == plain.text(logits_after) != plain.text(plain.following)
+
+
+def test_token_pruning(plain):
+    found = recipe("token-pruning").token_pruning(plain.model, DATA.assign(right="Yes", wrong="No"), [2, 5])
+    attention = plain.at("llm.1.pattern")[:, -1, plain.visual].mean(0)
+    dropped = plain.visual[attention.argsort(descending=True)[5:]].tolist()
+    with removed(list(plain.oracle.hf.model.language_model.layers[2:]), dropped, 0):
+        assert_near(found["by attention"][0].sel(kept=5), plain.answer())

@@ -34,6 +34,7 @@ from vlmscope.graph.selector import All, Selector
 from vlmscope.graph.sweep import alternatives
 from vlmscope.ops import Sum, TopK
 from vlmscope.tokens import last
+from vlmscope.tokens.thoughts import RECENT_CHARACTERS
 from vlmscope.trials import WORTH_A_TRIAL, Trial, with_earned_shortcuts
 from vlmscope.values import walk
 from vlmscope.views import table_view
@@ -204,6 +205,11 @@ class Model:
     def has_gradients(self) -> bool:
         """Whether `vs.Grad` and `fit` work, as they do everywhere but in a server's sandbox."""
         return not self.anatomy.sandboxed
+
+    @property
+    def has_lens(self) -> bool:
+        """Whether `ops.Lens` works: it does unless more than a norm and a head follows the LLM's last block."""
+        return self.anatomy.has_lens
 
     @property
     def rounding(self) -> float:
@@ -643,7 +649,7 @@ class Model:
             ids = Feed(anatomy, sample).prompt(0).layouts["llm"].ids
             assert ids is not None
             prompt = anatomy.tokenizer.decode(ids[-16:])
-            opening = prompt[-thinking.RECENT_CHARACTERS :] + anatomy.tokenizer.decode(first["index"].item())
+            opening = prompt[-RECENT_CHARACTERS:] + anatomy.tokenizer.decode(first["index"].item())
             anatomy.first_thoughts[question] = thinking.open_thought(opening)
         if mark := anatomy.first_thoughts[question]:
             raise thinking.thinking_error(self.name, mark)

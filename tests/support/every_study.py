@@ -3,7 +3,7 @@
 import numpy as np
 
 from support.planted import lit
-from vlmscope import ops, studies
+from vlmscope import Edit, Graph, Sweep, ops, studies, tokens
 
 CLEAN, OTHER, LOGITS = lit()[1], lit()[2], ops.LogitDiff(10, 11)
 MASKS = [np.random.default_rng(seed).random((2, 2)) < 0.5 for seed in range(16)]
@@ -17,6 +17,13 @@ STUDIES = {
     "reading": lambda model: studies.reading_vectors(model, lit(twins=4), "honesty").scan(CLEAN, max_new_tokens=2),
     "similarity": lambda model: studies.layer_similarity(model, CLEAN),
     "lens": lambda model: studies.logit_lens(model, CLEAN),
+    "texts": lambda model: studies.judge_texts(
+        model,
+        lit(),
+        Graph(Edit("logits", tokens.last | tokens.generated, ops.Contrast(OTHER, Sweep("dose", [1, 2])))),
+        lambda text, row: len(text),
+        max_new_tokens=3,
+    ),
     "tracing": lambda model: studies.causal_tracing(model, CLEAN, OTHER, LOGITS),
     "knockout": lambda model: studies.attention_knockout(model, CLEAN, LOGITS),
     "circuit": lambda model: studies.circuit_faithfulness(

@@ -90,7 +90,8 @@ def without_adapters(model: Any) -> Any:
 
 def _setting_that_changes_base(config: Any) -> str | None:
     """PiSSA, OLoRA, LoftQ and their like take the adapter's first values out of the model's own weights."""
-    usual = {"bias": ["none"], "layer_replication": [], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+    starts = [True, "gaussian", "eva", "orthogonal"]
+    usual: dict[str, list[Any]] = {"bias": ["none"], "layer_replication": [], "init_lora_weights": starts}
     for name, values in usual.items():
         value = getattr(config, name, None)
         if value and value not in values:

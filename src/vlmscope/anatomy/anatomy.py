@@ -267,6 +267,12 @@ class Anatomy:
         projection = self.model.get_submodule(site.path)
         return not self.is_plain_linear(projection)
 
+    @property
+    def has_lens(self) -> bool:
+        """Whether the logits are known to come of the last block's output through a norm and a head alone."""
+        has_head = bool(self.family.llm) and "logits" in self.sites and bool(self.sites["logits"].width)
+        return has_head and (not self.discovered or self.discovered.has_lens)
+
     def is_plain_linear(self, module: Any) -> bool:
         """Whether the module is `x W^T + b`, with weights that the interpreter can read."""
         # compressed-tensors keeps the class, and replaces the weight and the instance's forward.

@@ -31,6 +31,7 @@ from vlmscope.anatomy.prompts import with_pixels_in
 from vlmscope.anatomy.shapes import image_settings
 from vlmscope.anatomy.site import Site
 from vlmscope.anatomy.sites import find_sites
+from vlmscope.anatomy.unembedding import gives_logits
 from vlmscope.data.images import noise_image
 
 
@@ -52,6 +53,8 @@ class Discovered:
         self.is_causal, self.first_fork = False, 0
         """Whether the LLM's tokens attend only to earlier ones, and from which of its sites the stream is untouched
         between blocks."""
+        self.has_lens = False
+        """Whether its final norm and its head alone make the logits."""
         self.earned: dict[Any, frozenset[str]] = {}
         """The shortcuts that trials have confirmed."""
         self._tuples: dict[str, int] = {}
@@ -215,6 +218,9 @@ class Discovered:
         blocks = [s for s in self.sites.values() if s.name == s.block and s.space == "llm"]
         gaps = [n for n, (a, b) in enumerate(pairwise(blocks)) if not _equal(seen[point_of(a)], seen[b.path, "input"])]
         self.first_fork = max(gaps, default=-2) + 2
+        if "logits" in self.sites:
+            ends = [seen[point_of(site)][0] for site in (blocks[-1], self.sites["logits"])]
+            self.has_lens = gives_logits(self.model, self.sites, *ends)
         if len(columns := np.flatnonzero(np.isin(inputs["input_ids"][0], self.placeholders))):
             column, end = int(columns[-1]), point_of(blocks[-1])
             change = {point_of(embed): lambda hidden: hidden[:, column].neg_()}

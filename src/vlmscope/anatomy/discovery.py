@@ -14,7 +14,10 @@ PATHS_HELP = (
     'Name the modules yourself: paths={"vision": "its.list.of.blocks", "projector": "its.projector", '
     '"llm": "its.list.of.blocks"}.'
 )
-_NORMS = ("norm", "final_layer_norm", "final_layernorm", "post_layernorm", "layernorm", "ln_post", "ln_f", "post_norm")
+_NORMS = (
+    *("norm", "final_layer_norm", "final_layernorm", "post_layernorm", "layernorm", "ln_post", "ln_f", "post_norm"),
+    "embedding_norm",
+)
 
 
 def guess_towers(model: Any, paths: Mapping[str, str]) -> tuple[Tower, Tower | None]:

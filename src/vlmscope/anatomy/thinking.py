@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
+from vlmscope.tokens.thoughts import CLOSINGS, OPENINGS
+
 OPTION = "enable_thinking"
-RECENT_CHARACTERS = 40
-"""A template opens a thought within so many of the prompt's end. An earlier mark is part of the user's question."""
-_OPENINGS = ("<think>", "<|think|>", "[THINK]", "◁think▷", "<|channel>")
-_CLOSINGS = re.compile(r"</think>|\[/THINK\]|◁/think▷|<channel\|>")
 
 
 def can_think(processor: Any) -> bool:
     """Whether the chat template or the vocabulary has a mark that opens a thought."""
     template = str(getattr(processor, "chat_template", ""))
     added_tokens = getattr(getattr(processor, "tokenizer", None), "added_tokens_encoder", {})
-    return any(mark in template or mark in added_tokens for mark in _OPENINGS)
+    return any(mark in template or mark in added_tokens for mark in OPENINGS)
 
 
 def open_thought(text: str) -> str | None:
     """Return the mark of a thought that the text opens and does not close."""
-    after_last_thought = _CLOSINGS.split(text)[-1]
-    return next((mark for mark in _OPENINGS if mark in after_last_thought), None)
+    after_last_thought = CLOSINGS.split(text)[-1]
+    return next((mark for mark in OPENINGS if mark in after_last_thought), None)
 
 
 def options_against_thinking(processor: Any) -> dict[str, Any]:
@@ -39,5 +36,5 @@ def thinking_error(model_name: str, mark: str) -> ValueError:
     return ValueError(
         f"{model_name} begins its reply with {mark}, so its first token is not its answer. Use "
         "the checkpoint's instruct version, or put a finished thought in the data's response. To read inside the "
-        f"thought, use model.templated({OPTION}=True)."
+        f"thought or after it, use model.templated({OPTION}=True), with tokens.thought or tokens.answer."
     )

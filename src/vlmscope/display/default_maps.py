@@ -66,30 +66,50 @@ def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArr
     return by_token
 
 
-def lens_edit(model: Model, sites: Any) -> Graph:
-    """Make the edit after which `logits` at the visual tokens is the logit lens (nostalgebraist, 2020).
+def lens_reads(model: Model, sites: Any, where: Any, **reads: ops.Op) -> Graph:
+    """Make reads of the logit lens on any model: by `ops.Lens`, or where that does not work by `lens_edit`.
+
+    Args:
+        model: One that has an LLM.
+        sites: Blocks of that.
+        where: A selector of the tokens.
+        **reads: For each read, its op on the logits.
+
+    Returns:
+        A graph with those reads and the sweep `block`.
+    """
+    if not model.has_lens:
+        return lens_edit(model, sites, where) + Graph(**{name: Read("logits", where, op) for name, op in reads.items()})
+    block = Sweep("block", model.sites(sites))
+    return Graph(**{name: Read(block, where, ops.Lens() >> op) for name, op in reads.items()})
+
+
+def lens_edit(model: Model, sites: Any, where: Any = tokens.visual) -> Graph:
+    """Make the edit after which `logits` at some tokens is the logit lens (nostalgebraist, 2020).
 
     An earlier block's output takes the last block's place, so the model's own final norm and head decode it.
 
     Args:
         model: A vision-language model.
         sites: Blocks of its LLM.
+        where: A selector of those tokens.
 
     Returns:
         A graph with that edit and the sweep `block`. Add your reads of `logits` to it.
     """
-    earlier = ops.Baseline(Read(Sweep("block", model.sites(sites)), tokens.visual))
-    return Graph(Edit(model.sites("llm.*")[-1], tokens.visual, ops.Replace(earlier)))
+    earlier = ops.Baseline(Read(Sweep("block", model.sites(sites)), where))
+    return Graph(Edit(model.sites("llm.*")[-1], where, ops.Replace(earlier)))
 
 
 def lens_words(model: Model, sample: Samples, sites: list[str]) -> dict[str, dict[int, list[tuple[str, float]]]]:
-    """For each site and the position of each visual token, the likeliest words with their probabilities."""
+    """For each site and the position of each visual or text token, the likeliest words with their probabilities."""
     streams = {site: ".".join(site.split(".")[:2]) for site in sites}
     streams = {site: block for site, block in streams.items() if block in ["llm.embed", *model.sites("llm.*")]}
     if not streams:
         return {}
-    read = Read("logits", tokens.visual, ops.LogSoftmax() >> ops.TopK(LENS_WORDS))
-    top = model.run(lens_edit(model, list(streams.values())) + Graph(top=read), sample)["top"][0]
+    where = tokens.visual | tokens.text | tokens.response
+    graph = lens_reads(model, list(streams.values()), where, top=ops.LogSoftmax() >> ops.TopK(LENS_WORDS))
+    top = model.run(graph, sample)["top"][0]
     by_block = {}
     for site, block in streams.items():
         at_block = top.sel(block=block)

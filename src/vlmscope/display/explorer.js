@@ -147,7 +147,8 @@ function refresh() {
   const drawn = view.cells.map((own) => values[own]).filter(Number.isFinite);
   const total = drawn.reduce((sum, value) => sum + value, 0);
   const owner = result.queries.length ? `, for ${describeToken(result.queries[query])}` : "";
-  byId("summary").textContent = `${result.name}${owner}\nOver ${drawn.length} patches: sum ${format(total)}, mean ${format(total / drawn.length)}`;
+  const totals = `Over ${drawn.length} patches: sum ${format(total)}, mean ${format(total / drawn.length)}`;
+  byId("summary").textContent = [`${result.name}${owner}`, totals, ...describeLens(result.lens.queries, query)].join("\n");
   draw();
 }
 
@@ -189,13 +190,15 @@ function describeCell() {
   const lines = [`Value at ${describeToken(result.positions[cell])}: ${format(values[cell])}`];
   const box = result.boxes[cell]?.map(Math.round);
   if (box) lines.push(`Pixels x ${box[0]} to ${box[2]}, y ${box[1]} to ${box[3]}`);
+  return [...lines, ...describeLens(result.lens.words, cell)].join("\n");
+}
+
+function describeLens(bySite, index) {
   const along = result.dimensions.find(({ name }) => name === result.lens.along);
-  const words = result.lens.words[along ? indexAlong(along) : 0]?.[cell];
-  if (words) {
-    const listed = words.map(([word, share]) => `${quoted(word)} ${(100 * share).toFixed(1)}%`);
-    lines.push(`Logit lens after this block, unedited: ${listed.join(", ")}`);
-  }
-  return lines.join("\n");
+  const words = bySite[along ? indexAlong(along) : 0]?.[index];
+  if (!words) return [];
+  const listed = words.map(([word, share]) => `${quoted(word)} ${(100 * share).toFixed(1)}%`);
+  return [`Logit lens after this block, unedited: ${listed.join(", ")}`];
 }
 
 function pointAtPatch(event) {

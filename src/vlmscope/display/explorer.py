@@ -77,7 +77,7 @@ def explore(
             name, with a value for each `token` or for each key of a pattern. Of several, those with none are left out.
         sites: The pattern sites for "attention", or the sites for "attribution". For a result that does not say which
             site its tokens are of, as after a mean over sites or a sweep of edits at `tokens.at(i)`, one such site.
-        lens: Whether to decode the LLM's visual tokens with the logit lens, in the unedited model.
+        lens: Whether to decode the LLM's visual and text tokens with the logit lens, in the unedited model.
         **generate_kwargs: For the reply, as in `Model.generate`.
 
     Returns:
@@ -203,11 +203,13 @@ def _result(model: Model, sample: Samples, read: xr.DataArray, sites: Any, lens:
     maps, words = maps_of(read, table), {}
     if lens and model.can_generate and coordinate is not None:
         words = default_maps.lens_words(model, sample, names)
-    by_site = [
-        [words[site].get(position) for position in maps["positions"]] if site in words else None for site in names
-    ]
+
+    def words_at(positions: list[int]) -> list[Any]:
+        return [[words[site].get(position) for position in positions] if site in words else None for site in names]
+
     along = str(coordinate.dims[0]) if coordinate is not None and coordinate.ndim else None
-    return {**maps, "text": _text(table, read), "lens": {"along": along, "words": by_site}}
+    lens_words = {"along": along, "words": words_at(maps["positions"]), "queries": words_at(maps["queries"])}
+    return {**maps, "text": _text(table, read), "lens": lens_words}
 
 
 def _text(table: pd.DataFrame, read: xr.DataArray) -> list[dict[str, Any]]:

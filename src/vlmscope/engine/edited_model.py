@@ -17,14 +17,14 @@ import numpy as np
 import torch
 
 from vlmscope.anatomy import Anatomy
-from vlmscope.engine.compile.generation import FIXED, Generation, without_compiling
+from vlmscope.engine.compile.generation import FIXED, SEVERAL_TEXTS, Generation, without_compiling
 from vlmscope.engine.hooks import one_pass
 from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.resources import Resources
 from vlmscope.engine.program.lowering import Call
 from vlmscope.engine.runtime.checks import raise_failed
-from vlmscope.engine.runtime.interpreter import trace_forward, trace_generate
-from vlmscope.engine.runtime.job import Operation, Pass, Visit
+from vlmscope.engine.runtime.job import Operation, Pass
+from vlmscope.engine.runtime.tracing import trace_forward, trace_generate
 from vlmscope.engine.tracing import attached
 from vlmscope.graph import Graph
 from vlmscope.ops import Run
@@ -84,9 +84,9 @@ class Carrier:
             state["plan"] = plan = _with_padding_as_given(state["plan"], inputs)
             with attached(traced):
                 if decoding := plan["decoding"]:
-                    output = trace_generate(traced, without_compiling(given), decoding, state)
+                    output = trace_generate(without_compiling(given), decoding, state)
                 else:
-                    output = trace_forward(traced, anatomy.model.forward, given, state)
+                    output = trace_forward(anatomy.model.forward, given, state)
             raise_failed(state["checks"])
             return output
 
@@ -109,9 +109,8 @@ def _generation(anatomy: Anatomy, given: dict[str, Any]) -> Generation:
     longest = settings.get("max_length") or given["input_ids"].shape[1] + 20
     count = settings.get("max_new_tokens") or max(longest - given["input_ids"].shape[1], 1)
     count = min(count, (anatomy.context or 2**30) - given["input_ids"].shape[1] + 1)
-    return Generation(
-        anatomy, 0, {name: settings[name] for name in FIXED if name in settings} | {"max_new_tokens": count}
-    )
+    checked = {name: settings[name] for name in (*FIXED, *SEVERAL_TEXTS) if name in settings}
+    return Generation(anatomy, 0, checked | {"max_new_tokens": count}, is_foreign=True)
 
 
 def _with_padding_as_given(plan: Pass, inputs: dict[str, Any]) -> Pass:
@@ -129,7 +128,9 @@ def _with_padding_as_given(plan: Pass, inputs: dict[str, Any]) -> Pass:
             pieces[name] = np.where(is_in_prompt, given, pieces[name])
         return {**operation, "pieces": pieces}
 
-    def fitted(visit: Visit) -> Visit:
+    def fitted(visit: Any) -> Any:
+        if visit["kind"] == "drop":
+            return {**visit, "gone": np.take_along_axis(visit["gone"], order.argsort(1), 1)}
         if visit["kind"] != "site" or not visit["in_llm"]:
             return visit
         return {
@@ -139,7 +140,7 @@ def _with_padding_as_given(plan: Pass, inputs: dict[str, Any]) -> Pass:
         }
 
     if decoding := plan["decoding"]:
-        decoding = {**decoding, "visits": [*map(fitted, decoding["visits"])]}
+        decoding = {**decoding, "visits": [(place, fitted(visit)) for place, visit in decoding["visits"]]}
     return {**plan, "visits": [*map(fitted, plan["visits"])], "decoding": decoding}
 
 

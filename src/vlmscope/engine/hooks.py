@@ -22,6 +22,7 @@ from vlmscope.engine.running import run_alone
 from vlmscope.engine.runtime.checks import raise_failed
 from vlmscope.engine.runtime.interpreter import new_state
 from vlmscope.engine.runtime.job import Pass, SiteVisit, State, Visit
+from vlmscope.engine.runtime.lanes import has_work
 from vlmscope.engine.runtime.patterns import visit_whole_pattern
 from vlmscope.engine.runtime.sites import visit_hidden
 from vlmscope.graph import Graph, Read
@@ -42,8 +43,10 @@ def as_hooks(call: Call, resources: Resources) -> list[tuple[Site, Hook]]:
     state = one_pass(call, resources)
     plan = state["plan"]
     hooks: list[tuple[Site, Hook]] = []
+    if any(visit["kind"] == "drop" for visit in plan["visits"]):
+        raise ValueError("A Drop cannot be a hook, since it changes the mask of the later blocks.")
     for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
-        if visit["on_scores"] or visit["tap"] in ("pixels", "mid", "q", "k", "v", "result"):
+        if visit["on_scores"] or visit["tap"] in ("pixels", "mid", "q", "k", "v", "result", "logits"):
             raise ValueError(
                 f"An edit of {visit['site']} cannot be a hook: TransformerLens would apply it differently."
             )
@@ -56,6 +59,9 @@ def one_pass(call: Call, resources: Resources) -> State:
     # The caller may read anything, so an edit is idle only if it reaches no token at the model's end.
     anatomy, graph = call.anatomy, call.graph
     spaces = ("llm",) if anatomy.family.llm else ("vision", "cls")
+    edited = anatomy.expand([edit.site for edit in (*anatomy.edits.edits, *graph.edits)])
+    if "logits" in edited and not anatomy.family.llm:
+        raise ValueError("A classifier's logits can be edited in a graph, and not in a call of the model itself.")
     last_sites = {site.space: name for name, site in anatomy.sites.items() if site.space in spaces}
     reads = graph.needed_by(graph.edits)
     if not call.generation:
@@ -75,13 +81,18 @@ def one_pass(call: Call, resources: Resources) -> State:
     assert plan["kind"] == "pass"
 
     visits: list[Visit] = []
-    for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
-        operations = [one for one in visit["operations"] if not (one["keys"] or [""])[0].startswith(_END)]
-        if operations or visit["on_scores"] or visit["is_source"]:
-            visits.append({**visit, "operations": operations})
+    for visit in plan["visits"]:
+        if visit["kind"] == "drop":
+            visits.append(visit)
+        elif visit["kind"] == "site":
+            operations = [one for one in visit["operations"] if not (one["keys"] or [""])[0].startswith(_END)]
+            # The caller decides which tokens get logits.
+            of_edits: SiteVisit = {**visit, "operations": operations, "columns": None}
+            if has_work(of_edits):
+                visits.append(of_edits)
     values = run_alone(resources, donors, experiment.runs[-1].keys.references) if donors else {}
     whole: Pass = {**plan, "visits": visits, "stops": False, "returns": True}
-    return new_state(whole, values, [])
+    return new_state(resources.traces[0], whole, values, [])
 
 
 def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -24,8 +24,10 @@ from vlmscope.engine.progress import Meter
 from vlmscope.engine.remote import Remote
 from vlmscope.engine.remote.connection import TooLargeError
 from vlmscope.engine.runtime import interpreter
-from vlmscope.engine.runtime.job import Job, Memo, Values
+from vlmscope.engine.runtime.job import Job, Memo, Pass, Release, Share, Values
 from vlmscope.engine.tracing import attached
+
+_STEPS_PER_PASS = 4
 
 
 def outputs_of(strategy: Strategy, samples: list[int], meter: Meter) -> Generator[Output]:
@@ -59,11 +61,17 @@ def kept_attached(resources: Resources) -> AbstractContextManager[None]:
     return attached(resources.traces[0]) if len(resources.traces) == 1 else nullcontext()
 
 
-def run_here(resources: Resources, job: Job, values: Values, memo: Memo) -> Iterator[None]:
+def run_here(
+    resources: Resources, job: Job, values: Values, memo: Memo, tick: interpreter.Tick | None = None
+) -> Iterator[None]:
     """Run a job on local models. It yields after each entry."""
-    entries = interpreter.run_job(resources.traces, job, values, memo)
+    entries = interpreter.run_job(resources.traces, job, values, memo, tick)
     for entry in job:
-        with attached(resources.traces[entry["model"]]) if entry["kind"] == "pass" else nullcontext():
+        with ExitStack() as stack:
+            if entry["kind"] == "pass":
+                # A pass that decodes also takes the steps of its donors, which may be other models.
+                for traced in resources.traces if entry["decoding"] else [resources.traces[entry["model"]]]:
+                    stack.enter_context(attached(traced))
             next(entries)
         yield
     # The interpreter ends by raising any check that has failed.
@@ -103,12 +111,20 @@ def _run_batch(schedule: Schedule, batch: Batch, job: Job, memo: Memo, meter: Me
         meter.advance(len(batch.samples))
         return values
     values = {}
-    for _ in run_here(strategy.resources, job, values, memo):
-        meter.advance(len(batch.samples) / len(job))
+    # A pass that decodes takes about as long as so many others, and moves the bar with each token.
+    weights = [1 + _steps_of(entry) / _STEPS_PER_PASS for entry in job]
+    parts = [meter.part(len(batch.samples) * weight / sum(weights), work=1) for weight in weights]
+    for _ in run_here(strategy.resources, job, values, memo, lambda share: parts[0].advance(share)):
+        parts.pop(0).finish()
     schedule.remember(batch, memo)
     for sample_key in batch.forget:
         del memo[sample_key]
     return {key: values[key] for key in strategy.keys if key in values}
+
+
+def _steps_of(entry: Pass | Share | Release) -> int:
+    loop = entry["decoding"]["loop"] if entry["kind"] == "pass" and entry["decoding"] else None
+    return loop["steps"] if loop and not loop["follows"] else 0
 
 
 def _halved(schedule: Schedule, batch: Batch) -> Budget | None:
@@ -116,7 +132,7 @@ def _halved(schedule: Schedule, batch: Batch) -> Budget | None:
     budget, samples = schedule.budget, len(batch.samples)
     stacked = [plan.tokens * task.rows for task in batch.tasks for plan in task.passes if len(plan.branches) > 1]
     if stacked:
-        return replace(budget, tokens=min(int(max(stacked)), budget.tokens) // 2)
+        return replace(budget, tokens=min(int(max(stacked)), budget.tokens) // 2, stretch=min(budget.stretch, 1))
     has_sequences = any(len(task.samples) > 1 and not task.run.is_tracked for task in batch.tasks)
     if not (schedule.experiment.splits and (samples > 1 or (has_sequences and budget.tokens > 1))):
         return None

@@ -2,7 +2,8 @@
 
 nnsight puts a controller in the place of every module's `forward`, which goes on calling the function that it found
 there. So the controllers are in place only while a job runs. In between, the model is the user's own: a patch of a
-class takes effect, ends when it is removed, and is what the next job finds.
+class takes effect, ends when it is removed, and is what the next job finds. Even then only the modules that the job
+looks up get one, since a step of decoding would otherwise spend a fifth of its time in them.
 """
 
 from __future__ import annotations
@@ -27,6 +28,12 @@ class Traced(NNsight):
             super().__init__(model)
         self._is_attached = False
 
+    def get(self, path: str) -> Any:
+        envoy = super().get(path)
+        if self._is_attached:
+            _install(envoy)
+        return envoy
+
     @property
     def device(self) -> torch.device:
         """Where nnsight moves the inputs."""
@@ -40,8 +47,7 @@ def attached(traced: Any) -> Iterator[None]:
         yield
         return
     with _restoring_forwards(traced._module):
-        for envoy in traced.interleaver.envoys.values():
-            _install(envoy)
+        _install(traced)
         traced._is_attached = True
         try:
             yield

@@ -1,4 +1,4 @@
-"""Spell out what each `Baseline` of a graph reads."""
+"""Spell out what each `Baseline` of a graph reads, and name the reads that its `Ref`s hold."""
 
 from __future__ import annotations
 
@@ -11,13 +11,37 @@ from vlmscope.ops import Baseline, Ref
 from vlmscope.ops.steps import BUILT_IN
 from vlmscope.values import substitute, walk
 
+UNNAMED = "Ref "
+"""Begins the name of a read that only a Ref holds."""
+
 
 def with_baselines(graph: Graph) -> Graph:
     """Return the graph with each Baseline holding its read itself, so that it needs no name.
 
     In the unedited run, a Ref is a Baseline too, and so is the outcome of a gradient.
     """
+    graph = _with_named_refs(graph)
     return _with_baselines(graph, graph.reads)
+
+
+def _with_named_refs(graph: Graph) -> Graph:
+    names: dict[Read, str] = {}
+    reads: dict[str, Read] = {}
+
+    def named(part: Any) -> Any:
+        if not (isinstance(part, Ref) and isinstance(part.name, Read)):
+            return part
+        if part.name not in names:
+            # Reads at one site are made in the graph's order, so those that this one refers to come first.
+            read = substitute(part.name, named, in_scope=True)
+            names[part.name] = f"{UNNAMED}{len(graph.named_reads) + len(reads)}"
+            reads[names[part.name]] = read
+        return Ref(names[part.name])
+
+    if not any(isinstance(part, Ref) and isinstance(part.name, Read) for part in walk(graph, in_scope=True)):
+        return graph
+    graph = substitute(graph, named, in_scope=True)
+    return Graph(*graph.edits, **reads, **graph.reads)
 
 
 def _with_baselines(node: Any, reads: dict[str, Read], within: tuple[str, ...] = (), is_baseline: bool = False) -> Any:

@@ -16,7 +16,9 @@ from vlmscope.values import Placeholder
 class _OnLogits(Op):
     def require_logits(self, place: Place) -> None:
         if place.site not in (None, "logits"):
-            raise ValueError("Answers are read at the site 'logits'; this site's features are not tokens.")
+            raise ValueError(
+                "Answers are read at the site 'logits' or after ops.Lens(); these features are not tokens."
+            )
 
     def scoring_step(self, place: Place, fn: Any, of_forms: Any, answers: Any, **details: Any) -> list[Step]:
         """`fn` takes the logits. Where an answer has several tokens, `of_forms` takes each form's log-probability."""

@@ -22,10 +22,11 @@ class Ref(Placeholder):
     """The same sample's value of an earlier read in the same run, as an op's argument.
 
     Args:
-        name: The name of a read of one site, which the model reaches before the op's.
+        name: The name of a read of one site, which the model reaches before the op's. Or the `vs.Read` itself, which
+            is then not among the results.
     """
 
-    name: str
+    name: Any
 
 
 class Baseline(Placeholder):
@@ -118,6 +119,8 @@ class Place:
     """The names of the data's columns that hold text, in lower case."""
     width: int = 0
     """Of the activations, if it is known."""
+    vocabulary: int = 0
+    """How many logits the model has, at a site that they can be decoded from."""
     heads: tuple[int, ...] = ()
     """Those that are picked, at a site that has heads."""
     head_count: int = 0
@@ -209,6 +212,7 @@ class Op(Value):
             "per_token": [],
             "amounts": [],
             "largest_id": -1,
+            "vocabulary": 0,
             "forms": None,
             "labels": None,
             "overwrites": False,

@@ -13,7 +13,7 @@ import torch
 from vlmscope.ops.base import Op, Place, Ref, is_trainable
 from vlmscope.ops.learn import Learn
 from vlmscope.ops.rows import ByRow, for_each_row
-from vlmscope.ops.steps import Step
+from vlmscope.ops.steps import LISTED, Step
 from vlmscope.values import Placeholder, brief, walk
 
 _DEFINED: dict[str, Callable[..., Any]] = {}
@@ -26,7 +26,7 @@ def op(
 
     Args:
         fn: Its `hidden` is one sample's selected tokens in float32 or better, `[token, feature]`, with `head` in front
-            at sites that have heads.
+            at sites that have heads. An argument that is a list of `Ref`s arrives stacked along a new first axis.
         axes: The result's axes, as in "token" or "... rank", where its sizes leave them ambiguous.
         batched: Whether to call the function once for many samples that have equally many tokens and the same other
             arguments. `hidden`, any `Ref` and the result then have a further leading axis, which `axes` leaves out.
@@ -88,9 +88,12 @@ class Custom(Op):
 
     def steps(self, place: Place) -> list[Step]:
         arguments = self._bind() if self.arguments is None else self.arguments
-        for name, value in arguments.items():
-            if not isinstance(value, Placeholder) and any(
-                isinstance(part, ByRow | Ref | Learn) for part in walk(value)
+        arguments = dict(arguments)
+        for name, value in list(arguments.items()):
+            if type(value) in (list, tuple) and value and all(isinstance(part, Ref) for part in value):
+                arguments |= {f"{name}{LISTED}{number}": ref for number, ref in enumerate(arguments.pop(name))}
+            elif not isinstance(value, Placeholder) and any(
+                isinstance(one, ByRow | Ref | Learn) for one in walk(value)
             ):
                 raise ValueError(f"A Column, Ref or Learn must be a whole argument, and not a part of {name}.")
         gives = None if self.axes is None else self.axes.split()

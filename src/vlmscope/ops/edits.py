@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 import xarray as xr
+from torch import Tensor
 
 from vlmscope.ops import kernels
 from vlmscope.ops.base import (
@@ -17,6 +20,7 @@ from vlmscope.ops.base import (
     activation_argument,
     are_probes,
     direction_argument,
+    is_trainable,
     number_argument,
     of_site,
 )
@@ -236,13 +240,13 @@ class Replace(Op):
 
     Args:
         value: A number, one vector `[d]`, or one for each selected token. A labelled array lines up by its dimensions'
-            names: `sample`, `site`, `head`, `token` and `feature`.
+            names: `sample`, `site`, `head`, `token` and `feature`. As a score or a logit, `-inf` rules a token out.
     """
 
     value: Any
 
     def __post_init__(self) -> None:
-        self._set(value=activation_argument(self.value, "value"))
+        self._set(value=_score_argument(self.value, "value"))
 
     def steps(self, place: Place) -> list[Step]:
         return self.step(place, kernels.replace, self.fields(), per_token=["value"], overwrites=True)
@@ -259,11 +263,42 @@ class Zero(Op):
         return self.step(place, kernels.replace, {"value": 0.0}, padding=ANY_PADDING, overwrites=True)
 
 
+class Drop(Op):
+    """Token pruning: the LLM's later blocks run as if the selected tokens were gone (Chen et al., 2024).
+
+    The other tokens keep their positions. What they have taken from the dropped ones in earlier blocks stays, so a
+    drop that does no harm shows that those tokens are no longer needed, and not that they never were.
+
+    Example:
+        >>> prune = vs.Edit(vs.Sweep("after", ["llm.2", "llm.24"]), tokens.visual, ops.Drop())
+        >>> model.run(vs.Graph(prune, damage=vs.Read("logits", tokens.last, ops.KL())), data)["damage"].shape
+        (2, 2)
+    """
+
+    def steps(self, place: Place) -> list[Step]:
+        if place.site is None:
+            raise ValueError("Drop changes what later blocks see, so it works only in a graph.")
+        return self.step(place, kernels.scale, {"factor": 1.0})
+
+
+@for_each_row
+def _score_argument(value: Any, name: str) -> Any:
+    """Return an activation's argument in which minus infinity may stand, if it is a plain number or tensor."""
+    if isinstance(value, float | Tensor | np.ndarray) and not is_trainable(value):
+        is_ruled_out = torch.as_tensor(value).cpu() == -torch.inf
+        if is_ruled_out.any():
+            finite = as_tensor(torch.as_tensor(value).cpu().masked_fill(is_ruled_out, 0), name)
+            return finite.masked_fill(is_ruled_out, -torch.inf)
+    return activation_argument(value, name)
+
+
 @for_each_row
 def _vector(value: Any) -> Any:
     """One vector, or one for each head or token. The last keeps its labels, which tell it from a subspace."""
     if _is_by_token(value):
         return xr.DataArray(activation_argument(value, "vector").numpy(), dims=("token", "feature"))
+    if isinstance(value, Tensor | np.ndarray) and value.ndim == 1 and (value == -torch.inf).any():
+        return _score_argument(value, "vector")
     by_head = "head" in getattr(value, "dims", ()) or getattr(value, "ndim", 0) == 3
     return activation_argument(value, "vector") if by_head else direction_argument(value)
 

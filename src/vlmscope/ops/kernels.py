@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from einops import einsum, rearrange, reduce
 from jaxtyping import Bool, Float, Int
@@ -46,6 +48,29 @@ def add(
 
 def scale(hidden: Float[Tensor, "*batch d"], factor: float | Float[Tensor, "..."]) -> Float[Tensor, "*batch d"]:
     return factor * hidden
+
+
+def contrast(
+    logits: Float[Tensor, "*batch vocab"],
+    other: Float[Tensor, "... vocab"],
+    dose: float | Float[Tensor, "..."],
+    cutoff: float | Float[Tensor, "..."],
+) -> Float[Tensor, "*batch vocab"]:
+    is_plausible = (logits > -torch.inf) & ((logits - logits.amax(-1, keepdim=True)).exp() >= cutoff)
+    # A token that is ruled out may have minus infinity on both sides.
+    difference = logits.where(is_plausible, 0) - other.where(is_plausible, 0)
+    return (logits + dose * difference).where(is_plausible, -torch.inf)
+
+
+def translate(
+    hidden: Float[Tensor, "*batch d"], weight: Float[Tensor, "d d"] | None, bias: Float[Tensor, "... d"] | None
+) -> Float[Tensor, "*batch d"]:
+    moved = hidden if weight is None else hidden + hidden @ weight.T
+    return moved if bias is None else moved + bias
+
+
+def lens(hidden: Float[Tensor, "*batch d"], unembed: Callable[[Tensor], Tensor]) -> Float[Tensor, "*batch vocab"]:
+    return unembed(hidden)
 
 
 def log_softmax(logits: Float[Tensor, "*batch vocabulary"]) -> Float[Tensor, "*batch vocabulary"]:

@@ -21,6 +21,8 @@ ACTIVATION = "@activation"
 """The key of a ref to the activations at which a gradient was taken."""
 SOURCE = "@source"
 """The key of a ref to the same tokens' activations at the site that a transcoder encodes."""
+LISTED = " item "
+"""Between the name of an argument that is a list of Refs, and the number of one of them."""
 BUILT_IN = (ATTENDED, TARGETS, ACTIVATION, SOURCE)
 
 
@@ -80,6 +82,8 @@ class Step(TypedDict):
     """Arguments that hold one number for all tokens, or one for each."""
     largest_id: int
     """That the last axis must have an entry for."""
+    vocabulary: int
+    """If it is the lens, how many logits it gives. The interpreter then supplies its argument `unembed`."""
     forms: Any
     """If it scores answers, their sequences of tokens. The planner leaves them behind."""
     labels: list[Any] | None
@@ -99,6 +103,10 @@ class Applied(TypedDict):
     """Those after `piece`."""
 
 
+Calls = list[tuple[list[int] | None, Callable[[Tensor], Any]]]
+"""For each step that has run: how its input's axes were reordered, and the function with all its other arguments."""
+
+
 def apply_steps(
     steps: list[Step],
     pieces: Float[Tensor, "piece ..."],
@@ -107,24 +115,30 @@ def apply_steps(
     counted: Bool[Tensor, "piece token"] | None = None,
     moved: dict[Any, Any] | None = None,
     by_head: Collection[tuple[int, str]] = (),
+    calls: Calls | None = None,
 ) -> Applied:
     """`by_piece` is each step's arguments that have a leading axis of pieces, and `counted` the tokens that are not
     padding. `moved` keeps the other arguments once they are on the device. `by_head` has the step's number and the
-    name of those in `by_piece` that have a value for each head, and none for each token."""
+    name of those in `by_piece` that have a value for each head, and none for each token. The steps' calls are
+    added to `calls`."""
     value, index = pieces.to(torch.promote_types(pieces.dtype, torch.float32)), None
     for number, step in enumerate(steps):
         shared = {name: beside(arg, value, {} if moved is None else moved) for name, arg in step["args"].items()}
         of_pieces = dict(by_piece[number]) if by_piece else {}
         if step["takes"] is None:
+            call = _bound(step, value.ndim, _copied(shared) if step["custom"] else shared, of_pieces)
+            if calls is not None:
+                calls.append((None, call))
             with without_autocast(value):
-                result = _call(step, value, _copied(shared) if step["custom"] else shared, of_pieces)
+                result = call(value)
             value, axes, index = result, _infer_axes(step, axes, value.shape[1:], result.shape[1:]), None
             continue
 
         if missing := [axis for axis in step["takes"] if axis not in axes]:
             raise ValueError(f"{step['name']} works on the {missing[0]} axis, and its input has only {axes}.")
         kept = [axis for axis in axes if axis not in step["takes"]]
-        value = value.permute([0, *(1 + axes.index(axis) for axis in kept + step["takes"])])
+        order = [0, *(1 + axes.index(axis) for axis in kept + step["takes"])]
+        value = value.permute(order)
         for name in step["per_token"] + step["amounts"] if kept[:2] == ["head", "token"] else ():
             if (number, name) in by_head:
                 # Broadcasting would line its heads up with the tokens.
@@ -136,11 +150,25 @@ def apply_steps(
         of_pieces.update({name: of_pieces[name][..., None] for name in step["amounts"] if name in of_pieces})
         if counted is not None and step["takes"] == ["token"]:
             of_pieces["counted"] = counted
+        call = _bound(step, value.ndim, shared, of_pieces)
+        if calls is not None:
+            calls.append((None if order == sorted(order) else order, call))
         with without_autocast(value):
-            result = _call(step, value, shared, of_pieces)
+            result = call(value)
         value, index = result if isinstance(result, tuple) else (result, None)
         axes = (kept + (step["gives"] or []))[: value.ndim - 1]
     return {"value": value, "axes": axes, "index": index}
+
+
+def repeat_calls(calls: Calls, pieces: Float[Tensor, "piece ..."]) -> Float[Tensor, "piece ..."]:
+    """Do to other pieces of the same shape what `apply_steps` has done, and return the result in their dtype."""
+    is_narrow = pieces.element_size() < 4
+    value = pieces.float() if is_narrow else pieces
+    with without_autocast(value):
+        for order, call in calls:
+            result = call(value if order is None else value.permute(order))
+            value = result[0] if isinstance(result, tuple) else result
+    return value.to(pieces.dtype) if is_narrow else value
 
 
 def without_autocast(tensor: Tensor) -> Any:
@@ -227,8 +255,20 @@ def check_shapes(step: Step, shapes: dict[str, Any], shape: Any) -> None:
             )
 
 
-def _call(step: Step, value: Float[Tensor, "piece ..."], shared: dict[str, Any], of_pieces: dict[str, Tensor]) -> Any:
+def _bound(step: Step, ndim: int, shared: dict[str, Any], of_pieces: dict[str, Tensor]) -> Callable[[Tensor], Any]:
+    """Return the step as a function of the pieces alone, which have so many axes."""
+    is_kernel = step["batching"] == "vmap" and step["takes"] == ["feature"]
+    if is_kernel and of_pieces.keys() <= {*step["amounts"], *step["per_token"]}:
+        # The kernel broadcasts these, which is several times quicker than mapping it over the pieces.
+        spread = {name: arg[:, *[None] * (ndim - arg.ndim)] for name, arg in of_pieces.items()}
+        return partial(step["fn"], **shared, **spread)
+    return partial(_call, step, shared, of_pieces)
+
+
+def _call(step: Step, shared: dict[str, Any], of_pieces: dict[str, Tensor], value: Float[Tensor, "piece ..."]) -> Any:
     fn = partial(step["fn"], **shared)
+    if step["custom"]:
+        of_pieces = _with_lists(of_pieces)
     # A kernel takes any leading axes, whereas an einops pattern names them all.
     if step["batching"] == "vmap" and (of_pieces or step["pattern"]):
         return torch.vmap(lambda piece, args: fn(piece, **args))(value, of_pieces)
@@ -239,6 +279,15 @@ def _call(step: Step, value: Float[Tensor, "piece ..."], shared: dict[str, Any],
     if step["custom"] and not is_alone and result.shape[:1] != value.shape[:1]:
         raise ValueError(f"{step['name']} was given a batch of {len(value)}, and returned shape {list(result.shape)}.")
     return result[None] if is_alone else result
+
+
+def _with_lists(of_pieces: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Stack the values of each list of Refs, along an axis after that of the pieces."""
+    whole = {name: arg for name, arg in of_pieces.items() if LISTED not in name}
+    lists: dict[str, list[Tensor]] = {}
+    for name in (name for name in of_pieces if LISTED in name):
+        lists.setdefault(name.partition(LISTED)[0], []).append(of_pieces[name])
+    return whole | {name: torch.stack(parts, 1) for name, parts in lists.items()}
 
 
 def _copied(arg: Any) -> Any:

@@ -30,16 +30,19 @@ from vlmscope.studies.representations.logit_lens import LogitLens, logit_lens
 from vlmscope.studies.representations.reading import ReadingVectors, reading_vectors
 from vlmscope.studies.representations.scan import Scan
 from vlmscope.studies.representations.similarity import LayerSimilarity, layer_similarity
+from vlmscope.studies.texts.chair import chair
+from vlmscope.studies.texts.judging import JudgedTexts, judge_texts
 
 __all__ = [
     "INSTRUCTIONS", "AlignmentSearch", "AttentionKnockout", "AttentionSpectra", "Attribution", "CausalTrace",
     "Components", "ConceptCosines", "ConceptFlow", "ConceptStudy", "DenseAblation", "DenseProfile", "DenseStudy",
-    "Diagnosis", "DoseResponse", "Erasure", "Faithfulness", "FlowComparison", "LatentPatches", "LayerProfile",
-    "LayerSimilarity", "LogitLens", "ModelAnswers", "PrincipalAblation", "ProbeSteering", "ProbeTransfer",
-    "ReadingVectors", "Retention", "Scan", "SpectralGaps", "Steering", "alignment_search", "attention_knockout",
-    "attention_spectra", "attribution", "causal_tracing", "circuit_faithfulness", "compare_flows", "concept_cosines",
-    "concept_flow", "concept_study", "dense_ablation", "dense_profile", "dense_study", "diagnose", "dose_response",
-    "erasure", "head_patching", "latent_patches", "layer_profile", "layer_similarity", "logit_lens", "model_answers",
-    "patch_decay", "path_patching", "principal_ablation", "probe_steering", "probe_transfer", "reading_vectors",
-    "retention", "spectral_gaps", "steering", "toolkit",
+    "Diagnosis", "DoseResponse", "Erasure", "Faithfulness", "FlowComparison", "JudgedTexts", "LatentPatches",
+    "LayerProfile", "LayerSimilarity", "LogitLens", "ModelAnswers", "PrincipalAblation", "ProbeSteering",
+    "ProbeTransfer", "ReadingVectors", "Retention", "Scan", "SpectralGaps", "Steering", "alignment_search",
+    "attention_knockout", "attention_spectra", "attribution", "causal_tracing", "chair", "circuit_faithfulness",
+    "compare_flows", "concept_cosines", "concept_flow", "concept_study", "dense_ablation", "dense_profile",
+    "dense_study", "diagnose", "dose_response", "erasure", "head_patching", "judge_texts", "latent_patches",
+    "layer_profile", "layer_similarity", "logit_lens", "model_answers", "patch_decay", "path_patching",
+    "principal_ablation", "probe_steering", "probe_transfer", "reading_vectors", "retention", "spectral_gaps",
+    "steering", "toolkit",
 ]  # fmt: skip

@@ -6,14 +6,16 @@ absolute, so a selector means the same with and without the KV cache.
 
 from vlmscope.graph.selector import All, Selector
 from vlmscope.tokens.by_value import above, top
-from vlmscope.tokens.positions import Kind, Last, after, at, image, predicting, tile
+from vlmscope.tokens.positions import Kind, Last, after, at, first, image, predicting, tile
 from vlmscope.tokens.random import matched, some
 from vlmscope.tokens.regions import box, left, mask, polygon, right
+from vlmscope.tokens.thoughts import Stage
 from vlmscope.tokens.words import word
 
 __all__ = [
-    "Selector", "above", "after", "all", "at", "box", "cls", "generated", "image", "last", "left", "mask", "matched",
-    "polygon", "predicting", "response", "right", "some", "text", "tile", "top", "visual", "word",
+    "Selector", "above", "after", "all", "answer", "at", "box", "cls", "first", "generated", "image", "last", "left",
+    "mask", "matched", "polygon", "predicting", "response", "right", "some", "text", "thought", "tile", "top", "visual",
+    "word",
 ]  # fmt: skip
 
 all = All()
@@ -30,3 +32,7 @@ response = Kind("response")
 """The answer supplied in the data's `response` column."""
 generated = Kind("generated")
 """The tokens that `generate` feeds back into the model, which is all but the final one."""
+thought = Stage("thought")
+"""A reasoning model's thought, from the mark that opens it through the one that closes it and any blank lines."""
+answer = Stage("answer")
+"""The reply's tokens after its thought, or all of them if it has none. A thought that never ends leaves none."""

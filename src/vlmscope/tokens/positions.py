@@ -101,6 +101,25 @@ class after(Called):
         return np.arange(len(layout)) > max(np.flatnonzero(self.other.pick(layout)), default=len(layout))
 
 
+class first(Called):
+    """Select the first token of another selection, as `tokens.first(tokens.answer)` does.
+
+    Args:
+        other: That selector.
+    """
+
+    other: Any
+
+    single = True
+
+    def __post_init__(self) -> None:
+        self._set(other=as_selector(self.other))
+
+    def pick(self, layout: Layout) -> Picked:
+        picked = self.other.pick(layout)
+        return picked & (np.cumsum(picked) == 1)
+
+
 class predicting(Called):
     """Select the token before each of another selection's, whose logits choose it.
 

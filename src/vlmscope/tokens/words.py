@@ -43,7 +43,7 @@ class word(Called):
         positions = np.flatnonzero(layout.kind[: len(layout.ids)] != "visual")
         ids = layout.ids[positions].tolist()
         decode = partial(layout.tokenizer.decode, clean_up_tokenization_spaces=False)
-        starts, ends = _spans(ids, decode)
+        starts, ends = spans(ids, decode)
 
         picked = np.zeros(len(layout), dtype=bool)
         letter = "[0-9A-Za-z\u00c0-\u052f]"  # Of the scripts that put spaces between words.
@@ -63,7 +63,7 @@ def _end_of_preamble(text: str, layout: Layout) -> int:
     return match.end() if match else 0
 
 
-def _spans(ids: list[int], decode: Callable[[list[int]], str]) -> tuple[np.ndarray, np.ndarray]:
+def spans(ids: list[int], decode: Callable[[list[int]], str]) -> tuple[np.ndarray, np.ndarray]:
     """Where each token starts and ends in the decoded text.
 
     A token's text depends on the one before, so each is decoded after a few others, from the start of a character.

@@ -15,8 +15,10 @@ import torch
 
 from vlmscope.anatomy import Site
 from vlmscope.engine.compile.arguments import kinds_of_row, varying
+from vlmscope.engine.compile.draws import Draw
 from vlmscope.engine.compile.selection import Selection
 from vlmscope.graph.nodes import Node
+from vlmscope.ops import Drop
 from vlmscope.ops.rows import ByRow
 from vlmscope.ops.steps import BUILT_IN, Step, apply_steps, check_shapes
 
@@ -75,6 +77,23 @@ class Action:
     @property
     def is_edit(self) -> bool:
         return self.read is None
+
+    @property
+    def is_drop(self) -> bool:
+        return self.is_edit and isinstance(self.node.op, Drop)
+
+    @property
+    def is_marker(self) -> bool:
+        """Whether it is an edit that the planner carries out, with no op to apply."""
+        return self.is_edit and isinstance(self.node.op, Drop | Draw)
+
+    @property
+    def has_lens(self) -> bool:
+        return any(step["vocabulary"] for step in self.steps)
+
+    @property
+    def has_logits(self) -> bool:
+        return self.site.kind == "logits" or self.has_lens
 
     @property
     def in_llm(self) -> bool:
@@ -152,6 +171,9 @@ def _rehearse(action: Action, steps: list[Step]) -> None:
     stand_in = value = torch.eye(2, action.width or 2).expand(1, *heads, -1, -1)
     for step in steps:
         shapes = {name: arg.shape for name, arg in step["args"].items() if isinstance(arg, torch.Tensor)}
+        if step["vocabulary"]:
+            value = torch.eye(2, step["vocabulary"])[None] if "token" in axes else torch.ones(1, step["vocabulary"])
+            continue
         if step["forms"] is not None and action.selection.role == "answer":
             value = torch.zeros(1, 2, 1 + int(step["args"]["answers"].max()))  # It takes each form's log-probability.
         if step["takes"] is None or (not site.width and (shapes or step["refs"] or "k" in step["args"])):

@@ -13,11 +13,13 @@ from vlmscope.anatomy import Anatomy, Feed
 from vlmscope.engine.compile.actions import Action, Point, last_edit
 from vlmscope.engine.compile.compiler import Compiler, Origin, named_nodes
 from vlmscope.engine.compile.context import Context
+from vlmscope.engine.compile.draws import Draw
 from vlmscope.engine.compile.linking import Linker
 from vlmscope.engine.compile.refusals import refuse_idle_edits
 from vlmscope.engine.compile.selection import Pending
 from vlmscope.engine.compile.value_runs import at_point
 from vlmscope.graph import Graph, Sweep
+from vlmscope.graph.baselines import UNNAMED
 from vlmscope.graph.edited_model import edits_alone
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.sweep import choices
@@ -155,7 +157,7 @@ def _points(
     for choice, is_unedited in choices(sweeps):
         actions = []
         for number, ((name, node), names) in enumerate(zip(nodes, used, strict=True), start=compiler.nodes):
-            if name is None and is_unedited:
+            if name is None and is_unedited and not isinstance(node.op, Draw):
                 continue
             # A node is compiled once for each choice of the sweeps that it uses itself.
             variant = (number, *(choice[sweep] for sweep in names))
@@ -178,7 +180,11 @@ def _with_steps_apart(graph: Graph, context: Context, feed: Feed) -> Graph:
         is_swept = bool(context.value_runs.sweeps_of(read.tokens))
         if is_swept or context.foresight(feed).takes_generated(read.tokens, finds_words=True):
             stepwise = edits_alone(graph, "{} at each step")
-            return Graph(*stepwise.edits, **graph.reads, **stepwise.reads)
+            # A read that only a Ref holds is among no results.
+            returned = {name: read for name, read in graph.named_reads if not name.startswith(UNNAMED)}
+            wanted = returned | graph.needed_by(list(returned.values()))
+            whole = {name: read for name, read in graph.named_reads if name in wanted}
+            return Graph(*stepwise.edits, **whole, **stepwise.reads)
     return graph
 
 

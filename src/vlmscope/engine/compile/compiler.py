@@ -15,6 +15,7 @@ from vlmscope.anatomy import Feed, Site
 from vlmscope.engine.compile.actions import Action, Point, blamed_on, label_of, rehearse, signature
 from vlmscope.engine.compile.arguments import Arguments, narrowed
 from vlmscope.engine.compile.context import Context
+from vlmscope.engine.compile.dropped import refuse_drop
 from vlmscope.engine.compile.picking import Known, Picker
 from vlmscope.engine.compile.refusals import (
     refuse_foresight,
@@ -22,6 +23,7 @@ from vlmscope.engine.compile.refusals import (
     refuse_idle_edits,
     refuse_unreachable,
     refuse_wrong_steps,
+    vocabulary_at,
 )
 from vlmscope.engine.compile.selection import Role, Selection
 from vlmscope.engine.compile.transcoders import acting_sites
@@ -30,7 +32,7 @@ from vlmscope.graph import Grad, Graph, Read
 from vlmscope.graph.edited_model import edits_alone
 from vlmscope.graph.nodes import Node
 from vlmscope.graph.selector import All
-from vlmscope.ops import Baseline, LogLikelihood, Patch, Ref, Run
+from vlmscope.ops import Baseline, Drop, Lens, LogLikelihood, Op, Patch, Ref, Run
 from vlmscope.ops.base import Chain, Place
 from vlmscope.ops.forms import longest
 from vlmscope.ops.steps import Step
@@ -63,7 +65,10 @@ class Compiler:
         feed: Feed,
         layers: tuple[Graph, ...],
         recipient: Feed | None = None,
+        follows: bool = False,
     ) -> None:
+        self.follows = follows
+        """Whether it is a donor that edits need at generated tokens, which makes no other reads."""
         self.feed = feed
         self.anatomy = anatomy = feed.anatomy
         self.layers = layers
@@ -151,8 +156,9 @@ class Compiler:
             )
 
     def _selection(self, origin: Origin, node: Node, site: Site, units: Units) -> Selection:
-        first_op = node.op.ops[0] if isinstance(node.op, Chain) else node.op
-        predicts = isinstance(first_op, LogLikelihood) and site.kind == "logits"
+        through_lens, on_logits = _split_at_lens(node.op)
+        has_logits = bool(through_lens) or site.kind == "logits"
+        predicts = has_logits and any(isinstance(op, LogLikelihood) for op in on_logits[:1])
         selector = node.tokens
         if predicts and isinstance(selector, All):
             scores_generated = self._foresight.generates and not self.feed.has_responses
@@ -192,6 +198,8 @@ class Compiler:
                 selection = self.context.selection(action.selection, role="answer", answers=forms)
                 action = replace(action, selection=selection)
             refuse_wrong_steps(action)
+            if any(isinstance(op, Drop) for op in walk(action.node.op, in_scope=True)):
+                refuse_drop(action, self.anatomy)
 
             site = action.site
             largest_id = max(step["largest_id"] for step in action.steps)
@@ -202,6 +210,14 @@ class Compiler:
         return action
 
     def _steps(self, origin: Origin, action: Action) -> list[Step]:
+        through_lens, later = _split_at_lens(action.node.op)
+        if not through_lens:
+            return self._steps_of(action.node.op, origin, action)
+        steps = self._steps_of(Chain(through_lens), origin, action, vocabulary_at(action.site, self.anatomy))
+        # What follows the lens is compiled as it would be at the logits, from which its donors come too.
+        return steps + self._steps_of(Chain(later), origin, replace(action, site=self.anatomy.sites["logits"]))
+
+    def _steps_of(self, op: Op, origin: Origin, action: Action, vocabulary: int = 0) -> list[Step]:
         site = action.site
         record = partial(self._donor_read, origin, action)
 
@@ -220,17 +236,19 @@ class Compiler:
             site=site.name,
             record=record,
             width=action.width,
+            vocabulary=vocabulary,
             heads=() if action.selection.units else action.heads,
             head_count=site.heads or 0,
             source=action.source.name if action.source else None,
             predicts_reply=partial(self._predicts_reply, action.selection),
         )
-        steps = substitute(action.node.op, value_of, in_scope=True).steps(place)
+        steps = substitute(op, value_of, in_scope=True).steps(place)
         return [narrowed(step, action) for step in steps]
 
     def _donor_read(self, origin: Origin, action: Action, donors: Any, elsewhere: str | None = None) -> Ref:
         """Ask another run for the action's own tokens, perhaps at another site."""
-        donor = self._donor(donors if isinstance(donors, Run) else Run(donors), origin.layer)
+        follows = origin.is_step and action.selection.takes_generated
+        donor = self._donor(donors if isinstance(donors, Run) else Run(donors), origin.layer, follows)
         with blamed_on("in the donors' model"):
             names = donor._expand(action.site.name if elsewhere is None else elsewhere)
         site = donor.anatomy.sites[names[0]]
@@ -256,19 +274,20 @@ class Compiler:
     def _baseline(self, origin: Origin, action: Action, baseline: Baseline) -> Ref:
         if baseline.read is None:
             return self._donor_read(origin, action, Run())
-        return Ref(self._donor(Run(), origin.layer)._requested(baseline.read, origin.is_step).key)
+        # Where the read has no generated tokens, its one value serves every step.
+        in_llm = any(self.anatomy.sites[name].space == "llm" for name in self._expand(baseline.read.site))
+        is_step = origin.is_step and in_llm and self._foresight.takes_generated(baseline.read.tokens, False)
+        return Ref(self._donor(Run(), origin.layer, is_step)._requested(baseline.read, is_step).key)
 
-    def _requested(self, read: Read, is_for_step: bool) -> Action:
+    def _requested(self, read: Read, is_step: bool) -> Action:
         """Compile a Baseline's read into this run."""
-        if (read, is_for_step) in self.requests:
-            return self.requests[read, is_for_step]
+        if (read, is_step) in self.requests:
+            return self.requests[read, is_step]
         outcome = None
         read_alone = read
         if isinstance(read, Grad):
-            outcome = self._requested(read.of.read, is_for_step=False)
+            outcome = self._requested(read.of.read, is_step=False)
             read_alone = read.from_fields(**read.fields() | {"of": outcome.key})
-        # Where the read has no generated tokens, its one value serves every step.
-        is_step = is_for_step and "llm" in self.anatomy.towers and self._foresight.takes_generated(read.tokens, False)
         origin = Origin((0,), "of the Baseline", len(self.layers), is_step)
         action, *others = self.actions(origin, read_alone)
         if others:
@@ -284,15 +303,16 @@ class Compiler:
             if sources and not is_step:
                 action = replace(action, selection=self.context.selection(action.selection, requires=tuple(sources)))
         is_single = action.selection.tokens.single or action.site.space == "pooled"
-        self.requests[read, is_for_step] = self._as_request(replace(action, squeezed=is_single))
-        return self.requests[read, is_for_step]
+        self.requests[read, is_step] = self._as_request(replace(action, squeezed=is_single))
+        return self.requests[read, is_step]
 
     def _as_request(self, read: Action) -> Action:
         number = next(self.context.numbers)
         return replace(read, read=f"donors {number}", key=f"donors {number}@", number=number, is_donor=True)
 
-    def _donor(self, run: Run, layer: int) -> Compiler:
-        """Return the run that a node of that layer means."""
+    def _donor(self, run: Run, layer: int, takes_steps: bool) -> Compiler:
+        """Return the run that a node of that layer means, for a read that `takes_steps` or for any other."""
+        follows = takes_steps and self._foresight.generates
         if run.model is None:
             anatomy, layers = self.anatomy, self.layers[:layer]
         else:
@@ -302,15 +322,23 @@ class Compiler:
             layers = (*layers, edits_alone(run.graph, "the run's {}"))
         feed = self.context.feed_of(anatomy, self.feed.data if run.data is None else run.data)
         for donor in self._donors:
-            if donor.feed is feed and donor.recipient is self.feed and donor.layers == layers:
+            has_same_rows = donor.feed is feed and donor.recipient is self.feed
+            if has_same_rows and donor.layers == layers and donor.follows == follows:
                 return donor
-        donor = Compiler(self.context, self._donors, feed, layers, recipient=self.feed)
+        donor = Compiler(self.context, self._donors, feed, layers, self.feed, follows)
         self._donors.append(donor)
         return donor
 
 
 def named_nodes(graph: Graph) -> list[tuple[str | None, Node]]:
     return [*((None, edit) for edit in graph.edits), *graph.named_reads]
+
+
+def _split_at_lens(op: Op | None) -> tuple[tuple[Op, ...], tuple[Op, ...]]:
+    """Return the ops up to and including a lens, which are none if there is no lens, and the rest."""
+    ops = op.ops if isinstance(op, Chain) else () if op is None else (op,)
+    end = next((number + 1 for number, one in enumerate(ops) if isinstance(one, Lens)), 0)
+    return ops[:end], ops[end:]
 
 
 def _any_row_predicts_reply(feed: Feed, known: Known, selection: Selection) -> bool:

@@ -11,6 +11,7 @@ from vlmscope.engine.compile.picking import Horizon, Known, Picker
 from vlmscope.engine.compile.selection import Pending
 from vlmscope.graph.selector import Both, Either, Selector
 from vlmscope.tokens.by_value import TokenValues
+from vlmscope.tokens.thoughts import Stage
 from vlmscope.values import walk
 
 
@@ -52,7 +53,8 @@ class Foresight:
     def _is_open(self, selector: Selector, finds_words: bool) -> bool:
         """Whether some part of it goes by the generated text."""
         for part in walk(selector) if self.generates else ():
-            if (isinstance(part, Pending) and part.waits) or (finds_words and isinstance(part, tokens.word)):
+            reads_text = isinstance(part, Stage) or (finds_words and isinstance(part, tokens.word))
+            if reads_text or (isinstance(part, Pending) and part.waits):
                 return True
         return False
 
@@ -78,4 +80,4 @@ def _varies(part: Any) -> bool:
     if isinstance(part, tokens.at):
         return not isinstance(part.i, int) or part.i > 0
     is_users = isinstance(part, Selector) and not type(part).__module__.startswith("vlmscope.")
-    return is_users or isinstance(part, TokenValues)
+    return is_users or isinstance(part, TokenValues | Stage)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import StoppingCriteriaList, StopStringCriteria
 
 from vlmscope.anatomy import Anatomy
 
 DEFAULTS = {"max_new_tokens": 32, "do_sample": False, "num_beams": 1}
+_PLAIN_CACHE = {"use_cache": True, "cache_implementation": "dynamic"}
 _NEUTRAL = {
     "repetition_penalty": 1.0, "encoder_repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_new_tokens": 0,
     "min_length": 0, "bad_words_ids": None, "suppress_tokens": None, "begin_suppress_tokens": None,
@@ -20,24 +23,36 @@ _NEUTRAL = {
 }  # fmt: skip
 """The values at which a checkpoint's own settings leave the largest logit as the choice."""
 _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", *_NEUTRAL)
-# With any other value, a forward pass is no longer one step of one sequence per sample.
+_DRAFTS = "it drafts several tokens at once, and an edit must be made at each before the next is chosen"
+_OWN_CACHE = "edits are placed by the whole prompt, so it must run whole, into a new cache"
+_OTHER_LOOP = "it needs a decoding loop of its own, which would not make the edits"
 FIXED = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "guidance_scale": 1,
-    "assistant_model": None,
-    "prompt_lookup_num_tokens": None,
-    "prefill_chunk_size": None,
-    "past_key_values": None,
-    "cache": None,
-    "custom_generate": None,
+    "assistant_model": (None, _DRAFTS),
+    "prompt_lookup_num_tokens": (None, _DRAFTS),
+    "prefill_chunk_size": (None, _OWN_CACHE),
+    "past_key_values": (None, _OWN_CACHE),
+    "cache": (None, _OWN_CACHE),
+    "token_healing": (False, "it changes the prompt's tokens after they have been selected"),
+    "guidance_scale": (1, "its second run would have none of the edits. ops.Contrast does the same with a vs.Run"),
+    "custom_generate": (None, _OTHER_LOOP),
+    "num_beam_groups": (1, _OTHER_LOOP),
+    "constraints": (None, _OTHER_LOOP),
+    "force_words_ids": (None, _OTHER_LOOP),
+    "penalty_alpha": (0, _OTHER_LOOP),
+    "dola_layers": (None, "its loop would not make the edits. ops.Contrast with a Ref to ops.Lens does the same"),
 }
+"""Settings that can have only one value, each with the reason."""
+SEVERAL_TEXTS = ("num_beams", "num_return_sequences")
+_OF_THE_LOOP = {*SEVERAL_TEXTS, "length_penalty", "early_stopping", "streamer", "stop_strings", "tokenizer"}
+"""What the interpreter's loop sees to itself, and transformers' `generate` is not told."""
 # A user's function may go by the row's number.
 _CALLBACKS = {"logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria", "streamer"}
 
 
 class Generation:
-    def __init__(self, anatomy: Anatomy, seed: int | None, kwargs: dict[str, Any]) -> None:
+    """With `is_foreign`, someone else calls transformers' `generate`, whose own loop then runs."""
+
+    def __init__(self, anatomy: Anatomy, seed: int | None, kwargs: dict[str, Any], is_foreign: bool = False) -> None:
         if "logits" not in anatomy.sites or not anatomy.family.llm:
             raise ValueError(f"{anatomy.name} has no language head, so it cannot generate. Use model.run.")
         kwargs = dict(kwargs)
@@ -48,15 +63,10 @@ class Generation:
         if isinstance(given.get("sequence_bias"), dict):
             # Its other form can be written as JSON, as a result's settings are.
             given["sequence_bias"] = [[list(ids), bias] for ids, bias in given["sequence_bias"].items()]
-        count = given.get("max_new_tokens", 1)
-        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
-            raise ValueError(f"max_new_tokens must be a whole number of at least 1, not {count!r}. For none, use run.")
-        for end in ("min", "max"):
-            if given.get(f"{end}_length"):
-                raise ValueError(f"{end}_length counts a batch's padding, which would vary it. Use {end}_new_tokens.")
-        for name, fixed in FIXED.items():
-            if given.get(name) not in (None, fixed):
-                raise ValueError(f"generate follows one sequence per sample, a token at a time, so it takes no {name}.")
+        self.has_own_loop = not (is_foreign or anatomy.sandboxed)
+        _refuse_settings(given, self.has_own_loop)
+        self.beams: int = given.get("num_beams", 1)
+        self.draws: int = given.get("num_return_sequences") or 1
 
         # Some models' generate hands over to an inner language model, whose settings then apply.
         owners = [anatomy.model.get_submodule(anatomy.sites["logits"].path), *anatomy.model.modules()]
@@ -78,10 +88,10 @@ class Generation:
         self.samples = bool(self.kwargs["do_sample"])
         if self.samples and anatomy.sandboxed:
             raise ValueError("This server's sandbox cannot be given a seed, so it can decode only greedily.")
-        penalty = (self.inherited | given).get("repetition_penalty") not in (None, 1)
+        self.has_penalty = (self.inherited | given).get("repetition_penalty") not in (None, 1)
         stops = given.keys() & {"stop_strings", "stopping_criteria"}
-        self.needs_solitude = self.samples or bool((penalty or stops) and self.pad in self.ends)
-        """Rows of a batch share one random stream; and padding that is also an end token would be taken for one."""
+        self.needs_solitude = bool(not self.has_own_loop and (self.has_penalty or stops) and self.pad in self.ends)
+        """transformers' own loop would take padding that is also an end token for one."""
         self.stacks = not self.needs_solitude and not given.keys() & _CALLBACKS
         """Whether sweep points can be further rows of one call."""
         self.reaches_model = bool(given.keys() - vars(defaults).keys() - _CALLBACKS - {"tokenizer"})
@@ -89,7 +99,14 @@ class Generation:
         settings = {
             name: given.get(name, getattr(defaults, name, None)) for name in ("use_cache", "cache_implementation")
         }
-        self.plain_cache = settings["use_cache"] is not False and settings["cache_implementation"] is None
+        is_plain = settings["use_cache"] is not False and settings["cache_implementation"] is None
+        self.plain_cache = is_plain or self.beams > 1
+        self.beam_rules = {
+            name: next(value for value in (given.get(name), getattr(defaults, name, None), usual) if value is not None)
+            for name, usual in [("length_penalty", 1.0), ("early_stopping", False)]
+        }
+        self.follows = False
+        """Whether these are the settings of a donor, which is fed another run's tokens."""
         self._marks: dict[str, str] = {}
         self.steps: int = self.kwargs["max_new_tokens"] - 1
         self.is_repeatable = seed is not None or not self.samples
@@ -102,9 +119,35 @@ class Generation:
         twin._marks = {"text": "token ids"}
         return twin
 
-    def seed_for(self, rows: Sequence[int]) -> int:
+    def following(self) -> Generation:
+        """Return the settings of a donor, which chooses nothing and always keeps a KV cache."""
+        twin = copy.copy(self)
+        twin.kwargs = DEFAULTS | _PLAIN_CACHE | {"max_new_tokens": self.steps + 1, "pad_token_id": self.pad}
+        twin.follows = twin.plain_cache = True
+        twin.reaches_model = False
+        vars(twin).pop("options", None)
+        return twin
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The keywords of transformers' `generate`."""
+        if not self.has_own_loop:
+            return without_compiling(self.kwargs)
+        options = {name: value for name, value in self.kwargs.items() if name not in _OF_THE_LOOP}
+        options |= dict.fromkeys(SEVERAL_TEXTS, 1)
+        if strings := self.kwargs.get("stop_strings"):
+            # Given a loop, generate forgets the tokenizer that it would make this with.
+            criterion = StopStringCriteria(self.kwargs["tokenizer"], strings)
+            options["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), criterion])
+        if self.beams > 1:
+            options |= _PLAIN_CACHE
+            if allowed := options.get("prefix_allowed_tokens_fn"):
+                options["prefix_allowed_tokens_fn"] = partial(_by_row, allowed, self.beams)
+        return options
+
+    def seed_for(self, row: int, draw: int = 0) -> int:
         """Every sweep point of a sample draws the same random numbers, so that only the edit differs."""
-        return int(np.random.SeedSequence([self.seed, rows[0]]).generate_state(1)[0])
+        return int(np.random.SeedSequence([self.seed, row, draw]).generate_state(1)[0])
 
     def settings(self) -> dict[str, Any]:
         return self.kwargs | ({"seed": self.seed} if self.samples else {}) | self._marks
@@ -113,6 +156,35 @@ class Generation:
         if self.tokenizer is None:
             return " ".join(map(str, ids))
         return self.tokenizer.decode(list(ids), skip_special_tokens=True).strip()
+
+
+def _refuse_settings(given: dict[str, Any], has_own_loop: bool) -> None:
+    for name in ("max_new_tokens", *SEVERAL_TEXTS):
+        count = 1 if given.get(name) is None else given[name]
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
+            advice = " For none, use run." if name == "max_new_tokens" else ""
+            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}.{advice}")
+        if name in SEVERAL_TEXTS and count > 1 and not has_own_loop:
+            raise ValueError(
+                "Here transformers' own loop decodes, and edits can follow it for only one sequence per sample, so it "
+                f"takes no {name}. Use the generate of a local vlmscope model."
+            )
+    for end in ("min", "max"):
+        if given.get(f"{end}_length"):
+            raise ValueError(f"{end}_length counts a batch's padding, which would vary it. Use {end}_new_tokens.")
+    for name, (fixed, reason) in FIXED.items():
+        if given.get(name) not in (None, fixed):
+            raise ValueError(f"generate takes no {name}, since {reason}.")
+
+    beams, draws = (given.get(name) or 1 for name in SEVERAL_TEXTS)
+    if draws > beams and (beams > 1 or not given.get("do_sample")):
+        raise ValueError(f"For {draws} texts of each sample, pass do_sample=True or at least num_beams={draws}.")
+    if beams > 1 and (given.get("streamer") or given.get("encoder_repetition_penalty") not in (None, 1)):
+        raise ValueError("Beam search takes neither a streamer nor an encoder_repetition_penalty.")
+
+
+def _by_row(allowed: Callable[[int, Any], Any], beams: int, lane: int, ids: Any) -> Any:
+    return allowed(lane // beams, ids)
 
 
 def without_compiling(settings: dict[str, Any]) -> dict[str, Any]:

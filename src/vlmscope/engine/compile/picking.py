@@ -18,6 +18,7 @@ from vlmscope.graph.selector import Selector
 from vlmscope.ops.forms import Ids
 from vlmscope.tokens import generated, last, matched, response, word
 from vlmscope.tokens.by_value import SampleValues, TokenValues
+from vlmscope.tokens.thoughts import Stage
 from vlmscope.values import Column, Placeholder, is_missing, substitute, walk
 
 IMAGINED_STEPS = 2
@@ -109,7 +110,7 @@ class Picker:
     def pieces(self, selection: Selection) -> list[Piece]:
         """Return the selection's tokens among the sample's own."""
         if selection not in self._pieces:
-            is_own = selection.by_row or (self.reply is not None and selection.role != "step")
+            is_own = selection.by_row or (self.reply is not None and (selection.role != "step" or selection.waits))
             shared = {} if is_own else self.prompt.picked
             key = (selection, self._horizon)
             if key not in shared:
@@ -129,7 +130,7 @@ class Picker:
         if not (horizon.answer_steps and selection.takes_generated) or not self._has_units(selection):
             return own
         # The sample's own tokens are picked as without the answer, whose length must not move a random draw.
-        layout = self._with_room(horizon.steps + horizon.answer_steps)["llm"]
+        layout = self._layout_for(selection, horizon.answer_steps)
         later = self.picked(layout, selection.tokens)
         later = later[later >= len(layout) - horizon.answer_steps]
         tokens = later if own is None else np.concatenate([own.tokens, later])
@@ -207,6 +208,8 @@ class Picker:
     def _layout_for(self, selection: Selection, answer_steps: int = 0) -> Layout:
         if selection.space != "llm":
             return self._given[selection.space]
+        if selection.role == "step" and selection.sees_stages and self.reply is not None:
+            return replace(self._given["llm"], following=self.reply).extended(self._horizon.steps + answer_steps)
         if selection.role == "step":
             # An edit is made before the text is finished, so it never sees what was written.
             return self._with_room(self._horizon.steps + answer_steps)["llm"]
@@ -341,6 +344,8 @@ class Picker:
         if self.reply is not None and layout.following:
             wrote = layout.tokenizer.decode(self.reply) if layout.tokenizer else list(self.reply)
             return f"The model wrote {wrote!r}, whose final token is never fed back."
+        if any(isinstance(part, Stage) for part in parts):
+            return "Its reply has no such part. A thought begins with a mark such as <think>, and may not have ended."
         if has_word and generated in parts and self._horizon.steps:
             return "An edit is made before a word is finished, so it finds words only in the prompt."
         if generated in parts and "generated" not in layout.kind:

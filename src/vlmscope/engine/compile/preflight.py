@@ -8,6 +8,7 @@ from vlmscope.anatomy import Feed
 from vlmscope.engine.compile.actions import Action, Point, blamed_on
 from vlmscope.engine.compile.answers import Tail, fewest_tails, own_tail, wanted_tails
 from vlmscope.engine.compile.compiled import Donor
+from vlmscope.engine.compile.dropped import refuse_use_of_dropped, uses_after_drops
 from vlmscope.engine.compile.picking import Known, Picker
 from vlmscope.engine.compile.pointless import Pointless
 from vlmscope.engine.compile.selection import Selection
@@ -28,6 +29,7 @@ class RunTables:
     keys: Keys
     labels: dict[Selection, str]
     """The selections that can be evaluated, each with the label of an action that has it."""
+    after_drops: list[tuple[Action, Action]]
     branches: bool = False
     """Whether it has all of a sample's sequences, and not only the main one."""
     is_continued: bool = False
@@ -63,9 +65,12 @@ class Preflight:
         """The numbers of each sample's sequences."""
         self.extents: dict[Selection, tuple[int, int, int]] = {}
         """The most tiles, tokens and keys that a selection has in any sample."""
-        actions = list(dict.fromkeys(action for point in points for action in point))
-        self.runs = [_tables(donor.feed, donor.recipient, donor.actions, known, is_donor=True) for donor in donors]
-        self.runs.append(_tables(feed, feed, actions, known, is_donor=False, decodes=decodes))
+        self.runs = []
+        for donor in donors:
+            # Where a guess at the text is given, the donors are fed that.
+            follows = decodes and not known.replies and any(map(is_read_at_steps, donor.actions))
+            self.runs.append(_tables(donor.feed, donor.recipient, [donor.actions], known, True, follows))
+        self.runs.append(_tables(feed, feed, points, known, is_donor=False, decodes=decodes))
         self._settle_sequences()
 
         self._known = known
@@ -108,7 +113,7 @@ class Preflight:
         if not any(run.branches for run in self.runs):
             return
         may_cut = any(run.feed.has_responses for run in self.runs)
-        for run in self.runs[:-1]:
+        for run in (run for run in self.runs[:-1] if not run.sequences.decodes):
             steps = [one.selection for one in run.actions if one.is_donor and one.selection.role == "step"]
             run.branches |= any(one.takes_generated or (may_cut and one.space == "llm") for one in steps)
 
@@ -152,6 +157,8 @@ class Preflight:
             for selection, label in run.labels.items():
                 with blamed_on(label):
                     self._measure(selection, pickers[run])
+            for drop, later in run.after_drops:
+                refuse_use_of_dropped(drop, later, pickers[run], run is self.runs[-1] and self._known.horizon.generates)
             for donor, read in self._mirrors[run]:
                 with blamed_on(f"The patch at {read.site.name}"):
                     pickers[run].check_donor(pickers[donor], read.selection)
@@ -192,15 +199,21 @@ class Preflight:
         return shapes
 
 
-def _tables(
-    feed: Feed, recipient: Feed, actions: list[Action], known: Known, is_donor: bool, decodes: bool = False
-) -> RunTables:
+def is_read_at_steps(action: Action) -> bool:
+    """Say whether it is a donor's read that an edit needs at generated tokens."""
+    return action.is_donor and action.selection.role == "step" and action.selection.takes_generated
+
+
+def _tables(feed: Feed, recipient: Feed, points: list[Point], known: Known, is_donor: bool, decodes: bool) -> RunTables:
+    actions = list(dict.fromkeys(action for point in points for action in point))
     # Before the text is generated, what goes by it cannot be checked.
     actions = [action for action in actions if known.replies or not action.selection.needs_text]
     labels: dict[Selection, str] = {}
     for action in actions:
         labels.setdefault(action.selection, action.label)
-    return RunTables(Sequences(feed, recipient, known, decodes), actions, Keys(actions, is_donor), labels)
+    after_drops = uses_after_drops(points) if any(action.is_drop for action in actions) else []
+    after_drops = [pair for pair in after_drops if all(action.selection in labels for action in pair)]
+    return RunTables(Sequences(feed, recipient, known, decodes), actions, Keys(actions, is_donor), labels, after_drops)
 
 
 def _key_of(donor: Sample, in_llm: bool) -> str:

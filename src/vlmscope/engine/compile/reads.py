@@ -13,7 +13,7 @@ from vlmscope.engine.compile.compiled import Compiled
 from vlmscope.engine.compile.preflight import Preflight
 from vlmscope.graph import Sweep
 from vlmscope.graph.sites import is_plural
-from vlmscope.ops.steps import apply_steps
+from vlmscope.ops.steps import Step, apply_steps
 
 _LARGEST_TRIAL = 2**20
 
@@ -103,10 +103,22 @@ def _tried_on_zeros(action: Action, shape: tuple[int, ...]) -> dict[str, int] | 
         # From that step on, the op takes each form's log-probability.
         steps = steps[action.answer_step :]
         shape = (shape[0], 1 + int(steps[0]["args"]["answers"].max()))
+    elif action.has_lens:
+        steps = list(map(_without_weights, steps))
     # A large pattern is never held whole. Without values, an op that looks at them fails, and its sizes stay unknown.
-    device = "meta" if action.site.has_keys and math.prod(shape) > _LARGEST_TRIAL else "cpu"
+    is_large = action.has_lens or (action.site.has_keys and math.prod(shape) > _LARGEST_TRIAL)
+    device = "meta" if is_large else "cpu"
     try:
         applied = apply_steps(steps, torch.zeros((), device=device).expand(1, *shape), action.site.axes)
     except (ValueError, RuntimeError):
         return None  # The run will say what is wrong, and in which sample.
     return dict(zip(applied["axes"], applied["value"].shape[1:], strict=True))
+
+
+def _without_weights(step: Step) -> Step:
+    """Return the step, or for the lens one that gives zeros of the same shape."""
+
+    def unembed(hidden: torch.Tensor) -> torch.Tensor:
+        return hidden.new_zeros(()).expand(*hidden.shape[:-1], step["vocabulary"])
+
+    return {**step, "args": {"unembed": unembed}} if step["vocabulary"] else step

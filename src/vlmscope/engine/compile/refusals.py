@@ -11,18 +11,17 @@ from vlmscope.engine.compile.picking import Found, Horizon
 from vlmscope.engine.compile.selection import Pending, Selection
 from vlmscope.engine.compile.value_runs import VALUES, ValueRun
 from vlmscope.graph import Grad
+from vlmscope.graph.selector import Both, Either, Not, Selector
 from vlmscope.ops.forms import largest_id
 from vlmscope.ops.steps import ACTIVATION, ATTENDED, TARGETS
 from vlmscope.tokens.by_value import ByValue
+from vlmscope.tokens.thoughts import Stage
 from vlmscope.values import walk
 
 _NOT_YET_WRITTEN = "an edit is made before the text is finished"
 
 
 def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
-    if is_edit and site.kind == "logits":
-        before = "llm.norm" if site.space == "llm" else "vision.norm"
-        raise ValueError(f"logits can only be read. Edit {before}, which is what they are computed from.")
     if anatomy.sandboxed and (
         site.kind in ("pixels", "q", "k", "v", "scores", "result") or (is_edit and site.kind == "mid")
     ):
@@ -36,6 +35,19 @@ def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
         )
 
 
+def vocabulary_at(site: Site, anatomy: Anatomy) -> int:
+    """Return how many logits the lens gives at a site, or refuse it."""
+    is_stream = site.name in ("llm.embed", site.block, f"{site.block}.mid")
+    if site.space != "llm" or not is_stream or "logits" not in anatomy.sites:
+        raise ValueError("Lens reads the residual stream of an LLM that has a head, at llm.embed, llm.N or llm.N.mid.")
+    if not anatomy.has_lens:
+        raise ValueError(
+            "this model does more between its last block and its logits than a norm and a head. "
+            "studies.toolkit.lens_reads decodes a block through the model itself."
+        )
+    return anatomy.sites["logits"].width
+
+
 def refuse_gradient(anatomy: Anatomy) -> None:
     if anatomy.sandboxed:
         raise ValueError("this server's sandbox hands out copies, through which no gradient flows. Run it locally.")
@@ -43,6 +55,8 @@ def refuse_gradient(anatomy: Anatomy) -> None:
 
 def refuse_wrong_steps(action: Action) -> None:
     site, references = action.site, action.references
+    if action.has_lens and (action.is_edit or action.outcome is not None):
+        raise ValueError("Lens makes logits of activations, so it belongs in a vs.Read. An edit can take a Ref to it.")
     if ATTENDED in references and not site.has_keys:
         raise ValueError("ops.VALUES exists only at sites that end in .pattern.")
     if ATTENDED in references and site.is_output:
@@ -50,13 +64,14 @@ def refuse_wrong_steps(action: Action) -> None:
     if ACTIVATION in references and action.outcome is None:
         raise ValueError("its op multiplies a gradient, so it belongs in a vs.Grad.")
     if TARGETS in references and not action.selection.predicts:
-        raise ValueError("LogLikelihood takes the logits themselves, so it must be the first op.")
+        raise ValueError("LogLikelihood takes the logits themselves, so it must be the first op, or follow Lens.")
     if action.selection.role != "answer":
         return
     if action.outcome is not None or action.site.space != "llm":
         raise ValueError("an answer of several tokens is scored on a language model's logits, in a vs.Read.")
-    if site.width and largest_id(action.selection.answers) >= site.width:
-        raise ValueError(f"Token id {largest_id(action.selection.answers)} is outside the vocabulary of {site.width}.")
+    vocabulary = max(step["vocabulary"] for step in action.steps) or site.width
+    if vocabulary and largest_id(action.selection.answers) >= vocabulary:
+        raise ValueError(f"Token id {largest_id(action.selection.answers)} is outside the vocabulary of {vocabulary}.")
     for step in action.steps[: action.answer_step]:
         if step["refs"] or (step["takes"], step["gives"]) != (["feature"], ["feature"]):
             raise ValueError(
@@ -69,6 +84,12 @@ def refuse_foresight(selection: Selection, runs: list[ValueRun]) -> None:
     """Refuse an edit whose tokens are chosen by tokens that come after them."""
     if selection.role != "step":
         return
+    for selector in (selection.tokens, selection.keys) if selection.waits and selection.sees_stages else ():
+        if selector is not None and _looks_ahead(selector):
+            raise ValueError(
+                f"{_NOT_YET_WRITTEN}, and {selector} goes by tokens that come later. An edit can join tokens.thought "
+                "and tokens.answer with positions, by &, |, ~, tokens.first and tokens.after."
+            )
     for selector in (part for part in walk([selection.tokens, selection.keys]) if isinstance(part, ByValue)):
         if not (isinstance(selector.values, Pending) and runs[selector.values.run].reads_text):
             continue
@@ -79,6 +100,13 @@ def refuse_foresight(selection: Selection, runs: list[ValueRun]) -> None:
                 f"{_NOT_YET_WRITTEN}, and {selector} goes by a read at {read.site} that takes generated tokens too. "
                 "Give that read its tokens & ~tokens.generated, or use tokens.above with a value of each token's own."
             )
+
+
+def _looks_ahead(selector: Selector) -> bool:
+    """Say whether a selector that is shown the generated text may go by tokens after the one that it picks."""
+    if isinstance(selector, Both | Either | Not | tokens.first | tokens.after):
+        return any(map(_looks_ahead, selector.fields().values()))
+    return not isinstance(selector, Stage) and any(isinstance(part, Stage | tokens.word) for part in walk(selector))
 
 
 def refuse_later_value(action: Action, source: Action, requests: Mapping[str, Action], horizon: Horizon) -> None:

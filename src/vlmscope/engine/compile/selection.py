@@ -12,6 +12,7 @@ from jaxtyping import Int
 from vlmscope.graph.selector import Selector
 from vlmscope.ops.rows import ByRow
 from vlmscope.tokens.by_value import TokenValues
+from vlmscope.tokens.thoughts import Stage
 from vlmscope.values import Placeholder, walk
 
 Positions = Int[np.ndarray, " picked"]
@@ -76,6 +77,11 @@ class Selection:
     def values(self) -> list[TokenValues | Pending]:
         """The values that its selectors go by."""
         return [part for part in walk([self.tokens, self.keys]) if isinstance(part, TokenValues | Pending)]
+
+    @cached_property
+    def sees_stages(self) -> bool:
+        """Whether it tells the thought from the answer, which even an edit can do, since neither looks ahead."""
+        return any(isinstance(part, Stage) for part in walk([self.tokens, self.keys]))
 
     @cached_property
     def needs_text(self) -> bool:

@@ -152,7 +152,7 @@ class SequencePicker:
             return self.sample.pieces(selection)
         picks = self.sample.step_picks(selection)
         tokens = self._placed(picks.tokens) if picks else np.arange(0)
-        if selection.waits and self._shared_length < self.length:
+        if selection.waits and selection.values and self._shared_length < self.length:
             # Values were read at the sample's own generated tokens, and say nothing of an answer's in their place.
             unread = self._placed(self.sample.picks_without_values(selection))
             tokens = np.concatenate([tokens[tokens < self._shared_length], unread[unread >= self._shared_length]])

@@ -13,6 +13,7 @@ from vlmscope.graph import Grad, Graph, Read, Sweep
 from vlmscope.graph.sweep import Linked, Unedited, alternatives, choices, chosen
 from vlmscope.ops import Baseline, Ref, Run
 from vlmscope.tokens.by_value import ByValue
+from vlmscope.tokens.thoughts import Stage
 from vlmscope.values import substitute, walk
 
 VALUES = "the values that tokens are chosen by"
@@ -108,7 +109,9 @@ def _may_go_by_text(first: Graph, layers: tuple[Graph, ...]) -> bool:
     """Whether some edit of the run may choose its tokens by values that are read in the generated text."""
     others = [part for part in walk([first, layers]) if isinstance(part, Run)]
     edits_of_others = [model.anatomy.edits for run in others for model in alternatives(run.model) if model]
-    if any(isinstance(part, ByValue) for part in walk([layers, others, edits_of_others])):
+    if any(isinstance(part, ByValue | Stage) for part in walk([layers, others, edits_of_others])):
+        return True
+    if any(isinstance(part, Stage) for part in walk(first)):
         return True
     return any(isinstance(part, Pending) and part.waits for part in walk(first))
 

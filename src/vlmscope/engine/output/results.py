@@ -88,7 +88,7 @@ def _array(read: CompiledRead, fields: dict[str, xr.Variable], experiment: Exper
         array.coords["index"] = fields["index"]
         if read.sites == ["logits"] and anatomy.classes:
             array.coords["word"] = (array.dims, np.array([*anatomy.classes, ""])[array["index"].values])
-        elif read.sites == ["logits"] and anatomy.tokenizer is not None:
+        elif all(action.has_logits for action in read.actions) and anatomy.tokenizer is not None:
             array.coords["word"] = (array.dims, token_texts(array["index"].values, anatomy.tokenizer))
     for name in ("position", "key_position", "token_id"):
         if (field := fields.get(name)) is not None and (field >= 0).any(field.dims[1:]).all():

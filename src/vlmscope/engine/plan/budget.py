@@ -30,9 +30,17 @@ class Budget:
     """Of a pass."""
     is_fixed: bool
     """Whether a batch has that many samples whatever their tokens, as the user has asked."""
+    stretch: float = 1
+    """How many times as many tokens the rows of a pass that decodes may have."""
 
 
-def tokens_per_pass(
+def fastest_tokens(anatomy: Anatomy, width: int, differentiates: bool) -> int:
+    if not is_on_cpu(anatomy):
+        return TOKENS_PER_PASS["accelerator"]
+    return TOKENS_PER_PASS["cpu"] * max(_USUAL_WIDTH // max(width, 1), 1) // (2 if differentiates else 1)
+
+
+def fitting_tokens(
     anatomy: Anatomy, width: int, length: int, logits_share: float, differentiates: bool, cached: int
 ) -> int:
     """`length` is the longest prompt, and `logits_share` the share of its tokens whose logits are read. `cached` is the
@@ -44,9 +52,7 @@ def tokens_per_pass(
         devices = {next(anatomy.model.get_submodule(path).parameters()).device for path in blocks}
         devices = {device for device in devices if device.type != "meta"} or {input_device(anatomy.model)}
         free = min(memory_of(device).free for device in devices) + cached
-    most = TOKENS_PER_PASS["accelerator"]
-    if is_on_cpu(anatomy):
-        most = TOKENS_PER_PASS["cpu"] * max(_USUAL_WIDTH // max(width, 1), 1) // (2 if differentiates else 1)
+    most = max(TOKENS_PER_PASS["accelerator"], fastest_tokens(anatomy, width, differentiates))
     token_bytes = max(_token_bytes(anatomy, tower, length, differentiates) for tower in anatomy.towers)
     if logits_share:
         token_bytes += logits_share * anatomy.sites["logits"].width * _BYTES_PER_LOGIT

@@ -9,14 +9,31 @@ import numpy as np
 import torch
 
 from vlmscope.anatomy import Site
+from vlmscope.anatomy.unembedding import language_head, scale_and_cap
 from vlmscope.anatomy.user_code import is_hooked
-from vlmscope.engine.compile.generation import without_compiling
-from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, PassPlan
+from vlmscope.engine.compile.draws import Draw
+from vlmscope.engine.compile.dropped import blocks_after
+from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, Branch, PassPlan
 from vlmscope.engine.plan.sandbox import for_sandbox
 from vlmscope.engine.plan.schedule import Batch, Task, new_trunk
 from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.plan.token_columns import Member, Placer
-from vlmscope.engine.runtime.job import BlockVisit, Decoding, FeaturesVisit, Head, Job, Pass, SiteVisit, Trunk, Visit
+from vlmscope.engine.runtime.job import (
+    Beams,
+    BlockVisit,
+    Decoding,
+    DropVisit,
+    FeaturesVisit,
+    Head,
+    Job,
+    Loop,
+    Pass,
+    SiteVisit,
+    Trunk,
+    Unembedding,
+    Visit,
+)
+from vlmscope.engine.runtime.lanes import has_work
 
 ATTENTION_CHUNK = 2**24
 """Of probabilities in float32. The steps that make them hold a few such at once."""
@@ -40,6 +57,7 @@ class _Passes:
         self.shortcuts = run.shortcuts
         self.merger = strategy.merger
         self.generation = task.stage.generation
+        self._strategy = strategy
         self._loss = strategy.experiment.loss
 
         rows = [batch_rows[sample] for sample in task.samples]
@@ -72,6 +90,7 @@ class _Passes:
             actions = (action for branch in branches for action in branch.actions if action.site is not TEXT)
             start = self.placer.first_column({action.selection for action in actions})
         placed = self._at_sites(plan) + self._at_blocks(plan, start)
+        placed += self._after_drops(plan, start, placed)
         visits = _one_for_each_kernel([visit for _, visit in sorted(placed, key=lambda pair: pair[0])])
 
         copies = branches[:1] if branches[0].fork and not generates else branches
@@ -82,8 +101,11 @@ class _Passes:
             call, options = "encode", {"return_dict": True}
         # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
         elif self.generation and (generates or not stage.from_pixels):
-            call, options = self.anatomy.own_generate or "generate", without_compiling(self.generation.kwargs)
-            options = options | {"logits_to_keep": [-1]} if self._drops_tokens else options
+            call, options = self.anatomy.own_generate or "generate", self.generation.options
+            if self.task.run.takes_earlier_logits and "logits_to_keep" in self._accepted:
+                options = options | {"logits_to_keep": 0}
+            elif self._drops_tokens:
+                options = options | {"logits_to_keep": [-1]}
         elif self._needs_positions():
             positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0) + self.anatomy.family.first_position
             inputs = inputs | {"position_ids": positions}
@@ -112,6 +134,7 @@ class _Passes:
             "learns": any(action.learns for branch in branches for action in branch.actions),
             "learned": {},
             "decoding": self._decoding(plan, visits) if generates else None,
+            "unembedding": self._unembedding(),
         }
 
     @property
@@ -137,7 +160,7 @@ class _Passes:
         replayed = [block for block in replayed if block not in self._blocks_before(forks[:1])]
         members: dict[Site, list[Member]] = {site: [] for site in (*forks, *plan.keeps, *replayed, plan.until)}
         for number, branch in enumerate(branches):
-            for action in branch.actions:
+            for action in (action for action in branch.actions if not action.is_marker):
                 members.setdefault(action.site, []).append((action, number))
         members.pop(TEXT, None)
         sources = {action.source for branch in branches for action in branch.actions if action.source}
@@ -175,6 +198,41 @@ class _Passes:
         if packing and plan.until is TEXT:
             placed.append((self.planner.order["llm.norm"] + 0.1, _block_visit(sites["llm.norm"], "unpack")))
         return placed
+
+    def _after_drops(self, plan: PassPlan, start: int, others: Placed) -> Placed:
+        """Visit each block that some branch's tokens do not reach."""
+        rows, gone = len(self.places), dict[Site, np.ndarray]()
+        for number, branch in enumerate(plan.branches):
+            for drop in (one for one in branch.actions if one.is_drop and not self.placer.is_empty(one.selection)):
+                pieces = self.placer.pieces([(drop, number)], packed=False)
+                which, tokens = np.nonzero(pieces["columns"] >= 0)
+                for block in blocks_after(drop.site, self.anatomy):
+                    if block not in gone:
+                        gone[block] = np.zeros((len(plan.branches) * rows, self.width), bool)
+                    gone[block][pieces["row"][which], pieces["columns"][which, tokens]] = True
+
+        # A site inside a block expects all the tokens.
+        sites = [self.anatomy.sites[visit["site"]] for _, visit in others if visit["kind"] == "site"]
+        entered = {site.block for site in sites if site.name != site.block}
+        placed: Placed = []
+        for block in gone.keys() & set(self.planner.blocks_run(None, plan.until)):
+            attention = self.anatomy.model.get_submodule(self.anatomy.sites[f"{block.name}.pattern"].path)
+            visit: DropVisit = {
+                "kind": "drop",
+                "site": block.name,
+                "path": block.path,
+                "in_llm": True,
+                "gone": gone[block],
+                "is_flash": "flash" in attention.config._attn_implementation,
+                "is_causal": getattr(attention, "is_causal", True),
+                "shortens": self.shortcuts.prefix and not (start or plan.records or block.name in entered),
+            }
+            placed.append((self._drop_position(block.name), visit))
+        return placed
+
+    def _drop_position(self, block: str) -> float:
+        """It comes once the block's arguments have been fitted to the pass's rows."""
+        return self.planner.blocks[self.anatomy.sites[block]] + 0.05
 
     def _blocks_before(self, forks: Any) -> list[Site]:
         last = max(forks, key=lambda fork: self.planner.order[fork.name], default=None)
@@ -215,7 +273,7 @@ class _Passes:
             # transformers collects a bridged block's hidden state from the block within.
             "in_place": site.space == "vision" and site.name == site.block and self.anatomy.is_bridged,
             "gain": site.gain and (site.gain.kind, site.gain.path, site.gain.eps, site.gain.offset),
-            "head": self._head() if site.kind == "logits" else None,
+            "head": self._plain_head() if site.kind == "logits" else None,
             "zero_shot": self.anatomy.zero_shot if site.kind == "logits" else {},
             "joining": 0,
             "replaces": False,
@@ -231,41 +289,76 @@ class _Passes:
         return visit
 
     def _head(self) -> Head | None:
-        """Say how the logits are made, if that is by a plain linear layer whose weights the interpreter can read."""
         anatomy, model = self.anatomy, self.anatomy.model
+        linear: Any = getattr(model, "classifier", None)
         if anatomy.family.llm:
-            linear = model.get_submodule(anatomy.sites["logits"].path).get_output_embeddings()
-        else:
-            linear = getattr(model, "classifier", None)
-        if anatomy.sandboxed or not anatomy.is_plain_linear(linear) or is_hooked(linear):
+            linear = language_head(model, anatomy.sites["logits"])
+        path = next((path for path, module in model.named_modules() if module is linear), None)
+        if path is None:
             return None
-        config = model.config.get_text_config()
-        return {
-            "path": next(path for path, module in model.named_modules() if module is linear),
-            "scale": getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1),
-            "cap": getattr(config, "final_logit_softcapping", None),
-        }
+        scale, cap = scale_and_cap(model)
+        is_plain = not anatomy.sandboxed and anatomy.is_plain_linear(linear) and not is_hooked(linear)
+        return {"path": path, "scale": scale, "cap": cap, "is_plain": is_plain}
+
+    def _plain_head(self) -> Head | None:
+        """Say how the logits are made, if that is by a plain linear layer whose weights the interpreter can read."""
+        head = self._head()
+        return head if head and head["is_plain"] else None
+
+    def _unembedding(self) -> Unembedding | None:
+        # A pass of one run may take the steps of another on the same model.
+        runs = (run for run in self._strategy.runs if run.model == self.task.run.model)
+        if not any(run.has_lens for run in runs):
+            return None
+        head, norm = self._head(), self.anatomy.sites.get("llm.norm")
+        assert head is not None
+        return {"norm": norm.path if norm else None, "head": head, "dtype": self.anatomy.model.dtype}
 
     def _decoding(self, plan: PassPlan, visits: list[Visit]) -> Decoding:
         generation = self.generation
         assert generation is not None
         rows = len(plan.branches) * len(self.places)
-        later: list[Visit] = [
-            {**visit, "rows": rows, "length": self.width, "joining": 0}
-            for visit in visits
-            if visit["kind"] == "site"
-            and visit["in_llm"]
-            and (visit["operations"] or visit["on_scores"] or visit["is_source"])
-        ]
+        later: list[tuple[float, SiteVisit | DropVisit]] = []
+        for visit in visits:
+            if visit["kind"] == "drop":
+                later.append((self._drop_position(visit["site"]), visit))
+            elif visit["kind"] == "site" and visit["in_llm"] and has_work(visit):
+                at_step: SiteVisit = {**visit, "rows": rows, "length": self.width, "joining": 0}
+                later.append((self.planner.order[visit["site"]], at_step))
         return {
-            "seed": generation.seed_for(self.places),
+            "seed": generation.seed_for(self.places[0]),
             "ends": generation.ends,
             "pad": generation.pad,
             "dtype": self.anatomy.model.dtype,
-            "checked": not self.anatomy.sandboxed,
             "keys": [branch.actions[-1].key for branch in plan.branches],
             "vision": self.anatomy.sites["vision.embed"].path if "vision" in self.anatomy.towers else None,
             "visits": later,
+            "loop": self._loop(plan) if generation.has_own_loop else None,
+        }
+
+    def _loop(self, plan: PassPlan) -> Loop:
+        generation = self.generation
+        assert generation is not None
+        draws = [(place, _draw_of(branch)) for branch in plan.branches for place in self.places]
+        beams: Beams | None = None
+        if generation.beams > 1:
+            rules: Any = generation.beam_rules
+            beams = {"count": generation.beams, "ranks": [draw for _, draw in draws]} | rules
+            # A sample's texts are then the best of one search.
+            draws = [(place, 0) for place, _ in draws]
+        mask = self.inputs.get("attention_mask")
+        is_plain = self.shortcuts.records and generation.plain_cache
+        return {
+            "follows": generation.follows,
+            "steps": generation.steps,
+            "seeds": [generation.seed_for(*draw) for draw in draws] if generation.samples else [],
+            "beams": beams,
+            "is_plain": is_plain,
+            "is_padded": mask is not None and not mask.all(),
+            "drops_rows": is_plain,
+            "joins": self._strategy.joins_streams,
+            "hides_padding": generation.has_penalty,
+            "streamer": generation.kwargs.get("streamer"),
         }
 
     def _savings(self, visits: list[Visit], start: int) -> dict[str, Any]:
@@ -295,6 +388,10 @@ def _one_for_each_kernel(visits: list[Visit]) -> list[Visit]:
         else:
             merged[number] = visit
     return list(merged.values())
+
+
+def _draw_of(branch: Branch) -> int:
+    return next((action.node.op.number for action in branch.actions if isinstance(action.node.op, Draw)), 0)
 
 
 def _block_visit(site: Site, kind: Any) -> BlockVisit:

@@ -16,6 +16,8 @@ from vlmscope.engine.runtime.job import Operation
 from vlmscope.ops.rows import ByRow
 from vlmscope.ops.steps import Step
 
+_HOLDS: dict[str, Any] = {"logits": "logits", "scores": "scores"}
+
 
 class Merger:
     """What it works out from the actions alone serves every batch."""
@@ -59,7 +61,7 @@ class Merger:
             "answers": answers_of(members, placer) if first.selection.role == "answer" else None,
             "is_stepwise": first.selection.role == "step",
             "must_repeat": first in self._made_before and any(step["custom"] for step in first.steps),
-            "of_logits": first.site.kind == "logits",
+            "holds": _HOLDS.get(first.site.kind, "activations"),
             "single": first.squeezed or first.read in self._single,
             "returned": first.read in self._returned and not (first.is_donor or first.standing),
             "referenced": any(action.key in self._referenced for action in actions),

@@ -210,6 +210,7 @@ class Planner:
             if (
                 (action.is_edit and action.key not in common)
                 or action.is_tracked
+                or action.is_drop  # Every later block must be told of it.
                 or (stage.generation and action.in_llm)
             ):
                 return place

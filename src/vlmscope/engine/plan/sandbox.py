@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 
 from vlmscope.anatomy import Anatomy, Site
-from vlmscope.engine.runtime.job import Pass, Visit
+from vlmscope.engine.runtime.job import Pass
 
 
 def whole_call(anatomy: Anatomy) -> str:
@@ -27,7 +27,7 @@ def for_sandbox(plan: Pass, anatomy: Anatomy, later: list[Site]) -> Pass:
     visits, options, decoding = list(map(_inside_eager, plan["visits"])), dict(plan["options"]), plan["decoding"]
     sites = [visit for visit in visits if visit["kind"] == "site"]
     if decoding:
-        decoding = {**decoding, "visits": list(map(_inside_eager, decoding["visits"]))}
+        decoding = {**decoding, "visits": [(place, _inside_eager(visit)) for place, visit in decoding["visits"]]}
         if any(visit["site"] == "llm.embed" for visit in sites):
             options["use_cache"] = False
     if plan["call"] == "__call__":
@@ -41,5 +41,5 @@ def for_sandbox(plan: Pass, anatomy: Anatomy, later: list[Site]) -> Pass:
     return cast(Pass, plan | changes | {"stops": False, "needs_eager": needs_eager})
 
 
-def _inside_eager(visit: Visit) -> Visit:
+def _inside_eager(visit: Any) -> Any:
     return {**visit, "tap": "eager_attention"} if visit["kind"] == "site" and visit["tap"] == "attention" else visit

@@ -14,7 +14,7 @@ from vlmscope.engine.plan.budget import PIXELS_AT_ONCE, Budget
 from vlmscope.engine.plan.packing import opening_of, pack
 from vlmscope.engine.plan.planner import UNEDITED, Held, PassPlan, Stage, Tree
 from vlmscope.engine.plan.strategy import RunPlan, Strategy
-from vlmscope.engine.runtime.job import Drop, Memo, Packing, Share, Trunk
+from vlmscope.engine.runtime.job import Memo, Packing, Release, Share, Trunk
 
 _CARRIED_BYTES = 2**30
 """How much may wait for a batch later than the next."""
@@ -54,7 +54,7 @@ class Batch:
     """The numbers of their sequences."""
     mains: list[int]
     """The place of each sample's main sequence among those."""
-    work: list[Task | Share | Drop] = field(default_factory=list)
+    work: list[Task | Share | Release] = field(default_factory=list)
     features: list[tuple[RunPlan, Share]] = field(default_factory=list)
     """The shares of unedited image features, each with the run that makes them."""
     forget: list[str] = field(default_factory=list)
@@ -178,14 +178,14 @@ class Schedule:
                 self._add_stages(batch, run, present)
                 continue
             keys = self._worth_sharing({number: run.tables.samples[rows[number]].whole for number in present})
-            # All the rows of a processor's output run anyway.
-            keys = {} if run.tables.feed.samples is None else keys
+            # All the rows of a processor's output run anyway, and each row that follows a text needs its cache.
+            keys = {} if run.tables.feed.samples is None or run.sequences.decodes else keys
             sample_keys = {read.key: keys for read in run.tables.actions if read.is_donor}
             fresh = self._fresh(run, sample_keys, present)
             self._add_stages(batch, run, fresh)
             self._share(batch, run, sample_keys, fresh, {})
             if run.shortcuts.features:
-                batch.work.append({"kind": "drop", "keys": [UNEDITED]})
+                batch.work.append({"kind": "release", "keys": [UNEDITED]})
         return batch
 
     def _add_stages(self, batch: Batch, run: RunPlan, chosen: list[int]) -> None:
@@ -239,7 +239,9 @@ class Schedule:
             held = Held(frozenset(trunk["checkpoints"]), len(trunk["keys"]))
         towers = ["vision"] if stage.images_only else run.anatomy.towers[0 if stage.from_pixels else -1 :]
         tokens = max(sum(sample.shape.tokens[tower] for sample in samples) for tower in towers)
-        trees = run.trees(stage, self.budget.tokens / packed_rows, held)
+        # Decoding goes on from each prompt apart, however they were packed.
+        room = self.budget.stretch / len(numbers) if stage.generation else 1 / packed_rows
+        trees = run.trees(stage, self.budget.tokens * room, held)
         return Task(run, stage, numbers, packed_rows, tokens, trees, packing, trunk, key)
 
     def _packing(self, run: RunPlan, rows: list[int], samples: list[Sample]) -> Packing | None:

@@ -9,8 +9,8 @@ from vlmscope.anatomy import Shortcuts
 from vlmscope.engine.compile.actions import Point
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.generation import Generation
-from vlmscope.engine.compile.preflight import RunTables
-from vlmscope.engine.plan.budget import Budget, is_on_cpu, tokens_per_pass
+from vlmscope.engine.compile.preflight import RunTables, is_read_at_steps
+from vlmscope.engine.plan.budget import TOKENS_PER_PASS, Budget, fastest_tokens, fitting_tokens, is_on_cpu
 from vlmscope.engine.plan.operations import Merger
 from vlmscope.engine.plan.planner import TEXT, UNEDITED, Held, Planner, Stage, pseudo_read
 from vlmscope.engine.plan.resources import Resources
@@ -29,7 +29,10 @@ class RunPlan:
         self.anatomy = anatomy = tables.feed.anatomy
         self.model = resources.number_of(anatomy)
         generation = experiment.generation if tables.sequences.decodes else None
+        if generation and tables is not experiment.runs[-1]:
+            generation = generation.following()
         self.is_tracked = any(action.is_tracked for action in tables.actions)
+        self.has_lens = any(action.has_lens for action in tables.actions)
         self.is_solitary = bool(anatomy.discovered and "batching" not in anatomy.earned) or anatomy.mixes_rows
         """Whether each sequence needs a pass of its own."""
         if self.is_solitary and self.is_tracked and tables.branches:
@@ -42,8 +45,12 @@ class RunPlan:
         self.shortcuts = _usable(possible, tables, generation)
         # In generation the model's own KV cache takes over, whose keys are not where a packed pass has them.
         has_keys = any(one.in_llm and (one.site.has_keys or one.site.kind in ("k", "v")) for one in tables.actions)
-        unpacks = generation is None or (generation.plain_cache and not has_keys)
-        self.packs = self.shortcuts.packs and experiment.splits and unpacks
+        # Nor are any logits but those of the prompts' last tokens.
+        at_logits = (one.selection for one in tables.actions if one.site.kind == "logits")
+        self.takes_earlier_logits = any(tables.tails.get(selection, 1) > 1 for selection in at_logits)
+        unpacks = generation is None or (generation.plain_cache and not has_keys and not self.takes_earlier_logits)
+        drops = any(action.is_drop for action in tables.actions)
+        self.packs = self.shortcuts.packs and experiment.splits and unpacks and not drops
 
         length = max(sample.shape.tokens[anatomy.towers[-1]] for sample in tables.samples.values())
         self.planner = Planner(anatomy, self.shortcuts, tables.tails, length)
@@ -110,6 +117,18 @@ class Strategy:
         texts = {pseudo_read(TEXT, point).key for point in experiment.points if experiment.generation}
         return texts | {action.key for read in experiment.reads for action in read.actions}
 
+    @cached_property
+    def joins_streams(self) -> bool:
+        """Whether every read of a donor that follows the text comes no later in the model than the ops that use it."""
+        by_key = self.experiment.compiled.by_key
+        for run in self.runs:
+            order = run.planner.order
+            for action in run.tables.actions:
+                sources = [by_key[key] for key in action.references if key in by_key and is_read_at_steps(by_key[key])]
+                if any(order.get(source.site.name, 0) > order[action.site.name] for source in sources):
+                    return False
+        return True
+
     def remember(self, budget: Budget) -> None:
         """If passes had to be made smaller, later calls begin with the size that has worked."""
         if budget.tokens < self.budget.tokens:
@@ -130,30 +149,35 @@ class Strategy:
         experiment, given = self.experiment, self.resources.batch_size
         differentiates = bool(experiment.tracked)
         by_model = {run.model: run for run in self.runs}
-        tokens = min(
-            tokens_per_pass(
+        fitting = min(
+            fitting_tokens(
                 run.anatomy, run.width, run.planner.length, self._logits_share(), differentiates, self.cache.size
             )
             for run in by_model.values()
         )
-        tokens = min(tokens, self.cache.fitting_tokens.get(differentiates, tokens))
+        fitting = min(fitting, self.cache.fitting_tokens.get(differentiates, fitting))
+        tokens = min(fitting, *(fastest_tokens(run.anatomy, run.width, differentiates) for run in by_model.values()))
+        # A step of decoding has one token for each row, so there only the memory of the KV caches limits a pass.
+        streams = sum(run.sequences.decodes for run in self.runs)
+        lanes = streams * experiment.generation.beams if experiment.generation else 1
+        stretch = min(fitting, max(tokens, TOKENS_PER_PASS["accelerator"])) / (tokens * lanes)
         if any(run.is_solitary for run in self.runs) or (
             experiment.generation and experiment.generation.needs_solitude
         ):
-            return Budget(1, tokens, is_fixed=True)
+            return Budget(1, tokens, is_fixed=True, stretch=stretch)
 
         by_result = _RESULT_BYTES_PER_BATCH * len(experiment) // max(experiment.result_bytes, 1)
         features = max(len(stage.points) for run in self.runs for stages in run.stages.values() for stage in stages)
         feature_bytes = 4 * self.recipient.width * self.recipient.planner.length * max(features, 1)
         most = _MOST_SAMPLES["remote" if experiment.anatomy.hosting else "local"]
         samples = min(by_result, _FEATURE_BYTES_PER_BATCH // feature_bytes, most)
-        return Budget(given or max(samples, 1), tokens, is_fixed=given is not None)
+        return Budget(given or max(samples, 1), tokens, given is not None, stretch)
 
     def _logits_share(self) -> float:
         """Return roughly what share of a pass's tokens have their logits read."""
         extents, share = self.experiment.preflight.extents, 0.0
         for run in self.runs:
-            selections = {action.selection for action in run.tables.actions if action.site.kind == "logits"}
+            selections = {action.selection for action in run.tables.actions if action.has_logits}
             most = max((extents[one][1] for one in selections if one in extents), default=0)
             # Once they are packed, a sample's further sequences are little but the tokens of its answers.
             further = len(run.tables.samples) / len(self.experiment) - 1

@@ -37,7 +37,7 @@ from vlmscope.ops.forms import Ids
 from vlmscope.views import progress_bar
 
 Producer = Callable[[list[int], Resources, Meter], Iterator[tuple[list[int], Fields]]]
-_MOST_TOGETHER = {"given": 64, "in step": 16}
+_MOST_TOGETHER = {"given": 64, "in rounds": 16}
 """So many samples have all their parts run before any goes into the sink."""
 _BYTES_TOGETHER = 2**28
 
@@ -144,7 +144,7 @@ class Execution:
         return Experiment(compiled, scope, declared, self._resources.encoders, call.progress)
 
     def _producer(self, run: Run, experiment: Experiment) -> Producer:
-        return partial(self._in_step, run, experiment) if run.in_step else partial(_in_batches, experiment)
+        return partial(self._in_rounds, run, experiment) if run.in_rounds else partial(_in_batches, experiment)
 
     def _filled(
         self, experiment: Experiment, produce: Producer, store: str | Path | None, folder: Path | None
@@ -199,11 +199,11 @@ class Execution:
                 found = {**found, **token_values(run.value_run, whole, places, from_fields(fields))}
         return found
 
-    def _in_step(
+    def _in_rounds(
         self, run: Run, experiment: Experiment, samples: list[int], resources: Resources, meter: Meter
     ) -> Iterator[tuple[list[int], Fields]]:
         parts = [fixed for fixed, _ in choices(experiment.sweeps)]
-        for together in _groups(experiment, samples, resources.batch_size or _MOST_TOGETHER["in step"]):
+        for together in _groups(experiment, samples, resources.batch_size or _MOST_TOGETHER["in rounds"]):
             places = [experiment.scope.places[sample] for sample in together]
             outputs = []
             for fixed in parts:
@@ -235,7 +235,7 @@ class Execution:
         for _ in range(2 * length + 1):
             # An op that draws random numbers must draw the same ones in every round.
             with torch.random.fork_rng():
-                torch.manual_seed(generation.seed_for(places))
+                torch.manual_seed(generation.seed_for(places[0]))
                 meters = dict.fromkeys(run.value_runs_in_step, Meter())
                 found = self._values_in_text(meters, fixed, guesses, resources)
                 part = experiment.part(places=places, fixed=fixed, replies=guesses, found=found)

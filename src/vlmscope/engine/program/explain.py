@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from itertools import groupby
 
+import numpy as np
+
 from vlmscope.engine.compile.compiled import Compiled, Donor
+from vlmscope.engine.compile.draws import Draw
+from vlmscope.engine.compile.dropped import blocks_after
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.reads import in_words
 from vlmscope.engine.compile.value_runs import VALUES
@@ -56,6 +60,7 @@ def explain(program: Program, resources: Resources) -> Explanation:
         "Cached": _cached(strategy, batches),
         "Cost": [cost],
         "Saved": [" and ".join(f"{plain[space] - planned[space]:,} of {plain[space]:,} {space}" for space in towers)],
+        "Dropped": _dropped(strategy),
         "Result": _result(experiment),
     }
     lines = (f"{'' if n else title:9}{line}" for title, texts in sections.items() for n, line in enumerate(texts))
@@ -75,6 +80,8 @@ def _program(program: Program) -> list[str]:
         if len(texts) > _MOST_DONORS_LISTED:
             texts[_MOST_DONORS_LISTED - 1 :] = [f"{len(texts) - _MOST_DONORS_LISTED + 1} more runs"]
         lines += [f"   {'in step with it' if run.in_step else 'before it, in the same job'}: {text}" for text in texts]
+        if run.in_rounds:
+            lines.append("   its edits go by the text, so it decodes again until that settles")
         if any(action.selection.role == "answer" for action in needed):
             lines.append("   each sample runs with the starts of its answers of several tokens after it")
     return lines
@@ -107,7 +114,8 @@ def _counted(number: int, thing: str) -> str:
 def _points(experiment: Experiment) -> list[str]:
     sweeps = " x ".join(f"{len(sweep.values)} {sweep.name}" for sweep in experiment.sweeps)
     lines = [f"{len(experiment.points)}" + (f" ({sweeps}); the first does this:" if sweeps else "")]
-    in_order = sorted(experiment.points[0], key=lambda action: action.number)
+    written = [action for action in experiment.points[0] if not isinstance(action.node.op, Draw)]
+    in_order = sorted(written, key=lambda action: action.number)
     for _, group in groupby(in_order, key=lambda action: action.number):
         first, *others = group
         sites = first.site.name + (f" to {others[-1].site.name} ({len(others) + 1} sites)" if others else "")
@@ -180,6 +188,29 @@ def _plain_blocks(strategy: Strategy) -> Counter[str]:
         for block in run.planner.blocks:
             counts[block.space] += times * sequences[block.space]
     return counts
+
+
+def _dropped(strategy: Strategy) -> list[str]:
+    """Say what share of the LLM's work on the prompts the `Drop`s take away, at the least and the most."""
+    experiment, run = strategy.experiment, strategy.recipient
+    drops = [
+        [one for one in point if one.is_drop and one.selection in run.tables.labels] for point in experiment.points
+    ]
+    if not any(drops):
+        return []
+    blocks = [block for block in run.planner.blocks if block.space == "llm"]
+    saved, whole = np.zeros(len(drops)), 0
+    for place in experiment.scope.places:
+        picker = run.sequences.sample_picker(place)
+        length = len(picker.prompt.layouts["llm"])
+        whole += length * len(blocks)
+        for number, of_point in enumerate(drops):
+            blocks_saved = np.zeros(length)
+            for drop in reversed(of_point):
+                blocks_saved[picker.tokens(drop.selection)] = len(blocks_after(drop.site, run.anatomy))
+            saved[number] += blocks_saved.sum()
+    shares = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (saved.min() / whole, saved.max() / whole)))
+    return [f"removing the tokens saves {shares} of the LLM's work on a prompt, counted in tokens times blocks"]
 
 
 def _result(experiment: Experiment) -> list[str]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from vlmscope.anatomy import Anatomy, Feed
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.compiled import Compiled, compile_graph, pending_in
 from vlmscope.engine.compile.context import Context
+from vlmscope.engine.compile.draws import with_draws
 from vlmscope.engine.compile.experiment import Experiment, Scope, require_room, spare_memory
 from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.compile.picking import Horizon, Known, Picker
 from vlmscope.engine.compile.pointless import reads_first_answer
+from vlmscope.engine.compile.preflight import is_read_at_steps
 from vlmscope.engine.compile.value_runs import ValueRun
 from vlmscope.engine.program.empty_rows import rows_without_tokens
 from vlmscope.graph import Graph, Sweep
@@ -56,7 +58,9 @@ class Run:
     value_run: ValueRun | None = None
     """What it was made from, if it gives values."""
     in_step: bool = False
-    """Whether its edits need other runs at the tokens that it decodes."""
+    """Whether its edits need other runs at the tokens that it decodes, or go by those tokens themselves."""
+    in_rounds: bool = False
+    """Whether that takes the host, or a loop that is not ours, so that it decodes again until its text settles."""
     value_runs_in_step: tuple[Run, ...] = ()
 
 
@@ -100,6 +104,9 @@ def lower(call: Call) -> Program:
     feed, layers = context.feed, call.anatomy.edit_layers
     graph = context.prepared(call.graph, feed, layers)
     sweeps = context.value_runs.sweeps_of(graph)
+    if call.generation:
+        graph = with_draws(graph, call.generation.draws)
+        sweeps += [sweep for sweep in context.value_runs.sweeps_of(graph.edits[-1:]) if sweep not in sweeps]
     count = math.prod(len(sweep.values) for sweep in sweeps)
     if call.in_memory and count > _QUICK_POINTS:
         first_point = compile_graph(context, feed, layers, graph, sweeps, only_first=True)
@@ -116,17 +123,26 @@ def lower(call: Call) -> Program:
     for_edits = compiled.needed_for(edits)
     needed = _value_runs(context, list(for_edits), {}, value_runs).values()
     in_step = tuple(run for run in needed if run in after)
-    is_in_step = bool(in_step) or any(one.is_donor and one.selection.takes_generated for one in for_edits)
-    reads = [action for point in compiled.points for action in point if action.read in call.graph.reads]
-    if not (reads and (is_in_step or any(_needs_whole_text(read, compiled) for read in set(reads)))):
-        return Program(call, [*before, Run(compiled, "results", "decoded", None, is_in_step, in_step)], left_out)
+    has_streams = any(map(is_read_at_steps, for_edits))
+    goes_by_text = bool(in_step) or any(action.selection.waits for action in for_edits)
+    in_rounds = goes_by_text or (has_streams and not call.generation.has_own_loop)
+    if in_rounds and call.generation.beams > 1:
+        raise ValueError(
+            "An edit goes by the generated text, and in beam search a sample has no one text until the end. Choose "
+            "its tokens by position, or use num_beams=1."
+        )
+    decoding = Run(compiled, "tokens", "decoded", None, has_streams or goes_by_text, in_rounds, in_step)
 
+    reads = {action for point in compiled.points for action in point if action.read in call.graph.reads}
+    # Which beam's tokens make the text is known only at its end.
+    has_beams = call.generation.beams > 1 and any(read.selection.takes_generated for read in reads)
+    if not (reads and (in_rounds or has_beams or any(_needs_whole_text(read, compiled) for read in reads))):
+        return Program(call, [*before, replace(decoding, gives="results")], left_out)
     if call.generation.reaches_model:
         raise ValueError(
             "The graph's reads take a forward pass over the generated text, which would not get the keywords that "
             "generate hands on to the model. Leave those out."
         )
-    decoding = Run(compiled, "tokens", "decoded", None, is_in_step, in_step)
     return Program(call, [*before, decoding, *after, Run(compiled, "results", "given")], left_out)
 
 

@@ -13,26 +13,58 @@ from torch import Tensor
 from vlmscope.engine.runtime.checks import overflow_advice, raise_failed, total
 from vlmscope.engine.runtime.indexing import Taken, counts, on_device, put, subset, take, take_attended
 from vlmscope.engine.runtime.job import Operation, Pieces, Reading, State
-from vlmscope.engine.runtime.values import Located, file, locate, recall, shapes_of
-from vlmscope.ops.steps import ACTIVATION, ATTENDED, BUILT_IN, SOURCE, TARGETS, Applied, Step, apply_steps, beside
+from vlmscope.engine.runtime.logits import unembed
+from vlmscope.engine.runtime.values import Located, file, locate, note, recall, shapes_of
+from vlmscope.ops.steps import (
+    ACTIVATION,
+    ATTENDED,
+    BUILT_IN,
+    SOURCE,
+    TARGETS,
+    Applied,
+    Calls,
+    Step,
+    apply_steps,
+    beside,
+    repeat_calls,
+)
 
 References = dict[tuple[int, str], Located]
 """For a step's number and an argument's name."""
 
 
-def edit(operation: Operation, pieces: Pieces, activation: Tensor, state: State) -> None:
+Recording = list[tuple[Pieces, Calls]]
+"""An edit as it was made: each bucket of pieces, with the calls that it took."""
+
+
+def edit(
+    operation: Operation, pieces: Pieces, activation: Tensor, state: State, recording: Recording | None = None
+) -> None:
     """In place."""
     for bucket, references in _buckets(operation, pieces, state):
         taken = take(activation, bucket, state)
-        value = apply_operation(operation, bucket, references, taken, state)["value"]
+        calls: Calls = []
+        value = apply_operation(operation, bucket, references, taken, state, calls)["value"]
         if value.shape != taken.shape:
             raise ValueError(
                 f"{operation['label']} must keep the shape {list(taken.shape[1:])}, and gave {list(value.shape[1:])}."
             )
         value = value.to(taken)
         fault = f"{operation['label']} gave NaN or infinity in {taken.dtype}. {overflow_advice(taken.dtype)}"
-        state["checks"].append((total(value), fault))
+        state["checks"].append((_finite_if_sound(operation, value), fault))
         put(activation, bucket, value, state)
+        if recording is not None:
+            recording.append((bucket, calls))
+
+
+def repeat_edit(recording: Recording, is_whole: bool, activation: Tensor, state: State) -> Tensor:
+    """Return an edited copy. With `is_whole`, the pieces together are the activation's rows in order."""
+    if is_whole and len(recording) == 1:
+        return repeat_calls(recording[0][1], activation)
+    edited = activation.clone(memory_format=torch.contiguous_format)
+    for bucket, calls in recording:
+        put(edited, bucket, repeat_calls(calls, take(edited, bucket, state)), state)
+    return edited
 
 
 def read(operation: Operation, pieces: Pieces, activation: Tensor, state: State, checked: bool = True) -> None:
@@ -61,12 +93,15 @@ def file_read(operation: Operation, pieces: Pieces, applied: Applied, state: Sta
     if operation["backward"] is not None and not operation["is_gradient"]:
         _note_outcome(operation, operation["backward"], pieces, applied["value"], state)
     reading = _reading(operation, pieces, applied)
-    file(state["values"], operation["keys"] or [], reading, pieces["member"], pieces["sample"])
+    if state["step"] and operation["is_stepwise"] and pieces["step"].any():
+        note(operation["keys"] or [], reading, pieces, state)
+    else:
+        file(state["values"], operation["keys"] or [], reading, pieces["member"], pieces["sample"])
 
 
 def references_of(operation: Operation, pieces: Pieces, state: State) -> References:
     return {
-        (number, name): locate(ref["keys"], pieces, state["values"])
+        (number, name): locate(ref["keys"], pieces, state)
         for number, step in enumerate(operation["steps"])
         for name, ref in step["refs"].items()
         if ref["keys"][0] not in BUILT_IN
@@ -88,9 +123,18 @@ def _note_outcome(operation: Operation, backward: int, pieces: Pieces, value: Te
 
 
 def check_finite(operation: Operation, taken: Taken, state: State) -> None:
-    """NaN in a result means padding, so an overflow must not get there. A logit of minus infinity rules a token out."""
-    number = taken.detach().amax().float() if operation["of_logits"] else total(taken)
-    state["checks"].append((number, f"{operation['label']} met NaN or infinity. {overflow_advice(taken.dtype)}"))
+    """NaN in a result means padding, so an overflow must not get there."""
+    fault = f"{operation['label']} met NaN or infinity. {overflow_advice(taken.dtype)}"
+    state["checks"].append((_finite_if_sound(operation, taken), fault))
+
+
+def _finite_if_sound(operation: Operation, values: Taken) -> Tensor:
+    """A logit or a score of minus infinity rules a token out. Some token's logit must be left."""
+    if operation["holds"] == "logits":
+        return total(values.detach().amax(-1))
+    if operation["holds"] == "scores":
+        return values.detach().amax().float().clamp(min=0)
+    return total(values)
 
 
 def _buckets(operation: Operation, pieces: Pieces, state: State) -> list[tuple[Pieces, References]]:
@@ -137,7 +181,12 @@ def _unpadded_sizes(steps: list[Step], pieces: Pieces, references: References) -
 
 
 def apply_operation(
-    operation: Operation, pieces: Pieces, references: References, taken: Taken, state: State
+    operation: Operation,
+    pieces: Pieces,
+    references: References,
+    taken: Taken,
+    state: State,
+    calls: Calls | None = None,
 ) -> Applied:
     is_real = pieces["columns"] >= 0
     try:
@@ -154,7 +203,7 @@ def apply_operation(
             # A user's op may write to what it is given.
             copies = [{name: one.clone() for name, one in arguments.items()} for arguments in by_piece]
             earlier = apply(taken.clone(), by_piece=copies)["value"]
-        applied = apply(taken, by_piece=by_piece)
+        applied = apply(taken, by_piece=by_piece, calls=calls)
         if operation["must_repeat"]:
             _check_same(operation, earlier, applied["value"], state)
         return applied
@@ -185,6 +234,8 @@ def _with_shared_values(step: Step, sample: int, state: State) -> Step:
     for name, learned in step["learned"].items():
         value = state["learned"][learned["name"]]
         values[name] = learned["prepare"](value) if learned["prepare"] else value
+    if step["vocabulary"]:
+        values["unembed"] = partial(unembed, state["model"], state["plan"]["unembedding"])
     return {**step, "args": step["args"] | values} if values else step
 
 

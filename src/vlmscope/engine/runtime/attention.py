@@ -106,6 +106,15 @@ def normalised(scores: Pattern, attention: Attention, state: State) -> Pattern:
     return scores.softmax(-1)
 
 
+def require_a_key(scores: Pattern, attention: Attention, state: State) -> None:
+    """A query whose every key has the score minus infinity would attend to the masked ones."""
+    is_ruled_out = scores.detach().isneginf()
+    allowed = _allowed(attention, state)
+    is_blind = is_ruled_out.all(-1) if allowed is None else (is_ruled_out | ~allowed).all(-1) & allowed.any(-1)
+    fault = f"An edit of the scores of {attention['name']} leaves some query no key. Select fewer keys."
+    state["checks"].append((torch.where(is_blind.any(), torch.nan, 0.0), fault))
+
+
 def pattern_of(attention: Attention, scores: Pattern | None, state: State) -> Pattern:
     """Eager attention returns its own. Whatever is recomputed is checked against the kernel's output."""
     weights, output = attention["weights"], attention["output"]

@@ -1,7 +1,8 @@
-"""Which of an operation's tokens a pass holds, step by step through generation.
+"""The decoding loop: choose a token for each sequence, feed it to every stream, and let go of finished sequences.
 
-An edit sees the prompt's tokens together and each generated token alone. A cached run can see no more than that at
-once, so an uncached one, which recomputes every token, does the same.
+transformers' `generate` prepares the inputs, the KV cache, the logits processors and the stopping criteria, and hands
+over at the prompt. Each sequence that is decoded is a *lane*. The processors and criteria always see every lane, so
+those that go by a row's number work although the model runs fewer rows. The host waits for the device once a step.
 """
 
 from __future__ import annotations
@@ -11,138 +12,105 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from vlmscope.engine.runtime.answers import read_answers
-from vlmscope.engine.runtime.apply import check_finite, edit, read
-from vlmscope.engine.runtime.indexing import counts, subset, take
-from vlmscope.engine.runtime.job import Operation, Pieces, SiteVisit, State
+from vlmscope.engine.runtime.beams import beam_search
+from vlmscope.engine.runtime.choosing import new_noise, raise_if_stuck, redrawn, scores_of, soundness
+from vlmscope.engine.runtime.job import Decoding, Loop, State, Stream
+from vlmscope.engine.runtime.operations import finish_reads
+from vlmscope.engine.runtime.patterns import read_deferred
+from vlmscope.engine.runtime.streams import advance, in_step, keep_lanes, open_stream, preallocate
+from vlmscope.engine.runtime.tracing import trace_generate
+from vlmscope.engine.runtime.values import file
 
-Present = Int[np.ndarray, " token"]
-"""The columns that an activation holds."""
-
-
-def present_columns(visit: SiteVisit, tokens: int, state: State) -> tuple[Present, int]:
-    """The columns that an activation of so many tokens holds, and the step, once it is seen to fit the token table."""
-    step = state["step"] if visit["in_llm"] else 0
-    end = visit["length"] + step
-    if tokens not in (end, end - state["plan"]["start"]) and not (step and tokens == 1):
-        raise ValueError(f"{visit['site']} has {tokens} tokens where the token table has {end}.")
-    return np.arange(end - tokens, end), step
+STREAMS = "the streams of donors"
+"""The key under which those wait for their recipient."""
+_WORTH_DROPPING = 1 / 8
+"""Dropping rows copies the KV cache, so it waits until this share of them has finished."""
 
 
-def needed_columns(operations: list[Operation], present: Present, step: int) -> Present:
-    """Those that the operations take, for a site whose activation is computed only for them."""
-    wanted = np.concatenate([present[-1:], *(operation["pieces"]["columns"].ravel() for operation in operations)])
-    return present if step else np.intersect1d(present, wanted)
+def generate(inputs: dict[str, Tensor], decoding: Decoding, state: State) -> None:
+    """Decode a pass's rows, and file their tokens and reads. A donor's pass only gets ready to follow."""
+    loop = decoding["loop"]
+    with torch.random.fork_rng():
+        # This is for a user's op that draws random numbers.
+        torch.manual_seed(decoding["seed"])
+        if loop is None:
+            texts = _by_transformers(inputs, decoding, state)
+        elif loop["follows"]:
+            stream = open_stream(inputs, decoding, state)
+            nothing = np.arange(0)
+            state["values"].setdefault(STREAMS, []).append({"source": stream, "pieces": nothing, "samples": nothing})
+            return
+        else:
+            texts = _by_loop(open_stream(inputs, decoding, state), decoding, loop, state)
+    branches, places = np.divmod(np.arange(len(texts)), len(state["plan"]["samples"]))
+    file(state["values"], decoding["keys"], texts, branches, np.array(state["plan"]["samples"])[places])
+    read_deferred(state)
+    finish_reads(np.array(list(map(len, texts))), inputs["input_ids"].shape[1], state)
 
 
-def apply_operations(
-    operations: list[Operation], activation: Tensor, present: Present, prompt: int, step: int, state: State
-) -> Tensor | None:
-    """Returns the edited copy, if there was an edit. The input ends at the column `prompt`."""
-    edited, offset = False, None
-    for operation in operations:
-        pieces = operation["pieces"]
-        if operation["keys"] is None:
-            for chosen in _step_by_step(pieces, present, prompt):
-                activation = activation if edited else activation.clone(memory_format=torch.contiguous_format)
-                edit(operation, chosen, activation, state)
-                edited = True
-        elif operation["is_gradient"]:
-            if offset is None:
-                offset, plain = activation.new_zeros(()).expand_as(activation).requires_grad_(), activation.detach()
-                activation, edited = activation + offset, True
-            located = of_prompt(pieces, present, prompt)
-            state["tapped"].append({"operation": operation, "pieces": located, "activation": plain, "offset": offset})
-        elif operation["answers"]:
-            read_answers(operation, operation["answers"], of_prompt(pieces, present, prompt), activation, state)
-        elif pieces["generated"] is not None and operation["is_stepwise"]:
-            for chosen in _step_by_step(pieces, present, prompt):
-                read(operation, chosen, activation, state)
-        elif pieces["generated"] is not None:
-            everyone = np.arange(len(pieces["row"]))
-            newest = _generated(pieces, everyone, 0 * everyone + step - 1, present, prompt) if step else None
-            taken = take(activation, newest or of_prompt(pieces, present, prompt), state)
-            check_finite(operation, taken, state)
-            state["waiting"].setdefault(id(operation), (operation, []))[1].append(taken)
-        elif not step:
-            read(operation, of_prompt(pieces, present, prompt), activation, state)
-    return activation if edited else None
+def _by_loop(recipient: Stream, decoding: Decoding, loop: Loop, state: State) -> list[list[int]]:
+    donors = [part["source"] for part in state["values"].get(STREAMS, ())]
+    search = beam_search if loop["beams"] else _one_token_at_a_time
+    streams = in_step(donors, recipient, loop["beams"]["count"] if loop["beams"] else 1)
+    if not loop["beams"]:
+        preallocate(streams, loop["steps"])
+    return search(recipient, streams, decoding, state)
 
 
-def finish_reads(lengths: Int[np.ndarray, " row"], prompt: int, state: State) -> None:
-    """Run the reads that had to wait for generation to end, which gave each row `lengths` new tokens."""
-    for operation, chunks in state["waiting"].values():
-        pieces, steps = operation["pieces"], np.arange(len(chunks) - 1)
-        assert pieces["generated"] is not None
-        # A row that finishes early is fed its end token and padding while the others go on.
-        fed = pieces["generated"][:, steps] & (steps < lengths[pieces["decoding_row"], None] - 1)
-        chosen = np.hstack([pieces["columns"][:, : chunks[0].shape[-2]] >= 0, fed])
-        # A piece with none of the tokens reads a last one, of NaN.
-        chosen = np.hstack([chosen, ~chosen.any(1, keepdims=True)])
-        columns = np.argsort(~chosen, axis=1, kind="stable")
-        everyone = np.arange(len(chosen))
-        gathered: Pieces = {**pieces, "row": everyone, "generated": None}
-        gathered["columns"] = np.where(np.take_along_axis(chosen, columns, 1), columns, -1)
+def _one_token_at_a_time(recipient: Stream, streams: list[Stream], decoding: Decoding, state: State) -> list[list[int]]:
+    loop = decoding["loop"]
+    assert loop is not None
+    ids, logits = recipient["shown"], recipient["logits"]
+    lanes, prompt = ids.shape
+    held = np.arange(lanes)
+    lengths = np.zeros(lanes, int)
+    is_done = torch.zeros(lanes, dtype=torch.bool, device=ids.device)
+    noise = new_noise(loop["seeds"], logits.shape[1], ids.device) if loop["seeds"] else None
 
-        # Rows of attention grow as generation goes on.
-        width = chunks[-1].shape[-1]
-        chunks = [torch.nn.functional.pad(chunk, (0, width - chunk.shape[-1])) for chunk in chunks]
-        activation = torch.cat([*chunks, torch.full_like(chunks[-1][..., :1, :], torch.nan)], dim=-2)
-        gathered["heads"] = _renumbered(pieces["heads"])
-        gathered["neurons"] = _renumbered(pieces["neurons"])
-        if (keys := pieces["keys"]) is not None:
-            seen = counts(_before(keys, prompt + (fed * (steps + 1)).max(1, initial=0)[:, None])).clip(1)
-            gathered["keys"] = np.where(np.arange(width) < seen[:, None], np.arange(width), -1)
-        elif pieces["heads"] is not None:
-            activation = activation.transpose(1, 2)
-        read(operation, subset(gathered, everyone), activation, state, checked=False)
-        # This always passes, and makes the host wait for the copies that were just begun.
-        state["checks"].append((activation.new_zeros((), dtype=torch.float32), ""))
+    if loop["streamer"]:
+        loop["streamer"].put(recipient["ids"].cpu())
 
+    for step in range(loop["steps"] + 1):
+        scores, is_finite = scores_of(logits, held, ids, state)
+        scores = recipient["processors"](ids, scores)
+        faults = soundness(is_finite, scores, is_done)
+        # Dividing the probabilities by exponential noise, and taking the largest, is a draw from them.
+        tokens = (scores if noise is None else scores.softmax(-1) / redrawn(noise, state)).argmax(-1)
+        tokens = tokens.masked_fill(is_done, decoding["pad"])
+        ids = torch.cat([ids, tokens[:, None]], dim=1)
+        is_done = is_done | recipient["criteria"](ids, None)
+        if loop["streamer"]:
+            loop["streamer"].put(tokens.cpu())
 
-def _renumbered(units: Int[np.ndarray, "piece unit"] | None) -> Int[np.ndarray, "piece unit"] | None:
-    """Return the places of heads or neurons among those that have been taken out already."""
-    return None if units is None else np.where(units >= 0, np.arange(units.shape[1]), -1)
+        flags = np.array(torch.cat([faults, is_done]).tolist())
+        raise_if_stuck(flags[: len(faults)], decoding, state)
+        lengths[(lengths == 0) & flags[len(faults) :]] = step + 1
+        state["tick"](1 / (loop["steps"] + 1))
+        if lengths.all() or step == loop["steps"]:
+            break
 
+        unfinished = np.flatnonzero(lengths == 0)
+        if loop["drops_rows"] and len(unfinished) <= (1 - _WORTH_DROPPING) * len(held):
+            held = unfinished
+            keep_lanes(streams, held, held, state)
+        logits = advance(streams, tokens, step + 1, state)
 
-def _step_by_step(pieces: Pieces, present: Present, prompt: int) -> list[Pieces]:
-    groups = [of_prompt(pieces, present, prompt)] if present[0] < prompt else []
-    if pieces["generated"] is not None and present[-1] >= prompt:
-        steps = present[present >= prompt] - prompt
-        chosen, which = np.nonzero(pieces["generated"][:, steps])
-        groups.append(_generated(pieces, chosen, steps[which], present, prompt))
-    filled = []
-    for group in groups:
-        has_tokens = group["columns"][:, 0] >= 0
-        if group["keys"] is not None:
-            has_tokens &= group["keys"][:, 0] >= 0
-        if has_tokens.any():
-            filled.append(group if has_tokens.all() else subset(group, has_tokens))
-    return filled
+    if loop["streamer"]:
+        loop["streamer"].end()
+    return [row[: length or None] for row, length in zip(ids[:, prompt:].tolist(), lengths.tolist(), strict=True)]
 
 
-def of_prompt(pieces: Pieces, present: Present, prompt: int) -> Pieces:
-    """With their columns counted among those present."""
-    columns, keys = pieces["columns"], pieces["keys"]
-    is_range = present[-1] - present[0] == len(present) - 1
-    local = columns - present[0] if is_range else np.searchsorted(present, columns)
-    located: Pieces = {**pieces, "columns": np.where(columns >= 0, local, -1)}
-    if keys is None or keys.max() < prompt:
-        return located
-    located["keys"] = _before(keys, prompt)
-    return subset(located, np.arange(len(keys)))
+def _by_transformers(inputs: dict[str, Tensor], decoding: Decoding, state: State) -> list[list[int]]:
+    """In a sandbox the model is in another process, where only transformers' own loop can run."""
+    ids = trace_generate(inputs, decoding, state).cpu().numpy()
+    prompts = inputs["input_ids"].numpy()
+    # A generate that works from embeddings returns the new tokens alone.
+    if np.array_equal(ids[:, : prompts.shape[1]], prompts):
+        ids = ids[:, prompts.shape[1] :]
+    return [_until_finished(row, decoding) for row in ids]
 
 
-def _generated(pieces: Pieces, chosen: np.ndarray, steps: np.ndarray, present: Present, prompt: int) -> Pieces:
-    """A piece of one token for each of the `chosen` pieces and its step."""
-    located: Pieces = {**subset(pieces, chosen), "columns": (prompt + steps - present[0])[:, None]}
-    located["row"] = located["decoding_row"]
-    located["step"] = steps + 1
-    if located["keys"] is None:
-        return located
-    located["keys"] = _before(located["keys"], prompt + steps[:, None] + 1)
-    return subset(located, np.arange(len(chosen)))
-
-
-def _before(keys: Int[np.ndarray, "piece key"], end: int | np.ndarray) -> Int[np.ndarray, "piece key"]:
-    return np.where(keys < end, keys, -1)
+def _until_finished(ids: Int[np.ndarray, " token"], decoding: Decoding) -> list[int]:
+    """Through the end token; or, after another stopping rule, up to the padding."""
+    ends, real = np.flatnonzero(np.isin(ids, decoding["ends"])), np.flatnonzero(ids != decoding["pad"])
+    return ids[: ends[0] + 1 if len(ends) else real[-1] + 1 if len(real) else 1].tolist()

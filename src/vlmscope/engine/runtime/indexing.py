@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from einops import rearrange, repeat
+from einops import repeat
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
@@ -110,7 +110,7 @@ def _slots(activation: Tensor, pieces: Pieces) -> Int[np.ndarray, "piece *head t
 
 
 def _vectors(activation: Tensor, slots: Int[np.ndarray, "..."], state: State) -> Float[Tensor, "... d"]:
-    vectors = rearrange(activation, "... d -> (...) d")
+    vectors = activation.flatten(0, -2)
     return vectors.index_select(0, on_device(slots.ravel(), activation.device, state)).unflatten(0, slots.shape)
 
 
@@ -125,4 +125,4 @@ def _for_each_token(neurons: np.ndarray, like: Taken, state: State) -> Int[Tenso
 
 def _for_each_query(by_key: np.ndarray, like: Taken, state: State) -> Shaped[Tensor, "piece head query key"]:
     by_piece = on_device(by_key, like.device, state)
-    return repeat(by_piece, "piece key -> piece head query key", head=like.shape[1], query=like.shape[2])
+    return by_piece[:, None, None].expand(-1, like.shape[1], like.shape[2], -1)

@@ -6,6 +6,7 @@ what reaches a server intact.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -79,7 +80,7 @@ class Operation(TypedDict):
     """Whether it takes each generated token alone, as an edit does."""
     must_repeat: bool
     """Whether it was made while the text was decoded, and must give the same again now that the text is given."""
-    of_logits: bool
+    holds: Literal["logits", "scores", "activations"]
     single: bool
     """Whether a read's one token needs no axis."""
     returned: bool
@@ -109,6 +110,16 @@ class Head(TypedDict):
     path: str
     scale: float
     cap: float | None
+    is_plain: bool
+    """Whether the layer's weights can be read, and say all that it does."""
+
+
+class Unembedding(TypedDict):
+    """What lies between the LLM's last block and its logits."""
+
+    norm: str | None
+    head: Head
+    dtype: torch.dtype
 
 
 class SiteVisit(TypedDict):
@@ -166,7 +177,21 @@ class FeaturesVisit(TypedDict):
     on_host: bool
 
 
-Visit = SiteVisit | BlockVisit | FeaturesVisit
+class DropVisit(TypedDict):
+    """A block that some tokens do not reach."""
+
+    kind: Literal["drop"]
+    site: str
+    path: str
+    in_llm: bool
+    gone: Bool[np.ndarray, "row column"]
+    is_flash: bool
+    is_causal: bool
+    shortens: bool
+    """Whether the block can be given only the tokens that are left."""
+
+
+Visit = SiteVisit | BlockVisit | FeaturesVisit | DropVisit
 
 
 class Packing(TypedDict):
@@ -189,19 +214,47 @@ class Trunk(TypedDict):
     """A block's keys and values, and what else it handed to its KV cache."""
 
 
+class Beams(TypedDict):
+    count: int
+    length_penalty: float
+    early_stopping: bool | str
+    ranks: list[int]
+    """For each row, which of its best texts it gives."""
+
+
+class Loop(TypedDict):
+    """How the interpreter's own loop decodes a pass's rows."""
+
+    follows: bool
+    """Whether the pass is a donor's, which is fed the tokens that a later pass chooses."""
+    steps: int
+    seeds: list[int]
+    """For each row, if its tokens are drawn at random."""
+    beams: Beams | None
+    is_plain: bool
+    """Whether the LLM is known to treat its rows and its mask as Llama does, and runs no code of the user's."""
+    is_padded: bool
+    drops_rows: bool
+    joins: bool
+    """Whether every read that a step refers to comes no later in the model, so that one pass can make both."""
+    hides_padding: bool
+    """Whether the logits processors must not see the padding."""
+    streamer: Any
+
+
 class Decoding(TypedDict):
     seed: int
     ends: list[int]
     pad: int
     dtype: torch.dtype
-    checked: bool
-    """Whether the logits of every step are checked for overflow."""
     keys: list[str]
     """Under which each branch's token ids are filed."""
     vision: str | None
     """The path of the first vision block, if the model has one."""
-    visits: list[Visit]
-    """Those of each step after the first."""
+    visits: list[tuple[float, SiteVisit | DropVisit]]
+    """Those of each step after the first, each with its place in the model's order."""
+    loop: Loop | None
+    """None if transformers' own loop runs."""
 
 
 class Pass(TypedDict):
@@ -246,6 +299,42 @@ class Pass(TypedDict):
     learned: dict[str, Tensor]
     """The present values of the arguments that are being trained."""
     decoding: Decoding | None
+    unembedding: Unembedding | None
+    """If some op is a lens."""
+
+
+class Stream(TypedDict):
+    """Some runs' rows that have been through their prompts, and share a KV cache."""
+
+    model: Any
+    owner: Any
+    """The module whose `generate` it came from, which each step calls."""
+    plans: list[Pass]
+    """Of its runs."""
+    runs: Int[np.ndarray, " row"]
+    origins: Int[np.ndarray, " row"]
+    lanes: Int[np.ndarray, " row"]
+    """For each row: its run, the row of that run's pass that it continues, and the sequence whose tokens it is fed."""
+    ids: Int[Tensor, "row token"]
+    kwargs: dict[str, Any]
+    """All else that transformers makes a step's inputs of, with the cache."""
+    is_cached: bool
+    is_plain: bool
+    """Whether a step takes nothing but tokens, positions, padding and a cache of keys and values."""
+    visits: list[Visit]
+    shown: Int[Tensor, "prompt token"]
+    """The prompts, as the logits processors get them."""
+    logits: Float[Tensor, "prompt vocab"]
+    """At the prompts' last tokens."""
+    processors: Any
+    criteria: Any
+
+
+class Noise(TypedDict):
+    generators: list[torch.Generator]
+    values: Float[Tensor, "generator size"]
+    sources: Int[np.ndarray, " row"]
+    """Which generator each row has."""
 
 
 class Reading(TypedDict):
@@ -301,14 +390,14 @@ class Share(TypedDict):
     """What earlier calls have left."""
 
 
-class Drop(TypedDict):
+class Release(TypedDict):
     """Let go of some values, such as the donors' image features once the donors have run."""
 
-    kind: Literal["drop"]
+    kind: Literal["release"]
     keys: list[str]
 
 
-Job = list[Pass | Share | Drop]
+Job = list[Pass | Share | Release]
 
 
 class Attention(TypedDict):
@@ -334,6 +423,16 @@ class Attention(TypedDict):
     """What the kernel masks by itself: later keys, and those that are so far away."""
 
 
+class Deferred(TypedDict):
+    """Some consecutive steps whose attention is only read, and so can be computed for all of them at once."""
+
+    visit: SiteVisit
+    queries: list[Tensor]
+    outputs: list[Tensor]
+    call: tuple[tuple[Any, ...], dict[str, Any], Any]
+    """What the kernel was given and has returned at the last of them."""
+
+
 class Tapped(TypedDict):
     """An activation whose gradient some pieces want."""
 
@@ -347,15 +446,30 @@ class Tapped(TypedDict):
 class State(TypedDict):
     """Of the interpreter, during one pass."""
 
+    model: Any
     plan: Pass
+    """While streams take their steps, these two are the present stream's."""
     values: Values
     checks: list[tuple[Tensor, str]]
     """Numbers that must be finite, each with the error if it is not. They stay on the device until the job ends."""
+    tick: Callable[[float], None]
+    modules: dict[tuple[int, str], Any]
+    """Those that have been looked up, by the model's id and their path."""
+    masks: dict[Any, Any]
+    """Those that have been made for dropped tokens in the present call of the model."""
     on_device: dict[Any, Any]
     """The indices and arguments that have been put there."""
     step: int
+    lanes: Int[np.ndarray, " row"] | None
+    """Of the present stream's rows. With none, each row is its own lane."""
+    history: dict[int, dict[tuple[str, int], tuple[Reading, int]]]
+    """What has been read at generated tokens for edits to use: by lane, and then by the read's key and the step."""
+    planned: dict[int, tuple[float, Callable[[Tensor], Tensor], Operation]]
+    """By an operation's id: the last step that its plan holds for, and what it then makes of the activation."""
     waiting: dict[int, tuple[Operation, list[Tensor]]]
     """Reads of generated tokens, with their activations so far."""
+    deferred: dict[int, Deferred]
+    """By the visit's id."""
     attended: tuple[Tensor, int] | None
     """The values of the attention that is being visited, and its number of query heads."""
     tapped: list[Tapped]

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlmscope.engine.runtime.job import Head
+from vlmscope.engine.runtime.job import Head, Unembedding
 from vlmscope.ops.steps import without_autocast
 
 _WEIGHTS_AT_ONCE = 2**26
@@ -31,18 +31,33 @@ def logits_of(model: Any, module: Any, head: Head | None) -> Float[Tensor, "... 
     spacing = torch.finfo(torch.bfloat16).eps
     rounded = logits.float()
     with torch.no_grad(), without_autocast(hidden):
-        exact = _linear_in_float32(hidden, linear._module).to(rounded.device) * head["scale"]
-        if head["cap"]:
-            exact = head["cap"] * (exact / head["cap"]).tanh()
+        exact = _scaled(_linear_in_float32(hidden, linear._module).to(rounded.device), head)
         # Where the model has done more to a logit than is known here, such as ruling it out, its own value stands.
         correction = exact - rounded
         correction = correction.where(correction.abs() <= spacing * (4 * exact.abs() + 4), 0)
     return rounded + correction
 
 
+def unembed(model: Any, parts: Unembedding | None, hidden: Float[Tensor, "... d"]) -> Float[Tensor, "... vocab"]:
+    """Decode a residual stream as if it were the last block's. A trace does not see the calls of these modules."""
+    assert parts is not None
+    head = parts["head"]
+    linear = model.get(head["path"])
+    normed = hidden.to(parts["dtype"])
+    if parts["norm"]:
+        normed = model.get(parts["norm"])(normed)
+    logits = _linear_in_float32(normed, linear._module) if head["is_plain"] else linear(normed)
+    return _scaled(logits.to(hidden), head)
+
+
+def _scaled(logits: Float[Tensor, "... vocab"], head: Head) -> Float[Tensor, "... vocab"]:
+    logits = logits if head["scale"] == 1 else logits * head["scale"]
+    return head["cap"] * (logits / head["cap"]).tanh() if head["cap"] else logits
+
+
 def _linear_in_float32(hidden: Float[Tensor, "... d"], linear: Any) -> Float[Tensor, "... vocab"]:
     rows_at_once = max(_WEIGHTS_AT_ONCE // linear.in_features, 1)
     hidden = hidden.to(linear.weight.device, torch.float32)
     parts = [torch.nn.functional.linear(hidden, rows.float()) for rows in linear.weight.split(rows_at_once)]
-    logits = torch.cat(parts, -1)
+    logits = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
     return logits if linear.bias is None else logits + linear.bias.float()

@@ -18,14 +18,26 @@ from vlmscope.engine.runtime.attention import (
     normalised,
     pattern_of,
     remixed,
+    require_a_key,
     scores_of,
     where_changed,
 )
 from vlmscope.engine.runtime.chunks import read_in_chunks
-from vlmscope.engine.runtime.decoding import Present, apply_operations, needed_columns, of_prompt, present_columns
-from vlmscope.engine.runtime.indexing import Taken, on_device, subset, take_keys
-from vlmscope.engine.runtime.job import Attention, Operation, Pieces, SiteVisit, State
+from vlmscope.engine.runtime.indexing import Taken, on_device, subset, take, take_keys
+from vlmscope.engine.runtime.job import Attention, Deferred, Operation, Pieces, SiteVisit, State
+from vlmscope.engine.runtime.operations import (
+    Present,
+    apply_operations,
+    keep_chunk,
+    needed_columns,
+    of_prompt,
+    present_columns,
+    waits,
+)
 from vlmscope.ops.steps import steps_apart
+
+_MOST_DEFERRED = 64
+"""So many steps' attention is computed at once."""
 
 
 def last_call(caller: Any, function: str, back: int = 1) -> Any:
@@ -34,10 +46,19 @@ def last_call(caller: Any, function: str, back: int = 1) -> Any:
     return getattr(source, [name for name in source.names if name.startswith(function)][-back])
 
 
-def kernel_call(module: Any, visit: SiteVisit) -> Any:
+def kernel_call(module: Any, visit: SiteVisit, state: State) -> Any:
     """Some towers call the kernel in one place for flash attention, and in a later one otherwise."""
-    has_branch = visit["is_flash"] and any(name.startswith("is_flash_attention") for name in module.source.names)
-    return last_call(module, "attention_interface", 1 + has_branch)
+    key = (id(module), "kernel")
+    if key not in state["modules"]:
+        has_branch = visit["is_flash"] and any(name.startswith("is_flash_attention") for name in module.source.names)
+        state["modules"][key] = last_call(module, "attention_interface", 1 + has_branch)
+    return state["modules"][key]
+
+
+def read_deferred(state: State) -> None:
+    for deferred in state["deferred"].values():
+        _read_steps(deferred, state)
+    state["deferred"].clear()
 
 
 def visit_attention(call: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
@@ -70,12 +91,54 @@ def _visit_eager(call: Any, visit: SiteVisit, start: int, state: State) -> int:
 def _visit_kernel(call: Any, visit: SiteVisit, start: int, state: State) -> int:
     """Returns how many of the batch's tokens have been queries by the end of this call."""
     (args, kwargs), returned, outputs = call.inputs, call.output, []
+    if state["step"] and _defer(args, kwargs, returned, visit, state):
+        return start
     for attention in (windows := attentions_of(args, kwargs, returned)):
         outputs.append(_visit_window(attention, visit, start, state))
         start += len(attention["query"]) * attention["query"].shape[2]
     if any(output is not window["output"] for output, window in zip(outputs, windows, strict=True)):
         call.output = torch.cat(outputs, 1), returned[1]
     return start
+
+
+def _defer(args: Any, kwargs: dict[str, Any], returned: Any, visit: SiteVisit, state: State) -> bool:
+    """Put off a step's pattern, if it is only read and the keys of later steps will include this one's."""
+    query, key = args[1:3]
+    has_all_keys = visit["in_llm"] and query.shape[2] == 1 and key.shape[2] == visit["length"] + state["step"]
+    can_wait = has_all_keys and returned[1] is None and not visit["on_scores"] and all(map(waits, visit["operations"]))
+    # Another stream's pass goes through the same module, so this goes by the visit.
+    deferred = state["deferred"].get(id(visit))
+    if deferred and not (can_wait and len(deferred["queries"]) < _MOST_DEFERRED):
+        _read_steps(state["deferred"].pop(id(visit)), state)
+        deferred = None
+    if not can_wait:
+        return False
+    if deferred is None:
+        deferred = {"visit": visit, "queries": [], "outputs": [], "call": (args, kwargs, returned)}
+        state["deferred"][id(visit)] = deferred
+    deferred["queries"].append(query)
+    deferred["outputs"].append(returned[0])
+    deferred["call"] = args, kwargs, returned
+    return True
+
+
+def _read_steps(deferred: Deferred, state: State) -> None:
+    """The last step's keys and mask serve the earlier steps too, with the keys that came after them hidden."""
+    (attention,) = attentions_of(*deferred["call"])
+    steps, keys = len(deferred["queries"]), attention["key"].shape[2]
+    attention["query"] = torch.cat(deferred["queries"], 2)
+    attention["output"] = torch.cat(deferred["outputs"], 1)
+    attention["places"] = np.arange(keys - steps, keys)
+    attention["is_causal"] = True
+    pattern = pattern_of(attention, None, state)
+    for operation in deferred["visit"]["operations"]:
+        pieces = operation["pieces"]
+        assert pieces["keys"] is not None
+        everyone = np.arange(len(pieces["row"]))
+        located: Pieces = {**pieces, "row": pieces["decoding_row"]}
+        located["columns"] = np.tile(np.arange(steps), (len(everyone), 1))
+        located["keys"] = np.where(pieces["keys"] < keys, pieces["keys"], -1)
+        keep_chunk(operation, take(pattern, subset(located, everyone), state), state)
 
 
 def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: State) -> Mixed:
@@ -115,6 +178,7 @@ def _visit_queries(attention: Attention, visit: SiteVisit, present: Present, ste
     edited = pattern = pattern_of(attention, scores, state)
     if scores is not None and (changed := _apply(visit, visit["on_scores"], scores, present, step, state)) is not None:
         is_changed = (changed != scores).any(-1, keepdim=True)
+        require_a_key(changed, attention, state)
         edited = where_changed(is_changed, normalised(changed, attention, state), pattern)
     if (later := _apply(visit, visit["operations"], edited, present, step, state)) is not None:
         edited = later

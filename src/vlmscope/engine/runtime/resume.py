@@ -17,9 +17,8 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from vlmscope.engine.runtime.job import BlockVisit, SiteVisit, State
+from vlmscope.engine.runtime.kv_cache import Cached, cache_name
 from vlmscope.engine.runtime.packing import last_tokens, packed, packed_mask, packed_positions, unpacked_keys
-
-Cached = Float[Tensor, "row group token d"]
 
 
 def visit_block(module: Any, visit: BlockVisit, state: State) -> None:
@@ -53,7 +52,7 @@ def _fitted(inputs: Any, site: str, state: State) -> Any:
     (hidden, *others), kwargs, plan = inputs[0], dict(inputs[1]), state["plan"]
     if plan["start"]:
         hidden = hidden[:, plan["start"] - plan["length"] :]
-    cache = _cache_name(kwargs)
+    cache = cache_name(kwargs)
     if plan["start"] or plan["records"] or (plan["packing"] and plan["decoding"]):
         kwargs[cache] = SimpleNamespace(update=partial(_update, site, kwargs.get(cache), state))
 
@@ -117,17 +116,12 @@ def _fill_cache(kwargs: dict[str, Any], site: str, state: State) -> None:
     plan = state["plan"]
     keys, values, args = plan["trunk"]["keys"][site]
     copies = (torch.cat([_unpacked(kept, state)] * plan["copies"]) for kept in (keys, values))
-    kwargs[_cache_name(kwargs)].update(*copies, *args)
+    kwargs[cache_name(kwargs)].update(*copies, *args)
 
 
 def _unpacked(keys: Cached, state: State) -> Cached:
     packing = state["plan"]["packing"]
     return unpacked_keys(keys, packing, state) if packing else keys
-
-
-def _cache_name(kwargs: dict[str, Any]) -> str:
-    """It depends on the version of transformers."""
-    return "cache" if "cache" in kwargs else "past_key_values"
 
 
 def _after(earlier: Cached, later: Cached) -> Cached:

@@ -11,11 +11,18 @@ from einops import rearrange, reduce
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmscope.engine.runtime.attention import where_changed
 from vlmscope.engine.runtime.contributions import contributions, gain_of
-from vlmscope.engine.runtime.decoding import apply_operations, needed_columns, present_columns
 from vlmscope.engine.runtime.indexing import on_device
 from vlmscope.engine.runtime.job import SiteVisit, State, Visit
 from vlmscope.engine.runtime.logits import logits_of
+from vlmscope.engine.runtime.operations import (
+    apply_at_step,
+    apply_operations,
+    edit_among,
+    needed_columns,
+    present_columns,
+)
 from vlmscope.engine.runtime.patterns import kernel_call, visit_attention, visit_whole_pattern
 from vlmscope.engine.runtime.pixels import by_token, with_tokens
 from vlmscope.engine.runtime.resume import joined
@@ -25,8 +32,16 @@ Hidden = Float[Tensor, "... d"]
 _QKV = {"q": "query", "k": "key", "v": "value"}
 
 
-def visit_site(model: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
-    module = model.get(visit["path"]) if visit["path"] else model
+def module_of(path: str, state: State) -> Any:
+    model = state["model"]
+    key = (id(model), path)
+    if key not in state["modules"]:
+        state["modules"][key] = model.get(path) if path else model
+    return state["modules"][key]
+
+
+def visit_site(tracer: Any, visit: SiteVisit, state: State) -> None:
+    model, module = state["model"], module_of(visit["path"], state)
     if visit["tap"] == "input":
         edited = _visit_stream(visit, module.input, state)
         if edited is not None:
@@ -59,27 +74,50 @@ def visit_site(model: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
         logits = _zero_shot_logits(module.output, texts, state) if texts else logits_of(model, module, visit["head"])
         visit_hidden(visit, logits, state)
     elif visit["tap"] == "logits":
-        logits, end = logits_of(model, module, visit["head"]), visit["length"] + state["step"]
-        present = np.arange(end - logits.shape[1], end) if visit["columns"] is None else visit["columns"]
-        apply_operations(visit["operations"], logits, present, visit["length"], state["step"], state)
+        _visit_logits(module, visit, state)
     elif visit["tap"] == "probabilities":
         edited = visit_whole_pattern(visit, module.output, 0, state)
         if edited is not None:
             module.output = edited
     else:
-        visit_attention(kernel_call(module, visit), tracer, visit, state)
+        visit_attention(kernel_call(module, visit, state), tracer, visit, state)
 
 
-def open_sources(model: Any, visits: list[Visit]) -> None:
-    """nnsight can look inside a module's forward only if it is asked before that forward starts."""
+def open_modules(visits: list[Visit], state: State) -> None:
+    """nnsight can look at a module, or inside its forward, only if it is asked before that forward starts."""
     for visit in visits:
+        if visit["kind"] == "features":
+            continue
+        module = module_of(visit["path"], state)
         if visit["kind"] == "site" and visit["tap"] in ("attention", "eager_attention", *_QKV):
-            kernel_call(model.get(visit["path"]), visit)
+            kernel_call(module, visit, state)
+        elif visit["kind"] == "site" and visit["head"]:
+            module_of(visit["head"]["path"], state)
+
+
+def _visit_logits(module: Any, visit: SiteVisit, state: State) -> None:
+    logits = logits_of(state["model"], module, visit["head"])
+    end = visit["length"] + state["step"]
+    present = np.arange(end - logits.shape[1], end) if visit["columns"] is None else visit["columns"]
+    operations = visit["operations"]
+    if visit["columns"] is None and not state["step"]:
+        # Whoever calls the model may want the logits of only its last tokens.
+        operations = [edit_among(present, one) if one["keys"] is None else one for one in operations]
+    edited = apply_operations(operations, logits, present, visit["length"], state["step"], state)
+    plan = state["plan"]
+    if edited is not None and (plan["decoding"] or not plan["stops"]):
+        # Where an edit changes nothing, the model chooses by its own rounding, as it would have.
+        output = module.output
+        output.logits = where_changed((edited != logits).any(-1, keepdim=True), edited, output.logits.to(edited))
+        module.output = output
 
 
 def visit_hidden(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | None:
     if not (visit["operations"] or visit["is_source"]):
         return None
+    is_plain_step = state["step"] and hidden.shape[:-1] == (visit["rows"], 1) and visit["in_llm"]
+    if is_plain_step and not (visit["heads"] or visit["is_source"]):
+        return apply_at_step(visit["operations"], hidden, visit["length"], state)
     view = hidden.reshape(visit["rows"], -1, hidden.shape[-1])
     if visit["heads"]:
         view = rearrange(view, "row token (head d) -> row token head d", head=visit["heads"])
@@ -103,7 +141,7 @@ def _visit_qkv(module: Any, visit: SiteVisit, state: State) -> None:
         if (edited := _visit_by_head(visit, variable.output, state)) is not None:
             variable.output = edited
         return
-    call, place = kernel_call(module, visit), 1 + list(_QKV).index(visit["tap"])
+    call, place = kernel_call(module, visit, state), 1 + list(_QKV).index(visit["tap"])
     args, kwargs = call.inputs
     if (edited := _visit_by_head(visit, args[place], state)) is not None:
         call.inputs = (*args[:place], edited, *args[place + 1 :]), kwargs

@@ -33,18 +33,35 @@ def by_sample(parts: list[Part]) -> dict[int, list[tuple[Any, int]]]:
     return entries
 
 
-def locate(keys: list[str], pieces: Pieces, values: Values) -> Located:
+def note(keys: list[str], reading: Reading, pieces: Pieces, state: State) -> None:
+    """Keep what was read at a generated token. It belongs to a lane, since each of a sample's has its own text."""
+    columns = [pieces["member"], _lanes_of(pieces, state), pieces["step"]]
+    for piece, (member, lane, step) in enumerate(np.stack(columns, 1).tolist()):
+        state["history"].setdefault(lane, {})[keys[member], step] = reading, piece
+
+
+def _lanes_of(pieces: Pieces, state: State) -> Int[np.ndarray, " piece"]:
+    return pieces["row"] if state["lanes"] is None else state["lanes"][pieces["row"]]
+
+
+def locate(keys: list[str], pieces: Pieces, state: State) -> Located:
     """Find the same sequence's value of an earlier read, or else that of its sample's main sequence.
 
     Between two vision patterns that is the same tile's. It is the same step's if the read takes that step, and
     otherwise the prompt's.
     """
-    tables = {key: by_sample(values.get(key, [])) for key in dict.fromkeys(keys)}
+    tables: dict[str, dict[int, list[tuple[Reading, int]]]] = {}
     steps_of: dict[tuple[str, int], dict[int, dict[int, tuple[Reading, int]]]] = {}
     located = []
-    columns = [pieces["member"], pieces["sample"], pieces["main"], pieces["tile"], pieces["step"]]
-    for member, sample, main, tile, step in np.stack(columns, 1).tolist():
+    lanes = _lanes_of(pieces, state) if state["history"] and pieces["step"].any() else pieces["row"]
+    columns = [pieces["member"], pieces["sample"], pieces["main"], pieces["tile"], pieces["step"], lanes]
+    for member, sample, main, tile, step, lane in np.stack(columns, 1).tolist():
         key = keys[member]
+        if decoded := state["history"].get(lane, {}).get((key, step)):
+            located.append(decoded)
+            continue
+        if key not in tables:
+            tables[key] = by_sample(state["values"].get(key, []))
         if (key, sample) not in steps_of:
             steps_of[key, sample] = _by_step(tables[key].get(sample) or tables[key].get(main, []))
         tiles = steps_of[key, sample].get(step) or steps_of[key, sample].get(0)

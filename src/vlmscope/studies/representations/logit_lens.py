@@ -16,6 +16,7 @@ from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 
 _MOST_WORDS = 40
+_QUESTION = (tokens.after(tokens.visual) & (tokens.text | tokens.response)) | tokens.last
 
 
 def logit_lens(
@@ -34,7 +35,7 @@ def logit_lens(
         words: Words whose summed probability is drawn, in place of each token's likeliest word.
 
     Returns:
-        The words over the picture, at each site.
+        The words over the picture at each site, and those at the text that follows it at every block.
     """
     if len(data) != 1 or len(data.pictures(0)) != 1:
         raise ValueError("The lens is drawn over one picture. Pick a sample that has one, as with data[0].")
@@ -48,16 +49,19 @@ def logit_lens(
     words = [words] if isinstance(words, str) else list(words or [])
     both = data[[0, 0]].assign(image=[data.pictures(0), vs.scenes.blanked(data).pictures(0)])
 
-    reads = vs.Graph(top=vs.Read("logits", tokens.visual, ops.LogSoftmax() >> ops.TopK(1)))
-    reads += vs.Graph(asked=vs.Read("logits", tokens.visual, ops.LogProbs([words]))) if words else vs.Graph()
-    results = model.run(tk.lens_edit(model, chosen) + reads, both)
+    likeliest = ops.LogSoftmax() >> ops.TopK(1)
+    reads = {"top": likeliest} | ({"asked": ops.LogProbs([words])} if words else {})
+    results = model.run(tk.lens_reads(model, chosen, tokens.visual, **reads), both)
+    at_text = model.run(tk.lens_reads(model, blocks, _QUESTION, top=likeliest), data)["top"][0, ..., 0]
+    text = pd.DataFrame(at_text["word"].values.T, pd.Index(at_text["position"].values, name="position"), blocks)
+    text.insert(0, "token_text", at_text["token_text"].values)
 
     def joined(name: str, field: str | None = None) -> xr.DataArray:
         values = (results[name][field] if field else results[name]).values.reshape(2, len(chosen), len(table))
         return xr.DataArray(values, {"picture": ["own", "grey"], "site": chosen}, ("picture", "site", "token"))
 
     table = table.assign(**dict(zip(chosen, joined("top", "word").values[0], strict=True)))
-    return LogitLens(data, table, joined("top", "word"), joined("top"), words, joined("asked") if words else None)
+    return LogitLens(data, table, joined("top", "word"), joined("top"), words, joined("asked") if words else None, text)
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +73,7 @@ class LogitLens(tk.Finding):
         word: The likeliest word, `[picture, site, token]`, in the `own` picture and in the `grey` one.
         log_prob: Its log-probability, likewise.
         asked: The log-probability of any of `words`, likewise.
+        text: For each text token after the picture, the likeliest next token at every block.
     """
 
     data: vs.Samples
@@ -77,6 +82,7 @@ class LogitLens(tk.Finding):
     log_prob: xr.DataArray
     words: list[str]
     asked: xr.DataArray | None
+    text: pd.DataFrame
 
     title = "The logit lens on visual tokens"
 
@@ -94,6 +100,12 @@ class LogitLens(tk.Finding):
         return np.e ** self.asked[0] - np.e ** self.asked[1]
 
     def statements(self) -> Iterator[str]:
+        yield from self._about_the_picture()
+        guesses = self.text.iloc[-1, 1:]
+        settled = guesses.index[(guesses == guesses.iloc[-1])[::-1].cummin()[::-1]][0]
+        yield f"At the last token, the lens gives the model's own next token, {guesses.iloc[-1]!r}, from {settled} on."
+
+    def _about_the_picture(self) -> Iterator[str]:
         if self.asked is not None:
             site = self.gain.max("token").idxmax("site").item()
             token = self.table.iloc[int(np.argmax(self.gain.sel(site=site).values))]

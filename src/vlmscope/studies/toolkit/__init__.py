@@ -1,7 +1,7 @@
 """What the built-in studies are made of, and yours can be: splits, controls, tests, answers, findings and plots."""
 
 from vlmscope.data.images import open_image
-from vlmscope.display.default_maps import lens_edit
+from vlmscope.display.default_maps import lens_edit, lens_reads
 from vlmscope.display.figures import as_png, canvas, printable
 from vlmscope.display.overlays import overlay_rows
 from vlmscope.fit import metrics
@@ -61,9 +61,9 @@ __all__ = [
     "Finding", "Study", "Test", "Words", "aligned", "answer_log_probs", "answer_read", "as_png", "at_site", "band",
     "block_of", "blocks_after", "by_amount", "canvas", "ceiling", "check_solver", "classes_of", "control_directions",
     "control_lines", "decided", "design_of", "duration", "effective_count", "entropy", "folds_of", "held_out",
-    "held_out_outputs", "instruction_for", "is_same_model", "label_sites", "legend_below", "lens_edit", "linked_groups",
-    "mark_parts", "matched_words", "metrics", "named", "open_image", "overlay_rows", "paired", "part_of",
-    "pattern_sites", "picture_digests", "plan_split", "principal", "printable", "rank_test", "readability",
+    "held_out_outputs", "instruction_for", "is_same_model", "label_sites", "legend_below", "lens_edit", "lens_reads",
+    "linked_groups", "mark_parts", "matched_words", "metrics", "named", "open_image", "overlay_rows", "paired",
+    "part_of", "pattern_sites", "picture_digests", "plan_split", "principal", "printable", "rank_test", "readability",
     "require_pictures", "run_sections", "sign_test", "spaced", "spellings", "split_of", "subsets_of", "task_of",
     "visual_sites", "weighted_mean", "wilson", "without_thinking", "words_for",
 ]  # fmt: skip
