@@ -3,6 +3,7 @@
 The expert's hooks encode each picture once, keep its features from one call to the next, and batch all that they can.
 """
 
+import copy
 import io
 import itertools
 import json
@@ -81,7 +82,8 @@ def free_smolvlm(blocks: int) -> tuple[vs.Model, Any]:
     config.scale_factor = 1
     settings = {"do_image_splitting": False, "max_image_size": {"longest_edge": 32}, "size": {"longest_edge": 32}}
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, image_seq_len=4, **settings)
-    hf, wrapped = (transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32) for _ in range(2))
+    build = partial(transformers.AutoModelForImageTextToText.from_config, dtype=torch.float32)
+    hf, wrapped = build(config), build(copy.deepcopy(config))
     wrapped.load_state_dict(hf.eval().state_dict())
     LOADED.append(vs.wrap(wrapped.eval(), processor))
     return LOADED[-1], hf

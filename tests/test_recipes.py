@@ -11,7 +11,7 @@ from einops import rearrange
 import vlmscope as vs
 from recipe_pages import PAGES, recipe, source
 from support.oracle import picture
-from support.plain_decoding import contrasted, greedy, next_logits, removed
+from support.plain_decoding import contrasted, greedy, next_logits, removed, unreadable
 from support.subjects import shared
 
 DATA = vs.Samples(
@@ -234,7 +234,7 @@ class Looped(Plain):
     def __init__(self):
         super().__init__(row=1)
         self.hf, self.tokenizer = self.oracle.hf, self.oracle.processor.tokenizer
-        self.banned = sorted(self.tokenizer.added_tokens_decoder)
+        self.banned = unreadable(shared("llava"))
         self.settings = {"max_new_tokens": 6, "suppress_tokens": self.banned}
 
     def following(self, ids, inputs=None):
@@ -273,7 +273,8 @@ def test_attention_boosting():
 
     def logits_after(ids):
         calls.clear()
-        with plain.oracle.hook("llm.0.pattern", lambda _: None), mock.patch("torch.nn.functional.softmax", boosting):
+        # The hook makes the attention eager.
+        with plain.oracle.hook("vision.0.pattern", lambda _: None), mock.patch("torch.nn.functional.softmax", boosting):
             logits = plain.following(ids)
         return contrasted(logits, plain.following(ids, blind), 1, 0.1)
 

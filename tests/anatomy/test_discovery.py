@@ -112,9 +112,9 @@ def test_a_convolutional_encoder_is_refuted():
         vs.wrap(hf, tiny.vit()[1])
 
 
-def test_a_language_model_alone_is_refused():
+def test_a_language_model_with_no_family_is_refused():
     with pytest.raises(ValueError, match="no vision tower"):
-        vs.wrap(tiny.randomised(tf.LlamaForCausalLM, tf.LlamaConfig(**tiny.TEXT, vocab_size=9), 0))
+        vs.wrap(tf.GPT2LMHeadModel(tf.GPT2Config(n_embd=8, n_layer=2, n_head=2, vocab_size=9)))
 
 
 OWN_CODE = """

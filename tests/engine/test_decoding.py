@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 import vlmscope as vs
 from support import families, tiny
 from support.oracle import picture
-from support.plain_decoding import contrasted, greedy, next_logits
+from support.plain_decoding import contrasted, greedy, next_logits, unreadable
 from support.planning import assert_alike, counted
 from support.subjects import shared
 from vlmscope import Baseline, Edit, Graph, Read, Ref, Run, Sweep, ops, tokens
@@ -36,29 +36,23 @@ def by_transformers(subject, row, count=1, **options):
     return [text_of(subject, one) for one in cut[:count]]
 
 
-def only_text(subject):
-    """A random model would write a picture's placeholder, which a pass with no cache cannot be fed."""
-    tokenizer = subject.model.processor.tokenizer
-    special = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), subject.model.anatomy.sites["logits"].width)}
-    return sorted(special)
-
-
 def without(banned, logits):
     return logits.index_fill(0, torch.tensor(banned), -torch.inf)
 
 
-def early_ends(subject):
+def early_ends(subject, **options):
     """End tokens at which the rows stop after different numbers of steps."""
-    ids = subject.model.generate(Graph(x=CHOSEN), subject.data, max_new_tokens=5)["x"]["index"].values[..., 0]
-    return [int(token) for token in (ids[0, 1], ids[-1, 4]) if token >= 0]
+    ids = subject.model.generate(Graph(x=Read("llm.0", STEPS)), subject.data, **options)["x"]["token_id"].values
+    return [int(ids[0, 2]), int(ids[1, 5])]
 
 
 @pytest.mark.parametrize("name", EVERY_MODEL)
 def test_greedy_decoding_and_beam_search_give_transformers_own_tokens(name):
     subject = shared(name)
     data, rows = subject.data[[0, 1] * 4], (0, 1)
-    ends = {"max_new_tokens": 7, "eos_token_id": early_ends(subject)}
-    for options in [{"max_new_tokens": 5}, ends, {"max_new_tokens": 4, "num_beams": 2}, ends | {"num_beams": 3}]:
+    plain = {"max_new_tokens": 7, "suppress_tokens": unreadable(subject)}
+    ends = plain | {"eos_token_id": early_ends(subject, **plain)}
+    for options in [plain, ends, plain | {"num_beams": 2}, ends | {"num_beams": 3}]:
         texts = subject.model.generate(Graph(), data, **options)["text"].values.tolist()
         assert texts == [by_transformers(subject, row, do_sample=False, **options)[0] for row in rows] * 4, options
 
@@ -66,17 +60,17 @@ def test_greedy_decoding_and_beam_search_give_transformers_own_tokens(name):
 @pytest.mark.parametrize("penalty", [-1.0, 0.0, 1.0, 2.0])
 @pytest.mark.parametrize("early_stopping", [False, True, "never"])
 def test_beam_search_ranks_and_stops_as_transformers_does(vlm, penalty, early_stopping):
-    likely = vlm.model.generate(Graph(x=Read("logits", STEPS, ops.TopK(2))), vlm.data, max_new_tokens=3)["x"]["index"]
     options = {"max_new_tokens": 9, "num_beams": 3, "num_return_sequences": 3, "no_repeat_ngram_size": 2}
-    options |= {"length_penalty": penalty, "early_stopping": early_stopping}
-    options["eos_token_id"] = sorted(set(likely.values[:, 1:].ravel().tolist()))
+    options |= {"length_penalty": penalty, "early_stopping": early_stopping, "suppress_tokens": unreadable(vlm)}
+    written = vlm.model.generate(Graph(x=Read("llm.0", tokens.generated)), vlm.data, **options)["x"]["token_id"]
+    options["eos_token_id"] = sorted(set(written.values[:, 0, [2, 5]].ravel().tolist()))
     texts = vlm.model.generate(Graph(), vlm.data, **options)["text"]
     assert texts.dims == ("sample", "draw")
     assert texts.values.tolist() == [by_transformers(vlm, row, 3, **options) for row in range(len(vlm.data))]
 
 
 def test_beam_search_under_an_edit_equals_a_hook_and_its_reads_are_of_the_best_text(vlm):
-    vector, options = 3 * vlm.vector("llm.1"), {"max_new_tokens": 5, "num_beams": 3, "suppress_tokens": only_text(vlm)}
+    vector, options = 3 * vlm.vector("llm.1"), {"max_new_tokens": 5, "num_beams": 3, "suppress_tokens": unreadable(vlm)}
     steer = Edit("llm.1", STEPS, ops.Add(vector, Sweep("scale", [0, 1])))
     result = vlm.model.generate(Graph(steer, x=Read("llm.2", tokens.generated)), vlm.data, **options)
 
@@ -88,13 +82,13 @@ def test_beam_search_under_an_edit_equals_a_hook_and_its_reads_are_of_the_best_t
         expected = [by_transformers(vlm, row, **options)[0] for row in range(len(vlm.data))]
     assert result["text"][:, 1].values.tolist() == expected != result["text"][:, 0].values.tolist()
     for row, text in enumerate(expected):
-        assert text.startswith(text_of(vlm, result["x"]["token_id"].values[row, 1].tolist()).rstrip("\ufffd"))
+        assert text.startswith(text_of(vlm, result["x"]["token_id"].values[row, 1].tolist()))
 
 
 @pytest.mark.parametrize("name", [*families.VLMS, "qwen3_vl_moe", "glm4v", "lfm2_vl"])
 def test_contrastive_decoding_equals_a_loop_with_no_cache(name):
     subject = shared(name)
-    data, hf, banned, doses = subject.data[:2], subject.oracle.hf, only_text(subject), [0, 0.5, 4]
+    data, hf, banned, doses = subject.data[:2], subject.oracle.hf, unreadable(subject), [0, 0.5, 4]
     # The other prompt has another length, and its picture another shape.
     contrast = Edit("logits", STEPS, ops.Contrast(data[::-1], Sweep("dose", doses), cutoff=0))
     options = {"max_new_tokens": 4, "suppress_tokens": banned}
@@ -179,7 +173,7 @@ def test_streams_equal_whole_passes_over_the_same_text(vlm, edits, monkeypatch):
     monkeypatch.setattr(kv_cache, "_ROOM", 2)
     data = vlm.data[:2]
     graph = Graph(*edits, x=Read("llm.3", STEPS), attention=Read("llm.2.pattern", STEPS), chosen=CHOSEN)
-    options = {"max_new_tokens": 6, "suppress_tokens": only_text(vlm)}
+    options = {"max_new_tokens": 6, "suppress_tokens": unreadable(vlm)}
     written = vlm.model.generate(graph, data, **options)["x"]["token_id"]
     options["eos_token_id"] = int(written.values[0].reshape(-1, 6)[0, 3])
     expected = in_rounds(vlm, graph, data, **options)
@@ -189,7 +183,7 @@ def test_streams_equal_whole_passes_over_the_same_text(vlm, edits, monkeypatch):
 
 @pytest.mark.parametrize("site", ["logits", "llm.1.k"])
 def test_each_beam_has_a_donor_that_follows_it(vlm, site):
-    data, hf, options = vlm.data[:1], vlm.oracle.hf, {"max_new_tokens": 5, "suppress_tokens": only_text(vlm)}
+    data, hf, options = vlm.data[:1], vlm.oracle.hf, {"max_new_tokens": 5, "suppress_tokens": unreadable(vlm)}
     edit = Edit(site, STEPS, ops.Patch(OTHERS[0], dose=0.7))
     prompt = vlm.inputs(0)["input_ids"].shape[1]
 
@@ -210,7 +204,7 @@ def test_each_beam_has_a_donor_that_follows_it(vlm, site):
 
 def test_another_model_follows_the_text(vlm):
     other, processor = tiny.idefics3(1)
-    banned, inputs = only_text(vlm), vlm.inputs(1)
+    banned, inputs = unreadable(vlm), vlm.inputs(1)
     graph = Graph(Edit("logits", STEPS, ops.Contrast(Run(model=vs.wrap(other, processor)), dose=2, cutoff=0)))
 
     def logits_after(ids):
@@ -228,6 +222,7 @@ SAMPLING = {"do_sample": True, "max_new_tokens": 6, "seed": 3}
 def test_a_draw_does_not_depend_on_its_batch_and_sweep_points_draw_alike(vlm, extra):
     graph = Graph(Edit("llm.1", STEPS, ops.Add(V, Sweep("scale", [vs.UNEDITED, 0, 2]))))
     options = SAMPLING | {"num_return_sequences": 2, "pad_token_id": 2, "eos_token_id": 2} | extra
+    options["suppress_tokens"] = [token for token in unreadable(vlm) if token != 2]
     with counted(vlm) as seen:
         texts = vlm.model.generate(graph, vlm.data[:2], **options)["text"]
     assert texts.dims == ("sample", "scale", "draw") and max(rows for rows, _ in seen["llm"]) >= 12
@@ -237,7 +232,13 @@ def test_a_draw_does_not_depend_on_its_batch_and_sweep_points_draw_alike(vlm, ex
 
 
 def test_a_seed_gives_what_transformers_draws_with_that_samples_own_seed(vlm):
-    options = {"do_sample": True, "max_new_tokens": 6, "top_p": 0.9, "temperature": 1.3}
+    options = {
+        "do_sample": True,
+        "max_new_tokens": 6,
+        "top_p": 0.9,
+        "temperature": 1.3,
+        "suppress_tokens": unreadable(vlm),
+    }
     texts = vlm.model.generate(Graph(), vlm.data, seed=3, **options)["text"].values.tolist()
     for row, text in enumerate(texts):
         torch.manual_seed(int(np.random.SeedSequence([3, row]).generate_state(1)[0]))
@@ -257,7 +258,7 @@ def test_draws_follow_the_edited_distribution(vlm):
 
 def test_each_draw_has_its_own_reads_also_in_a_store(vlm, tmp_path):
     said = Read("logits", tokens.generated, ops.LogLikelihood())
-    options = SAMPLING | {"num_return_sequences": 3, "suppress_tokens": only_text(vlm)}
+    options = SAMPLING | {"num_return_sequences": 3, "suppress_tokens": unreadable(vlm)}
     result = vlm.model.generate(Graph(said=said), vlm.data[:2], **options)
     stored = vlm.model.generate(Graph(said=said), vlm.data[:2], store=tmp_path / "draws.zarr", **options)
     assert_alike(stored, result)
@@ -326,7 +327,7 @@ def test_a_ref_to_earlier_layers_sees_the_current_step(vlm):
 
     reads = {site: Read(site, STEPS, ops.Lens()) for site in ("llm.1", "llm.2")}
     graph = Graph(Edit("logits", STEPS, mixed([Ref(site) for site in reads])), **reads)
-    banned, hf = only_text(vlm), vlm.oracle.hf
+    banned, hf = unreadable(vlm), vlm.oracle.hf
     texts = vlm.model.generate(graph, vlm.data, max_new_tokens=5, suppress_tokens=banned)["text"]
 
     def logits_after(ids):

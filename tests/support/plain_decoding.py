@@ -23,6 +23,14 @@ def next_logits(hf, inputs, ids):
     return hf(**appended(hf, inputs, ids), use_cache=False).logits[0, -1].float()
 
 
+def unreadable(subject):
+    """The tokens that would make two texts look alike, and a picture's placeholder, which no later pass can be fed."""
+    tokenizer = subject.model.processor.tokenizer
+    texts = {token: tokenizer.decode(token, skip_special_tokens=True).strip() for token in range(len(tokenizer))}
+    readable = {token for token, text in texts.items() if text.isascii() and text.isalnum()}
+    return sorted(set(range(subject.model.anatomy.sites["logits"].width)) - readable)
+
+
 def greedy(logits_after, count, ends=()):
     """`logits_after` takes the new tokens so far."""
     ids = []

@@ -216,15 +216,15 @@ class _Passes:
         entered = {site.block for site in sites if site.name != site.block}
         placed: Placed = []
         for block in gone.keys() & set(self.planner.blocks_run(None, plan.until)):
-            attention = self.anatomy.model.get_submodule(self.anatomy.sites[f"{block.name}.pattern"].path)
+            attention = self.anatomy.sites[f"{block.name}.pattern"].path
             visit: DropVisit = {
                 "kind": "drop",
                 "site": block.name,
                 "path": block.path,
                 "in_llm": True,
                 "gone": gone[block],
-                "is_flash": "flash" in attention.config._attn_implementation,
-                "is_causal": getattr(attention, "is_causal", True),
+                "is_flash": "flash" in self.task.run.kernels[attention],
+                "is_causal": getattr(self.anatomy.model.get_submodule(attention), "is_causal", True),
                 "shortens": self.shortcuts.prefix and not (start or plan.records or block.name in entered),
             }
             placed.append((self._drop_position(block.name), visit))
@@ -282,7 +282,7 @@ class _Passes:
             "keeps_output": False,
         }
         if visit["tap"] in ("attention", "q", "k", "v"):
-            kind = self.anatomy.model.get_submodule(site.path).config._attn_implementation
+            kind = self.task.run.kernels[site.path]
             visit["is_flash"] = "flash" in kind
             if visit["tap"] == "attention" and kind not in ("sdpa", "eager") and not visit["is_flash"]:
                 raise ValueError(f"{site.name} needs sdpa, flash or eager attention, and this model uses {kind!r}.")

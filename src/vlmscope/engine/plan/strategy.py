@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache, cached_property
 
-from vlmscope.anatomy import Shortcuts
-from vlmscope.engine.compile.actions import Point
+from vlmscope.anatomy import Anatomy, Shortcuts, Site
+from vlmscope.engine.compile.actions import Action, Point
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.compile.preflight import RunTables, is_read_at_steps
@@ -33,6 +33,10 @@ class RunPlan:
             generation = generation.following()
         self.is_tracked = any(action.is_tracked for action in tables.actions)
         self.has_lens = any(action.has_lens for action in tables.actions)
+        self.kernels: dict[str, str] = {}
+        """The kind of each attention module's kernel, by its path. While the model runs, it may name another."""
+        for site in _attention_sites(anatomy, tables.actions):
+            self.kernels[site.path] = anatomy.model.get_submodule(site.path).config._attn_implementation
         self.is_solitary = bool(anatomy.discovered and "batching" not in anatomy.earned) or anatomy.mixes_rows
         """Whether each sequence needs a pass of its own."""
         if self.is_solitary and self.is_tracked and tables.branches:
@@ -196,6 +200,13 @@ class Strategy:
                 if 0 < size <= room:
                     run.trunk_stamps[stage] = state.vision if stage.images_only else state.whole
                     room -= size
+
+
+def _attention_sites(anatomy: Anatomy, actions: list[Action]) -> set[Site]:
+    sites = {action.site for action in actions if action.site.in_kernel}
+    if any(action.is_drop for action in actions):
+        sites |= {site for site in anatomy.sites.values() if site.in_kernel and site.space == "llm"}
+    return sites
 
 
 def _usable(shortcuts: Shortcuts, tables: RunTables, generation: Generation | None) -> Shortcuts:

@@ -42,7 +42,7 @@ def beam_search(recipient: Stream, streams: list[Stream], decoding: Decoding, st
         scores = recipient["processors"](ids, scores.log_softmax(-1))
         scores = (scores.view(rows, count, vocabulary) + totals[..., None]).flatten(1)
         is_closed = copied_to(torch.from_numpy(~is_open), ids.device)
-        faults = soundness(is_finite.view(rows, count).all(-1), scores, is_closed)
+        faults = soundness(is_finite.view(rows, count).all(-1), scores.amax(-1), is_closed)
         best, choices = _best(scores, candidates, noise, state)
         parents, tokens = firsts + choices // vocabulary, choices % vocabulary
         longer = torch.cat([ids.index_select(0, parents.flatten()), tokens.view(-1, 1)], dim=1)

@@ -15,19 +15,18 @@ from vlmscope.engine.runtime.job import Decoding, Noise, State
 def scores_of(
     logits: Float[Tensor, "held vocab"], held: Int[np.ndarray, " held"], ids: Int[Tensor, "lane token"], state: State
 ) -> tuple[Float[Tensor, "lane vocab"], Bool[Tensor, " lane"]]:
-    """Return a copy of the logits in float32, with zeros for the lanes that are gone, and which are finite."""
-    scores = logits.to(ids.device, torch.float32, copy=True)
+    """Return the logits in float32, with zeros for the lanes that are gone, and which are finite."""
+    scores = logits.to(ids.device, torch.float32)
     if len(held) < len(ids):
         scores = scores.new_zeros(len(ids), scores.shape[1]).index_copy_(0, on_device(held, ids.device, state), scores)
     return scores, scores.amax(-1).isfinite()
 
 
 def soundness(
-    is_finite: Bool[Tensor, " lane"], scores: Float[Tensor, "lane vocab"], is_done: Bool[Tensor, " lane"]
+    is_finite: Bool[Tensor, " lane"], best: Float[Tensor, " lane"], is_done: Bool[Tensor, " lane"]
 ) -> Bool[Tensor, " 2"]:
     """Return whether every unfinished lane had finite logits, and whether the processors have left each a token."""
-    has_token = scores.amax(-1) > -torch.inf
-    return (torch.stack([is_finite, has_token]) | is_done).all(-1)
+    return (torch.stack([is_finite, best > -torch.inf]) | is_done).all(-1)
 
 
 def raise_if_stuck(flags: np.ndarray, decoding: Decoding, state: State) -> None:

@@ -51,10 +51,12 @@ def generate(inputs: dict[str, Tensor], decoding: Decoding, state: State) -> Non
 def _by_loop(recipient: Stream, decoding: Decoding, loop: Loop, state: State) -> list[list[int]]:
     donors = [part["source"] for part in state["values"].get(STREAMS, ())]
     search = beam_search if loop["beams"] else _one_token_at_a_time
-    streams = in_step(donors, recipient, loop["beams"]["count"] if loop["beams"] else 1)
-    if not loop["beams"]:
-        preallocate(streams, loop["steps"])
-    return search(recipient, streams, decoding, state)
+    # This saves the host a tenth of a step. Code of the user's might keep a tensor that autograd then could not use.
+    with torch.inference_mode(loop["is_plain"] or torch.is_inference_mode_enabled()), torch.no_grad():
+        streams = in_step(donors, recipient, loop["beams"]["count"] if loop["beams"] else 1)
+        if not loop["beams"]:
+            preallocate(streams, loop["steps"])
+        return search(recipient, streams, decoding, state)
 
 
 def _one_token_at_a_time(recipient: Stream, streams: list[Stream], decoding: Decoding, state: State) -> list[list[int]]:
@@ -73,9 +75,9 @@ def _one_token_at_a_time(recipient: Stream, streams: list[Stream], decoding: Dec
     for step in range(loop["steps"] + 1):
         scores, is_finite = scores_of(logits, held, ids, state)
         scores = recipient["processors"](ids, scores)
-        faults = soundness(is_finite, scores, is_done)
         # Dividing the probabilities by exponential noise, and taking the largest, is a draw from them.
-        tokens = (scores if noise is None else scores.softmax(-1) / redrawn(noise, state)).argmax(-1)
+        best, tokens = (scores if noise is None else scores.softmax(-1).div_(redrawn(noise, state))).max(-1)
+        faults = soundness(is_finite, best, is_done)
         tokens = tokens.masked_fill(is_done, decoding["pad"])
         ids = torch.cat([ids, tokens[:, None]], dim=1)
         is_done = is_done | recipient["criteria"](ids, None)

@@ -303,6 +303,17 @@ class Pass(TypedDict):
     """If some op is a lens."""
 
 
+class Direct(TypedDict):
+    """A visit that needs no trace."""
+
+    visit: SiteVisit
+    module: Any
+    attributes: dict[str, Any]
+    """The module's."""
+    config: Any
+    """At an attention module, a copy of its configuration that names our stand-in as the kernel."""
+
+
 class Stream(TypedDict):
     """Some runs' rows that have been through their prompts, and share a KV cache."""
 
@@ -322,6 +333,8 @@ class Stream(TypedDict):
     is_plain: bool
     """Whether a step takes nothing but tokens, positions, padding and a cache of keys and values."""
     visits: list[Visit]
+    split: tuple[list[Direct], list[Visit]] | None
+    """Those visits, once they have been split into direct and traced ones."""
     shown: Int[Tensor, "prompt token"]
     """The prompts, as the logits processors get them."""
     logits: Float[Tensor, "prompt vocab"]
@@ -428,7 +441,7 @@ class Deferred(TypedDict):
 
     visit: SiteVisit
     queries: list[Tensor]
-    outputs: list[Tensor]
+    returned: list[tuple[Tensor, Any]]
     call: tuple[tuple[Any, ...], dict[str, Any], Any]
     """What the kernel was given and has returned at the last of them."""
 

@@ -63,7 +63,7 @@ def read_deferred(state: State) -> None:
 
 def visit_attention(call: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
     """A tower that packs its images may call the kernel once for each image or window."""
-    visit_call = _visit_eager if visit["tap"] == "eager_attention" else _visit_kernel
+    visit_call = _visit_eager if visit["tap"] == "eager_attention" else visit_kernel
     done = visit_call(call, visit, 0, state)
     if not visit["in_llm"] and done < visit["length"]:
         for _ in tracer.iter[1:]:
@@ -88,7 +88,7 @@ def _visit_eager(call: Any, visit: SiteVisit, start: int, state: State) -> int:
     return start + len(pattern) * pattern.shape[2]
 
 
-def _visit_kernel(call: Any, visit: SiteVisit, start: int, state: State) -> int:
+def visit_kernel(call: Any, visit: SiteVisit, start: int, state: State) -> int:
     """Returns how many of the batch's tokens have been queries by the end of this call."""
     (args, kwargs), returned, outputs = call.inputs, call.output, []
     if state["step"] and _defer(args, kwargs, returned, visit, state):
@@ -105,7 +105,7 @@ def _defer(args: Any, kwargs: dict[str, Any], returned: Any, visit: SiteVisit, s
     """Put off a step's pattern, if it is only read and the keys of later steps will include this one's."""
     query, key = args[1:3]
     has_all_keys = visit["in_llm"] and query.shape[2] == 1 and key.shape[2] == visit["length"] + state["step"]
-    can_wait = has_all_keys and returned[1] is None and not visit["on_scores"] and all(map(waits, visit["operations"]))
+    can_wait = has_all_keys and not visit["on_scores"] and all(map(waits, visit["operations"]))
     # Another stream's pass goes through the same module, so this goes by the visit.
     deferred = state["deferred"].get(id(visit))
     if deferred and not (can_wait and len(deferred["queries"]) < _MOST_DEFERRED):
@@ -114,10 +114,10 @@ def _defer(args: Any, kwargs: dict[str, Any], returned: Any, visit: SiteVisit, s
     if not can_wait:
         return False
     if deferred is None:
-        deferred = {"visit": visit, "queries": [], "outputs": [], "call": (args, kwargs, returned)}
+        deferred = {"visit": visit, "queries": [], "returned": [], "call": (args, kwargs, returned)}
         state["deferred"][id(visit)] = deferred
     deferred["queries"].append(query)
-    deferred["outputs"].append(returned[0])
+    deferred["returned"].append(returned)
     deferred["call"] = args, kwargs, returned
     return True
 
@@ -127,7 +127,10 @@ def _read_steps(deferred: Deferred, state: State) -> None:
     (attention,) = attentions_of(*deferred["call"])
     steps, keys = len(deferred["queries"]), attention["key"].shape[2]
     attention["query"] = torch.cat(deferred["queries"], 2)
-    attention["output"] = torch.cat(deferred["outputs"], 1)
+    attention["output"] = torch.cat([output for output, _ in deferred["returned"]], 1)
+    if attention["weights"] is not None:
+        rows = [torch.nn.functional.pad(row, (0, keys - row.shape[3])) for _, row in deferred["returned"]]
+        attention["weights"] = torch.cat(rows, 2)
     attention["places"] = np.arange(keys - steps, keys)
     attention["is_causal"] = True
     pattern = pattern_of(attention, None, state)

@@ -43,17 +43,14 @@ def module_of(path: str, state: State) -> Any:
 def visit_site(tracer: Any, visit: SiteVisit, state: State) -> None:
     model, module = state["model"], module_of(visit["path"], state)
     if visit["tap"] == "input":
-        edited = _visit_stream(visit, module.input, state)
+        edited = visit_stream(visit, module.input, state)
         if edited is not None:
             module.input = edited
     elif visit["tap"] == "output":
         output = module.output
-        hidden = output[0] if isinstance(output, tuple) else output
-        if (edited := _visit_stream(visit, hidden, state)) is not None:
-            edited = hidden.copy_(edited) if visit["in_place"] else edited
-            module.output = output = (edited, *output[1:]) if isinstance(output, tuple) else edited
-        if visit["keeps_output"]:
-            state["plan"]["trunk"]["outputs"][visit["site"]] = output
+        edited = visit_output(visit, output, state)
+        if edited is not output:
+            module.output = edited
     elif visit["tap"] == "pixels":
         assert visit["patches"] is not None
         pixels, size = module.input, module._module.kernel_size[-2:]
@@ -81,6 +78,18 @@ def visit_site(tracer: Any, visit: SiteVisit, state: State) -> None:
             module.output = edited
     else:
         visit_attention(kernel_call(module, visit, state), tracer, visit, state)
+
+
+def visit_output(visit: SiteVisit, output: Any, state: State) -> Any:
+    """Return a module's output, or a new one if the visit edits it."""
+    hidden = output[0] if isinstance(output, tuple) else output
+    edited = visit_stream(visit, hidden, state)
+    if edited is not None:
+        edited = hidden.copy_(edited) if visit["in_place"] else edited
+        output = (edited, *output[1:]) if isinstance(output, tuple) else edited
+    if visit["keeps_output"]:
+        state["plan"]["trunk"]["outputs"][visit["site"]] = output
+    return output
 
 
 def open_modules(visits: list[Visit], state: State) -> None:
@@ -186,7 +195,7 @@ def _zero_shot_logits(output: Any, zero_shot: dict[str, Tensor], state: State) -
         return torch.nn.functional.normalize(embedded, dim=-1) @ head["texts"].T + head["bias"]
 
 
-def _visit_stream(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | None:
+def visit_stream(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | None:
     """Returns what replaces the activation, if anything does."""
     current = joined(visit, hidden, state) if visit["joining"] else hidden
     edited = visit_hidden(visit, current, state)

@@ -15,8 +15,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vlmscope.engine.runtime.direct import split_visits, with_direct
 from vlmscope.engine.runtime.indexing import on_device
-from vlmscope.engine.runtime.job import Decoding, Loop, Pass, State, Stream
+from vlmscope.engine.runtime.job import Decoding, Direct, Loop, Pass, State, Stream, Visit
 from vlmscope.engine.runtime.kv_cache import cache_name, is_plain, left_padded, put_before, write_in_place
 from vlmscope.engine.runtime.lanes import keeps_history, lanes_that_refer, visits_of
 from vlmscope.engine.runtime.patterns import read_deferred
@@ -24,13 +25,19 @@ from vlmscope.engine.runtime.sites import open_modules
 from vlmscope.engine.runtime.tracing import trace_generate, trace_step, trace_uncached_step
 from vlmscope.ops.steps import copied_to
 
+_DIRECT = ("input", "output", "attention")
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
 
 
 def open_stream(inputs: dict[str, Any], decoding: Decoding, state: State) -> Stream:
     """Run the prompts, with the pass's visits."""
     opened: list[Stream] = []
-    trace_generate(inputs | {"custom_generate": partial(_prefill, opened, state)}, decoding, state)
+    plan = state["plan"]
+    # Once a trace has looked inside an attention module, that stays slow for all the steps.
+    direct, traced = split_visits(plan["visits"], ("attention",) if _loop_of(plan)["is_plain"] else (), state)
+    state["plan"] = {**plan, "visits": traced}
+    inputs = inputs | {"custom_generate": partial(_prefill, opened, state)}
+    with_direct(direct, partial(trace_generate, inputs, decoding, state), state)
     return opened.pop()
 
 
@@ -79,7 +86,7 @@ def keep_lanes(
         rows = kept + parents[np.searchsorted(lanes, own)] - own
         stream.update(_with_rows(stream, rows, own))
         if is_smaller:
-            stream["visits"] = visits_of(stream)
+            stream["visits"], stream["split"] = visits_of(stream), None
             state["planned"].clear()
     streams[:] = [stream for stream in streams if len(stream["lanes"])]
 
@@ -92,18 +99,24 @@ def advance(streams: list[Stream], tokens: Int[Tensor, " lane"], step: int, stat
     for stream in streams:
         state["model"], state["plan"], state["lanes"] = stream["model"], stream["plans"][-1], stream["lanes"]
         state["masks"].clear()
-        if step == 1:
-            open_modules(stream["visits"], state)
+        direct, traced = stream["split"] or _split(stream, state)
         fed = copied_to(tokens, stream["ids"].device)
         fed = fed.index_select(0, on_device(stream["lanes"], fed.device, state))
         stream["ids"] = torch.cat([stream["ids"], fed[:, None]], dim=1)
 
         trace = trace_step if stream["is_cached"] else trace_uncached_step
-        output = trace(stream["owner"], _step_inputs(stream), stream["visits"], state)
+        output = with_direct(direct, partial(trace, stream["owner"], _step_inputs(stream), traced, state), state)
         update = stream["owner"]._update_model_kwargs_for_generation
         stream["kwargs"] = update(output, stream["kwargs"], is_encoder_decoder=False)
     first = int(np.searchsorted(stream["runs"], len(stream["plans"]) - 1))
     return output.logits[first:, -1]
+
+
+def _split(stream: Stream, state: State) -> tuple[list[Direct], list[Visit]]:
+    taps = _DIRECT if _loop_of(state["plan"])["is_plain"] else ()
+    direct, traced = stream["split"] = split_visits(stream["visits"], taps, state)
+    open_modules(traced, state)
+    return direct, traced
 
 
 def _prefill(
@@ -141,6 +154,7 @@ def _prefill(
         "is_cached": bool(kwargs["use_cache"]),
         "is_plain": False,
         "visits": [],
+        "split": None,
         "shown": _without_padding(input_ids, mask) if loop["hides_padding"] else input_ids,
         "logits": output.logits[:, -1].clone(),
         "processors": logits_processor,
