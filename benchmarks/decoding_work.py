@@ -1,14 +1,18 @@
-"""Work in `generate`. The expert uses transformers' own loop, with each picture encoded once and all rows batched.
+"""Work in `generate`. The expert uses transformers' own loop, with all rows batched.
+
+On SmolVLM both sides have the pictures' features from an earlier call, and nothing else.
 
 On a GPU a step of decoding is bound by the host, so a nearly free model stands in for one.
 """
 
+import inspect
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 import vlmscope as vs
 from harness import EXPERT, OURS, SCENES, SMOLVLM, Contenders, ours, unit
@@ -81,33 +85,32 @@ def steering_sweep() -> Contenders:
     data, vector = SCENES[:4].assign(prompt=CAPTION), 30 * unit(576)
     graph = vs.Graph(vs.Edit("llm.14", STEPS, ops.Add(vector, vs.Sweep("strength", STRENGTHS))))
     pushes = torch.tensor(STRENGTHS).repeat(len(data))[:, None] * vector
+    inputs = _repeated(hf, model.processor, data, len(STRENGTHS))
 
     def steer(module: Any, args: Any, hidden: torch.Tensor) -> None:
         hidden[:, -1] += pushes
 
     def hooked() -> Any:
-        text, features = _repeated(hf, model.processor, data, len(STRENGTHS))
         with hf.model.text_model.layers[14].register_forward_hook(steer):
-            ids = hf.generate(**text, **as_features(features), max_new_tokens=NEW_TOKENS, do_sample=False)
-        return texts_of(model.processor, ids[:, text["input_ids"].shape[1] :])
+            ids = hf.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
+        return texts_of(model.processor, ids[:, inputs["input_ids"].shape[1] :])
 
-    return {
-        OURS: lambda: model.generate(graph, data, progress=False, max_new_tokens=NEW_TOKENS)["text"],
-        EXPERT: hooked,
-    }
+    return {OURS: partial(_from_features, model, graph, data), EXPERT: hooked}
 
 
 def contrastive_decoding() -> Contenders:
-    """Against the same prompt with zeros for the picture's features."""
+    """Against a noisy copy of each picture."""
     model, hf, data = ours(SMOLVLM), plain_model(), SCENES[:4].assign(prompt=CAPTION)
-    blind = vs.Run(graph=vs.Graph(vs.Edit("projector", tokens.visual, ops.Zero())))
-    graph = vs.Graph(vs.Edit("logits", STEPS, ops.Contrast(blind, vs.Sweep("dose", DOSES))))
+    noisy = data.assign(image=[_with_noise(image) for image in data.cells("image")])
+    graph = vs.Graph(vs.Edit("logits", STEPS, ops.Contrast(noisy, vs.Sweep("dose", DOSES))))
     doses = torch.tensor(DOSES).repeat(len(data))[:, None]
     end, pad = hf.generation_config.eos_token_id, hf.generation_config.pad_token_id
+    prompts = [_repeated(hf, model.processor, samples, len(DOSES)) for samples in (data, noisy)]
+    # The keyword's name depends on the version of transformers.
+    name = "cache" if "cache" in inspect.signature(hf.forward).parameters else "past_key_values"
 
     def looped() -> Any:
-        text, features = _repeated(hf, model.processor, data, len(DOSES))
-        streams = [hf(**text, **as_features(one), logits_to_keep=1) for one in (features, 0 * features)]
+        streams = [hf(**inputs, logits_to_keep=1) for inputs in prompts]
         chosen, is_done = [], torch.zeros(len(doses), dtype=torch.bool)
         while True:
             logits, other = (stream.logits[:, -1] for stream in streams)
@@ -117,13 +120,22 @@ def contrastive_decoding() -> Contenders:
             is_done |= token == end
             if is_done.all() or len(chosen) == NEW_TOKENS:
                 return texts_of(model.processor, torch.stack(chosen, 1))
-            streams = [hf(input_ids=chosen[-1][:, None], past_key_values=one.past_key_values) for one in streams]
+            streams = [hf(input_ids=chosen[-1][:, None], **{name: stream[name]}) for stream in streams]
 
-    declared = partial(model.generate, graph, data, progress=False, max_new_tokens=NEW_TOKENS)
-    return {OURS: lambda: declared()["text"], TWO_STREAMS: looped}
+    return {OURS: partial(_from_features, model, graph, data), TWO_STREAMS: looped}
 
 
-def _repeated(hf: Any, processor: Any, data: vs.Samples, copies: int) -> tuple[dict[str, Any], torch.Tensor]:
+def _from_features(model: vs.Model, graph: vs.Graph, data: vs.Samples) -> Any:
+    model.cache.forget("trunk")
+    return model.generate(graph, data, progress=False, max_new_tokens=NEW_TOKENS)["text"]
+
+
+def _with_noise(image: Image.Image) -> Image.Image:
+    noise = np.random.default_rng(0).normal(0, 100, (image.height, image.width, 3))
+    return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
+
+
+def _repeated(hf: Any, processor: Any, data: vs.Samples, copies: int) -> dict[str, Any]:
     text, features = encoded(hf, processor, list(data.cells("image")), CAPTION)
     features = features.unflatten(0, (len(data), -1)).repeat_interleave(copies, 0).flatten(0, 1)
-    return {name: value.repeat_interleave(copies, 0) for name, value in text.items()}, features
+    return {name: value.repeat_interleave(copies, 0) for name, value in text.items()} | as_features(features)

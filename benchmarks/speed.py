@@ -267,11 +267,12 @@ WORK = {
             ("sample", "sample"),
         ]
     },
-    "strengths": Work("4 pictures x 8 strengths x 48 tokens", decoding_work.steering_sweep, (EXPERT,)),
+    "strengths": Work("4 pictures x 8 strengths x 48 tokens", decoding_work.steering_sweep, (EXPERT,), True),
     "contrast": Work(
         "Contrastive decoding: 4 pictures x 5 doses x 48 tokens",
         decoding_work.contrastive_decoding,
         (decoding_work.TWO_STREAMS,),
+        True,
     ),
     "again": Work(
         "8 pictures: the next call, on visual tokens", partial(workloads.next_call, False), (EXPERT,), True, 3

@@ -9,7 +9,7 @@ import vlmscope as vs
 from support import families, tiny
 from support.oracle import picture
 from support.plain_decoding import contrasted, next_logits
-from support.planning import assert_alike
+from support.planning import assert_alike, counted, encodings, rows
 from support.subjects import shared
 from vlmscope import Edit, Grad, Graph, Learn, Read, Run, Sweep, ops, tokens
 
@@ -170,3 +170,15 @@ def test_a_tuned_lens_decodes_the_mapped_activation(vlm):
 def test_misplaced_ops_are_refused(idle, graph, message):
     with pytest.raises(ValueError, match=message):
         idle.model.run(graph, idle.data)
+
+
+def test_a_run_that_is_blinded_at_the_projector_shares_the_vision_tower(vlm):
+    with encodings() as plain:
+        vlm.model.run(Graph(x=Read("logits", tokens.last)), vlm.data)
+    vlm.model.cache.clear()
+    graph = Graph(Edit("logits", STEPS, ops.Contrast(BLIND)), x=Read("logits", tokens.last, ops.TopK(1)))
+    with counted(vlm) as seen:
+        result = vlm.model.run(graph, vlm.data)
+    assert rows(seen["vision"]) == sum(plain) * len(vlm.model.sites("vision.*"))
+    assert_alike(vlm.model.run(graph, vlm.data), result)
+    assert_alike(vlm.model.run(graph, vlm.data, planner=False), result)

@@ -9,6 +9,7 @@ import vlmscope as vs
 from support import pretend_device, tiny
 from support.oracle import picture
 from vlmscope import Edit, Graph, Read, Ref, Sweep, ops, tokens
+from vlmscope.engine.runtime import kv_cache
 
 ANSWER = Read("logits", tokens.last, ops.LogitDiff("Yes", "No"))
 
@@ -74,18 +75,46 @@ def measured(model, name, graph, data):
     }
 
 
+def waits_in_a_step(on_cpu, on_device):
+    """Those of transformers too, with padded prompts. Each text must also be that of the CPU."""
+    data, steps = samples(4), tokens.last | tokens.generated
+    steer = Edit("llm.*", steps, ops.Add(torch.ones(32), Sweep("dose", [0, 0.1])))
+    reads = Graph(x=Read("llm.*", steps), attention=Read("llm.*.pattern", steps, keys=tokens.visual))
+    contrast = Graph(Edit("logits", steps, ops.Contrast(data.assign(image=None), cutoff=0)))
+    cases = {
+        "steering and reads": (Graph(steer) + reads, {}),
+        "contrast": (contrast, {}),
+        "dropping": (Graph(Edit("llm.1", tokens.visual, ops.Drop())), {}),
+        "sampling": (Graph(steer), {"do_sample": True, "seed": 0, "top_p": 0.9}),
+        "beams": (contrast, {"num_beams": 2}),
+    }
+    waits = {}
+    for name, (graph, options) in cases.items():
+        totals = []
+        for count in (3, 7):
+            settings = options | {"max_new_tokens": count, "min_new_tokens": count, "progress": False}
+            on_device.cache.clear()
+            pretend_device.WAITS.clear()
+            texts = on_device.generate(graph, data, **settings)["text"]
+            totals.append(sum(pretend_device.WAITS.values()))
+        xr.testing.assert_equal(texts, on_cpu.generate(graph, data, **settings)["text"])
+        waits[name] = (totals[1] - totals[0]) / 4
+    return waits
+
+
 def main():
     torch.set_num_threads(1)
     hf, processor = tiny.llava()
     on_cpu, on_device = vs.wrap(*tiny.llava()), vs.wrap(hf.to(pretend_device.NAME), processor)
     measured(on_device, "", Graph(x=ANSWER), samples(1))  # The weights come to the host once, for their checksums.
+    kv_cache._WORTH_A_BUFFER = 0  # The small batches would otherwise grow their caches in another way.
     counts = {}
     for rows, points in [(4, 5), (24, 11)]:
         for name, (graph, data) in work(rows, points).items():
             result, count = measured(on_device, name, graph, data)
             xr.testing.assert_allclose(result, measured(on_cpu, name, graph, data)[0], atol=1e-4)
             counts.setdefault(name, {})[f"{rows} rows x {points} points"] = count
-    print(json.dumps(counts))
+    print(json.dumps({"work": counts, "steps": waits_in_a_step(on_cpu, on_device)}))
 
 
 if __name__ == "__main__":

@@ -56,9 +56,13 @@ def contrast(
     dose: float | Float[Tensor, "..."],
     cutoff: float | Float[Tensor, "..."],
 ) -> Float[Tensor, "*batch vocab"]:
-    is_plausible = (logits > -torch.inf) & ((logits - logits.amax(-1, keepdim=True)).exp() >= cutoff)
-    # A token that is ruled out may have minus infinity on both sides.
-    difference = logits.where(is_plausible, 0) - other.where(is_plausible, 0)
+    best = logits.detach().amax(-1, keepdim=True)
+    lowest = best + (torch.zeros_like(best) + cutoff).log()
+    is_plausible = logits >= lowest.clamp(min=torch.finfo(logits.dtype).min)
+    difference = logits - other
+    if torch.is_grad_enabled():
+        # A token that both sides rule out has NaN here, which would reach the gradient of the dose.
+        difference = difference.where(is_plausible, 0)
     return (logits + dose * difference).where(is_plausible, -torch.inf)
 
 

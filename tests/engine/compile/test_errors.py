@@ -56,7 +56,6 @@ CASES = {
     "selects no token in sample 1": lambda d: edit(ops.Zero(), where=tokens.word("What")),
     "only at llm sites, in model.generate": lambda d: edit(ops.Zero(), where=tokens.generated),
     "only llm sites see": lambda d: edit(ops.Zero(), "projector", tokens.last),
-    "logits can only be read": lambda d: edit(ops.Zero(), "logits", tokens.last),
     "no attention follows": lambda d: edit(ops.Zero(), "llm.3"),
     "nothing is read at that site or after": lambda d: Graph(Edit("llm.2", tokens.all, ops.Zero()), x=Read("llm.1")),
     "attention looks only backwards": lambda d: Graph(
@@ -108,7 +107,7 @@ def test_a_prompt_past_the_context_is_refused(idle):
 
 
 @pytest.mark.parametrize(
-    "option", [{"num_beams": 2}, {"num_return_sequences": 2}, {"max_length": 99}, {"min_length": 99}]
+    "option", [{"prefill_chunk_size": 2}, {"num_return_sequences": 2}, {"max_length": 99}, {"min_length": 99}]
 )
 def test_generation_that_cannot_be_followed_is_refused(idle, option):
     with pytest.raises(ValueError, match=next(iter(option))):

@@ -96,10 +96,15 @@ def counts():
 @pytest.mark.slow
 def test_operations_and_waits_on_a_device_do_not_grow_with_rows_or_points(counts):
     """The script also compares each result with that of the CPU."""
-    assert len(counts) > 4
-    for work, (few, many) in ((work, by_size.values()) for work, by_size in counts.items()):
+    assert len(counts["work"]) > 4
+    for work, (few, many) in ((work, by_size.values()) for work, by_size in counts["work"].items()):
         assert few["operations"] and many == few, work
         assert few["waits"] <= 8, work
+
+
+@pytest.mark.slow
+def test_the_host_waits_once_in_a_step_of_decoding(counts):
+    assert set(counts["steps"].values()) == {1}, counts["steps"]
 
 
 def batch_size(model, read, data):

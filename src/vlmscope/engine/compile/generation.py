@@ -178,7 +178,7 @@ def _refuse_settings(given: dict[str, Any], has_own_loop: bool) -> None:
 
     beams, draws = (given.get(name) or 1 for name in SEVERAL_TEXTS)
     if draws > beams and (beams > 1 or not given.get("do_sample")):
-        raise ValueError(f"For {draws} texts of each sample, pass do_sample=True or at least num_beams={draws}.")
+        raise ValueError(f"For num_return_sequences={draws}, pass do_sample=True or at least num_beams={draws}.")
     if beams > 1 and (given.get("streamer") or given.get("encoder_repetition_penalty") not in (None, 1)):
         raise ValueError("Beam search takes neither a streamer nor an encoder_repetition_penalty.")
 

@@ -109,7 +109,10 @@ class Planner:
         self.order |= {FEATURES.name: self.order.get("llm.embed", 0) - 0.5, TEXT.name: len(self.order)}
         self._blocks_run: dict[tuple[str | None, str], list[Site]] = {}
 
-    def stages(self, points: list[Point], has_image: bool, generation: Generation | None = None) -> list[Stage]:
+    def stages(
+        self, points: list[Point], has_image: bool, generation: Generation | None, gives_unedited: bool
+    ) -> list[Stage]:
+        """With `gives_unedited`, the run also makes the unedited image features, for a later one."""
         if generation:
             points = [[*point, pseudo_read(TEXT, point)] for point in points]
         if not self.shortcuts.shares:
@@ -129,6 +132,8 @@ class Planner:
             if rest := point[len(images[-1]) :]:
                 images[-1].append(pseudo_read(FEATURES, images[-1]))
                 prompts.setdefault(images[-1][-1].key, []).append(rest)
+        if gives_unedited:
+            images.append([pseudo_read(FEATURES, [])])
         first = Stage({None: images}, vision, from_pixels=True, images_only=True)
         return [first, Stage(prompts, llm, from_pixels=False, generation=generation)] if prompts else [first]
 

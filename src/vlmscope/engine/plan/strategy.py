@@ -59,11 +59,12 @@ class RunPlan:
         length = max(sample.shape.tokens[anatomy.towers[-1]] for sample in tables.samples.values())
         self.planner = Planner(anatomy, self.shortcuts, tables.tails, length)
         self.trees = cache(self.planner.trees)
+        gives_unedited = _nearly_encodes_for_recipient(tables, experiment)
         self.stages: dict[bool, list[Stage]] = {}
         """For sequences with pictures, and for those with none."""
         for has_image in {bool(sample.pictures) for sample in tables.samples.values()}:
             reached = points if has_image else [[action for action in point if action.in_llm] for point in points]
-            self.stages[has_image] = self.planner.stages(reached, has_image, generation)
+            self.stages[has_image] = self.planner.stages(reached, has_image, generation, gives_unedited)
         self.width = max(site.width for site in anatomy.sites.values() if site.name in (site.block, "projector"))
         self.features_stamp: str | None = None
         """The model's part of the key of cached image features, if they are cached."""
@@ -200,6 +201,14 @@ class Strategy:
                 if 0 < size <= room:
                     run.trunk_stamps[stage] = state.vision if stage.images_only else state.whole
                     room -= size
+
+
+def _nearly_encodes_for_recipient(tables: RunTables, experiment: Experiment) -> bool:
+    """Say whether a donor runs the whole unedited vision tower on the pictures that the recipient needs unedited."""
+    recipient = experiment.runs[-1]
+    edited = {action.site.name for action in tables.actions if action.is_edit and not action.in_llm}
+    is_donor_on_same_data = tables is not recipient and tables.feed is recipient.feed
+    return is_donor_on_same_data and edited == {"projector"} and all(action.in_llm for action in recipient.actions)
 
 
 def _attention_sites(anatomy: Anatomy, actions: list[Action]) -> set[Site]:

@@ -115,9 +115,11 @@ def _visit_logits(module: Any, visit: SiteVisit, state: State) -> None:
     edited = apply_operations(operations, logits, present, visit["length"], state["step"], state)
     plan = state["plan"]
     if edited is not None and (plan["decoding"] or not plan["stops"]):
-        # Where an edit changes nothing, the model chooses by its own rounding, as it would have.
         output = module.output
-        output.logits = where_changed((edited != logits).any(-1, keepdim=True), edited, output.logits.to(edited))
+        if output.logits.element_size() < logits.element_size():
+            # Where an edit changes nothing, the model chooses by its own rounding, as it would have.
+            edited = where_changed((edited != logits).any(-1, keepdim=True), edited, output.logits.to(edited))
+        output.logits = edited
         module.output = output
 
 
