@@ -257,7 +257,7 @@ def judged_texts(size: int, seed: int, fewer: float) -> bool:
         mentions = rng.poisson(6, (size, 3))
         return np.stack([rng.binomial(mentions, rates * kept), mentions]).astype(float)
 
-    return paired_test(counts([1, 1, 1 - fewer]), counts([1, 1, 1]), np.arange(size), seed)[0] <= LEVEL
+    return paired_test(counts([1, 1, 1 - fewer]), [counts([1, 1, 1])], np.arange(size), seed)[0] <= LEVEL
 
 
 class Case(NamedTuple):

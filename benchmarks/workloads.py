@@ -284,8 +284,10 @@ def operations_and_waits() -> list[tuple[str, str]]:
     """Counted on the tests' pretend accelerator, which needs a process of its own."""
     tests = Path(__file__).parent.parent / "tests"
     done = subprocess.run([sys.executable, "-m", "support.counting"], cwd=tests, capture_output=True, check=True)
-    counts = json.loads(done.stdout)["dose sweep with pooled reads"]
-    return [
+    counted = json.loads(done.stdout)
+    counts, steps = counted["work"]["dose sweep with pooled reads"], counted["steps"]
+    in_a_step = f"Waits for the device in a step of decoding, with {', '.join(steps)}"
+    return [(in_a_step, ", ".join(f"{waits:g}" for waits in steps.values()))] + [
         (f"vlmscope's {name} for {', '.join(counts)}", ", ".join(str(count[name]) for count in counts.values()))
         for name in ("operations", "waits")
     ]

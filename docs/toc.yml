@@ -14,6 +14,7 @@ subtrees:
       - file: docs/explorer
       - file: docs/finding-heads
       - file: docs/steering
+      - file: docs/decoding
       - file: docs/captions
       - file: docs/comparing-models
       - file: docs/localising

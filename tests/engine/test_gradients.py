@@ -250,3 +250,15 @@ def test_a_gradient_that_is_zero_by_construction_is_refused_as_the_edit_is(idle)
     for node in ({"x": Grad("llm.3", tokens.visual, of="answer")}, {"x": Grad("llm.1", tokens.response, of="answer")}):
         with pytest.raises(ValueError, match="zero by construction"):
             idle.model.run(Graph(answer=ANSWER, **node), idle.data.assign(response="A cat."))
+
+
+def test_a_gradient_flows_through_a_ref_into_its_own_sweep_point(vlm):
+    graph = Graph(
+        Edit("llm.2", tokens.last, ops.Add(vs.Ref("mean"), vs.Sweep("scale", [0.5, 1, 2]))),
+        mean=Read("llm.1", tokens.visual, ops.Mean()),
+        answer=Read("logits", tokens.last, ops.LogitDiff(10, 11)),
+        slope=Grad("llm.0", tokens.visual, of="answer"),
+    )
+    swept = vlm.model.run(graph, vlm.data[:2])["slope"]
+    for number, point in enumerate(graph.points()):
+        vlm.assert_same(swept[:, number], vlm.model.run(point, vlm.data[:2])["slope"])

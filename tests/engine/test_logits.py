@@ -1,5 +1,7 @@
 """Edits of logits, and the lens."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -182,3 +184,14 @@ def test_a_run_that_is_blinded_at_the_projector_shares_the_vision_tower(vlm):
     assert rows(seen["vision"]) == sum(plain) * len(vlm.model.sites("vision.*"))
     assert_alike(vlm.model.run(graph, vlm.data), result)
     assert_alike(vlm.model.run(graph, vlm.data, planner=False), result)
+
+
+def test_a_long_answer_at_a_lens_is_the_same_whatever_is_edited_later(vlm):
+    early = Graph(
+        answer=Read("llm.1.mid", tokens.last, ops.Lens() >> ops.LogitDiff("zebra", "giraffe")),
+        slope=Grad("llm.0", tokens.visual, of="answer"),
+    )
+    later = Graph(Edit("llm.1.mlp", tokens.all, ops.Scale(Sweep("factor", [0, 2]))), x=Read("logits", tokens.last))
+    expected, swept = vlm.model.run(early, vlm.data), vlm.model.run(early + later, vlm.data)
+    for name, factor in itertools.product(expected, (0, 1)):
+        vlm.assert_same(swept[name][:, factor], expected[name])

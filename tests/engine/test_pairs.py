@@ -65,7 +65,7 @@ class Experiment:
         self.data = self.table([picture(60, 30, 0), picture(30, 30, 1)], PROMPTS)
         self.seen = tokens.visual if self.sees else tokens.text
         self.seen_kind = "visual" if self.sees else "text"
-        self.generates = bool({"generate", "answer at every step", "written word"} & set(names))
+        self.generates = bool({"generate", "answer at every step", "written word", "draws"} & set(names))
         if "likelihood" in names and not self.generates:
             response(self)
         self.options = {}
@@ -403,6 +403,29 @@ def edit_of_the_vision_tower(experiment):
 
 
 @feature
+def contrast(experiment):
+    def push(run, edit):
+        return lambda hidden: hidden + run.steps[:, None] * W
+
+    def away(run, edit):
+        earlier = run.before(edit)
+        other = replace(earlier, edits=(*earlier.edits, PlainEdit("llm.2", push))).logits.detach()
+        return lambda logits: logits + 0.7 * (logits - other)
+
+    pushed = Run(graph=Graph(Edit("llm.2", STEPS, ops.Add(W))))
+    experiment.add_edit("logits", ops.Contrast(pushed, dose=0.7, cutoff=0), away)
+
+
+@feature
+def dropped_token(experiment):
+    def hide(run, edit):
+        is_left = torch.arange(len(run.ids)) != 6
+        return lambda pattern: torch.nn.functional.normalize(pattern * is_left, p=1, dim=-1)
+
+    experiment.edits.append((Edit("llm.2", tokens.at(6), ops.Drop()), PlainEdit("llm.3.pattern", hide)))
+
+
+@feature
 def edited_model(experiment):
     experiment.add_edit("llm.1", ops.Scale(1.3), lambda run, edit: lambda hidden: 1.3 * hidden)
     experiment.edits = [(edit, replace(plain, is_standing=True)) for edit, plain in experiment.edits]
@@ -442,6 +465,23 @@ def divergence(experiment):
         return (plain.exp() * (plain - run.logits[run.steps].log_softmax(-1))).sum()
 
     experiment.outcomes["moved"] = Read("logits", STEPS, ops.KL() >> ops.Sum()), total
+
+
+@feature
+def lens(experiment):
+    hf = experiment.oracle.hf
+    norm = hf.get_submodule(experiment.oracle.paths["llm"].norm)
+
+    def total(run):
+        return hf.lm_head(norm(run.seen("llm.2")[0, run.steps])).log_softmax(-1)[:, 10].sum()
+
+    experiment.outcomes["early"] = Read("llm.2", STEPS, ops.Lens() >> ops.LogProbs([10]) >> ops.Sum()), total
+
+
+@feature
+def draws(experiment):
+    # With only the likeliest token left, each draw is the greedy text.
+    experiment.options |= {"do_sample": True, "top_k": 1, "num_return_sequences": 2, "seed": 0}
 
 
 @feature
@@ -640,6 +680,7 @@ def compare(experiment, result, runs, reads):
         if row in lacks_word:
             continue
         at = {"dose": point} if len(points) > 1 else {}
+        at |= {"draw": 1} if "draws" in experiment.names else {}
         if experiment.generates:
             text = experiment.model.processor.tokenizer.decode(runs[row, point][1]).strip()
             assert result["text"].sel(sample=row).isel(at).item() == text

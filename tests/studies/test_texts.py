@@ -23,7 +23,7 @@ def test_a_planted_hallucination_is_found_and_its_control_is_not(vlm):
     judge = studies.chair(["cat", "dog"])
     found = studies.judge_texts(vlm.model, DATA, pushing(vlm, "cat"), judge, pushing(vlm, "dog"), max_new_tokens=3)
     values = found.table["value"].sort_index()
-    assert found.significant and found.point == 50 and "differs from the control" in found.sentence
+    assert found.significant and found.point == 50 and "differs from both" in found.sentence
     assert (values["CHAIR_i", "edited", 50], values["CHAIR_i", "control", 50], values["CHAIR_i", "lead", 50]) == (
         1,
         0,
@@ -34,6 +34,9 @@ def test_a_planted_hallucination_is_found_and_its_control_is_not(vlm):
 
     same = studies.judge_texts(vlm.model, DATA, pushing(vlm, "cat"), judge, pushing(vlm, "cat"), max_new_tokens=3)
     assert same.p == 1 and "not shown to differ" in same.sentence
+    # Here only the control does anything.
+    idle = studies.judge_texts(vlm.model, DATA, pushing(vlm, "dog"), judge, pushing(vlm, "cat"), max_new_tokens=3)
+    assert idle.table["value"].sort_index()["CHAIR_i", "lead", 50] == -1 and not idle.significant
 
 
 def test_draws_are_pooled_and_every_arm_draws_alike(vlm):
@@ -53,7 +56,7 @@ def test_the_paired_test_keeps_its_level_where_texts_differ_in_length():
         # Each group's two rows are copies, and one arm's texts are three times as long.
         mentions = [rng.poisson(length, (12, 3)).repeat(2, 0) for length in (9, 3)]
         arms = [np.stack([rng.binomial(one[::2], rates[::2]).repeat(2, 0), one]).astype(float) for one in mentions]
-        rejections += paired_test(*arms, groups, seed)[0] <= 0.05
+        rejections += paired_test(arms[0], arms[1:], groups, seed)[0] <= 0.05
     assert rejections <= 24
 
 

@@ -84,7 +84,7 @@ class Pass:
         oracle = self.prompt.oracle
         # Other passes run first, since they would set off this one's hooks.
         changes = [(edit.site, edit.change(self, edit)) for edit in self.edits]
-        sites = {"llm.0", "llm.1", "llm.2", *(site for site, _ in changes)}
+        sites = {"llm.0", "llm.1", "llm.2", *(site for site, _ in changes)} - {"logits"}
         sites |= {"vision.0"} if "vision" in oracle.paths else set()
         ids = torch.tensor([self.ids])
         inputs = dict(self.prompt.inputs) | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -92,7 +92,10 @@ class Pass:
             for site in sites:
                 at_site = [change for where, change in changes if where == site]
                 stack.enter_context(oracle.hook(site, partial(self._visit, site, at_site)))
-            return oracle.hf(**inputs, use_cache=False).logits[0]
+            logits = oracle.hf(**inputs, use_cache=False).logits[0]
+        for change in (change for site, change in changes if site == "logits"):
+            logits = change(logits)
+        return logits
 
     def _visit(self, site, changes, hidden):
         for change in changes:

@@ -87,6 +87,24 @@ class Held(torch.Tensor):
         return f"{self.host!r} on {self.device}"
 
 
+class _Generator(torch.Generator):
+    """It draws on the CPU, and is taken only by operations on the device that it was made for."""
+
+    def __new__(cls, device="cpu"):
+        self = super().__new__(cls)
+        _GENERATORS[self._cdata] = torch.device(device).type
+        return self
+
+    def __init__(self, device="cpu"):
+        pass
+
+
+def _device_of(generator):
+    return _GENERATORS.get(generator._cdata, "cpu")
+
+
+_GENERATORS = {}
+torch.Generator = _Generator
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _COPIES = {aten._to_copy, aten.copy_, aten._copy_from}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.allclose, aten.masked_select, aten._unique2}
@@ -111,7 +129,7 @@ def _run(op, *args, **kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} found {sorted(map(str, devices))}")
     target = kwargs.get("device") or (args[0].device if packet in _COPIES else next(iter(devices)))
     target = torch.device(NAME, target.index or 0) if target.type == NAME else target
-    if (generator := kwargs.get("generator")) is not None and generator.device.type != target.type:
+    if (generator := kwargs.get("generator")) is not None and _device_of(generator) != target.type:
         raise RuntimeError(f"Expected a '{target.type}' device type for generator but found 'cpu'")
     if packet in _COPIES:
         waits = "cpu" in {d.type for d in {target, *(t.device for t in leaves)}} and not (

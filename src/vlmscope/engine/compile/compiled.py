@@ -10,7 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 import numpy as np
 
 from vlmscope.anatomy import Anatomy, Feed
-from vlmscope.engine.compile.actions import Action, Point, last_edit
+from vlmscope.engine.compile.actions import Action, Point
 from vlmscope.engine.compile.compiler import Compiler, Origin, named_nodes
 from vlmscope.engine.compile.context import Context
 from vlmscope.engine.compile.draws import Draw
@@ -119,13 +119,8 @@ def compile_graph(
     for number, actions in enumerate(unlinked):
         before = standing if context.horizon.generates else _up_to_last_read(standing, actions, compiler)
         actions = compiler.in_order([*before, *actions])
-        if not context.shares:
-            points.append(linker.linked(actions, history=f"point {number}"))
-        elif context.horizon.generates:
-            # A generated token carries every edit back to the LLM's first site.
-            points.append(linker.linked(actions, fed_back=last_edit(linker.linked(actions))))
-        else:
-            points.append(linker.linked(actions))
+        points.append(linker.linked_point(actions) if context.shares else linker.linked(actions, f"point {number}"))
+
     donors = _donors(context, standing_of, requests, points)
     # The compilers hold this list, and the cycle would keep their feeds' pixels until the next collection.
     others.clear()

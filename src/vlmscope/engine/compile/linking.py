@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from vlmscope.engine.compile.actions import Action, Point, blamed_on
+from vlmscope.engine.compile.actions import Action, Point, blamed_on, last_edit
 from vlmscope.engine.compile.context import Context
 from vlmscope.engine.compile.refusals import refuse_later_value
 from vlmscope.ops.steps import BUILT_IN, Reference, Step
@@ -20,13 +20,21 @@ class Linker:
         self._requests = requests
         self._known: dict[Any, Action] = {}
 
-    def linked(self, actions: Point, history: str = "", fed_back: str = "") -> Point:
-        """`history` sets all the keys apart, and `fed_back` those in the LLM."""
+    def linked_point(self, actions: Point) -> Point:
+        """Link one of several points, which share the keys of all that they have in common."""
+        linked = self.linked(actions)
+        # A generated token carries every edit back to the LLM's first site.
+        apart = {action for action in actions if action.in_llm and self._context.horizon.generates}
+        apart |= _bound_to_their_rows(actions)
+        return self.linked(actions, apart=apart, mark=last_edit(linked)) if apart else linked
+
+    def linked(self, actions: Point, history: str = "", apart: Collection[Action] = (), mark: str = "") -> Point:
+        """`history` sets all the keys apart, and `mark` those of the actions in `apart`."""
         linked: Point = []
         for action in actions:
             names = [name for name in action.references if name not in BUILT_IN]
             sources = {name: self._source(name, action, actions, linked) for name in names}
-            identity = (action.key, history, fed_back if action.in_llm else "", *(one.key for one in sources.values()))
+            identity = (action.key, history, mark if action in apart else "", *(one.key for one in sources.values()))
             if identity not in self._known:
                 self._known[identity] = self._with_sources(action, sources)
             linked.append(self._known[identity])
@@ -80,6 +88,21 @@ class Linker:
                     "after the edits at its own site. For its value in the unedited run, use vs.Baseline."
                 )
         return earlier[places[0]]
+
+
+def _bound_to_their_rows(actions: Point) -> set[Action]:
+    """Return the reads whose values no other point may take, although they are equal.
+
+    A gradient flows back through a Ref into the rows that it was read in. And the parts of a long answer are found
+    again by its key, which at the logits stands for all the edits, and at a lens does not.
+    """
+    referenced = {name for action in actions for name in action.references}
+    bound, is_tracked = set(), False
+    for action in actions:
+        is_tracked |= action.is_tracked
+        if (is_tracked and action.read in referenced) or (action.selection.role == "answer" and action.has_lens):
+            bound.add(action)
+    return bound
 
 
 def _may_be_absent(read: Action, context: Context) -> bool:

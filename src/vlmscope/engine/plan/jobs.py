@@ -354,6 +354,7 @@ class _Passes:
             "seeds": [generation.seed_for(*draw) for draw in draws] if generation.samples else [],
             "beams": beams,
             "is_plain": is_plain,
+            "is_inference": is_plain and all(run.has_resident_weights for run in self._strategy.runs),
             "is_padded": mask is not None and not mask.all(),
             "drops_rows": is_plain,
             "joins": self._strategy.joins_streams,

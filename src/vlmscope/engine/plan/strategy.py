@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache, cached_property
 
+import torch
+
 from vlmscope.anatomy import Anatomy, Shortcuts, Site
 from vlmscope.engine.compile.actions import Action, Point
 from vlmscope.engine.compile.experiment import Experiment
@@ -37,6 +39,7 @@ class RunPlan:
         """The kind of each attention module's kernel, by its path. While the model runs, it may name another."""
         for site in _attention_sites(anatomy, tables.actions):
             self.kernels[site.path] = anatomy.model.get_submodule(site.path).config._attn_implementation
+        self.has_resident_weights = generation is None or _has_resident_weights(anatomy)
         self.is_solitary = bool(anatomy.discovered and "batching" not in anatomy.earned) or anatomy.mixes_rows
         """Whether each sequence needs a pass of its own."""
         if self.is_solitary and self.is_tracked and tables.branches:
@@ -209,6 +212,12 @@ def _nearly_encodes_for_recipient(tables: RunTables, experiment: Experiment) -> 
     edited = {action.site.name for action in tables.actions if action.is_edit and not action.in_llm}
     is_donor_on_same_data = tables is not recipient and tables.feed is recipient.feed
     return is_donor_on_same_data and edited == {"projector"} and all(action.in_llm for action in recipient.actions)
+
+
+def _has_resident_weights(anatomy: Anatomy) -> bool:
+    """Offloaded weights are made anew in each pass, and quantised ones may be repacked, or be of another class."""
+    are_plain = all(type(weight) is torch.nn.Parameter and not weight.is_meta for weight in anatomy.model.parameters())
+    return are_plain and not anatomy.quantisation
 
 
 def _attention_sites(anatomy: Anatomy, actions: list[Action]) -> set[Site]:

@@ -51,8 +51,8 @@ def generate(inputs: dict[str, Tensor], decoding: Decoding, state: State) -> Non
 def _by_loop(recipient: Stream, decoding: Decoding, loop: Loop, state: State) -> list[list[int]]:
     donors = [part["source"] for part in state["values"].get(STREAMS, ())]
     search = beam_search if loop["beams"] else _one_token_at_a_time
-    # This saves the host a tenth of a step. Code of the user's might keep a tensor that autograd then could not use.
-    with torch.inference_mode(loop["is_plain"] or torch.is_inference_mode_enabled()), torch.no_grad():
+    # This saves the host a tenth of a step.
+    with torch.inference_mode(loop["is_inference"] or torch.is_inference_mode_enabled()), torch.no_grad():
         streams = in_step(donors, recipient, loop["beams"]["count"] if loop["beams"] else 1)
         if not loop["beams"]:
             preallocate(streams, loop["steps"])

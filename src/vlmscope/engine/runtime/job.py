@@ -233,6 +233,8 @@ class Loop(TypedDict):
     beams: Beams | None
     is_plain: bool
     """Whether the LLM is known to treat its rows and its mask as Llama does, and runs no code of the user's."""
+    is_inference: bool
+    """Whether the steps can run in inference mode, as they cannot if they may leave a tensor in the model."""
     is_padded: bool
     drops_rows: bool
     joins: bool

@@ -43,7 +43,7 @@ def judge_texts(
         judge: A function of a text and its row's cells by column, such as `chair(...)`. It returns a number, or a
             pair `(count, total)` for a share that is pooled over samples, or a dict of those. The first is tested.
         control: Edits with the same sweep that should not have the effect, such as steering in a random direction. The
-            test is against these, or with none against the unedited model.
+            edit must then differ both from the unedited model and from these, in the same direction.
         seed: For sampling and the intervals.
         **generate_kwargs: For `model.generate`. With `num_return_sequences`, a sample's texts are pooled.
 
@@ -82,28 +82,39 @@ def judge_texts(
     groups = tk.linked_groups(data)
     table = _table(counts, pd.Index(labels, name=name), tk.Bootstrap(groups, seed))
     tested = next(iter(counts["edited"]))
-    reference = counts["unedited" if control is None else "control"][tested]
-    p, point = paired_test(counts["edited"][tested], reference, groups, seed)
+    references = [counts[arm][tested] for arm in counts if arm != "edited"]
+    p, point = paired_test(counts["edited"][tested], references, groups, seed)
     return JudgedTexts(p, table, texts, tested, labels[point])
 
 
 def paired_test(
-    edited: Counts, reference: Counts, groups: Shaped[np.ndarray, " sample"], seed: int
+    edited: Counts, references: list[Counts], groups: Shaped[np.ndarray, " sample"], seed: int
 ) -> tuple[float, int]:
-    """Return the two-sided p-value that a share differs at some point, corrected by Bonferroni, and the best point.
+    """Test that at some point a share lies above all its references, or below them all.
 
-    If the edit makes no difference, a group's two texts can be swapped. That leaves the pooled share as it is, and
-    flips the sign of how far the group's counts lie from that share.
+    Returns the p-value, corrected by Bonferroni, and that point. Beating a control alone would not do, since the
+    control may merely be harmful.
     """
-    edited, reference = np.broadcast_arrays(edited, reference)
+    leads = np.stack([_leads(edited, reference) for reference in references])
+    by_point = []
+    for at_point in leads.transpose(2, 0, 1):
+        one_sided = [max(tk.sign_test(sign * lead, groups, seed) for lead in at_point) for sign in (1, -1)]
+        by_point.append(2 * min(one_sided))
+    # A point at which the judge sees no difference at all, such as a dose of 0, could never have been chosen.
+    comparisons = max(int(leads.any(1).all(0).sum()), 1)
+    best = min(range(len(by_point)), key=lambda point: (by_point[point], -abs(leads[0, :, point].sum())))
+    return min(comparisons * by_point[best], 1.0), best
+
+
+def _leads(edited: Counts, reference: Counts) -> Float[np.ndarray, "sample point"]:
+    """Return how much further above the pooled share each sample's counts lie with the edit.
+
+    If the edit makes no difference, a sample's two texts can be swapped. That leaves the pooled share as it is, and
+    flips the sign of this lead.
+    """
     count, total = (edited + reference).sum(1)
     pooled = np.divide(count, total, out=np.zeros_like(count), where=total > 0)
-    leads = (edited[0] - pooled * edited[1]) - (reference[0] - pooled * reference[1])
-    by_point = [2 * min(tk.sign_test(sign * lead, groups, seed) for sign in (1, -1)) for lead in leads.T]
-    # A point at which the judge sees no difference at all, such as a dose of 0, could never have been chosen.
-    comparisons = max(int(leads.any(0).sum()), 1)
-    best = min(range(len(by_point)), key=lambda point: (by_point[point], -abs(leads[:, point].sum())))
-    return min(comparisons * by_point[best], 1.0), best
+    return (edited[0] - pooled * edited[1]) - (reference[0] - pooled * reference[1])
 
 
 def _points_of(graph: vs.Graph) -> tuple[str, list[Any]]:
@@ -196,7 +207,7 @@ class JudgedTexts(tk.Test):
         yield f"{where}, {self.measure} of {count} samples goes from {before:.3g} to {after:.3g}, by {change:+.3g}."
         if "control" in self.texts:
             yield f"The control gives {of[self.measure, 'control'].value:.3g}."
-        other = "the control" if "control" in self.texts else "the unedited model"
+        other = "both the unedited model and the control" if "control" in self.texts else "the unedited model"
         yield f"The edit {self.judged(f'differs from {other}', f'is not shown to differ from {other}')}."
         if self.measure != _LENGTH:
             length = of[_LENGTH, "unedited"].value
