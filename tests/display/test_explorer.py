@@ -106,6 +106,19 @@ def test_the_attribution_of_a_token_of_the_reply_equals_autograd(llava, show):
     assert pointed(page) == (token.position, expected)
 
 
+def test_pointing_at_a_token_of_the_text_shows_its_lens(llava, show):
+    model, sample, hf = llava.model, llava.data[1], llava.oracle.hf
+    table = model.token_table("llm.0", sample)
+    hidden = llava.oracle.record(llava.inputs(1), "llm.1")["llm.1"][0][
+        0, table["token_text"].str.strip().eq("dog").argmax()
+    ]
+    best = hf.lm_head(hf.model.language_model.norm(hidden)).softmax(-1).max().item()
+    page = show(vs.explore(model, sample.assign(response="A cat.")))
+    choose(page, "site", "llm.1.pattern")
+    page.get_by_role("button", name="dog").hover()
+    assert f" {100 * best:.1f}%, " in page.inner_text("#summary").partition("Logit lens")[2]
+
+
 def test_a_spot_is_painted_where_it_lies_for_each_sample_and_sweep_point(show):
     model, images = shared("qwen2_5_vl").model, [Image.new("RGB", (240, 120), "grey") for _ in range(3)]
     spots = {1: (195, 25), 2: (45, 95)}

@@ -1,6 +1,7 @@
 """Edits of logits, and the lens."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -195,3 +196,14 @@ def test_a_long_answer_at_a_lens_is_the_same_whatever_is_edited_later(vlm):
     expected, swept = vlm.model.run(early, vlm.data), vlm.model.run(early + later, vlm.data)
     for name, factor in itertools.product(expected, (0, 1)):
         vlm.assert_same(swept[name][:, factor], expected[name])
+
+
+@pytest.mark.parametrize("has_lens", [True, False])
+def test_the_study_gives_the_same_words_with_and_without_the_op(llava, has_lens):
+    hf, hidden = llava.oracle.hf, llava.oracle.record(llava.inputs(0), "llm.1")["llm.1"][0][0]
+    expected = hf.lm_head(hf.model.language_model.norm(hidden)).argmax(-1)
+    with mock.patch.object(vs.Model, "has_lens", has_lens):
+        found = vs.studies.logit_lens(llava.model, llava.data[0], ["llm.1"])
+    for table, positions in [(found.text, found.text.index), (found.table, found.table["position"])]:
+        assert table["llm.1"].tolist() == llava.model.processor.batch_decode(expected[list(positions), None])
+    assert repr(llava.model.processor.decode(llava.plain()[0].argmax())) in found.sentence

@@ -137,6 +137,25 @@ def test_long_answers_and_a_run_at_generated_tokens(key):
     assert_same(SMOLVLM, key, graph, "generate", max_new_tokens=3)
 
 
+@both_actors
+def test_decoding_with_a_contrast_and_a_lens(key):
+    steps = tokens.last | tokens.generated
+    early = vs.Ref(Read("llm.26", steps, ops.Lens()))
+    graph = Graph(
+        Edit("logits", steps, ops.Contrast(DATA[::-1], DOSES, cutoff=0.01)),
+        Edit("logits", steps, ops.Contrast(early, 0.1)),
+        guess=Read("llm.28", steps, ops.Lens() >> ops.LogProbs([" the"])),
+    )
+    assert_same(SMOLVLM, key, graph, "generate", max_new_tokens=3)
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"do_sample": True, "seed": 0}], ids=["beams", "sampling"])
+def test_decoding_several_texts_with_dropped_tokens(key, options):
+    steps = tokens.last | tokens.generated
+    graph = Graph(Edit("llm.2", tokens.left(), ops.Drop()), Edit("logits", steps, ops.Contrast(vs.Baseline())))
+    assert_same(SMOLVLM, key, graph, "generate", max_new_tokens=3, num_return_sequences=2, **options)
+
+
 def test_the_sites_inside_a_block(key):
     edits = [Edit(f"llm.4.{part}", tokens.last, squash(2)) for part in ("q", "k", "v", "scores", "result", "mid")]
     assert_same(SMOLVLM, key, Graph(*edits, output=parts(SMOLVLM)[2]))

@@ -20,8 +20,8 @@ def pushing(vlm, word, scales=(0, 50)):
 
 
 def test_a_planted_hallucination_is_found_and_its_control_is_not(vlm):
-    judge = studies.chair(["cat", "dog"])
-    found = studies.judge_texts(vlm.model, DATA, pushing(vlm, "cat"), judge, pushing(vlm, "dog"), max_new_tokens=3)
+    judge, model = studies.chair(["cat", "dog"]), vlm.model.edited(next(pushing(vlm, "dog", [25]).points()))
+    found = studies.judge_texts(model, DATA, pushing(vlm, "cat"), judge, pushing(vlm, "dog"), max_new_tokens=3)
     values = found.table["value"].sort_index()
     assert found.significant and found.point == 50 and "differs from both" in found.sentence
     assert (values["CHAIR_i", "edited", 50], values["CHAIR_i", "control", 50], values["CHAIR_i", "lead", 50]) == (
@@ -32,11 +32,16 @@ def test_a_planted_hallucination_is_found_and_its_control_is_not(vlm):
     assert (values["recall", "control", 50], values["words", "edited", 50], values["words", "change", 0]) == (1, 3, 0)
     assert len(found.plot().axes) == 4 and found.summary()["table"][0]["measure"] == "CHAIR_i"
 
-    same = studies.judge_texts(vlm.model, DATA, pushing(vlm, "cat"), judge, pushing(vlm, "cat"), max_new_tokens=3)
+    same = studies.judge_texts(model, DATA, pushing(vlm, "cat"), judge, pushing(vlm, "cat"), max_new_tokens=3)
     assert same.p == 1 and "not shown to differ" in same.sentence
     # Here only the control does anything.
-    idle = studies.judge_texts(vlm.model, DATA, pushing(vlm, "dog"), judge, pushing(vlm, "cat"), max_new_tokens=3)
+    idle = studies.judge_texts(model, DATA, pushing(vlm, "dog"), judge, pushing(vlm, "cat"), max_new_tokens=3)
     assert idle.table["value"].sort_index()["CHAIR_i", "lead", 50] == -1 and not idle.significant
+
+
+def test_a_share_of_no_mentions_is_not_compared(vlm):
+    found = studies.judge_texts(vlm.model, DATA, pushing(vlm, "cat"), studies.chair(["zebra", "dog"]), max_new_tokens=1)
+    assert found.p == 1 and "cannot be compared" in found.sentence
 
 
 def test_draws_are_pooled_and_every_arm_draws_alike(vlm):

@@ -120,6 +120,25 @@ def test_long_answers_and_generated_text_are_differentiated_and_patched_on_the_s
         far.model.run(Graph(x=Read("logits", tokens.last, ops.KL(vs.Run(model=far.local)))), data)
 
 
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"do_sample": True, "seed": 0, "stop_strings": "cat"}], ids=str)
+def test_the_decoding_loop_runs_on_the_server(far, options):
+    steps, data = tokens.last | tokens.generated, far.data[:2]
+    graph = Graph(
+        Edit("llm.0", tokens.left(), ops.Drop()),
+        Edit("llm.1", steps, ops.Scale(1.5)),
+        Edit("logits", steps, ops.Contrast(data[::-1], cutoff=0)),
+        guess=Read("llm.2", steps, ops.Lens() >> ops.LogProbs([10])),
+        attention=Read("llm.2.pattern", steps, keys=tokens.visual),
+    )
+    options = options | {
+        "max_new_tokens": 4,
+        "num_return_sequences": 2,
+        "suppress_tokens": far.local.anatomy.placeholders,
+    }
+    here, there = (model.generate(graph, data, **options) for model in (far.local, far.model))
+    assert_alike(there, here, atol=1e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
 def test_every_study_can_be_sent_to_a_server(far, study):

@@ -204,6 +204,9 @@ class JudgedTexts(tk.Test):
         )
         before, after = (of[self.measure, quantity].value for quantity in ("unedited", "edited"))
         change = of[self.measure, "change"]
+        if np.isnan(change.value):
+            yield f"{self.measure} cannot be compared, since with the edit or without it the judge counts nothing."
+            return
         yield f"{where}, {self.measure} of {count} samples goes from {before:.3g} to {after:.3g}, by {change:+.3g}."
         if "control" in self.texts:
             yield f"The control gives {of[self.measure, 'control'].value:.3g}."
@@ -238,10 +241,10 @@ class JudgedTexts(tk.Test):
                     ax.vlines(places, changes["low"], changes["high"], color=colour)
                     ax.plot(places, changes["value"], "o", color=colour, label=label)
             if not is_numeric:
-                ax.set_xticks(range(len(points)), [tk.printable(str(point)) for point in points])
+                ax.set_xticks(range(len(points)), list(map(str, points)))
                 ax.set_xlim(-0.5, len(points) - 0.4)
             unedited = rows[quantities == "unedited"]["value"].iloc[0]
             ax.axhline(0, color="black", linewidth=0.6)
-            ax.set(title=tk.printable(f"{measure}: {unedited:.3g} unedited"), xlabel=tk.printable(str(points.name)))
+            ax.set(title=f"{measure}\n{unedited:.3g} unedited", xlabel=points.name)
         axes[0].set_ylabel("change from unedited")
         tk.legend_below(axes)
