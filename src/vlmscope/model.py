@@ -34,7 +34,6 @@ from vlmscope.graph.selector import All, Selector
 from vlmscope.graph.sweep import alternatives
 from vlmscope.ops import Sum, TopK
 from vlmscope.tokens import last
-from vlmscope.tokens.thoughts import RECENT_CHARACTERS
 from vlmscope.trials import WORTH_A_TRIAL, Trial, with_earned_shortcuts
 from vlmscope.values import walk
 from vlmscope.views import table_view
@@ -649,7 +648,7 @@ class Model:
             ids = Feed(anatomy, sample).prompt(0).layouts["llm"].ids
             assert ids is not None
             prompt = anatomy.tokenizer.decode(ids[-16:])
-            opening = prompt[-RECENT_CHARACTERS:] + anatomy.tokenizer.decode(first["index"].item())
+            opening = prompt[-thinking.RECENT_CHARACTERS :] + anatomy.tokenizer.decode(first["index"].item())
             anatomy.first_thoughts[question] = thinking.open_thought(opening)
         if mark := anatomy.first_thoughts[question]:
             raise thinking.thinking_error(self.name, mark)

@@ -337,3 +337,60 @@ def test_a_ref_to_earlier_layers_sees_the_current_step(vlm):
         return without(banned, logits + 2 * hf.lm_head(hf.model.text_model.norm(torch.cat(seen)[:, -1])).amax(0))
 
     assert texts.values[1] == text_of(vlm, greedy(logits_after, 5))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"repetition_penalty": 2.0, "num_beams": 2}, {"no_repeat_ngram_size": 1}, {"encoder_repetition_penalty": 30.0}],
+    ids=str,
+)
+def test_padding_that_is_the_end_token_does_not_reach_a_processor(vlm, setting):
+    options = setting | {"max_new_tokens": 5, "pad_token_id": 2, "eos_token_id": 2, "sequence_bias": [[[2], 4.0]]}
+    options["suppress_tokens"] = [token for token in unreadable(vlm) if token != 2]
+    texts = vlm.model.generate(Graph(), vlm.data[:2], **options)["text"].values.tolist()
+    assert texts == [by_transformers(vlm, row, **options)[0] for row in (0, 1)]
+
+
+def test_a_checkpoints_own_mode_of_decoding_is_overruled_and_its_stop_strings_hold(vlm):
+    options = {"max_new_tokens": 6, "suppress_tokens": unreadable(vlm)}
+    options["stop_strings"] = [vlm.model.generate(Graph(), vlm.data[0], **options)["text"].item()[:2]]
+    expected = vlm.model.generate(Graph(), vlm.data, **options)["text"]
+    hf, processor = tiny.idefics3()
+    hf.generation_config.update(guidance_scale=3.0, prefill_chunk_size=4, stop_strings=options.pop("stop_strings"))
+    assert (vs.wrap(hf, processor).generate(Graph(), vlm.data, **options)["text"] == expected).all()
+
+
+def test_keys_are_edited_and_read_in_a_static_cache(vlm):
+    graph = Graph(Edit("llm.1.k", tokens.visual | STEPS, ops.Scale(2)), x=Read("llm.2.v", STEPS))
+    static = vlm.model.generate(graph, vlm.data, max_new_tokens=3, cache_implementation="static")
+    assert_alike(static, vlm.model.generate(graph, vlm.data, max_new_tokens=3))
+
+
+def test_a_donor_with_another_vocabulary_cannot_follow_the_text(vlm):
+    other = vs.wrap(*tiny.idefics3(1))
+    vocabulary = other.processor.tokenizer.get_vocab()
+    first, second = list(set(vocabulary) - set(other.processor.tokenizer.added_tokens_encoder))[:2]
+    swapped = vocabulary | {first: vocabulary[second], second: vocabulary[first]}
+    with mock.patch.object(other.processor.tokenizer, "get_vocab", return_value=swapped):
+        for edit in (
+            Edit("llm.2", STEPS, ops.Patch(Run(model=other))),
+            Edit("logits", tokens.last, ops.Contrast(Run(model=other))),
+        ):
+            with pytest.raises(ValueError, match="different vocabularies"):
+                vlm.model.generate(Graph(edit), vlm.data)
+        vlm.model.generate(Graph(Edit("llm.2", tokens.last, ops.Patch(Run(model=other)))), vlm.data, max_new_tokens=1)
+
+
+def test_a_long_row_does_not_change_the_rotary_frequencies_of_a_short_one():
+    hf, tokenizer = tiny.language_model()
+    size = hf.config.head_dim // 2
+    hf.config.rope_parameters |= {"rope_type": "longrope", "short_factor": [1.0] * size, "long_factor": [9.0] * size}
+    hf.config.rope_parameters |= {"original_max_position_embeddings": 60, "factor": 4.0}
+    longrope = type(hf)(hf.config).eval()
+    longrope.load_state_dict(hf.state_dict())
+    model, data = vs.wrap(longrope, tokenizer), vs.Samples(prompt=["A cat.", "A cat. " * 40])
+    read = Graph(x=Read("logits", STEPS))
+    alone = model.generate(read, data[0], max_new_tokens=3)["x"][0]
+    np.testing.assert_allclose(model.generate(read, data, max_new_tokens=3)["x"][0], alone, atol=1e-4)
+    idle = Graph(Edit("logits", STEPS, ops.Contrast(data[1], dose=0, cutoff=0)))
+    np.testing.assert_allclose(model.generate(idle + read, data[0], max_new_tokens=3)["x"][0], alone, atol=1e-4)

@@ -13,6 +13,7 @@ from vlmscope import Edit, Grad, Graph, Read, Ref, Sweep, ops, tokens
 
 STEPS = tokens.last | tokens.generated
 LAST = Read("logits", tokens.last)
+PRUNE = Edit("llm.1", tokens.visual, ops.Drop())
 # Qwen3-VL adds its picture between blocks by the tokens' places, and Gemma 4's blocks have inputs of their own.
 REMOVABLE = [name for name in families.VLMS if name not in ("qwen3_5", "mllama", "qwen3_vl", "gemma4", "blip-2")]
 
@@ -113,6 +114,9 @@ def test_an_edited_model_drops_tokens_in_its_own_calls(vlm):
     [
         (Graph(Edit("llm.1", tokens.visual, ops.Drop()), x=Read("llm.2")), "that are dropped at llm.1"),
         (Graph(Edit("llm.1", tokens.last, ops.Drop()), x=LAST), "dropped at llm.1"),
+        (Graph(PRUNE, x=Read("llm.2.scores", tokens.last)), "takes keys"),
+        (Graph(PRUNE, Edit("llm.2.pattern", tokens.last, ops.Replace(0.1), keys=tokens.visual), x=LAST), "takes keys"),
+        (Graph(PRUNE, x=Read("llm.2.pattern", tokens.last, ops.Alignment())), "takes keys"),
         (Graph(Edit("llm.3", tokens.visual, ops.Drop()), x=LAST), "cannot change any result"),
         (Graph(Edit("llm.1.mlp", tokens.visual, ops.Drop()), x=LAST), "residual stream"),
         (Graph(Edit("vision.0", tokens.left(), ops.Drop()), x=LAST), "residual stream"),

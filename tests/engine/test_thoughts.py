@@ -1,10 +1,15 @@
 """A reasoning model's thought and its answer."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
+import vlmscope as vs
+from support import tiny
 from support.plain_decoding import next_logits
+from support.subjects import shared
 from vlmscope import Edit, Graph, Read, ops, tokens
 
 V = torch.linspace(-2, 2, 32)
@@ -45,7 +50,7 @@ def test_a_response_splits_into_its_thought_and_its_answer(vlm, response, though
 
 
 def test_a_mark_in_the_question_or_in_an_answer_opens_no_thought(vlm):
-    question = "What does <think> mean? " + "Describe the cat and the dog. " * 3
+    question = "What does <think> mean?"
     assert picked(vlm, tokens.answer, "Yes <think> No", question) == "Yes <think> No"
     with pytest.raises(ValueError, match="no such part"):
         picked(vlm, tokens.thought, "Yes <think> No", question)
@@ -81,3 +86,14 @@ def test_an_edit_cannot_go_by_the_answer_to_come(idle):
         idle.model.generate(Graph(Edit("llm.1", BEFORE_THE_ANSWER, ops.Zero())), idle.data)
     with pytest.raises(ValueError, match="no one text"):
         idle.model.generate(Graph(Edit("llm.1", tokens.thought, ops.Zero())), idle.data, num_beams=2)
+
+
+@pytest.mark.parametrize(
+    ("opening", "response"), [("<think>\n", "the cat</think>Yes"), ("<think>\n\n</think>\n\n", "Yes")]
+)
+def test_a_template_may_open_the_thought_or_give_an_empty_one(opening, response):
+    hf, processor = tiny.idefics3()
+    processor.chat_template = processor.chat_template.replace("assistant:", f"assistant:{opening}")
+    subject = SimpleNamespace(model=vs.wrap(hf, processor), data=shared("idefics3").data)
+    assert picked(subject, tokens.thought, response).startswith("<think>")
+    assert picked(subject, tokens.answer, response) == "Yes"

@@ -71,6 +71,7 @@ def test_the_paired_test_keeps_its_level_where_texts_differ_in_length():
         ("A Man and two WOMEN pass the buses.", (1, 3)),
         ("A hot\ndog. No human, no manual, no catalogue.", (1, 1)),
         ("Glasses and a glass", (1, 2)),
+        ("Hot-dogs", (1, 1)),
         ("", (0, 0)),
     ],
 )

@@ -11,11 +11,10 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
 from vlmscope.anatomy.templates import as_templated
-from vlmscope.anatomy.thinking import open_thought
+from vlmscope.anatomy.thinking import RECENT_CHARACTERS, open_thought
 from vlmscope.data import Samples
 from vlmscope.data.chats import IMAGE
 from vlmscope.ops import Tokens
-from vlmscope.tokens.thoughts import RECENT_CHARACTERS
 
 
 def encode_images(processor: Any, rows: list[int], images: list[list[Image.Image]]) -> dict[str, Any]:

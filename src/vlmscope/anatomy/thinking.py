@@ -7,6 +7,8 @@ from typing import Any
 from vlmscope.tokens.thoughts import CLOSINGS, OPENINGS
 
 OPTION = "enable_thinking"
+RECENT_CHARACTERS = 40
+"""A template opens a thought within so many of the prompt's end. An earlier mark is part of the user's question."""
 
 
 def can_think(processor: Any) -> bool:

@@ -14,9 +14,9 @@ from vlmscope.tokens.words import spans
 
 OPENINGS = ("<think>", "<|think|>", "[THINK]", "◁think▷", "<|channel>")
 CLOSINGS = re.compile(r"</think>|\[/THINK\]|◁/think▷|<channel\|>")
-RECENT_CHARACTERS = 40
-"""A template opens a thought within so many of the prompt's end. An earlier mark is part of the user's question."""
 _OPENING = re.compile("|".join(map(re.escape, OPENINGS)))
+_IN_THE_PROMPT = re.compile(rf"(?:{_OPENING.pattern})(?:thought)?\s*(?:(?:{CLOSINGS.pattern})\s*)?\Z")
+"""A template may end by opening a thought, or with an empty one. Gemma 4 names the channel that it opens."""
 _RECENT_TOKENS = 24
 
 
@@ -49,9 +49,11 @@ def _thought(layout: Layout, prompt: int) -> range:
     text = decode(ids)
     starts, ends = spans(ids, decode)
     prompt_end = ends[prompt - first - 1]
-    opening = _OPENING.search(text, max(prompt_end - RECENT_CHARACTERS, 0))
-    # A mark in the middle of a reply is only talk of one.
-    if opening is None or text[prompt_end : opening.start()].strip():
+    # Only the template's own mark or the reply's first word opens a thought. Any other is talk of one.
+    in_prompt = _IN_THE_PROMPT.search(text, 0, prompt_end)
+    reply_start = len(text) - len(text[prompt_end:].lstrip())
+    opening = _OPENING.match(text, in_prompt.start() if in_prompt else reply_start)
+    if opening is None:
         return range(0)
     start = first + int(np.argmax(ends > opening.start()))
     closing = CLOSINGS.search(text, opening.end())

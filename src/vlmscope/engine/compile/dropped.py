@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Literal, NamedTuple
+
 import numpy as np
 
 from vlmscope.anatomy import Anatomy, Site
 from vlmscope.engine.compile.actions import Action, Point
 from vlmscope.engine.compile.picking import Picker
 from vlmscope.engine.compile.sharing import treats_tokens_alone
+from vlmscope.ops import Scale, Zero
+from vlmscope.ops.steps import ATTENDED
 
 
 def blocks_after(site: Site, anatomy: Anatomy) -> list[Site]:
@@ -36,31 +40,53 @@ def refuse_drop(action: Action, anatomy: Anatomy) -> None:
             raise ValueError(f"{kind} cannot hide tokens in {block.name}. Load with attn_implementation='sdpa'.")
 
 
-def uses_after_drops(points: list[Point]) -> list[tuple[Action, Action]]:
-    """Return each Drop with each action that would go wrong on a dropped token, once for each pair of selections."""
-    pairs = {}
+class Use(NamedTuple):
+    """An action that would go wrong if some of its tokens, or of its keys, had been dropped."""
+
+    drop: Action
+    action: Action
+    part: Literal["tokens", "keys"]
+
+
+def uses_after_drops(points: list[Point]) -> list[Use]:
+    """Return one for each pair of selections. A Drop is among its own, since not every token can be dropped."""
+    uses: dict[object, Use] = {}
     for point in points:
         for position, drop in enumerate(point):
-            for later in point[position:] if drop.is_drop else ():
-                is_harmless = later.is_edit and (later.is_marker or treats_tokens_alone(later))
-                if later is drop or (later.site != drop.site and not is_harmless):
-                    pairs[drop.selection, later.selection, later is drop] = drop, later
-    return list(pairs.values())
+            if not drop.is_drop:
+                continue
+            uses[drop.selection, None, "tokens"] = Use(drop, drop, "tokens")
+            for later in (action for action in point[position:] if action.site != drop.site):
+                if not (later.is_edit and (later.is_marker or treats_tokens_alone(later))):
+                    uses[drop.selection, later.selection, "tokens"] = Use(drop, later, "tokens")
+                if later.site.has_keys and not _leaves_keys_out(later):
+                    uses[drop.selection, later.selection, "keys"] = Use(drop, later, "keys")
+    return list(uses.values())
 
 
-def refuse_use_of_dropped(drop: Action, later: Action, picker: Picker, decodes: bool) -> None:
+def _leaves_keys_out(action: Action) -> bool:
+    """A dropped key gets no attention. Its score, its value and its gradient mean nothing."""
+    if action.is_edit:
+        return isinstance(action.node.op, Scale | Zero)
+    return action.site.kind == "pattern" and action.outcome is None and ATTENDED not in action.references
+
+
+def refuse_use_of_dropped(use: Use, picker: Picker, decodes: bool) -> None:
+    drop, action, part = use
     picks = picker.step_picks(drop.selection)
     if picks is None:
         return
-    if later is drop:
+    if action is drop:
         length = len(picker.prompt.layouts["llm"])
         if picks.tokens[-1] >= length - decodes:
             raise ValueError(
                 f"{drop.label} drops the token that chooses the next one, or one that follows the prompt. Select its "
                 "tokens & ~tokens.last & ~tokens.generated."
             )
-    elif np.isin(picker.tokens(later.selection), picks.tokens).any():
+        return
+    pieces = [picker.step_picks(action.selection)] if action.is_edit else picker.pieces(action.selection)
+    if any(np.isin(getattr(piece, part), picks.tokens).any() for piece in pieces if piece):
         raise ValueError(
-            f"{later.label} takes tokens of sample {picker.row} that are dropped at {drop.site.name}. Select its "
-            f"tokens & ~{drop.node.tokens}."
+            f"{action.label} takes {part} of sample {picker.row} that are dropped at {drop.site.name}. Select its "
+            f"{part} & ~{drop.node.tokens}."
         )

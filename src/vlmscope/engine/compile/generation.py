@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ _NEUTRAL = {
     "exponential_decay_length_penalty": None, "penalty_alpha": None,
 }  # fmt: skip
 """The values at which a checkpoint's own settings leave the largest logit as the choice."""
+_OF_PROMPT = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty")
+"""The logits processors that look at the prompt, and cannot be kept from its padding."""
 _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", *_NEUTRAL)
 _DRAFTS = "it drafts several tokens at once, and an edit must be made at each before the next is chosen"
 _OWN_CACHE = "edits are placed by the whole prompt, so it must run whole, into a new cache"
@@ -72,6 +74,11 @@ class Generation:
         owners = [anatomy.model.get_submodule(anatomy.sites["logits"].path), *anatomy.model.modules()]
         defaults = next(owner.generation_config for owner in owners if getattr(owner, "generation_config", None))
         self.tokenizer = anatomy.tokenizer
+        if getattr(defaults, "stop_strings", None):
+            given.setdefault("stop_strings", defaults.stop_strings)
+        for name, (fixed, _) in FIXED.items():
+            if getattr(defaults, name, None) not in (None, fixed):
+                given[name] = fixed
         ends = given.get("eos_token_id", defaults.eos_token_id)
         pads = [given.get("pad_token_id"), defaults.pad_token_id, getattr(self.tokenizer, "pad_token_id", None)]
         self.ends: list[int] = [] if ends is None else np.atleast_1d(ends).tolist()
@@ -90,8 +97,12 @@ class Generation:
             raise ValueError("This server's sandbox cannot be given a seed, so it can decode only greedily.")
         self.has_penalty = (self.inherited | given).get("repetition_penalty") not in (None, 1)
         stops = given.keys() & {"stop_strings", "stopping_criteria"}
-        self.needs_solitude = bool(not self.has_own_loop and (self.has_penalty or stops) and self.pad in self.ends)
-        """transformers' own loop would take padding that is also an end token for one."""
+        sees_padding = any(
+            (self.inherited | given).get(name) not in (None, _NEUTRAL.get(name, 0)) for name in _OF_PROMPT
+        )
+        sees_padding |= not self.has_own_loop and bool(self.has_penalty or stops)
+        self.needs_solitude = sees_padding and self.pad in self.ends
+        """Whether padding that is also an end token would be taken for one."""
         self.stacks = not self.needs_solitude and not given.keys() & _CALLBACKS
         """Whether sweep points can be further rows of one call."""
         self.reaches_model = bool(given.keys() - vars(defaults).keys() - _CALLBACKS - {"tokenizer"})
@@ -134,16 +145,12 @@ class Generation:
         if not self.has_own_loop:
             return without_compiling(self.kwargs)
         options = {name: value for name, value in self.kwargs.items() if name not in _OF_THE_LOOP}
-        options |= dict.fromkeys(SEVERAL_TEXTS, 1)
+        options |= dict.fromkeys(SEVERAL_TEXTS, 1) | {"stop_strings": None}
         if strings := self.kwargs.get("stop_strings"):
             # Given a loop, generate forgets the tokenizer that it would make this with.
             criterion = StopStringCriteria(self.kwargs["tokenizer"], strings)
             options["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), criterion])
-        if self.beams > 1:
-            options |= _PLAIN_CACHE
-            if allowed := options.get("prefix_allowed_tokens_fn"):
-                options["prefix_allowed_tokens_fn"] = partial(_by_row, allowed, self.beams)
-        return options
+        return options | _PLAIN_CACHE if self.beams > 1 else options
 
     def seed_for(self, row: int, draw: int = 0) -> int:
         """Every sweep point of a sample draws the same random numbers, so that only the edit differs."""
@@ -179,12 +186,8 @@ def _refuse_settings(given: dict[str, Any], has_own_loop: bool) -> None:
     beams, draws = (given.get(name) or 1 for name in SEVERAL_TEXTS)
     if draws > beams and (beams > 1 or not given.get("do_sample")):
         raise ValueError(f"For num_return_sequences={draws}, pass do_sample=True or at least num_beams={draws}.")
-    if beams > 1 and (given.get("streamer") or given.get("encoder_repetition_penalty") not in (None, 1)):
-        raise ValueError("Beam search takes neither a streamer nor an encoder_repetition_penalty.")
-
-
-def _by_row(allowed: Callable[[int, Any], Any], beams: int, lane: int, ids: Any) -> Any:
-    return allowed(lane // beams, ids)
+    if beams > 1 and given.get("streamer"):
+        raise ValueError("Beam search has no text to give a streamer until it ends.")
 
 
 def without_compiling(settings: dict[str, Any]) -> dict[str, Any]:

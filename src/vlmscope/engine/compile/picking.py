@@ -195,7 +195,7 @@ class Picker:
                 continue
             raise ValueError(
                 f"the donors do not line up. For sample {self.row}, {selector} selects {fault}. Pair images of the "
-                "same shape and prompts of the same length, or select only tokens that both have."
+                "same shape, and prompts and responses of the same length, or select only tokens that both have."
             )
 
     @cached_property

@@ -8,9 +8,10 @@ from vlmscope.anatomy import Feed
 from vlmscope.engine.compile.actions import Action, Point, blamed_on
 from vlmscope.engine.compile.answers import Tail, fewest_tails, own_tail, wanted_tails
 from vlmscope.engine.compile.compiled import Donor
-from vlmscope.engine.compile.dropped import refuse_use_of_dropped, uses_after_drops
+from vlmscope.engine.compile.dropped import Use, refuse_use_of_dropped, uses_after_drops
 from vlmscope.engine.compile.picking import Known, Picker
 from vlmscope.engine.compile.pointless import Pointless
+from vlmscope.engine.compile.refusals import refuse_other_vocabulary
 from vlmscope.engine.compile.selection import Selection
 from vlmscope.engine.compile.sequences import Row, SequencePicker, Sequences
 from vlmscope.engine.compile.sharing import Keys, Sample, Shape, pictures_key, treats_tokens_alone
@@ -29,7 +30,7 @@ class RunTables:
     keys: Keys
     labels: dict[Selection, str]
     """The selections that can be evaluated, each with the label of an action that has it."""
-    after_drops: list[tuple[Action, Action]]
+    after_drops: list[Use]
     branches: bool = False
     """Whether it has all of a sample's sequences, and not only the main one."""
     is_continued: bool = False
@@ -72,6 +73,11 @@ class Preflight:
             self.runs.append(_tables(donor.feed, donor.recipient, [donor.actions], known, True, follows))
         self.runs.append(_tables(feed, feed, points, known, is_donor=False, decodes=decodes))
         self._settle_sequences()
+        # The parts of an experiment have been checked as a whole.
+        for run in self.runs[:-1] if not known.replies else ():
+            is_fed = run.branches or (run.is_continued and known.horizon.generates)
+            if is_fed or any(action.is_donor and action.has_logits for action in run.actions):
+                refuse_other_vocabulary(run.feed.anatomy, feed.anatomy)
 
         self._known = known
         self._pointless = Pointless(points, self.runs[-1].labels, feed, known.horizon, strict)
@@ -157,8 +163,8 @@ class Preflight:
             for selection, label in run.labels.items():
                 with blamed_on(label):
                     self._measure(selection, pickers[run])
-            for drop, later in run.after_drops:
-                refuse_use_of_dropped(drop, later, pickers[run], run is self.runs[-1] and self._known.horizon.generates)
+            for use in run.after_drops:
+                refuse_use_of_dropped(use, pickers[run], run is self.runs[-1] and self._known.horizon.generates)
             for donor, read in self._mirrors[run]:
                 with blamed_on(f"The patch at {read.site.name}"):
                     pickers[run].check_donor(pickers[donor], read.selection)
@@ -212,7 +218,7 @@ def _tables(feed: Feed, recipient: Feed, points: list[Point], known: Known, is_d
     for action in actions:
         labels.setdefault(action.selection, action.label)
     after_drops = uses_after_drops(points) if any(action.is_drop for action in actions) else []
-    after_drops = [pair for pair in after_drops if all(action.selection in labels for action in pair)]
+    after_drops = [use for use in after_drops if use.drop.selection in labels and use.action.selection in labels]
     return RunTables(Sequences(feed, recipient, known, decodes), actions, Keys(actions, is_donor), labels, after_drops)
 
 

@@ -48,6 +48,20 @@ def vocabulary_at(site: Site, anatomy: Anatomy) -> int:
     return anatomy.sites["logits"].width
 
 
+def refuse_other_vocabulary(donor: Anatomy, recipient: Anatomy) -> None:
+    """Added tokens may differ, as a VLM's do from those of its backbone."""
+    theirs, ours = donor.tokenizer, recipient.tokenizer
+    if theirs is ours or theirs is None or ours is None:
+        return
+    added = {*theirs.added_tokens_decoder, *ours.added_tokens_decoder}
+    first, second = ({text: id_ for text, id_ in one.get_vocab().items() if id_ not in added} for one in (theirs, ours))
+    if first != second:
+        raise ValueError(
+            f"The Run of {donor.name} is fed the tokens of {recipient.name} or gives it logits, and the two have "
+            "different vocabularies. Compare them at the prompt's tokens, before the logits."
+        )
+
+
 def refuse_gradient(anatomy: Anatomy) -> None:
     if anatomy.sandboxed:
         raise ValueError("this server's sandbox hands out copies, through which no gradient flows. Run it locally.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -40,7 +41,10 @@ class RunPlan:
         for site in _attention_sites(anatomy, tables.actions):
             self.kernels[site.path] = anatomy.model.get_submodule(site.path).config._attn_implementation
         self.has_resident_weights = generation is None or _has_resident_weights(anatomy)
-        self.is_solitary = bool(anatomy.discovered and "batching" not in anatomy.earned) or anatomy.mixes_rows
+        length = max(sample.shape.tokens[anatomy.towers[-1]] for sample in tables.samples.values())
+        self.is_long = length + (generation.steps if generation else 0) > _short_context(anatomy)
+        is_untried = bool(anatomy.discovered and "batching" not in anatomy.earned)
+        self.is_solitary = is_untried or anatomy.mixes_rows or self.is_long
         """Whether each sequence needs a pass of its own."""
         if self.is_solitary and self.is_tracked and tables.branches:
             raise ValueError(
@@ -59,7 +63,6 @@ class RunPlan:
         drops = any(action.is_drop for action in tables.actions)
         self.packs = self.shortcuts.packs and experiment.splits and unpacks and not drops
 
-        length = max(sample.shape.tokens[anatomy.towers[-1]] for sample in tables.samples.values())
         self.planner = Planner(anatomy, self.shortcuts, tables.tails, length)
         self.trees = cache(self.planner.trees)
         gives_unedited = _nearly_encodes_for_recipient(tables, experiment)
@@ -128,6 +131,8 @@ class Strategy:
     @cached_property
     def joins_streams(self) -> bool:
         """Whether every read of a donor that follows the text comes no later in the model than the ops that use it."""
+        if any(run.is_long for run in self.runs):
+            return False
         by_key = self.experiment.compiled.by_key
         for run in self.runs:
             order = run.planner.order
@@ -212,6 +217,12 @@ def _nearly_encodes_for_recipient(tables: RunTables, experiment: Experiment) -> 
     edited = {action.site.name for action in tables.actions if action.is_edit and not action.in_llm}
     is_donor_on_same_data = tables is not recipient and tables.feed is recipient.feed
     return is_donor_on_same_data and edited == {"projector"} and all(action.in_llm for action in recipient.actions)
+
+
+def _short_context(anatomy: Anatomy) -> float:
+    """With LongRoPE, every row of a pass is turned by other frequencies once one is longer than this."""
+    rope = getattr(anatomy.model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
 
 def _has_resident_weights(anatomy: Anatomy) -> bool:

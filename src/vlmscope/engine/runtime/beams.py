@@ -39,8 +39,10 @@ def beam_search(recipient: Stream, streams: list[Stream], decoding: Decoding, st
 
     for step in range(loop["steps"] + 1):
         scores, is_finite = scores_of(logits, held, ids, state)
-        scores = recipient["processors"](ids, scores.log_softmax(-1))
-        scores = (scores.view(rows, count, vocabulary) + totals[..., None]).flatten(1)
+        # The processors were made for the pass's rows, so they get one beam of each at a time.
+        scores = scores.log_softmax(-1)
+        by_beam = [recipient["processors"](ids[beam::count], scores[beam::count]) for beam in range(count)]
+        scores = (torch.stack(by_beam, 1) + totals[..., None]).flatten(1)
         is_closed = copied_to(torch.from_numpy(~is_open), ids.device)
         faults = soundness(is_finite.view(rows, count).all(-1), scores.amax(-1), is_closed)
         best, choices = _best(scores, candidates, noise, state)

@@ -161,10 +161,15 @@ def _visit_qkv(module: Any, visit: SiteVisit, state: State) -> None:
 def _visit_by_head(visit: SiteVisit, states: Float[Tensor, "row head token d"], state: State) -> Tensor | None:
     if states.ndim != 4 or states.shape[1] != visit["heads"]:
         raise ValueError(f"{visit['site']} should have {visit['heads']} heads, and has the shape {list(states.shape)}.")
+    is_cached = visit["in_llm"] and visit["tap"] != "q"
+    end = visit["length"] + state["step"]
+    if is_cached and states.shape[2] > end:
+        # A static cache has room for the tokens to come.
+        filled = _visit_by_head(visit, states[:, :, :end], state)
+        return None if filled is None else torch.cat([filled, states[:, :, end:]], 2)
     hidden = rearrange(states, "row head token d -> row token (head d)")
     # A sliding window's cache has dropped the oldest tokens.
-    is_cached = visit["in_llm"] and visit["tap"] != "q"
-    if dropped := max(visit["length"] + state["step"] - hidden.shape[1], 0) if is_cached else 0:
+    if dropped := max(end - hidden.shape[1], 0) if is_cached else 0:
         hidden = torch.nn.functional.pad(hidden, (0, 0, dropped, 0))
     if (edited := visit_hidden(visit, hidden, state)) is None:
         return None

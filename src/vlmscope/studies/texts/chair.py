@@ -32,7 +32,7 @@ def chair(
         {'CHAIR_i': (1, 3), 'CHAIR_s': True, 'recall': (2, 2)}
     """
     objects = _objects_by_phrase(words)
-    phrases = (r"\s+".join(map(re.escape, phrase.split())) for phrase in sorted(objects, key=len, reverse=True))
+    phrases = (r"[\s-]+".join(map(re.escape, phrase.split())) for phrase in sorted(objects, key=len, reverse=True))
     pattern = re.compile(rf"(?<!\w)(?:{'|'.join(phrases)})(?!\w)")
 
     def judge(text: str, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,22 +60,26 @@ def _objects_by_phrase(words: Mapping[str, Iterable[str]] | Iterable[str]) -> di
     if not written or "" in written:
         raise ValueError("CHAIR needs the names of some objects, and none of them may be empty.")
     # A word as it is listed comes before another's plural, as "glasses" does before that of "glass".
-    return {_plural(phrase): name for phrase, name in written.items()} | written
+    return {plural: name for phrase, name in written.items() for plural in _plurals(phrase)} | written
 
 
-def _plural(phrase: str) -> str:
+def _plurals(phrase: str) -> list[str]:
     if re.search(r"[^aeiou]y$", phrase):
-        return f"{phrase[:-1]}ies"
-    return f"{phrase}es" if phrase.endswith(("s", "x", "z", "ch", "sh")) else f"{phrase}s"
+        return [f"{phrase[:-1]}ies"]
+    if phrase.endswith("o"):
+        return [f"{phrase}s", f"{phrase}es"]
+    return [f"{phrase}es" if phrase.endswith(("s", "x", "z", "ch", "sh")) else f"{phrase}s"]
 
 
 def _listed(names: Any) -> list[str]:
     """An empty cell is a picture with none of the objects."""
     if pd.api.types.is_scalar(names) and pd.isna(names):
         return []
+    if isinstance(names, Mapping):
+        raise ValueError(f"Give the objects as a list of the names of those that are present, and not as {names}.")
     parts = re.split("[,;]", names) if isinstance(names, str) else names
     return [_plain(part) for part in parts if part.strip()]
 
 
 def _plain(phrase: str) -> str:
-    return " ".join(phrase.casefold().split())
+    return " ".join(phrase.casefold().replace("-", " ").split())

@@ -59,6 +59,8 @@ def judge_texts(
     """
     if not graph.edits:
         raise ValueError("The graph has no edits, so its texts would be the unedited ones.")
+    graph = _edits_of(graph)
+    control = None if control is None else _edits_of(control)
     if len(graph.sweeps) > 1:
         raise ValueError("Texts are compared along one sweep. To move several arguments, sweep tuples of them.")
     if control is not None and _points_of(control) != _points_of(graph):
@@ -67,9 +69,8 @@ def judge_texts(
     graphs = {"unedited": vs.Graph(), "edited": graph} | ({} if control is None else {"control": control})
     texts, counts = {}, {}
     for arm, edits in graphs.items():
-        needed = vs.Graph(*edits.edits, **edits.needed_by(edits.edits))
         # The unedited texts come first, so a judge that fails does so before the long runs.
-        texts[arm] = model.generate(needed, data, seed=seed, **generate_kwargs)["text"]
+        texts[arm] = model.generate(edits, data, seed=seed, **generate_kwargs)["text"]
         if len(texts[arm]) != len(data):
             raise ValueError(
                 "Every sample must write under every edit. Take the rows that were left out from the data."
@@ -115,6 +116,10 @@ def _leads(edited: Counts, reference: Counts) -> Float[np.ndarray, "sample point
     count, total = (edited + reference).sum(1)
     pooled = np.divide(count, total, out=np.zeros_like(count), where=total > 0)
     return (edited[0] - pooled * edited[1]) - (reference[0] - pooled * reference[1])
+
+
+def _edits_of(graph: vs.Graph) -> vs.Graph:
+    return vs.Graph(*graph.edits, **graph.needed_by(graph.edits))
 
 
 def _points_of(graph: vs.Graph) -> tuple[str, list[Any]]:
