@@ -22,6 +22,7 @@ import decoding_work
 import device_work
 import gradient_work
 import text_work
+import video_work
 import vlmscope as vs
 import workloads
 from harness import (
@@ -274,6 +275,8 @@ WORK = {
         (decoding_work.TWO_STREAMS,),
         True,
     ),
+    "frames": Work("A clip: patch each of 8 frames at 6 layers", video_work.frame_patching, (EXPERT,), True),
+    "orders": Work("A clip of 8 frames in 6 orders", video_work.orders, (EXPERT,)),
     "again": Work(
         "8 pictures: the next call, on visual tokens", partial(workloads.next_call, False), (EXPERT,), True, 3
     ),

@@ -7,6 +7,7 @@ from support.subjects import SHARED, build, shared
 
 torch.set_num_threads(1)  # The tests run in one process per core.
 
+ON_CLIPS = [pytest.param(f"{name}+video", marks=pytest.mark.slow) for name in families.WITH_VIDEO]
 VLMS = [*families.VLMS, pytest.param("real-smolvlm", marks=pytest.mark.real)]
 ENCODERS = [*families.ENCODERS, pytest.param("real-vit", marks=pytest.mark.real)]
 ONLY_IN_THE_FULL_RUN = {
@@ -14,6 +15,16 @@ ONLY_IN_THE_FULL_RUN = {
     "qwen3_5", "gemma4", "dinov2_with_registers", "siglip",
 }  # fmt: skip
 """`make quick` keeps one family of each kind: tiled, cropped, packed, deepstack, bidirectional, cross-attending."""
+
+
+def pytest_generate_tests(metafunc):
+    """Run a test on every model of its fixture's kind, and if it is marked so, on clips too."""
+    on_clips = ON_CLIPS if metafunc.definition.get_closest_marker("on_clips") else []
+    by_fixture = {"subject": VLMS + ENCODERS, "fresh_subject": VLMS + ENCODERS, "any_vlm": VLMS}
+    chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    for fixture, names in by_fixture.items():
+        if fixture in metafunc.fixturenames and fixture not in chosen:
+            metafunc.parametrize(fixture, names + on_clips, indirect=True)
 
 
 def pytest_itemcollected(item):
@@ -39,18 +50,18 @@ def leave_nothing_behind():
         subject.model.cache.clear()
 
 
-@pytest.fixture(params=VLMS + ENCODERS)
+@pytest.fixture
 def subject(request):
     return shared(request.param)
 
 
-@pytest.fixture(params=VLMS + ENCODERS)
+@pytest.fixture
 def fresh_subject(request):
     """One that has never run."""
     return build(request.param)
 
 
-@pytest.fixture(params=VLMS)
+@pytest.fixture
 def any_vlm(request):
     return shared(request.param)
 

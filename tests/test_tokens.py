@@ -38,6 +38,9 @@ def test_tiles_cover_the_picture_once_and_the_thumbnail_again(vlm):
         "y0",
         "x1",
         "y1",
+        "frame",
+        "t0",
+        "t1",
         "token_id",
         "token_text",
     ]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vlmscope import lens, ops, studies, tokens
-    from vlmscope.data import Samples, scenes
+    from vlmscope.data import Clip, Samples, scenes
     from vlmscope.display import Explorer, explore, overlay
     from vlmscope.engine import RemoteError
     from vlmscope.fit import Eraser, Probes, fit_eraser, fit_probes, mlp_scores, reading_vector
@@ -16,14 +16,15 @@ if TYPE_CHECKING:
 
 __version__ = metadata.version("vlmscope")
 __all__ = [
-    "UNEDITED", "Baseline", "Column", "Direction", "Edit", "Eraser", "Explorer", "Grad", "Graph", "Learn", "Model",
-    "Probes", "Read", "Ref", "RemoteError", "Run", "Samples", "Sweep", "explore", "fit_eraser", "fit_probes", "lens",
-    "load", "load_sae", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies", "tokens", "wrap",
+    "UNEDITED", "Baseline", "Clip", "Column", "Direction", "Edit", "Eraser", "Explorer", "Grad", "Graph", "Learn",
+    "Model", "Probes", "Read", "Ref", "RemoteError", "Run", "Samples", "Sweep", "explore", "fit_eraser", "fit_probes",
+    "lens", "load", "load_sae", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies", "tokens",
+    "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
 _HOMES = {
-    "data": ["Samples", "scenes"],
+    "data": ["Clip", "Samples", "scenes"],
     "display": ["Explorer", "explore", "overlay"],
     "engine": ["RemoteError"],
     "fit": ["Eraser", "Probes", "fit_eraser", "fit_probes", "mlp_scores", "reading_vector"],

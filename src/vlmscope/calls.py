@@ -17,6 +17,7 @@ from vlmscope.anatomy.idle_sites import with_idle_sites_marked
 from vlmscope.anatomy.modules import can_have, with_sites
 from vlmscope.anatomy.observe import evaluating, frozen
 from vlmscope.anatomy.rerun import Rerun, Small
+from vlmscope.anatomy.video import video_processor_of
 from vlmscope.data import Samples
 from vlmscope.graph import Edit, Grad, Graph
 from vlmscope.graph.nodes import Node
@@ -36,10 +37,11 @@ class Subject:
     small: Small
     """What its processor has just made of a small picture."""
 
-    def with_rerun(self, data: Any, generates: bool) -> Anatomy:
+    def with_rerun(self, data: Any, generates: bool, has_clips: bool = False) -> Anatomy:
         """Return a copy of the anatomy for one call, with the rerun that shows what code the model runs in it."""
         of_call = copy.copy(self.anatomy)
-        of_call.rerun = Rerun(self.anatomy, self.small, data, generates)
+        clip = engine.follow_video_processor(self.anatomy) if has_clips and video_processor_of(self.anatomy) else None
+        of_call.rerun = Rerun(self.anatomy, self.small, data, generates, clip)
         return of_call
 
 
@@ -99,10 +101,12 @@ def _anatomy_for(subject: Subject, call: engine.Call, parts: list[Any], is_recip
     anatomy = with_sites(subject.anatomy, specs, data)
     changed = alternatives([part.site for part in parts if isinstance(part, Edit | Grad)])
     anatomy = with_idle_sites_marked(anatomy, [spec for spec in changed if is_recipient or spec in specs], data)
-    anatomy = replace(subject, anatomy=anatomy).with_rerun(data, generates)
+    has_clips = any(isinstance(part, Samples) and part.has_clips for part in [data, *parts])
+    anatomy = replace(subject, anatomy=anatomy).with_rerun(data, generates, has_clips)
     if generates and isinstance(data, Samples) and any(data.columns.get("response", ())):
         anatomy.edit_layers = tuple(map(engine.after_prefill, anatomy.edit_layers))
-    if anatomy.discovered and isinstance(data, Samples) and call.planned:
+    # The trial is on pictures, and says nothing of a clip.
+    if anatomy.discovered and isinstance(data, Samples) and call.planned and not has_clips:
         anatomy = with_earned_shortcuts(anatomy, subject.traced, generates, _passes(call, parts))
     return anatomy
 

@@ -20,7 +20,8 @@ from vlmscope.anatomy.observe import observe
 from vlmscope.anatomy.perturbation import REGIONS, inverted, misplaced
 from vlmscope.anatomy.precision import rounding_of
 from vlmscope.anatomy.sites import is_basic
-from vlmscope.data import Samples, scenes
+from vlmscope.anatomy.video import video_processor_of
+from vlmscope.data import Clip, Samples, scenes
 from vlmscope.data.images import noise_image
 from vlmscope.engine import describe_faults
 from vlmscope.graph import Edit, Graph, Read, Sweep
@@ -28,6 +29,7 @@ from vlmscope.model import Model
 
 PROMPT = "What is this?"
 _SIZE = (640, 300)
+_CHANGED_FRAME = 2
 _LEADS_TO = [([".q", ".k"], ".scores"), ([".mid"], ".mlp_in"), ([".mlp_in"], ".neurons"), ([".neurons"], ".mlp")]
 _IN_PLAIN_BLOCKS = [([".scores", ".v"], ".heads"), ([".mid"], "")]
 """Another model may gate its heads, or give each block an input of its own."""
@@ -66,6 +68,7 @@ def check(model: Model) -> Iterator[Verdict]:
         "Attention rows sum to 1": lambda: _rows_sum(model, data),
         "The parts of a block lead to one another": lambda: _parts_agree(model, data, donor),
         "Pixels change the tokens that the table names": lambda: _geometry_holds(model, picture),
+        "A video's tokens come from the frames that the table names": lambda: _video_holds(model, picture),
         "Planned runs equal plain ones": lambda: _planner_agrees(model),
         "Gradients equal finite differences": lambda: _gradients_agree(model, data),
     }
@@ -188,7 +191,25 @@ def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, st
     if "vision" not in model.anatomy.towers:
         return None, "this model takes no pictures"
     changed, regions = zip(*(inverted(picture, region) for region in REGIONS), strict=True)
-    data = Samples(image=[picture, *changed], prompt=PROMPT)
+    return _only_those_change(model, Samples(image=[picture, *changed], prompt=PROMPT), regions)
+
+
+def _video_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
+    """The same with one frame's pixels. A clip takes its own way through a model, so the output is checked too."""
+    if video_processor_of(model.anatomy) is None:
+        return None, "this model takes no video"
+    frames = [Image.blend(picture, noise_image(_SIZE, seed), 0.2) for seed in range(4)]
+    changed, regions = zip(*(inverted(frames[_CHANGED_FRAME], region) for region in REGIONS), strict=True)
+    versions = [[*frames[:_CHANGED_FRAME], one, *frames[_CHANGED_FRAME + 1 :]] for one in changed]
+    data = Samples(video=[Clip(version, fps=1) for version in [frames, *versions]], prompt=PROMPT)
+    is_right, detail = _matches(model, data[0])
+    if not is_right:
+        return False, detail
+    return _only_those_change(model, data, regions)
+
+
+def _only_those_change(model: Model, data: Samples, regions: Any) -> tuple[bool | None, str]:
+    """The first sample is the original, and each other one has one of the regions inverted."""
     wanted = [site for site in model.sites() if site.endswith(("embed", "projector")) or site.startswith("deepstack")]
     tables = {site: table for site in wanted if (table := model.token_table(site, data[0]))["x0"].notna().any()}
     if not tables:
@@ -200,8 +221,12 @@ def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, st
     for site, table in tables.items():
         boxes, tiles = table[["x0", "y0", "x1", "y1"]].to_numpy(), table["tile"].to_numpy()
         for region, read in zip(regions, result[site][1:], strict=True):
-            if count := misplaced(boxes, tiles, (read != result[site][0]).any("feature").values, region):
-                wrong[site] = count
+            moved = (read != result[site][0]).any("feature").values
+            # At one frame a second, a frame's number is its time.
+            is_apart = ((table["t0"] > _CHANGED_FRAME) | (table["t1"] < _CHANGED_FRAME)).to_numpy()
+            count = moved[is_apart].sum() + misplaced(boxes[~is_apart], tiles[~is_apart], moved[~is_apart], region)
+            if count:
+                wrong[site] = int(count)
     return not wrong, f"misplaced tokens: {wrong}" if wrong else f"at {', '.join(tables)}"
 
 

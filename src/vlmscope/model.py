@@ -27,6 +27,7 @@ from vlmscope.anatomy.modules import with_sites
 from vlmscope.anatomy.precision import rounding_of
 from vlmscope.anatomy.remote_code import Encode
 from vlmscope.anatomy.rerun import Small
+from vlmscope.anatomy.video import with_frames
 from vlmscope.data import Samples
 from vlmscope.graph import Grad, Graph, Read, Sweep
 from vlmscope.graph.edited_model import standing_edits
@@ -363,6 +364,7 @@ class Model:
         Returns:
             The graph with the values of the epoch that validated best. Its `training` has each epoch's losses.
         """
+        data = self.sample_frames(data)
         settings = (loss, maximize, epochs, batch_size, learning_rate, patience, seed)
 
         def fitted(point: Graph) -> Graph:
@@ -496,6 +498,19 @@ class Model:
         """
         return Feed(self.anatomy, data).encode(list(range(len(data)))).inputs
 
+    def sample_frames(self, data: Samples) -> Samples:
+        """Choose the frames of each video that was given as a bare path, as this checkpoint's own sampling does.
+
+        Every call does so by itself. This is for looking at the frames, or for giving another model the same ones.
+
+        Args:
+            data: The samples.
+
+        Returns:
+            A copy in which every clip has its `times`.
+        """
+        return with_frames(self.anatomy, data, progress=False) if isinstance(data, Samples) else data
+
     @_in_turn
     def select(self, site: str, tokens: Selector, data: Any) -> engine.Selected:
         """Apply a token selector in an nnsight trace or a PyTorch hook of your own, which runs on `encode(data)`.
@@ -554,9 +569,10 @@ class Model:
             data: `Samples`, or what the processor returned for one batch.
 
         Returns:
-            A row for each token: `sample, position, kind, image, tile, x0, y0, x1, y1, token_id, token_text`. Boxes are
-            pixels of the original picture; for a processor's output, of the picture as it was resized. A token that
-            belongs to no image or tile has -1 there.
+            A row for each token: `sample, position, kind, image, tile, x0, y0, x1, y1, frame, t0, t1, token_id,
+            token_text`. Boxes are pixels of the original picture; for a processor's output, of the picture as it was
+            resized. `t0` and `t1` are the seconds of the first and the last frame that a token covers, and `frame` is
+            the number of the first. A token that belongs to no image, tile or frame has -1 there.
 
         Example:
             >>> table = model.token_table("llm.0", data[0])

@@ -30,13 +30,14 @@ def with_result(module, name, change):
     return mock.patch.object(module, name, lambda *args: change(function(*args)))
 
 
-def in_reverse(output):
-    output.pooler_output = tuple(part.flip(-2) for part in output.pooler_output)
-    return output
+def in_reverse(outputs):
+    for output in outputs.values():
+        output.pooler_output = tuple(part.flip(-2) for part in output.pooler_output)
+    return outputs
 
 
 BREAKAGES = {
-    "shared images, in the wrong order": lambda: with_result(features, "_encoder_output", in_reverse),
+    "shared images, in the wrong order": lambda: with_result(features, "_encoder_outputs", in_reverse),
     "resuming, with the tokens out of order": lambda: with_result(sites, "joined", lambda hidden: hidden.roll(1, -2)),
     "stacking, with the rows out of order": lambda: with_result(resume, "_repeated", lambda mask: mask.flip(0)),
     "KV reuse, with positions that stand still": lambda: with_result(

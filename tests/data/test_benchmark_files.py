@@ -89,8 +89,8 @@ def test_any_other_column_is_named_or_else_refused_by_its_name(folder):
         ("image,prompt,question\n0.png,Answer briefly.,Is it red?\n", r"prompt=vs.Column\('question'\)"),
         ("image,text,frage\n0.png,A caption.,Is it red?\n", r"prompt=vs.Column\('frage'\)"),
         ("image_id,prompt\n0,Is it red?\n", "'image_id'.*root="),
-        ("image,video,prompt\n0.png,a.mp4,What?\n", "'video'.*still images"),
-        ("clip,prompt\na.mp4,What?\n", "'clip'.*still images"),
+        ("video,video_2,prompt\na.mp4,b.mp4,What?\n", "'video_2'"),
+        ("image,sound,prompt\n0.png,a.wav,What?\n", "'sound'"),
     ],
 )
 def test_a_table_with_an_input_that_would_go_unused_is_refused(folder, text, message):
@@ -101,8 +101,8 @@ def test_a_table_with_an_input_that_would_go_unused_is_refused(folder, text, mes
 def test_columns_given_one_by_one_are_held_to_the_same(folder):
     image = folder / "0.png"
     for make, message in [
-        (lambda: vs.Samples(prompt="What?", video="a.mp4"), "still images"),
-        (lambda: vs.Samples(image=image, prompt="What?").assign(video=[[image]]), "still images"),
+        (lambda: vs.Samples(prompt="What?", film="a.mp4", image=None), "'film'"),
+        (lambda: vs.Samples(image=image, prompt="What?").assign(video=[[image]]), "need their rate"),
         (lambda: vs.Samples(prompt="What?", bild=image), "'bild' seems to hold pictures"),
         (lambda: vs.Samples(image=image, frage="Was?"), "'frage' seems to hold questions"),
     ]:

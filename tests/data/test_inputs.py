@@ -119,7 +119,7 @@ def test_the_common_chat_files_read_alike(files, tmp_path):
     ("chat", "message"),
     [
         ([said("tool", "x")], "role 'tool'"),
-        ([said("user", {"type": "video"})], "not 'video'"),
+        ([said("user", {"type": "video"})], "mark a video without giving it"),
         ([said("user", {"type": "image"})], "mark 1 images"),
         ([said("system", "x")], "must end with the user"),
     ],

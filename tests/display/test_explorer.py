@@ -10,6 +10,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import vlmscope as vs
+from support.oracle import frames
 from support.subjects import shared
 from vlmscope import Graph, Read, Sweep, ops, tokens
 from vlmscope.display.maps import MOST_VALUES
@@ -246,3 +247,33 @@ def test_heads_that_differ_by_site_are_named_by_their_numbers(llava, show):
     read = Read("llm.*.pattern", tokens.last, heads=[(1, 1), (2, 0)], keys=tokens.visual)
     page = show(vs.explore(llava.model, llava.data[0], llava.model.run(Graph(x=read), llava.data[0]), lens=False))
     assert page.locator("option").all_inner_texts()[:2] == ["llm.1.pattern, heads [1]", "llm.2.pattern, heads [0]"]
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl"])
+def test_a_clips_timeline_shows_each_frames_total_and_keeps_the_token(name, show):
+    subject = shared(name)
+    data = vs.Samples(video=vs.Clip(frames(4), fps=2), prompt="What is this?", response="A cat.")
+    page = show(vs.explore(subject.model, data, sites="llm.1.pattern"))
+    page.locator("#text button", has_text="this").first.hover()
+    query = int(re.search(r"for token (\d+)", page.inner_text("#summary"))[1])
+    pattern = subject.oracle.record(subject.oracle.encode(data, [0]), "llm.1.pattern")["llm.1.pattern"][0]
+    table = subject.model.token_table("llm.0", data).query("kind == 'visual'")
+    attention = pattern[0].mean(0)[query].numpy()
+    expected = [attention[of_frame["position"]].sum() for _, of_frame in table.groupby("frame")]
+    assert list(map(float, page.locator("#timeline .number").all_inner_texts())) == pytest.approx(expected, rel=0.01)
+
+    top = page.inner_text("#high")
+    page.locator("#timeline button").last.click()
+    assert page.locator("#timeline button").last.inner_text().endswith("1.5 s")
+    assert f"for token {query}," in page.inner_text("#summary")
+    assert page.inner_text("#high") == top
+    token = next(table[::-1].itertuples())
+    point_at(page, token, (60, 40))
+    assert pointed(page) == (token.position, attention[token.position])
+
+
+def test_a_clips_result_is_not_drawn_over_another_order_of_its_frames():
+    model, data = shared("smolvlm").model, vs.Samples(video=vs.Clip(frames(2), fps=2), prompt="What is this?")
+    read = model.run(Graph(x=Read("llm.0", tokens.visual, ops.Norm())), data)
+    with pytest.raises(ValueError, match="another picture"):
+        vs.explore(model, vs.scenes.reversed(data), read)

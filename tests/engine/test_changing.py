@@ -3,6 +3,7 @@
 import copy
 import random
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -283,3 +284,11 @@ def test_a_patch_of_an_activation_function_that_picks_a_token_equals_the_plain_m
         F, "silu", lambda hidden, **_: silu(hidden).index_fill(1, torch.tensor(hidden.shape[1] - 1), 0)
     ):
         subject.assert_same(subject.run(), subject.plain())
+
+
+def test_a_hook_on_the_whole_model_is_not_passed_over_in_silence():
+    subject = build("llava")
+    with subject.model.hf_model.register_forward_hook(lambda _, args, output: replace(output, logits=-output.logits)):
+        with pytest.raises(ValueError, match="whole model has a forward hook"):
+            subject.run()
+    subject.assert_same(subject.run(), subject.plain())

@@ -22,11 +22,13 @@ def sites_of(subject):
     return [site for site in SITES if site not in absent and (subject.oracle.is_vlm or site.startswith("vision"))]
 
 
+@pytest.mark.on_clips
 def test_an_empty_graph_gives_the_plain_output(subject):
     subject.assert_same(subject.run(), subject.plain())
     assert subject.model.run(vs.Graph(), subject.data) == {}
 
 
+@pytest.mark.on_clips
 def test_a_dose_or_scale_of_zero_changes_nothing_at_all(subject):
     edits = []
     for site in ["vision.1", subject.site]:
@@ -39,6 +41,7 @@ def test_a_dose_or_scale_of_zero_changes_nothing_at_all(subject):
     np.testing.assert_array_equal(subject.run(*edits), subject.run())
 
 
+@pytest.mark.on_clips
 def test_a_sample_does_not_depend_on_its_batch(subject):
     graph = vs.Graph(
         vs.Edit("vision.0", tokens.left(), ops.Add(subject.vector("vision.0"))),
@@ -66,6 +69,7 @@ def test_the_padding_side_and_amount_do_not_matter(any_vlm, side):
     any_vlm.assert_same(any_vlm.run(edit, data=batch), alone["output"])
 
 
+@pytest.mark.on_clips
 def test_every_read_equals_a_hook(subject):
     sites = sites_of(subject)
     result = subject.model.run(vs.Graph(**{site: vs.Read(site) for site in sites}), subject.data)
@@ -94,6 +98,7 @@ def sharpen(pattern):
     return pattern**2 / (pattern**2).sum(-1, keepdim=True)
 
 
+@pytest.mark.on_clips
 def test_every_edit_equals_a_hook_on_the_first_forward_and_on_later_ones(fresh_subject):
     subject = fresh_subject
     subject.data = subject.data[
@@ -110,6 +115,7 @@ def test_every_edit_equals_a_hook_on_the_first_forward_and_on_later_ones(fresh_s
         subject.assert_different(edited[0], subject.oracle.output(subject.inputs(0)))
 
 
+@pytest.mark.on_clips
 def test_projecting_a_subspace_out_of_visual_tokens_equals_a_hook(subject):
     basis = torch.stack([subject.vector(subject.site, seed) for seed in (0, 1)])
     center = subject.vector(subject.site, 2)
@@ -129,10 +135,17 @@ def test_projecting_a_subspace_out_of_visual_tokens_equals_a_hook(subject):
 
 
 @pytest.mark.parametrize("tower", ["vision", "last"])
+@pytest.mark.on_clips
 def test_patching_one_direction_equals_a_hook_at_every_later_site(subject, tower):
     site = "vision.0" if tower == "vision" else subject.site
     data = subject.data[:2]
-    donors = data.assign(image=[picture(*image.size, seed=9) for image in data.cells("image")])
+    others = [[picture(*image.size, seed=9 + n) for n, image in enumerate(data.pictures(row))] for row in range(2)]
+    if "video" in data:
+        donors = data.assign(
+            video=[vs.Clip(own, fps=clip.fps) for own, clip in zip(others, data["video"], strict=True)]
+        )
+    else:
+        donors = data.assign(image=others)
     u = torch.nn.functional.normalize(subject.vector(site), dim=0)
     later = subject.model.sites(f"{site[:-1]}{int(site[-1]) + 1}:")
     later = later[: len(subject.oracle.hf.get_submodule(subject.oracle.paths[site[:-2]].blocks)) - int(site[-1]) - 1]
@@ -145,6 +158,7 @@ def test_patching_one_direction_equals_a_hook_at_every_later_site(subject, tower
         subject.assert_same(result[row], torch.stack([seen[name][0].flatten(0, -2).mean(0) for name in later]))
 
 
+@pytest.mark.on_clips
 def test_spectra_equal_a_dense_solver_on_eager_attention(subject):
     assert subject.oracle.hf.config._attn_implementation == "sdpa"
     allowed = 0.03 if devices.IS_ROUNDED else 1e-4
@@ -167,6 +181,7 @@ def exaggerate(hidden):
     return hidden + 0.2 * hidden.mean(-2, keepdim=True)
 
 
+@pytest.mark.on_clips
 def test_steering_is_the_same_with_and_without_the_cache(any_vlm):
     steps = tokens.last | tokens.generated
     graph = vs.Graph(
@@ -185,6 +200,7 @@ def test_steering_is_the_same_with_and_without_the_cache(any_vlm):
         any_vlm.assert_same(cached[name], uncached[name])
 
 
+@pytest.mark.on_clips
 def test_steered_generation_equals_hooked_generate(any_vlm):
     hf, on_image, on_steps = any_vlm.oracle.hf, any_vlm.vector("llm.0"), 3 * any_vlm.vector("llm.1", 1)
     graph = vs.Graph(
@@ -211,6 +227,7 @@ def test_steered_generation_equals_hooked_generate(any_vlm):
         any_vlm.assert_same(result["logits"][row].dropna("token"), torch.cat(plain.logits))
 
 
+@pytest.mark.on_clips
 def test_a_sweep_equals_the_loop_of_single_runs(subject):
     def edit(site, dose):
         return vs.Edit(site, subject.seen, ops.Add(subject.vector(subject.site), scale=dose))
@@ -235,6 +252,7 @@ def state_of(subject):
 
 
 @pytest.mark.parametrize("fault", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.on_clips
 def test_a_run_leaves_the_model_as_it_was(subject, fault):
     @vs.op
     def fail(hidden):
@@ -257,6 +275,7 @@ def test_a_run_leaves_the_model_as_it_was(subject, fault):
     np.testing.assert_array_equal(subject.plain(), plain)
 
 
+@pytest.mark.on_clips
 def test_a_read_is_a_copy_that_later_changes_do_not_reach(subject):
     @vs.op
     def overwrite(hidden):
@@ -273,6 +292,7 @@ def test_a_read_is_a_copy_that_later_changes_do_not_reach(subject):
     assert np.nanstd(result["clean"]) > 0
 
 
+@pytest.mark.on_clips
 def test_memory_stays_flat_over_repeated_runs(subject):
     def tensors_after_a_run():
         subject.run(vs.Edit(subject.site, subject.seen, ops.Patch(subject.data, dose=vs.Sweep("dose", [0, 1]))))
@@ -289,6 +309,7 @@ def test_memory_stays_flat_over_repeated_runs(subject):
     assert counts[2] <= counts[1]
 
 
+@pytest.mark.on_clips
 def test_sampling_follows_its_seed_and_leaves_the_global_state_alone(any_vlm):
     def sample(seed, **options):
         options |= {"do_sample": True, "temperature": 5.0, "max_new_tokens": 4, "seed": seed}

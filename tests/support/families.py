@@ -38,6 +38,7 @@ class Case:
     several_images: bool = True
 
 
+WITH_VIDEO = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "llava_onevision", "internvl", "gemma4"]
 AFTER_TOWER = ("projector", "llm.embed")
 VLMS = {
     "idefics3": Case(tiny.idefics3, IDEFICS),

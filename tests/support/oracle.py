@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from einops import rearrange
 from PIL import Image
+from transformers.video_utils import VideoMetadata
 
 
 @dataclass
@@ -27,6 +28,10 @@ def picture(width, height, seed):
     return Image.fromarray(noisy.astype(np.uint8))
 
 
+def frames(count, width=60, height=40, seed=0):
+    return [picture(width, height, 100 * seed + number) for number in range(count)]
+
+
 def config_of(hf, site):
     return getattr(hf.config, "vision_config" if site.startswith("vision") else "text_config", hf.config)
 
@@ -41,12 +46,23 @@ class Oracle:
         self.is_vlm = "llm" in paths
 
     def encode(self, data, rows, unpadded=True, **options):
-        images = [data.pictures(row) for row in rows]
+        images = [data.stills(row) for row in rows]
+        clips = [data.clip(row) for row in rows if data.clip(row)]
+        if clips:
+            # These have their frames in memory, at an even rate.
+            options["videos"] = [np.stack(clip.path) for clip in clips]
+            options["video_metadata"] = [
+                VideoMetadata(n, clip.fps, duration=n / clip.fps, frames_indices=list(range(n)))
+                for clip in clips
+                for n in [len(clip.path)]
+            ]
+            options["do_sample_frames"] = False
         if not self.is_vlm:
             return self.processor(images=[image for (image,) in images], return_tensors="pt").to(self.hf.dtype)
         texts = []
         for row, own in zip(rows, images, strict=True):
-            content = [{"type": "image"}] * len(own) + [{"type": "text", "text": data.cells("prompt")[row]}]
+            content = [{"type": "image"}] * len(own) + [{"type": "video"}] * bool(data.clip(row))
+            content += [{"type": "text", "text": data.cells("prompt")[row]}]
             chat = [{"role": "user", "content": content}]
             if self.processor.chat_template:
                 texts.append(self.processor.apply_chat_template(chat, add_generation_prompt=True))
@@ -55,9 +71,11 @@ class Oracle:
         images = images if any(images) else None
         inputs = self.processor(text=texts, images=images, return_tensors="pt", add_special_tokens=False, **options)
         inputs.pop("labels", None)
-        if unpadded and "image_position_ids" in inputs:  # Gemma 4 pads every picture's patches.
-            patches = (inputs["image_position_ids"][..., 0] >= 0).sum(-1).max()
-            inputs.update({name: inputs[name][:, :patches] for name in ("pixel_values", "image_position_ids")})
+        inputs.pop("video_metadata", None)
+        for pixels, places in [("pixel_values", "image_position_ids"), ("pixel_values_videos", "video_position_ids")]:
+            if unpadded and places in inputs:  # Gemma 4 pads every picture's patches.
+                patches = (inputs[places][..., 0] >= 0).sum(-1).max()
+                inputs.update({name: inputs[name][..., :patches, :] for name in (pixels, places)})
         return inputs.to(self.hf.dtype)
 
     @torch.no_grad()

@@ -1,13 +1,13 @@
 """The models under test, each with its oracle and samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 import vlmscope as vs
 from support import devices, families
-from support.oracle import Oracle, Paths, config_of, heads_of, picture
+from support.oracle import Oracle, Paths, config_of, frames, heads_of, picture
 from vlmscope import tokens
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -72,6 +72,14 @@ class Subject:
 
 
 def build(name):
+    """A name that ends in "+video" has clips in the place of its pictures."""
+    if name.endswith("+video"):
+        subject = build(name.removesuffix("+video"))
+        clips = [vs.Clip(frames(4), fps=2), vs.Clip(frames(3, 40, 50, seed=1), fps=0.5)]
+        clips.append(vs.Clip([*clips[0].path[2:], *frames(2, seed=2)], fps=0.25))
+        # Gemma 4's rounding grows with its tokens, of which a clip has several times as many.
+        tolerance = max(subject.tolerance, 2e-3 * name.startswith("gemma4"))
+        return replace(subject, data=subject.data.assign(image=None, video=clips), tolerance=tolerance)
     images = [picture(90, 50, 0), picture(40, 70, 1)]
     prompts = ["What is this?", "Describe the cat and the dog. Is there a pedestrian ahead?"]
     if name == "real-smolvlm":

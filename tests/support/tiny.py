@@ -29,10 +29,11 @@ def tokenizer(*special, **named):
     )
 
 
-def template(image):
+def template(image, video=None):
+    of_video = "{% elif part.type == 'video' %}" + video if video else ""
     return (
         "<s>{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
-        "{% if part.type == 'image' %}" + image + "{% else %}{{ part.text }}{% endif %}"
+        "{% if part.type == 'image' %}" + image + of_video + "{% else %}{{ part.text }}{% endif %}"
         "{% endfor %}\n{{ '\n' }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
     )
 
@@ -75,7 +76,7 @@ def _tiles(name, seed, *video):
     words = tokenizer("<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>", *MARKERS)
     images = getattr(tf, f"{name}ImageProcessor")(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
     processor = getattr(tf, f"{name}Processor")(
-        images, words, *video, image_seq_len=4, chat_template=template("<image>")
+        images, words, *video, image_seq_len=4, chat_template=template("<image>", "<video>" if video else None)
     )
     ids = {"image_token_id": processor.image_token_id, "pad_token_id": 0}
     return vlm(name, processor, PATCHES, seed=seed, scale_factor=2, **ids)
@@ -86,7 +87,11 @@ def idefics3(seed=0):
 
 
 def smolvlm():
-    return _tiles("SmolVLM", 0, tf.SmolVLMVideoProcessor())
+    return _tiles(
+        "SmolVLM",
+        0,
+        tf.SmolVLMVideoProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 32}, fps=1, num_frames=6),
+    )
 
 
 def idefics2(split=False):
@@ -121,10 +126,10 @@ def llava_onevision(budget=9):
     processor = tf.LlavaOnevisionProcessor(
         images,
         tokenizer("<image>", "<video>"),
-        tf.LlavaOnevisionVideoProcessor(),
+        tf.LlavaOnevisionVideoProcessor(size=SQUARE),
         16,
         "full",
-        template("<image>"),
+        template("<image>", "<video>"),
         **limit,
     )
     ids = {"image_token_index": processor.image_token_id, "video_token_index": processor.video_token_id}
@@ -137,9 +142,12 @@ def _qwen(name, text, vision, **text_changes):
     words = tokenizer(*(f"<|{token}|>" for token in tokens.values()))
     images = tf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 64, "longest_edge": 2000})
     third = name.startswith("Qwen3")
-    video = tf.Qwen3VLVideoProcessor() if third else tf.Qwen2VLVideoProcessor()
+    limits = {"shortest_edge": 64, "longest_edge": 6000 if third else 1000}
+    videos = tf.Qwen3VLVideoProcessor if third else tf.Qwen2VLVideoProcessor
+    video = videos(patch_size=4, size=limits, cap_pixels_per_frame=False)
+    marks = [f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")]
     processor = getattr(tf, "Qwen3VLProcessor" if third else f"{name}Processor")(
-        images, words, video, chat_template=template("<|vision_start|><|image_pad|><|vision_end|>")
+        images, words, video, chat_template=template(*marks)
     )
     ids = {f"{role}_token_id": words.convert_tokens_to_ids(f"<|{token}|>") for role, token in tokens.items()}
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
@@ -186,8 +194,10 @@ def glm4v():
     marks |= {"video_start": "begin_of_video", "video_end": "end_of_video"}
     words = tokenizer(*(f"<|{mark}|>" for mark in marks.values()))
     images = tf.Glm4vImageProcessor(patch_size=4, size={"shortest_edge": 128, "longest_edge": 4000})
-    chat = template("<|begin_of_image|><|image|><|end_of_image|>")
-    processor = tf.Glm4vProcessor(images, words, tf.Glm4vVideoProcessor(), chat)
+    chat = template("<|begin_of_image|><|image|><|end_of_image|>", "<|begin_of_video|><|video|><|end_of_video|>")
+    processor = tf.Glm4vProcessor(
+        images, words, tf.Glm4vVideoProcessor(patch_size=4, size={"shortest_edge": 128, "longest_edge": 6000}), chat
+    )
     ids = {f"{role}_token_id": words.convert_tokens_to_ids(f"<|{mark}|>") for role, mark in marks.items()}
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
     vision = QWEN | {"depth": 3, "num_heads": 3, "patch_size": 4, "image_size": 32}
@@ -198,9 +208,15 @@ def gemma4():
     marks = {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>", "audio": "<|audio|>", "boa": "<|audio>"}
     words = tokenizer("<|video|>", eoa_token="<audio|>", **{f"{role}_token": mark for role, mark in marks.items()})
     images = tf.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
-    others = tf.Gemma4AudioFeatureExtractor(), images, words, tf.Gemma4VideoProcessor()
-    processor = tf.Gemma4Processor(*others, template("<|image|>"))
+    others = (
+        tf.Gemma4AudioFeatureExtractor(),
+        images,
+        words,
+        tf.Gemma4VideoProcessor(patch_size=4, pooling_kernel_size=2, num_frames=4),
+    )
+    processor = tf.Gemma4Processor(*others, template("<|image|>", "<|video|>"))
     ids = {f"{role}_token_id": words.convert_tokens_to_ids(marks[role]) for role in ("boi", "eoi", "image")}
+    ids["video_token_id"] = processor.video_token_id
     vision = VISION | {"num_key_value_heads": 3, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2}
     text = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 16, "num_kv_shared_layers": 1}
     text |= {"vocab_size_per_layer_input": len(words), "hidden_size_per_layer_input": 4, "global_head_dim": 8}
@@ -240,7 +256,12 @@ def molmo2():
     marks = ["im_patch", "im_col", "im_start", "low_res_im_start", "frame_start", "im_end", "frame_end", "im_low"]
     words = tokenizer("<|image|>", "<|video|>", *(f"<{mark}>" for mark in marks))
     images = tf.Molmo2ImageProcessor(size=SQUARE, patch_size=4, max_crops=4, overlap_margins=[2, 2])
-    processor = tf.Molmo2Processor(images, tf.Molmo2VideoProcessor(), words, template("<|image|>"))
+    processor = tf.Molmo2Processor(
+        images,
+        tf.Molmo2VideoProcessor(size=SQUARE, patch_size=4, do_rescale=True),
+        words,
+        template("<|image|>", "<|video|>"),
+    )
     heads = {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 8}
     adapter = heads | {
         "hidden_size": 24,
@@ -265,7 +286,9 @@ def aya_vision():
 def internvl():
     named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
     words, images = tokenizer(**named, video_token="<video>"), tf.GotOcr2ImageProcessor(size=SQUARE, max_patches=6)
-    processor = tf.InternVLProcessor(images, words, tf.InternVLVideoProcessor(), 4, template("<IMG_CONTEXT>"))
+    processor = tf.InternVLProcessor(
+        images, words, tf.InternVLVideoProcessor(size=SQUARE), 4, template("<IMG_CONTEXT>", "<video>")
+    )
     return vlm("InternVL", processor, PATCHES, "qwen2", image_token_id=processor.image_token_id)
 
 

@@ -34,7 +34,7 @@ from vlmscope.anatomy.tables import has_images
 from vlmscope.anatomy.templates import with_options
 from vlmscope.anatomy.text_processor import TextProcessor
 from vlmscope.anatomy.user_code import is_patched
-from vlmscope.data import Samples
+from vlmscope.data import Clip, Samples
 from vlmscope.data.images import noise_image
 from vlmscope.graph import Graph
 from vlmscope.graph.sites import MODULE, expand
@@ -210,10 +210,11 @@ class Anatomy:
 
     @property
     def placeholders(self) -> list[int]:
-        """The token ids that an image's tokens replace."""
+        """The token ids that the tokens of an image or a clip replace."""
         if self.discovered or not (self.family.llm and self.family.vision):
             return self.discovered.placeholders if self.discovered else []
-        return [self.model.config.image_token_id]
+        is_apart = self.family.video is not None and self.family.video.is_apart
+        return [self.model.config.image_token_id, *([self.model.config.video_token_id] if is_apart else [])]
 
     @property
     def towers(self) -> list[str]:
@@ -222,6 +223,9 @@ class Anatomy:
     def example(self, size: tuple[int, int]) -> Samples:
         """Return a sample for trying the model out, with a picture of that size if it takes one."""
         return Samples(image=noise_image(size, 0) if self.family.vision else None, prompt="What is this?")
+
+    def example_clip(self, size: tuple[int, int], count: int = 2) -> Samples:
+        return Samples(video=Clip([noise_image(size, seed) for seed in range(count)], fps=1), prompt="What is this?")
 
     @property
     def context(self) -> int | None:
@@ -234,8 +238,8 @@ class Anatomy:
         """Held during a call, since a trace sees every pass through the model, whichever thread makes it."""
         return _LOCKS.setdefault(self.model, threading.RLock())
 
-    def encoder_keywords(self) -> set[str]:
-        return set(inspect.signature(self.model.base_model.get_image_features).parameters)
+    def encoder_keywords(self, encoder: str) -> set[str]:
+        return set(inspect.signature(getattr(self.model.base_model, encoder)).parameters)
 
     def forget_shapes(self) -> None:
         """Forget what the processor has made of pictures of each size, and where their tokens were measured to lie."""
@@ -249,6 +253,8 @@ class Anatomy:
             if not has_images(batch.inputs):
                 raise ValueError("A model with no family is confirmed on its first input, which must have an image.")
             self.discovered.confirm(batch)
+        if self.discovered and batch.times and not self.discovered.has_seen_video:
+            self.discovered.confirm_video(batch)
 
     @property
     def quantisation(self) -> Any:

@@ -32,6 +32,7 @@ from vlmscope.anatomy.shapes import image_settings
 from vlmscope.anatomy.site import Site
 from vlmscope.anatomy.sites import find_sites
 from vlmscope.anatomy.unembedding import gives_logits
+from vlmscope.anatomy.video import frames_per_token
 from vlmscope.data.images import noise_image
 
 
@@ -49,7 +50,7 @@ class Discovered:
         self.family = Family(self.geometry, vision, paths.get("projector"), llm, **marks)
         self.sites = find_sites(model, self.family)
         self.placeholders: list[int] = []
-        self.confirmed = self.bypassed = False
+        self.confirmed = self.bypassed = self.has_seen_video = False
         self.is_causal, self.first_fork = False, 0
         """Whether the LLM's tokens attend only to earlier ones, and from which of its sites the stream is untouched
         between blocks."""
@@ -105,32 +106,53 @@ class Discovered:
             return [ImageTokens(**self._unplaced(list(map(batch.with_noise, (0, 1))), reason), whole=False)]
         images, settings = [], image_settings(batch.processor)
         for row, sizes in enumerate(batch.sizes):
-            if sizes and (settings, sizes) not in self._measured:
-                self._measured[settings, sizes] = self._recall_or_measure(partial(batch.alone, row), sizes)
-            images += self._measured[settings, sizes] if sizes else []
+            span = (
+                frames_per_token(batch.processor)
+                if batch.times and any(one is not None for one in batch.times[row])
+                else 0
+            )
+            if sizes and (settings, sizes, span) not in self._measured:
+                self._measured[settings, sizes, span] = self._recall_or_measure(partial(batch.alone, row), sizes, span)
+            images += self._measured[settings, sizes, span] if sizes else []
         return images
+
+    def confirm_video(self, batch: Processed) -> None:
+        """Find the placeholders of a clip, and require that it takes a picture's way through the model."""
+        first, second = batch.with_noise(0), batch.with_noise(1)
+        points = list(map(point_of, self._entries()))
+        seen, other = (observe(self.model, inputs, points, until=points[-1]) for inputs in (first, second))
+        for site in self._entries():
+            if not (_once(seen, site) and _moved(seen, other, site).any()):
+                raise ValueError(
+                    f"This {self.model.config.model_type!r} model does not take a video through {site.name} once, as "
+                    "it does a picture, so its tokens cannot be followed. Give the frames as pictures."
+                )
+        visual = _moved(seen, other, self.sites["llm.embed"])
+        self.placeholders = np.union1d(self.placeholders, first["input_ids"][0].numpy()[visual]).tolist()
+        self.has_seen_video = True
 
     def forget_geometry(self) -> None:
         self._measured.clear()
         self._by_chart.clear()
 
-    def _recall_or_measure(self, process: Process, sizes: tuple[Size, ...]) -> list[ImageTokens]:
+    def _recall_or_measure(self, process: Process, sizes: tuple[Size, ...], span: int) -> list[ImageTokens]:
+        """`span` is how many frames share their tokens, or 0 for still pictures."""
         chart = chart_of(process, sizes)
-        alike = self._by_chart.setdefault(chart.shapes, [])
+        alike = self._by_chart.setdefault(f"{chart.shapes} {span}", [])
         for known, images in alike:
             if chart.matches(known):
                 return images
-        images = self._measure(process, sizes)
+        images = [replace(image, frames=span) for image in self._measure(process, sizes, max(span, 1))]
         # What could not be measured on one size, as on a thumbnail, may well be on another.
         if not images[0].vision.unplaced:
             alike.append((chart, images))
         return images
 
-    def _measure(self, process: Process, sizes: tuple[Size, ...]) -> list[ImageTokens]:
+    def _measure(self, process: Process, sizes: tuple[Size, ...], span: int) -> list[ImageTokens]:
         first, *others = self._entries()
         blocks = [site for site in self.sites.values() if site.name == site.block and site.space == "vision"]
         try:
-            by_space = measure(self.model, [first, *blocks[-1:], *others], blocks, self._tuples, process, sizes)
+            by_space = measure(self.model, [first, *blocks[-1:], *others], blocks, self._tuples, process, sizes, span)
         except (ValueError, RuntimeError, TypeError, IndexError, KeyError, AttributeError) as error:
             if OUT_OF_MEMORY.search(str(error)):
                 raise
@@ -145,16 +167,16 @@ class Discovered:
         if len(placed) == len(by_space) and all((np.diff(measured.image) >= 0).all() for measured in placed.values()):
             return [
                 ImageTokens(**{space: measured.run[measured.image == number] for space, measured in placed.items()})  # type: ignore[arg-type]
-                for number in range(len(sizes))
+                for number in range(0, len(sizes), span)
             ]
         reason = next(
             (outcome for outcome in by_space.values() if isinstance(outcome, str)),
             "the tokens of its pictures are mixed",
         )
         runs: Any = self._unplaced(noise, reason) | (
-            {space: measured.run for space, measured in placed.items()} if not sizes[1:] else {}
+            {space: measured.run for space, measured in placed.items()} if not sizes[span:] else {}
         )
-        return [ImageTokens(**runs, whole=not sizes[1:])]
+        return [ImageTokens(**runs, whole=not sizes[span:])]
 
     def _entries(self) -> list[Site]:
         return [self.sites[name] for name in ("vision.embed", "projector", "llm.embed") if name in self.sites]

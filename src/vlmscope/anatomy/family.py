@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens
 
 Size = tuple[int, int]
@@ -47,11 +49,13 @@ class Processed:
     config: Any
     processor: Any
     sizes: list[tuple[Size, ...]] | None
-    """Each sample's original (width, height) pairs, unless the user ran the processor."""
+    """The original (width, height) of each sample's pictures and frames, unless the user ran the processor."""
     with_noise: Callable[[int], Mapping[str, Any]]
     """The same batch with other pixels, from a seed."""
     alone: Callable[[int, list[Any]], Mapping[str, Any]] | None = None
     """One of its rows with other pictures, unless the user ran the processor."""
+    times: list[tuple[float | None, ...]] | None = None
+    """Beside each of the `sizes`, the frame's time, or None for a still picture."""
 
     @property
     def image_processor(self) -> Any:
@@ -69,6 +73,25 @@ class Processed:
         """Of the batch's images, counted across samples."""
         return [size for sizes in self.sizes for size in sizes][image] if self.sizes else None
 
+    def with_frames_marked(self, images: list[ImageTokens]) -> list[ImageTokens]:
+        """For a model that takes frames as it takes pictures, say which of the batch's images are frames."""
+        times = [time for of_sample in self.times or () for time in of_sample]
+        if len(times) != len(images):
+            return images
+        return [image if time is None else replace(image, frames=1) for image, time in zip(images, times, strict=True)]
+
+    def in_prompt_order(self, images: list[ImageTokens], frames: list[ImageTokens]) -> list[ImageTokens]:
+        """Merge the batch's pictures and frames, each of which are in order, for a model that takes them apart."""
+        if not (images and frames):
+            return images or frames
+        ids = self.inputs["input_ids"].flatten().numpy()
+        starts = []
+        for token, group in [(self.config.image_token_id, images), (self.config.video_token_id, frames)]:
+            lengths = [len(one.in_prompt()) for one in group]
+            starts += np.flatnonzero(ids == token)[np.cumsum([0, *lengths[:-1]])].tolist()
+        both = [*images, *frames]
+        return [both[number] for number in np.argsort(starts)]
+
     def text_around_images(self) -> str:
         """All the prompts, without their placeholders."""
         ids = self.inputs["input_ids"]
@@ -85,9 +108,21 @@ class Processed:
 
 
 @dataclass(frozen=True)
+class Video:
+    """How a family takes a clip. Its vision tower sees each frame alone, or each group of frames that share tokens."""
+
+    frames: Callable[[Mapping[str, Any], list[int]], dict[str, Any]]
+    """From the inputs of one clip, to the encoder's inputs for only those of its frames or groups."""
+    is_apart: bool = True
+    """Whether a clip has placeholders, inputs and a call of the tower of its own. Otherwise it has a picture's."""
+    joins_pictures: bool = True
+    """Whether one prompt can hold both."""
+
+
+@dataclass(frozen=True)
 class Family:
     geometry: Callable[[Processed], list[ImageTokens]]
-    """The tokens of each image of a batch that has images, in order."""
+    """The tokens of each image and frame of a batch that has any, in the prompts' order."""
     vision: Tower | None
     """None for a language model."""
     projector: str | None = None
@@ -111,6 +146,8 @@ class Family:
     """The position that the LLM gives its first token."""
     plain_blocks: bool = True
     """False if a block gates its heads or has an input of its own, so that its parts alone do not give its output."""
+    video: Video | None = None
+    """None if it takes no video."""
 
 
 def base_path(model: Any, path: str = "") -> str:

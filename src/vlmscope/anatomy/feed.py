@@ -13,12 +13,13 @@ import torch
 from vlmscope.anatomy import prompts
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import Processed
-from vlmscope.anatomy.shapes import RememberingImageProcessor, image_settings
+from vlmscope.anatomy.shapes import RememberingProcessor, image_settings
 from vlmscope.anatomy.tables import Encoded
 from vlmscope.anatomy.templates import preamble_of
+from vlmscope.anatomy.video import frames_per_token, with_frames
 from vlmscope.data import Samples
 from vlmscope.data.columns import column_key
-from vlmscope.data.images import Picture, fingerprint, noise_image, open_image, picture_id
+from vlmscope.data.images import LazyPicture, Picture, fingerprint, noise_image, open_image
 from vlmscope.graph.layout import Layout
 
 _REMEMBERED, _REMEMBERED_SIZES = 256, 32
@@ -45,6 +46,8 @@ class Feed:
     """
 
     def __init__(self, anatomy: Anatomy, data: Any, progress: bool = False, rows: list[int] | None = None) -> None:
+        if isinstance(data, Samples) and anatomy.processor is not None:
+            data = with_frames(anatomy, data, progress)
         self.anatomy = anatomy
         self.data = data
         self.samples = data if isinstance(data, Samples) else None
@@ -71,8 +74,8 @@ class Feed:
                 )
             self._settings, self._context = image_settings(anatomy.processor), anatomy.context
         elif isinstance(data, Mapping) and isinstance(data.get(needed), torch.Tensor):
-            if videos := [name for name in data if "video" in name]:
-                raise ValueError(f"The inputs hold {videos[0]}, and vlmscope takes still images only.")
+            if (videos := [name for name in data if "video" in name]) and not anatomy.family.video:
+                raise ValueError(f"The inputs hold {videos[0]}. Give this model its videos in vs.Samples.")
             inputs = prompts.with_pixels_in(self.anatomy.pixel_dtype, prompts.pad_left(data))
             self._whole = self._tabled(inputs, None, [0] * len(data[needed]), partial(_jittered, inputs))
         else:
@@ -87,16 +90,16 @@ class Feed:
         return len(self._whole if self.samples is None else self.samples)
 
     def coordinates(self) -> dict[str, np.ndarray]:
-        """The data's columns, and a `picture_id` by which a split keeps copies of a picture together."""
+        """The data's columns, and the ids by which a split keeps copies of a picture or a video together."""
         if self.samples is None:
             return {}
-        ids = [picture_id(self.pictures(row)) for row in range(len(self))]
-        return {"picture_id": np.array(ids)} | self.samples.coordinates()
+        ids = [self.samples.picture_id(row, self._name) for row in range(len(self))]
+        return {"picture_id": np.array(ids)} | self.samples.film_ids(self._name) | self.samples.coordinates()
 
     def text_columns(self) -> set[str]:
         columns = self.samples.columns if self.samples else {}
         texts = {column_key(name) for name, cells in columns.items() if any(isinstance(cell, str) for cell in cells)}
-        return texts - {"image", "prompt"}
+        return texts - {"image", "video", "prompt"}
 
     @property
     def repeats(self) -> bool:
@@ -113,8 +116,46 @@ class Feed:
     def has_responses(self) -> bool:
         return self.samples is not None and any(self.samples.columns.get("response", ()))
 
-    def image_count(self, row: int) -> int:
-        return len(self._sizes[row])
+    def picture_counts(self, row: int) -> tuple[int, int]:
+        """How many pictures and frames the row has in all, and how many of them are frames."""
+        assert self.samples is not None
+        return len(self._sizes[row]), len(self.samples.frame_times(row))
+
+    @cached_property
+    def has_clips(self) -> bool:
+        if self.samples is None:
+            return any("video" in name for name in self.data)
+        return self.samples.has_clips
+
+    @property
+    def placeholders(self) -> list[int]:
+        """With no clip, a video's own placeholder is a token like any other."""
+        every = self.anatomy.placeholders
+        return every if self.has_clips or self.anatomy.discovered else every[:1]
+
+    @cached_property
+    def calls_tower_twice(self) -> bool:
+        """Whether some pass has both pictures and a clip, for each of which the model calls its vision tower."""
+        video = self.anatomy.family.video
+        if not (self.has_clips and video and video.is_apart):
+            return False
+        if self.samples is None:
+            return "pixel_values" in self._whole.inputs
+        return any(self.samples.clip(row) and self.samples.stills(row) for row in range(len(self)))
+
+    def frame_names(self, row: int) -> list[tuple[Any, ...]]:
+        """Return a name for each frame of a row that has only a clip, or for each group of frames that share tokens.
+
+        Two with the same name have the same features, in whichever clips and places they stand.
+        """
+        if self.samples is None or not self.samples.clip(row) or self.samples.stills(row):
+            return []
+        names = list(map(self._name, self.samples.pictures(row)))
+        span = frames_per_token(self.anatomy.processor)
+        # The longer a clip is, the smaller some processors make its frames.
+        layout = self.prompt(row).layouts["vision"]
+        grid = layout.box[layout.frame == 0].tobytes()
+        return [("frames", *names[start : start + span], grid) for start in range(0, len(names), span)]
 
     def pixel_count(self, row: int) -> int:
         """Of the row's pictures as they are decoded, before the processor shrinks them."""
@@ -124,9 +165,18 @@ class Feed:
         """Equal for rows with the same images, and empty for a row with none. Processed images all differ."""
         if self.samples is None:
             return ((id(self), row),) if self._whole.slots["vision"] else ()
-        return tuple(map(self._name, self.samples.pictures(row)))
+        # A model may be told the times by positions, which no token shows.
+        timing = (self._timing(row),) if self.samples.clip(row) else ()
+        return (*map(self._name, self.samples.pictures(row)), *timing)
+
+    def _timing(self, row: int) -> Any:
+        """Return all that a prompt's tokens and their table take from a clip, beside the size of its frames."""
+        clip = self.samples and self.samples.clip(row)
+        return clip and (_times_of(self.samples, row), clip.frames.duration)
 
     def _name(self, picture: Picture) -> str:
+        if isinstance(picture, LazyPicture):
+            return picture.digest()
         if id(picture) not in self._digests:
             self._digests[id(picture)] = fingerprint(picture)
         return self._digests[id(picture)]
@@ -142,15 +192,12 @@ class Feed:
             return self._latest[1]
         images = [self._opened(row) for row in rows]
         inputs, responses = _processed(self.anatomy, self.samples, self.anatomy.processor, rows, images)
-        sizes = [self._sizes[row] for row in rows]
         alone = partial(_alone, self.anatomy, self.samples, rows)
-        return self._tabled(
-            prompts.with_pixels_in(self.anatomy.pixel_dtype, inputs),
-            sizes,
-            responses,
-            self._noise_maker(rows),
-            alone=alone,
-        )
+        inputs = prompts.with_pixels_in(self.anatomy.pixel_dtype, inputs)
+        encoded = self._tabled(inputs, rows, responses, self._noise_maker(rows), alone=alone)
+        if len(rows) == 1 and self.samples.clip(rows[0]):
+            self._latest = rows, encoded  # A long clip's frames are encoded in several passes.
+        return encoded
 
     def encode_text(self, rows: list[int]) -> dict[str, Any]:
         """The same inputs without the pixels, for which no picture is opened."""
@@ -162,7 +209,7 @@ class Feed:
         """Return a batch in which each row has lost its last `dropped` tokens, and goes on with the `added` ones."""
         if "position_ids" in inputs:
             raise ValueError("Inputs that bring their own position_ids cannot be continued. Leave those out.")
-        placeholders = {token for ids in added for token in ids}.intersection(self.anatomy.placeholders)
+        placeholders = {token for ids in added for token in ids}.intersection(self.placeholders)
         if placeholders:
             raise ValueError(
                 f"The text holds token {min(placeholders)}, which stands for an image and cannot be fed back as text. "
@@ -175,7 +222,7 @@ class Feed:
         """Equal for rows with the same `prompt`."""
         if self.samples is None:
             return self._whole.table_key(row)
-        return self._sizes[row], self.samples.texts(row) if self.anatomy.family.llm else ()
+        return self._sizes[row], self._timing(row), self.samples.texts(row) if self.anatomy.family.llm else ()
 
     def prompt(self, row: int) -> Prompt:
         if (prompt := self._prompts.get(key := self.prompt_key(row))) is None:
@@ -221,22 +268,20 @@ class Feed:
         return Prompt(encoded.layouts[0], _without_pixels(encoded.inputs))
 
     def _encode_by_size(self, row: int) -> Encoded:
-        images = RememberingImageProcessor(self.anatomy, self._sizes[row], self._settings)
-        pictures = images.pictures(partial(self._opened, row))
-        inputs, responses = _processed(
-            self.anatomy, self.samples, images.within(self.anatomy.processor), [row], [pictures]
-        )
-        sizes, with_noise = self._sizes[row], self._noise_maker([row])
-        if images.has_real_pixels:
-            self._latest = (
-                [row],
-                self._tabled(prompts.with_pixels_in(self.anatomy.pixel_dtype, inputs), [sizes], responses, with_noise),
-            )
+        assert self.samples is not None
+        remembering = RememberingProcessor(self.anatomy, self._sizes[row], self.samples.frame_span(row), self._settings)
+        pictures = remembering.pictures(partial(self._opened, row))
+        inputs, responses = _processed(self.anatomy, self.samples, remembering.processor, [row], [pictures])
+        with_noise = self._noise_maker([row])
+        if remembering.has_real_pixels:
+            inputs = prompts.with_pixels_in(self.anatomy.pixel_dtype, inputs)
+            self._latest = [row], self._tabled(inputs, [row], responses, with_noise)
             return self._latest[1]
-        encoded = self._tabled(inputs, [sizes], responses, with_noise, self._by_sizes.get(sizes))
+        key = self._sizes[row], self._timing(row)
+        encoded = self._tabled(inputs, [row], responses, with_noise, self._by_sizes.get(key))
         if len(self._by_sizes) == _REMEMBERED_SIZES:
             self._by_sizes.clear()
-        self._by_sizes[sizes] = encoded
+        self._by_sizes[key] = encoded
         return encoded
 
     def _opened(self, row: int) -> list[Any]:
@@ -250,15 +295,25 @@ class Feed:
     def _tabled(
         self,
         inputs: dict[str, Any],
-        sizes: Any,
+        rows: list[int] | None,
         responses: list[int],
         with_noise: Any,
         like: Encoded | None = None,
         alone: Any = None,
     ) -> Encoded:
-        processed = Processed(inputs, self.anatomy.model.config, self.anatomy.processor, sizes, with_noise, alone)
+        """`rows` is None for a processor's output."""
+        sizes = None if rows is None else [self._sizes[row] for row in rows]
+        times = [_times_of(self.samples, row) for row in rows] if rows is not None and self.has_clips else None
+        config = self.anatomy.model.config
+        processed = Processed(inputs, config, self.anatomy.processor, sizes, with_noise, alone, times)
         self.anatomy.confirm(processed)
-        return Encoded(self.anatomy.family, processed, self.anatomy.placeholders, responses, like)
+        return Encoded(self.anatomy.family, processed, self.placeholders, responses, like)
+
+
+def _times_of(samples: Any, row: int) -> tuple[float | None, ...]:
+    times: list[float | None] = [None] * len(samples.stills(row))
+    before = samples.frame_span(row).start
+    return (*times[:before], *samples.frame_times(row), *times[before:])
 
 
 def _processed(

@@ -39,7 +39,7 @@ class Run:
 
 @dataclass(frozen=True)
 class ImageTokens:
-    """One image's tokens, in the order in which the flattened activations hold them."""
+    """One image's or frame's tokens, in the order in which the flattened activations hold them."""
 
     vision: Run
     projector: Run | None = None
@@ -52,6 +52,8 @@ class ImageTokens:
     patches: Int[np.ndarray, " patch"] | None = None
     """Which vision token each patch becomes, or -1, in the order in which the patch embedding meets them. By default
     they become, in order, all tokens but CLS and registers."""
+    frames: int = 0
+    """How many frames of a video each of them covers, or 0 for a still picture."""
 
     def in_prompt(self) -> Run:
         run = self.projector if self.llm is None else self.llm

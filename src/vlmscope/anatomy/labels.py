@@ -42,7 +42,20 @@ def _labels(
         raise ValueError(f"the tokens cannot be placed: {layout.unplaced}")
     positions = np.flatnonzero(layout.kind == "visual")
     labels = np.full(len(positions), np.nan)
-    for number, array in enumerate(data.maps(column, row, layout.sizes)):
+    maps = data.maps(column, row, layout.sizes)
+    for number in np.unique(layout.image[positions]):
         in_image = layout.image[positions] == number
-        labels[in_image] = reduction(array, layout.box[positions[in_image]])
+        boxes, first = layout.box[positions[in_image]], positions[in_image][0]
+        count = 1 + layout.last_frame[first] - layout.frame[first]
+        labels[in_image] = reduction(_interleaved(maps[number : number + count]), boxes)
     return positions, labels
+
+
+def _interleaved(maps: list[np.ndarray]) -> np.ndarray:
+    """Return one map in which each pixel is a row of the maps' own. A box covers the same share of each."""
+    if len(maps) == 1:
+        return maps[0]
+    if len({one.shape for one in maps}) > 1:
+        raise ValueError("the maps of two frames that share their tokens differ in size.")
+    stacked = np.stack(maps, axis=2)
+    return stacked.reshape(len(stacked), -1, *stacked.shape[3:])

@@ -40,6 +40,7 @@ class Measured:
 
     run: Run
     image: Int[np.ndarray, " token"]
+    """The picture that each comes from, or the first of the frames that it covers."""
 
 
 def measure(
@@ -49,15 +50,17 @@ def measure(
     tuple_lengths: dict[str, int],
     process: Process,
     sizes: Sequence[Size],
+    span: int,
 ) -> dict[str, Measured | str]:
     """For each of the sites' spaces, its tokens, or why they have no place.
 
     The first site is `vision.embed`, and a later one of the same space only confirms it. `tuple_lengths` has the form
-    of the output of each of the vision `blocks`.
+    of the output of each of the vision `blocks`. A token may cover `span` neighbouring pictures, which are frames.
     """
     pictures = [noise_image(size, number) for number, size in enumerate(sizes)]
     with torch.inference_mode(False), frozen(model), passing_over(model, blocks, tuple_lengths):
         places = input_places(process, sizes)
+        places = places._replace(image=places.image.where(places.image < 0, places.image // span * span))
         run = partial(_activations, model, sites, places.names, process)
         (pixels, plain), by_space = run(pictures), dict[str, Measured | str]()
         owners = {site.space: _owners(plain[site], pixels) for site in {s.space: s for s in sites[::-1]}.values()}
@@ -75,7 +78,8 @@ def measure(
 
         for turn in range(len(REGIONS)):
             # Each picture gets another region, so that tokens in the wrong picture show too.
-            changed, regions = zip(*(inverted(p, REGIONS[(turn + n) % 2]) for n, p in enumerate(pictures)), strict=True)
+            pairs = (inverted(picture, REGIONS[(turn + n // span) % 2]) for n, picture in enumerate(pictures))
+            changed, regions = zip(*pairs, strict=True)
             for site, hidden in run(list(changed))[1].items():
                 if isinstance(tokens := by_space[site.space], Measured):
                     moved = (hidden != plain[site]).any(-1).flatten().cpu().numpy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlmscope.anatomy.templates import as_templated
 from vlmscope.anatomy.thinking import RECENT_CHARACTERS, open_thought
+from vlmscope.anatomy.video import as_videos, frames_per_token
 from vlmscope.data import Samples
-from vlmscope.data.chats import IMAGE
+from vlmscope.data.chats import IMAGE, VIDEO
 from vlmscope.ops import Tokens
 
 
@@ -34,7 +36,7 @@ def encode_chats(
     response_type: int = 0,
 ) -> tuple[dict[str, Any], list[int]]:
     """The left-padded inputs, and how many tokens at the end of each row are its response."""
-    keys = [(data.texts(row), len(pictures)) for row, pictures in zip(rows, images, strict=True)]
+    keys = [(data.texts(row), len(data.stills(row)), data.clip(row) is None) for row in rows]
     templated: dict[Any, tuple[str, list[int]]] = {}
     for row, key in zip(rows, keys, strict=True):
         if key not in templated:
@@ -43,7 +45,7 @@ def encode_chats(
     bos = processor.tokenizer.bos_token
     inputs = processor(
         text=list(texts),
-        images=images if any(images) else None,
+        **_pictures_and_clips(processor, data, rows, images),
         return_tensors="pt",
         padding=True,
         padding_side="left",
@@ -52,6 +54,20 @@ def encode_chats(
     if any(responses):
         inputs = _with_responses(dict(inputs), responses, processor.tokenizer.pad_token_id, response_type)
     return pad_left(inputs), list(map(len, responses))
+
+
+def _pictures_and_clips(
+    processor: Any, data: Samples, rows: list[int], images: list[list[Image.Image]]
+) -> dict[str, Any]:
+    stills, clips, frames = [], [], []
+    for row, pictures in zip(rows, images, strict=True):
+        span = data.frame_span(row)
+        stills.append([*pictures[: span.start], *pictures[span.stop :]])
+        if clip := data.clip(row):
+            clips.append(clip.frames)
+            frames.append(pictures[span])
+    videos = as_videos(clips, frames, frames_per_token(processor)) if clips else {}
+    return {"images": stills if any(stills) else None} | videos
 
 
 def pad_left(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,27 +154,32 @@ def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_t
 
 def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> tuple[str, list[int]]:
     """A row's prompt in its template, and the token ids of its response."""
-    (history, prompt, _), count = data.texts(row), len(data.pictures(row))
+    history, prompt, _ = data.texts(row)
+    count = len(data.stills(row))
+    has_video = data.clip(row) is not None
     cell = data.columns["response"][row] if "response" in data.columns else None
     response = cell if isinstance(cell, Tokens) else data.text("response", row)
-    if not prompt and not count:
+    if not (prompt or count or has_video):
         raise ValueError(f"Sample {row} has neither an image nor a prompt.")
     if processor.chat_template and (asked := as_templated(processor, prompt, count, row)) is not None:
-        if history:
-            raise ValueError(f"The prompt of sample {row} holds the chat template, so no history can go before it.")
+        if history or has_video:
+            extra = "history" if history else "video"
+            raise ValueError(f"The prompt of sample {row} holds the chat template, so no {extra} can go before it.")
         return asked, _response_ids(processor, [{"role": "user", "content": _content(IMAGE * count + "?")}], response)
 
-    marks = sum(text.count(IMAGE) for _, text in history) + prompt.count(IMAGE)
-    if marks not in (0, count):
-        raise ValueError(f"Sample {row} has {count} images, and its prompt says {IMAGE} {marks} times.")
-    turns = [*history, ("user", prompt if marks else IMAGE * count + prompt)]
+    turns = data.turns(row)
     if not processor.chat_template:
         if history:
             raise ValueError(f"Sample {row} has earlier turns, and this model has no chat template to lay them out.")
         mark = str(getattr(processor, "image_token", "") if placeholder is None else placeholder)
-        return turns[0][1].replace(IMAGE, mark), _response_ids(processor, [], response)
-    chat = [{"role": role, "content": _content(text)} for role, text in turns]
-    return processor.apply_chat_template(chat, add_generation_prompt=True), _response_ids(processor, chat, response)
+        text = turns[0][1].replace(IMAGE, mark)
+        text = text.replace(VIDEO, str(processor.video_token)) if has_video else text
+        return text, _response_ids(processor, [], response)
+    chat = [{"role": role, "content": _content(text, has_video)} for role, text in turns]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    if has_video and str(getattr(processor, "video_token", "")) not in text:
+        raise ValueError("This model's chat template has no place for a video, so the model would not see it.")
+    return text, _response_ids(processor, chat, response)
 
 
 def reply_ids(processor: Any, text: str) -> tuple[int, ...] | None:
@@ -192,8 +213,7 @@ def _ids(processor: Any, text: str) -> list[int]:
     return processor.tokenizer.encode(text, add_special_tokens=False)
 
 
-def _content(text: str) -> list[dict[str, str]]:
-    content: list[dict[str, str]] = []
-    for number, part in enumerate(text.split(IMAGE)):
-        content += ([{"type": "image"}] if number else []) + ([{"type": "text", "text": part}] if part else [])
-    return content
+def _content(text: str, has_video: bool = False) -> list[dict[str, str]]:
+    marks = {IMAGE: "image"} | ({VIDEO: "video"} if has_video else {})
+    parts = filter(None, re.split(f"({'|'.join(marks)})", text))
+    return [{"type": marks[part]} if part in marks else {"type": "text", "text": part} for part in parts]

@@ -44,7 +44,7 @@ class Small:
     """The functions that have that code, which a store digests."""
 
 
-def process_small(anatomy: Anatomy) -> Small:
+def process_small(anatomy: Anatomy, as_clip: bool = False) -> Small:
     small = Small()
     if anatomy.processor is None:
         return small
@@ -54,10 +54,11 @@ def process_small(anatomy: Anatomy) -> Small:
             small.user_code.add(frame.f_code)
             note_patch(small.patches, frame)
 
-    feed = Feed(anatomy, anatomy.example(_PICTURE_SIZE))
     # If the processor is broken, the user's own samples will show how.
-    with suppress(Exception), watching_calls(note):
-        small.inputs = feed.encode([0]).inputs
+    with suppress(Exception):
+        feed = Feed(anatomy, anatomy.example_clip(_PICTURE_SIZE) if as_clip else anatomy.example(_PICTURE_SIZE))
+        with watching_calls(note):
+            small.inputs = feed.encode([0]).inputs
     return small
 
 
@@ -77,7 +78,9 @@ class Outcome:
 class Rerun:
     """For one call. Nothing runs until it is asked for, so a graph that is refused has not touched the model."""
 
-    def __init__(self, anatomy: Anatomy, small: Small, data: Any, generates: bool) -> None:
+    def __init__(self, anatomy: Anatomy, small: Small, data: Any, generates: bool, clip: Small | None = None) -> None:
+        self.clip = clip
+        """If the call has a video, a small one. It takes another way through the processor and the model."""
         self._anatomy, self._small, self._data, self._generates = anatomy, small, data, generates
         self.inputs: Mapping[str, Any] | None = small.inputs
         """The small sample, or for a model with no processor the call's own inputs."""
@@ -115,6 +118,16 @@ class Rerun:
         if outcome:
             outcome.user_code["vision"] |= self._small.user_code
             outcome.patches |= self._small.patches
+        if not (outcome and self.clip):
+            return outcome
+        of_clip = Rerun(self._anatomy, self.clip, None, self._generates).brief
+        if of_clip is None:
+            return None
+        for tower in outcome.tensors:
+            outcome.tensors[tower] += of_clip.tensors[tower]
+            outcome.user_code[tower] |= of_clip.user_code[tower]
+        outcome.patches |= of_clip.patches
+        outcome.all_code |= of_clip.all_code
         return outcome
 
     def _run(self, inputs: Any) -> Outcome | None:

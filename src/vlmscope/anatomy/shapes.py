@@ -1,4 +1,4 @@
-"""Encode a prompt without processing its pictures. Its tokens depend only on their sizes."""
+"""Encode a prompt without processing its pictures or its clip. Its tokens depend only on their sizes and times."""
 
 from __future__ import annotations
 
@@ -13,51 +13,73 @@ if TYPE_CHECKING:
     from vlmscope.anatomy.anatomy import Anatomy
 
 _MOST_REMEMBERED, _MOST_BYTES = 4096, 2**17
+_METADATA = "video_metadata"
 Sizes = tuple[tuple[int, int], ...]
 
 
-class RememberingImageProcessor:
-    """Stands in for the image processor. For sizes that it has seen, it gives the same output with made-up pixels."""
+class RememberingProcessor:
+    """A processor that, for sizes which it has seen, gives the same output with made-up pixels.
 
-    def __init__(self, anatomy: Anatomy, sizes: Sizes, settings: str) -> None:
-        self._original = getattr(anatomy.processor, "image_processor", anatomy.processor)
-        self._remembered, self._key = anatomy.processed_shapes, (settings, sizes)
-        self._known = self._remembered.get(self._key)
-        self.has_real_pixels = self._known is None
+    `sizes` are those of one sample's pictures, of which `frames` are a clip's.
+    """
+
+    def __init__(self, anatomy: Anatomy, sizes: Sizes, frames: slice, settings: str) -> None:
+        self._sizes = sizes
+        whole = anatomy.processor
+        by_part = {"image_processor": sizes[: frames.start] + sizes[frames.stop :], "video_processor": sizes[frames]}
+        parts = {
+            name: _RememberingPart(getattr(whole, name, whole), anatomy.processed_shapes, (settings, name, own))
+            for name, own in by_part.items()
+            if own
+        }
+        self.has_real_pixels = not parts or any(part.known is None for part in parts.values())
+        for part in parts.values() if self.has_real_pixels else ():
+            part.known = None
+        self.processor: Any = parts.get("image_processor", whole)
+        if hasattr(whole, "image_processor"):
+            self.processor = copy.copy(whole)
+            vars(self.processor).update(parts)
+
+    def pictures(self, opened: Callable[[], list[Image.Image]]) -> list[Image.Image]:
+        if self.has_real_pixels:
+            return opened()
+        blank = {size: Image.new("RGB", size, None) for size in set(self._sizes)}
+        return [blank[size] for size in self._sizes]
+
+
+class _RememberingPart:
+    """Stands in for the image processor or the video processor."""
+
+    def __init__(self, original: Any, remembered: dict[Any, Any], key: tuple[str, str, Sizes]) -> None:
+        self._original, self._remembered, self._key = original, remembered, key
+        self.known = remembered.get(key)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._known is not None:
-            return type(self._known)(dict(self._known))
+        if self.known is not None:
+            output = type(self.known)(dict(self.known))
+            if _METADATA in output:
+                output[_METADATA] = kwargs[_METADATA]  # Another clip has other times.
+            return output
         output = self._original(*args, **kwargs)
         lean = {name: _without_pixels(name, value) for name, value in output.items()}
-        if sum(value.untyped_storage().nbytes() for value in lean.values() if torch.is_tensor(value)) < _MOST_BYTES:
+        size = sum(value.untyped_storage().nbytes() for value in lean.values() if torch.is_tensor(value))
+        if size < _MOST_BYTES * len(self._key[2]):
             if len(self._remembered) >= _MOST_REMEMBERED:
                 del self._remembered[next(iter(self._remembered))]
             self._remembered[self._key] = type(output)(lean)
         return output
 
-    def within(self, processor: Any) -> Any:
-        """A copy of the whole processor that uses this one."""
-        if processor is self._original:
-            return self
-        processor = copy.copy(processor)
-        processor.image_processor = self
-        return processor
-
-    def pictures(self, opened: Callable[[], list[Image.Image]]) -> list[Image.Image]:
-        return opened() if self.has_real_pixels else [Image.new("RGB", size, None) for size in self._key[1]]
-
 
 def image_settings(processor: Any) -> str:
-    """All that decides what is made of a picture."""
+    """All that decides what is made of a picture or a clip."""
     settings = {
         name: value for name, value in vars(processor).items() if isinstance(value, int | float | dict | list | tuple)
     }
-    images = getattr(processor, "image_processor", processor)
-    return repr([type(images), sorted(vars(images).items()), sorted(settings.items())])
+    parts = [getattr(processor, "image_processor", processor), getattr(processor, "video_processor", None)]
+    return repr([*((type(part), sorted(vars(part).items())) for part in parts if part), sorted(settings.items())])
 
 
 def _without_pixels(name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -16,10 +16,33 @@ from vlmscope.anatomy.geometry import ImageTokens, Run, join, special
 from vlmscope.graph.layout import Layout
 
 
+class Pictures(NamedTuple):
+    """One sample's still pictures and frames, in the prompt's order."""
+
+    sizes: tuple[Any, ...]
+    times: tuple[float | None, ...]
+    """None for a still picture."""
+
+    def placing(self, images: list[ImageTokens], owners: Int[np.ndarray, " token"]) -> dict[str, Any]:
+        """Return the fields of a layout that say where its tokens come from, given which of `images` each is in."""
+        times = tuple(time for time in self.times if time is not None)
+        places = []
+        picture = frame = 0
+        for image in images:
+            # An odd last frame has its tokens to itself.
+            count = min(image.frames, len(times) - frame)
+            places.append((picture, frame, frame + count - 1) if count else (picture, -1, -1))
+            picture += max(count, 1)
+            frame += count
+        # The extra last row is where owner -1 points.
+        numbers, first, last = np.array([*places, (-1, -1, -1)])[owners].T
+        return {"image": numbers, "frame": first, "last_frame": last, "sizes": self.sizes, "times": times}
+
+
 class Encoded:
     """Some samples as the model takes them. Their token tables are made when they are first needed.
 
-    `like` is another batch whose pictures have the same sizes, and so the same geometry.
+    `like` is another batch whose pictures have the same sizes and times, and so the same geometry.
     """
 
     def __init__(
@@ -47,10 +70,8 @@ class Encoded:
         """For each sample, its token table in each space."""
         samples = [dict(layouts) for layouts in self._outside_llm[0]]
         for row, images in enumerate(self._dealt if self._family.llm else ()):
-            sizes = samples[row]["vision"].sizes
-            layout = samples[row]["llm"] = _prompt_layout(
-                self._family, self._batch, row, images, self._placeholders, sizes
-            )
+            layout = _prompt_layout(self._family, self._batch, row, images, self._placeholders, self._pictures[row])
+            samples[row]["llm"] = layout
             layout.kind[len(layout) - self._responses[row] :] = "response"
         return samples
 
@@ -81,23 +102,31 @@ class Encoded:
         return [[image] for image in self._images]
 
     @cached_property
+    def _pictures(self) -> list[Pictures]:
+        sizes, times = self._batch.sizes, self._batch.times
+        if sizes is None:
+            return list(map(_as_the_model_saw, self._dealt))
+        if times is None:
+            return [Pictures(of_row, (None,) * len(of_row)) for of_row in sizes]
+        return [Pictures(*pair) for pair in zip(sizes, times, strict=True)]
+
+    @cached_property
     def _outside_llm(self) -> tuple[list[dict[str, Layout]], Counter[str]]:
         """There a batch is taken as one row of all its tokens."""
         samples: list[dict[str, Layout]] = []
         slots: Counter[str] = Counter()
         known: dict[Any, dict[str, tuple[Layout, int]]] = {}
         for row, images in enumerate(self._dealt):
-            given = self._batch.sizes
-            sizes = given[row] if given else tuple(image.size or (np.nan, np.nan) for image in images)
-            key = (*map(id, images), sizes if given else None)
+            pictures = self._pictures[row]
+            key = (*map(id, images), pictures if self._batch.sizes else None)
             if key not in known:
-                known[key] = self._alone(images, sizes)
+                known[key] = self._alone(images, pictures)
             samples.append({space: _moved(layout, slots[space]) for space, (layout, _) in known[key].items()})
             for space, (_, count) in known[key].items():
                 slots[space] += count
         return samples, slots
 
-    def _alone(self, images: list[ImageTokens], sizes: Any) -> dict[str, tuple[Layout, int]]:
+    def _alone(self, images: list[ImageTokens], pictures: Pictures) -> dict[str, tuple[Layout, int]]:
         """Return one sample's tables as if it came first in the batch, each with the slots that it takes."""
         spaces = {
             "vision": [image.vision for image in images],
@@ -106,7 +135,7 @@ class Encoded:
         }
         if not self._family.llm:
             spaces["pooled"] = [special("pooled") for _ in images]
-        return {space: (_flat_layout(images, runs, sizes), sum(map(len, runs))) for space, runs in spaces.items()}
+        return {space: (_flat_layout(images, runs, pictures), sum(map(len, runs))) for space, runs in spaces.items()}
 
 
 def has_images(inputs: Any) -> bool:
@@ -126,12 +155,28 @@ def _deal(images: list[ImageTokens], batch: Processed, placeholders: list[int]) 
     return [images[start:stop] for start, stop in pairwise(bounds)]
 
 
-def _flat_layout(images: list[ImageTokens], runs: list[Run], sizes: Any) -> Layout:
+def _as_the_model_saw(images: list[ImageTokens]) -> Pictures:
+    """A processor's output has lost its pictures' sizes and its frames' times."""
+    each = [image for image in images for _ in range(max(image.frames, 1))]
+    sizes = tuple(image.size or (np.nan, np.nan) for image in each)
+    return Pictures(sizes, tuple(np.nan if image.frames else None for image in each))
+
+
+def _flat_layout(images: list[ImageTokens], runs: list[Run], pictures: Pictures) -> Layout:
     run = join(runs)
-    numbers = np.repeat([n if image.whole else -1 for n, image in enumerate(images)], list(map(len, runs))).astype(int)
+    owners = np.repeat([n if image.whole else -1 for n, image in enumerate(images)], list(map(len, runs))).astype(int)
     real = np.flatnonzero(run.kind != "padding")
     run = run[real]
-    return Layout(run.kind, numbers[real], run.tile, run.window, run.box, 0 * real, real, sizes, run.unplaced)
+    return Layout(
+        kind=run.kind,
+        tile=run.tile,
+        window=run.window,
+        box=run.box,
+        row=0 * real,
+        column=real,
+        unplaced=run.unplaced,
+        **pictures.placing(images, owners[real]),
+    )
 
 
 def _moved(layout: Layout, offset: int) -> Layout:
@@ -139,7 +184,7 @@ def _moved(layout: Layout, offset: int) -> Layout:
 
 
 def _prompt_layout(
-    family: Family, batch: Processed, row: int, images: list[ImageTokens], placeholders: list[int], sizes: Any
+    family: Family, batch: Processed, row: int, images: list[ImageTokens], placeholders: list[int], pictures: Pictures
 ) -> Layout:
     """The images' tokens fill the placeholders in order. What else lies within an image is its markers."""
     columns = np.flatnonzero(batch.inputs["attention_mask"][row])
@@ -155,8 +200,18 @@ def _prompt_layout(
             end = taken[-1] + 1 + max(np.flatnonzero(ids[taken[-1] + 1 :][:2] == closing)[:1] + 1, default=0)
             kind[start:end], number[start:end] = "marker", n
         kind[taken], tile[taken], box[taken] = run.kind, run.tile, run.box
-    rows = np.full(len(ids), row)
-    return Layout(kind, number, tile, tile, box, rows, columns, sizes, join(runs).unplaced, ids, batch.tokenizer)
+    return Layout(
+        kind=kind,
+        tile=tile,
+        window=tile,
+        box=box,
+        row=np.full(len(ids), row),
+        column=columns,
+        unplaced=join(runs).unplaced,
+        ids=ids,
+        tokenizer=batch.tokenizer,
+        **pictures.placing(images, number),
+    )
 
 
 def _token_id(marker: str | None, batch: Processed) -> int | None:

@@ -102,6 +102,7 @@ def study(
     drop: Annotated[list[str] | None, _option("Data", "A column to leave out.", "COLUMN")] = None,
     bits: Annotated[int | None, _option("Data", "How many are in use in 16-bit pictures.", min=8, max=16)] = None,
     encoding: Annotated[str | None, _option("Data", "Of a text file, if it is misread.", "NAME")] = None,
+    frames: Annotated[int | None, _option("Data", "How many to take of each video, evenly spaced.", min=1)] = None,
     split_by: Annotated[str | None, _option("Data", "Split by this column, such as town.", "COLUMN")] = None,
     test: Annotated[list[str] | None, _option("Data", "A value of that column to test on.", "VALUE")] = None,
     val: Annotated[list[str] | None, _option("Data", "A value of it to validate on.", "VALUE")] = None,

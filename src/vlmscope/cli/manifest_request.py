@@ -31,12 +31,15 @@ class ManifestRequest:
     drop: list[str] | None = None
     bits: int | None = None
     encoding: str | None = None
+    frames: int | None = None
 
     def read(self, source: str, prompt: str | None, say: Say) -> vs.Samples:
         data = self._with_questions(source, prompt, say)
         data = data.join(self.join, self.on) if self.join else data
         data = self.selected(data)
-        has_picture = np.array([bool(data.pictures(row)) for row in range(len(data))])
+        if self.frames is not None:
+            data = data.assign(video=vs.Clip(vs.Column("video"), count=self.frames))
+        has_picture = np.array([data.has_picture(row) for row in range(len(data))])
         if not has_picture.any():
             raise ValueError(f"None of the {len(data)} rows has a picture.")
         if not has_picture.all():

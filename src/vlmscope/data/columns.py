@@ -14,6 +14,8 @@ IMAGE_COLUMNS = [
     "image_name", "image_filename", "image_paths", "imagepath", "img", "imgs", "img_path", "img_file", "img_name",
     "picture", "photo", "image_url", "img_url",
 ]  # fmt: skip
+VIDEO_COLUMNS = ["video", "videos", "video_path", "video_file", "video_name", "video_filename", "clip", "clip_path"]
+VIDEO_ID_COLUMNS = ["video_id", "videoid", "vid", "clip_id"]
 IMAGE_ID_COLUMNS = ["image_id", "img_id", "imageid", "index", "id"]
 """These hold a file's name without its suffix."""
 QUESTION_COLUMNS = ["prompt", "question", "query", "problem", "instruction", "text"]

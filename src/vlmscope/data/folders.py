@@ -22,12 +22,18 @@ def folder_columns(root: Path, read_file: Callable[[Path], Columns], names: list
     files = list(_files(root, ()))
     if not names:
         refuse_annotations(files)
-    # A video is listed so that it is refused, and not passed over.
     pictures = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]
     if not pictures:
-        raise ValueError(f"{root} holds no images.")
+        raise ValueError(f"{root} holds no images or videos.")
     if not (tables := [file for file in files if file.name.lower() in _METADATA]):
-        return {"image": list(map(str, pictures))} | _from_paths(pictures, root, names, labelled=True)
+        videos = [file for file in pictures if file.suffix.lower() in VIDEO_SUFFIXES]
+        if stills := [file for file in pictures if videos and file.suffix.lower() not in {*VIDEO_SUFFIXES, ".gif"}]:
+            raise ValueError(
+                f"{root} holds both videos and pictures, such as {videos[0]} and {stills[0]}. Keep them apart."
+            )
+        return {"video" if videos else "image": list(map(str, pictures))} | _from_paths(
+            pictures, root, names, labelled=True
+        )
 
     columns = from_records([row for table in tables for row in _described(table, read_file(table))], root)
     mentioned = {one for cells in columns.values() for cell in cells for one in listed(cell) if isinstance(one, str)}

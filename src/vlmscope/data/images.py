@@ -6,6 +6,7 @@ import hashlib
 import io
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -18,14 +19,29 @@ from PIL import ExifTags, Image, ImageOps
 
 register_heif_opener()
 
-Picture = str | Path | bytes | Image.Image | np.ndarray
+
+class LazyPicture(ABC):
+    """A picture that is decoded only when its pixels are needed, as a video's frame is."""
+
+    @property
+    @abstractmethod
+    def size(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def open(self) -> Image.Image: ...
+
+    @abstractmethod
+    def digest(self) -> str: ...
+
+
+Picture = str | Path | bytes | Image.Image | np.ndarray | LazyPicture
 _NOT_PICTURES = {"BUFR", "EPS", "FLI", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 _UNDECODED = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".jxl", ".nef", ".svg"}
 IMAGE_SUFFIXES = _UNDECODED | {
     suffix for suffix, kind in Image.registered_extensions().items() if kind in {*Image.OPEN, "MPO"} - _NOT_PICTURES
 }
 """With those that Pillow cannot decode, so that such a file is reported and not passed over."""
-VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
+VIDEO_SUFFIXES = {".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ogv", ".webm", ".wmv"}
 SOUND_SUFFIXES = {".aac", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".wav"}
 _WITH_EXTRAS = {"MPO", "HEIF", "PSD"}
 """Their further frames are previews, depth or layers of the first."""
@@ -39,6 +55,8 @@ def is_url(cell: object) -> bool:
 def _opened(picture: Picture) -> Iterator[Image.Image]:
     if isinstance(picture, Image.Image):
         yield _still(picture)
+    elif isinstance(picture, LazyPicture):
+        yield picture.open()
     elif isinstance(picture, np.ndarray):
         if picture.dtype != np.uint8 or picture.shape[2:] not in [(), (3,), (4,)] or picture.ndim < 2:
             raise ValueError(
@@ -56,7 +74,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
                 yield _still(image)
         except (OSError, EOFError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             is_video = Path(name).suffix.lower() in VIDEO_SUFFIXES
-            cause = "vlmscope takes still images only." if is_video else error
+            cause = "it is a video. Give it as video=." if is_video else error
             raise ValueError(f"Cannot read the image {name}: {cause}") from error
 
 
@@ -64,13 +82,15 @@ def _still(image: Image.Image) -> Image.Image:
     if getattr(image, "is_animated", False) and image.format not in _WITH_EXTRAS and image.tell() == 0:
         raise ValueError(
             f"The {image.format} has {getattr(image, 'n_frames', 'several')} frames or pages, and the model would see "
-            "only the first. Save the one that you mean as a picture, or give a list of frames as the row's image."
+            "only the first. Save the one that you mean as a picture, or give a GIF as video=."
         )
     return image
 
 
 def image_size(picture: Picture) -> tuple[int, int]:
     """The upright (width, height), from the header alone where the format allows."""
+    if isinstance(picture, LazyPicture):
+        return picture.size
     with _opened(picture) as image:
         # Pillow gives a TIFF's size upright already.
         return (image.height, image.width) if _orientation(image) > 4 and image.format != "TIFF" else image.size
@@ -78,6 +98,8 @@ def image_size(picture: Picture) -> tuple[int, int]:
 
 def orientation(picture: Picture) -> int:
     """Its EXIF tag: 1 if it is stored upright, and above 4 if on its side."""
+    if isinstance(picture, LazyPicture):
+        return 1
     with _opened(picture) as image:
         return _orientation(image)
 
@@ -89,6 +111,8 @@ def _orientation(image: Image.Image) -> int:
 
 def fingerprint(picture: Picture) -> str:
     """Equal for copies of a picture."""
+    if isinstance(picture, LazyPicture):
+        return picture.digest()
     return inspected(picture)[0] if isinstance(picture, str | Path | bytes) else image_digest(picture)
 
 
@@ -136,6 +160,8 @@ def upright(picture: Picture) -> Image.Image:
 
 def open_image(picture: Picture, bits: int | None = None) -> Image.Image:
     """Transparent parts become white, and deep values are scaled to 8 bits. The result may be `picture` itself."""
+    if isinstance(picture, LazyPicture):
+        return picture.open()
     if isinstance(picture, Image.Image) and _is_plain(picture):
         return picture
     with _opened(picture) as stored:

@@ -22,7 +22,16 @@ _UPRIGHT: dict[int, Any] = {5: np.asarray, 6: np.fliplr, 7: lambda array: array[
 
 def maps_in(data: Any, column: str, row: int, sizes: Any, what: str) -> list[Shaped[np.ndarray, "height width *band"]]:
     """A cell's upright map for each of its row's pictures, whose upright sizes are given."""
-    maps = [open_map(one, data.root) for one in listed(data.cells(column)[row])]
+    cell = data.cells(column)[row]
+    if data.clip(row) and cell is not None:
+        track = data.for_each_picture(row, cell if getattr(cell, "ndim", 0) == 3 else listed(cell), f"{what}s")
+        # The object is not in a frame that has no entry.
+        maps = [
+            np.zeros(size[::-1], bool) if one is None else open_map(one, data.root)
+            for one, size in zip(track, sizes, strict=True)
+        ]
+    else:
+        maps = [open_map(one, data.root) for one in listed(cell)]
     if len(maps) != len(sizes):
         raise ValueError(f"there must be one {what} per image, and there are {len(maps)} for {len(sizes)}.")
     for number, (array, size, picture) in enumerate(zip(maps, sizes, data.pictures(row), strict=False)):
@@ -48,7 +57,7 @@ def listed(cell: Any) -> list[Any]:
 
 
 def is_map(cell: Any) -> bool:
-    first = next(iter(listed(cell)), None)
+    first = next((one for one in listed(cell) if one is not None), None)
     is_file = isinstance(first, str | Path) and str(first).lower().endswith(MAP_SUFFIXES)
     return is_file or isinstance(first, Image.Image) or getattr(first, "ndim", 0) > 1
 

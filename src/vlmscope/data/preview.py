@@ -8,6 +8,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vlmscope.data.clips import Clip
 from vlmscope.data.images import Picture, image_size, open_image
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ _MOST_PICTURES = 4
 
 def as_html(data: Samples) -> str:
     first = data[:_ROWS_IN_NOTEBOOK]
-    names = [name for name in dict.fromkeys(["image", "prompt", "label", *first.columns]) if name in first.columns]
+    names = [
+        name for name in dict.fromkeys(["image", "video", "prompt", "label", *first.columns]) if name in first.columns
+    ]
     texts = first.coordinates()
     header = "".join(
         f"<th>{html.escape(name)}<br><small>{html.escape(_origin(data, name))}</small></th>" for name in names
@@ -31,7 +34,9 @@ def as_html(data: Samples) -> str:
         cells = []
         for name in names:
             if name == "image":
-                cells.append("".join(map(_thumbnail, first.pictures(row)[:_MOST_PICTURES])) or "no picture")
+                cells.append("".join(map(_thumbnail, first.stills(row)[:_MOST_PICTURES])) or "no picture")
+            elif name == "video":
+                cells.append(_strip(first.clip(row)))
             else:
                 cell = texts[name][row] if name in texts else type(first.columns[name][row]).__name__
                 cells.append(html.escape(_shortened("" if cell is None else cell)))
@@ -42,10 +47,12 @@ def as_html(data: Samples) -> str:
 
 
 def as_text(data: Samples, label: str) -> str:
-    origins = [f"{name} {origin}" for name in ("image", "prompt") if (origin := _origin(data, name))]
+    origins = [f"{name} {origin}" for name in ("image", "video", "prompt") if (origin := _origin(data, name))]
     lines = [f"Read {len(data)} samples: {', '.join([*origins, f'label from {label}'])}. They begin:"]
     for row in range(min(len(data), _ROWS_IN_TERMINAL)):
-        pictures = ", ".join(map(_described, data.pictures(row))) or "no picture"
+        clip = data.clip(row)
+        videos = ["{} ({} x {})".format(Path(clip.name).name, *clip.size)] if clip else []
+        pictures = ", ".join([*map(_described, data.stills(row)), *videos]) or "no picture"
         cell = data.cells(label)[row]
         lines.append(f"  {pictures} | {_shortened(data.text('prompt', row))!r} | {_shortened(cell)!r}")
     return "\n".join(lines)
@@ -63,6 +70,18 @@ def _shortened(cell: Any) -> str:
 def _described(picture: Picture) -> str:
     name = Path(picture).name if isinstance(picture, str | Path) else "a picture"
     return "{} ({} x {})".format(name, *image_size(picture))
+
+
+def _strip(clip: Clip | None) -> str:
+    if clip is None or not clip.is_settled:
+        return html.escape(repr(clip)) if clip else "no video"
+    try:
+        frames = clip.frames
+    except (OSError, ValueError, ImportError) as error:
+        return html.escape(str(error))
+    caption = f"{len(frames.times)} frames, from {frames.times[0]:g} to {frames.times[-1]:g} s"
+    spacing = -(-len(frames.times) // _MOST_PICTURES)
+    return f"{''.join(map(_thumbnail, frames.pictures[::spacing]))}<br><small>{caption}</small>"
 
 
 def _thumbnail(picture: Picture) -> str:

@@ -22,7 +22,7 @@ def root_of(given: str | Path | None, beside: Path) -> Path:
     raise FileNotFoundError(f"The folder of pictures {given} does not exist.")
 
 
-def rows_to_keep(images: tuple[Any, ...], without_picture: str | None) -> list[int]:
+def rows_to_keep(images: list[Any], without_picture: str | None) -> list[int]:
     if without_picture not in (None, "keep", "drop"):
         raise ValueError(f"without_picture is 'keep' or 'drop', not {without_picture!r}.")
     pictured = [row for row, cell in enumerate(images) if any(one is not None for one in listed(cell))]

@@ -15,20 +15,22 @@ from PIL import Image
 
 from vlmscope.data import preview, roles
 from vlmscope.data.cells import plain
-from vlmscope.data.chats import turns_of
+from vlmscope.data.chats import IMAGE, VIDEO, turns_of
+from vlmscope.data.clips import Clip, Sampler, portable, require_readable, short_digest
 from vlmscope.data.columns import column_key, format_column
-from vlmscope.data.images import Picture, fingerprint, in_eight_bits, open_image, picture_id
+from vlmscope.data.images import Picture, fingerprint, in_eight_bits, picture_id
 from vlmscope.data.manifest import read_table
 from vlmscope.data.maps import maps_in
 from vlmscope.data.picture_paths import download
 from vlmscope.data.questions import filled
 from vlmscope.data.reading import advice_on_missing, root_of, rows_to_keep
 from vlmscope.data.validation import check_maps, for_each_row, refuse_unclear_rotation, sizes_of
+from vlmscope.data.video_column import clips_of, is_one_video
 from vlmscope.values import Column, Value, walk
 
 
 class Samples(Value):
-    """A table of pictures, prompts and any other columns.
+    """A table of pictures or videos, prompts and any other columns.
 
     A list is a column, and a scalar is repeated. Index by a column's name for its values, and by a slice, positions or
     a boolean mask for those rows. With no `image` or no `prompt`, a column with a usual name for it is taken, such as
@@ -39,6 +41,8 @@ class Samples(Value):
             alone.
         prompt: The user's turn. Images go before it, or wherever it says `<image>`. In one text for all rows, `{name}`
             stands for that column's cell.
+        video: Each cell is a video file, a `vs.Clip` or None. An array, a list or a folder of frames needs their rate,
+            as a column `fps` or in a `Clip`. It goes after the images, or wherever the prompt says `<video>`.
         **columns: Any others. A `response` is a supplied answer, which follows the prompt, and a `history` holds the
             (role, text) of earlier turns. `split`, `twin` and `group` decide how probes and studies divide the rows.
 
@@ -54,8 +58,9 @@ class Samples(Value):
 
     atomic: ClassVar[bool] = True
 
-    def __init__(self, image: Any = ..., prompt: Any = ..., **columns: Any) -> None:
-        given = {name: cells for name, cells in {"image": image, "prompt": prompt}.items() if cells is not ...}
+    def __init__(self, image: Any = ..., prompt: Any = ..., *, video: Any = ..., **columns: Any) -> None:
+        by_role = {"image": image, "video": video, "prompt": prompt}
+        given = {name: cells for name, cells in by_role.items() if cells is not ...}
         table = _columns({name: cells for name, cells in given.items() if cells is not None} | columns)
         if isinstance(prompt, str):
             table = _columns(table | {"prompt": filled(prompt, table)})
@@ -65,12 +70,14 @@ class Samples(Value):
 
     def __post_init__(self) -> None:
         lengths = {name: len(cells) for name, cells in self.columns.items()}
-        if not lengths.keys() & {"image", "prompt"}:
-            raise ValueError("Samples needs an image column, a prompt, or both.")
+        if not lengths.keys() & {"image", "video", "prompt"}:
+            raise ValueError("Samples needs an image column, a video column or a prompt.")
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The columns must be equally long, and their lengths are {lengths}.")
         if not len(self):
             raise ValueError("There are no samples: the columns are empty.")
+        if "video" in self.columns and not all(isinstance(cell, Clip | None) for cell in self.columns["video"]):
+            self._set(columns=self.columns | {"video": clips_of(self.columns)})
 
     @classmethod
     def read(
@@ -101,29 +108,41 @@ class Samples(Value):
             **columns: Columns to add or replace, or with None to drop. `image=vs.Column("bild")` and
                 `prompt=vs.Column("frage")` name columns that do not have a usual name, and
                 `prompt="Is it true that {caption}?"` fills one in. `image=None` reads text alone.
+                `video=vs.Clip(vs.Column("video"), count=8)` chooses the frames of each row's video.
 
         Returns:
             The samples, with their columns' names in lower case.
         """
-        wanted = [column_key(part.name) for part in walk(columns) if isinstance(part, Column)]
+        arguments = [value.columns if isinstance(value, Clip) else value for value in columns.values()]
+        wanted = [column_key(part.name) for part in walk(arguments) if isinstance(part, Column)]
         table, folder = read_table(path, wanted, names, encoding)
         pictures = root_of(root, folder or Path.cwd())
         by_role, origins = roles.with_roles(table, columns, pictures, is_root=root is not None)
         samples = cls.from_fields(columns=_columns(by_role), root=str(folder or pictures))._from(origins)
         roles.refuse_other_media(samples.columns)
-        if columns.get("image", ...) is None:
+        if columns.get("image", ...) is None and "video" not in samples.columns:
             return samples
-        samples = samples[rows_to_keep(samples.columns["image"], without_picture)]
+        shown = [samples.columns.get(name, [None] * len(samples)) for name in ("image", "video")]
+        samples = samples[rows_to_keep([video or image for image, video in zip(*shown, strict=True)], without_picture)]
+        if "video" in samples.columns:
+            samples.check_clips()
+            return samples._with_stills_read(bits, download_to, pictures, folder) if "image" in samples else samples
+        samples = samples._with_stills_read(bits, download_to, pictures, folder)
+        sizes = samples.image_sizes(progress=False)
+        for name in samples.columns.keys() - {"image"}:
+            refuse_unclear_rotation(samples, name, sizes)
+        return samples
+
+    def _with_stills_read(self, bits: int | None, download_to: Any, pictures: Path, folder: Path | None) -> Samples:
+        samples = self
         if download_to is not None:
             samples = samples._with_pictures(partial(download, folder=Path(download_to).expanduser().absolute()))
         try:
             samples = samples._with_pictures(partial(in_eight_bits, bits=bits)) if bits else samples
-            sizes = samples.image_sizes()
+            for_each_row(len(samples), lambda row: sizes_of(samples.stills(row)), "Images")
         except FileNotFoundError as error:
             advice = advice_on_missing(samples.columns["image"], pictures, folder or pictures)
             raise FileNotFoundError(f"{error}{advice}") from None
-        for name in samples.columns.keys() - {"image"}:
-            refuse_unclear_rotation(samples, name, sizes)
         return samples
 
     @property
@@ -163,7 +182,7 @@ class Samples(Value):
             raise ValueError(f"The second table has no row with the {on} {self.cells(on)[rows.argmin()]}.")
         added = {name: tuple(plain(cells[row]) for row in rows) for name, cells in table.items() if name != key}
         # The paths of these samples' pictures are absolute by now, and the second table's are not.
-        added = {name: cells for name, cells in added.items() if name != "image"}
+        added = {name: cells for name, cells in added.items() if name not in ("image", "video")}
         if differing := [name for name, cells in added.items() if name in self and self.cells(name) != cells]:
             raise ValueError(f"Both tables have the column {differing[0]!r}, with other values. Drop one of them.")
         return self.assign(**added)
@@ -184,7 +203,7 @@ class Samples(Value):
         # Boxes need not be in the format of those that they replace.
         given = {format_column(name): None for name in given if format_column(name) in self.columns} | given
         merged = _columns({name: cells for name, cells in (self.columns | given).items() if cells is not None})
-        roles.refuse_other_media({name: cells for name, cells in merged.items() if name in given or name == "image"})
+        roles.refuse_other_media({name: cells for name, cells in merged.items() if name in {*given, "image", "video"}})
         origins = {name: origin for name, origin in self.origins.items() if name not in given}
         return self.from_fields(columns=merged, root=self.root)._from(origins)
 
@@ -241,8 +260,87 @@ class Samples(Value):
             row: Its number.
 
         Returns:
-            The pictures as they were given, not yet opened.
+            The pictures as they were given and its clip's frames, in the prompt's order and not yet opened. The token
+            table's `image` counts them.
         """
+        stills, clip = self.stills(row), self.clip(row)
+        if clip is None:
+            return stills
+        before = self.frame_span(row).start
+        return [*stills[:before], *clip.frames.pictures, *stills[before:]]
+
+    def frame_times(self, row: int) -> tuple[float, ...]:
+        """Get the times of one row's frames.
+
+        Args:
+            row: Its number.
+
+        Returns:
+            The seconds of each, and nothing for a row with no video.
+        """
+        clip = self.clip(row)
+        return clip.frames.times if clip else ()
+
+    def clip(self, row: int) -> Clip | None:
+        return self.columns["video"][row] if "video" in self.columns else None
+
+    @property
+    def has_clips(self) -> bool:
+        return any(self.columns.get("video", ()))
+
+    def frame_span(self, row: int) -> slice:
+        """Where a row's frames lie among its pictures."""
+        clip = self.clip(row)
+        if clip is None:
+            return slice(0, 0)
+        text = "".join(text for _, text in self.turns(row))
+        before = text.partition(VIDEO)[0].count(IMAGE)
+        return slice(before, before + len(clip.frames.times))
+
+    def turns(self, row: int) -> list[tuple[str, str]]:
+        """A row's history and prompt, with a mark for each image and for the video. Unmarked ones open the prompt."""
+        history, prompt = self.history(row), self.text("prompt", row)
+        counts = ({VIDEO: 1} if self.clip(row) else {}) | {IMAGE: len(self.stills(row))}
+        for mark, count in counts.items():
+            marked = sum(text.count(mark) for _, text in history) + prompt.count(mark)
+            if marked not in (0, count):
+                raise ValueError(f"Sample {row} has {count} {mark[1:-1]}s, and its prompt says {mark} {marked} times.")
+            prompt = prompt if marked else mark * count + prompt
+        return [*history, ("user", prompt)]
+
+    def with_frames(self, sampler: Sampler) -> Samples:
+        """Return the samples with each clip's frames settled, by a model's own sampling where none was chosen."""
+        clips = self.columns.get("video", ())
+        if all(clip is None or clip.is_settled for clip in clips):
+            return self
+        settled = for_each_row(len(self), lambda row: clips[row] and clips[row].settled(sampler), "Videos", False)
+        return self.from_fields(columns=self.columns | {"video": tuple(settled)}, root=self.root)._from(self.origins)
+
+    def check_clips(self, progress: bool = True) -> None:
+        """Report every missing or damaged video at once."""
+        for_each_row(len(self), lambda row: require_readable(self.clip(row)), "Videos", progress)
+
+    def for_each_picture(self, row: int, cell: Any, what: str) -> list[Any]:
+        """Return an entry for each picture of a row with a clip, from a track or from one entry for all.
+
+        A track has an entry for each sampled frame or for each of the whole video, and is reordered as the frames are.
+        """
+        frames, span = self.clip(row).frames, self.frame_span(row)  # type: ignore[union-attr]
+        entries, count = list(cell), len(frames.times) + len(self.stills(row))
+        if len(entries) == 1:
+            return entries * count
+        if len(entries) == count:
+            track = [entries[span][place] for place in frames.places]
+            return [*entries[: span.start], *track, *entries[span.stop :]]
+        if len(entries) == frames.total and not self.stills(row):
+            return [entries[number] for number in frames.numbers]
+        raise ValueError(
+            f"a list of {what} is a track, with an entry for each of the {count} frames and pictures, and this has "
+            f"{len(entries)}."
+        )
+
+    def stills(self, row: int) -> list[Picture]:
+        """A row's pictures that are no frames."""
         cell = self.columns["image"][row] if "image" in self.columns else None
         pictures = [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
         if wrong := [picture for picture in pictures if not isinstance(picture, Picture)]:
@@ -271,7 +369,24 @@ class Samples(Value):
 
     def picture_ids(self) -> np.ndarray:
         """Equal for rows with copies of the same pictures, and empty for a row with none."""
-        return np.array([picture_id(map(fingerprint, self.pictures(row))) for row in range(len(self))])
+        return np.array([self.picture_id(row, fingerprint) for row in range(len(self))])
+
+    def picture_id(self, row: int, name_of: Callable[[Picture], str]) -> str:
+        """A clip counts as one picture."""
+        names = list(map(name_of, self.pictures(row)))
+        if frames := names[self.frame_span(row)]:
+            names[self.frame_span(row)] = [short_digest(frames)]
+        return picture_id(names)
+
+    def film_ids(self, name_of: Callable[[Picture], str] = fingerprint) -> dict[str, np.ndarray]:
+        """Return the column `film_id`, which is equal for clips of one video. Without clips, there is none."""
+        if not self.has_clips:
+            return {}
+        return {"film_id": np.array([clip.film_id(name_of) if clip else "" for clip in self.columns["video"]])}
+
+    def has_picture(self, row: int) -> bool:
+        """A clip counts, even before its frames are chosen."""
+        return bool(self.clip(row) or self.stills(row))
 
     def maps(self, column: str, row: int, sizes: Any, what: str = "map") -> list[np.ndarray]:
         """A row's upright masks or maps, for pictures of those sizes. A column's first use checks all its files."""
@@ -287,25 +402,24 @@ class Samples(Value):
             for name, cells in self.columns.items()
             if all(map(_is_plain, cells))
         }
+        if self.has_clips:
+            plain_columns["video"] = _array([clip and clip.name for clip in self.columns["video"]])
         return plain_columns | {name: texts.copy() for name, texts in self._lists_as_text.items()}
 
     @cached_property
     def _lists_as_text(self) -> dict[str, np.ndarray]:
         columns = {}
         for name, cells in self.columns.items():
-            if name != "image" and not all(map(_is_plain, cells)):
+            if name not in ("image", "video") and not all(map(_is_plain, cells)):
                 with suppress(TypeError):
                     texts = [cell if _is_plain(cell) else json.dumps(cell, ensure_ascii=False) for cell in cells]
                     columns[name] = np.array(texts, dtype=object)
         return columns
 
     def saved_fields(self) -> dict[str, Any]:
-        def portable(picture: Picture) -> Any:
-            return Path(picture).absolute() if isinstance(picture, str | Path) else open_image(picture)
-
         if "image" not in self.columns:
             return self.fields()
-        images = [[portable(picture) for picture in self.pictures(row)] for row in range(len(self))]
+        images = [[portable(picture) for picture in self.stills(row)] for row in range(len(self))]
         cells = [row[0] if len(row) == 1 else row or None for row in images]
         return self.fields() | {"columns": self.columns | {"image": cells}}
 
@@ -325,6 +439,8 @@ def _columns(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
     def is_scalar(name: str, cells: Any) -> bool:
         if name == "image" and isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
             return cells.ndim <= 3
+        if name == "video" and is_one_video(cells):
+            return True
         is_single = isinstance(cells, str | bytes | Mapping | Image.Image) or not isinstance(cells, Iterable)
         return is_single or getattr(cells, "ndim", 1) == 0
 

@@ -57,7 +57,7 @@ def check_maps(data: Any, name: str) -> None:
 def refuse_unclear_rotation(data: Any, name: str, sizes: list[Any]) -> None:
     """Only a sideways, oblong photograph shows whether its map ignores the rotation, as other maps then may too."""
     cells = data.cells(name)
-    rows = [row for row in range(len(data)) if sizes[row] and is_map(cells[row])]
+    rows = [row for row in range(len(data)) if sizes[row] and is_map(cells[row]) and not data.clip(row)]
     tags = {row: orientation(data.pictures(row)[0]) for row in rows}
     telling = [row for row in rows if tags[row] > 4 and len(set(sizes[row][0])) > 1]
     unclear = sorted({row for row in rows if tags[row] > 1} - set(telling))

@@ -10,7 +10,7 @@ const CANVAS_SIDE = 960;
 
 // Choices are kept by their labels, so that they carry over to another sample or result.
 const chosen = new Map([["control:opacity", "60%"]]);
-let sample, result, view, picture, values, query, cell, tokenElements;
+let sample, result, view, pictures, values, query, cell, tokenElements, frameElements;
 
 function create(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -54,6 +54,7 @@ const indexAlong = ({ name, labels, start }) => choice(`dimension:${name}`, labe
 
 function rebuild() {
   const focused = document.activeElement.id;
+  const earlier = result;
   byId("controls").replaceChildren();
   sample = samples[addControl("control:sample", names(samples), rebuild)];
   result = sample.results[addControl("control:result", names(sample.results), rebuild)];
@@ -67,13 +68,17 @@ function rebuild() {
   byId(focused)?.focus();
 
   const prompt = result.text.findLast(({ kind }) => kind === "text");
-  query = Math.max(result.queries.indexOf(prompt?.position), 0);
+  // Another frame or picture of the same result keeps the token.
+  if (result !== earlier) {
+    query = Math.max(result.queries.indexOf(prompt?.position), 0);
+    buildTimeline();
+  }
   cell = null;
   buildText();
-  const { width, height, uri } = sample.pictures[view.image];
+  const { width, height } = sample.pictures[view.images[0]];
   const zoom = CANVAS_SIDE / Math.max(width, height);
   Object.assign(canvas, { width: Math.round(width * zoom), height: Math.round(height * zoom) });
-  picture = create("img", { onload: draw, src: uri });
+  pictures = view.images.map((number) => create("img", { onload: draw, src: sample.pictures[number].uri }));
   const hints = ["Point at a patch to read it, or use Tab and the arrow keys."];
   if (byId("text").querySelector("button")) hints.unshift("Point at a token to see its map.");
   if (view.cells.some((own) => queryOf(own) >= 0)) hints.push("Click a patch, or press Enter, to see its own map.");
@@ -98,6 +103,41 @@ function buildText() {
   byId("text").replaceChildren(...tokenElements.map(({ element }) => element));
 }
 
+const framesOf = ({ views }) => views.filter(({ time }) => time !== null);
+
+function buildTimeline() {
+  frameElements = framesOf(result).map((frame) => {
+    const bar = create("span", { className: "total" });
+    const number = create("span", { className: "number" });
+    const thumbnail = create("img", { src: sample.pictures[frame.images[0]].uri, alt: "" });
+    const track = create("span", { className: "track" }, bar);
+    const element = create("button", { title: frame.name }, number, track, thumbnail, frame.time);
+    element.addEventListener("click", () => {
+      chosen.set("control:view", frame.name);
+      rebuild();
+    });
+    return { element, bar, number, frame };
+  });
+  byId("timeline").replaceChildren(...frameElements.map(({ element }) => element));
+  byId("timeline").hidden = !frameElements.length;
+}
+
+const valuesIn = ({ cells }) => cells.map((own) => values[own]).filter(Number.isFinite);
+const sumOf = (numbers) => numbers.reduce((sum, value) => sum + value, 0);
+
+function refreshTimeline() {
+  const totals = frameElements.map(({ frame }) => sumOf(valuesIn(frame)));
+  const low = Math.min(0, ...totals);
+  const range = Math.max(0, ...totals) - low || 1;
+  frameElements.forEach(({ element, bar, number, frame }, n) => {
+    element.ariaPressed = frame === view;
+    number.textContent = format(valuesIn(frame).length ? totals[n] : NaN);
+    bar.style.height = `${(100 * Math.abs(totals[n])) / range}%`;
+    bar.style.bottom = `${(100 * (Math.min(totals[n], 0) - low)) / range}%`;
+    bar.classList.toggle("negative", totals[n] < 0);
+  });
+}
+
 const queryOf = (own) => result.queries.indexOf(result.positions[own]);
 
 function fromHalf(bits) {
@@ -117,7 +157,8 @@ function currentMap() {
 }
 
 function colourScale() {
-  const drawn = view.cells.map((own) => values[own]).filter(Number.isFinite);
+  // A clip's frames are one map.
+  const drawn = (view.time === null ? [view] : framesOf(result)).flatMap(valuesIn);
   const isShared = chosen.get("control:colours") === "scaled to all maps";
   const high = (isShared ? result.limits : drawn).reduce((most, value) => Math.max(most, Math.abs(value)), 0);
   const isSigned = result.limits[0] < 0;
@@ -144,8 +185,9 @@ function refresh() {
     const isValued = token.element.classList.toggle("valued", Number.isFinite(values[token.cell]));
     if (isValued) token.element.style.setProperty("--value", colour(values[token.cell]));
   }
-  const drawn = view.cells.map((own) => values[own]).filter(Number.isFinite);
-  const total = drawn.reduce((sum, value) => sum + value, 0);
+  refreshTimeline();
+  const drawn = valuesIn(view);
+  const total = sumOf(drawn);
   const owner = result.queries.length ? `, for ${describeToken(result.queries[query])}` : "";
   const totals = `Over ${drawn.length} patches: sum ${format(total)}, mean ${format(total / drawn.length)}`;
   byId("summary").textContent = [`${result.name}${owner}`, totals, ...describeLens(result.lens.queries, query)].join("\n");
@@ -159,7 +201,7 @@ function describeToken(position) {
 
 function draw() {
   const context = canvas.getContext("2d");
-  const zoom = canvas.width / sample.pictures[view.image].width;
+  const zoom = canvas.width / sample.pictures[view.images[0]].width;
   const rectangle = (own) => {
     const [x0, y0, x1, y1] = result.boxes[own].map((edge) => Math.round(edge * zoom));
     return [x0, y0, x1 - x0, y1 - y0];
@@ -167,7 +209,12 @@ function draw() {
   const opacity = parseInt(chosen.get("control:opacity")) / 100;
   const { colour } = colourScale();
   context.reset();
-  context.drawImage(picture, 0, 0, canvas.width, canvas.height);
+  // Frames that share their tokens are laid over each other.
+  pictures.forEach((picture, n) => {
+    context.globalAlpha = 1 / (n + 1);
+    context.drawImage(picture, 0, 0, canvas.width, canvas.height);
+  });
+  context.globalAlpha = 1;
   if (opacity) {
     // The picture's own colours would be taken for values.
     context.globalCompositeOperation = "saturation";
@@ -202,7 +249,7 @@ function describeLens(bySite, index) {
 }
 
 function pointAtPatch(event) {
-  const zoom = sample.pictures[view.image].width / canvas.clientWidth;
+  const zoom = sample.pictures[view.images[0]].width / canvas.clientWidth;
   const [x, y] = [event.offsetX * zoom, event.offsetY * zoom];
   const holds = ([x0, y0, x1, y1]) => x0 <= x && x < x1 && y0 <= y && y < y1;
   cell = view.cells.find((own) => holds(result.boxes[own])) ?? null;

@@ -28,6 +28,7 @@ from vlmscope.views import counted
 
 MOST_SAMPLES = 100
 _PICTURE_SIDE = 896
+_PAGE_HEIGHT, _TIMELINE_HEIGHT = 620, 120
 _COMPUTED = {"attention": default_maps.attention, "attribution": default_maps.attribution}
 
 
@@ -37,6 +38,7 @@ class Explorer:
 
     html: str
     """The whole page."""
+    height: int = _PAGE_HEIGHT
 
     def save(self, path: str | Path) -> None:
         """Write the page to a file.
@@ -47,7 +49,7 @@ class Explorer:
         Path(path).write_text(self.html, encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        attributes = 'title="Explorer" sandbox="allow-scripts" style="width: 100%; height: 620px; border: 0"'
+        attributes = f'title="Explorer" sandbox="allow-scripts" style="width: 100%; height: {self.height}px; border: 0"'
         return f'<iframe {attributes} srcdoc="{html.escape(self.html)}"></iframe>'
 
     def __repr__(self) -> str:
@@ -66,7 +68,8 @@ def explore(
     """Show per-token values over their pictures, with a control for each other dimension.
 
     Point at a token of the prompt or the reply to see its map, and at a patch to see its value and its logit-lens
-    words. Attention and gradients show where the model looks, not what its answer depends on; an edit tests that.
+    words. A clip has a timeline with each frame's total. Attention and gradients show where the model looks, not what
+    its answer depends on; an edit tests that.
 
     Args:
         model: The model that the values are of.
@@ -90,6 +93,7 @@ def explore(
     """
     if not isinstance(data, Samples):
         raise TypeError(f"explore draws over the pictures of vs.Samples, and the data is a {type(data).__name__}.")
+    data = model.sample_frames(data)
     if isinstance(values, str):
         if values not in _COMPUTED:
             raise ValueError(f"values is 'attention', 'attribution' or a result, not {values!r}.")
@@ -116,7 +120,8 @@ def explore(
         name: matplotlib.colormaps[name](np.arange(256), bytes=True)[:, :3].tolist() for name in ("viridis", "RdBu")
     }
     templates = jinja2.Environment(loader=jinja2.PackageLoader("vlmscope.display", "."), autoescape=True)
-    return Explorer(templates.get_template("explorer.html.j2").render(content={"samples": samples, "colours": colours}))
+    page = templates.get_template("explorer.html.j2").render(content={"samples": samples, "colours": colours})
+    return Explorer(page, _PAGE_HEIGHT + _TIMELINE_HEIGHT * data.has_clips)
 
 
 def _refuse_many_samples(count: int) -> None:

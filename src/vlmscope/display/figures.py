@@ -84,3 +84,9 @@ def printable(token: str) -> str:
     fonts = _cjk_fonts().values()
     drawn = (c.isprintable() and (ord(c) < 0x530 or any(font.get_char_index(ord(c)) for font in fonts)) for c in token)
     return "".join(c if shown else ascii(c)[1:-1] for c, shown in zip(token, drawn, strict=True)).replace(" ", "␣")
+
+
+def time_label(start: float, end: float) -> str:
+    """Name the time of a frame, or those of the first and the last of several."""
+    first, last = (f"{round(time, 2):g}" for time in (start, end))
+    return f"{first} s" if first == last else f"{first} to {last} s"

@@ -12,6 +12,8 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float
 
+from vlmscope.display.figures import time_label
+
 MOST_VALUES = 16_000_000
 """In one explorer. They make a page of 43 MB, which a browser and a notebook still open."""
 
@@ -26,7 +28,10 @@ class View(TypedDict):
     """Tokens of one picture that do not overlap."""
 
     name: str
-    image: int
+    images: list[int]
+    """The picture, or the two frames that share these tokens."""
+    time: str | None
+    """Its place on the timeline, or None for a still picture."""
     cells: list[int]
 
 
@@ -79,7 +84,7 @@ def axes_of(read: xr.DataArray) -> Axes:
             "positions. Read several tokens without pooling them, and keep the result's coordinates."
         )
     queries = swept_positions(read) if queries is None else queries
-    taken = {"tile", cells.dims[-1], *(() if queries is None else queries.dims[-1:])}
+    taken = {"tile", "frame", cells.dims[-1], *(() if queries is None else queries.dims[-1:])}
     return Axes(cells, queries, [dim for dim in read.dims if dim not in taken])
 
 
@@ -154,10 +159,14 @@ def _views(placed: pd.DataFrame) -> list[View]:
     """A thumbnail lies under the tiles of its picture, so it gets a view of its own."""
     views: list[View] = []
     for image, of_image in placed.groupby("image"):
+        frame, start, end = of_image[["frame", "t0", "t1"]].iloc[0]
+        images = [int(image), int(image) + 1] if end > start else [int(image)]
+        time = time_label(start, end) if frame >= 0 else None
+        title = f"frame {frame:.0f}, {time}" if time else f"picture {images[0]}"
         areas = (of_image["x1"] - of_image["x0"]) * (of_image["y1"] - of_image["y0"])
         extent = (of_image["x1"].max() - of_image["x0"].min()) * (of_image["y1"].max() - of_image["y0"].min())
         is_thumbnail = (of_image["tile"] == of_image["tile"][areas.idxmax()]) & (areas.sum() > 1.05 * extent)
         for name, cells in {"tiles": of_image.index[~is_thumbnail], "thumbnail": of_image.index[is_thumbnail]}.items():
-            label = f"picture {int(image)}, {name}" if is_thumbnail.any() else f"picture {int(image)}"
-            views += [View(name=label, image=int(image), cells=cells.tolist())] if len(cells) else []
+            label = f"{title}, {name}" if is_thumbnail.any() else title
+            views += [View(name=label, images=images, time=time, cells=cells.tolist())] if len(cells) else []
     return views

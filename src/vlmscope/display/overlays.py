@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from PIL import Image
 
-from vlmscope.data import Samples
+from vlmscope.data import Clip, Samples
 from vlmscope.data.images import Picture, open_image
-from vlmscope.display.figures import canvas
+from vlmscope.data.video_column import is_video
+from vlmscope.display.figures import canvas, time_label
 from vlmscope.graph.layout import along_tokens
+
+_FEW_IN_A_ROW, _MOST_IN_A_ROW = 4, 8
+_STRIP_INCHES = 10
+_FRAME_SIDE = 480
+"""A strip holds many frames, so each is drawn with little more than so many pixels across."""
 
 
 def overlay(
-    picture: Picture,
+    picture: Picture | Clip,
     table: pd.DataFrame,
     values: Any,
     *,
@@ -26,16 +38,17 @@ def overlay(
     colorbar: bool = True,
     **style: Any,
 ) -> Figure:
-    """Draw a value for each visual token over its picture, as a matplotlib figure.
+    """Draw a value for each visual token over its picture, or over a strip of its clip's frames, as a figure.
 
-    Where a thumbnail and tiles overlap, the tiles show. For values with further dimensions, use `vs.explore`.
+    Where a thumbnail and tiles overlap, the tiles show. All frames have one colour scale, and two that share their
+    tokens are laid over each other. For values with further dimensions, use `vs.explore`.
 
     Args:
-        picture: A path, a PIL image or an array.
-        table: That picture's rows of `model.token_table`.
+        picture: A path, a PIL image or an array; or a `vs.Clip` or a video's path.
+        table: That picture's or clip's rows of `model.token_table`.
         values: A read of one sample with a value for each token or each key of a pattern, which is matched by position;
             or an array with a value for each row of the table.
-        ax: The axes to draw on. By default, those of a new figure.
+        ax: The axes to draw on, or for a clip one for each frame. By default, those of a new figure.
         alpha: The colours' opacity.
         colorbar: Whether to add one.
         **style: For `imshow`, such as `cmap` or `vmax`.
@@ -43,7 +56,36 @@ def overlay(
     Returns:
         The figure.
     """
+    placed = table.assign(value=_by_row(values, table)).dropna(subset="x0")
+    drawn = placed.dropna(subset="value")
+    if drawn.empty:
+        raise ValueError("None of these tokens has both a value and a place in the picture.")
+    style = {"alpha": alpha, "interpolation": "nearest"} | style
+    has_frames = "frame" in drawn and drawn["frame"].max() >= 0
+    is_gif = isinstance(picture, str | Path) and Path(picture).suffix.lower() == ".gif"
+    if isinstance(picture, Clip) or (
+        isinstance(picture, str | Path) and (is_video(picture) or (is_gif and has_frames))
+    ):
+        if not has_frames or drawn["sample"].nunique() > 1:
+            raise ValueError("A clip is drawn with the tokens of its own frames: table.query('sample == 0').")
+        frames = placed[(placed["sample"] == drawn["sample"].iloc[0]) & (placed["frame"] >= 0)]
+        return _strip(picture if isinstance(picture, Clip) else Clip(picture), frames, ax, colorbar, style)
+
+    if len(drawn[["sample", "image"]].drop_duplicates()) > 1:
+        advice = "Give the clip, or pick one" if has_frames else "Pick one"
+        raise ValueError(
+            f"These tokens come from several pictures. {advice}: table.query('sample == 0 and image == 0')."
+        )
     image = open_image(picture)
+    _require_inside(drawn, image.size)
+    ax = plt.subplots(layout="constrained")[1] if ax is None else ax
+    shown = _paint(ax, image, drawn, style)
+    if colorbar:
+        ax.figure.colorbar(shown, ax=ax, shrink=0.7)
+    return ax.figure
+
+
+def _by_row(values: Any, table: pd.DataFrame) -> Float[np.ndarray, " token"]:
     if isinstance(values, xr.DataArray) and {"position", "key_position"} & set(values.coords):
         values = values.squeeze([dim for dim, size in values.sizes.items() if size == 1 and dim != values.dims[-1]])
         if (positions := along_tokens(values)) is None or "sample" in values.dims:
@@ -53,30 +95,70 @@ def overlay(
         values = by_position.reindex(table["position"]).to_numpy()
     if np.shape(values) != (len(table),):
         raise ValueError(f"The table has {len(table)} tokens, and the values have shape {list(np.shape(values))}.")
-    drawn = table.assign(value=np.asarray(values, dtype=float)).dropna(subset=["x0", "value"])
-    if drawn.empty:
-        raise ValueError("None of these tokens has both a value and a place in the picture.")
-    if len(drawn[["sample", "image"]].drop_duplicates()) > 1:
-        raise ValueError(
-            "These tokens come from several pictures. Pick one: table.query('sample == 0 and image == 0')."
-        )
-    if drawn["x1"].max() > image.width + 1 or drawn["y1"].max() > image.height + 1:
-        raise ValueError(
-            f"The tokens reach outside this {image.width} x {image.height} picture, so they are not its own."
-        )
+    return np.asarray(values, dtype=float)
 
-    painted = np.full((image.height, image.width), np.nan)
-    area = (drawn["x1"] - drawn["x0"]) * (drawn["y1"] - drawn["y0"])
-    for token in drawn.iloc[np.argsort(-area.to_numpy(), kind="stable")].itertuples():
-        painted[round(token.y0) : round(token.y1), round(token.x0) : round(token.x1)] = token.value
 
-    ax = plt.subplots(layout="constrained")[1] if ax is None else ax
-    ax.imshow(image.convert("L"), cmap="gray", vmin=0, vmax=255)
-    shown = ax.imshow(painted, **{"alpha": alpha, "interpolation": "nearest"} | style)
-    if colorbar:
-        ax.figure.colorbar(shown, ax=ax, shrink=0.7)
+def _require_inside(drawn: pd.DataFrame, size: tuple[int, int]) -> None:
+    width, height = size
+    if drawn["x1"].max() > width + 1 or drawn["y1"].max() > height + 1:
+        raise ValueError(f"The tokens reach outside this {width} x {height} picture, so they are not its own.")
+
+
+def _paint(ax: Axes, image: Image.Image, tokens: pd.DataFrame, style: dict[str, Any], shrink: int = 1) -> AxesImage:
+    """The axes count the picture's own pixels, however much smaller it is drawn."""
+    grey = image.convert("L").reduce(shrink)
+    painted = np.full((grey.height, grey.width), np.nan)
+    area = (tokens["x1"] - tokens["x0"]) * (tokens["y1"] - tokens["y0"])
+    largest_first = tokens.iloc[np.argsort(-area.to_numpy(), kind="stable")].dropna(subset="value")
+    boxes = (largest_first[["x0", "y0", "x1", "y1"]] / shrink).round().astype(int).to_numpy()
+    for (x0, y0, x1, y1), value in zip(boxes, largest_first["value"], strict=True):
+        painted[y0:y1, x0:x1] = value
+
+    extent = (-0.5, image.width - 0.5, image.height - 0.5, -0.5)
+    ax.imshow(grey, cmap="gray", vmin=0, vmax=255, extent=extent)
     ax.set_axis_off()
-    return ax.figure
+    style = {"extent": extent} | style
+    return ax.imshow(painted, **style)
+
+
+def _strip(clip: Clip, tokens: pd.DataFrame, ax: Any, colorbar: bool, style: dict[str, Any]) -> Figure:
+    pictures = _frames_by_time(clip, tokens)
+    width, height = clip.size
+    _require_inside(tokens, clip.size)
+    # One norm for all panels, whichever of its limits were given.
+    scale = plt.cm.ScalarMappable(style.pop("norm", None))
+    scale.set_clim(style.pop("vmin", None), style.pop("vmax", None))
+    scale.norm.autoscale_None(np.ma.masked_invalid(tokens["value"].to_numpy()))
+
+    by_frame = [of_frame for _, of_frame in tokens.groupby("frame")]
+    rows = -(-len(by_frame) // (_FEW_IN_A_ROW if len(by_frame) <= 2 * _FEW_IN_A_ROW else _MOST_IN_A_ROW))
+    columns = -(-len(by_frame) // rows)
+    side = min(_STRIP_INCHES / columns, 4 * min(width / height, 1))
+    size = columns * side + 1, rows * (side * height / width + 0.3) + 0.3
+    with canvas(ax, (rows, columns) if ax is None else (1, len(by_frame)), size) as axes:
+        for panel in axes:
+            panel.set_axis_off()
+        for panel, of_frame in zip(axes, by_frame, strict=False):
+            start, end = of_frame[["t0", "t1"]].iloc[0]
+            image = Image.blend(open_image(pictures[start]), open_image(pictures[end]), 0.5)
+            shown = _paint(panel, image, of_frame, style | {"norm": scale.norm}, max(width // _FRAME_SIDE, 1))
+            panel.set_title(time_label(start, end), fontweight="normal")
+        if colorbar:
+            axes[0].figure.colorbar(shown, ax=axes, shrink=0.8, pad=0.01)
+    return axes[0].figure
+
+
+def _frames_by_time(clip: Clip, tokens: pd.DataFrame) -> dict[float, Picture]:
+    times = np.unique(tokens[["t0", "t1"]])
+    if np.isnan(times).any():
+        raise ValueError("This table has no times, since it was made from a processor's output. Use vs.Samples.")
+    if not clip.is_settled and clip.changes:
+        raise ValueError("This clip's frames are not chosen yet. Take it from model.sample_frames(data).")
+    frames = (clip if clip.is_settled else replace(clip, times=times)).frames
+    pictures = dict(zip(frames.times, frames.pictures, strict=True))
+    if absent := [time for time in times if time not in pictures]:
+        raise ValueError(f"This clip has no frame at {absent[0]:g} s, so the tokens are not its own.")
+    return pictures
 
 
 def overlay_rows(

@@ -5,7 +5,7 @@ from vlmscope.engine.compile.context import after_prefill
 from vlmscope.engine.compile.generation import Generation
 from vlmscope.engine.edited_model import Carrier, suspended
 from vlmscope.engine.fitting import Training, fit, joined_fits
-from vlmscope.engine.following import follow_processor, has_other_structure, runs_other_patches
+from vlmscope.engine.following import follow_processor, follow_video_processor, has_other_structure, runs_other_patches
 from vlmscope.engine.gradient_check import checked_stretches, describe_faults
 from vlmscope.engine.hooks import as_hooks
 from vlmscope.engine.output.results import Results
@@ -21,6 +21,7 @@ from vlmscope.engine.tracing import Traced
 __all__ = [
     "Cache", "Call", "Carrier", "Execution", "Generation", "RemoteError", "Resources", "Results", "Selected", "Traced",
     "Training", "after_prefill", "as_hooks", "checked_stretches", "describe_faults", "explain", "fit",
-    "follow_processor", "has_other_structure", "joined_fits", "load_remote", "lower", "runs_other_patches",
+    "follow_processor", "follow_video_processor", "has_other_structure",
+    "joined_fits", "load_remote", "lower", "runs_other_patches",
     "suspended",
 ]  # fmt: skip

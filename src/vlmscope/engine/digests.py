@@ -25,7 +25,7 @@ from PIL import Image
 from torch.utils.hooks import RemovableHandle
 
 from vlmscope.anatomy.user_code import is_installed, is_users_function
-from vlmscope.data import Samples
+from vlmscope.data import Clip, Samples
 from vlmscope.data.images import fingerprint
 from vlmscope.engine.checksums import checksums
 from vlmscope.values import Value
@@ -105,8 +105,10 @@ class Digester:
             case torch.nn.Module():
                 return self._module(value)
             case Samples():
-                pictures = [list(map(fingerprint, value.pictures(row))) for row in range(len(value))]
+                pictures = [list(map(fingerprint, value.stills(row))) for row in range(len(value))]
                 return [pictures, {name: cells for name, cells in value.columns.items() if name != "image"}]
+            case Clip():
+                return value.identity()
             case Value():
                 return [type(value), *value.fields().values()]
             case Mapping():

@@ -93,7 +93,8 @@ class Training:
         if "train" not in sides:
             raise ValueError("The data's split has no training rows.")
         if "val" not in sides:
-            groups = tied_groups({name: data[name] for name in TIES if name in data}, data.picture_ids())
+            ties = {name: data[name] for name in TIES if name in data} | data.film_ids()
+            groups = tied_groups(ties, data.picture_ids())
             names = self.random.permutation(np.unique(groups[sides == "train"]))
             spared = np.isin(groups, names[: int(_VALIDATION_SHARE * len(names))])
             sides = np.where(spared & (sides == "train"), "val", sides)

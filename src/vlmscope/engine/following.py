@@ -31,6 +31,14 @@ def follow_processor(anatomy: Anatomy) -> Small:
     return small
 
 
+def follow_video_processor(anatomy: Anatomy) -> Small:
+    """The same with a small clip."""
+    small = process_small(anatomy, as_clip=True)
+    if _has_changed(anatomy, "frames", digest(without_text(small.inputs or {}))) or small.user_code:
+        anatomy.forget_shapes()
+    return small
+
+
 def runs_other_patches(anatomy: Anatomy, small: Small) -> bool:
     """Whether a discovered model now runs other code of the user's than when it was measured."""
     if not anatomy.discovered:

@@ -28,9 +28,8 @@ class ModelState:
         """Of all that image features depend on."""
         anatomy = self._anatomy
         model, processor = anatomy.model, anatomy.processor
-        settings = {
-            name: part for name, part in vars(processor).items() if name not in ("tokenizer", "video_processor")
-        }
+        unused = ["tokenizer"] if anatomy.rerun and anatomy.rerun.clip else ["tokenizer", "video_processor"]
+        settings = {name: part for name, part in vars(processor).items() if name not in unused}
         modes = [precision_of(anatomy), input_device(model), torch.is_inference_mode_enabled()]
         left_out = anatomy.llm_parts
         return self._digest("vision", [model, type(processor), settings, modes], left_out)

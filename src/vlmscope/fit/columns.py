@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 
 from vlmscope.data.columns import column_key, first_of
-from vlmscope.fit.splits import TIES, Column, tied_groups
+from vlmscope.fit.splits import FILM, TIES, Column, tied_groups
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -46,7 +46,7 @@ def groups_for(acts: xr.DataArray, given: Any, target: Column | None) -> Column:
     """The given groups, joined with the data's own. Only "sample" makes every row its own group."""
     if isinstance(given, str) and given == "sample":
         return np.arange(acts.sizes["sample"])
-    ties = {name: column_of(acts, name) for name in TIES if _name(acts, name)}
+    ties = {name: column_of(acts, name) for name in (*TIES, FILM) if _name(acts, name)}
     return tied_groups(ties, pictures_of(acts), None if given is None else column_of(acts, given), target)
 
 

@@ -19,6 +19,8 @@ Column = Shaped[np.ndarray, " sample"]
 SHARES = {"train": 0.5, "val": 0.2, "test": 0.3}
 TIES = ("twin", "group")
 """The columns whose equal values keep rows on one side of a split."""
+FILM = "film_id"
+"""The coordinate that is equal for clips of one video. It ties rows as copies of a picture do."""
 _MOST_NUMBERED_CLASSES = 10
 _AMOUNTS = {"age", "amount", "count", "depth", "distance", "height", "n", "num", "size", "width", "year"}
 _CLASSES = {"category", "class", "id", "label", "labels"}
@@ -77,14 +79,16 @@ def tied_groups(
 ) -> Column:
     """The groups that a split keeps whole and an interval resamples, each numbered by its first row.
 
-    Rows are one group if they share a value in `given`, in one of the `columns` named in `TIES`, or in `pictures`. An
-    empty cell ties nothing. Neither does a picture that every row has, nor a column that is itself the target.
+    Rows are one group if they share a value in `given`, in one of the `columns`, or in `pictures`. An empty cell ties
+    nothing. Neither does a picture or a video that every row has, nor a column in `TIES` that is itself the target.
     """
-    ties = [_codes(column) for column in columns.values()]
+    ties = [_codes(column) for name, column in columns.items() if name != FILM]
     if target is not None and np.ndim(target) == 1:
         ties = [codes for codes in ties if not np.array_equal(codes, _codes(target))]
-    if (copies := _codes(pictures, fold=False)).max() > 0:
-        ties.append(copies)
+    for ids in [pictures, *([columns[FILM]] if FILM in columns else [])]:
+        copies = _codes(ids, fold=False)
+        if copies.max() > 0:
+            ties.append(copies)
     if given is not None:
         require_filled(given, "group")
         ties.append(_codes(given, fold=False))

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from vlmscope.data import Samples
 
-PER_TOKEN = ("kind", "image", "tile", "window", "box", "row", "column")
+PER_TOKEN = ("kind", "image", "tile", "window", "box", "frame", "last_frame", "row", "column")
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,23 @@ class Layout:
     kind: Shaped[np.ndarray, " token"]
     """visual, cls, register, newline, filler, marker, text, response, generated or pooled."""
     image: Int[np.ndarray, " token"]
-    """Which of the sample's images it belongs to, or -1."""
+    """Which of the sample's pictures it belongs to, or -1. A clip's frames are pictures too."""
     tile: Int[np.ndarray, " token"]
     """Which tile of that image, or -1."""
     window: Int[np.ndarray, " token"]
     """In the vision tower, which of the image's attention matrices it is in."""
     box: Float[np.ndarray, "token 4"]
     """x0, y0, x1, y1 as fractions of the original picture, or NaN."""
+    frame: Int[np.ndarray, " token"]
+    last_frame: Int[np.ndarray, " token"]
+    """The first and the last of the clip's frames that it covers, or -1. In most models they are the same."""
     row: Int[np.ndarray, " token"]
     column: Int[np.ndarray, " token"]
     """Where it sits in the batch's activation: `hidden[row, column]`."""
     sizes: tuple[tuple[int, int], ...] = ()
     """Each image's width and height."""
+    times: tuple[float, ...] = ()
+    """Each frame's, in seconds, or NaN if the user ran the processor."""
     unplaced: str | None = None
     """Why visual tokens have no box, if they have none."""
     ids: Int[np.ndarray, " token"] | None = None
@@ -47,6 +52,8 @@ class Layout:
     """The text that the chat template puts before a question, such as a default system prompt."""
     following: tuple[int, ...] = ()
     """The ids of the generated tokens that come after the table's end, if they are known."""
+    query_frame: int | None = None
+    """While keys are picked for the queries of one frame, that frame."""
 
     def __len__(self) -> int:
         return len(self.kind)
@@ -59,6 +66,8 @@ class Layout:
             "tile": np.full(steps, -1),
             "window": np.full(steps, -1),
             "box": np.full((steps, 4), np.nan),
+            "frame": np.full(steps, -1),
+            "last_frame": np.full(steps, -1),
             "row": np.full(steps, self.row[-1]),
             "column": self.column[-1] + 1 + np.arange(steps),
         }
@@ -67,6 +76,10 @@ class Layout:
             joined["ids"] = np.concatenate([self.ids, np.array(self.following[:steps], int)])
         return replace(self, following=self.following[steps:], **joined)
 
+    def of_picture(self, number: int) -> Bool[np.ndarray, " token"]:
+        """Return the tokens that cover one of the sample's pictures, alone or together with a neighbouring frame."""
+        return (self.image >= 0) & (self.image <= number) & (number <= self.image + self.last_frame - self.frame)
+
     def table(self) -> pd.DataFrame:
         """With boxes in pixels."""
         # The extra last row is where image -1 points.
@@ -74,7 +87,10 @@ class Layout:
         boxes = dict(zip(["x0", "y0", "x1", "y1"], (self.box * scale).T, strict=True))
         ids = np.full(len(self), -1) if self.ids is None else self.ids
         places = {"position": np.arange(len(self)), "kind": self.kind, "image": self.image, "tile": self.tile}
-        return pd.DataFrame(places | boxes | {"token_id": ids, "token_text": token_texts(ids, self.tokenizer)})
+        seconds = np.array([*self.times, np.nan])
+        moments = {"frame": self.frame, "t0": seconds[self.frame], "t1": seconds[self.last_frame]}
+        texts = {"token_id": ids, "token_text": token_texts(ids, self.tokenizer)}
+        return pd.DataFrame(places | boxes | moments | texts)
 
 
 def token_texts(ids: Int[np.ndarray, "..."], tokenizer: Any) -> Shaped[np.ndarray, "..."]:

@@ -26,7 +26,7 @@ def op(
 
     Args:
         fn: Its `hidden` is one sample's selected tokens in float32 or better, `[token, feature]`, with `head` in front
-            at sites that have heads. An argument that is a list of `Ref`s arrives stacked along a new first axis.
+            at sites that have heads. A list of `Ref` arguments arrives stacked along a new first axis.
         axes: The result's axes, as in "token" or "... rank", where its sizes leave them ambiguous.
         batched: Whether to call the function once for many samples that have equally many tokens and the same other
             arguments. `hidden`, any `Ref` and the result then have a further leading axis, which `axes` leaves out.

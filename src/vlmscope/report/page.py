@@ -14,6 +14,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from PIL import Image, ImageOps
 
 from vlmscope.data import Samples
 from vlmscope.data.images import open_image
@@ -22,6 +23,7 @@ from vlmscope.fit.stats import Estimate
 from vlmscope.studies import ConceptStudy, DenseStudy
 
 SUMMARY_VERSION = 2
+_THUMBNAIL_SIDE = 240
 
 
 def write_report(study: ConceptStudy | DenseStudy, folder: str | Path, say: Callable[[str], None] = print) -> Path:
@@ -79,11 +81,24 @@ def _dense(study: DenseStudy) -> dict[str, Any]:
 def _thumbnails(data: Samples) -> list[str]:
     uris = []
     for row in range(len(data)):
-        image, buffer = open_image(data.pictures(row)[0]).copy(), io.BytesIO()
-        image.thumbnail((240, 240))
+        image, buffer = _cover(data, row), io.BytesIO()
+        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
         image.save(buffer, "jpeg", quality=85)
         uris.append(_uri("jpeg", buffer.getvalue()))
     return uris
+
+
+def _cover(data: Samples, row: int) -> Image.Image:
+    """Return a copy of a row's first picture, or four frames of its clip in reading order."""
+    clip = data.clip(row)
+    if clip is None:
+        return open_image(data.pictures(row)[0]).copy()
+    frames, side = clip.frames.pictures, _THUMBNAIL_SIDE // 2
+    sheet = Image.new("RGB", (2 * side, 2 * side), "white")
+    for place, number in enumerate(np.unique(np.linspace(0, len(frames) - 1, 4).round().astype(int))):
+        fitted = ImageOps.pad(open_image(frames[number]), (side - 2, side - 2), color="white")
+        sheet.paste(fitted, (place % 2 * side + 1, place // 2 * side + 1))
+    return sheet
 
 
 def _uri(kind: str, content: bytes) -> str:

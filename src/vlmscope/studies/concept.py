@@ -61,6 +61,7 @@ def concept_study(
     Returns:
         The findings and their verdicts, for `vlmscope.report.write_report`.
     """
+    data = model.sample_frames(data)
     if model.can_generate and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
     regresses, is_split = tk.task_of(data[label], label) == "regression", "split" in data

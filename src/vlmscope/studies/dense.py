@@ -52,6 +52,7 @@ def dense_study(
     Returns:
         The findings, for `vlmscope.report.write_report`.
     """
+    data = model.sample_frames(data)
     speaks = model.can_generate
     if speaks:
         data = data.assign(prompt=[data.text("prompt", row) or PROMPT for row in range(len(data))], response=None)

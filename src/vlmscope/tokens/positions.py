@@ -59,15 +59,14 @@ class image(_Indexed):
     """Select the visual tokens of one of a sample's images.
 
     Args:
-        i: The image's number, from 0.
+        i: The image's number, from 0. A clip's frames do not count.
     """
 
     def pick(self, layout: Layout) -> Picked:
         if np.any(layout.image[visual.pick(layout)] < 0):
             raise ValueError(f"{self} cannot be placed: {layout.unplaced}")
-        return visual.pick(layout) & (
-            layout.image == (self.i if self.i >= 0 else layout.image.max(initial=-1) + 1 + self.i)
-        )
+        stills = np.unique(layout.image[(layout.image >= 0) & (layout.frame < 0)])
+        return visual.pick(layout) & np.isin(layout.image, stills[self.i :][:1] if self.i >= -len(stills) else [])
 
 
 class tile(_Indexed):

@@ -55,6 +55,8 @@ class box(Called):
     only one fits all the column's boxes. They are in pixels, or in fractions if within 0 and 1. `scale=1000` is for
     thousandths of the picture. `corners=True` is `format="xyxy"`.
 
+    With a clip, one box holds in every frame, and a list is a track: a box, a list of boxes or None for each frame.
+
     Args:
         x0: The left edge, as a fraction of the picture's width.
         y0: The top edge, as a fraction of its height.
@@ -96,7 +98,7 @@ class Boxes(Called):
         if not (is_number or isinstance(self.scale, Placeholder) or self.scale in (None, PIXELS)):
             raise ValueError(f"A box's scale is a number, such as 1000, or {PIXELS!r}, and not {self.scale!r}.")
         if not any(isinstance(part, Placeholder) for part in walk(self.boxes)):
-            self._set(boxes=tuple(map(tuple, _as_boxes(self.boxes).tolist())))
+            self._set(boxes=_entries(self.boxes))
 
     def fields(self) -> dict[str, Any]:
         # Stores know a selector by its fields, and those that are left out here came later.
@@ -146,23 +148,49 @@ class _SettledBoxes(Selector):
     scale: Any
 
     def pick(self, layout: Layout) -> Picked:
-        picked, boxes = np.zeros(len(layout), dtype=bool), _as_boxes(self.boxes)
-        for number, size in enumerate(_sizes_for(self, boxes, self.scale, layout) if len(boxes) else ()):
+        picked, every_box = np.zeros(len(layout), dtype=bool), _as_boxes(self.boxes)
+        if not len(every_box):
+            return picked
+        sizes = _sizes_for(self, every_box, self.scale, layout)
+        by_picture = [every_box] * len(sizes)
+        if layout.times and layout.source:
+            data, row = layout.source
+            by_picture = list(map(_as_boxes, data.for_each_picture(row, _entries(self.boxes), "boxes")))
+        for number, (size, boxes) in enumerate(zip(sizes, by_picture, strict=True)):
             for given, corners in zip(boxes, corners_of(boxes, np.array([size]), self.format, self.scale), strict=True):
                 if (corners[2:] <= corners[:2]).any():
                     raise ValueError(f"the box {given.tolist()} has no area.")
-                picked |= _within(self, layout, corners) & ((layout.image == number) | (layout.source is None))
+                picked |= _within(self, layout, corners) & (layout.of_picture(number) | (layout.source is None))
         return picked
 
     def __repr__(self) -> str:
         return f"tokens.box({brief(self.boxes)}, format={self.format!r})"
 
 
-def _as_boxes(cell: Any) -> Float[np.ndarray, "box 4"]:
-    boxes = as_numbers(unquoted(cell), "A box is four numbers")
-    if boxes.size and (boxes.ndim not in (1, 2) or boxes.shape[-1] != 4):
+def _entries(cell: Any) -> tuple[Any, ...]:
+    """Return a cell as plain tuples, with an entry for each box or, in a track, for each frame."""
+    cell = unquoted(cell)
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    if not isinstance(cell, list | tuple) or not any(isinstance(entry, list | tuple | np.ndarray) for entry in cell):
+        is_absent = isinstance(cell, list | tuple) and all(entry is None for entry in cell)
+        return tuple(() for _ in cell) if is_absent else (_four_numbers(cell),)
+    entries = [() if entry is None else _entries(entry) for entry in cell]
+    return tuple(entry[0] if len(entry) == 1 else entry for entry in entries)
+
+
+def _four_numbers(cell: Any) -> tuple[float, ...]:
+    if isinstance(cell, list | tuple) and len(cell) == 4 and all(number != number for number in cell):
+        return ()  # An array's way to say that the object is not in a frame.
+    numbers = as_numbers(cell, "A box is four numbers")
+    if numbers.shape != (4,):
         raise ValueError(f"A box is four numbers, not {brief(cell)}.")
-    return boxes.reshape(-1, 4)
+    return tuple(numbers.tolist())
+
+
+def _as_boxes(cell: Any) -> Float[np.ndarray, "box 4"]:
+    """Return all of a cell's boxes, whichever frames they are in."""
+    numbers = [number for number in walk(_entries(cell)) if not isinstance(number, tuple)]
+    return np.array(numbers, float).reshape(-1, 4)
 
 
 def _sizes_for(selector: Selector, boxes: Float[np.ndarray, "box 4"], scale: Any, layout: Layout) -> Any:
@@ -186,9 +214,13 @@ class polygon(Called):
         self._check(lambda _, cover: 0 <= cover <= 1, "give a cover from 0 to 1")
 
     def pick(self, layout: Layout) -> Picked:
-        covered = _covered(self, layout, [drawn(self.outline, size) for size in _sizes(self, layout)])
+        outlines = {size: drawn(self.outline, size) for size in set(_sizes(self, layout))}
+        covered = _covered(self, layout, [outlines[size] for size in layout.sizes])
         picked = (covered > 1e-9) & (covered >= self.cover - 1e-9)
-        return picked if picked.any() else (np.arange(len(layout)) == covered.argmax()) & (covered > 1e-9)
+        for number in np.unique(layout.frame) if not picked.any() else ():
+            in_frame = np.where(layout.frame == number, covered, 0)
+            picked[in_frame.argmax()] |= in_frame.max() > 1e-9
+        return picked
 
 
 class mask(Called):
@@ -196,7 +228,8 @@ class mask(Called):
 
     Args:
         column: The column of masks. A cell is an array, an image, or the path of a PNG or `.npy` file, in the picture's
-            proportions; a row with several images has a list of them. Whatever is not zero is inside.
+            proportions; a row with several images has a list of them. Whatever is not zero is inside. A clip has one
+            for all its frames, or a track with one or None for each.
         cover: The least share of a token's box that must be covered. With 0, any part will do.
     """
 
@@ -244,6 +277,6 @@ def _sizes(selector: Selector, layout: Layout) -> tuple[tuple[int, int], ...]:
 def _covered(selector: Selector, layout: Layout, masks: list[np.ndarray]) -> Float[np.ndarray, " token"]:
     placed, covered = ~np.isnan(_centres(selector, layout)[:, 0]), np.zeros(len(layout))
     for number, array in enumerate(masks):
-        in_image = placed & (layout.image == number)
-        covered[in_image] = coverage(inside(array), layout.box[in_image])
+        in_image = placed & layout.of_picture(number)
+        covered[in_image] = np.maximum(covered[in_image], coverage(inside(array), layout.box[in_image]))
     return covered

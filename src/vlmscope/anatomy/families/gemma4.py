@@ -5,10 +5,15 @@ Its LLM may give each block an input of its own, and may have its later blocks u
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path, decoder
 from vlmscope.anatomy.geometry import ImageTokens, join, raster, special
 
 
@@ -34,15 +39,25 @@ def family(model: Any) -> Family | None:
         causal=not text.use_bidirectional_attention,
         features=POOLED,
         plain_blocks=False,
+        video=Video(_frames),
     )
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    config, images = batch.config.vision_config, []
-    for positions in batch.inputs["image_position_ids"]:
-        # Each patch has its column and its row, and padding has -1.
-        columns, rows = (positions.amax(0) + 1).tolist()
-        vision = join([raster(rows, columns), special("padding", len(positions) - rows * columns)])
-        pooled = raster(rows // config.pooling_kernel_size, columns // config.pooling_kernel_size)
-        images.append(ImageTokens(vision, pooled, size=(columns * config.patch_size, rows * config.patch_size)))
-    return images
+    config = batch.config.vision_config
+    images = [_image(config, positions) for positions in batch.inputs.get("image_position_ids", ())]
+    of_frames = batch.inputs["video_position_ids"].flatten(0, -3) if "video_position_ids" in batch.inputs else ()
+    return batch.in_prompt_order(images, [replace(_image(config, positions), frames=1) for positions in of_frames])
+
+
+def _image(config: Any, positions: Int[Tensor, "patch 2"]) -> ImageTokens:
+    # Each patch has its column and its row, and padding has -1.
+    columns, rows = (positions.amax(0) + 1).tolist()
+    vision = join([raster(rows, columns), special("padding", len(positions) - rows * columns)])
+    pooled = raster(rows // config.pooling_kernel_size, columns // config.pooling_kernel_size)
+    return ImageTokens(vision, pooled, size=(columns * config.patch_size, rows * config.patch_size))
+
+
+def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
+    taken = {name: inputs[name][..., numbers, :, :] for name in ("pixel_values_videos", "video_position_ids")}
+    return taken | {"num_frames_per_video": torch.tensor([len(numbers)])}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path, decoder
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 MARKER = "<fake_token_around_image>"
@@ -18,7 +19,14 @@ _UNMARKED = (
 def family(model: Any) -> Family:
     tower = Tower(base_path(model, "vision_model"), ("encoder.layers",), "post_layernorm")
     projector = base_path(model, "connector")
-    return Family(geometry, tower, projector, decoder(model, "text_model"), markers=(MARKER, MARKER), features=POOLED)
+    # SmolVLM's processor puts a clip's pixels in the place of the pictures'.
+    video = Video(_frames, is_apart=False, joins_pictures=False) if model.config.model_type == "smolvlm" else None
+    llm = decoder(model, "text_model")
+    return Family(geometry, tower, projector, llm, markers=(MARKER, MARKER), features=POOLED, video=video)
+
+
+def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
+    return {name: inputs[name][:, numbers] for name in ("pixel_values", "pixel_attention_mask") if name in inputs}
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
@@ -34,4 +42,5 @@ def geometry(batch: Processed) -> list[ImageTokens]:
     grids = [(int(rows), int(columns)) if rows else None for rows, columns in matches]
     if not grids:
         return batch.unplaced_tiles(image, _UNMARKED)
-    return [image([*cells(*grid), WHOLE], *grid) if grid else image([WHOLE]) for grid in grids]
+    single = image([WHOLE])
+    return batch.with_frames_marked([image([*cells(*grid), WHOLE], *grid) if grid else single for grid in grids])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from vlmscope.anatomy.families import encoders
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path, decoder
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 _NO_SIZE = "InternVL's tiling follows from the picture's size, which a processor's output lacks. Use vs.Samples."
@@ -19,7 +20,12 @@ def family(model: Any) -> Family:
     used = None if model.config.vision_feature_layer == -1 else encoders.blocks_used(model.config)
     tower = Tower(base_path(model, "vision_tower"), ("encoder.layer",), "layernorm", used=used)
     projector = base_path(model, "multi_modal_projector")
-    return Family(geometry, tower, projector, decoder(model), markers=("<img>", "</img>"), features=POOLED)
+    video = Video(_frames, is_apart=False)
+    return Family(geometry, tower, projector, decoder(model), markers=("<img>", "</img>"), features=POOLED, video=video)
+
+
+def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
+    return {"pixel_values": inputs["pixel_values"][numbers]}
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
@@ -37,4 +43,4 @@ def geometry(batch: Processed) -> list[ImageTokens]:
             boxes = [*cells(rows, columns), WHOLE]
         image = ImageTokens(tiled(boxes, edge, patch, ["cls"]), tiled(boxes, edge, merged), size=(edge, edge))
         images.append(image if count == 1 or size else image.without_boxes(_NO_SIZE))
-    return images
+    return batch.with_frames_marked(images)

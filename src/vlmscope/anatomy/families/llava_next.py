@@ -6,6 +6,7 @@ The LLM gets the tiles stitched into one raster, without the letterbox, and with
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,20 +17,41 @@ from transformers.image_processing_utils import get_patch_output_size, select_be
 from transformers.models.llava_next.modeling_llava_next import unpad_image
 
 from vlmscope.anatomy.families import encoders, llava
-from vlmscope.anatomy.family import Family, Processed, Size
+from vlmscope.anatomy.family import Family, Processed, Size, Video
 from vlmscope.anatomy.geometry import WHOLE, Box, ImageTokens, Run, cells, centred, join, raster, special, tiled
 
 
 def family(model: Any) -> Family | None:
     parts = llava.family(model)
-    return parts and replace(parts, geometry=geometry)
+    video = Video(_frames) if model.config.model_type == "llava_onevision" else None
+    return parts and replace(parts, geometry=geometry, video=video)
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
+    images = _images(batch) if "pixel_values" in batch.inputs else []
+    clips = batch.inputs.get("pixel_values_videos", ())
+    return batch.in_prompt_order(images, [frame for clip in clips for frame in _clip(batch.config, len(clip))])
+
+
+def _images(batch: Processed) -> list[ImageTokens]:
     sizes = [(width, height) for height, width in batch.inputs["image_sizes"].tolist()]
     # OneVision tiles a picture only if it is alone in its sample.
     alone = [count == 1 for count in batch.inputs.get("batch_num_images", [1] * len(sizes)) for _ in range(count)]
     return [(_tiled if tile else _squared)(batch.config, size) for size, tile in zip(sizes, alone, strict=True)]
+
+
+def _clip(config: Any, count: int) -> list[ImageTokens]:
+    """OneVision squashes each frame, resamples its raster to half the side, and ends the clip with one newline."""
+    vision, (projected,) = _tiles(config, [WHOLE])
+    edge = config.vision_config.image_size
+    side = math.ceil(edge // config.vision_config.patch_size / 2)
+    pooled = raster(side, side, (0, 0, *projected.box[-1, 2:]))
+    frame = ImageTokens(vision, projected, pooled, (edge, edge), frames=1)
+    return [*[frame] * (count - 1), replace(frame, llm=join([pooled, special("newline", tile=-1)]))]
+
+
+def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
+    return {"pixel_values_videos": inputs["pixel_values_videos"][:, numbers]}
 
 
 def _tiles(config: Any, boxes: list[Box]) -> tuple[Run, list[Run]]:

@@ -1,10 +1,12 @@
 """Qwen2-VL to Qwen3.5: images packed end to end, with the patches that merge into one token adjacent.
 
 Qwen2.5-VL also sorts those groups into attention windows. Qwen3-VL also feeds some vision blocks to the LLM directly.
+A video's patches span two frames, and each such pair goes through the tower as an image does.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from einops import rearrange
 from transformers.vision_utils import get_vision_window_index
 
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path, decoder
 from vlmscope.anatomy.geometry import ImageTokens, raster
 
 
@@ -29,6 +31,7 @@ def family(model: Any) -> Family:
         routes={block: f"{path}.deepstack_merger_list.{number}" for number, block in enumerate(deepstack)},
         markers=("vision_start_token_id", "vision_end_token_id"),
         features=(*POOLED, "deepstack_features") if deepstack else POOLED,
+        video=Video(_frames),
     )
 
 
@@ -39,7 +42,23 @@ def qwen3_5(model: Any) -> Family:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    return [_image(batch.config.vision_config, *grid[1:]) for grid in batch.inputs["image_grid_thw"].tolist()]
+    config = batch.config.vision_config
+    images = [_image(config, rows, columns) for _, rows, columns in _grids(batch, "image")]
+    frames = []
+    for pairs, rows, columns in _grids(batch, "video"):
+        frames += [replace(_image(config, rows, columns), frames=config.temporal_patch_size)] * pairs
+    return batch.in_prompt_order(images, frames)
+
+
+def _grids(batch: Processed, kind: str) -> list[list[int]]:
+    grids = batch.inputs.get(f"{kind}_grid_thw")
+    return [] if grids is None else grids.tolist()
+
+
+def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
+    ((pairs, rows, columns),) = inputs["video_grid_thw"].tolist()
+    patches = inputs["pixel_values_videos"].unflatten(0, (pairs, -1))[numbers].flatten(0, 1)
+    return {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[len(numbers), rows, columns]])}
 
 
 def _image(config: Any, rows: int, columns: int) -> ImageTokens:

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
 
-from vlmscope.data.images import open_image
+from vlmscope.data.clips import Clip
+from vlmscope.data.images import Picture, open_image
 from vlmscope.data.maps import is_map, listed, map_path
 from vlmscope.data.samples import Samples
 from vlmscope.data.scenes.picture_rows import Row, collect
@@ -21,7 +22,7 @@ _SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
 def mirrored(
     data: Samples, label: str = "label", swap: Mapping[Any, Any] | None = None, *, folder: str | Path | None = None
 ) -> Samples:
-    """Give each photograph a counterfactual twin: its mirror image, with the label swapped.
+    """Give each photograph or clip a counterfactual twin: its mirror image, with the label swapped.
 
     Writing and the side that traffic keeps to are mirrored too, and a probe may read those.
 
@@ -43,19 +44,26 @@ def mirrored(
             raise ValueError(f"What does a mirror make of the {name.lower()} {unknown[0]!r}? Say so with swap=.")
     if () in sizes:
         raise ValueError(f"Sample {sizes.index(())} has no picture to mirror.")
-    maps = [name for name, cells in data.columns.items() if name != "image" and any(_is_map(c, data) for c in cells)]
+    maps = [
+        name
+        for name, cells in data.columns.items()
+        if name not in ("image", "video") and any(_is_map(c, data) for c in cells)
+    ]
 
     def flipped() -> Iterator[Row]:
         for row in range(len(data)):
-            cells = {"image": [ImageOps.mirror(open_image(picture)) for picture in data.pictures(row)]}
+            cells = {"image": list(map(_mirrored, data.stills(row)))} if "image" in data else {}
             cells |= {
                 name: [*map(_flipped, data.maps(name, row, sizes[row]))]
                 for name in maps
                 if data.cells(name)[row] is not None
             }
-            yield dict.fromkeys(maps) | {
-                name: pictures[0] if len(pictures) == 1 else pictures for name, pictures in cells.items()
-            }
+            video = {"video": _mirrored_clip(data.clip(row))} if data.has_clips else {}
+            yield (
+                dict.fromkeys(maps)
+                | video
+                | {name: pictures[0] if len(pictures) == 1 else pictures for name, pictures in cells.items()}
+            )
 
     copies = collect(flipped(), 4 * sum(width * height for row_sizes in sizes for width, height in row_sizes), folder)
     changed = copies.columns | {name: [pairs[cell] for cell in cells] for name, cells in swapped.items()}
@@ -69,6 +77,17 @@ def mirrored(
     given = both.columns.get(twin, np.arange(len(both)) // 2)
     twins = [f"row {n // 2}" if pd.isna(cell) else cell for n, cell in enumerate(given)]
     return both.assign(**{twin: twins}, mirrored=[False, True] * len(data))
+
+
+def _mirrored(picture: Picture) -> Image.Image:
+    return ImageOps.mirror(open_image(picture))
+
+
+def _mirrored_clip(clip: Clip | None) -> Clip | None:
+    if clip is None:
+        return None
+    frames = clip.frames
+    return Clip(list(map(_mirrored, frames.pictures)), times=frames.times, end=frames.duration)
 
 
 def _is_map(cell: Any, data: Samples) -> bool:

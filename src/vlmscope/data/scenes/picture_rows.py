@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import io
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from vlmscope.data.clips import Clip
 from vlmscope.data.samples import Samples
 
 Row = dict[str, Any]
@@ -36,6 +38,8 @@ def _filed(cell: Any, folder: Path) -> Any:
     """A file is named for its content, so sets can share a folder and none overwrites another."""
     if isinstance(cell, list):
         return [_filed(part, folder) for part in cell]
+    if isinstance(cell, Clip):
+        return replace(cell, path=_filed(list(cell.path), folder))
     buffer = io.BytesIO()
     if isinstance(cell, Image.Image):
         cell.save(buffer, suffix := "png", compress_level=1)

@@ -84,7 +84,8 @@ def refuse_use_of_dropped(use: Use, picker: Picker, decodes: bool) -> None:
                 "tokens & ~tokens.last & ~tokens.generated."
             )
         return
-    pieces = [picker.step_picks(action.selection)] if action.is_edit else picker.pieces(action.selection)
+    is_stepwise = action.is_edit and not action.selection.is_relative
+    pieces = [picker.step_picks(action.selection)] if is_stepwise else picker.pieces(action.selection)
     if any(np.isin(getattr(piece, part), picks.tokens).any() for piece in pieces if piece):
         raise ValueError(
             f"{action.label} takes {part} of sample {picker.row} that are dropped at {drop.site.name}. Select its "

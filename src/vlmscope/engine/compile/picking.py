@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from vlmscope.graph.selector import Selector
 from vlmscope.ops.forms import Ids
 from vlmscope.tokens import generated, last, matched, response, word
 from vlmscope.tokens.by_value import SampleValues, TokenValues
+from vlmscope.tokens.frames import during, frame, splits_a_token
 from vlmscope.tokens.thoughts import Stage
 from vlmscope.values import Column, Placeholder, is_missing, substitute, walk
 
@@ -127,7 +129,11 @@ class Picker:
             return self._as_itself.step_picks(selection)
         own = next(iter(self.pieces(selection)), None)
         horizon = self._horizon
-        if not (horizon.answer_steps and selection.takes_generated) or not self._has_units(selection):
+        if (
+            selection.is_relative
+            or not (horizon.answer_steps and selection.takes_generated)
+            or not self._has_units(selection)
+        ):
             return own
         # The sample's own tokens are picked as without the answer, whose length must not move a random draw.
         layout = self._layout_for(selection, horizon.answer_steps)
@@ -153,6 +159,12 @@ class Picker:
                 resolved = substitute(resolved, partial(self._values, space))
             if any(isinstance(part, Placeholder) for part in walk(resolved)):
                 raise ValueError(f"{selector} has an argument that has no value here.")
+            if splits_a_token(resolved, layout):
+                warnings.warn(
+                    f"{selector} would part two frames that share their tokens in this model, so it treats both alike. "
+                    "The token table's t0 and t1 show which frames go together.",
+                    stacklevel=1,
+                )
             return np.flatnonzero(resolved.pick(layout))
         except (ValueError, TypeError) as error:
             if isinstance(error, TypeError) and not selector.has_columns:
@@ -181,8 +193,12 @@ class Picker:
         ours = self._layout_for(selection, self._horizon.answer_steps)
         theirs = donor._layout_for(selection, self._horizon.answer_steps)
         for selector in (part for part in (selection.tokens, selection.keys) if part is not None):
-            here = self.picked(ours, selector, space)
-            there = donor.picked(theirs, selector, space)
+            by_frame = selection.is_relative and selector is selection.keys
+            frames = [piece.tile for piece in self.pieces(selection)] if by_frame else [None]
+            here, there = (
+                np.concatenate([picker.picked(replace(layout, query_frame=one), selector, space) for one in frames])
+                for picker, layout in [(self, ours), (donor, theirs)]
+            )
             if len(here) != len(there):
                 fault = f"{len(here)} tokens in it and {len(there)} in its donor"
             elif np.any(ours.kind[here] != theirs.kind[there]):
@@ -286,7 +302,7 @@ class Picker:
         horizon = self._horizon
         if selection.is_lenient and not self._given[selection.space].sizes and self._takes_picture(selection):
             return True
-        if selection.role != "step" or selection.space != "llm":
+        if selection.role != "step" or selection.space != "llm" or selection.is_relative:
             return False
         if selection.waits:
             return True  # No token has passed the threshold.
@@ -317,6 +333,8 @@ class Picker:
             return [Piece(0, tokens - 1, None)]
         if selection.keys is None:
             return [Piece(0, tokens, None)]
+        if space == "llm" and selection.is_relative:
+            return self._by_frame(layout, selection, tokens)
         if space == "llm" and self.reply is not None and selection.role != "step":
             # As in decoding, a key exists only from the step at which it is fed.
             seen = np.arange(len(layout)) <= max(tokens[-1], len(self._given["llm"]) - 1)
@@ -326,6 +344,28 @@ class Picker:
             return [Piece(0, tokens, keys[seen[keys]])]
         keys = self._required(layout, selection.keys, space)
         return [Piece(0, tokens, keys)] if space == "llm" else self._by_matrix(layout, selection, tokens, keys)
+
+    def _by_frame(self, layout: Layout, selection: Selection, tokens: Positions) -> list[Piece]:
+        """Split the queries by their frame, for each of which the keys are others."""
+        assert selection.keys is not None
+        if np.any(layout.frame[tokens] < 0):
+            raise ValueError(
+                f"{selection.keys} goes by each query's frame, and in sample {self.row} some of {selection.tokens} are "
+                "in none. Select the queries of a clip, as tokens.visual does."
+            )
+        pieces = []
+        for number in np.unique(layout.frame[tokens]).tolist():
+            keys = self.picked(replace(layout, query_frame=number), selection.keys)
+            # No query sees a generated token, which has no key yet.
+            keys = keys[layout.kind[keys] != "generated"]
+            if len(keys):
+                pieces.append(Piece(number, tokens[layout.frame[tokens] == number], keys))
+        if not pieces:
+            raise EmptySelectionError(
+                f"{selection.keys} selects no key for {selection.tokens} in sample {self.row}. To leave such rows out, "
+                "pass skip_empty=True."
+            )
+        return pieces
 
     def _by_matrix(self, layout: Layout, selection: Selection, tokens: Positions, keys: Positions) -> list[Piece]:
         """Split a vision pattern's queries and keys by the attention matrix that they are in."""
@@ -352,6 +392,9 @@ class Picker:
             return "Generated tokens exist only at llm sites, in model.generate with max_new_tokens above 1."
         if response in parts and "response" not in layout.kind:
             return "Responses come from the data's 'response' column, and exist only at llm sites."
+        if any(isinstance(part, frame | during) for part in parts):
+            seconds = ", ".join(f"{time:g}" for time in layout.times)
+            return f"Its frames 0 to {len(layout.times) - 1} are at {seconds} s." if seconds else "It has no video."
         if not layout.sizes and (layout.ids is None or not has_word):
             return "That sample has no image: leave it out, or select its text at an llm site."
         if layout.unplaced and "visual" not in layout.kind:

@@ -90,7 +90,7 @@ class Preflight:
     @property
     def tiled(self) -> bool:
         """Whether a vision pattern is selected beyond any sample's first attention matrix."""
-        return any(tiles > 1 for tiles, _, _ in self.extents.values())
+        return any(tiles > 1 for one, (tiles, _, _) in self.extents.items() if not one.is_relative)
 
     def check_all(self, places: list[int], encoders: Encoders, progress: bool) -> None:
         if any(run.branches and run.feed.samples is None for run in self.runs):
@@ -147,14 +147,16 @@ class Preflight:
         rows = range(start, start + checked.count)
         self.rows.append(rows)
         for run, tails, shapes in zip(self.runs, checked.tails, checked.shapes, strict=True):
-            pictures = pictures_key(run.feed.pictures(place), encoders.get(id(run.feed.anatomy), ""))
+            encoder = encoders.get(id(run.feed.anatomy), "")
+            pictures = pictures_key(run.feed.pictures(place), encoder)
+            frames = tuple(pictures_key(name, encoder) for name in run.feed.frame_names(place))
             for number, (row, shape) in enumerate(zip(rows[-len(tails) :], shapes, strict=True)):
                 donors = [
                     [_key_of(donor.samples.get(row) or donor.samples[rows[-1]], in_llm) for donor, in_llm in group]
                     for group in self._donors_of[run]
                 ]
                 run.sequences.rows[row] = Row(place, tails, number)
-                run.samples[row] = run.keys.sample(shape, pictures, place, row, donors)
+                run.samples[row] = run.keys.sample(shape, pictures, frames, place, row, donors)
 
     def _check_tables(self, place: int) -> _Checked:
         pickers = {run: run.sequences.sample_picker(place) for run in self.runs}
@@ -216,6 +218,11 @@ def _tables(feed: Feed, recipient: Feed, points: list[Point], known: Known, is_d
     actions = [action for action in actions if known.replies or not action.selection.needs_text]
     labels: dict[Selection, str] = {}
     for action in actions:
+        if not action.in_llm and feed.calls_tower_twice:
+            raise ValueError(
+                f"{action.label} is before the LLM, and this model calls its vision tower once for a sample's pictures "
+                "and once more for its video. Use llm.embed or a later site, or give only one of the two."
+            )
         labels.setdefault(action.selection, action.label)
     after_drops = uses_after_drops(points) if any(action.is_drop for action in actions) else []
     after_drops = [use for use in after_drops if use.drop.selection in labels and use.action.selection in labels]

@@ -16,7 +16,8 @@ def why_no_effect(edit: Action, later: list[Action], picker: Picker, anatomy: An
     """None if the edit can reach the generated text or one of the `later` reads, at its site or after it."""
     site, causal = edit.site, anatomy.family.causal and edit.site.space == "llm"
     edited, layout = picker.tokens(edit.selection), picker.layouts[site.space]
-    if causal and edit.selection.keys is not None and picker.positions("llm", edit.selection.keys)[0] > edited[-1]:
+    pieces = picker.pieces(edit.selection)
+    if causal and pieces and all(piece.keys is not None and piece.keys[0] > piece.tokens[-1] for piece in pieces):
         return "its keys all come after its queries, where attention is masked. The selector picks the queries"
 
     def blocked(read_site: str, read: Positions) -> str | None:

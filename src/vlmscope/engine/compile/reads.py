@@ -35,7 +35,14 @@ class CompiledRead:
         if len(specs) > 1:
             self.sites.sort(key=list(anatomy.sites).index)
         self.plural = any(map(is_plural, specs))
-        self.tiled = preflight.tiled and any(one.site.has_keys and not one.in_llm for one in self.actions)
+        by_frame = {action.selection.is_relative for action in self.actions}
+        if len(by_frame) > 1:
+            raise ValueError(
+                f"The keys of the read {name!r} go by the query's frame only at some points. Use two reads."
+            )
+        by_tile = preflight.tiled and any(one.site.has_keys and not one.in_llm for one in self.actions)
+        self.piece_dim = "frame" if by_frame.pop() else "tile" if by_tile else None
+        """The dimension along which a sample has several attention matrices, if it has."""
         self.single = name in compiled.single_reads
         """Whether it takes one token at every point, and so needs no token axis."""
 
@@ -52,10 +59,14 @@ class CompiledRead:
     def front(self, tiles: int) -> dict[str, int]:
         """The dimensions between `sample` and those that the op leaves."""
         sizes = {sweep.name: len(sweep.values) for sweep in self.sweeps}
-        return sizes | ({"site": len(self.sites)} if self.plural else {}) | ({"tile": tiles} if self.tiled else {})
+        return (
+            sizes
+            | ({"site": len(self.sites)} if self.plural else {})
+            | ({self.piece_dim: tiles} if self.piece_dim else {})
+        )
 
     def check_names(self, axes: Sequence[str]) -> None:
-        taken = {"sample", *(["site"] if self.plural else []), *(["tile"] if self.tiled else []), *axes}
+        taken = {"sample", *(["site"] if self.plural else []), self.piece_dim, *axes}
         if clash := [sweep.name for sweep in self.sweeps if sweep.name in taken]:
             raise ValueError(f"The read {self.name!r} has a dimension named {clash[0]!r} already. Rename the sweep.")
 
@@ -81,7 +92,7 @@ def require_one_number(read: CompiledRead) -> None:
     """Refuse an outcome or a loss that gives more, as far as can be known ahead of the run."""
     swept = {sweep.name for sweep in read.sweeps}
     sizes = {dim: size for dim, size in (read.sizes or {}).items() if dim not in swept}
-    if read.tiled or math.prod(sizes.values()) > 1 or len(read.by_point[0]) > 1:
+    if read.piece_dim or math.prod(sizes.values()) > 1 or len(read.by_point[0]) > 1:
         raise ValueError(
             f"The read {read.name!r} must give one number for each sample to be differentiated, and gives "
             f"{sizes or 'several'}. Read one site and tile, and reduce it, as >> ops.Sum() does."

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from vlmscope import ops, tokens
 from vlmscope.anatomy import Anatomy, Site
+from vlmscope.anatomy.user_code import is_users_hook
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.picking import Found, Horizon
 from vlmscope.engine.compile.selection import Pending, Selection
@@ -27,6 +28,11 @@ def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
     ):
         raise ValueError(
             "this server's sandbox hands out copies and no modules, which that site needs. Run it locally."
+        )
+    if site.kind == "logits" and any(map(is_users_hook, anatomy.model._forward_hooks.values())):
+        raise ValueError(
+            "the whole model has a forward hook, which runs after this site, so any change that it makes to the logits "
+            "would be missed. Remove it, move it to the model's head, or patch the model's forward."
         )
     if anatomy.lacks_weights_for(site):
         raise ValueError(

@@ -12,6 +12,7 @@ from jaxtyping import Int
 from vlmscope.graph.selector import Selector
 from vlmscope.ops.rows import ByRow
 from vlmscope.tokens.by_value import TokenValues
+from vlmscope.tokens.frames import RelativeFrames
 from vlmscope.tokens.thoughts import Stage
 from vlmscope.values import Placeholder, walk
 
@@ -84,6 +85,11 @@ class Selection:
         return any(isinstance(part, Stage) for part in walk([self.tokens, self.keys]))
 
     @cached_property
+    def is_relative(self) -> bool:
+        """Whether its keys go by each query's frame, so that it has a piece for each frame."""
+        return any(isinstance(part, RelativeFrames) for part in walk(self.keys))
+
+    @cached_property
     def needs_text(self) -> bool:
         """Whether it waits for the generated text, or one that it requires does."""
         return self.waits or any(one.needs_text for one in self.requires)
@@ -104,6 +110,7 @@ class Piece(NamedTuple):
     """What an op is applied to: a sample's tokens, or those of one tile at a vision pattern, or of one step."""
 
     tile: int
+    """Or the frame of its queries, if its keys go by that."""
     tokens: Positions
     keys: Positions | None
     step: int = 0

@@ -148,7 +148,8 @@ class SequencePicker:
         return self.given_length + [*agreements, False].index(False)
 
     def _step_by_step(self, selection: Selection) -> list[Piece]:
-        if not (self.dropped or self.tail.added or self.sample.steps):
+        # The queries of a clip are all in the prompt.
+        if selection.is_relative or not (self.dropped or self.tail.added or self.sample.steps):
             return self.sample.pieces(selection)
         picks = self.sample.step_picks(selection)
         tokens = self._placed(picks.tokens) if picks else np.arange(0)

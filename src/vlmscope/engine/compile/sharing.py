@@ -48,6 +48,8 @@ class Sample:
     """With the tokens that are selected in them, and the donors that are patched into them."""
     whole: str
     """For a donor, all that its reads depend on."""
+    frames: tuple[str, ...] = ()
+    """If it has only a clip, the key of each frame alone, or of each group of frames that share tokens."""
 
 
 class Keys:
@@ -83,7 +85,9 @@ class Keys:
         tokens |= {"llm": picker.length}
         return Shape(tokens, prompt, vision_picks, llm_picks, opening, length, shareable, picker.given_length)
 
-    def sample(self, shape: Shape, pictures: str, place: int, row: int, donors: list[list[str]]) -> Sample:
+    def sample(
+        self, shape: Shape, pictures: str, frames: tuple[str, ...], place: int, row: int, donors: list[list[str]]
+    ) -> Sample:
         """`donors` has the keys of those that are patched in before the LLM, and of all."""
         early, overall = (
             place if arguments is None else [int(one.index[place]) for one in arguments] for arguments in self._by_row
@@ -92,7 +96,7 @@ class Keys:
         # An answer or a gradient is made of all its sample's sequences, so none of them can come from another's.
         own = row if self._joins_sequences else overall
         whole = _digest(vision, shape.prompt, shape.llm_picks, own, donors[1]) if shape.llm_picks else vision
-        return Sample(shape, pictures, vision, whole)
+        return Sample(shape, pictures, vision, whole, frames)
 
     def _shareable(self, picker: SequencePicker, opening: int) -> tuple[int, list[Any]]:
         """Return how many first tokens can be shared, and which of the opening's each edit takes."""

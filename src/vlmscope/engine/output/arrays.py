@@ -115,7 +115,7 @@ def _read_fields(
     if others:
         raise ValueError(clashing_axes(read.name, axes, others[0]))
     sizes = read.front(1 + max(int(reading["tiles"][places[0]].max()) for reading, places in routes))
-    front = (samples, len(read.by_point), sizes["site"] if read.plural else 1, sizes["tile"] if read.tiled else 1)
+    front = (samples, len(read.by_point), sizes["site"] if read.plural else 1, sizes.get(read.piece_dim or "", 1))
     extents = np.max([reading["shapes"][places[0]].max(0) for reading, places in routes], axis=0).tolist()
 
     fields = {}

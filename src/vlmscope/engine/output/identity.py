@@ -90,6 +90,7 @@ def processor_settings(anatomy: Anatomy) -> list[Any]:
     model, processor = anatomy.model, anatomy.processor
     parts: list[Any] = [processor, getattr(processor, "image_processor", None), model.config]
     parts.append(getattr(model, "generation_config", None))
+    parts += [processor.video_processor] if anatomy.rerun and anatomy.rerun.clip else []
     settings = [_essential(part.to_dict()) for part in parts if hasattr(part, "to_dict")]
     texts = [getattr(processor, name, None) for name in ("chat_template", "images_kwargs")]
     texts += [processor.encode] if isinstance(processor, FunctionProcessor) and not anatomy.own_generate else []

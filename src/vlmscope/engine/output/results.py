@@ -145,7 +145,7 @@ def _unit_numbers(read: CompiledRead, array: xr.DataArray, places: list[int] | N
         for action in point:
             table = ragged(units[action])
             numbers[:, number, read.sites.index(action.site.name) * read.plural, : table.shape[1]] = table
-    sizes = {"sample": rows} | {dim: size for dim, size in read.front(1).items() if dim != "tile"}
+    sizes = {"sample": rows} | {dim: size for dim, size in read.front(1).items() if dim != read.piece_dim}
     labelled = xr.Variable((*sizes, dim), numbers.reshape(*sizes.values(), -1))
     return {name: _collapsed(labelled, list(sizes))}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from vlmscope.engine.plan.schedule import Batch, Task, new_trunk
 from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.plan.token_columns import Member, Placer
 from vlmscope.engine.runtime.job import (
+    ENCODERS,
     Beams,
     BlockVisit,
     Decoding,
@@ -97,8 +98,11 @@ class _Passes:
         call: Any = "__call__"
         inputs, options = self.inputs, self._savings(visits, start)
         if stage.images_only:
-            inputs = {name: value for name, value in inputs.items() if name in self.anatomy.encoder_keywords()}
-            call, options = "encode", {"return_dict": True}
+            call, options = f"encode {self._modality}", {"return_dict": True}
+            if self.task.frames and (video := self.anatomy.family.video):
+                inputs = video.frames(inputs, list(self.task.frames.values()))
+            keywords = self.anatomy.encoder_keywords(ENCODERS[call])
+            inputs = {name: value for name, value in inputs.items() if name in keywords}
         # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
         elif self.generation and (generates or not stage.from_pixels):
             call, options = self.anatomy.own_generate or "generate", self.generation.options
@@ -115,7 +119,7 @@ class _Passes:
             "call": call,
             "inputs": inputs,
             "options": options,
-            "samples": self.task.samples,
+            "samples": list(self.task.frames or self.task.samples),
             "copies": len(copies),
             "features": [branch.features for branch in copies if branch.features],
             "feature_fields": list(self.shortcuts.features),
@@ -136,6 +140,10 @@ class _Passes:
             "decoding": self._decoding(plan, visits) if generates else None,
             "unembedding": self._unembedding(),
         }
+
+    @property
+    def _modality(self) -> Literal["image", "video"]:
+        return "video" if "pixel_values_videos" in self.inputs else "image"
 
     @property
     def _drops_tokens(self) -> bool:
@@ -242,9 +250,23 @@ class _Passes:
         return [block for block in blocks if block.space == "llm" or self.task.stage.from_pixels]
 
     def _features(self, keys: list[str]) -> FeaturesVisit:
-        counts = np.isin(self.inputs["input_ids"], self.anatomy.placeholders).sum(-1).tolist()
+        counts = np.isin(self.inputs["input_ids"], self.task.run.tables.feed.placeholders).sum(-1).tolist()
+        if self.task.frames:
+            layout = self.placer.pickers[0].sample.prompt.layouts["llm"]
+            is_visual = layout.kind == "visual"
+            counts = [int(np.sum(is_visual & (layout.frame == 0)))] * len(self.task.frames) + [
+                counts[0] - int(is_visual.sum())
+            ]
         # A sweep in the vision tower can make more of them than a device holds.
-        return {"kind": "features", "in_llm": False, "keys": keys, "counts": counts, "on_host": keys != [UNEDITED]}
+        on_host = keys != [UNEDITED]
+        return {
+            "kind": "features",
+            "in_llm": False,
+            "keys": keys,
+            "counts": counts,
+            "on_host": on_host,
+            "modality": self._modality,
+        }
 
     def _site(self, site: Site, members: list[Member], branches: int, outcomes: list[list[str]]) -> SiteVisit:
         """`branches` is how many of them the activation holds."""

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 
 from vlmscope.anatomy import Anatomy, Site
-from vlmscope.engine.runtime.job import Pass
+from vlmscope.engine.runtime.job import ENCODERS, Pass
 
 
 def whole_call(anatomy: Anatomy) -> str:
@@ -23,7 +23,7 @@ def whole_call(anatomy: Anatomy) -> str:
 
 def for_sandbox(plan: Pass, anatomy: Anatomy, later: list[Site]) -> Pass:
     """`later` is the blocks after the pass's last site that can be skipped."""
-    call = {"encode": "get_image_features", "__call__": whole_call(anatomy)}.get(plan["call"], plan["call"])
+    call = (ENCODERS | {"__call__": whole_call(anatomy)}).get(plan["call"], plan["call"])
     visits, options, decoding = list(map(_inside_eager, plan["visits"])), dict(plan["options"]), plan["decoding"]
     sites = [visit for visit in visits if visit["kind"] == "site"]
     if decoding:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 import numpy as np
 
@@ -41,6 +42,8 @@ class Task:
     trunk: Trunk
     """The unedited one, with what the cache has of it."""
     trunk_key: str | None
+    frames: dict[int, int] | None = None
+    """If it encodes only some frames of its one sample's clip: by the number that each has in the job, which it is."""
 
     @property
     def passes(self) -> list[PassPlan]:
@@ -82,6 +85,8 @@ class Schedule:
         """The sample keys that several sequences have. Nothing need be remembered under any other."""
         self._memo: dict[str, set[str]] = {}
         """For each sample key, the keys of the values that the interpreter will hold."""
+        self._frame_numbers = count(-1, -1)
+        """In a job, a frame that is encoded alone is a sample with a number that no sequence has."""
 
     def __iter__(self) -> Iterator[Batch]:
         keys_by_batch = [self._sample_keys(samples) for samples in self.batches]
@@ -121,10 +126,10 @@ class Schedule:
         if not experiment.splits:
             return [list(range(len(experiment)))] if samples else []
         # Some processors refuse rows with different numbers of images, and in Mllama they would affect each other.
-        alike: dict[tuple[int, ...], list[int]] = {}
+        alike: dict[object, list[int]] = {}
         for sample in experiment.by_picture(samples) if self.strategy.recipient.shortcuts.shares else samples:
             place = experiment.scope.places[sample]
-            alike.setdefault(tuple(run.tables.feed.image_count(place) for run in runs), []).append(sample)
+            alike.setdefault(tuple(run.tables.feed.picture_counts(place) for run in runs), []).append(sample)
         if self.budget.is_fixed:
             return [part for group in alike.values() for part in _chunks(group, self.budget.samples)]
         return [batch for group in alike.values() for batch in self._filled(group, self._load, self.budget.samples)]
@@ -191,6 +196,9 @@ class Schedule:
     def _add_stages(self, batch: Batch, run: RunPlan, chosen: list[int]) -> None:
         samples = {number: run.tables.samples[batch.rows[number]] for number in chosen}
         for stage in run.stages[bool(samples[chosen[0]].pictures)] if chosen else ():
+            if stage.images_only and stage.keys == [UNEDITED] and samples[chosen[0]].frames:
+                self._add_frames(batch, run, stage, samples)
+                continue
             sample_keys: dict[str, dict[int, str]] = {}
             if stage.images_only or not run.anatomy.family.llm:
                 by_pictures = {number: sample.pictures for number, sample in samples.items()}
@@ -201,6 +209,32 @@ class Schedule:
             tasks = self._split_into_tasks(batch, run, stage, fresh) if fresh else []
             batch.work += [self._task(batch, run, stage, numbers) for numbers in tasks]
             self._share(batch, run, sample_keys, fresh, cached)
+
+    def _add_frames(self, batch: Batch, run: RunPlan, stage: Stage, samples: dict[int, Sample]) -> None:
+        """Encode only those frames that no other clip has had, and put each clip together from its frames."""
+        every_key = [key for sample in samples.values() for key in sample.frames]
+        cached = self._cached_features(run, dict(enumerate(every_key)))
+        fresh: dict[int, str] = {}
+        for number, sample in samples.items():
+            lacking = {key: place for place, key in enumerate(sample.frames) if UNEDITED not in self._memo.get(key, ())}
+            tokens = sample.shape.tokens["vision"] // len(sample.frames)
+            for places in _chunks(list(lacking.values()), max(self.budget.tokens // tokens, 1)):
+                frames = {next(self._frame_numbers): place for place in places}
+                task = self._task(batch, run, stage, [number])
+                batch.work.append(replace(task, frames=frames, tokens=tokens * len(frames)))
+                fresh |= {slot: sample.frames[place] for slot, place in frames.items()}
+            for key in lacking:
+                self._memo.setdefault(key, set()).add(UNEDITED)
+        clips = {number: sample.frames for number, sample in samples.items()}
+        share: Share = {
+            "kind": "share",
+            "sample_keys": {UNEDITED: fresh},
+            "fresh": list(fresh),
+            "cached": cached,
+            "clips": clips,
+        }
+        batch.work.append(share)
+        batch.features.append((run, share))
 
     def _split_into_tasks(self, batch: Batch, run: RunPlan, stage: Stage, numbers: list[int]) -> list[list[int]]:
         if run.tables.feed.samples is None:
@@ -286,7 +320,7 @@ class Schedule:
         sample_keys = {key: keys for key, keys in sample_keys.items() if keys}
         if not (sample_keys and run.shortcuts.shares):
             return
-        share: Share = {"kind": "share", "sample_keys": sample_keys, "fresh": fresh, "cached": cached}
+        share: Share = {"kind": "share", "sample_keys": sample_keys, "fresh": fresh, "cached": cached, "clips": {}}
         batch.work.append(share)
         if UNEDITED in sample_keys:
             batch.features.append((run, share))
@@ -296,7 +330,7 @@ class Schedule:
 
     def _sample_keys(self, samples: list[int]) -> list[str]:
         keys = self._keys_of(row for sample in samples for row in self._rows[sample])
-        return list(dict.fromkeys(key for one in keys for key in (one.pictures, one.vision, one.whole)))
+        return list(dict.fromkeys(key for one in keys for key in (one.pictures, one.vision, one.whole, *one.frames)))
 
     def _keys_of(self, rows: Iterable[int]) -> Iterator[Sample]:
         return (run.tables.samples[row] for row in rows for run in self.strategy.runs if row in run.tables.samples)

@@ -243,7 +243,7 @@ def _usable(shortcuts: Shortcuts, tables: RunTables, generation: Generation | No
     if generation and generation.reaches_model:
         # Only generate itself hands such a keyword on, so no other pass can do any of its work.
         shortcuts = replace(shortcuts, features=(), forks=(), records=False, prefix=False, packs=False)
-    if any(action.is_tracked and not action.in_llm for action in tables.actions):
-        # The backward pass goes on from the LLM into the vision tower, so both run in one call.
+    # A backward pass goes on from the LLM into the vision tower, and pictures and a clip meet only in the whole model.
+    if any(action.is_tracked and not action.in_llm for action in tables.actions) or tables.feed.calls_tower_twice:
         shortcuts = replace(shortcuts, features=(), packs=False)
     return replace(shortcuts, stacks=shortcuts.stacks and tables.feed.repeats)

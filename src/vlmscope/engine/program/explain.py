@@ -127,9 +127,12 @@ def _points(experiment: Experiment) -> list[str]:
 def _shared(strategy: Strategy, tasks: list[Task]) -> list[str]:
     experiment, lines = strategy.experiment, []
     samples, recipient = len(experiment), strategy.recipient
-    if encoded := sum(len(task.samples) for task in tasks if task.stage.images_only):
+    if encoded := sum(len(task.samples) for task in tasks if task.stage.images_only and not task.frames):
         prompts = sum(len(run.tables.samples) for run in strategy.runs)
         lines.append(f"{_counted(encoded, 'image encoding')} for {_counted(prompts, 'prompt')}")
+    if shown := sum(len(sample.frames) for run in strategy.runs for sample in run.tables.samples.values()):
+        alone = sum(len(task.frames or ()) for task in tasks)
+        lines += [f"{_counted(alone, 'frame encoding')} for the {shown:,} in the clips"] if alone else []
     for donor in strategy.runs[:-1]:
         ends = {stages[-1] for stages in donor.stages.values()}
         runs = sum(len(task.samples) for task in tasks if task.run is donor and task.stage in ends)

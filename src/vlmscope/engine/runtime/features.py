@@ -23,6 +23,8 @@ def file_features(visit: FeaturesVisit, output: Any, state: State) -> None:
         "fields": {},
         "forms": {},
         "bounds": np.cumsum([0, *visit["counts"]]),
+        "modality": visit["modality"],
+        "is_by_frame": len(visit["counts"]) > len(plan["samples"]),
     }
     for name in plan["feature_fields"]:
         field = output[name]
@@ -33,6 +35,9 @@ def file_features(visit: FeaturesVisit, output: Any, state: State) -> None:
     samples = np.array(plan["samples"])
     for key in visit["keys"]:
         file(state["values"], [key], features, 0 * samples, samples)
+        if features["is_by_frame"]:
+            # What ends a clip, such as a newline, is kept with every frame, since any may come last in another.
+            state["values"][key].append({"source": features, "pieces": 0 * samples + len(samples), "samples": samples})
 
 
 def model_inputs(state: State) -> dict[str, Any]:
@@ -43,14 +48,15 @@ def model_inputs(state: State) -> dict[str, Any]:
         tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         inputs.update({name: torch.cat([value] * plan["copies"]) for name, value in tensors.items()})
     if plan["features"]:
-        inputs["mm_encoder_outputs"] = {"image": _encoder_output(state)}
+        inputs["mm_encoder_outputs"] = _encoder_outputs(state)
     return inputs
 
 
-def _encoder_output(state: State) -> Any:
+def _encoder_outputs(state: State) -> dict[str, Any]:
     plan = state["plan"]
     tables = {key: by_sample(state["values"][key]) for key in dict.fromkeys(plan["features"])}
-    located = [tables[key][sample][0] for key in plan["features"] for sample in plan["samples"]]
+    of_rows = [tables[key][sample] for key in plan["features"] for sample in plan["samples"]]
+    located = [entry for entries in of_rows for entry in (entries if entries[0][0]["is_by_frame"] else entries[:1])]
     sources: dict[int, Features] = {id(source): source for source, _ in located}
     numbers = {name: number for number, name in enumerate(sources)}
     vectors = [np.arange(*source["bounds"][piece : piece + 2]) for source, piece in located]
@@ -66,9 +72,13 @@ def _encoder_output(state: State) -> Any:
             layers.append(collect(list(layer), which, np.concatenate(vectors), device, state))
         if form == "layers":
             fields[name] = [(layer,) for layer in layers]
+        elif form == "tuple":
+            fields[name] = (layers[0],)
+        elif first["modality"] == "video":
+            fields[name] = layers[0].unflatten(0, (len(of_rows), -1))
         else:
-            fields[name] = (layers[0],) if form == "tuple" else layers[0].reshape(-1, *form)
-    return first["output_type"](**first["rest"], **fields)
+            fields[name] = layers[0].reshape(-1, *form)
+    return {first["modality"]: first["output_type"](**first["rest"], **fields)}
 
 
 def _flat(field: Any) -> Float[Tensor, "vector d"]:

@@ -16,7 +16,7 @@ from vlmscope.engine.runtime.backward import differentiate
 from vlmscope.engine.runtime.checks import raise_failed
 from vlmscope.engine.runtime.decoding import STREAMS, generate
 from vlmscope.engine.runtime.features import model_inputs
-from vlmscope.engine.runtime.job import Job, Memo, Pass, State, Values
+from vlmscope.engine.runtime.job import ENCODERS, Job, Memo, Pass, State, Values
 from vlmscope.engine.runtime.tracing import trace_forward
 from vlmscope.engine.runtime.values import share
 
@@ -90,7 +90,8 @@ def _run_pass(state: State) -> None:
             if plan["decoding"]:
                 generate(inputs, plan["decoding"], state)
             else:
-                call = model._module.base_model.get_image_features if plan["call"] == "encode" else plan["call"]
+                encoder = ENCODERS.get(plan["call"])
+                call = getattr(model._module.base_model, encoder) if encoder else plan["call"]
                 trace_forward(call, inputs, state)
     finally:
         # These hold the state itself, and the cycle would keep its tensors until the next collection.

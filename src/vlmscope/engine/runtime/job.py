@@ -166,6 +166,9 @@ class BlockVisit(TypedDict):
     in_llm: bool
 
 
+ENCODERS = {"encode image": "get_image_features", "encode video": "get_video_features"}
+
+
 class FeaturesVisit(TypedDict):
     """What the image encoder returns."""
 
@@ -173,8 +176,9 @@ class FeaturesVisit(TypedDict):
     in_llm: bool
     keys: list[str]
     counts: list[int]
-    """How many vectors each sample has."""
+    """How many vectors each sample has. If the samples are one clip's frames, a last count is of any that end it."""
     on_host: bool
+    modality: Literal["image", "video"]
 
 
 class DropVisit(TypedDict):
@@ -266,7 +270,7 @@ class Pass(TypedDict):
     model: int
     """Which of the job's models it calls."""
     call: Any
-    """The name of the model's method, "encode" for its image features alone, or a function that stands in for one."""
+    """The name of the model's method, a key of `ENCODERS` for its features alone, or a function in place of one."""
     inputs: dict[str, Any]
     options: dict[str, Any]
     samples: list[int]
@@ -377,6 +381,10 @@ class Features(TypedDict):
     forms: dict[str, Any]
     """What each field was: the trailing shape of a tensor, "tuple" or "layers"."""
     bounds: Int[np.ndarray, " bound"]
+    modality: Literal["image", "video"]
+    """As which of the two the model takes them back."""
+    is_by_frame: bool
+    """Whether its pieces are frames, of which a sample has several."""
 
 
 class Part(TypedDict):
@@ -403,6 +411,8 @@ class Share(TypedDict):
     fresh: list[int]
     cached: Memo
     """What earlier calls have left."""
+    clips: dict[int, tuple[str, ...]]
+    """For each sample whose features are put together from those of its frames, their keys."""
 
 
 class Release(TypedDict):

@@ -115,9 +115,12 @@ def share(step: Share, values: Values, memo: Memo) -> None:
         for sample, sample_key in sample_keys.items():
             if sample in fresh:
                 memo.setdefault(sample_key, {})[key] = computed.get(sample, [])
-        for sample, sample_key in sample_keys.items():
-            if sample not in fresh:
-                values[key] += [
-                    {"source": source, "pieces": np.array([piece]), "samples": np.array([sample])}
-                    for source, piece in memo[sample_key][key]
-                ]
+        taken = {sample: memo[name][key] for sample, name in sample_keys.items() if sample not in fresh}
+        for sample, frames in step["clips"].items():
+            # A frame has its own vectors, and then those that end a clip.
+            taken[sample] = [*(memo[name][key][0] for name in frames), memo[frames[-1]][key][1]]
+        for sample, entries in taken.items():
+            values[key] += [
+                {"source": source, "pieces": np.array([piece]), "samples": np.array([sample])}
+                for source, piece in entries
+            ]

@@ -59,6 +59,7 @@ def principal_ablation(
     Returns:
         A refitted probe's test score after each edit.
     """
+    data = model.sample_frames(data)
     sites = model.sites(sites or ("llm.*.pattern" if model.can_generate else "vision.*.pattern"))
     tower, doses = tk.part_of(sites[-1]), checked_doses(doses)
     groups = tk.linked_groups(data, label)

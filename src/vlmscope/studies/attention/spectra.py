@@ -57,6 +57,7 @@ def attention_spectra(model: vs.Model, data: vs.Samples, k: int = 3, seed: int =
     Returns:
         Eigenvalues, gaps, singular values, entropy and alignments, by block.
     """
+    data = model.sample_frames(data)
     if k < 2:
         raise ValueError(f"A gap needs k of at least 2, not {k}.")
     towers, reads = matrices(model, data), {}

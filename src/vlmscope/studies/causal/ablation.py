@@ -62,6 +62,7 @@ def dose_response(
     Returns:
         The loss at each dose, with its interval and p-value.
     """
+    data = model.sample_frames(data)
     data, train = tk.held_out(data, probes, label), np.array(probes.split) == "train"
     labels, prompts = acts[label].values, acts["prompt"].values if "prompt" in acts.coords else None
     training = tk.Design(labels, np.arange(len(train)), prompts)[train]

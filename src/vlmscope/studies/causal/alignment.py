@@ -63,6 +63,7 @@ def alignment_search(
     Returns:
         Held-out interchange accuracy by rank, and the subspaces.
     """
+    data = model.sample_frames(data)
     if len(tk.classes_of(data, label)) != 2 or min(ranks, default=0) < 1:
         raise ValueError(f"Alignment search takes ranks of at least 1, and two classes in {label!r}.")
     design, outcome = tk.design_of(data, label, seed=seed), tk.answer_read(answer)

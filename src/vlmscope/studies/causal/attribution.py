@@ -19,8 +19,9 @@ from scipy.special import roots_sh_legendre
 
 import vlmscope as vs
 from vlmscope import ops, tokens
-from vlmscope.studies.causal.counterfactuals import OWN, Pairs, agreement, beyond, cells, draw_agreement, draw_cells
+from vlmscope.studies.causal.counterfactuals import OWN, Pairs, agreement, beyond, draw_agreement
 from vlmscope.studies.causal.heads import Components
+from vlmscope.studies.causal.regions import cells, draw_cells
 
 _STREAM = r"(vision|llm)\.(\d+|embed|norm)|projector|pixels"
 
@@ -54,6 +55,7 @@ def attribution(
         sites: Each head of a site with heads is a component, and so is each neuron. Any other site is one.
         tokens: The tokens at which the components are patched, which are never the later ones of an answer.
         regions: In place of `tokens`, the rows and columns of a grid over the picture, each cell of which counts apart.
+            Where all clips have equally many frames, each frame has that grid, so `(1, 1)` ranks whole frames.
         steps: With so many, integrated gradients (Sundararajan et al., 2017) along the dose of the patch. The
             components are patched together, except that each site of the residual stream has a path of its own. Their
             attributions then add up to the effect of patching them all, which `totals` checks.
@@ -70,7 +72,7 @@ def attribution(
     """
     pairs, sites = Pairs(model, clean, counterfactual, answer, seed), model.sites(sites)
     tokens = tokens & OWN
-    groups, totals = cells(*regions) if regions else {None: tokens}, []
+    groups, totals = cells(model, clean, regions) if regions else {None: tokens}, []
     if steps is None:
         table = estimated(pairs, sites, groups)
     else:
@@ -169,7 +171,7 @@ class Attribution(Components):
             draw_agreement(ax, *(self.top(self.verified)[column] for column in ("patched", "value")))
 
     def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
-        """Draw the regions' attributions over the first clean picture.
+        """Draw the regions' attributions over the first clean picture, or over its clip's frames.
 
         Args:
             site: Whose attributions, by default the first site's.
@@ -180,4 +182,4 @@ class Attribution(Components):
         """
         rows = self.table[self.table["site"] == (site := site or self.table["site"][0])]
         values = rows.groupby("tokens", sort=False)["value"].sum()
-        return draw_cells(self.pairs.clean[0], self.regions, values, f"{self.method} at {site}", ax)
+        return draw_cells(self.pairs.model, self.pairs.clean, self.regions, values, f"{self.method} at {site}", ax)

@@ -6,14 +6,12 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
-from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 import vlmscope as vs
 from vlmscope import tokens
@@ -34,6 +32,7 @@ class Pairs:
             raise ValueError("Give one counterfactual for each clean sample.")
         if not isinstance(answer, vs.Read) and "logits" not in model.sites():
             raise ValueError("An image encoder has no logits. Give answer=vs.Read(site, tokens, op), with one number.")
+        clean, counterfactual = model.sample_frames(clean), model.sample_frames(counterfactual)
         self.model, self.clean, self.counterfactual = tk.without_thinking(model, clean), clean, counterfactual
         self.outcome = tk.answer_read(answer)
         self.high, self.low = self.answers(data=clean), self.answers()
@@ -100,27 +99,8 @@ def beyond(values: Any, bound: float) -> Any:
 
 def require_question(data: vs.Samples) -> None:
     for row in range(len(data)):
-        if not data.text("prompt", row).rpartition("<image>")[2].strip():
+        if not re.split("<image>|<video>", data.text("prompt", row))[-1].strip():
             raise ValueError(f"In sample {row} no question follows the image. Name the groups of tokens yourself.")
-
-
-def cells(rows: int, columns: int) -> dict[str, tokens.Selector]:
-    return {
-        f"row {r}, column {c}": tokens.box(c / columns, r / rows, (c + 1) / columns, (r + 1) / rows)
-        for r, c in product(range(rows), range(columns))
-    }
-
-
-def draw_cells(sample: vs.Samples, regions: tuple[int, int] | None, values: Any, title: str, ax: Any) -> Figure:
-    if regions is None:
-        raise ValueError("This is a study of groups of tokens. For a picture, pass regions=(rows, columns).")
-    (width, height), (r, c) = sample.image_sizes()[0][0], np.divmod(np.arange(np.prod(regions)), regions[1])
-    boxes = np.transpose([c, r, c + 1, r + 1]) * np.tile([width / regions[1], height / regions[0]], 2)
-    table = pd.DataFrame(boxes, columns=["x0", "y0", "x1", "y1"]).assign(sample=0, image=0)
-    with tk.canvas(ax, (1, 1), (5, 4)) as (ax,):
-        vs.overlay(sample.pictures(0)[0], table, np.asarray(values), ax=ax, cmap="RdBu", vmin=-1, vmax=1)
-        ax.set_title(title)
-    return ax.figure
 
 
 def agreement(exact: Any, estimated: Any) -> dict[str, float]:

@@ -176,7 +176,7 @@ def circuit_faithfulness(
 
     table, random = faithfulness([np.arange(len(heads))]).set_axis(pd.Index(sizes, name="size")), list[np.ndarray]()
     p, _ = tk.rank_test(table["value"].mean(), mean_of, controls)
-    is_new = set(clean.picture_ids()).isdisjoint(ranking.pairs.clean.picture_ids())
+    is_new = set(pairs.clean.picture_ids()).isdisjoint(ranking.pairs.clean.picture_ids())
     return Faithfulness(p, table.assign(random=np.mean(random, axis=0)), np.array(random), len(heads), is_new)
 
 

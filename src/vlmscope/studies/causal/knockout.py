@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import cycle
@@ -22,6 +23,7 @@ ROUTES = {
     "image to last token": (tokens.visual, tokens.last),
     "question to last token": (QUESTION, tokens.last),
 }
+_FRAMES = tokens.during(0, math.inf)
 
 
 @ops.op(batched=True)
@@ -53,7 +55,8 @@ def attention_knockout(
             `vs.Read`.
         counterfactual: One for each sample, by default with a grey picture.
         routes: By name, pairs of selectors (source, target), in which no head of the target may attend to the source.
-            By default they join the image, the question and the last token.
+            By default they join the image, the question and the last token. Clips also get the routes within a frame
+            and across frames, which leave open any text that stands between the frames.
         window: How many LLM blocks are cut at once, by default a fifth of them.
         stride: The blocks between two windows' starts, by default half a window.
         seed: For the intervals.
@@ -69,12 +72,13 @@ def attention_knockout(
         raise ValueError(f"Give a window of 1 to {len(blocks)} blocks, and a stride above 0.")
     if not routes:
         require_question(data)
+        routes = _default_routes(model, data)
     starts = sorted({*range(0, len(blocks) - window, stride), len(blocks) - window})
     windows = [blocks[start : start + window] for start in starts]
 
     pairs, cases, rows = Pairs(model, data, counterfactual or vs.scenes.blanked(data), answer, seed), [], []
     zero = ops.Zero()
-    for name, (source, target) in (routes or ROUTES).items():
+    for name, (source, target) in routes.items():
         cases += [[vs.Edit(span, target, zero, keys=source), vs.Edit(span, target, renormalise)] for span in windows]
         rows += [{"route": name, "first": tk.block_of(span[0]), "last": tk.block_of(span[-1])} for span in windows]
     ours, theirs = pairs.effects(cases, on_clean=True), pairs.effects(cases)
@@ -82,6 +86,18 @@ def attention_knockout(
     table = pd.DataFrame(rows).join(pairs.shares(theirs - ours)).assign(control=moved)
     # A loss is the difference of two effects.
     return AttentionKnockout(table, pairs, np.sqrt(2) * pairs.rounding(cases))
+
+
+def _default_routes(model: vs.Model, data: vs.Samples) -> dict[str, tuple[tokens.Selector, tokens.Selector]]:
+    if not all(map(data.clip, range(len(data)))):
+        return ROUTES
+    table = model.token_table("llm.0", data).query("frame >= 0")
+    routes = {"within a frame": (tokens.same_frame, _FRAMES)}
+    if table.groupby("sample")["frame"].nunique().min() > 1:
+        routes["across frames"] = tokens.other_frames, _FRAMES
+    if any(map(data.stills, range(len(data)))):
+        return routes | {name.replace("image", "video and image"): route for name, route in ROUTES.items()}
+    return routes | {name.replace("image", "video"): route for name, route in ROUTES.items()}
 
 
 @dataclass(frozen=True, repr=False)

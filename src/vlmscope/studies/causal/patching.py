@@ -57,6 +57,7 @@ def patch_decay(
     Returns:
         The retention at each later site, beside passive carry.
     """
+    data = model.sample_frames(data)
     data = tk.held_out(data, probes, label)
     design = tk.design_of(data, label, groups, seed)
     pooled = model.run(vs.Graph(pooled=vs.Read(site, tokens.visual, ops.Mean())), data)["pooled"].values

@@ -101,6 +101,7 @@ def steering(
     Returns:
         The answer and the text at each strength.
     """
+    data = model.sample_frames(data)
     site, model = str(direction.site), tk.without_thinking(model, data)
     seen = model.run(vs.Graph(seen=vs.Read(site, tokens.some(_TOKENS_FOR_CONTROLS, seed))), data)["seen"]
     residuals = (seen - seen.mean(["sample", "token"])).fillna(0).values.reshape(-1, seen.sizes["feature"])

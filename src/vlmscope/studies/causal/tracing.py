@@ -22,11 +22,10 @@ from vlmscope.studies.causal.counterfactuals import (
     about_rounding,
     agreement,
     beyond,
-    cells,
     require_question,
 )
+from vlmscope.studies.causal.regions import by_stretch, cells, draw_cells, stretches_of
 
-GROUPS = {"image": tokens.visual, "question": QUESTION, "last token": tokens.last}
 _MOST_SITES = 10
 
 
@@ -54,8 +53,9 @@ def causal_tracing(
         answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
             `vs.Read`.
         sites: By default ten evenly spaced blocks.
-        groups: Selectors by name, by default the image, the question and the last token.
-        regions: In place of `groups`, the rows and columns of a grid over the picture.
+        groups: Selectors by name, by default the image, the question and the last token. Where all clips have equally
+            many frames, each frame is a group, or each of up to 16 runs of them.
+        regions: In place of `groups`, the rows and columns of a grid over the picture, or over each of those frames.
         seed: For the intervals.
 
     Returns:
@@ -64,7 +64,8 @@ def causal_tracing(
     if groups and regions:
         raise ValueError("Give either groups or regions.")
     speaks = model.can_generate
-    groups = dict(groups or (cells(*regions) if regions else GROUPS if speaks else {"image": tokens.visual}))
+    clean, counterfactual = model.sample_frames(clean), model.sample_frames(counterfactual)
+    groups = dict(groups or (cells(model, clean, regions) if regions else _default_groups(model, clean)))
     sites = model.sites(sites) if sites else tk.spaced(model.sites("llm.*" if speaks else "vision.*")[:-1], _MOST_SITES)
     if groups.get("question") is QUESTION:
         require_question(clean)
@@ -80,10 +81,23 @@ def causal_tracing(
     return CausalTrace(pd.concat(tables, names=["method", "site", "tokens"]), pairs, regions, pairs.rounding(cases))
 
 
+def _default_groups(model: vs.Model, data: vs.Samples) -> dict[str, tokens.Selector]:
+    text: dict[str, tokens.Selector] = {"question": QUESTION, "last token": tokens.last} if model.can_generate else {}
+    stretches = stretches_of(model, data)
+    if not stretches:
+        return {"video" if data.has_clips else "image": tokens.visual} | text
+    groups = by_stretch(stretches)
+    if all(map(data.stills, range(len(data)))):
+        groups["image"] = tokens.visual & ~tokens.frame(range(stretches[-1].stop))
+    return groups | text
+
+
 def _unrelated(clean: vs.Samples, others: vs.Samples) -> dict[str, vs.Samples]:
     """For each pair, another's counterfactual that is no clean picture and not its own; if all pairs have one."""
     theirs, cleans = tk.picture_digests(others), set(tk.picture_digests(clean))
-    shapes, rows = list(zip(others.image_sizes(), map(others.texts, range(len(others))), strict=True)), []
+    # Some models are told the frames' times in words, so those decide the tokens too.
+    shapes = [(sizes, others.texts(row), others.frame_times(row)) for row, sizes in enumerate(others.image_sizes())]
+    rows = []
     for row in range(len(others)):
         following = np.roll(range(len(others)), -row)
         rows += [n for n in following if shapes[n] == shapes[row] and theirs[n] not in {theirs[row], *cleans}][:1]
@@ -153,7 +167,7 @@ class CausalTrace(tk.Finding):
             counterfactuals.draw_agreement(axes[-1], self.recovery["patched"], self.recovery["attributed"])
 
     def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
-        """Draw the regions' recovery over the first clean picture.
+        """Draw the regions' recovery over the first clean picture, or over its clip's frames.
 
         Args:
             site: Whose recovery, by default the first site's.
@@ -165,4 +179,4 @@ class CausalTrace(tk.Finding):
         patched = beyond(self.recovery["patched"], self.rounding).fillna(0)
         values = patched.loc[site or patched.index[0]]
         title = f"Share recovered at {values.name}"
-        return counterfactuals.draw_cells(self.pairs.clean[0], self.regions, values, title, ax)
+        return draw_cells(self.pairs.model, self.pairs.clean, self.regions, values, title, ax)

@@ -45,6 +45,7 @@ def model_answers(
     Returns:
         The texts, the answers and their accuracy.
     """
+    data = model.sample_frames(data)
     words = tk.words_for(tk.classes_of(data, label), answers)
     model = tk.without_thinking(model, data.assign(response=None))
     reads = ask(model, data, vs.Graph(), max_new_tokens)

@@ -59,6 +59,7 @@ def concept_flow(
     Returns:
         The probes' scores and directions, and the model's own answers from the same pass.
     """
+    data = model.sample_frames(data)
     tk.check_solver(solver)
     classes, groups, subsets = tk.classes_of(data, label), tk.linked_groups(data, label), tk.subsets_of(data, by)
     words, split = tk.words_for(classes, answers), tk.split_of(data, data[label], groups, seed, "multiclass", by)

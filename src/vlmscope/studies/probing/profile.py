@@ -51,6 +51,7 @@ def layer_profile(
     Returns:
         Each site's score and p-value, and the probes.
     """
+    data = model.sample_frames(data)
     if split is not None:
         data = data.assign(split=data[split] if split else None)
     kind, sites = tk.task_of(data[label], label, task), tk.visual_sites(model, data)

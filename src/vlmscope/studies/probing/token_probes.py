@@ -63,6 +63,7 @@ def dense_profile(
     Returns:
         The scores and the probes, for `dense_ablation`, `erasure` and `retention`.
     """
+    data = model.sample_frames(data)
     parts = probed_sites(model, data)
     labels = {part: model.token_labels(sites[0], data, target, reduce, invalid) for part, sites in parts.items()}
     groups = tk.linked_groups(data)

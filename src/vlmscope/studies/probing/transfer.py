@@ -86,6 +86,7 @@ def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | Conce
     Returns:
         The scores at each site, beside those on the probes' own test pictures.
     """
+    other = other if isinstance(other, ConceptFlow) else model.sample_frames(other)
     rows = unseen_rows(flow, other) if isinstance(other, ConceptFlow) else np.arange(len(other))
     if not len(rows):
         raise ValueError("The probes were fitted on all of the other flow's test pictures.")

@@ -51,4 +51,6 @@ def joined(first: vs.Samples, second: vs.Samples) -> vs.Samples:
     texts: dict[str, list[Any]] = {"history": [data.history(row) or None for data, row in rows]}
     texts |= {column: [data.text(column, row) or None for data, row in rows] for column in ("prompt", "response")}
     given = {column: cells for column, cells in texts.items() if any(cells)}
-    return vs.Samples(image=[data.pictures(row) or None for data, row in rows], **given)
+    if first.has_clips or second.has_clips:
+        given["video"] = [data.clip(row) for data, row in rows]
+    return vs.Samples(image=[data.stills(row) or None for data, row in rows], **given)

@@ -38,6 +38,7 @@ def latent_patches(model: vs.Model, data: vs.Samples, site: str, sae: Any, laten
     Returns:
         The patches, and the share of variance that the autoencoder explains.
     """
+    data = model.sample_frames(data)
     table = model.token_table(site, data).query("kind == 'visual'")
     if table["x0"].isna().all():
         raise ValueError(f"The tokens at {site} have no place in the picture. Use a site in the vision tower.")

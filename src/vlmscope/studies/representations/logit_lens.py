@@ -14,13 +14,18 @@ from matplotlib.axes import Axes
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.representations import instructions
 
 _MOST_WORDS = 40
 _QUESTION = (tokens.after(tokens.visual) & (tokens.text | tokens.response)) | tokens.last
 
 
 def logit_lens(
-    model: vs.Model, data: vs.Samples, sites: Any = None, words: Sequence[str] | str | None = None
+    model: vs.Model,
+    data: vs.Samples,
+    sites: Any = None,
+    words: Sequence[str] | str | None = None,
+    frame: int | None = None,
 ) -> LogitLens:
     """Logit lens: decode each visual token as `softmax(head(norm(h)))` (nostalgebraist, 2020; Neo et al., 2024).
 
@@ -30,28 +35,40 @@ def logit_lens(
 
     Args:
         model: The model to study.
-        data: One sample, with one picture.
+        data: One sample, with one picture or a clip.
         sites: Blocks of the LLM, by default three of its second half.
         words: Words whose summed probability is drawn, in place of each token's likeliest word.
+        frame: Of a clip, which sampled frame's tokens are decoded, by default the middle one's. The model sees all.
 
     Returns:
         The words over the picture at each site, and those at the text that follows it at every block.
     """
-    if len(data) != 1 or len(data.pictures(0)) != 1:
+    data = model.sample_frames(data)
+    count = len(data.frame_times(0))
+    if len(data) != 1 or not (count or len(data.pictures(0)) == 1):
         raise ValueError("The lens is drawn over one picture. Pick a sample that has one, as with data[0].")
+    if frame is not None and frame not in range(-count, count):
+        raise ValueError(f"This sample has {count} frames, and no frame {frame!r}.")
     blocks = model.sites("llm.*")
     chosen = tk.spaced(blocks[len(blocks) // 2 :], 3) if sites is None else model.sites(sites)
     if wrong := [site for site in chosen if site not in ["llm.embed", *blocks]]:
         raise ValueError(f"The lens reads the LLM's residual stream, and {wrong[0]} is not part of it.")
     table = model.token_table("llm.0", data).query("kind == 'visual'")
+    where: tokens.Selector = tokens.visual
+    if count:
+        # A token may cover several frames, and the table names the first.
+        wanted = count // 2 if frame is None else frame % count
+        first = int(table["frame"][table["frame"] <= wanted].max())
+        where = tokens.frame(range(first, min([*table["frame"][table["frame"] > first], count])))
+        table = table[table["frame"] == first]
     if table["x0"].isna().all():
         raise ValueError("This LLM has no visual tokens with a place in the picture, so there is nothing to draw.")
     words = [words] if isinstance(words, str) else list(words or [])
-    both = data[[0, 0]].assign(image=[data.pictures(0), vs.scenes.blanked(data).pictures(0)])
+    both = instructions.joined(data, vs.scenes.blanked(data))
 
     likeliest = ops.LogSoftmax() >> ops.TopK(1)
     reads = {"top": likeliest} | ({"asked": ops.LogProbs([words])} if words else {})
-    results = model.run(tk.lens_reads(model, chosen, tokens.visual, **reads), both)
+    results = model.run(tk.lens_reads(model, chosen, where, **reads), both)
     at_text = model.run(tk.lens_reads(model, blocks, _QUESTION, top=likeliest), data)["top"][0, ..., 0]
     text = pd.DataFrame(at_text["word"].values.T, pd.Index(at_text["position"].values, name="position"), blocks)
     text.insert(0, "token_text", at_text["token_text"].values)
@@ -128,8 +145,12 @@ class LogitLens(tk.Finding):
     def size(self) -> tuple[float, float]:
         return 1 + 4 * self.grid[1], 4 * self.grid[0]
 
+    @property
+    def _picture(self) -> Any:
+        return self.data.pictures(0)[self.table["image"].max()]
+
     def draw(self, axes: list[Axes]) -> None:
-        picture, sites = self.data.pictures(0)[0], self.word["site"].values
+        picture, sites = self._picture, self.word["site"].values
         values: Any = np.exp(self.log_prob[0]) if self.asked is None else self.gain
         top = 1 if self.asked is None else max(float(values.max()), 0.01)
         for ax, site in zip(axes, sites, strict=False):
@@ -149,7 +170,7 @@ class LogitLens(tk.Finding):
         """The surest words, as far as they do not cover one another."""
         words = self.table.assign(word=self.word[0].sel(site=site), sure=self.log_prob[0].sel(site=site))
         words = words[self.is_new.sel(site=site).values].dropna(subset="x0").sort_values("sure", ascending=False)
-        apart = max(tk.open_image(self.data.pictures(0)[0]).size) * np.array([0.12, 0.04])
+        apart = max(tk.open_image(self._picture).size) * np.array([0.12, 0.04])
         taken = list[np.ndarray]()
         for token in words.itertuples():
             centre = np.array([token.x0 + token.x1, token.y0 + token.y1]) / 2

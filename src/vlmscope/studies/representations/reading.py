@@ -44,6 +44,7 @@ def reading_vectors(
     Returns:
         The vectors and their scores, which can scan a response or steer one.
     """
+    data = model.sample_frames(data)
     instructions = None if isinstance(contrast, vs.Samples) else instructions_for(contrast)
     positive, negative = (instructed(data, text) for text in instructions) if instructions else (data, contrast)
     if len(negative) != len(data):

@@ -23,6 +23,7 @@ def duration(
     model: Model, data: Samples, encodings: float, passes: float, decoding_steps: int = 0, spectra: int = 0
 ) -> str:
     """A sentence on the time for so many pictures encoded, prompts run, steps decoded and spectra taken."""
+    data = model.sample_frames(data)
     some = data[:: max(len(data) // 8, 1)]
     vision = model.token_table("vision.0", some)
     counts = vision.groupby("sample").size()
@@ -37,7 +38,9 @@ def duration(
     if "llm.0" in model.sites():
         # Text of the same length costs the LLM the same, and needs no wait for the vision tower.
         length = len(model.token_table("llm.0", some)) // len(some)
-        image = None if model.processor.chat_template and length > 64 else some.pictures(0)
+        image = (
+            None if model.processor.chat_template and length > 64 else some.pictures(0)[: 1 if some.clip(0) else None]
+        )
         text = Samples(image=[image], prompt=[" a" * max(length - 10, 1) if image is None else some.text("prompt", 0)])
         # A decoding step is bound by reading the weights, and costs about as much as a few dozen tokens.
         seconds += (passes + decoding_steps * min(30 / length, 1)) * _tower_seconds(model, "llm", text)

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Int, Shaped
 
 from vlmscope.data import Samples
+from vlmscope.data.clips import short_digest
 from vlmscope.data.images import image_digest
 from vlmscope.fit import Probes
 from vlmscope.fit.design import Design
@@ -50,7 +51,7 @@ def held_out(data: Samples, probes: Probes, label: str) -> Samples:
 
 
 def linked_groups(data: Samples, label: str | None = None, groups: str | None = None) -> np.ndarray:
-    """Find the rows that are not independent: those that share a `twin`, a `group` or a picture.
+    """Find the rows that are not independent: those that share a `twin`, a `group`, a picture or a video.
 
     Args:
         data: The samples.
@@ -62,13 +63,13 @@ def linked_groups(data: Samples, label: str | None = None, groups: str | None = 
     """
     if groups == "sample":
         return np.arange(len(data))
-    ties = {name: data[name] for name in TIES if name in data}
+    ties = {name: data[name] for name in TIES if name in data} | data.film_ids()
     pictures = np.array([" ".join(digests) for digests in picture_digests(data)])
     return tied_groups(ties, pictures, None if groups is None else data[groups], None if label is None else data[label])
 
 
 def require_pictures(data: Samples) -> None:
-    if bare := [row for row in range(len(data)) if not data.pictures(row)]:
+    if bare := [row for row in range(len(data)) if not data.has_picture(row)]:
         raise ValueError(
             f"The study needs a picture in every row, and {len(bare)} have none, first sample {bare[0]}. To leave them "
             "out, pass without_picture='drop' to Samples.read."
@@ -76,8 +77,13 @@ def require_pictures(data: Samples) -> None:
 
 
 def picture_digests(data: Samples) -> list[tuple[str, ...]]:
-    """Equal for rows whose pictures have the same pixels."""
-    return [tuple(map(image_digest, data.pictures(row))) for row in range(len(data))]
+    """Equal for rows whose pictures and clips have the same pixels."""
+    digests = []
+    for row in range(len(data)):
+        clip = data.clip(row)
+        of_clip = [short_digest(clip.identity())] if clip else []
+        digests.append((*map(image_digest, data.stills(row)), *of_clip))
+    return digests
 
 
 def split_of(
@@ -157,7 +163,8 @@ def paired(model: Model, data: Samples, sites: list[str], design: Design | None 
     Returns:
         Disjoint pairs of row numbers, `[pair, 2]`.
     """
-    shapes: list[list[Any]] = [[data.texts(row)] for row in range(len(data))]
+    data = model.sample_frames(data)
+    shapes: list[list[Any]] = [[data.texts(row), len(data.frame_times(row))] for row in range(len(data))]
     for table in (model.token_table(site, data) for site in sites):
         corners = table.groupby(["sample", "image"])[["x1", "y1", "x1", "y1"]].transform("max").to_numpy()
         for row, boxes in (table[["x0", "y0", "x1", "y1"]] / corners).groupby(table["sample"]):
