@@ -22,6 +22,7 @@ from vlmscope import ops
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.ablation import judge_removal
 from vlmscope.studies.causal.directions import MEANS, PROBE, WHOLE, Concept
+from vlmscope.studies.causal.frame_order import order_test
 from vlmscope.studies.causal.patching import judge_carry
 from vlmscope.studies.causal.steering import Steerer, judge_steering
 from vlmscope.studies.probing.diagnosis import judge
@@ -260,6 +261,16 @@ def judged_texts(size: int, seed: int, fewer: float) -> bool:
     return paired_test(counts([1, 1, 1 - fewer]), [counts([1, 1, 1])], np.arange(size), seed)[0] <= LEVEL
 
 
+def order_helps(size: int, seed: int, others: int, gain: float) -> bool:
+    """Each clip has a difficulty of its own, and so many other orders. The original's log-odds are higher by `gain`."""
+    rng = np.random.default_rng([size, seed])
+    log_odds = rng.normal(2, 1, (size, 1)) + rng.normal(0, 1, (size, 1 + others))
+    log_odds[:, 0] += gain
+    orders = np.column_stack([np.zeros(size, int), rng.integers(1, 1 + others, (size, 4))])
+    scores = np.take_along_axis(stats.logistic.cdf(log_odds), orders, 1)
+    return order_test(scores, orders.tolist(), np.arange(size), seed) <= LEVEL
+
+
 class Case(NamedTuple):
     kind: str
     claim: str
@@ -320,6 +331,9 @@ CASES = [
     Case(TRUE, "Reading vector", "Pairs 3 deviations apart", partial(reading_vector, distance=3)),
     Case(FALSE, "Texts differ", "The edit changes no rate, at three points", partial(judged_texts, fewer=0)),
     Case(TRUE, "Texts differ", "One of three points halves the false mentions", partial(judged_texts, fewer=0.5)),
+    Case(FALSE, "Order helps", "Any order is as good, of 2 frames", partial(order_helps, others=1, gain=0)),
+    Case(FALSE, "Order helps", "Any order is as good, of 4 frames", partial(order_helps, others=23, gain=0)),
+    Case(TRUE, "Order helps", "The original gains half a deviation", partial(order_helps, others=23, gain=0.5)),
     Case(COVERS, "A probe's R²", "An exponential target", r2_interval),
     Case(COVERS, "A mean", "5, 10 and 50 groups", mean_interval),
     Case(COVERS, "A separation or loss", "Balanced classes", separation_interval),

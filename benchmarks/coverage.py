@@ -3,9 +3,10 @@
 A type is the tests' tiny model of it, or else is cut down from its config. It is *executed* if a picture goes through a
 real image processor and the plain model: then vlmscope must match that model, edit each tower as a plain hook does,
 pool, and generate. Its regions are *verified* if its tokens' boxes can be measured, and pass the test of changing their
-pixels. For that, a type's family is set aside.
+pixels. For that, a type's family is set aside. With --video, the types that have a video processor get the test of
+changing one frame's pixels instead, which takes a real processor and so one of the tests' tiny models.
 
-    python benchmarks/coverage.py [TYPE ...] [--verbose]
+    python benchmarks/coverage.py [TYPE ...] [--video] [--verbose]
 """
 
 from __future__ import annotations
@@ -28,11 +29,13 @@ import numpy as np
 import torch
 import transformers as tf
 from transformers.models.auto import modeling_auto
+from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 
 import vlmscope as vs
 from cut_down import SETTINGS, cut_down
 from vlmscope import Edit, Graph, Read, ops, tokens
 from vlmscope.anatomy.families import FAMILIES
+from vlmscope.check import check
 from vlmscope.data.images import noise_image
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -46,6 +49,8 @@ NOWHERE = "Graphs and studies, with no regions"
 NO_TEXT, _ONLY_RUN = "Graphs in `model.run`, but no `generate` and so few studies", ["blip"]
 """BLIP's own generate drops the prompt's last token, and takes no pad token."""
 UNTRIED = "Not tried, since this script cannot build or feed it. Run `vlmscope check` on your checkpoint."
+ON_CLIPS = "Graphs and studies on clips, with frames and regions in both towers"
+VIDEO_UNTRIED = "Not tried with a clip. Run `vlmscope check` on your checkpoint."
 FAILED = "FAILED"
 REFUSALS = {
     "encoder-decoder": "Nothing: its language model is an encoder-decoder",
@@ -109,14 +114,35 @@ def outcome(kind: str, verbose: bool) -> str:
     return NO_TEXT if kind in _ONLY_RUN else EVERYWHERE if llm else IN_THE_TOWER if vision else NOWHERE
 
 
+def video_outcome(kind: str) -> str:
+    if kind not in CASES:
+        return VIDEO_UNTRIED
+    verdict = next(verdict for verdict in check(vs.wrap(*CASES[kind].build())) if "video" in verdict.name)
+    return ON_CLIPS if verdict.passed and "llm.embed" in verdict.detail else FAILED
+
+
+def print_table(found: dict[str, list[str]]) -> None:
+    print("| What you can do | Types, with the families in bold |\n|---|---|")
+    for said, kinds in (row for row in found.items() if row[1]):
+        print(f"| {said} | {', '.join(f'**`{kind}`**' if kind in FAMILIES else f'`{kind}`' for kind in kinds)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", default=sorted(TYPES))
+    parser.add_argument("--video", action="store_true", help="try clips in the place of pictures")
     parser.add_argument("--verbose", action="store_true", help="show tracebacks")
     arguments = parser.parse_args()
     tf.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
+
+    if arguments.video:
+        by_outcome = defaultdict(list, {ON_CLIPS: []})
+        for kind in filter(VIDEO_PROCESSOR_MAPPING_NAMES.get, arguments.types):
+            by_outcome[video_outcome(kind)].append(kind)
+        print_table(by_outcome)
+        raise SystemExit(FAILED in by_outcome)
 
     found = defaultdict(list, {said: [] for said in (EVERYWHERE, IN_THE_TOWER, NOWHERE, NO_TEXT, UNTRIED)})
     for kind in arguments.types:
@@ -124,9 +150,7 @@ def main() -> None:
         found[said := outcome(kind, arguments.verbose)].append(kind)
         print(f"{kind}, in {time.monotonic() - start:.0f} s: {said}", file=sys.stderr, flush=True)
         gc.collect()
-    print("| What you can do | Types, with the families in bold |\n|---|---|")
-    for said, kinds in (row for row in found.items() if row[1]):
-        print(f"| {said} | {', '.join(f'**`{kind}`**' if kind in FAMILIES else f'`{kind}`' for kind in kinds)} |")
+    print_table(found)
     both, tower, *others = (len(found[said]) for said in (EVERYWHERE, IN_THE_TOWER, NOWHERE, NO_TEXT))
     executed = both + tower + sum(others)
     print(f"\nOf {len(arguments.types)} types in transformers {tf.__version__}, {executed} were executed.")

@@ -108,6 +108,12 @@ def information_flow(code: Any, model: vs.Model, data: vs.Samples, axes: list[Ax
     print(found.table.round(2).to_string())
 
 
+def cross_frame_knockout(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes]) -> None:
+    order, cuts = code.cross_frame_knockout(vs.load("HuggingFaceTB/SmolVLM2-500M-Video-Instruct"), code.clips(data))
+    cuts.draw(axes)
+    print(order, order.table.round(2).to_string(), cuts, cuts.table.round(2).to_string(), sep="\n")
+
+
 def back_patching(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes]) -> None:
     (found := code.circuit(model, data[:10], vs.scenes.blanked(data[:10]))).draw(axes[:1])
     axes[0].figure.legends.clear()
@@ -282,7 +288,7 @@ def token_pruning(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes]
 
 FIGURES: dict[Callable[..., None], int] = {
     **dict.fromkeys([object_ablation, information_flow, back_patching, attention_scaling, two_tower_steering], 2),
-    **dict.fromkeys([attention_sinks, head_patching, sae_clamping, project_away], 2),
+    **dict.fromkeys([attention_sinks, head_patching, sae_clamping, project_away, cross_frame_knockout], 2),
     **dict.fromkeys([localisation_heads, relative_attention], 1),
     **dict.fromkeys([contrastive_decoding, attention_boosting, layer_correction], 4),
     token_pruning: 2,

@@ -29,7 +29,10 @@ PLUMBING = {
     "Model": "hooks planner_error checked_derivatives require_answer_first",
     "Graph": "learned needed_by",
     "Learn": "start",
-    "Samples": "cells name_of text texts history image_sizes picture_ids maps coordinates",
+    "Samples": """cells name_of text texts history image_sizes picture_ids maps coordinates check_clips clip film_ids
+        for_each_picture frame_span has_clips has_picture picture_id stills turns with_frames""",
+    "Clip": "changed columns film_id frames identity is_settled name settled size",
+    "_OfFrames": "frames",
     "Selected": "scattered",
     "Cache": "forget begin_call get put",
     "Finding": "draw grid size panels png judged statements",

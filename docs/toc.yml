@@ -17,6 +17,7 @@ subtrees:
       - file: docs/decoding
       - file: docs/captions
       - file: docs/comparing-models
+      - file: docs/video
       - file: docs/localising
       - file: docs/gradients
       - file: docs/flow

@@ -83,7 +83,7 @@ def assert_near(found, expected):
 
 def test_every_recipe_is_short_tested_and_has_its_figure():
     names = [page.stem for page in PAGES.glob("*.md")]
-    assert len(names) == 15 and all(f"test_{name.replace('-', '_')}" in globals() for name in names)
+    assert len(names) == 16 and all(f"test_{name.replace('-', '_')}" in globals() for name in names)
     assert max(len(source(name).splitlines()) for name in names) <= 40
     assert all((PAGES.parent / "figures" / f"{name}.png").exists() for name in names)
 
@@ -103,6 +103,30 @@ def test_information_flow(plain):
     grey, question = Plain(vs.scenes.blanked(DATA)), slice(plain.after.start, -1)
     cut = dict.fromkeys(["llm.0.pattern", "llm.1.pattern"], hide(question, plain.box))
     assert_near(table["value"][0], 1 - (plain.answer(cut) - grey.answer(cut)) / (plain.answer() - grey.answer()))
+
+
+def test_cross_frame_knockout():
+    code, subject = recipe("cross-frame-knockout"), shared("smolvlm")
+    data = code.clips(DATA[:2], (40, 40))
+    order, cuts = code.cross_frame_knockout(subject.model, data, window=2)
+    backwards = data.assign(video=vs.Clip(data.pictures(0)[::-1], fps=1))
+    inputs = [subject.oracle.encode(one, [0]) for one in (data, backwards)]
+    is_visual = inputs[0]["input_ids"][0] == subject.oracle.hf.config.image_token_id
+    frame = torch.where(is_visual, (is_visual.cumsum(0) - 1) // 4, -1)
+
+    def cut(pattern):
+        kept = pattern * ~((frame[:, None] > frame) & (frame >= 0))
+        return kept / kept.sum(-1, keepdim=True)
+
+    def difference():
+        read = vs.Graph(x=vs.Read("logits", vs.tokens.last, code.ANSWER))
+        ours, theirs = (subject.model.run(read, one, planner=False)["x"].item() for one in (data, backwards))
+        return ours - theirs
+
+    whole = difference()
+    assert_near(order.table["value"]["score", "loss", "reversed"], whole)
+    with subject.oracle.hook("llm.0.pattern", cut), subject.oracle.hook("llm.1.pattern", cut):
+        assert_near(cuts.table["value"][0], 1 - difference() / whole)
 
 
 def test_back_patching(plain):

@@ -288,7 +288,7 @@ def test_a_patch_of_an_activation_function_that_picks_a_token_equals_the_plain_m
 
 def test_a_hook_on_the_whole_model_is_not_passed_over_in_silence():
     subject = build("llava")
-    with subject.model.hf_model.register_forward_hook(lambda _, args, output: replace(output, logits=-output.logits)):
-        with pytest.raises(ValueError, match="whole model has a forward hook"):
-            subject.run()
+    negating = subject.model.hf_model.register_forward_hook(lambda _, args, out: replace(out, logits=-out.logits))
+    with negating, pytest.raises(ValueError, match="whole model has a forward hook"):
+        subject.run()
     subject.assert_same(subject.run(), subject.plain())

@@ -32,9 +32,9 @@ FEATURES = {}
 
 
 @cache
-def subject(sees, seed=0):
+def subject(sees, seed=0, watches=False):
     if sees:
-        hf, processor = tiny.idefics3(seed)
+        hf, processor = tiny.smolvlm(seed) if watches else tiny.idefics3(seed)
         paths = families.IDEFICS
     else:
         hf, processor = tiny.language_model(seed=seed)
@@ -61,7 +61,8 @@ class Experiment:
     def __init__(self, names):
         self.names = names
         self.sees = "language model" not in names
-        self.model, self.oracle = subject(self.sees)
+        self.watches = "video" in names
+        self.model, self.oracle = subject(self.sees, watches=self.watches)
         self.data = self.table([picture(60, 30, 0), picture(30, 30, 1)], PROMPTS)
         self.seen = tokens.visual if self.sees else tokens.text
         self.seen_kind = "visual" if self.sees else "text"
@@ -88,6 +89,9 @@ class Experiment:
                 feature(self)
 
     def table(self, pictures, prompts):
+        if self.sees and self.watches:
+            clips = [vs.Clip([one, one.rotate(180)], fps=1) for one in pictures]
+            return vs.Samples(video=clips, prompt=prompts, size=[0.5, -1], heads=HEADS)
         return vs.Samples(image=pictures if self.sees else None, prompt=prompts, size=[0.5, -1], heads=HEADS)
 
     def ids(self, text):
@@ -156,6 +160,11 @@ def feature(function):
 @feature
 def language_model(experiment):
     assert "vision" not in experiment.oracle.paths
+
+
+@feature
+def video(experiment):
+    """The experiment has taken a model and a table with clips."""
 
 
 @feature
@@ -308,7 +317,7 @@ def run_under_edits(experiment):
 
 @feature
 def run_of_another_model(experiment):
-    model, oracle = subject(experiment.sees, seed=1)
+    model, oracle = subject(experiment.sees, 1, experiment.watches)
     experiment.add_patch(
         Run(model=model), lambda run, edit: replace(run, prompt=replace(run.prompt, oracle=oracle), edits=())
     )

@@ -149,7 +149,7 @@ def test_frame_order_tells_a_model_that_compares_frames_from_those_that_do_not(r
     assert (result.significant, result.p_frames <= 0.05) == (needs_order, needs_frames)
     accuracy = result.table["value"]["accuracy", "mean"]
     assert (accuracy["original"], accuracy["reversed"]) == ((1, 0) if needs_order else (0.5, 0.5))
-    assert ("The order helps" in result.sentence) == needs_order
+    assert ("the order helps" in result.sentence) == needs_order
     assert len(result.plot().axes) == 3
 
 

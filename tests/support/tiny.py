@@ -86,10 +86,10 @@ def idefics3(seed=0):
     return _tiles("Idefics3", seed)
 
 
-def smolvlm():
+def smolvlm(seed=0):
     return _tiles(
         "SmolVLM",
-        0,
+        seed,
         tf.SmolVLMVideoProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 32}, fps=1, num_frames=6),
     )
 

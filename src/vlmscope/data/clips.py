@@ -60,6 +60,7 @@ class Clip(Value):
         count: How many frames to take, evenly spaced from `start` on.
         start: Where `fps` and `count` begin.
         end: Where they stop. No frame is taken at that time itself.
+        changes: What the counterfactuals of `vs.scenes` do to the frames, once those are chosen. They fill this in.
 
     Example:
         >>> clip = vs.Clip(list(data["image"]), fps=2)
@@ -74,7 +75,6 @@ class Clip(Value):
     start: Any = None
     end: Any = None
     changes: tuple[tuple[str, Any], ...] = ()
-    """What the counterfactuals of `vs.scenes` do to the frames, once those are chosen."""
 
     atomic: ClassVar[bool] = True
 

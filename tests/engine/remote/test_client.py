@@ -25,6 +25,7 @@ from nnsight.modeling import huggingface
 import vlmscope as vs
 from support import tiny
 from support.every_study import STUDIES
+from support.oracle import frames
 from support.planning import assert_alike
 from support.random_graphs import Dice, blend, samples
 from support.subjects import shared
@@ -39,7 +40,7 @@ ANSWER = Read("logits", tokens.last, ops.LogitDiff("Yes", "No"))
 @pytest.fixture(scope="module")
 def process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    for part in tiny.idefics3():
+    for part in tiny.smolvlm():
         part.save_pretrained(folder)
     command = [sys.executable, Path(tiny.__file__).with_name("far_side.py"), folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
@@ -143,6 +144,14 @@ def test_the_decoding_loop_runs_on_the_server(far, options):
 @pytest.mark.parametrize("study", STUDIES.values(), ids=STUDIES)
 def test_every_study_can_be_sent_to_a_server(far, study):
     assert not getattr(study(far.model), "skipped", None) and far.replies
+
+
+@pytest.mark.slow
+def test_clips_are_patched_and_cut_by_frame_on_the_server(far):
+    data = vs.Samples(video=[vs.Clip(frames(3), fps=1), vs.Clip(frames(4), fps=2)], prompt="What is this?")
+    patch = Edit("llm.0", tokens.frame(Sweep("frame", [0, 2])), ops.Patch(vs.scenes.reversed(data)))
+    graph = Graph(patch, Edit("llm.1.pattern", tokens.visual, ops.Zero(), keys=tokens.earlier_frames), x=ANSWER)
+    assert_alike(*(model.generate(graph, data, max_new_tokens=2) for model in (far.model, far.local)))
 
 
 def scaled(hidden):

@@ -159,7 +159,7 @@ class FrameOrder(tk.Test):
         means = {version: of[shown, "mean", version].value for version in self.table.index.unique("version")}
         best = max(_SINGLE_FRAMES, key=means.__getitem__)
         yield (
-            f"On {self.samples} clips the {shown} is {means['original']:{form}} in order, {means['shuffled']:{form}} "
+            f"The {shown} is {means['original']:{form}} in order, {means['shuffled']:{form}} "
             f"shuffled, {means['reversed']:{form}} reversed, {means[best]:{form}} with the {best} alone, and "
             f"{means['grey']:{form}} with grey frames."
         )
@@ -168,9 +168,9 @@ class FrameOrder(tk.Test):
         name = "right answer's probability" if tested == "probability" else tested
         yield f"Shuffling costs the {name} {of[tested, 'loss', 'shuffled']:+.2g}."
         if self.groups < tk.FEWEST_GROUPS:
-            yield f"A test takes {tk.FEWEST_GROUPS} independent clips, and these are {self.groups}."
+            yield f"A test takes {tk.FEWEST_GROUPS} independent clips, and the data has {self.groups}."
             return
-        yield f"The order {self.judged('helps', 'is not shown to help')}."
+        yield f"Over {self.samples} clips, the order {self.judged('helps', 'is not shown to help')}."
         verdict = "does" if self.p_frames <= tk.ALPHA else "is not shown to do"
         yield f"The whole clip {verdict} better than each of those single frames (p = {self.p_frames:.2g})."
 
