@@ -364,7 +364,7 @@ def main() -> None:
     options = parser.parse_args()
 
     def runs(case: Case, size: int) -> int:
-        is_cheap = case.kind == COVERS and case.simulate is not score_interval
+        is_cheap = (case.kind == COVERS and case.simulate is not score_interval) or case.claim == "Order helps"
         return 5 * options.runs if is_cheap else options.runs // (4 if size > 80 else 1)
 
     work = [

@@ -31,7 +31,7 @@ PLUMBING = {
     "Learn": "start",
     "Samples": """cells name_of text texts history image_sizes picture_ids maps coordinates check_clips clip film_ids
         for_each_picture frame_span has_clips has_picture picture_id stills turns with_frames""",
-    "Clip": "changed columns film_id frames identity is_settled name settled size",
+    "Clip": "changed columns frames identity is_settled name settled size sources",
     "_OfFrames": "frames",
     "Selected": "scattered",
     "Cache": "forget begin_call get put",

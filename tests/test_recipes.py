@@ -107,7 +107,7 @@ def test_information_flow(plain):
 
 def test_cross_frame_knockout():
     code, subject = recipe("cross-frame-knockout"), shared("smolvlm")
-    data = code.clips(DATA[:2], (40, 40))
+    data = code.clips(DATA[:2].assign(thing=[" cat", " dog"]), (40, 40))
     order, cuts = code.cross_frame_knockout(subject.model, data, window=2)
     backwards = data.assign(video=vs.Clip(data.pictures(0)[::-1], fps=1))
     inputs = [subject.oracle.encode(one, [0]) for one in (data, backwards)]
@@ -118,10 +118,11 @@ def test_cross_frame_knockout():
         kept = pattern * ~((frame[:, None] > frame) & (frame >= 0))
         return kept / kept.sum(-1, keepdim=True)
 
+    last, first = subject.model.processor.tokenizer.convert_tokens_to_ids(["Ġdog", "Ġcat"])
+
     def difference():
-        read = vs.Graph(x=vs.Read("logits", vs.tokens.last, code.ANSWER))
-        ours, theirs = (subject.model.run(read, one, planner=False)["x"].item() for one in (data, backwards))
-        return ours - theirs
+        ours, theirs = map(subject.oracle.output, inputs)
+        return float((ours - theirs)[last] - (ours - theirs)[first])
 
     whole = difference()
     assert_near(order.table["value"]["score", "loss", "reversed"], whole)

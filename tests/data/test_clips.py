@@ -255,3 +255,40 @@ def test_a_saved_graph_keeps_its_donors_clips(tmp_path, film, monkeypatch):
     monkeypatch.chdir(tmp_path)
     loaded = next(part for part in vs.values.walk(vs.Graph.load("graph").edits) if isinstance(part, Samples))
     assert [(shown(loaded, row), loaded.frame_times(row)) for row in range(3)] == expected
+
+
+def test_a_clip_that_is_sampled_anew_keeps_its_stretch_and_its_frames_their_rate(film):
+    data = Samples(video=[Clip(film, start=2, end=4), Clip(list(map(numbered, range(50))), fps=10, start=2, end=4)])
+    for sampling in ({"count": 4}, {"fps": 2}):
+        anew = data.assign(video=Clip(Column("video"), **sampling))
+        assert shown(anew, 0) == shown(anew, 1) == [20, 25, 30, 35]
+
+
+def test_clips_of_one_array_or_of_overlapping_lists_are_one_group():
+    arrays = [np.stack([numbered(0), *(numbered(10 * film + n) for n in range(1, 8))]) for film in range(10)]
+    cut = [Clip(array, fps=1, start=start, end=start + 2) for array in arrays for start in (0, 4)]
+    listed = [Clip(list(array[start : start + 4]), fps=1) for array in arrays for start in (0, 3)]
+    for clips in (cut, listed):
+        assert tk.linked_groups(Samples(video=clips, prompt="?")).tolist() == np.arange(0, 20, 2).repeat(2).tolist()
+
+
+def test_benchmarks_options_windows_and_marks_reach_the_model(tmp_path, film):
+    def read(row, **options):
+        (tmp_path / "q.json").write_text(json.dumps([{"video": str(film)} | row]))
+        return Samples.read(tmp_path / "q.json", **options)
+
+    for options in [{"a0": "x", "a1": "y"}, {"options": ["A. x", "B. y"]}]:
+        assert read({"question": "Why?"} | options).cells("prompt") == ("Why?\nA. x\nB. y",)
+    row = {"question": "Why?", "start": 1, "end": 3}
+    with pytest.raises(ValueError, match="may mark a part of each video"):
+        read(row)
+    assert shown(read(row, video=Clip(Column("video"), count=2, start=Column("start"), end=Column("end")))) == [10, 20]
+    data = read({"conversations": [{"from": "human", "value": "<image>\nWhy?"}]}, video=Clip(Column("video"), count=2))
+    assert (data.cells("prompt"), shown(data)) == (("<video>Why?",), [0, 25])
+    chat = [{"role": "user", "content": [{"type": "video", "video": str(film), "video_start": 3}]}]
+    assert shown(Samples.read([chat], video=Clip(Column("video"), count=2))) == [30, 40]
+
+
+def test_a_mirror_image_does_not_keep_the_originals_boxes():
+    data = scenes.mirrored(Samples(image=numbered(1), label="left", bbox=[[0, 0, 9, 9]], bbox_format="xyxy"))
+    assert (data.cells("bbox"), data.cells("bbox_format")) == (([0, 0, 9, 9], None), ("xyxy", "xyxy"))

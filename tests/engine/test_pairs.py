@@ -285,9 +285,9 @@ def donor_table(experiment, rows):
 @feature
 def one_donor(experiment):
     # One donor lines up with both rows only if those have the same shape.
-    experiment.data = experiment.data[[0, 0]].assign(
-        image=[picture(60, 30, 0), picture(60, 30, 1)] if experiment.sees else None, size=[0.5, -1], heads=HEADS
-    )
+    alike = experiment.table([picture(60, 30, 0), picture(60, 30, 1)], PROMPTS)
+    shown = {name: alike.cells(name) for name in ("image", "video") if name in alike}
+    experiment.data = experiment.data[[0, 0]].assign(**shown, size=[0.5, -1], heads=HEADS)
     donor = donor_table(experiment, [0])
     experiment.add_patch(donor, lambda run, edit: replace(run.before(edit), prompt=experiment.prompt(donor, 0)))
 

@@ -259,3 +259,24 @@ def test_probes_keep_the_clips_of_one_video_on_one_side(tmp_path):
     data = watching(clips, label=np.arange(48) // 4 % 2)
     acts = shared("smolvlm").model.run(Graph(x=Read("llm.0", tokens.visual, ops.Mean())), data)["x"]
     assert all(len(set(sides)) == 1 for sides in np.reshape(vs.fit_probes(acts, "label").split, (12, 4)))
+
+
+def test_one_track_for_all_rows_follows_each_rows_order():
+    model, clip = shared("smolvlm").model, Clip(frames(3), fps=1)
+    data = watching([clip, clip.changed("reversed")])
+    selector = tokens.box([[0, 0, 30, 20], None, [30, 20, 60, 40]], format="xyxy")
+    together = model.run(Graph(x=Read("llm.0", selector, ops.Norm())), data)["x"]["position"].values.tolist()
+    assert together == [positions(model, selector, data[row]) for row in (0, 1)]
+    assert together[0] != together[1]
+    with pytest.raises(ValueError, match="could be a track"):
+        positions(model, tokens.polygon([[0, 0, 20, 0, 20, 20]] * 3), data)
+
+
+def test_a_checkpoints_own_sampling_gives_the_rate_that_transformers_gives(tmp_path):
+    model, path = build("qwen2_5_vl").model, write(tmp_path / "a.mp4", 45, rate=30)
+    videos = model.processor.video_processor
+    videos.fps, videos.do_sample_frames = 2, True
+    metadata = {"total_num_frames": 45, "fps": 30, "duration": 1.5}
+    plain = model.processor(text=["<|video_pad|>"], videos=[np.stack(frames(45))], video_metadata=[metadata])
+    ours = model.encode(watching(path))["second_per_grid_ts"]
+    np.testing.assert_allclose(ours, plain["second_per_grid_ts"], rtol=1e-5)

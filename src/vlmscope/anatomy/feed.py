@@ -172,7 +172,7 @@ class Feed:
     def _timing(self, row: int) -> Any:
         """Return all that a prompt's tokens and their table take from a clip, beside the size of its frames."""
         clip = self.samples and self.samples.clip(row)
-        return clip and (_times_of(self.samples, row), clip.frames.duration)
+        return clip and (_times_of(self.samples, row), clip.frames.duration, clip.frames.gap)
 
     def _name(self, picture: Picture) -> str:
         if isinstance(picture, LazyPicture):

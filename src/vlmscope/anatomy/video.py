@@ -71,9 +71,8 @@ def _as_array(frames: list[Image.Image]) -> np.ndarray:
 def _metadata(clip: Frames, count: int) -> VideoMetadata:
     times = [*clip.times, *clip.times[-1:] * (count - len(clip.times))]
     # Qwen2.5-VL takes the frames' rate for their number over the total, which must thus be that of their own stretch.
-    gap = np.diff(clip.times).mean() if len(clip.times) > 1 else clip.duration
     return VideoMetadata(
-        total_num_frames=round(count * gap * _TICKS),
+        total_num_frames=round(count * clip.gap * _TICKS),
         fps=_TICKS,
         width=clip.size[0],
         height=clip.size[1],

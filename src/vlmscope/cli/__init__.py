@@ -14,6 +14,7 @@ import yaml
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _AS_OPTIONS: dict[str, Any] = {
     r"image=\[(vs\.Column[^]]*)\]": lambda found: " ".join(f"image={column}" for column in found[1].split(", ")),
+    r"video=vs\.Clip\(.*start=vs\.Column\('(.*)'\), end=vs\.Column\('(.*)'\)\)": r"--window \1,\2",
     r"\b(image|prompt)=vs\.Column\(([^)]*)\)": r"--\1-column \2",
     r"names=\[([^]]*)\]": lambda found: "--names " + re.sub(r"[' ]", "", found[1]),
     r"\b(bits)=(\d+), to Samples\.read": r"--\1 \2",
@@ -103,6 +104,7 @@ def study(
     bits: Annotated[int | None, _option("Data", "How many are in use in 16-bit pictures.", min=8, max=16)] = None,
     encoding: Annotated[str | None, _option("Data", "Of a text file, if it is misread.", "NAME")] = None,
     frames: Annotated[int | None, _option("Data", "How many to take of each video, evenly spaced.", min=1)] = None,
+    window: Annotated[str | None, _option("Data", "The columns with each clip's seconds.", "START,END")] = None,
     split_by: Annotated[str | None, _option("Data", "Split by this column, such as town.", "COLUMN")] = None,
     test: Annotated[list[str] | None, _option("Data", "A value of that column to test on.", "VALUE")] = None,
     val: Annotated[list[str] | None, _option("Data", "A value of it to validate on.", "VALUE")] = None,

@@ -32,6 +32,7 @@ class ManifestRequest:
     bits: int | None = None
     encoding: str | None = None
     frames: int | None = None
+    window: str | None = None
 
     def read(self, source: str, prompt: str | None, say: Say) -> vs.Samples:
         data = self._with_questions(source, prompt, say)
@@ -70,6 +71,11 @@ class ManifestRequest:
         options["without_picture"] = "keep"
         if self.image_column:
             options["image"] = [vs.Column(name) for name in self.image_column]
+        if self.window:
+            if self.window.count(",") != 1:
+                raise ValueError(f"--window takes two columns, as in start,end, and not {self.window!r}.")
+            start, end = (vs.Column(name.strip()) for name in self.window.split(","))
+            options["video"] = vs.Clip(vs.Column("video"), start=start, end=end)
         if self.prompt_column:
             options["prompt"] = vs.Column(self.prompt_column)
         if not prompt:

@@ -59,6 +59,8 @@ def chat_columns(chats: list[Any], images: list[Any], videos: list[Any]) -> dict
 def _row(chat: Any, spare: list[Any], video: Any) -> dict[str, Any]:
     if not is_chat(chat):
         raise ValueError("a chat is a list of messages, each with a role and content.")
+    if video is not None and not spare and str(chat).count(IMAGE) == 1 and VIDEO not in str(chat):
+        chat = _with_video_marked(chat)
     turns, slots, videos = [], list[Any](), list[Any]()
     for message in chat:
         role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
@@ -92,6 +94,8 @@ def _row(chat: Any, spare: list[Any], video: Any) -> dict[str, Any]:
     if video is not None and not videos:
         first = next(n for n, (role, _) in enumerate(turns) if role == "user")
         turns[first] = ("user", VIDEO + turns[first][1])
+    if limits := [key for key in ("max_frames", "min_frames") if part.get(key) is not None]:
+        raise ValueError(f"a video's {limits[0]} is not followed. Give its nframes or its fps alone.")
     settings = {name: part[key] for key, name in _CLIP_ARGUMENTS.items() if part.get(key) is not None}
     return {
         "image": image,
@@ -101,6 +105,14 @@ def _row(chat: Any, spare: list[Any], video: Any) -> dict[str, Any]:
         "response": response or None,
         "history": tuple(turns[:-1]) or None,
     }
+
+
+def _with_video_marked(chat: Any) -> list[dict[str, Any]]:
+    """LLaVA's files mark a video as they do a picture."""
+    return [
+        {key: part.replace(IMAGE, VIDEO) if isinstance(part, str) else part for key, part in message.items()}
+        for message in chat
+    ]
 
 
 def _text(part: Any, slots: list[Any], videos: list[Any]) -> str:

@@ -6,7 +6,8 @@ import hashlib
 import math
 import numbers
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
+from scipy.cluster.hierarchy import DisjointSet
 
 from vlmscope.data.films import Film, FilmFrame, film_at
 from vlmscope.data.images import IMAGE_SUFFIXES, Picture, fingerprint, image_size, open_image
@@ -26,6 +28,9 @@ Sampler = Callable[[int, float, tuple[int, int]], Int[np.ndarray, " taken"]]
 _ROUNDING = 1e-6
 """In seconds. A time that falls so little before a frame's means that frame."""
 _MOST_DECODED_BYTES = 2**33
+_CLIPS_WITH_A_FRAME = 8
+PACED = "paced"
+"""The kind of change that gives the seconds which each frame stands for, by a checkpoint's own sampling."""
 _NO_RATE = "Frames need their rate or their times: vs.Clip(frames, fps=2), or vs.Clip(frames, times=[...])."
 
 
@@ -44,6 +49,8 @@ class Frames:
     """The same among all the video's frames."""
     total: int
     """How many frames the video has."""
+    gap: float
+    """The seconds from one frame to the next, for a model that is told no more than that."""
 
 
 class Clip(Value):
@@ -116,7 +123,8 @@ class Clip(Value):
         if not len(within):
             raise ValueError(f"No frame of {self.name} begins between {start:g} and {end:g} s.")
         taken = sampler(len(within), end - start, film.size)
-        return replace(self, times=np.unique(within[taken]).tolist())
+        times = np.unique(within[taken]).tolist()
+        return replace(self, times=times, changes=((PACED, (end - start) / len(times)), *self.changes))
 
     def changed(self, kind: str, argument: Any = None) -> Clip:
         return replace(self, changes=(*self.changes, (kind, argument)))
@@ -148,19 +156,19 @@ class Clip(Value):
         """Return what is equal for clips that show the same."""
         if self.is_settled:
             frames = self.frames
-            return [list(map(fingerprint, frames.pictures)), frames.times, frames.duration, frames.numbers]
+            return [list(map(fingerprint, frames.pictures)), frames.times, frames.duration, frames.numbers, frames.gap]
         film = film_at(self.path)
         return [film.digest, film.times.tobytes(), film.size, self.start, self.end, self.changes]
 
-    def film_id(self, name_of: Callable[[Picture], str] = fingerprint) -> str:
-        """Return what is equal for clips of one video, whichever of its frames they take and in whatever order."""
+    def sources(self, name_of: Callable[[Picture], str]) -> set[str]:
+        """Return names of which clips of one video share some, whichever frames they take and in whatever order."""
         if self._is_file:
-            return film_at(self.path).digest[-12:]
+            return {film_at(self.path).digest}
         if isinstance(self.path, str):
-            return short_digest(str(Path(self.path).resolve()))
-        # Frames that were not taken are never opened, so a list or an array is known only by those that were.
+            return {str(Path(self.path).resolve())}
+        # Frames that were not taken are never opened, so a list is known by those that were.
         taken = replace(self, changes=()).frames.numbers if self.changes else self.frames.numbers
-        return short_digest(sorted(name_of(self._stills[number]) for number in taken))
+        return {name_of(self._stills[number]) for number in taken}
 
     def saved_fields(self) -> dict[str, Any]:
         if isinstance(self.path, np.ndarray):
@@ -197,15 +205,18 @@ class Clip(Value):
         size = self.size
         places = np.arange(len(times))
         is_blank = np.zeros(len(times), bool)
+        gap = float(np.diff(times).mean()) if len(times) > 1 else duration
         for kind, argument in self.changes:
-            if kind == "blanked":
+            if kind == PACED:
+                gap = argument
+            elif kind == "blanked":
                 is_blank[slice(None) if argument is None else _checked(argument, len(times))] = True
             else:
                 order = _order(kind, argument, len(times))
                 places, is_blank = places[order], is_blank[order]
         pictures = [_grey(size) if blank else pictures[place] for place, blank in zip(places, is_blank, strict=True)]
         moved = tuple(numbers[place] for place in places)
-        return Frames(pictures, tuple(times.tolist()), duration, size, tuple(places.tolist()), moved, len(shown))
+        return Frames(pictures, tuple(times.tolist()), duration, size, tuple(places.tolist()), moved, len(shown), gap)
 
     def _times_of_stills(self) -> tuple[Times, float]:
         count = len(self._stills)
@@ -245,6 +256,23 @@ class Clip(Value):
             raise ValueError(f"{self.name} has {available} frames from {start:g} to {end:g} s, and not {count}.")
         gap = 1 / self.fps if self.count is None else (end - start) / count
         return (start + gap * np.arange(max(count, 1))).round(9)
+
+
+def film_ids(clips: Sequence[Clip | None], name_of: Callable[[Picture], str]) -> list[str]:
+    """Return a name for each clip's video. Clips of frames have one if they share a frame, or cut up one array."""
+    names = {row: clip.sources(name_of) for row, clip in enumerate(clips) if clip}
+    distinct = {frozenset(own) for own in names.values()}
+    counts = Counter(name for own in distinct for name in own)
+    films = DisjointSet(names)
+    first: dict[Any, int] = {}
+    for row, own in names.items():
+        # A frame that many clips have, such as a black one or a title, says nothing of where they are from.
+        telling = [name for name in own if counts[name] <= max(len(distinct) / 4, _CLIPS_WITH_A_FRAME)]
+        source: Any = clips[row].path  # type: ignore[union-attr]
+        for key in [*telling, frozenset(own), *([id(source)] if isinstance(source, np.ndarray) else [])]:
+            films.merge(row, first.setdefault(key, row))
+    ids = {root: short_digest(sorted(names[min(films.subset(root))])) for root in set(map(films.__getitem__, names))}
+    return [ids[films[row]] if row in names else "" for row in range(len(clips))]
 
 
 def require_readable(clip: Clip | None) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,9 @@ def _fits(array: np.ndarray, size: tuple[int, ...]) -> bool:
 
 
 def listed(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and cell.startswith(('["', "[null")):
+        with suppress(ValueError):
+            return json.loads(cell)  # A text file holds a list of paths so.
     return [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
 
 

@@ -30,6 +30,11 @@ def drawn(outline: Any, size: tuple[int, int]) -> Shaped[np.ndarray, "height wid
     return np.asarray(canvas)
 
 
+def count_of_polygons(outline: Any) -> int:
+    is_run_lengths = isinstance(outline, Mapping) or (isinstance(outline, str) and outline.lstrip().startswith("{"))
+    return 0 if is_run_lengths else len(_polygons(unquoted(outline)))
+
+
 def as_numbers(cell: Any, expected: str) -> Float[np.ndarray, "..."]:
     try:
         numbers = np.array([list(part) if np.ndim(part) else part for part in cell], dtype=float)

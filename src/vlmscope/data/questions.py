@@ -16,7 +16,7 @@ from vlmscope.values import is_missing
 Table = Mapping[str, Sequence[Any]]
 _CELLS_LOOKED_AT = 50
 _ALL_OPTIONS = re.compile(r"(.*_)?(options|choices|candidates)")
-_ONE_OPTION = re.compile(r"(?:(?:option|choice|candidate|opt|op)_?(?P<mark>[a-z]|\d+))|(?P<letter>[a-z])")
+_ONE_OPTION = re.compile(r"(?:(?:option|choice|candidate|opt|op|a(?=\d))_?(?P<mark>[a-z]|\d+))|(?P<letter>[a-z])")
 _ASKS = re.compile(
     r"[?\uff1f\u061f](\s|$)|\uff1f|^\W*(answer|describe|explain|identify|please|provide|tell|write)\s", re.IGNORECASE
 )
@@ -134,7 +134,9 @@ def _lettered(options: Any) -> str | None:
     if isinstance(options, list | tuple):
         options = dict(zip(string.ascii_uppercase, options, strict=False))
     if isinstance(options, Mapping):
-        return "\n".join(f"{letter}. {text}" for letter, text in options.items() if text is not None) or None
+        given = {letter: str(text) for letter, text in options.items() if text is not None}
+        has_letters = all(re.match(rf"\(?{re.escape(str(letter))}[.):] ", text) for letter, text in given.items())
+        return "\n".join(text if has_letters else f"{letter}. {text}" for letter, text in given.items()) or None
     return options
 
 

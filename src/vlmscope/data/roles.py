@@ -24,7 +24,7 @@ from vlmscope.data.images import SOUND_SUFFIXES, VIDEO_SUFFIXES, is_url
 from vlmscope.data.maps import listed
 from vlmscope.data.picture_paths import embedded_map, is_picture, locate, locate_all
 from vlmscope.data.questions import Table, filled, option_columns, question_column, questions, some_cells, texts_in
-from vlmscope.data.video_column import filled_clips, is_one_video, is_video, located_videos
+from vlmscope.data.video_column import filled_clips, is_one_video, is_video, located_videos, refuse_unused_window
 from vlmscope.values import Column
 
 _FURTHER_VIDEO = re.compile(r"(video|clip)_?(\d+|b)|(second|other)_(video|clip)")
@@ -47,7 +47,12 @@ def with_roles(table: Columns, given: dict[str, Any], folder: Path, is_root: boo
     named = {name: given_cells(name, value, table) for name, value in given.items() if name not in media}
     origins = {name: _listing(_columns_in(value)) for name, value in given.items() if _columns_in(value)}
     kept = {name: cells for name, cells in table.items() if given.get(name, ...) is not None}
-    videos, video_source = _take_videos(table, kept, given, folder, is_root)
+    # A video that a chat holds can be sampled only once the chat is read.
+    resampling = given.get("video") if isinstance(given.get("video"), Clip) and take_chats(dict(table)) else None
+    rest = {name: value for name, value in given.items() if name != "video" or not (resampling and resampling.columns)}
+    videos, video_source = _take_videos(table, kept, rest, folder, is_root)
+    if videos and "video" not in given:
+        refuse_unused_window(kept)
     if video_source:
         origins["video"] = video_source
         kept.pop(video_source, None)
@@ -58,6 +63,8 @@ def with_roles(table: Columns, given: dict[str, Any], folder: Path, is_root: boo
         table = chat_columns(chats, images or [None] * len(chats), videos or [None] * len(chats)) | table
         images = table.pop("image")
         videos = _videos_of_chats(table, folder)
+        if videos and resampling and resampling.columns:
+            videos = filled_clips(resampling, table | {"video": videos})
         origins = dict.fromkeys(("image", "prompt", *["video"] * bool(videos)), "the messages") | origins
     has_images = any(cell is not None for cell in images or ())
     if "image" not in given:

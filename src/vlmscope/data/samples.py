@@ -16,7 +16,7 @@ from PIL import Image
 from vlmscope.data import preview, roles
 from vlmscope.data.cells import plain
 from vlmscope.data.chats import IMAGE, VIDEO, turns_of
-from vlmscope.data.clips import Clip, Sampler, portable, require_readable, short_digest
+from vlmscope.data.clips import Clip, Sampler, film_ids, portable, require_readable, short_digest
 from vlmscope.data.columns import column_key, format_column
 from vlmscope.data.images import Picture, fingerprint, in_eight_bits, picture_id
 from vlmscope.data.manifest import read_table
@@ -329,6 +329,8 @@ class Samples(Value):
         entries, count = list(cell), len(frames.times) + len(self.stills(row))
         if len(entries) == 1:
             return entries * count
+        if len(entries) == count == frames.total and frames.numbers != frames.places:
+            raise ValueError(f"these {what} could be those of the sampled frames or of the video's, which differ.")
         if len(entries) == count:
             track = [entries[span][place] for place in frames.places]
             return [*entries[: span.start], *track, *entries[span.stop :]]
@@ -382,7 +384,7 @@ class Samples(Value):
         """Return the column `film_id`, which is equal for clips of one video. Without clips, there is none."""
         if not self.has_clips:
             return {}
-        return {"film_id": np.array([clip.film_id(name_of) if clip else "" for clip in self.columns["video"]])}
+        return {"film_id": np.array(film_ids(self.columns["video"], name_of))}
 
     def has_picture(self, row: int) -> bool:
         """A clip counts, even before its frames are chosen."""

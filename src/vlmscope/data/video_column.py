@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vlmscope.data.cells import plain
-from vlmscope.data.clips import Clip
+from vlmscope.data.clips import PACED, Clip
 from vlmscope.data.columns import column_key, first_of
 from vlmscope.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_url
 from vlmscope.data.picture_paths import is_picture, locate
@@ -57,16 +58,19 @@ def filled_clips(template: Clip, table: Table, folder: Path | None = None) -> li
         columns["path"] = located_videos(columns["path"], folder)
 
     clips: list[Clip | None] = []
-    for cells in zip(*columns.values(), strict=True):
-        given: dict[str, Any] = {
-            name: None if is_missing(cell) else plain(cell) for name, cell in zip(columns, cells, strict=True)
-        }
-        if "times" in given:
-            given["times"] = unquoted(given["times"])
-        source = given.get("path", template.path)
+    rate_column = first_of(_RATE_COLUMNS, table)
+    for row, cells in enumerate(zip(*columns.values(), strict=True)):
+        wanted = template.fields()
+        wanted |= {name: None if is_missing(cell) else plain(cell) for name, cell in zip(columns, cells, strict=True)}
+        wanted["times"] = unquoted(wanted["times"])
+        source = wanted["path"]
+        is_file = isinstance(source, str | Path) and not Path(source).is_dir()
+        if rate_column and not (source is None or is_file or isinstance(source, Clip) or "fps" in columns):
+            source = _as_clip(source, table[rate_column][row])
         if isinstance(source, Clip):
-            given |= _kept_from(source, template)
-        clips.append(None if source is None else replace(template, **given))
+            clips.append(_sampled_anew(source, wanted))
+        else:
+            clips.append(None if source is None else Clip(**wanted))
     return clips
 
 
@@ -87,12 +91,32 @@ def located_videos(cells: Any, folder: Path) -> list[Any]:
     return located
 
 
-def _kept_from(earlier: Clip, template: Clip) -> dict[str, Any]:
-    """A clip that is sampled anew keeps its source, and frames keep their rate."""
-    if earlier.changes:
+def _sampled_anew(earlier: Clip, wanted: dict[str, Any]) -> Clip:
+    """Return another choice of a clip's frames, from the same source and by default the same stretch of it."""
+    if any(kind != PACED for kind, _ in earlier.changes):
         raise ValueError("A clip whose frames were reordered or blanked cannot be sampled anew. Sample it first.")
-    is_file = isinstance(earlier.path, str) and not Path(earlier.path).is_dir()
-    return {"path": earlier.path} | ({} if is_file or template.fps is not None else {"fps": earlier.fps})
+    window = {name: getattr(earlier, name) for name in ("start", "end") if wanted[name] is None}
+    wanted = wanted | window | {"path": earlier.path}
+    if isinstance(earlier.path, str) and not Path(earlier.path).is_dir():
+        return Clip(**wanted)
+    if earlier.fps is None:
+        raise ValueError("Frames that have times and no rate cannot be sampled anew. Give only those that you want.")
+    if wanted["fps"] is not None:
+        # The `fps` of frames is their own rate, so another is given as times.
+        end = wanted["end"] or earlier.frames.duration
+        wanted["times"] = np.arange(wanted["start"] or 0, end - 1e-6, 1 / wanted["fps"])
+    return Clip(**wanted | {"fps": earlier.fps})
+
+
+def refuse_unused_window(table: Table) -> None:
+    """Such columns may say which part of a video a question is about, or may be its answer."""
+    start, end = (first_of([name, f"{name}_time", f"video_{name}"], table) for name in ("start", "end"))
+    if start and end:
+        raise ValueError(
+            f"The columns {start!r} and {end!r} may mark a part of each video. To show only that, pass video=vs.Clip("
+            f"vs.Column('video'), start=vs.Column({start!r}), end=vs.Column({end!r})). To show all of it, pass "
+            f"{start}=None."
+        )
 
 
 def _is_still(cell: Any) -> bool:

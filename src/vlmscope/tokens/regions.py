@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from vlmscope.data.columns import format_column
 from vlmscope.data.maps import coverage, inside
-from vlmscope.data.outlines import as_numbers, drawn
+from vlmscope.data.outlines import as_numbers, count_of_polygons, drawn
 from vlmscope.graph.layout import Layout
 from vlmscope.graph.selector import Called, Picked, Selector
 from vlmscope.tokens.box_formats import FORMATS, PIXELS, corners_of, only_format
@@ -99,6 +99,11 @@ class Boxes(Called):
             raise ValueError(f"A box's scale is a number, such as 1000, or {PIXELS!r}, and not {self.scale!r}.")
         if not any(isinstance(part, Placeholder) for part in walk(self.boxes)):
             self._set(boxes=_entries(self.boxes))
+
+    @property
+    def by_row(self) -> bool:
+        # Several boxes may be a track, which follows each row's own order of frames.
+        return super().by_row or not isinstance(self.boxes, tuple) or len(self.boxes) > 1
 
     def fields(self) -> dict[str, Any]:
         # Stores know a selector by its fields, and those that are left out here came later.
@@ -214,6 +219,8 @@ class polygon(Called):
         self._check(lambda _, cover: 0 <= cover <= 1, "give a cover from 0 to 1")
 
     def pick(self, layout: Layout) -> Picked:
+        if layout.times and count_of_polygons(self.outline) > 1:
+            raise ValueError("several polygons in a clip could be a track, which they cannot make. Use tokens.mask.")
         outlines = {size: drawn(self.outline, size) for size in set(_sizes(self, layout))}
         covered = _covered(self, layout, [outlines[size] for size in layout.sizes])
         picked = (covered > 1e-9) & (covered >= self.cover - 1e-9)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,14 @@ import pandas as pd
 from PIL import Image, ImageOps
 
 from vlmscope.data.clips import Clip
+from vlmscope.data.columns import column_key, format_column
 from vlmscope.data.images import Picture, open_image
 from vlmscope.data.maps import is_map, listed, map_path
 from vlmscope.data.samples import Samples
 from vlmscope.data.scenes.picture_rows import Row, collect
+from vlmscope.values import unquoted
 
+_PLACES = re.compile("box|segmentation|polygon|outline|track")
 _SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT"}
 
 
@@ -27,7 +31,7 @@ def mirrored(
     Writing and the side that traffic keeps to are mirrored too, and a probe may read those.
 
     Args:
-        data: The samples. Their masks and maps are flipped with them.
+        data: The samples. Their masks and maps are flipped with them. A mirror image has no boxes or outlines.
         label: The column to swap. A `response` is swapped too.
         swap: The pairs of labels that a mirror exchanges, by default left and right.
         folder: Where to keep the copies as files.
@@ -67,6 +71,15 @@ def mirrored(
 
     copies = collect(flipped(), 4 * sum(width * height for row_sizes in sizes for width, height in row_sizes), folder)
     changed = copies.columns | {name: [pairs[cell] for cell in cells] for name, cells in swapped.items()}
+    # Which of their numbers are left and right depends on a format that only a selector is told.
+    places = [name for name in data.columns if _PLACES.search(column_key(name)) and name not in changed]
+    changed |= {
+        name: [None] * len(data)
+        for name in places
+        if isinstance(unquoted(_first(data.cells(name))), list | tuple | np.ndarray | Mapping)
+    }
+    formats = [format_column(name) for name in places if name in changed and format_column(name) in data.columns]
+    changed |= {name: data.cells(name) for name in formats}
     both = data[np.arange(len(data)).repeat(2)].assign(
         **{
             name: [cell for pair in zip(data.cells(name), cells, strict=True) for cell in pair]
@@ -77,6 +90,10 @@ def mirrored(
     given = both.columns.get(twin, np.arange(len(both)) // 2)
     twins = [f"row {n // 2}" if pd.isna(cell) else cell for n, cell in enumerate(given)]
     return both.assign(**{twin: twins}, mirrored=[False, True] * len(data))
+
+
+def _first(cells: Any) -> Any:
+    return next((cell for cell in cells if cell is not None), None)
 
 
 def _mirrored(picture: Picture) -> Image.Image:
