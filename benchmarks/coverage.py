@@ -117,8 +117,8 @@ def outcome(kind: str, verbose: bool) -> str:
 def video_outcome(kind: str) -> str:
     if kind not in CASES:
         return VIDEO_UNTRIED
-    verdict = next(verdict for verdict in check(vs.wrap(*CASES[kind].build())) if "video" in verdict.name)
-    return ON_CLIPS if verdict.passed and "llm.embed" in verdict.detail else FAILED
+    verdicts = [verdict for verdict in check(vs.wrap(*CASES[kind].build())) if "video" in verdict.name]
+    return ON_CLIPS if any(verdict.passed and "llm.embed" in verdict.detail for verdict in verdicts) else FAILED
 
 
 def print_table(found: dict[str, list[str]]) -> None:

@@ -68,10 +68,11 @@ def check(model: Model) -> Iterator[Verdict]:
         "Attention rows sum to 1": lambda: _rows_sum(model, data),
         "The parts of a block lead to one another": lambda: _parts_agree(model, data, donor),
         "Pixels change the tokens that the table names": lambda: _geometry_holds(model, picture),
-        "A video's tokens come from the frames that the table names": lambda: _video_holds(model, picture),
         "Planned runs equal plain ones": lambda: _planner_agrees(model),
         "Gradients equal finite differences": lambda: _gradients_agree(model, data),
     }
+    if video_processor_of(model.anatomy) is not None:
+        checks["A video's tokens come from the frames that the table names"] = lambda: _video_holds(model, picture)
     for name, run in checks.items():
         try:
             yield Verdict(name, *run())
@@ -196,8 +197,6 @@ def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, st
 
 def _video_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
     """The same with one frame's pixels. A clip takes its own way through a model, so the output is checked too."""
-    if video_processor_of(model.anatomy) is None:
-        return None, "this model takes no video"
     frames = [Image.blend(picture, noise_image(_SIZE, seed), 0.2) for seed in range(4)]
     changed, regions = zip(*(inverted(frames[_CHANGED_FRAME], region) for region in REGIONS), strict=True)
     versions = [[*frames[:_CHANGED_FRAME], one, *frames[_CHANGED_FRAME + 1 :]] for one in changed]

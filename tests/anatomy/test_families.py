@@ -167,7 +167,7 @@ def test_a_dual_encoder_is_its_vision_half():
 @pytest.mark.slow
 def test_check_passes(name):
     verdicts = list(check(shared(name).model))
-    assert [verdict.passed for verdict in verdicts] == [True] * 7, verdicts
+    assert len(verdicts) >= 7 and all(verdict.passed for verdict in verdicts), verdicts
 
 
 @pytest.mark.slow

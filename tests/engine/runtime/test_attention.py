@@ -119,4 +119,4 @@ def test_flash_attention_gives_the_patterns_and_edits_of_sdpa(name):
     expected = subject.model.generate(graph, subject.data, max_new_tokens=3)
     with flash_attention(subject.model.hf_model):
         assert_alike(subject.model.generate(graph, subject.data, max_new_tokens=3), expected)
-        assert name != "qwen2_5_vl" or [verdict.passed for verdict in check(subject.model)] == [True] * 7
+        assert name != "qwen2_5_vl" or [verdict.passed for verdict in check(subject.model)] == [True] * 8
