@@ -14,6 +14,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from vlmscope.anatomy.memory import OUT_OF_MEMORY
+from vlmscope.engine.heap import HEAP
 from vlmscope.engine.output.arrays import Output
 from vlmscope.engine.plan.budget import Budget
 from vlmscope.engine.plan.jobs import build_job
@@ -73,6 +74,8 @@ def run_here(
                 for traced in resources.traces if entry["decoding"] else [resources.traces[entry["model"]]]:
                     stack.enter_context(attached(traced))
             next(entries)
+        if entry["kind"] == "pass":
+            HEAP.trim_if_grown()
         yield
     # The interpreter ends by raising any check that has failed.
     next(entries, None)
