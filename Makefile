@@ -15,6 +15,7 @@ bench: .venv-bench/installed
 
 calibrate: .venv/installed
 	$(BIN)/python benchmarks/calibration.py
+	$(BIN)/python benchmarks/trained_models.py
 
 notebooks: .venv-lens/installed .venv-ndif/installed
 	$(BIN)/python tests/remote/prepare.py build/remote

@@ -20,8 +20,8 @@ from threadpoolctl import threadpool_limits
 import vlmscope as vs
 from vlmscope import ops
 from vlmscope.studies import toolkit as tk
-from vlmscope.studies.causal.ablation import judge_removal
-from vlmscope.studies.causal.directions import MEANS, PROBE, WHOLE, Concept
+from vlmscope.studies.causal.ablation import ERRORS, judge_removal
+from vlmscope.studies.causal.directions import MEANS, WHOLE, Concept, Following
 from vlmscope.studies.causal.frame_order import order_test
 from vlmscope.studies.causal.patching import judge_carry
 from vlmscope.studies.causal.steering import Steerer, judge_steering
@@ -111,8 +111,29 @@ def readable(size: int, seed: int, questions: float = 0, repeats: int = 1, **pla
     return profile_of({("all", "average"): features.get}, list(features), design, folds, everyone).significant
 
 
-def used(size: int, seed: int, is_used: bool, noisy: bool = False, **planted: Any) -> bool:
-    """As the study does it: the direction is chosen on validation rows, and tested on the others.
+def readable_in_clips(size: int, seed: int) -> bool:
+    """Activations drift through clips of eight frames, in each of which the label changes once, by chance."""
+    world, clips = World(size, seed, distance=0), size // 8
+    steps = world.noise(size).reshape(clips, 8, -1)
+    features = {"vision.0": steps.cumsum(1).reshape(size, -1) / 4 + world.noise(1)}
+    labels = (np.arange(8) >= world.rng.integers(1, 8, (clips, 1))) ^ (world.rng.random((clips, 1)) < 0.5)
+    design = tk.Design(labels.ravel(), np.arange(size) // 8, seed=seed)
+    folds, everyone = tk.folds_of(design.groups, None, seed), np.full(size, "all")
+    return profile_of({("all", "average"): features.get}, list(features), design, folds, everyone).significant
+
+
+def counts_called_absent(size: int, seed: int) -> bool:
+    """Five counts lie along one direction, each ten deviations from the next, and are answered at random."""
+    world, labels = World(size, seed, distance=0), np.arange(size) % 5
+    last, said = world.acts + 10 * world.deviation * np.outer(labels, world.u), world.rng.integers(5, size=size)
+    features, folds = {"last_token": last, "probe": np.hstack([world.activations(), last])}, tk.folds_of(world.groups)
+    return (
+        judge(tk.Design(labels, world.groups), folds, features, {"model": said, "greedy": said}).verdict == "perceptual"
+    )
+
+
+def used(size: int, seed: int, is_used: bool, noisy: bool = False, denies: bool = False, **planted: Any) -> bool:
+    """As the study does it: the direction is estimated on training rows, and tested on others.
 
     A blind reader's answer follows the label by another route. A noisy answer's classes lie one deviation apart.
     """
@@ -126,18 +147,18 @@ def used(size: int, seed: int, is_used: bool, noisy: bool = False, **planted: An
         return np.transpose([edited(world.acts[rows], op) @ reader / deviation + rest[rows] for op in edits])
 
     before, edits = world.acts @ reader / deviation + rest, concept.removals() | {WHOLE: ops.Replace(concept.center)}
-    follows = world.design.differs(before), np.sign(world.design.difference(before))
-    val, test = split == "val", split == "test"
-    left = follows[1] * world.design[val].difference(run(val, [edits[MEANS], edits[PROBE]]))
-    removed, direction = dict(zip(edits, run(test, list(edits.values())).T, strict=True)), [MEANS, PROBE][left.argmin()]
-    concept = replace(concept, chosen=direction, follows=follows)
-    return judge_removal(world.design[test], concept, before[test], removed, partial(run, test), tk.CONTROLS).p <= LEVEL
+    test = split == "test"
+    removed = dict(zip(edits, run(test, list(edits.values())).T, strict=True))
+    concept = replace(concept, follows=Following.of(world.design, before))
+    result = judge_removal(world.design[test], concept, before[test], removed, partial(run, test), ERRORS)
+    return result.is_negligible if denies else result.significant and not result.is_negligible
 
 
 def steerable(size: int, seed: int, is_used: bool, **planted: Any) -> bool:
     world = World(size, seed, **planted)
     reader, (concept, _) = world.u if is_used else world.blind_reader(), world.concept()
-    steerer = Steerer("0", {"visual": concept.directions[MEANS]}, {"visual": concept.residuals}, seed)
+    errors = concept.errors(tk.CONTROLS)
+    steerer = Steerer("0", {"visual": vs.Direction(concept.difference)}, lambda _, number: errors[number], "errors")
 
     def answers(numbers: list[int], strengths: list[float]) -> np.ndarray:
         steered = [[edited(world.acts[:4], steerer.op("visual", n, s)) @ reader for s in strengths] for n in numbers]
@@ -286,6 +307,9 @@ CASES = [
     Case(FALSE, "Readable", "The question gives the label away", partial(readable, **ABSENT, questions=1)),
     Case(FALSE, "Readable", "The question predicts 80% of labels", partial(readable, **ABSENT, questions=0.8)),
     Case(FALSE, "Readable", "Noise, with two questions a picture", partial(readable, **ABSENT, repeats=2)),
+    Case(FALSE, "Readable", "Drifting clips, in which the label changes", readable_in_clips),
+    Case(FALSE, "Perceptual", "Five counts along one direction", counts_called_absent),
+    Case(FALSE, "Not used", "The reader reads the direction", partial(used, is_used=True, denies=True)),
     Case(FALSE, "Used", "The reader is blind to the direction", partial(used, is_used=False)),
     Case(FALSE, "Used", "A blind reader, in twins", partial(used, is_used=False, **TWINS)),
     Case(FALSE, "Used", "A blind reader, with 20% positives", partial(used, is_used=False, positive=0.2)),

@@ -37,17 +37,18 @@ PLUMBING = {
     "Cache": "forget begin_call get put",
     "Finding": "draw grid size panels png judged statements",
     "Study": "summarised",
-    "ConceptFlow": "profile_for name rows predicted classes",
+    "ConceptFlow": "shuffled_at folds_in_turn profile_for name rows predicted classes",
     "FlowComparison": "columns named",
     "ModelAnswers": "of",
-    "DenseProfile": "metric score beats fit editable parts independent_tests residuals at",
+    "DenseProfile": "metric score beats fit editable parts independent_tests residuals at shuffled_direction",
     "AttentionSpectra": "towers",
     "Estimate": "excludes_zero of",
-    "Design": "rarest columns weights centred permuted ranking ranking_interval",
+    "Design": "comparable exceptions rarest columns weights centred permuted ranking ranking_interval",
     "toolkit": """aligned answer_read as_png at_site block_of blocks_after by_amount ceiling check_solver classes_of
-        decided duration effective_count entropy held_out_outputs instruction_for is_same_model mark_parts
-        matched_words open_image part_of picture_digests plan_split principal printable run_sections spaced
-        spellings subsets_of require_pictures task_of visual_sites pattern_sites weighted_mean wilson""",
+        decided duration effective_count entropy folds_in_turn held_out_outputs instruction_for is_same_model mark_parts
+        matched_words nearest_class open_image part_of picture_digests plan_split principal printable run_sections
+        spaced spellings subsets_of require_pictures task_of visual_sites pattern_sites weighted_mean wilson
+        Nuisances Within has_twins holding_fixed regrouped with_near_copies groups_for find_nuisances strata_of""",
 }
 """By class, with its subclasses, or by module: names without an underscore that are only for vlmscope's own use."""
 

@@ -93,3 +93,9 @@ def idle(vlm):
     yield vlm
     for handle in handles:
         handle.remove()
+
+
+@pytest.fixture
+def any_difference(monkeypatch):
+    """A model with random weights tells pictures apart too faintly for a study, and its arithmetic is the same."""
+    monkeypatch.setattr("vlmscope.studies.causal.counterfactuals.LEAST_DIFFERENCE", 0)

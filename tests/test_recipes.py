@@ -105,6 +105,7 @@ def test_information_flow(plain):
     assert_near(table["value"][0], 1 - (plain.answer(cut) - grey.answer(cut)) / (plain.answer() - grey.answer()))
 
 
+@pytest.mark.usefixtures("any_difference")
 def test_cross_frame_knockout():
     code, subject = recipe("cross-frame-knockout"), shared("smolvlm")
     data = code.clips(DATA[:2].assign(thing=[" cat", " dog"]), (40, 40))
@@ -191,6 +192,7 @@ def test_localisation_heads():
     assert_near(area[0], len(plain.box) / len(plain.visual))
 
 
+@pytest.mark.usefixtures("any_difference")
 def test_head_patching(plain):
     effects = recipe("head-patching").head_effects(plain.model, DATA[:2], "llm.1.heads")
     with plain.oracle.hook("llm.1.heads", (seen := []).append):

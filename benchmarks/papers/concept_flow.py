@@ -19,7 +19,7 @@ import vlmscope as vs
 from reporting import Log
 from vlmscope import studies
 from vlmscope.studies import toolkit as tk
-from vlmscope.studies.causal.steering import Steerer
+from vlmscope.studies.causal.probe_steering import probe_steerer
 
 MODEL, DESCRIBE = "HuggingFaceTB/SmolVLM-256M-Instruct", "Describe the image briefly."
 STRENGTHS, STEERED, NEW_TOKENS = (0.4, 0.8, 1.6), 3, 32
@@ -68,11 +68,9 @@ def steered(log: Log, model: vs.Model, flow: studies.ConceptFlow, category: str)
     scores = (
         flow.at(near).scores.query("pooling == 'average'").set_index("site")["validation"][blocks[: len(blocks) // 2]]
     )
-    site, train, test = (scores >= scores.max() - 0.05).idxmax(), flow.rows(near, "train"), flow.rows(near, "test")
+    site, test = (scores >= scores.max() - 0.05).idxmax(), flow.rows(near, "test")
     data = flow.data[test[flow.data["label"][test] == against][:STEERED]].assign(prompt=DESCRIBE)
-    residuals = flow.design[train].residuals(tk.at_site(flow.reads["visual"], site)[train])
-    direction = flow.direction(site, "visual", toward, against)
-    steerer = Steerer(site, {"visual": direction}, {"visual": residuals}, flow.seed, relative=True)
+    steerer = probe_steerer(flow, site, "visual", toward, against)
 
     def texts(numbers: Any, strengths: Any = STRENGTHS) -> np.ndarray:
         found = model.generate(steerer.graph(numbers, strengths), data, max_new_tokens=NEW_TOKENS)["text"]
@@ -86,7 +84,7 @@ def steered(log: Log, model: vs.Model, flow: studies.ConceptFlow, category: str)
     p, random = tk.rank_test(effect, lambda numbers: rates(texts([number + 1 for number in numbers])))
     shown = zip((0, *STRENGTHS), (*before[0, 0], *after[0, 0]), strict=True)
     log.say(f"{category}, from {against} toward {toward}", "\n".join(f"  {size}: {text!r}" for size, text in shown))
-    found = {"unsteered": rates(before)[0], "steered": effect, "random": random.mean(), "controls": len(random)}
+    found = {"unsteered": rates(before)[0], "steered": effect, "shuffled": random.mean(), "controls": len(random)}
     return {"site": site} | found | {"p": p}
 
 

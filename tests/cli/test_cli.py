@@ -46,7 +46,7 @@ def test_a_manifest_becomes_a_self_contained_report(folder, tmp_path):
     assert page.count('class="plot"') == 7 and not summary["skipped"]
     assert not re.search(r'(src|href)="(?!data:|#)|<script|<b>', page)
     assert "&lt;script&gt;it" in page
-    assert summary["version"] == 2 and len(summary["samples"]) == 36
+    assert summary["version"] == 3 and len(summary["samples"]) == 36
     assert len({row["site"] for row in summary["profile"]["table"]}) == 11
     assert summary["readable"]["verdict"] == "Not shown"
 

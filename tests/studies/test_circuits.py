@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import vlmscope as vs
 from support import tiny
@@ -106,10 +107,25 @@ def test_a_path_leaves_out_what_goes_through_another_head(llava):
 def test_the_planted_circuit_is_faithful_and_random_ones_are_not():
     ranking = studies.attribution(planted_path(), CLEAN, OTHER, ANSWER, verify=2)
     assert set(ranking.top(2)[["site", "unit"]].itertuples(index=False)) == {("llm.0.heads", 2), ("llm.2.heads", 1)}
-    found = studies.circuit_faithfulness(ranking, OTHER, CLEAN, sizes=[1, 2, 4], controls=59)
+    pictures = vs.Samples(image=[picture(32, 32, n) for n in range(4, 20)], prompt="What is this?")
+    order = np.argsort(ranking.pairs.answers(data=pictures))
+    order = order if ranking.pairs.difference.sum() > 0 else order[::-1]
+    low, high = pictures[order[:8]], pictures[order[8:]]
+    found = studies.circuit_faithfulness(ranking, high, low, sizes=[1, 2, 4], controls=59)
     np.testing.assert_allclose(found.table["value"], [0, 1, 1], atol=1e-3)
     assert found.significant and found.table["random"].max() < 0.3 and found.plot().axes
     assert "flatters" in studies.circuit_faithfulness(ranking, CLEAN, OTHER, controls=2).sentence
+
+    # The same heads carry any difference, so pairs that differ either way show no circuit of a property.
+    mixed = studies.circuit_faithfulness(ranking, pictures[order[np.r_[:4, 12:16]]], pictures[order[np.r_[8:12, 4:8]]])
+    assert not mixed.significant and "not shown to differ the same way" in mixed.sentence
+
+
+@pytest.mark.parametrize("study", [studies.causal_tracing, studies.head_patching, studies.attribution])
+def test_a_difference_of_a_hundredth_of_a_logit_has_no_shares(llava, study):
+    faint = Image.blend(picture(32, 32, 0), picture(32, 32, 2), 0.02)
+    with pytest.raises(ValueError, match=r"differ by only 0\.0"):
+        study(llava.model, CLEAN[0], CLEAN[0].assign(image=[faint]), ANSWER)
 
 
 @pytest.mark.slow

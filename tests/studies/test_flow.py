@@ -250,7 +250,9 @@ def test_a_relative_strength_moves_each_token_by_that_share_of_its_length():
     hidden, own, random = torch.randn(4, 8), torch.randn(8), torch.randn(2, 8)
     for number, vector in enumerate([own, *control_directions(random, 2, 0)]):
         moved = (
-            Steerer("0", {"last": vs.Direction(own)}, {"last": random}, 0, True).op("last", number, 0.3)(hidden)
+            Steerer.against_random("0", {"last": vs.Direction(own)}, {"last": random}, 0, True).op("last", number, 0.3)(
+                hidden
+            )
             - hidden
         )
         torch.testing.assert_close(moved, 0.3 * torch.outer(hidden.norm(dim=-1), vector / vector.norm()))

@@ -76,6 +76,7 @@ def test_recovery_is_that_of_a_plain_hook(vlm):
     ("name", "sites"),
     [("idefics3", ["vision.1", "llm.embed", "llm.1.mlp"]), ("qwen3_vl", "llm.:3"), ("vit", "vision.:2")],
 )
+@pytest.mark.usefixtures("any_difference")
 def test_attribution_agrees_with_patching_where_the_difference_is_small(name, sites):
     subject, faint = shared(name), np.asarray(CLEAN.cells("image")[0]) // 2 + 60
     clean = vs.Samples(image=faint + np.random.default_rng(0).integers(0, 3, faint.shape, np.uint8), prompt="What?")

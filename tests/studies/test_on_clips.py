@@ -45,6 +45,7 @@ def filmed(tmp_path_factory):
     [*(("qwen2_vl", name) for name in studies_on(lit)), ("smolvlm", "concept"), ("smolvlm", "dense")],
 )
 @pytest.mark.filterwarnings("error:.*frames")
+@pytest.mark.usefixtures("any_difference")
 def test_every_study_takes_clips(filmed, tmp_path, family, name):
     result = studies_on(filmed)[name](shared(family).model)
     if isinstance(result, studies.toolkit.Study):
@@ -64,6 +65,7 @@ def test_the_command_studies_a_manifest_of_videos(filmed, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(("family", "name"), [("smolvlm", "frame 2"), ("qwen2_vl", "frames 2-3")])
 @pytest.mark.filterwarnings("error:.*frames")
+@pytest.mark.usefixtures("any_difference")
 def test_tracing_and_attribution_find_the_frame_and_the_place_that_differ(family, name):
     model, pictures = shared(family).model, frames(4, 64, 64)
     changed = pictures[2].copy()

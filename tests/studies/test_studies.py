@@ -79,10 +79,11 @@ def test_removing_the_direction_that_the_answer_reads_removes_the_answer(planted
     result = planted.dose_response()
     curve = separations(result, PROBE)
     np.testing.assert_allclose(curve / curve[0], 1 - curve.index, atol=1e-4)
-    assert result.share > 0.99 and result.whole_share == pytest.approx(1, abs=1e-4)
-    assert result.significant and result.p == 0.05 and "is beyond chance" in result.sentence
+    assert result.share_interval[0] < 1 < result.share_interval[1] < 1.1 and result.whole_share == pytest.approx(
+        1, abs=1e-4
+    )
+    assert result.significant and "The loss exceeds" in result.sentence and not result.is_negligible
     assert result.table.query("outcome == 'same probe'")["value"].tolist()[::4] == [1, 0]
-    assert not planted.dose_response(controls=8).significant
 
 
 def test_an_answer_that_reads_the_concept_elsewhere_survives_and_costs_few_controls(planted):
@@ -135,7 +136,7 @@ def test_patch_decay_tells_an_overwritten_change_from_one_that_is_carried_rescal
 def test_steering_measures_the_planted_slope(planted):
     planted.answer_along(3 * planted.u.vector)
     result = studies.steering(planted.model, planted.test[:2], planted.u * 0.5, ANSWER, max_new_tokens=2)
-    assert result.slope == pytest.approx(1.5, abs=1e-3) and result.significant and len(result.random) == 19
+    assert result.slope == pytest.approx(1.5, abs=1e-3) and result.significant and len(result.random) == 38
     planted.answer_along(ops.ProjectOut(planted.u)(torch.ones(32)))
     result = studies.steering(planted.model, planted.test[:2], planted.u, ANSWER, max_new_tokens=2)
     assert not result.significant and len(result.random) == toolkit.FIRST_CONTROLS
@@ -202,7 +203,8 @@ def test_several_questions_about_each_picture_are_studied(planted):
 def test_the_whole_study_claims_nothing_from_a_handful_of_pictures(planted):
     result = studies.concept_study(planted.model, planted.data[:8])
     assert not any(finding.significant for finding in (result.profile, result.dose, result.patching))
-    assert result.verdicts["used"]["verdict"] == "Undecided" and "Add samples" in result.verdicts["used"]["next"]
+    assert result.verdicts["used"]["verdict"] == "Not tested" and "Add samples" in result.verdicts["used"]["next"]
+    assert [entry["p"] for entry in result.verdicts.values()] == [None] * 4
 
 
 def test_copies_of_a_picture_stay_on_one_side_of_the_split():

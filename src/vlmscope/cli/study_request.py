@@ -39,6 +39,7 @@ class Request:
     reading: ManifestRequest
     task: str | None
     by: str | None
+    within: list[str] | None
     split_by: str | None
     test: list[str] | None
     val: list[str] | None
@@ -58,8 +59,10 @@ class Request:
         options: dict[str, Any] = {"say": say, "store": self.out / "runs"}
         options |= {"causal_samples": self.causal_samples} if self.causal_samples else {}
         if any(map(is_map, data.cells(label))):
-            if self.by or self.answer or self.also or self.compare:
-                raise ValueError(f"--by, --answer, --also and --compare are for labels, and {label!r} holds maps.")
+            if self.by or self.within or self.answer or self.also or self.compare:
+                raise ValueError(
+                    f"--by, --within, --answer, --also and --compare are for labels, and {label!r} holds maps."
+                )
             return vs.studies.dense_study(
                 self._load(self.model, say), data, label, self.reduce, self.invalid, seed=self.seed, **options
             )
@@ -67,13 +70,14 @@ class Request:
             raise ValueError(f"--reduce and --invalid are for a column of masks or maps, and {label!r} is not one.")
 
         by = self._by(data, label, self.by)
+        within = False if self.within == ["none"] else list(map(data.name_of, self.within)) if self.within else None
         others = {name: self._data(name, say, main=False) for name in self.also or ()}
         shared: dict[str, Any] = {"seed": self.seed, "at": self.at, "solver": check_solver(self.solver)}
         flow_options: dict[str, Any] = shared | {"answers": self._answers(data, label)}
         for other in others.values():
             prepare(*other, self.seed)
         model = self._load(self.model, say)
-        study = vs.studies.concept_study(model, data, label, by=by, **options, **flow_options)
+        study = vs.studies.concept_study(model, data, label, by=by, within=within, **options, **flow_options)
 
         def flow(model: vs.Model, *given: Any, **options: Any) -> ConceptFlow:
             say(f"Following the concept through {model.name}, on {len(given[0])} pictures")

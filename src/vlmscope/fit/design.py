@@ -16,6 +16,7 @@ from vlmscope.fit.splits import Column
 from vlmscope.fit.stats import FEWEST_GROUPS, LEVEL, Estimate, wilson
 
 PERMUTATIONS = 499
+_MOST_MATCHED = 10
 Values = Float[np.ndarray, "sample ..."]
 
 
@@ -33,6 +34,8 @@ class Design:
         pictures: Equal for samples with the same pictures.
         regresses: Whether the target is an amount, which then counts by its rank.
         seed: For the permutations.
+        within: A nuisance to hold fixed. Only samples with the same value are compared.
+        twins: Equal for samples that differ in nothing but the target.
     """
 
     def __init__(
@@ -43,6 +46,8 @@ class Design:
         pictures: Any = None,
         regresses: bool = False,
         seed: int = 0,
+        within: Any = None,
+        twins: Any = None,
     ) -> None:
         self.classes, self.truth = np.unique(target, return_inverse=True)
         self.regresses, self.seed, self.groups = regresses, seed, _numbered(groups)
@@ -50,10 +55,14 @@ class Design:
         self.strata = 0 * self.truth if questions is None else _numbered(questions)
         self.is_confounded = bool(np.mean(pd.Series(self.truth).groupby(self.strata).transform("nunique") > 1) < 0.5)
         self.strata *= not self.is_confounded
+        self.has_several_questions = bool(self.strata.any())
+        if within is not None:
+            self.strata = _paired_up(self.strata, _numbered(within))
+        self.twins = np.full(len(target), -1) if twins is None else _numbered(twins)
 
     def __getitem__(self, rows: Any) -> Design:
         part = copy.copy(self)
-        for name in ("truth", "groups", "pictures", "strata"):
+        for name in ("truth", "groups", "pictures", "strata", "twins"):
             setattr(part, name, getattr(self, name)[rows])
         vars(part).pop("weights", None)
         return part
@@ -65,6 +74,11 @@ class Design:
     def independent(self) -> int:
         """The number of groups."""
         return len(set(self.groups.tolist()))
+
+    @property
+    def comparable(self) -> int:
+        """The number of groups that share a stratum with another class."""
+        return len(set(self.groups[self.weights.any(1)].tolist()))
 
     @property
     def rarest(self) -> int:
@@ -114,6 +128,35 @@ class Design:
         """
         centred = self.centred(values)
         return centred - self.weights @ np.linalg.lstsq(self.weights, centred)[0]
+
+    def errors(self, values: Float[np.ndarray, "sample d"], count: int) -> Float[np.ndarray, "count d"]:
+        """Draw errors that the `difference` of some values might have, by a wild bootstrap over the groups.
+
+        Args:
+            values: `[sample, d]`.
+            count: How many. More of them begin with the same ones.
+
+        Returns:
+            The errors, at their own length, `[count, d]`.
+        """
+        squares = np.square(self.weights).sum()
+        terms = pd.DataFrame(self.weights * self.residuals(values) / squares).groupby(self.groups).sum().to_numpy()
+        # A group's residuals are smaller than its errors, by as much as it has moved the fitted means.
+        leverage = pd.Series(np.square(self.weights[:, 0]) / squares).groupby(self.groups).sum().to_numpy()
+        has_effect = np.abs(pd.DataFrame(self.weights).groupby([self.groups, self.strata]).sum()[0]) > 1e-9
+        lost = has_effect.groupby(level=1).any().sum() / len(terms)
+        terms = terms / np.sqrt(np.maximum(1 - leverage - lost, 0.1))[:, None]
+        return np.random.default_rng(self.seed).standard_normal((count, len(terms))) @ terms
+
+    @property
+    def exceptions(self) -> int:
+        """In how many groups a sample has another class than most in its stratum. Those are what allows a test."""
+        truth: np.ndarray = self.truth
+        if self.regresses:
+            middle = np.median(truth)
+            truth = truth > middle if middle < truth.max() else truth >= middle
+        commonest = pd.Series(truth).groupby(self.strata).transform(lambda labels: labels.mode()[0])
+        return len(set(self.groups[truth != commonest].tolist()))
 
     def contrast(self, values: Values) -> Estimate:
         """Estimate the difference between the classes, with a cluster-robust interval.
@@ -181,22 +224,44 @@ class Design:
         """The class numbers as they are, and then `count` times as they might be if they had nothing to do with the
         pictures.
 
-        Labels stay with their question. Those that differ within a group, as in twins, are shuffled within it. Groups
-        with one label trade it whole, and in the same order for all questions, in case several ask the same thing.
+        Labels stay in their stratum. Those of twins are shuffled among them. Other groups trade their labels whole,
+        and in the same order in all strata, in case several questions ask the same thing. A shuffle within a clip would
+        not do, since its neighbouring frames are alike and so are their labels.
         """
-        rng, cells = np.random.default_rng(self.seed), _numbered(list(zip(self.strata, self.groups, strict=True)))
-        is_mixed = (pd.Series(self.truth).groupby(cells).transform("nunique") > 1).to_numpy()
+        rng = np.random.default_rng(self.seed)
         by_group, by_picture = (rng.random((count, names.max() + 1)) for names in (self.groups, self.pictures))
-        firsts = np.unique(cells, return_index=True)[1]
-        mixed, whole = np.flatnonzero(is_mixed), firsts[~is_mixed[firsts]]
-
+        is_backwards = rng.random(by_group.shape) < 0.5
         drawn = np.tile(self.truth, (1 + count, 1))
-        for rows, pools, keys in [
-            (mixed, cells[mixed], by_picture[:, self.pictures[mixed]]),
-            (whole, self.strata[whole], by_group[:, self.groups[whole]]),
-        ]:
-            drawn[1:, rows[np.argsort(pools, kind="stable")]] = self.truth[rows[np.argsort(pools + keys, axis=1)]]
-        return np.where(is_mixed, drawn, drawn[:, firsts[cells]]).T
+
+        sets = self._exchangeable()
+        rows = np.flatnonzero(sets >= 0)
+        keys = by_picture[:, self.pictures[rows]]
+        drawn[1:, rows[np.argsort(sets[rows], kind="stable")]] = self.truth[rows[np.argsort(sets[rows] + keys, axis=1)]]
+
+        rows = np.flatnonzero(sets < 0)
+        cells = _paired_up(self.strata[rows], self.groups[rows])
+        rows, cells = rows[np.argsort(cells, kind="stable")], np.sort(cells)
+        _, starts, sizes = np.unique(cells, return_index=True, return_counts=True)
+        strata, groups = self.strata[rows[starts]], self.groups[rows[starts]]
+        givers = np.empty((count, len(starts)), int)
+        givers[:, np.argsort(strata, kind="stable")] = np.argsort(strata + by_group[:, groups], axis=1)
+        # A run of labels is stretched to the length of the group that takes it, and is as likely to run backwards.
+        along = (np.arange(len(rows)) - starts[cells] + 0.5) / sizes[cells]
+        along = np.where(is_backwards[:, groups[cells]], 1 - along, along)
+        taken = starts[givers[:, cells]] + (along * sizes[givers[:, cells]]).astype(int)
+        drawn[1:, rows] = self.truth[rows[taken]]
+        return drawn.T
+
+    def _exchangeable(self) -> Int[np.ndarray, " sample"]:
+        """Number the sets of twins, and the groups that have each of their labels once. Other rows get -1."""
+        truth = pd.Series(self.truth)
+        twins = _paired_up(self.strata, self.twins)
+        is_twin = (self.twins >= 0) & (truth.groupby(twins).transform("nunique") > 1).to_numpy()
+        cells = _paired_up(self.strata, self.groups, is_twin)
+        classes, sizes = (truth.groupby(cells).transform(measure).to_numpy() for measure in ("nunique", "size"))
+        # Amounts all differ in a clip too.
+        is_matched = (classes == sizes) & (sizes > 1) & (sizes <= (2 if self.regresses else _MOST_MATCHED))
+        return np.where(is_twin, twins, np.where(is_matched, len(self) + cells, -1))
 
     def ranking(
         self, labels: Int[np.ndarray, "sample draw"], outputs: Float[np.ndarray, "sample draw column"]
@@ -222,3 +287,7 @@ class Design:
 
 def _numbered(names: Any) -> Int[np.ndarray, " sample"]:
     return pd.factorize(pd.Series(list(names), dtype=object))[0]
+
+
+def _paired_up(*columns: Any) -> Int[np.ndarray, " sample"]:
+    return _numbered(zip(*columns, strict=True))

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from scipy import linalg, stats
+from sklearn.covariance import LedoitWolf
 from threadpoolctl import threadpool_limits
 
 from vlmscope.fit.design import PERMUTATIONS, Design
@@ -19,6 +20,7 @@ from vlmscope.fit.stats import FEWEST_GROUPS, Estimate
 Features = Float[np.ndarray, "sample d"]
 Folds = Int[np.ndarray, " sample"]
 """The fold in which each sample is tested, or -1 if it only trains."""
+Drawn = Float[np.ndarray, "sample draw class"]
 FOLDS = 10
 _PENALTY_PER_FEATURE = 0.1
 _MANY_SAMPLES = 1000
@@ -96,10 +98,14 @@ def readability(
     tested = design[folds >= 0]
     labels = np.repeat(design.truth[:, None], 1 + permutations, axis=1)
     labels[folds >= 0] = tested.permuted(permutations)
-    scores = {
-        name: tested.ranking(labels[folds >= 0], held_out_outputs(values, design.columns(labels), folds))
-        for name, values in features
-    }
+    scores = {}
+    for name, values in features:
+        outputs = held_out_outputs(values, design.columns(labels), folds)
+        scores[name] = tested.ranking(labels[folds >= 0], outputs)
+        # With few samples the classes' means are noisy, so the better reading counts, for the permutations too.
+        if outputs.shape[-1] > 2:
+            margins = _margins(outputs, tested.columns(labels[folds >= 0]), tested.groups)
+            scores[name] = np.maximum(scores[name], tested.ranking(labels[folds >= 0], margins))
     best = np.max(list(scores.values()), axis=0)
     inflation = _SHARED_TRAINING if folds.max() > 0 else 1
     table = pd.DataFrame(
@@ -110,14 +116,51 @@ def readability(
     return table.assign(null=null, p=p if tested.independent >= FEWEST_GROUPS else 1.0)
 
 
+def _margins(outputs: Drawn, marks: Drawn, groups: Column) -> Drawn:
+    """Return how much nearer each output is to a class's mean than to any other's, with means from other groups.
+
+    Where classes lie in a row, as counts do, a middle one's own output does not rank its samples first. This does.
+    """
+    parts = pd.factorize(groups)[0] % FOLDS
+    nearness = np.zeros_like(outputs)
+    for part in np.unique(parts):
+        is_own = parts == part
+        counts = marks[~is_own].sum(0).clip(1)
+        means = marks[~is_own].transpose(1, 2, 0) @ outputs[~is_own].transpose(1, 0, 2) / counts[..., None]
+        nearness[is_own] = 2 * np.einsum("sdk,dck->sdc", outputs[is_own], means) - np.square(means).sum(-1)
+    second, first = np.split(np.sort(nearness, -1)[..., -2:], 2, -1)
+    return nearness - np.where(nearness == first, second, first)
+
+
 def decided(outputs: Float[np.ndarray, "sample column"], design: Design) -> Int[np.ndarray, " sample"]:
     """Each sample's class, with thresholds midway between the classes' mean outputs in the other groups."""
-    marks, member = np.eye(len(design.classes))[design.truth], pd.factorize(design.groups)[0]
-    terms = marks[:, :, None] * np.hstack([outputs, np.ones((len(outputs), 1))])[:, None]
-    of_group = pd.DataFrame(terms.reshape(len(terms), -1)).groupby(member).transform("sum").to_numpy()
-    others = terms.sum(0) - of_group.reshape(terms.shape)
-    centred = outputs - (others[..., :-1] / others[..., -1:].clip(1)).mean(1)
+    centred = outputs - np.nan_to_num(_class_means(outputs, design)).mean(1)
     return centred.argmax(1) if outputs.shape[1] > 1 else (centred[:, 0] > 0).astype(int)
+
+
+def nearest_class(outputs: Float[np.ndarray, "sample column"], design: Design) -> Int[np.ndarray, " sample"]:
+    """Each sample's class, as the one whose mean output in the other groups is nearest.
+
+    Where classes lie in a row, as counts do, a middle one's own output is never the largest. Its mean is still apart.
+    """
+    means = _class_means(outputs, design)
+    own = means[np.arange(len(outputs)), design.truth]
+    # Without the spread within classes, the outputs that hold only noise would decide.
+    precision = LedoitWolf(assume_centered=True).fit(np.nan_to_num(outputs - own)).precision_
+    gaps = outputs[:, None] - means
+    distances = np.einsum("sci,ij,scj->sc", gaps, precision, gaps)
+    return np.nan_to_num(distances, nan=np.inf).argmin(1)
+
+
+def _class_means(
+    outputs: Float[np.ndarray, "sample column"], design: Design
+) -> Float[np.ndarray, "sample class column"]:
+    """Return the classes' mean outputs outside each sample's group, which are NaN for a class that has no other."""
+    marks = np.eye(len(design.classes))[design.truth]
+    terms = marks[:, :, None] * np.hstack([outputs, np.ones((len(outputs), 1))])[:, None]
+    of_group = pd.DataFrame(terms.reshape(len(terms), -1)).groupby(design.groups).transform("sum").to_numpy()
+    others = terms.sum(0) - of_group.reshape(terms.shape)
+    return others[..., :-1] / np.where(others[..., -1:] > 0, others[..., -1:], np.nan)
 
 
 def ceiling(score: Estimate, width: int, training: Design) -> float:

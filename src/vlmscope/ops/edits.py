@@ -84,7 +84,7 @@ class Scale(Op):
 class ProjectOut(Op):
     """Directional ablation: remove a direction or subspace, `h - dose * ((h - center) . u) u` for unit `u`.
 
-    A probe along `u` reads a constant afterwards by algebra, so that proves nothing about the model: refit the probe,
+    A probe along `u` must read a constant afterwards, so that proves nothing about the model: refit the probe,
     or read downstream. The name is that of Arditi et al. (2024).
 
     Args:

@@ -20,9 +20,9 @@ from vlmscope.data import Samples
 from vlmscope.data.images import open_image
 from vlmscope.display.figures import as_png
 from vlmscope.fit.stats import Estimate
-from vlmscope.studies import ConceptStudy, DenseStudy
+from vlmscope.studies import ConceptStudy, DenseStudy, toolkit
 
-SUMMARY_VERSION = 2
+SUMMARY_VERSION = 3
 _THUMBNAIL_SIDE = 240
 
 
@@ -69,6 +69,7 @@ def _concept(study: ConceptStudy) -> dict[str, Any]:
     data, contrast = study.data, study.data["contrast"]
     return {
         "prompts": list(dict.fromkeys(data.cells("prompt"))) if study.answers else [],
+        "is_controlled": bool(study.flow.nuisances.held) or toolkit.has_twins(study.flow.design),
         "examples": {label: _thumbnails(data[contrast == label][:6]) for label in study.contrast},
         "steered": list(zip(_thumbnails(study.shown), study.shown.cells("label"), strict=True)),
     }

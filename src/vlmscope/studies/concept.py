@@ -11,20 +11,23 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.attention.gaps import spectral_gaps
 from vlmscope.studies.causal import ablation, patching, steering
-from vlmscope.studies.causal.directions import MEANS, TOKENS, Concept, choose_concept
+from vlmscope.studies.causal.directions import MEANS, TOKENS, Concept, Following, choose_concept
 from vlmscope.studies.probing.concept_flow import ConceptFlow, concept_flow
 from vlmscope.studies.probing.diagnosis import diagnose
 from vlmscope.studies.probing.token_probes import explore_probes
+from vlmscope.studies.verdicts import verdicts_of
 
 MOST_TESTED = 128
 PAIRS, SHOWN = 6, 4
-"""How many test pairs are patched, and how many test samples are steered and have their spectra taken."""
+"""How many test pairs are patched, and how many test samples are steered and shown."""
+_SPECTRA = 2
 STRENGTHS = (-2, -1, 1, 2)
 _CANDIDATES = {"visual": 4, "last": 3}
 
@@ -38,6 +41,7 @@ def concept_study(
     say: Callable[[str], None] = lambda _: None,
     store: str | Path | None = None,
     by: str | None = None,
+    within: tk.Within = None,
     **flow_options: Any,
 ) -> ConceptStudy:
     """Ask whether a model sees a concept, uses it, carries it and can be steered by it, and why it fails.
@@ -56,6 +60,8 @@ def concept_study(
         say: It is told how long the study will take, and of each step.
         store: A folder that keeps every run, so that a study which was cut short resumes.
         by: A column for each of whose values there are probes and a diagnosis.
+        within: One or several columns to hold fixed, such as a colour that goes with the label. By default, those that
+            predict the label. With False none is held, and near copies are not looked for.
         **flow_options: For `concept_flow`.
 
     Returns:
@@ -65,13 +71,23 @@ def concept_study(
     if model.can_generate and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
     regresses, is_split = tk.task_of(data[label], label) == "regression", "split" in data
+    given = data
     data = prepare(data, label, seed, by)
+    # The label has been copied under its usual name, so the search for nuisances is of the data as it was given.
+    held, nuisances = tk.holding_fixed(given, label, within, data["group"], regresses, by)
+    data = data.assign(within=held.columns.get("within"))
     model = tk.without_thinking(model, data)
     say(_duration(model, data, causal_samples))
     model = model if store is None else model.storing(store)
     say(f"Probing every site on {len(data)} samples")
-    flow = concept_flow(model, data, "contrast" if regresses else "label", by, seed=seed, **flow_options)
-    flow = flow if is_split else replace(flow, folds=tk.folds_of(flow.design.groups, None, seed))
+    # Near copies may yet change the groups, and then a split that was made here is made anew.
+    unsplit = data if is_split else data.assign(split=None)
+    fixed: Any = within is not False and ["within"] * ("within" in data)
+    flow = concept_flow(
+        model, unsplit, "contrast" if regresses else "label", by, seed=seed, within=fixed, **flow_options
+    )
+    flow = replace(flow, nuisances=replace(nuisances, regrouped=flow.nuisances.regrouped), has_groups="group" in given)
+    data = flow.data
     amounts = tk.design_of(data, "label", flow.design.groups, seed, regresses=True) if regresses else None
     profile = flow.profile_for(amounts) if amounts else flow.profile
 
@@ -83,8 +99,11 @@ def concept_study(
     if model.can_generate:
         sections["steering"] = "Steering along it", steps.steering
         sections["diagnosis"] = "Comparing the answers with the last layer", partial(diagnose, model, flow)
+    if nuisances.inseparable:
+        # Their tests would be of that column as much as of the concept.
+        sections = {name: section for name, section in sections.items() if name == "diagnosis"}
     if tk.pattern_sites(model):
-        sections["spectra"] = "Taking attention spectra", partial(_spectra, model, steps.shown)
+        sections["spectra"] = "Taking attention spectra", partial(_spectra, model, steps.shown[:_SPECTRA])
     sections["explorer"] = "Mapping the probes and the attention over some pictures", steps.explorer
     findings = {"profile": profile} | ({"answers": flow.answers} if flow.answers else {})
     contrast = tuple(steps.design.classes.tolist())
@@ -122,10 +141,10 @@ class _Interventions:
 
     def dose(self) -> ablation.DoseResponse:
         concept, tested = self._chosen, (self.data[self.tested], self.design[self.tested])
-        acts = self.flow.reads[concept.where][self.rows]
+        acts = self._acts[concept.where]
         fitted = ablation.Fitted(self._probes(concept.where), acts, self.data["contrast"])
-        controls = tk.CONTROLS if concept.chosen else 2 * tk.CONTROLS + 1
-        return ablation.ablate(self.model, *tested, concept, fitted, self._answer, [0.5], controls)
+        found = ablation.ablate(self.model, *tested, concept, fitted, self._answer, [0.5], ablation.ERRORS)
+        return replace(found, nuisances=tk.Nuisances(self.flow.nuisances.held))
 
     def patching(self) -> patching.Retention:
         concept, tested = self._chosen, (self.data[self.tested], self.design[self.tested])
@@ -134,8 +153,9 @@ class _Interventions:
 
     def steering(self) -> steering.Steering:
         concept = self._chosen
-        step = {concept.where: self._direction * float(concept.difference @ self._direction.vector)}
-        steerer = steering.Steerer(concept.site, step, {concept.where: concept.residuals}, self.flow.seed)
+        step = {concept.where: replace(self._direction, vector=concept.difference)}
+        errors = concept.errors(tk.CONTROLS)
+        steerer = steering.Steerer(concept.site, step, lambda _, number: errors[number], "errors of its estimate")
         return steerer.test(self.model, self.shown, self._answer, STRENGTHS, tk.CONTROLS, steering.NEW_TOKENS)
 
     def explorer(self) -> vs.Explorer:
@@ -148,7 +168,7 @@ class _Interventions:
 
     @property
     def _direction(self) -> vs.Direction:
-        return self._chosen.directions[self._chosen.chosen or MEANS]
+        return self._chosen.directions[MEANS]
 
     @cached_property
     def _answer(self) -> Any:
@@ -165,8 +185,10 @@ class _Interventions:
             scores = self._probes("visual").validation.query("metric == 'kappa'").set_index("site")["value"]
             return self._concept(scores[blocks[:-1]].fillna(0).idxmax(), "visual")
         # An edit in the vision tower would cost a pass of the tower for every control.
-        early = ([] if "deepstack.0" in self.model.sites() else ["projector"]) + blocks[: len(blocks) // 2]
-        sites = {"visual": [site for site in early if site in features.visual], "last": blocks[len(blocks) // 2 : -1]}
+        entrance = "llm.embed" if "llm.0" in features.visual else "projector"
+        early = ([] if "deepstack.0" in self.model.sites() else [entrance]) + blocks[: len(blocks) // 2]
+        probed = self._acts["visual"]["site"].values
+        sites = {"visual": [site for site in early if site in probed], "last": blocks[len(blocks) // 2 : -1]}
         candidates = [
             self._concept(site, where)
             for where in (["visual"] if self.design.is_confounded else ["visual", "last"])
@@ -175,9 +197,22 @@ class _Interventions:
         if not candidates:
             raise ValueError("The activations are the same for both classes, so there is no direction to remove.")
         lean = np.diff(self.flow.answers.log_probs.sel(answer=list(self.design.classes)).values[self.rows])[:, 0]
-        follows = self.design.differs(lean), np.sign(self.design.difference(lean)) or 1
+        follows = Following.of(self.design, lean)
         validated = self.data[self.validated], self.design[self.validated]
-        return replace(choose_concept(self.model, *validated, candidates, self._answer, follows[1]), follows=follows)
+        return replace(choose_concept(self.model, *validated, candidates, self._answer, follows.sign), follows=follows)
+
+    @cached_property
+    def _acts(self) -> dict[str, xr.DataArray]:
+        """The flow's pooled activations, with those that enter the LLM, where an edit needs no new encoding."""
+        acts = {where: self.flow.reads[where][self.rows] for where in TOKENS if where in self.flow.reads}
+        if "llm.0" in self.flow.features.visual:
+            graph = vs.Graph(entering=vs.Read("llm.embed", tokens.visual, ops.Mean()))
+            entering = self.model.run(graph, self.data)["entering"].values
+            sites = acts["visual"]["site"].values.tolist()
+            place = sites.index("llm.0")
+            acts["visual"] = acts["visual"].reindex(site=[*sites[:place], "llm.embed", *sites[place:]])
+            acts["visual"].values[:, place, : entering.shape[1]] = entering
+        return acts
 
     def _varies(self, site: str, where: str) -> bool:
         """Tokens that nothing of the picture has reached have no direction."""
@@ -185,12 +220,12 @@ class _Interventions:
 
     def _concept(self, site: str, where: str) -> Concept:
         train = self.data["split"] == "train"
-        acts = tk.at_site(self.flow.reads[where], site)[self.rows[train]]
+        acts = tk.at_site(self._acts[where], site)[train]
         return Concept.of(acts, self.design[train], self._probes(where), site, where)
 
     def _probes(self, where: str) -> vs.Probes:
         if where not in self.fitted:
-            self.fitted[where] = vs.fit_probes(self.flow.reads[where][self.rows], self.data["contrast"], shuffles=0)
+            self.fitted[where] = vs.fit_probes(self._acts[where], self.data["contrast"], shuffles=0)
         return self.fitted[where]
 
     def _balanced(self, side: str, count: int) -> np.ndarray:
@@ -213,11 +248,11 @@ def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
     validated, tested = min(np.sum(data["split"] == "val"), most // 2), min(np.sum(data["split"] == "test"), most)
     # Too few samples allow no test, so that only the first controls run.
     controls, shown = tk.CONTROLS if tested >= tk.FEWEST_GROUPS else tk.FIRST_CONTROLS, min(SHOWN, tested)
-    edits = tested * (6 + controls) + min(PAIRS, tested // 2) * (5 + 2 * controls)
+    edits = tested * (11 + ablation.ERRORS) + min(PAIRS, tested // 2) * (5 + 2 * controls)
     if not model.can_generate:
-        return tk.duration(model, data, len(data) + edits / 2, 0, spectra=shown)
-    passes = 2 * len(data) + 0.8 * (edits + 15 * validated + shown * 2 * (len(STRENGTHS) + controls))
-    return tk.duration(model, data, len(set(data.picture_ids())) + shown, passes, 3 * len(data), shown)
+        return tk.duration(model, data, len(data) + edits / 2, 0, spectra=_SPECTRA)
+    passes = 2 * len(data) + 0.8 * (edits + 8 * validated + shown * 2 * (len(STRENGTHS) + controls))
+    return tk.duration(model, data, len(set(data.picture_ids())) + shown, passes, 3 * len(data), _SPECTRA)
 
 
 @dataclass(frozen=True, repr=False)
@@ -245,34 +280,18 @@ class ConceptStudy(tk.Study):
     @property
     def verdicts(self) -> dict[str, dict[str, Any]]:
         """For `readable`, `used`, `carried` and `steerable`: the `verdict`, its `reason`, `p`, and the `next` step."""
-        dose, carry = self.dose, self.patching
-        more = "Add samples: twice as many find an effect that is two thirds the size."
-        used = "Yes", "Undecided", "Add samples, or learn the subspace with studies.alignment_search."
-        if dose and dose.follows_p > tk.ALPHA and dose.groups >= tk.FEWEST_GROUPS:
-            used = "Yes", "Not shown", "Look at the model's answers below, and reword the question or add samples."
-        carried = "Amplified" if carry and carry.gain > 1 else "Suppressed"
-        steered = "Yes, toward the other class" if self.steering and self.steering.slope < 0 else "Yes"
-        words = {
-            "readable": ("profile", "Yes", "Not shown", more),
-            "used": ("dose", *used),
-            "carried": ("patching", carried, "No special treatment shown", "Follow it with studies.causal_tracing."),
-            "steerable": ("steering", steered, "Not shown", "Try other settings with studies.probe_steering."),
-        }
-        verdicts: dict[str, dict[str, Any]] = {}
-        for question, (name, yes, no, advice) in words.items():
-            test = self.findings.get(name) if self.answers or question in ("readable", "carried") else None
-            reason = self.skipped.get(name, "An image encoder gives no answer.")
-            verdicts[question] = {"verdict": "Not tested", "reason": reason, "p": None, "next": None}
-            if test:
-                verdicts[question] = {"verdict": yes if test.significant else no, "reason": test.sentence, "p": test.p}
-                verdicts[question]["next"] = None if test.significant else advice
-        verdicts["used"]["share"] = dose.share if dose and self.answers and dose.follows_p <= tk.ALPHA else None
-        return verdicts
+        return verdicts_of(self.findings, self.skipped, self.flow)
 
     def summary(self) -> dict[str, Any]:
         """The verdicts, and each finding's sentence and numbers."""
         site = self.dose.site if self.dose else None
-        facts = {"label": self.label, "seed": self.seed, "site": site, "contrast": self.contrast}
+        facts = {
+            "nuisances": vars(self.flow.nuisances),
+            "label": self.label,
+            "seed": self.seed,
+            "site": site,
+            "contrast": self.contrast,
+        }
         return self.summarised(self.flow.reads["visual"], self.data, facts | self.verdicts | {"skipped": self.skipped})
 
     def __repr__(self) -> str:

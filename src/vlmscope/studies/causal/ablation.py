@@ -12,15 +12,18 @@ import torch
 import xarray as xr
 from jaxtyping import Float
 from matplotlib.axes import Axes
+from scipy import stats
 
 import vlmscope as vs
 from vlmscope import ops
 from vlmscope.studies import toolkit as tk
-from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, WHERE, WHOLE, Concept, Run
+from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, WHERE, WHOLE, Concept, Following, Run
 
 Outcomes = Float[np.ndarray, " sample"]
 
 DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
+ERRORS = 8
+NEGLIGIBLE_SHARE = 0.1
 _ROUNDING = 1e-4
 """A smaller separation, in logits, may follow the batches rather than the classes."""
 _COLOURS = {MEANS: tk.EFFECT, PROBE: tk.THIRD, WHOLE: "black"}
@@ -36,15 +39,16 @@ def dose_response(
     label: str = "label",
     groups: str | None = None,
     doses: Sequence[float] = DOSES,
-    controls: int = 2 * tk.CONTROLS + 1,
+    controls: int = ERRORS,
     seed: int = 0,
+    within: tk.Within = None,
 ) -> DoseResponse:
     """Directional ablation: remove a concept's direction by degrees, and measure what the answer loses.
 
     Each visual token becomes `h - dose * ((h - center) . u) u`, for the probe's direction and for the difference of the
-    class means (Elazar et al., 2021; Arditi et al., 2024). Whichever loses more is tested against controls that move
-    each token just as far. A loss beyond them shows that the answer depends on this direction at this site. No loss
-    does not show that the concept is unused.
+    class means (Elazar et al., 2021; Arditi et al., 2024). The latter is tested. The null is that the true difference
+    does nothing, and that the loss comes from the error of its estimate, so the controls are such errors. A loss beyond
+    them shows that the answer depends on this direction at this site. No loss does not show that the concept is unused.
 
     Args:
         model: The model to study.
@@ -56,19 +60,55 @@ def dose_response(
         label: The column that holds each sample's class.
         groups: A further column whose rows are not independent, as in `vs.fit_probes`.
         doses: From 0, unedited, to 1, fully removed.
-        controls: The most random directions. The smallest p-value is 2 / (controls + 1).
+        controls: How many errors of the estimate are drawn and run.
         seed: For whatever is drawn at random: splits, controls and intervals.
+        within: One or several columns to hold fixed. By default, those that were held for `acts`, or else those that
+            predict the label. With False none is held.
 
     Returns:
         The loss at each dose, with its interval and p-value.
     """
     data = model.sample_frames(data)
-    data, train = tk.held_out(data, probes, label), np.array(probes.split) == "train"
-    labels, prompts = acts[label].values, acts["prompt"].values if "prompt" in acts.coords else None
-    training = tk.Design(labels, np.arange(len(train)), prompts)[train]
+    labels = acts[label].values
+    prompts = acts["prompt"].values if "prompt" in acts.coords else None
+    members = tk.groups_for(acts, groups, labels)
+    twins = acts["twin"].values if "twin" in acts.coords else None
+
+    def design_with(strata: Any) -> tk.Design:
+        return tk.Design(labels, members, prompts, seed=seed, within=strata, twins=twins)
+
+    data = tk.held_out(data, probes, label)
+    columns = {str(name): cells.values for name, cells in acts.coords.items() if cells.dims == ("sample",)}
+    if within in (None, True) and "within" in columns:
+        nuisances = tk.Nuisances(tuple(acts.attrs.get("held", "within").split(", ")))
+        held = {"within": columns["within"]}
+    else:
+        nuisances = tk.find_nuisances(columns, label, within, design_with, groups)
+        nuisances.require_separable()
+        held = {name: columns[name] for name in nuisances.held}
+    # One set of bins serves the training samples and the tested ones.
+    both = {name: np.concatenate([cells, _of_the_samples(data, name, columns)]) for name, cells in held.items()}
+    strata = tk.strata_of(both, len(labels))
+    data = data.assign(within=strata and strata[len(labels) :])
+
+    train = np.array(probes.split) == "train"
+    training = design_with(strata and strata[: len(labels)])[train]
     concept = Concept.of(tk.at_site(acts, site)[train], training, probes, site)
-    design, model = tk.design_of(data, label, groups, seed), tk.without_thinking(model, data) if answer else model
-    return ablate(model, data, design, concept, Fitted(probes, acts, labels, groups), answer, doses, controls)
+
+    design = tk.design_of(data, label, groups, seed)
+    model = tk.without_thinking(model, data) if answer else model
+    found = ablate(model, data, design, concept, Fitted(probes, acts, labels, groups), answer, doses, controls)
+    return replace(found, nuisances=nuisances)
+
+
+def _of_the_samples(data: vs.Samples, name: str, recorded: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Return their own column, or else what was recorded with the activations of the same pictures."""
+    if name in data:
+        return data[name]
+    known = dict(zip(recorded.get("picture_id", ()), recorded[name], strict=False))
+    if not known.keys() >= set(data.picture_ids()):
+        raise ValueError(f"The column {name!r} is held fixed, and these samples lack it. Add it, or pass within=False.")
+    return np.array([known[picture] for picture in data.picture_ids()])
 
 
 class Fitted(NamedTuple):
@@ -120,28 +160,52 @@ def ablate(
 def judge_removal(
     design: tk.Design, concept: Concept, before: Outcomes, removed: Mapping[str, Outcomes], run: Run, controls: int
 ) -> DoseResponse:
-    """The outcome must follow the label, the loss must hold over samples, and it must outrank the controls' losses."""
-    follows_p, sign = concept.follows or (design.differs(before), np.sign(design.difference(before)))
-    follows_p = follows_p if abs(design.difference(before)) > _ROUNDING else 1.0
-    losses = {name: sign * (before - after) for name, after in removed.items()}
-    comparisons = 1 if concept.chosen else len(concept.directions)
-    direction = concept.chosen or max(concept.directions, key=lambda name: float(design.difference(losses[name])))
-    loss, separation = design.contrast(losses[direction]), design.contrast(sign * before)
-    holds = max(follows_p, min(comparisons * design.exceeds_zero(losses[direction]), 1))
+    """The outcome must follow the label, and the loss must hold over the samples and beyond the direction's error."""
+    if controls < 2:
+        raise ValueError(f"It takes at least two controls to measure the direction's error, not {controls}.")
+    follows = concept.follows or Following.of(design, before)
+    follows_p = follows.p if abs(design.difference(before)) > _ROUNDING else 1.0
+    lost = follows.sign * (before - removed[MEANS])
+    loss, separation = design.contrast(lost), design.contrast(follows.sign * before)
 
-    def lost_by(numbers: range) -> Float[np.ndarray, " control"]:
-        u, drawn = concept.directions[direction], concept.controls(numbers, design.seed)
-        # The controls have a baseline in their own run, as the direction has. In 16 bits each run rounds differently.
-        outcomes = run([ops.ProjectOut(u, 0), *(ops.Displace(u, r, concept.center) for r in drawn)])
-        return sign * design.difference(outcomes[:, :1] - outcomes[:, 1:])
+    u, length = concept.directions[MEANS], float(concept.difference.norm())
+    # The ablation moves a token by a multiple of the estimate, of which the same multiple of its error is a part.
+    errors = [ops.Displace(u, e, concept.center, float(e.norm()) / length) for e in concept.errors(controls) if e.any()]
+    stretched = [ops.Displace(u, r, concept.center) for r in concept.controls(range(tk.FIRST_CONTROLS), design.seed)]
+    # The controls have a baseline in their own run, as the direction has. In 16 bits each run rounds differently.
+    outcomes = run([ops.ProjectOut(u, 0), *stretched, *errors])
+    random, by_error = np.split(follows.sign * design.difference(outcomes[:, :1] - outcomes[:, 1:]), [len(stretched)])
 
-    outranks, random = tk.rank_test(loss.value, lost_by, controls, comparisons, is_settled=holds > tk.ALPHA)
+    deviation = np.sqrt(np.square(by_error).sum() / controls) + _ROUNDING
+    degrees = 1 / (1 / controls + 1 / max(concept.design.independent - 2, 1))
+    # The validation samples have chosen the site, perhaps for an error that is large there.
+    comparisons = 1 if concept.candidates is None else len(concept.candidates)
+    beyond_error = min(comparisons * float(stats.t.sf(loss.value / deviation, degrees)), 1.0)
+    p = max(follows_p, design.exceeds_zero(lost), beyond_error if np.isfinite(loss.value) else 1.0)
+
     total = separation.value if separation.value > 0 else np.nan
-    share, whole_share = (float(design.difference(losses[name]) / total) for name in (direction, WHOLE))
+    share = loss.value / total
+    over_samples = design.contrast(lost - np.nan_to_num(share) * follows.sign * before)
+    half = np.hypot(over_samples.high - over_samples.value, stats.t.ppf(0.975, degrees) * deviation) / total
     return DoseResponse(
-        max(holds, outranks), concept.site, concept.where, direction, loss, separation, share, whole_share,
-        float(sign), tuple(random.tolist()), follows_p, len(design), design.independent, concept.candidates,
-    )  # fmt: skip
+        p,
+        site=concept.site,
+        where=concept.where,
+        direction=MEANS,
+        loss=loss,
+        separation=separation,
+        share=float(share),
+        share_interval=(float(share - half), float(share + half)),
+        whole_share=float(design.difference(follows.sign * (before - removed[WHOLE])) / total),
+        sign=follows.sign,
+        random=tuple(random.tolist()),
+        errors=tuple(by_error.tolist()),
+        follows_p=follows_p,
+        ignores_label=follows.is_negligible and follows_p > tk.ALPHA,
+        samples=len(design),
+        groups=design.comparable,
+        candidates=concept.candidates,
+    )
 
 
 def checked_doses(given: Sequence[float]) -> list[float]:
@@ -154,7 +218,8 @@ def checked_doses(given: Sequence[float]) -> list[float]:
 def _probe_scores(fitted: Fitted, concept: Concept, dose: float) -> Iterator[Any]:
     """The same probe's test score, and a new one's. The edit is affine, so it can follow the pooling."""
     probes, acts, labels, groups = fitted
-    acts, split = acts.sel(site=concept.site).dropna("feature"), np.array(probes.split)
+    acts = (acts.sel(site=concept.site) if "site" in acts.dims else acts).dropna("feature")
+    split = np.array(probes.split)
     for name, edit in concept.removals(dose).items():
         edited = edit(torch.tensor(acts.values))
         scores = vs.fit_probes(acts.copy(data=edited.numpy()), labels, split, groups, shuffles=0).scores
@@ -177,9 +242,12 @@ class DoseResponse(tk.Test):
         separation: The difference in the unedited outcome between the classes, in logits.
         loss: How much of that goes with the direction.
         share: The loss over the separation.
+        share_interval: Its 95% interval, with the errors of the test samples and of the direction.
         whole_share: The share that replacing the tokens with their mean removes.
-        random: The controls' losses.
+        errors: The losses by errors of the direction's estimate, which the test is against.
+        random: The losses by random changes as large as the ablation. They show how specific the direction is.
         follows_p: The p-value of the unedited outcome differing between the classes.
+        ignores_label: Whether it is shown to differ by under 0.3 deviations or 0.05 logits.
         candidates: If the site was chosen on validation data, the losses there.
     """
 
@@ -189,37 +257,57 @@ class DoseResponse(tk.Test):
     loss: tk.Estimate
     separation: tk.Estimate
     share: float
+    share_interval: tuple[float, float]
     whole_share: float
     sign: float
     random: tuple[float, ...]
+    errors: tuple[float, ...]
     follows_p: float
+    ignores_label: bool
     samples: int
     groups: int
     candidates: pd.DataFrame | None
     table: pd.DataFrame = field(default_factory=pd.DataFrame)
     outcome: str = "answer"
+    nuisances: tk.Nuisances = field(default_factory=tk.Nuisances)
 
     title = "Removing the concept's direction"
 
     @property
-    def sentence(self) -> str:
+    def is_negligible(self) -> bool:
+        """Whether the answer follows the label, and is shown to lose under a tenth of that with the direction."""
+        return bool(self.follows_p <= tk.ALPHA and self.share_interval[1] < NEGLIGIBLE_SHARE)
+
+    def statements(self) -> Iterator[str]:
+        yield from self._about_the_loss()
+        yield from self.nuisances.statements()
+
+    def _about_the_loss(self) -> Iterator[str]:
         if self.groups < tk.FEWEST_GROUPS:
-            return f"With {self.groups} independent test samples, a loss in the {self.outcome} cannot be judged."
-        if self.follows_p > tk.ALPHA:
-            return f"The {self.outcome} is not shown to follow the label (p = {self.follows_p:.2g}), so no loss counts."
-        shares = f", which is {self.share:.0%}; replacing them whole loses {self.whole_share:.0%}"
-        shares = shares if self.separation.value > 0 else ""
-        text = (
-            f"On {self.samples} test samples the {self.outcome} separates the classes by {self.separation.value:.2f} "
-            f"logits{', the wrong way round' if self.sign < 0 else ''}. Removing the {self.direction} from "
-            f"{WHERE[self.where]} at {self.site} loses {self.loss:.2f}{shares}. {len(self.random)} random changes as "
-            f"large lose {min(self.random):.2f} to {max(self.random):.2f}, so the loss "
-            f"{self.judged('is beyond chance', 'is not shown to be beyond chance')}."
+            yield f"With {self.groups} independent test samples, a loss in the {self.outcome} cannot be judged."
+            return
+        if self.ignores_label:
+            yield f"The {self.outcome} is shown to be about the same for both classes, so it has nothing to lose."
+            return
+        if self.follows_p > tk.ALPHA or np.isnan(self.share):
+            yield f"The {self.outcome} is not shown to follow the label (p = {self.follows_p:.2g}), so no loss counts."
+            return
+        yield (
+            f"Removing the {self.direction} from {WHERE[self.where]} at {self.site} takes away "
+            f"{tk.Estimate(self.share, *self.share_interval):.0%} of the {self.outcome}'s separation, which is "
+            f"{self.separation.value:.2f} logits on {self.samples} test samples"
+            f"{' and the wrong way round' if self.sign < 0 else ''}."
+        )
+        yield f"The loss {self.judged('exceeds', 'is not shown to exceed')} what the direction's own error could cause."
+        shares = np.array(self.random) / self.separation.value
+        yield (
+            f"Replacing those tokens whole takes {self.whole_share:.0%}, and random changes as large as the removal "
+            f"{shares.min():.0%} to {shares.max():.0%}."
         )
         if self.where == "last":
-            text += " No direction of the visual tokens did as well, and this one may be close to the answer itself."
-        carried = "Part of a loss in a later probe is the edit itself, carried along the residual stream."
-        return text if self.outcome == "answer" else f"{text} {carried}"
+            yield "No direction of the visual tokens did as well. At the last token, this one is the answer itself."
+        if self.outcome != "answer":
+            yield "Part of a loss in a later probe is the edit itself, carried along the residual stream."
 
     def summary(self) -> dict[str, Any]:
         candidates = None if self.candidates is None else self.candidates.to_dict("records")
@@ -238,13 +326,15 @@ class DoseResponse(tk.Test):
             ax.set_xlabel("dose")
         left = self.sign * (self.separation.value - np.array(self.random))
         tested.plot(np.full(len(left), 1.04), left, "_", color=tk.CONTROL, ms=7, label="random changes as large")
+        left = self.sign * (self.separation.value - np.array(self.errors))
+        tested.plot(np.full(len(left), 1.1), left, "_", color=tk.FOURTH, ms=7, label="errors of the direction")
         tested.set(title=f"The {self.outcome}, on test data", ylabel="separation of the classes (logits)")
         same = self.table[self.table["outcome"] == "same probe"]
         refitted.plot(same["dose"], same["value"], "--", color=tk.SECOND, label="same probe, not refitted")
         refitted.set(title=f"A refitted probe at {self.site}", ylabel="score: 0 chance, 1 perfect")
         if (table := self.candidates) is not None:
-            for name, colour in _COLOURS.items():
-                chosen[0].plot(table[name], "o", color=colour)
+            for name in (MEANS, WHOLE):
+                chosen[0].plot(table[name], "o", color=_COLOURS[name])
             names = table["site"] + ", " + table["where"]
             chosen[0].set_xticks(table.index, names, rotation=40, ha="right", rotation_mode="anchor")
             chosen[0].set(title="Sites, on validation data", ylabel="separation lost (logits)")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any, cast
 
 import numpy as np
@@ -19,7 +18,8 @@ from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import MEANS, PROBE, WHOLE, Concept
 
-LEARNED, SHUFFLED, NOTHING = "learned subspace", "learned on shuffled labels", "no patch"
+LEARNED, NOTHING = "learned subspace", "no patch"
+_CHANCE = 0.5
 
 
 @ops.op(batched=True)
@@ -36,17 +36,19 @@ def alignment_search(
     label: str = "label",
     ranks: Sequence[int] = (1, 2, 4, 8),
     seed: int = 0,
+    within: tk.Within = None,
     **fit_options: Any,
 ) -> AlignmentSearch:
     """Distributed alignment search (DAS; Geiger et al., 2023): learn the subspace whose patching changes the answer.
 
     Samples of opposite classes swap their component in a subspace, which is trained so that each then gets the other's
     answer. The loss is the squared miss, since one that rewards overshooting would favour a subspace that reads the
-    label from an unused direction. Interchange accuracy is how often the answer lands on the other class's side of the
-    middle between the classes.
+    label from an unused direction. Interchange accuracy counts the donor's class, and not its answer: it is how often
+    the answer lands on that class's side of the middle between the classes.
 
-    DAS can fit almost anything, so the rank that validates best is tested against the same training on shuffled labels.
-    A subspace that passes can steer the answer; it may still be one that the unedited model makes little use of.
+    DAS can fit almost anything, so the rank that validates best is tested on other pairs. Those are patched both ways,
+    so an answer that does not follow the donor's class scores a half at most, however much the patch damages it. A
+    subspace that passes can steer the answer; it may still be one that the unedited model makes little use of.
 
     Args:
         model: The model to study.
@@ -58,6 +60,8 @@ def alignment_search(
         label: The column that holds the two classes.
         ranks: The subspaces' dimensions.
         seed: For whatever is drawn at random: splits, controls and intervals.
+        within: One or several columns to hold fixed, so that only samples which agree in them are paired. By default,
+            those that predict the label. With False none is held.
         **fit_options: For `model.fit`.
 
     Returns:
@@ -66,7 +70,10 @@ def alignment_search(
     data = model.sample_frames(data)
     if len(tk.classes_of(data, label)) != 2 or min(ranks, default=0) < 1:
         raise ValueError(f"Alignment search takes ranks of at least 1, and two classes in {label!r}.")
-    design, outcome = tk.design_of(data, label, seed=seed), tk.answer_read(answer)
+    data, nuisances = tk.holding_fixed(data, label, within, None)
+    nuisances.require_separable()
+    design = tk.design_of(data, label, seed=seed)
+    outcome = tk.answer_read(answer)
     model = tk.without_thinking(model, data)
     split = tk.split_of(data, data[label], design.groups, seed)
     reads, train = model.run(vs.Graph(answer=outcome, acts=vs.Read(site, tokens, ops.Mean())), data), split == "train"
@@ -79,34 +86,34 @@ def alignment_search(
     sides = [np.flatnonzero(split == side) for side in ("train", "val", "test")]
     pairs = np.vstack([rows[tk.paired(model, data[rows], [site], design[rows])] for rows in sides])
     rows, donors = pairs.ravel(), pairs[:, ::-1].ravel()
-    wanted = {LEARNED: 2.0 * design.truth[donors] - 1}
-    wanted[SHUFFLED] = wanted[LEARNED] * np.random.default_rng(seed).choice([-1, 1], len(pairs)).repeat(2)
-    recipients, others = data[rows].assign(split=split[rows]), data[donors]
+    recipients = data[rows].assign(split=split[rows], target=reads["answer"].values[donors])
+    others = data[donors]
     loss = squared_miss(vs.Column("target"), high - low)
     loss_read = replace(outcome, op=outcome.op >> loss if outcome.op else loss)
 
     width = len(concept.center)
     patches = {(NOTHING, 0): ops.Patch(others, dose=0), (WHOLE, width): ops.Patch(others)}
     patches |= {(name, 1): ops.Patch(others, u) for name, u in concept.directions.items()}
-    for name, rank in product(wanted, sorted(set(ranks))):
+    subspaces = {}
+    for rank in sorted(set(ranks)):
         graph = vs.Graph(vs.Edit(site, tokens, ops.Patch(others, vs.Learn(shape=(rank, width)))))
-        source = np.where(wanted[name] == wanted[LEARNED], donors, rows)
-        targets = recipients.assign(target=reads["answer"].values[source])
-        fitted = model.fit(graph, targets, loss_read, seed=seed, **fit_options)
-        patches[name, rank] = cast(ops.Patch, fitted.edits[0].op)
+        patch = cast(ops.Patch, model.fit(graph, recipients, loss_read, seed=seed, **fit_options).edits[0].op)
+        patches[LEARNED, rank] = patch
+        subspaces[rank] = replace(concept.directions[PROBE], vector=torch.linalg.qr(patch.direction.T).Q.T)
+
     edit = vs.Edit(site, tokens, vs.Sweep("arm", list(patches.values())))
-    answers, middle = model.run(vs.Graph(edit, answer=outcome), recipients)["answer"].values, (low + high) / 2
-    taken = pd.DataFrame(np.sign((answers - middle) * (high - low)), columns=pd.MultiIndex.from_tuples(patches))
-    right, test = taken.eq(wanted[LEARNED], axis=0), split[rows] == "test"
+    answers = model.run(vs.Graph(edit, answer=outcome), recipients)["answer"].values
+    taken = (answers - (low + high) / 2) * (high - low) > 0
+    right = pd.DataFrame(taken == design.truth[donors, None], columns=pd.MultiIndex.from_tuples(patches))
     table = right.groupby(split[rows]).mean().T.rename_axis(["patched", "rank"])
     table = table.rename(columns={"test": "value", "val": "validation"})
-    table.loc[SHUFFLED, "train"] = taken[SHUFFLED].eq(wanted[SHUFFLED], axis=0)[split[rows] == "train"].mean().values
-    groups, rank = design.groups[pairs[:, 0]].repeat(2)[test], int(table["validation"][LEARNED].idxmax())
+
+    test = split[rows] == "test"
+    groups = design.groups[pairs[:, 0]].repeat(2)[test]
     table[["low", "high"]] = [tk.wilson(share, len(set(groups))) for share in table["value"]]
-    p = tk.sign_test((1.0 * right[LEARNED, rank] - right[SHUFFLED, rank]).to_numpy()[test], groups, seed)
-    learned = {n: torch.linalg.qr(op.direction.T).Q.T for (name, n), op in patches.items() if name == LEARNED}
-    subspaces = {n: replace(concept.directions[PROBE], vector=basis) for n, basis in learned.items()}
-    return AlignmentSearch(p, table, site, rank, int(test.sum()), subspaces, concept.directions)
+    rank = int(table["validation"][LEARNED].idxmax())
+    p = tk.sign_test(right[LEARNED, rank].to_numpy()[test] - _CHANCE, groups, seed)
+    return AlignmentSearch(p, table, site, rank, int(test.sum()), subspaces, concept.directions, nuisances)
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,7 +122,7 @@ class AlignmentSearch(tk.Test):
 
     Attributes:
         table: By what is `patched` and its `rank`: interchange accuracy on test pairs (`value, low, high`), on
-            `validation` pairs, and on the `train` pairs with the labels that it was trained on.
+            `validation` pairs, and on the `train` pairs.
         rank: The lowest that validates best.
         subspaces: An orthonormal basis `[rank, d]` for each rank.
         directions: The probe's, and the difference of means.
@@ -127,26 +134,28 @@ class AlignmentSearch(tk.Test):
     samples: int
     subspaces: dict[int, vs.Direction]
     directions: dict[str, vs.Direction]
+    nuisances: tk.Nuisances
 
     title = "Distributed alignment search"
 
-    @property
-    def sentence(self) -> str:
-        learned, shuffled = (self.table.loc[name, self.rank] for name in (LEARNED, SHUFFLED))
-        others = self.table["value"].groupby("patched").first()
-        return (
-            f"At {self.site}, patching a learned subspace of rank {self.rank} gives the donor's answer in "
-            f"{tk.Estimate.of(learned):.0%} of {self.samples} test samples. The probe's direction "
-            f"gives {others[PROBE]:.0%}, the difference of means {others[MEANS]:.0%}, the whole activation "
-            f"{others[WHOLE]:.0%} and no patch {others[NOTHING]:.0%}. Training on shuffled labels fits "
-            f"{shuffled['train']:.0%} of them and gives {shuffled['value']:.0%}, which the subspace "
-            f"{self.judged('beats', 'is not shown to beat')}."
+    def statements(self) -> Iterator[str]:
+        learned = tk.Estimate.of(self.table.loc[LEARNED, self.rank])
+        yield (
+            f"At {self.site}, patching a learned subspace of rank {self.rank} gives the answer of the donor's class in "
+            f"{learned:.0%} of {self.samples} test samples, which "
+            f"{self.judged('beats', 'is not shown to beat')} the half that chance gives."
         )
+        others = self.table["value"].groupby("patched").first()
+        yield (
+            f"The probe's direction gives {others[PROBE]:.0%}, the difference of means {others[MEANS]:.0%}, the whole "
+            f"activation {others[WHOLE]:.0%} and no patch {others[NOTHING]:.0%}."
+        )
+        yield from self.nuisances.statements()
 
     def draw(self, axes: list[Axes]) -> None:
         (ax,), ranks = axes, list(self.subspaces)
-        for name, colour in [(SHUFFLED, tk.CONTROL), (LEARNED, tk.EFFECT)]:
-            tk.band(ax, range(len(ranks)), self.table.loc[name], colour, name)
+        tk.band(ax, range(len(ranks)), self.table.loc[LEARNED], tk.EFFECT, LEARNED)
+        ax.axhline(_CHANCE, color=tk.CONTROL, linewidth=0.8, label="chance")
         styles = {PROBE: (tk.THIRD, "--"), MEANS: (tk.SECOND, "-."), WHOLE: ("black", ":"), NOTHING: (tk.CONTROL, ":")}
         for name, (colour, style) in styles.items():
             ax.axhline(self.table["value"][name].item(), color=colour, linestyle=style, linewidth=1, label=name)

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 
 import vlmscope as vs
-from vlmscope import tokens
+from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.rounding import Case, against_own_baseline, largest_by_rounding, swept
 
@@ -22,6 +22,8 @@ QUESTION = tokens.text & tokens.after(tokens.visual) & ~tokens.last
 """The prompt between the image and its last token."""
 OWN = ~tokens.generated
 """A sample's own tokens, without those of an answer that is being scored. Reads and gradients have only these."""
+LEAST_DIFFERENCE = 0.1
+"""In logits, which is a tenth of the odds. Almost any edit moves an answer by several times a smaller difference."""
 
 
 class Pairs:
@@ -36,9 +38,32 @@ class Pairs:
         self.model, self.clean, self.counterfactual = tk.without_thinking(model, clean), clean, counterfactual
         self.outcome = tk.answer_read(answer)
         self.high, self.low = self.answers(data=clean), self.answers()
-        self.difference, self.bootstrap = self.high - self.low, tk.Bootstrap(tk.linked_groups(clean), seed)
+        self.difference = self.high - self.low
+        groups = tk.linked_groups(clean)
+        self.bootstrap = tk.Bootstrap(groups, seed)
+        self._require_difference()
+        self.p_by_sign = {sign: tk.sign_test(sign * self.difference, groups, seed) for sign in (1, -1)}
+        """The p-values that the clean answers are the higher, and that they are the lower."""
+
+    def _require_difference(self) -> None:
         if np.all(np.abs(self.difference) <= 1e-4 * np.maximum(np.abs(self.high), 1)):
             raise ValueError("The answer is the same for each counterfactual, so there is no difference to follow.")
+        size = np.abs(self.difference).mean()
+        if isinstance(self.outcome.op, ops.LogitDiff | ops.LogProbs) and size < LEAST_DIFFERENCE:
+            raise ValueError(
+                f"The clean and counterfactual answers differ by only {size:.2g} logits, and a share of less than "
+                f"{LEAST_DIFFERENCE} would mean nothing. Choose pairs that the model answers differently."
+            )
+
+    def caveats(self) -> Iterator[str]:
+        """Say so if the pairs are not shown to have a difference in common."""
+        p = min(2 * min(self.p_by_sign.values()), 1.0)
+        if p > tk.ALPHA and len(set(np.sign(self.difference))) > 1:
+            test = f" (p = {p:.2g})" if self.bootstrap.groups >= tk.FEWEST_GROUPS else ""
+            yield (
+                f"The answers are not shown to differ the same way across the pairs{test}, so what follows is about "
+                "whatever sets each pair apart, and not about a property that they share."
+            )
 
     def answers(self, *edits: vs.Edit, data: vs.Samples | None = None) -> Float[np.ndarray, "pair *sweeps"]:
         """By default, for the counterfactuals."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from scipy import stats
 from torch import Tensor
 
 import vlmscope as vs
@@ -20,7 +22,27 @@ WHERE = {"visual": "the visual tokens", "last": "the last token", "both": "the v
 MEANS, PROBE, WHOLE = "difference of means", "probe's direction", "whole activation"
 Run = Callable[[list[ops.Op]], Float[np.ndarray, "sample op"]]
 """Makes each of some edits at one site, and returns an outcome."""
+_NEGLIGIBLE_DEVIATIONS, _NEGLIGIBLE_LOGITS = 0.3, 0.05
 _ENOUGH_OF_WHOLE, _ENOUGH_ON_VISUAL, _NEARLY_THE_BEST = 1 / 2, 1 / 3, 0.9
+
+
+class Following(NamedTuple):
+    """Whether an unedited answer differs between the classes, and which way."""
+
+    p: float
+    sign: float
+    is_negligible: bool
+    """Whether the difference's whole interval is small, in deviations or in logits."""
+
+    @classmethod
+    def of(cls, design: tk.Design, answers: Float[np.ndarray, " sample"]) -> Following:
+        difference = design.contrast(answers)
+        margin = max(_NEGLIGIBLE_DEVIATIONS * float(design.centred(answers).std()), _NEGLIGIBLE_LOGITS)
+        # Two one-sided tests at 5% take the 90% interval.
+        reach = abs(difference.value) + (difference.high - difference.value) * stats.norm.ppf(0.95) / stats.norm.ppf(
+            0.975
+        )
+        return cls(design.differs(answers), -1.0 if difference.value < 0 else 1.0, bool(reach < margin))
 
 
 @dataclass(frozen=True)
@@ -34,25 +56,41 @@ class Concept:
     difference: Float[Tensor, " d"]
     """Between the means of the classes."""
     residuals: Float[np.ndarray, "sample d"]
-    chosen: str | None = None
-    """The direction to test, if one was chosen on validation data."""
-    follows: tuple[float, float] | None = None
-    """The p-value and the sign of the answer's separation, if they are known from all the samples."""
+    acts: Float[np.ndarray, "sample d"]
+    design: tk.Design
+    """Those are the training samples'."""
+    follows: Following | None = None
+    """How the answer follows the label, if that is known from all the samples."""
     candidates: pd.DataFrame | None = None
     """Each site's losses on validation data, if this site was chosen among them."""
 
     @classmethod
     def of(cls, acts: np.ndarray, design: tk.Design, probes: vs.Probes, site: str, where: str = "visual") -> Concept:
         """From the training samples' pooled activations."""
+        if not design.comparable:
+            raise ValueError("No training samples of the two classes agree in what is held fixed. Pass within=False.")
         probe, difference = probes.direction(site).unit(), torch.tensor(design.difference(acts)).float()
         directions = {MEANS: replace(probe, vector=difference).unit(), PROBE: probe}
-        return cls(site, where, directions, torch.tensor(acts.mean(0)).float(), difference, design.residuals(acts))
+        return cls(
+            site,
+            where,
+            directions,
+            torch.tensor(acts.mean(0)).float(),
+            difference,
+            design.residuals(acts),
+            acts,
+            design,
+        )
 
     def removals(self, dose: float = 1.0) -> dict[str, ops.Op]:
         return {name: ops.ProjectOut(u, dose, self.center) for name, u in self.directions.items()}
 
     def controls(self, numbers: range, seed: int) -> Float[Tensor, "control d"]:
         return tk.control_directions(self.residuals, numbers.stop, seed)[numbers.start :]
+
+    def errors(self, count: int) -> Float[Tensor, "count d"]:
+        """Draw errors that the difference of means might have."""
+        return torch.from_numpy(self.design.errors(self.acts, count)).float()
 
     def runner(self, model: vs.Model, data: vs.Samples, outcome: vs.Read) -> Run:
         def run(edits: list[ops.Op]) -> Float[np.ndarray, "sample op"]:
@@ -65,24 +103,24 @@ class Concept:
 def choose_concept(
     model: vs.Model, data: vs.Samples, design: tk.Design, candidates: list[Concept], answer: ops.Op, sign: float
 ) -> Concept:
-    """On validation data, the site, tokens and direction whose removal costs the answer most.
+    """On validation data, the site and tokens where removing the difference of means costs the answer most.
 
     A site counts only if its tokens still reach the answer: replacing them with their mean must lose at least half as
     much as anywhere. Visual tokens go first if a direction there takes a third of that, because late in the LLM the
     last token's direction is little more than the answer itself. Of sites that are nearly as good, the earliest wins.
     """
-    losses = []
-    for concept in candidates:
-        edits = concept.removals() | {WHOLE: ops.Replace(concept.center)}
-        run = concept.runner(model, data, tk.answer_read(answer))
-        before, *after = sign * design.difference(run([ops.ProjectOut(concept.difference, 0), *edits.values()]))
-        lost = dict(zip(edits, before - np.array(after), strict=True))
-        losses.append({"site": concept.site, "where": concept.where} | lost)
-    table = pd.DataFrame(losses).fillna(0)
+    arms: list[tuple[Concept, ops.Op]] = [(candidates[0], ops.ProjectOut(candidates[0].difference, 0))]
+    arms += [(one, op) for one in candidates for op in (one.removals()[MEANS], ops.Replace(one.center))]
+    site, where, op = vs.Sweep("arm", [(one.site, TOKENS[one.where], op) for one, op in arms])
+    graph = vs.Graph(vs.Edit(site, where, op), answer=tk.answer_read(answer))
+    before, *after = sign * design.difference(model.run(graph, data)["answer"].values.astype(float))
+
+    table = pd.DataFrame([{"site": one.site, "where": one.where} for one in candidates])
+    table[[MEANS, WHOLE]] = np.nan_to_num(before - np.reshape(after, (-1, 2)))
     most = table[WHOLE].max()
     reaching = table[table[WHOLE] >= min(_ENOUGH_OF_WHOLE * most, most)]
-    best = reaching[[MEANS, PROBE]].max(axis=1)
+    best = reaching[MEANS]
     visual = best[(reaching["where"] == "visual") & (best >= _ENOUGH_ON_VISUAL * most)]
     best = visual if len(visual) else best
     number = (best >= min(_NEARLY_THE_BEST * best.max(), best.max())).idxmax()
-    return replace(candidates[number], chosen=table[[MEANS, PROBE]].loc[number].idxmax(), candidates=table)
+    return replace(candidates[number], candidates=table)

@@ -141,7 +141,9 @@ def circuit_faithfulness(
     """Test whether the top-ranked heads form a faithful circuit, against random circuits (Wang et al., 2022).
 
     Each clean sample runs with every head outside the circuit taken from its counterfactual. Faithfulness is the share
-    of the difference in the answer that is left. It does not show that the circuit is minimal.
+    of the difference in the answer that is left. Some heads carry more than others of any difference, so the answers
+    must first differ across the pairs as they did for the ranking, which takes five of them. It does not show that the
+    circuit is minimal.
 
     Args:
         ranking: Of heads, from `head_patching` or `attribution`. The circuits are those with the largest effects, of
@@ -175,9 +177,11 @@ def circuit_faithfulness(
         return np.mean(random[numbers.start :], axis=1)
 
     table, random = faithfulness([np.arange(len(heads))]).set_axis(pd.Index(sizes, name="size")), list[np.ndarray]()
-    p, _ = tk.rank_test(table["value"].mean(), mean_of, controls)
+    differs_p = pairs.p_by_sign[1 if ranking.pairs.difference.sum() > 0 else -1]
+    p, _ = tk.rank_test(table["value"].mean(), mean_of, controls, is_settled=differs_p > tk.ALPHA)
     is_new = set(pairs.clean.picture_ids()).isdisjoint(ranking.pairs.clean.picture_ids())
-    return Faithfulness(p, table.assign(random=np.mean(random, axis=0)), np.array(random), len(heads), is_new)
+    table = table.assign(random=np.mean(random, axis=0))
+    return Faithfulness(max(p, differs_p), table, np.array(random), len(heads), is_new, pairs, differs_p)
 
 
 def _unit(site: str) -> str:
@@ -232,6 +236,7 @@ class Components(tk.Finding):
             region = f" in {row['tokens']}" if pd.notna(row.get("tokens")) else ""
             effects.append(f"{row['value']:+.0%} at {row['site']}{unit}{region}")
         largest = f"the largest are {'; '.join(effects)}" if effects else "none exceeds rounding"
+        yield from self.pairs.caveats()
         yield f"{self.method}, over {self.pairs}: of {len(self.table):,} effects {largest}."
         yield from about_rounding(self.rounding)
 
@@ -258,21 +263,28 @@ class Faithfulness(tk.Test):
         table: By `size`: the top circuit's faithfulness with its interval, and the mean of the `random` circuits.
         random: The random circuits' faithfulness, `[control, size]`.
         is_held_out: Whether the pictures are others than those that made the ranking.
+        differs_p: The p-value that the pairs' answers differ in the same direction as those of the ranking.
     """
 
     table: pd.DataFrame
     random: Float[np.ndarray, "control size"]
     heads: int
     is_held_out: bool
+    pairs: Pairs
+    differs_p: float
 
     title = "The faithfulness of the top circuits"
 
-    @property
-    def sentence(self) -> str:
+    def statements(self) -> Iterator[str]:
+        yield from self.pairs.caveats()
         kept = (f"{r.Index} keep {r.value:.0%}, and random ones {r.random:.0%}" for r in self.table.itertuples())
-        judged = self.judged("beats chance", "is not shown to beat chance")
-        text = f"Of {self.heads} heads, the top {'; '.join(kept)}. The ranking {judged}."
-        return text if self.is_held_out else f"{text} These pictures also made the ranking, which flatters it."
+        yield f"Of {self.heads} heads, the top {'; '.join(kept)}."
+        if self.differs_p <= tk.ALPHA:
+            yield f"The ranking {self.judged('beats chance', 'is not shown to beat chance')}."
+        else:
+            yield "The ranking is tested only on five or more pairs whose answers differ the same way as its own."
+        if not self.is_held_out:
+            yield "These pictures also made the ranking, which flatters it."
 
     def draw(self, axes: list[Axes]) -> None:
         (ax,), sizes = axes, self.table.index

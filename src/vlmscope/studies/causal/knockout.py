@@ -121,6 +121,7 @@ class AttentionKnockout(tk.Finding):
         for worst in self.table.loc[self.table.groupby("route", sort=False)["value"].idxmax()].itertuples():
             loss = f"{worst.value:.0%} in blocks {worst.first} to {worst.last}"
             losses.append(f"{worst.route}, {loss if abs(worst.value) >= self.rounding else 'nothing'}")
+        yield from self.pairs.caveats()
         yield f"Over {self.pairs}, the most of that which a cut removes is: {'; '.join(losses)}."
         yield from about_rounding(self.rounding)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,12 +41,12 @@ def probe_steering(
     unrelated: str = UNRELATED,
     max_new_tokens: int = NEW_TOKENS,
 ) -> ProbeSteering:
-    """Steer with a probe's weights until the model's answer changes, beside random directions.
+    """Steer with a probe's weights until the model's answer changes, beside probes of shuffled labels.
 
     This is the steering of "Probing Visual Concepts in Lightweight Vision-Language Models for Automated Driving". The
     effect is not monotonic in the strength, so a grid is searched. The share of changed answers over the grid is tested
-    against random directions of the same lengths, from the covariance within the classes. Steering shows what the model
-    can be made to do, and not what it relies on.
+    against probes that are fitted in the same way to shuffled labels, at the same lengths. Steering shows what the
+    model can be made to do, and not what it relies on.
 
     Args:
         model: The model to study.
@@ -58,7 +59,7 @@ def probe_steering(
         relative: Whether a strength is a share of each token's norm, or else a multiple of the weights.
         strengths: The grid.
         pictures: How many are steered.
-        controls: The most random directions. The smallest p-value is 1 / (controls + 1).
+        controls: The most such probes. The smallest p-value is 1 / (controls + 1).
         describe: A second prompt, whose texts are shown too.
         unrelated: A prompt whose first token measures the damage, as `KL(unsteered || steered)`.
         max_new_tokens: Of each text.
@@ -74,10 +75,8 @@ def probe_steering(
     (site, where), model = _place(flow, site, where), tk.without_thinking(model, flow.data)
     decoding = "greedy" if (flow.answers.greedy[flow.rows(flow.subsets[0], "test")] >= 0).any() else "constrained"
     toward, against, data = _chosen(flow, getattr(flow.answers, decoding), toward, against, pictures)
-    vectors = {part: flow.direction(site, part, toward, against) for part in (STEERED if where == "both" else [where])}
-    train, words, shown = flow.rows(flow.subsets[0], "train"), flow.answers.words, data[:SHOWN]
-    residuals = {part: flow.design[train].residuals(tk.at_site(flow.reads[part], site)[train]) for part in vectors}
-    steerer, flips = Steerer(site, vectors, residuals, flow.seed, relative), list[np.ndarray]()
+    words, shown, flips = flow.answers.words, data[:SHOWN], list[np.ndarray]()
+    steerer = probe_steerer(flow, site, where, toward, against, relative)
 
     def texts(numbers: Any, samples: vs.Samples) -> np.ndarray:
         return model.generate(steerer.graph(numbers, grid), samples, max_new_tokens=max_new_tokens)["text"].values
@@ -103,6 +102,19 @@ def probe_steering(
     cells = np.stack([replies[: len(shown)], texts([0], shown.assign(prompt=describe, history=None))], axis=1)
     table = pd.DataFrame(cells.reshape(len(rows), -1), pd.MultiIndex.from_tuples(rows), grid)
     return ProbeSteering(p, site, where, toward, against, relative, decoding, data, flipped, damaged, table)
+
+
+def probe_steerer(
+    flow: ConceptFlow, site: str, where: str, toward: Any, against: Any, relative: bool = True
+) -> Steerer:
+    """Steer by a flow's probe, with probes of shuffled labels at the same length as the controls."""
+    vectors = {part: flow.direction(site, part, toward, against) for part in (STEERED if where == "both" else [where])}
+    shuffled = cache(partial(flow.shuffled_at, site))
+
+    def control(part: str, number: int) -> Any:
+        return shuffled(number).direction(site, part, toward, against).unit().vector * vectors[part].vector.norm()
+
+    return Steerer(site, vectors, control, "probes of shuffled labels", relative)
 
 
 def _place(flow: ConceptFlow, site: str | None, where: str | None) -> tuple[str, str]:
@@ -188,9 +200,9 @@ class ProbeSteering(tk.Test):
         return (
             f"{start} the answer for {len(flipped)} of {len(self.data)} pictures, typically from a "
             f"{'relative' if self.relative else 'raw'} strength of {strength:g}. There it flips {rate[0]:.0%} and "
-            f"random directions {rate[1:].mean():.0%}; an unrelated answer moves by {damage[0]:.2g} nats, against "
-            f"{damage[1:].mean():.2g}. Over the grid its flips "
-            f"{self.judged('exceed', 'are not shown to exceed')} those of {len(rate) - 1} random directions."
+            f"probes of shuffled labels {rate[1:].mean():.0%}; an unrelated answer moves by {damage[0]:.2g} nats, "
+            f"against {damage[1:].mean():.2g}. Over the grid its flips "
+            f"{self.judged('exceed', 'are not shown to exceed')} those of {len(rate) - 1} such probes."
         )
 
     def draw(self, axes: list[Axes]) -> None:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 import xarray as xr
 from jaxtyping import Float
 from matplotlib.axes import Axes
+from scipy import linalg
 from torch import Tensor
 
 import vlmscope as vs
@@ -18,10 +21,13 @@ from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import WHERE
 
+Residuals = Float[np.ndarray, "token d"]
 STRENGTHS = (-4.0, -2.0, 0.0, 2.0, 4.0)
 NEW_TOKENS = 16
 STEERED = {"visual": tokens.visual, "last": tokens.last | tokens.generated}
 _TOKENS_FOR_CONTROLS = 64
+_NEGLIGIBLE_MOVE = 0.4
+"""In logits. It changes a probability by a tenth at most."""
 _LEAST_MOVE = 0.05
 """In logits, between the two end strengths. Less than this steers nothing, however little the controls do."""
 
@@ -32,22 +38,54 @@ def push(hidden: Float[Tensor, "*batch d"], vector: Float[Tensor, " d"], strengt
     return hidden + strength * hidden.norm(dim=-1, keepdim=True) * vector / vector.norm()
 
 
+def steering_op(vector: Any, strength: Any, relative: bool = False) -> ops.Op:
+    """Every study steers with this. A strength is a multiple of the vector, or if `relative` a share of the norm."""
+    return push(vector, strength) if relative else ops.Add(vector, strength)
+
+
 @dataclass(frozen=True)
 class Steerer:
-    """Direction 0 is the concept's. The others are as long, and are drawn from the `residuals`' covariance."""
+    """Direction 0 is the concept's, and the others are its controls."""
 
     site: str
     directions: Mapping[str, vs.Direction]
-    residuals: Mapping[str, Any]
-    """Both by a key of `STEERED`."""
-    seed: int
+    """By a key of `STEERED`."""
+    control: Callable[[str, int], Float[Tensor, " d"]]
+    """From such a key and a control's number, from 0, to its vector."""
+    control_name: str
     relative: bool = False
+    kinds: int = 1
+    """Of how many kinds the controls are, in turn. The direction must beat each kind."""
+
+    @classmethod
+    def against_random(
+        cls, site: str, where: str, direction: vs.Direction, residuals: Residuals, seed: int, relative: bool
+    ) -> Steerer:
+        """A difference of means lies where the tokens vary most, and a probe where they vary little.
+
+        So half of the controls are drawn from their covariance, and half have the direction's own sizes along their
+        principal axes.
+        """
+        vector = direction.vector.cpu().double().numpy()
+        axes = linalg.orth(residuals.T.astype(float)).T
+        along = axes @ vector
+        rest = np.linalg.norm(vector - along @ axes)
+
+        @cache
+        def control(_: str, number: int) -> Float[Tensor, " d"]:
+            if number % 2 == 0:
+                return tk.control_directions(residuals, number // 2 + 1, seed)[-1] * float(np.linalg.norm(vector))
+            rng = np.random.default_rng([seed, number])
+            noise = rng.standard_normal(len(vector))
+            beyond = noise - (axes @ noise) @ axes
+            flipped = (rng.choice([-1, 1], len(axes)) * along) @ axes
+            return torch.from_numpy(flipped + rest * beyond / max(np.linalg.norm(beyond), 1e-9)).float()
+
+        return cls(site, {where: direction}, control, "random directions of that length", relative, kinds=2)
 
     def op(self, part: str, number: int, strength: float) -> ops.Op:
-        vector: Any = self.directions[part]
-        if number:
-            vector = tk.control_directions(self.residuals[part], number, self.seed)[-1] * vector.vector.norm()
-        return push(vector, strength) if self.relative else ops.Add(vector, strength)
+        vector: Any = self.control(part, number - 1) if number else self.directions[part]
+        return steering_op(vector, strength, self.relative)
 
     def graph(self, numbers: Sequence[int], strengths: Sequence[float]) -> vs.Graph:
         """With the sweep `arm`, in which the strength varies fastest."""
@@ -68,8 +106,10 @@ class Steerer:
         texts = model.generate(self.graph([0], grid), data, max_new_tokens=length)["text"].values
         steered = answers([0], grid)[:, 0]
         text, logits = (xr.DataArray(values, {"strength": grid}, ("sample", "strength")) for values in (texts, steered))
-        p, slope, random = judge_steering(steered, grid, answers, controls)
-        return Steering(p, self.site, next(iter(self.directions)), slope, tuple(random.tolist()), text, logits)
+        p, slope, random = judge_steering(steered, grid, answers, controls, self.kinds)
+        return Steering(
+            p, self.site, next(iter(self.directions)), slope, tuple(random.tolist()), text, logits, self.control_name
+        )
 
 
 def steering(
@@ -78,15 +118,18 @@ def steering(
     direction: vs.Direction,
     answer: ops.Op,
     strengths: Sequence[float] = STRENGTHS,
-    controls: int = tk.CONTROLS,
+    controls: int | Sequence[Any] = tk.CONTROLS,
     max_new_tokens: int = NEW_TOKENS,
     seed: int = 0,
+    where: str = "visual",
+    relative: bool = False,
 ) -> Steering:
-    """Activation steering: add a direction to the visual tokens, beside random directions (Turner et al., 2023).
+    """Activation steering: add a direction to some tokens, beside control directions (Turner et al., 2023).
 
-    The answer's slope in the strength is tested against random directions of the same length, from the covariance of
-    those tokens. A direction that steers shows what the model can be made to do; whether it relies on that direction
-    for real pictures is what `dose_response` asks.
+    The answer's slope in the strength is ranked among the controls'. The best controls are what the direction's own
+    estimator gives by chance. Random ones ask more: that the direction is more potent than others of its length. A
+    direction that steers shows what the model can be made to do; whether it relies on that direction for real pictures
+    is what `dose_response` asks.
 
     Args:
         model: The model to study.
@@ -94,28 +137,46 @@ def steering(
         direction: It is added at its own site, at the length that it has.
         answer: An op on the last token's logits, such as `ops.LogitDiff`.
         strengths: The multiples of the direction. 0 is always among them.
-        controls: The most random directions. The smallest p-value is 1 / (controls + 1).
+        controls: The control directions, at their own lengths, such as `toolkit.Design.errors` gives for a difference
+            of means. Or the most random directions of each of two kinds: from the tokens' covariance, and the
+            direction itself with random signs along their principal axes. A test takes 19.
         max_new_tokens: Of the text that is generated at each strength.
         seed: For the controls.
+        where: The "visual" tokens, or the "last" token at every step.
+        relative: Whether a strength is a share of each token's norm, whatever the length of the direction or a control.
 
     Returns:
         The answer and the text at each strength.
     """
+    if where not in STEERED:
+        raise ValueError(f"where is 'visual' or 'last', not {where!r}.")
     data = model.sample_frames(data)
-    site, model = str(direction.site), tk.without_thinking(model, data)
-    seen = model.run(vs.Graph(seen=vs.Read(site, tokens.some(_TOKENS_FOR_CONTROLS, seed))), data)["seen"]
-    residuals = (seen - seen.mean(["sample", "token"])).fillna(0).values.reshape(-1, seen.sizes["feature"])
-    steerer = Steerer(site, {"visual": direction}, {"visual": residuals}, seed)
-    return steerer.test(model, data, answer, strengths, controls, max_new_tokens)
+    model = tk.without_thinking(model, data)
+    site = str(direction.site)
+    if isinstance(controls, int | np.integer):
+        sampled = tokens.some(_TOKENS_FOR_CONTROLS, seed) if where == "visual" else tokens.last
+        seen = model.run(vs.Graph(seen=vs.Read(site, sampled)), data)["seen"]
+        rows = seen.values.reshape(-1, seen.sizes["feature"])
+        residuals = np.nan_to_num(rows - np.nanmean(rows, 0))
+        steerer = Steerer.against_random(site, where, direction, residuals, seed, relative)
+        return steerer.test(model, data, answer, strengths, int(controls), max_new_tokens)
+    steerer = Steerer(site, {where: direction}, lambda _, number: controls[number], "controls", relative)
+    return steerer.test(model, data, answer, strengths, len(controls), max_new_tokens)
 
 
-def judge_steering(steered: np.ndarray, grid: list[float], answers: Callable[..., Any], most: int) -> tuple[Any, ...]:
+def judge_steering(
+    steered: np.ndarray, grid: list[float], answers: Callable[..., Any], most: int, kinds: int = 1
+) -> tuple[Any, ...]:
     """p, and the slopes between the two end strengths: the direction's and the controls'. Either sign counts."""
-    move, span, slopes = float(np.mean(steered[:, -1] - steered[:, 0])), grid[-1] - grid[0], list[float]()
+    move = float(np.mean(steered[:, -1] - steered[:, 0]))
+    span = grid[-1] - grid[0]
+    slopes: list[float] = []
 
     def sizes(numbers: range) -> np.ndarray:
-        slopes.extend(np.diff(answers([n + 1 for n in numbers], [grid[0], grid[-1]])).mean((0, 2)) / span)
-        return np.abs(slopes[numbers.start :])
+        directions = range(1 + kinds * numbers.start, 1 + kinds * numbers.stop)
+        found = np.diff(answers(directions, [grid[0], grid[-1]])).mean((0, 2)) / span
+        slopes.extend(found)
+        return np.abs(found).reshape(-1, kinds).max(1)
 
     p, _ = tk.rank_test(abs(move) / span, sizes, most, is_settled=abs(move) < _LEAST_MOVE)
     return 1.0 if abs(move) < _LEAST_MOVE else p, move / span, np.array(slopes)
@@ -138,6 +199,7 @@ class Steering(tk.Test):
     random: tuple[float, ...]
     text: xr.DataArray
     answer: xr.DataArray
+    control_name: str
 
     title = "Steering along the direction"
 
@@ -146,11 +208,18 @@ class Steering(tk.Test):
         return xr.Dataset({"answer": self.answer, "text": self.text}).to_dataframe()
 
     @property
+    def is_negligible(self) -> bool:
+        """Whether all strengths together move the answer by under 0.4 logits, even with the largest control added."""
+        span = float(np.ptp(self.answer["strength"].values))
+        moved = np.ptp(self.answer.values, axis=1).mean()
+        return bool(moved + span * np.abs(self.random).max() < _NEGLIGIBLE_MOVE)
+
+    @property
     def sentence(self) -> str:
         flips = ((self.answer > 0) != (self.answer.sel(strength=0) > 0)).any("strength")
         return (
             f"Each unit of strength on {WHERE[self.where]} at {self.site} moves the answer by {self.slope:+.2f} "
-            f"logits, and {len(self.random)} random directions of that length by {min(self.random):+.2f} to "
+            f"logits, and {len(self.random)} {self.control_name} by {min(self.random):+.2f} to "
             f"{max(self.random):+.2f}; so it {self.judged('beats them', 'is not shown to beat them')}. The "
             f"preferred answer flips for {int(flips.sum())} of {len(flips)} samples at some strength."
         )
@@ -158,7 +227,7 @@ class Steering(tk.Test):
     def draw(self, axes: list[Axes]) -> None:
         (ax,), strengths = axes, self.answer["strength"].values
         moved = (self.answer - self.answer.sel(strength=0)).mean("sample")
-        tk.control_lines(ax, strengths[[0, -1]], np.outer(self.random, strengths[[0, -1]]), "directions' slopes")
+        tk.control_lines(ax, strengths[[0, -1]], np.outer(self.random, strengths[[0, -1]]), "controls' slopes")
         ax.plot(strengths, moved, "o-", color=tk.EFFECT, label="the concept's direction")
         ax.set(xlabel="strength", xticks=strengths, ylabel="mean change in the answer (logits)")
         tk.legend_below(axes)

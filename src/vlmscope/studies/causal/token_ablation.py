@@ -37,16 +37,17 @@ def dense_ablation(
 
     Each token becomes `h - dose * ((h - center) . u) u`, as in "What a Vision Transformer Knows About Space". The same
     probe and a refitted one are scored on all test pictures. The model runs for the change in its output, and for the
-    mean score of the later probes in the next site's part of the model. The same probe fails by algebra, and later
-    probes also lose whatever the residual stream merely carries to them, so only the change in the output is tested.
+    mean score of the later probes in the next site's part of the model. The same probe's output becomes constant
+    whatever the model holds, and later probes also lose whatever the residual stream merely carries to them. So only
+    the change in the output is tested, against changes as large along probes that are fitted to shuffled labels.
 
     Args:
         profile: What `dense_profile` returned.
         sites: Where to remove it, by default at every probed site but the last.
         doses: From 0, unedited, to 1, fully removed.
         samples: How many test pictures the model runs on.
-        controls: The most random directions, along which each token moves just as far. The first four run at every
-            site, and the rest at the best.
+        controls: The most probes of shuffled labels, which are fitted at the best site. Four random directions run at
+            every site, to be shown beside the curves.
         answer: What counts as a VLM's output, such as `ops.LogitDiff("Yes", "No")`. By default it is the next token's
             distribution, and for an encoder the final CLS token.
 
@@ -57,40 +58,46 @@ def dense_ablation(
     rows, best = profile.independent_tests()[:samples], profile.best(sites)
     model = tk.without_thinking(profile.model, profile.data) if answer else profile.model
     output, bootstrap = Output(model, profile.data, answer), tk.Bootstrap(rows, profile.seed, tk.TOKEN_DRAWS)
-    drawn = {site: tk.control_directions(profile.residuals(site), max(controls, 1), profile.seed) for site in sites}
-    chosen, records = tokens.some(TOKENS_READ, profile.seed), list[tuple[Any, ...]]()
+    chosen = tokens.some(TOKENS_READ, profile.seed)
     reads = vs.Graph(**{part: vs.Read(members, chosen, ops.Score(probes)) for part, members in profile.parts.items()})
 
-    def run(edited: list[str], arms: list[Arm]) -> pd.DataFrame:
-        """Adds their rows to `records`, and returns all so far."""
-        cases = [(site, n, dose) for site in edited for n, dose in [(0, 0.0), *arms]]
-        along = {site: [probes.direction(site).unit().vector, *drawn[site]] for site in edited}
-        edits = [(s, ops.Displace(probes.direction(s), along[s][n], probes.center(s), dose)) for s, n, dose in cases]
-        where, op = vs.Sweep("arm", edits)
-        graph = vs.Graph(vs.Edit(where, tokens.visual, op), output=output.read) + reads
-        result = model.run(graph, profile.data[rows])
-        outputs = output.vectors(result.pop("output").values, 2)
-        scorers = {part: _Scorer(profile, read.assign_coords(sample=rows), part) for part, read in result.items()}
-        for number, (site, n, dose) in enumerate(cases):
-            later = probes.sites[probes.sites.index(site) + 1 :]
-            part = tk.part_of(later[0])
-            said = result[part].isel(arm=number).sel(site=[one for one in later if tk.part_of(one) == part])
-            change = output.distance(outputs[:, cases.index((site, 0, 0.0))], outputs[:, number])
-            records.append((site, "later probes", *_row((n, dose), partial(scorers[part].mean, said), bootstrap)))
-            records.append((site, "output", *_row((n, dose), partial(tk.weighted_mean, change), bootstrap)))
-        records.extend((site, *row) for site in edited for row in _probe_scores(profile, site, arms, along[site]))
-        table = pd.DataFrame(records, columns=["site", "curve", "control", "dose", "value", "low", "high"])
-        return table.drop_duplicates(["site", "curve", "control", "dose"], ignore_index=True)
+    def moved(site: str, along: Any, dose: float = 1.0) -> ops.Op:
+        return ops.Displace(probes.direction(site), along, probes.center(site), dose)
+
+    arms = [(0, dose) for dose in doses] + [(1 + number, 1.0) for number in range(tk.FIRST_CONTROLS)]
+    along = {}
+    for site in sites:
+        random = tk.control_directions(profile.residuals(site), tk.FIRST_CONTROLS, profile.seed)
+        along[site] = [probes.direction(site).unit().vector, *random]
+    cases = [(site, n, dose) for site in sites for n, dose in arms]
+    where, op = vs.Sweep("arm", [(site, moved(site, along[site][n], dose)) for site, n, dose in cases])
+    result = model.run(vs.Graph(vs.Edit(where, tokens.visual, op), output=output.read) + reads, profile.data[rows])
+
+    outputs = output.vectors(result.pop("output").values, 2)
+    scorers = {part: _Scorer(profile, read.assign_coords(sample=rows), part) for part, read in result.items()}
+    records: list[tuple[Any, ...]] = []
+    for number, (site, n, dose) in enumerate(cases):
+        later = probes.sites[probes.sites.index(site) + 1 :]
+        part = tk.part_of(later[0])
+        said = result[part].isel(arm=number).sel(site=[one for one in later if tk.part_of(one) == part])
+        change = output.distance(outputs[:, cases.index((site, 0, 0.0))], outputs[:, number])
+        records.append((site, "later probes", *_row((n, dose), partial(scorers[part].mean, said), bootstrap)))
+        records.append((site, "output", *_row((n, dose), partial(tk.weighted_mean, change), bootstrap)))
+    records += [(site, *row) for site in sites for row in _probe_scores(profile, site, arms, along[site])]
+    table = pd.DataFrame(records, columns=["site", "curve", "control", "dose", "value", "low", "high"])
 
     def changes(numbers: range) -> np.ndarray:
-        tables.append(run([best] if numbers.start else sites, [(n + 1, 1.0) for n in numbers]))
-        return tables[-1].query("site == @best and curve == 'output' and control > @numbers.start")["value"].to_numpy()
+        # The controls have a baseline in their own run. In 16 bits each run rounds differently.
+        edits = [moved(best, along[best][0], 0), *(moved(best, profile.shuffled_direction(best, n)) for n in numbers)]
+        graph = vs.Graph(vs.Edit(best, tokens.visual, vs.Sweep("arm", edits)), output=output.read)
+        vectors = output.vectors(model.run(graph, profile.data[rows])["output"].values, 2)
+        return output.distance(vectors[:, :1], vectors[:, 1:]).mean(0)
 
-    tables = [run(sites, [(0, dose) for dose in doses])]
-    effect = tables[0].query("site == @best and curve == 'output' and dose == 1")["value"].item()
+    effect = table.query("site == @best and curve == 'output' and control == 0 and dose == 1")["value"].item()
     is_too_few = len(rows) < tk.FEWEST_GROUPS
-    p, _ = tk.rank_test(effect, changes, controls, is_settled=is_too_few)
-    return DenseAblation(1.0 if is_too_few else p, tables[-1], best, profile.metric, output.measure, len(rows))
+    p, shuffled = tk.rank_test(effect, changes, controls, is_settled=is_too_few)
+    p = 1.0 if is_too_few else p
+    return DenseAblation(p, table, best, profile.metric, output.measure, len(rows), tuple(shuffled.tolist()))
 
 
 def _row(arm: Arm, statistic: Any, bootstrap: tk.Bootstrap) -> tuple[float, ...]:
@@ -147,6 +154,7 @@ class DenseAblation(tk.Test):
         table: `site, curve, control, dose, value, low, high`. Control 0 is the probe's own direction.
         site: The edited site with the best validation score, which the test and the plot by dose are about.
         measure: How the change in the model's output is measured.
+        shuffled: That change at `site`, along each probe of shuffled labels.
     """
 
     table: pd.DataFrame
@@ -154,6 +162,7 @@ class DenseAblation(tk.Test):
     metric: str
     measure: str
     samples: int
+    shuffled: tuple[float, ...]
 
     title = "Removing the probe's direction"
     grid = (2, 3)
@@ -188,15 +197,18 @@ class DenseAblation(tk.Test):
     def sentence(self) -> str:
         site, name = self.site, NAMES[self.metric]
         before, same = self.at("refitted probe", site, 0), self.at("same probe", site)
-        change, random = self.at("output", site), self.random("output", site)
+        change = self.at("output", site)
+        judged = self.judged("so it is beyond chance", "so it is not shown to be beyond chance")
+        if self.samples < tk.FEWEST_GROUPS:
+            judged = f"a test takes {tk.FEWEST_GROUPS} pictures"
         return (
             f"Removing the direction at {site} takes the same probe's {name} from {before.value:.3f} to "
             f"{same.value:.3f}, which is true by construction. A refitted probe scores "
             f"{self.at('refitted probe', site):.3f}. Later probes go from {self.at('later probes', site, 0).value:.3f} "
             f"to {self.at('later probes', site).value:.3f} on average, and to "
             f"{self.random('later probes', site).mean():.3f} under random directions. In {self.samples} pictures the "
-            f"{self.measure} is {change.value:.2g}, and under {len(random)} random directions {random.min():.2g} to "
-            f"{random.max():.2g}; so it {self.judged('is beyond chance', 'is not shown to be beyond chance')}."
+            f"{self.measure} is {change.value:.2g}, and along {len(self.shuffled)} probes of shuffled labels "
+            f"{min(self.shuffled):.2g} to {max(self.shuffled):.2g}; {judged}."
         )
 
     def draw(self, axes: list[Axes]) -> None:
@@ -208,6 +220,8 @@ class DenseAblation(tk.Test):
                 self._panel(ax, shown, curve, sites if shown is by_site else None)
         for ax, title in zip(axes, (f"Probes at {self.site}", "Later probes", "The model's output"), strict=False):
             ax.set(title=title, xlabel="dose")
+        ends = np.full(len(self.shuffled), 1.05)
+        axes[2].plot(ends, self.shuffled, "_", color=tk.FOURTH, ms=7, label="probes of shuffled labels")
         axes[3].set_title("The full dose, at each site")
         tk.legend_below(axes)
 

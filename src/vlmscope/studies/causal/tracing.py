@@ -136,6 +136,7 @@ class CausalTrace(tk.Finding):
         patched, control = self.recovery["patched"], self.recovery.get("control")
         largest = beyond(patched.max(), self.rounding).dropna().nlargest(3)
         places = "; ".join(f"{name}, {most:.0%} at {patched[name].idxmax()}" for name, most in largest.items())
+        yield from self.pairs.caveats()
         yield f"Over {self.pairs}, {f'the most is recovered by: {places}' if places else 'nothing is recovered'}."
         yield from about_rounding(self.rounding)
         if control is None:

@@ -20,7 +20,7 @@ from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing import heatmap
 from vlmscope.studies.probing.answers import ModelAnswers, ask
 from vlmscope.studies.probing.features import Features
-from vlmscope.studies.probing.profile import LayerProfile, profile_of
+from vlmscope.studies.probing.profile import LayerProfile, near_copies, profile_of
 
 SHUFFLES = 2
 _COST_PER_SITE = 0.01
@@ -37,6 +37,7 @@ def concept_flow(
     solver: str = "l2",
     answers: Mapping[Any, Any] | None = None,
     seed: int = 0,
+    within: tk.Within = None,
 ) -> ConceptFlow:
     """Follow a concept through a model, with a linear probe at every block, the projector and the final norm.
 
@@ -55,6 +56,8 @@ def concept_flow(
         answers: For each label, the word or words that the model says for it. By default Yes and No for labels that
             mean them, a count's word and digits, or else the label itself.
         seed: For whatever is drawn at random: splits, controls and intervals.
+        within: One or several columns to hold fixed, such as a colour that goes with the label. By default, those that
+            predict the label. With False none is held, and near copies are not looked for.
 
     Returns:
         The probes' scores and directions, and the model's own answers from the same pass.
@@ -64,21 +67,48 @@ def concept_flow(
     classes, groups, subsets = tk.classes_of(data, label), tk.linked_groups(data, label), tk.subsets_of(data, by)
     words, split = tk.words_for(classes, answers), tk.split_of(data, data[label], groups, seed, "multiclass", by)
     tk.require_pictures(data)
-    folds = tk.folds_of(groups, split if "split" in data else None, seed)
-    data, features = data.assign(split=split, response=None), Features.of(model, data, pooling, at)
+    data, nuisances = tk.holding_fixed(data, label, within, groups, ignored=by)
+    given, has_groups = data.assign(response=None), "group" in data
+    data, features = given.assign(split=split), Features.of(model, data, pooling, at)
     design = tk.design_of(data, label, groups, seed)
 
     model = tk.without_thinking(model, data)
     reads = ask(model, data, features.graph()) if model.can_generate else model.run(features.graph(), data)
     for part in features.graph().reads:
         reads[part].load()
+    visual = [reads[part] for part in features.graph().reads if part != "last"]
+    joined = design.groups if within is False else near_copies(visual, design)
+    if count := design.independent - len(set(joined)):
+        given, nuisances = tk.regrouped(given, joined), replace(nuisances, regrouped=count)
+        split, groups = tk.split_of(given, given[label], joined, seed, "multiclass", by), joined
+        data, design = given.assign(split=split), tk.design_of(given, label, joined, seed)
+        reads = {
+            name: read.assign_coords(group=("sample", joined), split=("sample", split)) for name, read in reads.items()
+        }
+    folds = tk.folds_of(groups, split if "split" in given else None, seed)
     replies, train = None, split == "train"
     if model.can_generate:
         if answers is None:  # Labels such as dark and bright may answer a question of yes or no.
             words = tk.matched_words(model, data, words, reads["logits"], design, train)
         replies = ModelAnswers.of(model, data, design, words, reads)
     used, names = model.sites(features.sites, used=True), sorted(set(subsets.tolist()))
-    return ConceptFlow(data, label, by, subsets, design, folds, features, used, reads, replies, names, solver, seed)
+    return ConceptFlow(
+        data,
+        label,
+        by,
+        subsets,
+        design,
+        folds,
+        features,
+        used,
+        reads,
+        replies,
+        names,
+        solver,
+        seed,
+        nuisances,
+        has_groups,
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,6 +135,8 @@ class ConceptFlow(tk.Finding):
     subsets: list[Any]
     solver: str
     seed: int
+    nuisances: tk.Nuisances
+    has_groups: bool
 
     title = "The concept's flow through the model"
 
@@ -112,22 +144,50 @@ class ConceptFlow(tk.Finding):
     def probes(self) -> dict[tuple[Any, str], vs.Probes]:
         """For each subset and pooling. Their features are joined, so take a direction from `direction` here."""
 
-        def fitted(subset: Any, pooling: str, site: str) -> vs.Probes:
-            rows = np.flatnonzero(self.subset_of == subset)
-            columns = (column[rows] for column in (self.data[self.label], self.data["split"], self.design.groups))
-            options: Any = {"task": "classification", "solver": self.solver, "shuffles": SHUFFLES, "seed": self.seed}
-            return vs.fit_probes(self.features.joined(self.reads, pooling, site, rows), *columns, **options)
-
         return {
-            (subset, pooling): reduce(operator.or_, (fitted(subset, pooling, site) for site in self.features.sites))
+            (subset, pooling): reduce(
+                operator.or_, (self._fitted(subset, pooling, site) for site in self.features.sites)
+            )
             for pooling in self.features.poolings
             for subset in self.subsets
         }
+
+    def _fitted(self, subset: Any, pooling: str, site: str, labels: Any = None, **options: Any) -> vs.Probes:
+        rows = np.flatnonzero(self.subset_of == subset)
+        labels = self.data[self.label] if labels is None else labels
+        columns = (column[rows] for column in (labels, self.data["split"], self.design.groups))
+        options = {"task": "classification", "solver": self.solver, "shuffles": SHUFFLES, "seed": self.seed, **options}
+        return vs.fit_probes(self.features.joined(self.reads, pooling, site, rows), *columns, **options)
+
+    def shuffled_at(self, site: str, number: int) -> ConceptFlow:
+        """Return a flow whose only probe is fitted there in the same way, to labels that are shuffled by that seed."""
+        subset = self.subsets[0]
+        rows = self.rows(subset, "train")
+        part = self.design[rows]
+        part.seed = [self.seed, number]  # type: ignore[assignment]
+        # A probe needs every class, which a trade of whole groups may lose.
+        draws = [draw for draw in part.permuted().T if set(draw) == set(part.truth)]
+        # A shuffle that agrees with the labels by chance would hand its probe a part of the concept.
+        agreements = [np.square(part.weights.T @ part.columns(draw)).sum().round(6) for draw in draws]
+        labels = self.data[self.label].copy()
+        labels[rows] = part.classes[draws[np.argmin(agreements)]]
+
+        penalty = self.probes[subset, "average"].fits[site]["penalty"]
+        probes = self._fitted(subset, "average", site, labels, shuffles=0, penalty=penalty)
+        other = replace(self)
+        vars(other)["probes"] = {(subset, "average"): probes}
+        return other
 
     @cached_property
     def profile(self) -> LayerProfile:
         """The test of whether the concept is readable."""
         return self.profile_for(self.design)
+
+    @cached_property
+    def folds_in_turn(self) -> Int[np.ndarray, " sample"]:
+        """Folds that test as many samples as the split allows."""
+        is_split = bool((self.folds < 0).any())
+        return tk.folds_in_turn(self.data, self.design.groups, self.has_groups, self.seed) if is_split else self.folds
 
     def profile_for(self, design: tk.Design) -> LayerProfile:
         curves = {
@@ -135,7 +195,9 @@ class ConceptFlow(tk.Finding):
             for subset in self.subsets
             for pooling in self.features.poolings
         }
-        return profile_of(curves, self.used, design, self.folds, np.array(list(map(self.name, self.subset_of))))
+        return profile_of(
+            curves, self.used, design, self.folds, np.array(list(map(self.name, self.subset_of))), self.nuisances
+        )
 
     @property
     def classes(self) -> tuple[Any, ...]:

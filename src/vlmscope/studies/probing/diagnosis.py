@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ GOOD = 0.8
 _READERS = {
     "model": ("the model's answer", tk.SECOND),
     "reworded": ("with the standard instruction", tk.FIFTH),
-    "shifted": ("with its threshold moved", tk.THIRD),
+    "shifted": ("without its bias toward one answer", tk.THIRD),
     "last_token": ("probe on the token that answers", tk.EFFECT),
     "logit_probe": ("sparse probe on the logits", tk.FOURTH),
     "logit_null": ("the same, with shuffled labels", tk.CONTROL),
@@ -47,14 +48,14 @@ def diagnose(model: vs.Model, flow: ConceptFlow, good: float = GOOD) -> Diagnosi
     assert flow.answers
     prompts, instruction = flow.data.cells("prompt"), tk.instruction_for(flow.answers.words)
     if any(entry.verdict != "fine" for entry in judged) and not all("answer " in text.lower() for text in prompts):
-        rows, others["reworded"] = flow.folds >= 0, np.full(len(prompts), -1)
+        rows, others["reworded"] = flow.folds_in_turn >= 0, np.full(len(prompts), -1)
         asked = flow.data.assign(prompt=[f"{text} {instruction}" for text in prompts])[rows]
         others["reworded"][rows] = model_answers(model, asked, flow.label, flow.answers.words, 4).choice
         judged = verdicts(flow, good, others)
     if any(entry.verdict == "cognitive" for entry in judged):
         sparse = fit_logit_probe(flow, model.processor.tokenizer)
         judged = verdicts(flow, good, others | {"logit_probe": sparse.predicted, "logit_null": sparse.null})
-    return Diagnosis(judged, sparse, good, instruction)
+    return Diagnosis(judged, sparse, good, instruction, tk.Nuisances(flow.nuisances.held))
 
 
 def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes] | None = None) -> list[Verdict]:
@@ -70,12 +71,14 @@ def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes
     by_reader |= others or {}
     for subset in flow.subsets:
         rows = flow.subset_of == subset
-        tested = rows & (flow.folds >= 0)
+        tested = rows & (flow.folds_in_turn >= 0)
         choices = {name: classes[tested] for name, classes in by_reader.items()}
         choices["shifted"] = tk.decided(answers.log_probs.values[tested], flow.design[tested])
         held = {name: values[rows] for name, values in features.items()}
-        verdict = judge(flow.design[rows], flow.folds[rows], held, choices, good, len(flow.subsets))
-        if verdict.verdict == "perceptual" and not flow.profile.significant:
+        verdict = judge(flow.design[rows], flow.folds_in_turn[rows], held, choices, good, len(flow.subsets))
+        if column := flow.nuisances.inseparable:
+            verdict = replace(verdict, verdict="undecided", reason=f"the label cannot be told from {column!r}")
+        elif verdict.verdict == "perceptual" and not flow.profile.significant:
             verdict = replace(verdict, verdict="undecided", reason="no probe reads the concept anywhere, as with noise")
         elif verdict.verdict == "perceptual":
             verdict = replace(verdict, lost_in=_lost_in(flow.profile.table, flow.name(subset)))
@@ -95,10 +98,14 @@ def judge(
     tested, by_reader, ceilings = design[folds >= 0], dict(answers), []
     for name, values in features.items():
         outputs = tk.held_out_outputs(values, design.columns(design.truth), folds)
-        by_reader[name] = tk.decided(outputs, tested)
+        by_reader[name] = (tk.nearest_class if len(design.classes) > 2 else tk.decided)(outputs, tested)
         score = tested.ranking_interval(tested.ranking(tested.truth[:, None], outputs[:, None])[0])
         ceilings.append(tk.ceiling(score, values.shape[1], design[folds != 0]))
     scores = {name: tested.accuracy(classes) for name, classes in by_reader.items()}
+    # The formula is that of two classes. It falls short where a middle class lies between two others.
+    if len(design.classes) > 2:
+        ceilings += [_ceiling_of_pairs(design, folds, values) for values in features.values()]
+    ceilings += [scores[name].value for name in features]
     gains = {name: tested.columns(classes) - tested.columns(by_reader["model"]) for name, classes in by_reader.items()}
     p = {name: min(comparisons * tested.exceeds_zero(gain), 1.0) for name, gain in gains.items()}
     holds = comparisons * tk.readability([("last", features["last_token"])], design, folds)["p"].item()
@@ -126,6 +133,26 @@ def judge(
         reason = "only the visual tokens are seen to hold the concept at the end; try attention_knockout"
     facts = len(tested), tested.independent, float(silent), max(ceilings), min(max(holds, p["last_token"]), 1.0)
     return Verdict(verdict, reason, scores, gap, *facts)
+
+
+def _ceiling_of_pairs(design: tk.Design, folds: np.ndarray, features: np.ndarray) -> float:
+    """No probe tells a class from all the others better than from the one that is most like it."""
+    count = len(design.classes)
+    right = np.ones((count, count))
+    for first, second in combinations(range(count), 2):
+        rows = np.isin(design.truth, [first, second])
+        pair = tk.Design(design.truth[rows], design.groups[rows], within=design.strata[rows])
+        tested = pair[folds[rows] >= 0]
+        if len(set(tested.truth)) < 2 or not np.any(folds[rows] != folds[rows].max()):
+            continue
+        outputs = tk.held_out_outputs(features[rows], pair.columns(pair.truth), folds[rows])
+        score = tested.ranking_interval(tested.ranking(tested.truth[:, None], outputs[:, None])[0])
+        right[first, second] = right[second, first] = (
+            1 + tk.ceiling(score, features.shape[1], pair[folds[rows] != 0])
+        ) / 2
+    # Two classes share their errors as a probe likes, so those of a pair are certain only for one of them.
+    accuracy = 1 - (1 - np.nan_to_num(right, nan=1).min(1)).mean() / 2
+    return float((accuracy - 1 / count) / (1 - 1 / count))
 
 
 def _lost_in(table: pd.DataFrame, subset: str) -> str:
@@ -178,6 +205,7 @@ class Diagnosis(tk.Finding):
     logit_probe: LogitProbe | None
     good: float
     instruction: str
+    nuisances: tk.Nuisances
 
     title = "Why the model fails, if it does"
 
@@ -196,8 +224,8 @@ class Diagnosis(tk.Finding):
         for entry in self.verdicts:
             yield (
                 f"{entry.name.capitalize()}: {entry.verdict}, since {entry.reason}. The model scores "
-                f"{entry.model:.2f}, with its threshold moved {entry.shifted.value:.2f}, and a probe on its last token "
-                f"{entry.last_token:.2f}."
+                f"{entry.model:.2f}, without its bias toward one answer {entry.shifted.value:.2f}, and a probe on "
+                f"its last token {entry.last_token:.2f}."
             )
             if entry.reworded:
                 yield f"With “{self.instruction}” the model scores {entry.reworded:.2f}."
@@ -206,6 +234,7 @@ class Diagnosis(tk.Finding):
             if entry.logit_probe:
                 sparse, null = entry.logit_probe.value, entry.logit_null.value
                 yield f"A sparse probe on the logits scores {sparse:.2f}, and {null:.2f} with shuffled labels."
+        yield from self.nuisances.statements()
 
     @property
     def panels(self) -> int:

@@ -21,9 +21,10 @@ _ROWS_AT_ONCE = 64
 def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
     """L1 logistic regression on the raw logits of a few training samples, drawn from all subsets together."""
     rng, truth, logits = np.random.default_rng(flow.seed), flow.design.truth, flow.reads["logits"]
+    folds = flow.folds_in_turn
     predicted = np.full((2, len(truth)), -1)
-    for fold in np.unique(flow.folds[flow.folds >= 0]):
-        train, tested = rng.permutation(np.flatnonzero(flow.folds != fold)), np.flatnonzero(flow.folds == fold)
+    for fold in np.unique(folds[folds >= 0]):
+        train, tested = rng.permutation(np.flatnonzero(folds != fold)), np.flatnonzero(folds == fold)
         rows = np.sort(np.concatenate([train[truth[train] == c][:PER_CLASS] for c in range(len(flow.classes))]))
         # The solver penalises its intercept, which centring makes needless.
         centre = (seen := logits[rows].values.astype(float)).mean(0)

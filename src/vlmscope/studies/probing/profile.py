@@ -31,6 +31,7 @@ def layer_profile(
     also: vs.Graph | None = None,
     seed: int = 0,
     task: str | None = None,
+    within: tk.Within = None,
 ) -> LayerProfile:
     """Test where a concept is linearly readable from the mean visual token, with a correction for all sites.
 
@@ -47,6 +48,8 @@ def layer_profile(
         also: Further reads, which share the one pass.
         seed: For whatever is drawn at random: splits, controls and intervals.
         task: "classification" or "regression", where the label does not say.
+        within: One or several columns to hold fixed, such as a colour that goes with the label. By default, those that
+            predict the label. With False none is held, and near copies are not looked for.
 
     Returns:
         Each site's score and p-value, and the probes.
@@ -55,20 +58,41 @@ def layer_profile(
     if split is not None:
         data = data.assign(split=data[split] if split else None)
     kind, sites = tk.task_of(data[label], label, task), tk.visual_sites(model, data)
+    data, nuisances = tk.holding_fixed(data, label, within, groups, kind == "regression", groups or split)
     design = tk.design_of(data, label, groups, seed, kind == "regression")
     sides = tk.split_of(data, data[label], design.groups, seed, kind)
     reads = model.run(vs.Graph(acts=vs.Read(sites, tokens.visual, ops.Mean())) + (also or vs.Graph()), data)
+    joined = design.groups if within is False or groups == "sample" else near_copies([reads["acts"]], design)
+    if count := design.independent - len(set(joined)):
+        data, nuisances = tk.regrouped(data, joined), replace(nuisances, regrouped=count)
+        design = tk.design_of(data, label, joined, seed, kind == "regression")
+        sides = tk.split_of(data, data[label], joined, seed, kind)
+        reads["acts"] = reads["acts"].assign_coords(group=("sample", joined), split=("sample", sides))
+    if nuisances.held:
+        reads["acts"].attrs["held"] = ", ".join(nuisances.held)
     members = "sample" if groups == "sample" else design.groups
     task = "regression" if design.regresses else "classification"
     probes = vs.fit_probes(reads["acts"], data[label], sides, members, task=task, seed=seed)
     folds = tk.folds_of(design.groups, sides if "split" in data else None, seed)
     curves = {("all pictures", "average"): partial(tk.at_site, reads["acts"])}
-    profile = profile_of(curves, sites, design, folds, np.full(len(data), "all pictures"))
+    profile = profile_of(curves, sites, design, folds, np.full(len(data), "all pictures"), nuisances)
     return replace(profile, probes=probes, reads=reads)
 
 
+def near_copies(reads: list[xr.DataArray], design: tk.Design) -> np.ndarray:
+    """Return the groups, joined by a few sites of the vision tower, which has not seen the question."""
+    sites = tk.spaced([site for site in reads[0]["site"].values.tolist() if tk.part_of(site) == "vision"], 3)
+    features = [np.hstack([tk.at_site(read, site) for read in reads]) for site in sites]
+    return tk.with_near_copies(features, design) if features else design.groups
+
+
 def profile_of(
-    curves: Curves, sites: list[str], design: tk.Design, folds: np.ndarray, subset_of: np.ndarray
+    curves: Curves,
+    sites: list[str],
+    design: tk.Design,
+    folds: np.ndarray,
+    subset_of: np.ndarray,
+    nuisances: tk.Nuisances = tk.Nuisances(),  # noqa: B008 - it is frozen
 ) -> LayerProfile:
     """Each subset is one test over its sites and poolings, and the subsets share the level."""
     sites = [site for site in sites if not (design.is_confounded and tk.part_of(site) == "llm")]
@@ -78,8 +102,10 @@ def profile_of(
         features = (((pooling, site), curves[subset, pooling](site)[rows]) for pooling in poolings for site in sites)
         tables[subset] = tk.readability(features, design[rows], folds[rows], comparisons=len(subsets))
     table = pd.concat(tables, names=["subset", "pooling", "site"]).reset_index()
-    questions = "confounded" if design.is_confounded else "several" if design.strata.any() else "one"
-    return LayerProfile(table["p"].min(), table, int(np.sum(folds >= 0)), design[folds >= 0].independent, questions)
+    questions = "confounded" if design.is_confounded else "several" if design.has_several_questions else "one"
+    table = table.assign(p=1.0) if nuisances.inseparable else table
+    tested = design[folds >= 0]
+    return LayerProfile(table["p"].min(), table, len(tested), tested.independent, questions, nuisances)
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,6 +115,8 @@ class LayerProfile(tk.Test):
     Attributes:
         table: By `subset`, `pooling` and `site`, the columns of `toolkit.readability`.
         questions: Whether the samples have "one" question, "several", or are "confounded" with theirs.
+        nuisances: The columns that were `held` fixed, any that is `inseparable` from the label and leaves no test, and
+            how many groups were `regrouped` as near copies.
         probes: From `layer_profile`: probes from the training rows of a split, for their directions.
         reads: From `layer_profile`: `acts`, the pooled activations, and whatever else was asked for.
     """
@@ -97,6 +125,7 @@ class LayerProfile(tk.Test):
     samples: int
     test_groups: int
     questions: str
+    nuisances: tk.Nuisances
     probes: Any = None
     reads: dict[str, xr.DataArray] = field(default_factory=dict)
 
@@ -119,8 +148,12 @@ class LayerProfile(tk.Test):
         return self.table.groupby("site", sort=False)["value"].max()[among or slice(None)].idxmax()
 
     def statements(self) -> Iterator[str]:
+        if self.nuisances.inseparable:
+            yield from self.nuisances.statements()
+            return
         if self.test_groups < tk.FEWEST_GROUPS:
             yield f"With {self.test_groups} independent test samples it is too early to tell."
+            yield from self.nuisances.statements()
             return
         for subset, rows in self.table.groupby("subset", sort=False):
             best, passing = rows.loc[rows["value"].idxmax()], rows["site"][rows["p"] <= tk.ALPHA].unique()
@@ -132,6 +165,7 @@ class LayerProfile(tk.Test):
                 f"The best site, {best['site']}, scores {tk.Estimate.of(best):.2f}, where with "
                 f"shuffled labels the best stays under {best['null']:.2f}."
             )
+        yield from self.nuisances.statements()
         if self.questions == "several":
             yield "Only pictures with the same question are compared."
         if self.questions == "confounded":
@@ -144,7 +178,13 @@ class LayerProfile(tk.Test):
             first, *others = (rows for _, rows in of_subset.groupby("pooling", sort=False))
             tk.band(ax, x, first, colour, subset)
             for rows in others:
-                ax.plot(x, rows["value"], color=colour, linewidth=0.7, label="left and right apart")
+                ax.plot(
+                    x,
+                    rows["value"],
+                    color=colour,
+                    linewidth=0.7,
+                    label="with each half of the picture pooled separately",
+                )
             limit = of_subset["null"].max()
             ax.axhline(limit, linestyle="--", color=colour, linewidth=0.8, label="limit of shuffled labels")
         ax.axhline(0, color="black", linewidth=0.6)

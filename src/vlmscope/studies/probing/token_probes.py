@@ -28,7 +28,7 @@ MOST_TOKENS = 120_000
 METRICS = {"binary": ("ap", "accuracy", "f1"), "multiclass": ("accuracy", "kappa"), "regression": ("mae", "r2")}
 NAMES = {"ap": "AP", "accuracy": "accuracy", "f1": "F1", "kappa": "kappa", "mae": "MAE", "r2": "R²"}
 _CURVES = {"linear": tk.EFFECT, "MLP": tk.THIRD, "random weights": tk.SECOND}
-_KNOTS, _PICTURES_FOR_CONTROLS = 16, 64
+_KNOTS, _PICTURES_FOR_CONTROLS, _ORDERS = 16, 64, 100
 
 
 def dense_profile(
@@ -206,10 +206,28 @@ class DenseProfile(tk.Finding):
 
     def fit(self, acts: xr.DataArray) -> tk.Estimate:
         """The test score of a new probe on a changed copy of one site's activations, with that site's penalty."""
-        site = acts["site"].item()
-        options = {"penalty": self.probes.fits[site]["penalty"], "shuffles": 0, "seed": self.seed}
-        probes = vs.fit_probes(acts, self.labels[tk.part_of(site)], self.data["split"], self.data["group"], **options)
+        probes = self._refitted(acts, self.labels[tk.part_of(acts["site"].item())])
         return tk.Estimate.of(probes.scores.set_index("metric").loc[self.metric])
+
+    def shuffled_direction(self, site: str, number: int) -> vs.Direction:
+        """Fit a probe in the same way, after the training pictures have traded their labels by that seed."""
+        acts = self.at(site)
+        labels = tk.aligned(self.labels[tk.part_of(site)], acts)
+        train = np.flatnonzero(self.data["split"] == "train")
+        # Whole maps are traded, since neighbouring tokens are alike and so are their labels.
+        orders = np.random.default_rng([self.seed, number]).permuted(np.tile(range(len(train)), (_ORDERS, 1)), axis=1)
+        # A trade that agrees with the labels by chance would hand its probe a part of the property.
+        centred = np.nan_to_num(labels[train] - np.nanmean(labels[train]))
+        agreement = (centred @ centred.T)[np.arange(len(train)), orders].sum(1)
+        traded = labels[train[orders[np.abs(agreement).argmin()]]]
+        labels[train] = np.where(np.isnan(labels[train]), np.nan, traded)
+        return self._refitted(acts, labels).direction(site)
+
+    def _refitted(self, acts: xr.DataArray, labels: Any) -> vs.Probes:
+        penalty = self.probes.fits[acts["site"].item()]["penalty"]
+        task = "regression" if self.probes.task == "regression" else "classification"
+        split, groups = self.data["split"], self.data["group"]
+        return vs.fit_probes(acts, labels, split, groups, task=task, penalty=penalty, shuffles=0, seed=self.seed)
 
     def editable(self, sites: Any = None) -> list[str]:
         """Those of the `sites` that an intervention can follow, by default all that have a probe after them."""

@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.causal.steering import STEERED, steering_op
 from vlmscope.studies.representations.instructions import instructed, instructions_for, joined
 from vlmscope.studies.representations.scan import Scan
 
@@ -210,8 +211,8 @@ class ReadingVectors(tk.Test):
                 if remove:
                     raise ValueError("Removing a random direction is a far smaller change, so it is no control.")
                 u = self.controls[site][random % _CONTROLS]
-            op = ops.ProjectOut(u, strength, u.vector * center) if remove else ops.Add(u * float(gap), strength)
-            edits.append(vs.Edit(site, tokens.last | tokens.generated if site.startswith("llm") else tokens.visual, op))
+            op = ops.ProjectOut(u, strength, u.vector * center) if remove else steering_op(u * float(gap), strength)
+            edits.append(vs.Edit(site, STEERED["last" if site.startswith("llm") else "visual"], op))
         return vs.Graph(*edits)
 
     @property
@@ -221,7 +222,7 @@ class ReadingVectors(tk.Test):
             f"At {self.best()}, the best site on validation data, the vector for {self.concept} orders "
             f"{tk.Estimate.of(row):.0%} of the test pairs rightly. Random directions, signed on the training pairs, "
             f"order {row['null']:.0%} ({row['null_low']:.0%} to {row['null_high']:.0%}). "
-            f"By how far it parts the two sides, it {self.judged('beats them', 'is not shown to beat them')}."
+            f"By the gap between the two sides, it {self.judged('beats them', 'is not shown to beat them')}."
         )
 
     def draw(self, axes: list[Axes]) -> None:

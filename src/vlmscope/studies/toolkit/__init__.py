@@ -5,8 +5,9 @@ from vlmscope.display.default_maps import lens_edit, lens_reads
 from vlmscope.display.figures import as_png, canvas, printable
 from vlmscope.display.overlays import overlay_rows
 from vlmscope.fit import metrics
+from vlmscope.fit.columns import groups_for
 from vlmscope.fit.design import Design
-from vlmscope.fit.readability import ceiling, decided, folds_of, held_out_outputs, readability
+from vlmscope.fit.readability import ceiling, decided, folds_of, held_out_outputs, nearest_class, readability
 from vlmscope.fit.rows import TOKEN_DRAWS, aligned, by_amount
 from vlmscope.fit.significance import ALPHA, CONTROLS, FIRST_CONTROLS, control_directions, rank_test, sign_test
 from vlmscope.fit.splits import plan_split, task_of
@@ -18,6 +19,8 @@ from vlmscope.studies.finding import Finding, Study, Test, run_sections
 from vlmscope.studies.toolkit.answer_words import Words, instruction_for, named, words_for
 from vlmscope.studies.toolkit.answers import answer_log_probs, answer_read, matched_words, spellings
 from vlmscope.studies.toolkit.duration import MOST_FOR_SPECTRA, duration
+from vlmscope.studies.toolkit.near_copies import regrouped, with_near_copies
+from vlmscope.studies.toolkit.nuisances import Nuisances, Within, find_nuisances, has_twins, holding_fixed, strata_of
 from vlmscope.studies.toolkit.plots import (
     CONTROL,
     EFFECT,
@@ -45,6 +48,7 @@ from vlmscope.studies.toolkit.sites import (
 from vlmscope.studies.toolkit.splits import (
     classes_of,
     design_of,
+    folds_in_turn,
     held_out,
     linked_groups,
     paired,
@@ -58,12 +62,14 @@ from vlmscope.studies.toolkit.thinking import without_thinking
 __all__ = [
     "ALIGNMENTS", "ALPHA", "CONTROL", "CONTROLS", "EFFECT", "FEWEST_GROUPS", "FIFTH", "FIRST_CONTROLS", "FOURTH",
     "MOST_FOR_SPECTRA", "PALETTE", "PARTS", "SECOND", "THIRD", "TOKEN_DRAWS", "Bootstrap", "Design", "Estimate",
-    "Finding", "Study", "Test", "Words", "aligned", "answer_log_probs", "answer_read", "as_png", "at_site", "band",
-    "block_of", "blocks_after", "by_amount", "canvas", "ceiling", "check_solver", "classes_of", "control_directions",
-    "control_lines", "decided", "design_of", "duration", "effective_count", "entropy", "folds_of", "held_out",
-    "held_out_outputs", "instruction_for", "is_same_model", "label_sites", "legend_below", "lens_edit", "lens_reads",
-    "linked_groups", "mark_parts", "matched_words", "metrics", "named", "open_image", "overlay_rows", "paired",
-    "part_of", "pattern_sites", "picture_digests", "plan_split", "principal", "printable", "rank_test", "readability",
-    "require_pictures", "run_sections", "sign_test", "spaced", "spellings", "split_of", "subsets_of", "task_of",
-    "visual_sites", "weighted_mean", "wilson", "without_thinking", "words_for",
+    "Finding", "Nuisances", "Study", "Test", "Within", "Words", "aligned", "answer_log_probs", "answer_read", "as_png",
+    "at_site", "band", "block_of", "blocks_after", "by_amount", "canvas", "ceiling", "check_solver", "classes_of",
+    "control_directions", "control_lines", "decided", "design_of", "duration", "effective_count", "entropy",
+    "find_nuisances", "folds_in_turn", "folds_of", "groups_for", "has_twins", "held_out", "held_out_outputs",
+    "holding_fixed", "instruction_for", "is_same_model", "label_sites", "legend_below", "lens_edit", "lens_reads",
+    "linked_groups", "mark_parts", "matched_words", "metrics", "named", "nearest_class", "open_image", "overlay_rows",
+    "paired", "part_of", "pattern_sites", "picture_digests", "plan_split", "principal", "printable", "rank_test",
+    "readability", "regrouped", "require_pictures", "run_sections", "sign_test", "spaced", "spellings", "split_of",
+    "strata_of", "subsets_of", "task_of", "visual_sites", "weighted_mean", "wilson", "with_near_copies",
+    "without_thinking", "words_for",
 ]  # fmt: skip

@@ -10,9 +10,11 @@ from jaxtyping import Int, Shaped
 
 from vlmscope.data import Samples
 from vlmscope.data.clips import short_digest
+from vlmscope.data.columns import column_key
 from vlmscope.data.images import image_digest
 from vlmscope.fit import Probes
 from vlmscope.fit.design import Design
+from vlmscope.fit.readability import folds_of
 from vlmscope.fit.splits import TIES, plan_split, require_filled, sides_of, task_of, tied_groups
 from vlmscope.model import Model
 
@@ -118,6 +120,27 @@ def split_of(
     return split
 
 
+def folds_in_turn(data: Samples, groups: np.ndarray, are_given: bool, seed: int) -> Int[np.ndarray, " sample"]:
+    """Return folds that test every town in turn, or whatever else the data's split is seen to have been made by.
+
+    If no column shows that, only the split's own test rows are known to be independent of the others. The groups
+    show it only if the user gave them.
+    """
+    sides = sides_of(data["split"])
+    candidates = []
+    for name, cells in data.coordinates().items():
+        values = pd.factorize(cells.astype(str))[0]
+        is_on_one_side = pd.Series(sides).groupby(values).nunique().max() == 1
+        keeps_groups = pd.Series(values).groupby(groups).nunique().max() == 1
+        # Twins and names of pictures say nothing of which pictures show the same place.
+        is_coarser = are_given if column_key(name) == "group" else 2 * len(set(values)) <= len(set(groups))
+        if column_key(name) != "split" and is_on_one_side and keeps_groups and is_coarser and len(set(values)) > 2:
+            candidates.append(values)
+    if not candidates:
+        return folds_of(groups, sides)
+    return folds_of(min(candidates, key=np.max), seed=seed)
+
+
 def subsets_of(data: Samples, by: str | None) -> Shaped[np.ndarray, " sample"]:
     """Each row's value of the column `by`, or "all"."""
     if by is None:
@@ -134,7 +157,7 @@ def classes_of(data: Samples, label: str) -> list[Any]:
 
 
 def design_of(data: Samples, label: str, groups: Any = None, seed: int = 0, regresses: bool = False) -> Design:
-    """Gather what a test of a label must respect: the data's groups, questions and pictures.
+    """Gather what a test of a label must respect: the data's groups, twins, questions, pictures and `within`.
 
     Args:
         data: The samples.
@@ -148,7 +171,8 @@ def design_of(data: Samples, label: str, groups: Any = None, seed: int = 0, regr
     """
     members = groups if isinstance(groups, np.ndarray) else linked_groups(data, label, groups)
     questions = [data.texts(row) for row in range(len(data))]
-    return Design(data[label], members, questions, data.picture_ids(), regresses, seed)
+    within, twins = (data[name] if name in data and name != label else None for name in ("within", "twin"))
+    return Design(data[label], members, questions, data.picture_ids(), regresses, seed, within, twins)
 
 
 def paired(model: Model, data: Samples, sites: list[str], design: Design | None = None) -> Int[np.ndarray, "pair 2"]:
@@ -165,6 +189,8 @@ def paired(model: Model, data: Samples, sites: list[str], design: Design | None 
     """
     data = model.sample_frames(data)
     shapes: list[list[Any]] = [[data.texts(row), len(data.frame_times(row))] for row in range(len(data))]
+    for row, stratum in enumerate(design.strata if design else ()):
+        shapes[row].append(stratum)
     for table in (model.token_table(site, data) for site in sites):
         corners = table.groupby(["sample", "image"])[["x1", "y1", "x1", "y1"]].transform("max").to_numpy()
         for row, boxes in (table[["x0", "y0", "x1", "y1"]] / corners).groupby(table["sample"]):
@@ -180,5 +206,6 @@ def paired(model: Model, data: Samples, sites: list[str], design: Design | None 
                 waiting.setdefault((groups[row], side, *shapes[row]), []).append(row)
         left = sorted(row for rows in waiting.values() for row in rows)
     if not pairs:
-        raise ValueError("No two samples that could swap tokens have one prompt and pictures that are tiled alike.")
+        held = ", agree in what is held fixed," if "within" in data else ""
+        raise ValueError(f"No two samples that could swap tokens have one prompt{held} and have pictures tiled alike.")
     return np.array(pairs)
