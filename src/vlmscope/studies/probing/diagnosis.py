@@ -129,6 +129,8 @@ def judge(
         verdict, reason = "cognitive", "the token that answers holds the concept, and the answers fall short of it"
     elif max(*ceilings, model.high) < good:
         verdict, reason = "perceptual", "more samples would not let a linear probe read the concept in the last layer"
+    elif max(holds, p["last_token"]) <= tk.ALPHA:
+        reason = "the answers fall short of a probe, and the probe further short of perfect, so it may be of both kinds"
     elif succeeds("probe") and holds > tk.ALPHA:
         reason = "only the visual tokens are seen to hold the concept at the end; try attention_knockout"
     facts = len(tested), tested.independent, float(silent), max(ceilings), min(max(holds, p["last_token"]), 1.0)
