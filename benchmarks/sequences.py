@@ -4,8 +4,9 @@ The features are those of DINOv2-small, which are read once. Every ten frames ar
 """
 
 import argparse
+from collections import Counter
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,18 +17,19 @@ from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing.profile import near_copies
 
-FRAMES_IN_A_GROUP = 10
+FRAMES_IN_A_GROUP, STEPS = 10, (1, 4, 8)
 
 
-def is_readable(
-    acts: xr.DataArray, labels: np.ndarray, groups: np.ndarray, drives: Any, joins: bool, seed: int
-) -> bool:
+def outcome(acts: xr.DataArray, labels: np.ndarray, groups: np.ndarray, joins: bool, seed: int) -> str:
     """Take the steps of `layer_profile`, after its pass."""
-    design = tk.Design(labels, groups, seed=seed, within=drives)
+    design = tk.Design(labels, groups, seed=seed)
     if joins:
-        design = tk.Design(labels, near_copies([acts], design), seed=seed, within=drives)
+        design = tk.Design(labels, near_copies([acts], design), seed=seed)
+    if design.independent < tk.FEWEST_GROUPS:
+        return "refused"
     features = ((site, tk.at_site(acts, site)) for site in acts["site"].values)
-    return tk.readability(features, design, tk.folds_of(design.groups, None, seed))["p"].min() <= tk.ALPHA
+    p = tk.readability(features, design, tk.folds_of(design.groups, None, seed))["p"].min()
+    return "readable" if p <= tk.ALPHA else "not shown"
 
 
 def main() -> None:
@@ -42,18 +44,13 @@ def main() -> None:
     graph = vs.Graph(acts=vs.Read(["vision.embed", "vision.5", "vision.11"], tokens.visual, ops.Mean()))
     acts = vs.load("facebook/dinov2-small").run(graph, frames)["acts"]
 
-    joined = near_copies([acts], tk.Design(labels, groups))
-    print(f"The {len(set(groups))} groups are joined into {len(set(joined))}", flush=True)
-
     shifts = np.linspace(len(table) // 10, 9 * len(table) // 10, options.runs).astype(int)
-    variants = {
-        "The groups as declared": (groups, None, False),
-        "Joined": (groups, None, True),
-        "Joined, with the drive held fixed": (groups, table["drive"], True),
-    }
-    for name, given in variants.items():
-        claims = sum(is_readable(acts, np.roll(labels, shift), *given, seed) for seed, shift in enumerate(shifts))
-        print(f"{name}: readable in {claims} of {options.runs}", flush=True)
+    for step, joins in product(STEPS, (False, True)):
+        counts = Counter(
+            outcome(acts[::step], np.roll(labels, shift)[::step], groups[::step], joins, seed)
+            for seed, shift in enumerate(shifts)
+        )
+        print(f"One frame in {step}, {'joined' if joins else 'as declared'}: {dict(counts)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -97,5 +97,5 @@ def idle(vlm):
 
 @pytest.fixture
 def any_difference(monkeypatch):
-    """A model with random weights tells pictures apart too faintly for a study, and its arithmetic is the same."""
+    """A random or shrunken model tells pictures apart too faintly for a study, and its arithmetic is the same."""
     monkeypatch.setattr("vlmscope.studies.causal.counterfactuals.LEAST_DIFFERENCE", 0)

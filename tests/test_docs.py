@@ -27,6 +27,7 @@ def with_examples():
 
 @pytest.mark.real
 @pytest.mark.parametrize("page", list(with_examples()))
+@pytest.mark.usefixtures("any_difference")
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """In a folder that has the photographs and the manifest they speak of."""
     code, load = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL)), vs.load
@@ -52,6 +53,7 @@ def test_links_lead_to_files():
 
 
 @pytest.mark.real
+@pytest.mark.usefixtures("any_difference")
 def test_the_docstrings_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"vs": vs, "ops": vs.ops, "tokens": vs.tokens, "torch": torch}

@@ -40,6 +40,7 @@ def test_a_heads_effect_is_within_the_stated_rounding_of_the_true_one(models):
     assert 0 < len(rounded.top(16)) < 16 and (rounded.top(16)["value"].abs() >= rounded.rounding).all()
 
 
+@pytest.mark.usefixtures("any_difference")
 def test_an_effect_within_rounding_is_not_reported(models):
     """The counterfactuals differ from the clean pictures by one level of one pixel."""
     pixels = np.stack([np.array(image) for image in CLEAN.cells("image")])

@@ -248,14 +248,18 @@ def test_steering_flips_at_the_strength_that_algebra_gives(where, site):
 
 def test_a_relative_strength_moves_each_token_by_that_share_of_its_length():
     hidden, own, random = torch.randn(4, 8), torch.randn(8), torch.randn(2, 8)
-    for number, vector in enumerate([own, *control_directions(random, 2, 0)]):
-        moved = (
-            Steerer.against_random("0", {"last": vs.Direction(own)}, {"last": random}, 0, True).op("last", number, 0.3)(
-                hidden
-            )
-            - hidden
-        )
+    steerer = Steerer.against_random("0", "last", vs.Direction(own), random.numpy(), 0, relative=True)
+    for number, vector in enumerate([own, *control_directions(random, 1, 0)]):
+        moved = steerer.op("last", number, 0.3)(hidden) - hidden
         torch.testing.assert_close(moved, 0.3 * torch.outer(hidden.norm(dim=-1), vector / vector.norm()))
+
+
+def test_every_second_random_control_lies_among_the_principal_axes_as_the_direction_does():
+    residuals = np.eye(8)[:3] * [[9], [3], [1]]
+    own = torch.arange(1.0, 9)
+    control = Steerer.against_random("0", "last", vs.Direction(own), residuals, 0, relative=False).control("last", 1)
+    torch.testing.assert_close(control[:3].abs(), own[:3])
+    assert control.norm() == pytest.approx(own.norm()) and not torch.allclose(control[3:].abs(), own[3:])
 
 
 def test_directions_agree_and_transfer_where_the_concept_is_the_same():

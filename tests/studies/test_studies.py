@@ -139,7 +139,7 @@ def test_steering_measures_the_planted_slope(planted):
     assert result.slope == pytest.approx(1.5, abs=1e-3) and result.significant and len(result.random) == 38
     planted.answer_along(ops.ProjectOut(planted.u)(torch.ones(32)))
     result = studies.steering(planted.model, planted.test[:2], planted.u, ANSWER, max_new_tokens=2)
-    assert not result.significant and len(result.random) == toolkit.FIRST_CONTROLS
+    assert not result.significant and len(result.random) == 2 * toolkit.FIRST_CONTROLS
 
 
 def test_uniform_attention_has_the_gaps_that_theory_gives(planted):
