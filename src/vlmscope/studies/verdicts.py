@@ -90,8 +90,8 @@ def _used(dose: DoseResponse) -> Card:
 
 
 def _carried(carry: Retention) -> Card:
-    if carry.pairs < tk.FEWEST_GROUPS:
-        return _too_few(carry.pairs, "test pairs")
+    if carry.groups < tk.FEWEST_GROUPS:
+        return _too_few(carry.groups, "test pairs")
     effect = f"At {carry.last}, a change along the direction is {carry.gain:.2f} times the size of a random one."
     if carry.significant:
         return Card("Amplified" if carry.gain > 1 else "Suppressed", effect)

@@ -188,8 +188,9 @@ class Patcher:
             size = vs.Read(last, tokens.all, squared_distance(vs.Baseline()) >> ops.Sum())
             return np.sqrt(self.model.run(vs.Graph(edit, size=size), self.recipients)["size"].sum("sample").values)
 
-        p, gain, random = judge_carry(sizes, u, residuals, self.seed, len(set(self.groups)) < tk.FEWEST_GROUPS)
-        return Retention(p, table, str(u.site), last, len(self.groups), gain, tuple(random.tolist()))
+        independent = len(set(self.groups))
+        p, gain, random = judge_carry(sizes, u, residuals, self.seed, independent < tk.FEWEST_GROUPS)
+        return Retention(p, table, str(u.site), last, len(self.groups), gain, tuple(random.tolist()), independent)
 
 
 def judge_carry(
@@ -226,6 +227,7 @@ class Retention(tk.Test):
         last: The site at which the change's size is tested.
         gain: The change's size there, over the controls' median.
         random: The same for each control.
+        groups: How many of the pairs are independent.
     """
 
     table: pd.DataFrame
@@ -234,6 +236,7 @@ class Retention(tk.Test):
     pairs: int
     gain: float
     random: tuple[float, ...]
+    groups: int
 
     title = "Patching the direction, and what later blocks keep"
 
@@ -274,13 +277,16 @@ class Retention(tk.Test):
         end = passive.last_valid_index()
         fate = "never falls to a half" if np.isinf(life) else f"is halved after {life:.1f} blocks"
         claim = f"the blocks {'amplify' if self.gain > 1 else 'suppress'} this direction"
+        judged = self.judged(claim, "the blocks are not shown to treat this direction specially")
+        conclusion = f"A claim takes a factor of {MARGIN} beyond them, so {judged}."
+        if self.groups < tk.FEWEST_GROUPS:
+            conclusion = f"A test takes {tk.FEWEST_GROUPS} independent pairs, and there are {self.groups}."
         return (
             f"In {self.pairs} pair{'s' if self.pairs > 1 else ''}, a change made at {self.source} {fate} along its own "
             f"direction. The probe at {end} sees {observed[end]:.2f} of the pairs' difference swapped, "
             f"and would see {passive[end]:.2f} of an untouched change. At {self.last} the change is "
             f"{self.gain:.2f} times the size of the median random one, of which {len(self.random)} range from "
-            f"{min(self.random):.2f} to {max(self.random):.2f}. A claim takes a factor of {MARGIN} beyond them, so "
-            f"{self.judged(claim, 'the blocks are not shown to treat this direction specially')}."
+            f"{min(self.random):.2f} to {max(self.random):.2f}. {conclusion}"
         )
 
     @property
