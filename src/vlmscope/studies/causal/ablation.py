@@ -171,7 +171,8 @@ def judge_removal(
     u, length = concept.directions[MEANS], float(concept.difference.norm())
     # The ablation moves a token by a multiple of the estimate, of which the same multiple of its error is a part.
     errors = [ops.Displace(u, e, concept.center, float(e.norm()) / length) for e in concept.errors(controls) if e.any()]
-    stretched = [ops.Displace(u, r, concept.center) for r in concept.controls(range(tk.FIRST_CONTROLS), design.seed)]
+    drawn = tk.control_directions(concept.residuals, tk.FIRST_CONTROLS, design.seed)
+    stretched = [ops.Displace(u, r, concept.center) for r in drawn]
     # The controls have a baseline in their own run, as the direction has. In 16 bits each run rounds differently.
     outcomes = run([ops.ProjectOut(u, 0), *stretched, *errors])
     random, by_error = np.split(follows.sign * design.difference(outcomes[:, :1] - outcomes[:, 1:]), [len(stretched)])

@@ -51,8 +51,8 @@ class Pairs:
         size = np.abs(self.difference).mean()
         if isinstance(self.outcome.op, ops.LogitDiff | ops.LogProbs) and size < LEAST_DIFFERENCE:
             raise ValueError(
-                f"The clean and counterfactual answers differ by only {size:.2g} logits, and a share of less than "
-                f"{LEAST_DIFFERENCE} would mean nothing. Choose pairs that the model answers differently."
+                f"The clean and counterfactual answers differ by only {size:.2g} logits, and shares of a difference "
+                f"under {LEAST_DIFFERENCE} mean nothing. Choose pairs that the model answers differently."
             )
 
     def caveats(self) -> Iterator[str]:

@@ -55,7 +55,6 @@ class Concept:
     center: Float[Tensor, " d"]
     difference: Float[Tensor, " d"]
     """Between the means of the classes."""
-    residuals: Float[np.ndarray, "sample d"]
     acts: Float[np.ndarray, "sample d"]
     design: tk.Design
     """Those are the training samples'."""
@@ -71,22 +70,15 @@ class Concept:
             raise ValueError("No training samples of the two classes agree in what is held fixed. Pass within=False.")
         probe, difference = probes.direction(site).unit(), torch.tensor(design.difference(acts)).float()
         directions = {MEANS: replace(probe, vector=difference).unit(), PROBE: probe}
-        return cls(
-            site,
-            where,
-            directions,
-            torch.tensor(acts.mean(0)).float(),
-            difference,
-            design.residuals(acts),
-            acts,
-            design,
-        )
+        center = torch.tensor(acts.mean(0)).float()
+        return cls(site, where, directions, center, difference, acts, design)
+
+    @property
+    def residuals(self) -> Float[np.ndarray, "sample d"]:
+        return self.design.residuals(self.acts)
 
     def removals(self, dose: float = 1.0) -> dict[str, ops.Op]:
         return {name: ops.ProjectOut(u, dose, self.center) for name, u in self.directions.items()}
-
-    def controls(self, numbers: range, seed: int) -> Float[Tensor, "control d"]:
-        return tk.control_directions(self.residuals, numbers.stop, seed)[numbers.start :]
 
     def errors(self, count: int) -> Float[Tensor, "count d"]:
         """Draw errors that the difference of means might have."""

@@ -99,8 +99,7 @@ def judge(
     for name, values in features.items():
         outputs = tk.held_out_outputs(values, design.columns(design.truth), folds)
         by_reader[name] = (tk.nearest_class if len(design.classes) > 2 else tk.decided)(outputs, tested)
-        score = tested.ranking_interval(tested.ranking(tested.truth[:, None], outputs[:, None])[0])
-        ceilings.append(tk.ceiling(score, values.shape[1], design[folds != 0]))
+        ceilings.append(_ceiling(design, folds, outputs, values.shape[1]))
     scores = {name: tested.accuracy(classes) for name, classes in by_reader.items()}
     # The formula is that of two classes. It falls short where a middle class lies between two others.
     if len(design.classes) > 2:
@@ -137,6 +136,13 @@ def judge(
     return Verdict(verdict, reason, scores, gap, *facts)
 
 
+def _ceiling(design: tk.Design, folds: np.ndarray, outputs: np.ndarray, width: int) -> float:
+    """Return the most that a probe on so many features could score, from its held-out outputs."""
+    tested = design[folds >= 0]
+    score = tested.ranking_interval(tested.ranking(tested.truth[:, None], outputs[:, None])[0])
+    return tk.ceiling(score, width, design[folds != 0])
+
+
 def _ceiling_of_pairs(design: tk.Design, folds: np.ndarray, features: np.ndarray) -> float:
     """No probe tells a class from all the others better than from the one that is most like it."""
     count = len(design.classes)
@@ -148,10 +154,8 @@ def _ceiling_of_pairs(design: tk.Design, folds: np.ndarray, features: np.ndarray
         if len(set(tested.truth)) < 2 or not np.any(folds[rows] != folds[rows].max()):
             continue
         outputs = tk.held_out_outputs(features[rows], pair.columns(pair.truth), folds[rows])
-        score = tested.ranking_interval(tested.ranking(tested.truth[:, None], outputs[:, None])[0])
-        right[first, second] = right[second, first] = (
-            1 + tk.ceiling(score, features.shape[1], pair[folds[rows] != 0])
-        ) / 2
+        ceiling = _ceiling(pair, folds[rows], outputs, features.shape[1])
+        right[first, second] = right[second, first] = (1 + ceiling) / 2
     # Two classes share their errors as a probe likes, so those of a pair are certain only for one of them.
     accuracy = 1 - (1 - np.nan_to_num(right, nan=1).min(1)).mean() / 2
     return float((accuracy - 1 / count) / (1 - 1 / count))
