@@ -167,7 +167,7 @@ def test_an_edit_of_a_routers_discarded_output_is_refused():
     model, gate = vs.wrap(*tiny.qwen3_vl_moe()), "module:model.language_model.layers.1.mlp.gate"
     with pytest.raises(ValueError, match="makes no use of that module's first output"):
         model.run(Graph(Edit(gate, tokens.all, ops.Zero()), x=ANSWER), DATA)
-    assert model.run(Graph(x=Read(gate, tokens.last)), DATA)["x"].sizes["feature"] == 2
+    assert model.run(Graph(x=Read(gate, tokens.last)), DATA)["x"].sizes["feature"] == 6
 
 
 @pytest.mark.parametrize(

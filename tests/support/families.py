@@ -112,4 +112,7 @@ DISCOVERED = {
     **{name: Case(getattr(tiny, name), {"llm": LLM}) for name in ("glm4v", "lfm2_vl", "molmo2", "aya_vision")},
     "llama4": Case(tiny.llama4, {"llm": Paths("language_model.model.layers", "language_model.model.norm")}),
 }
-CASES = VLMS | ENCODERS | VARIANTS | DISCOVERED
+# With two of the discovered ones, these are the mixtures of experts.
+WITH_EXPERTS = {name: Case(getattr(tiny, name), {"llm": LLM}) for name in ("qwen3_5_moe", "glm4v_moe", "gemma4_moe")}
+MIXTURES = ["qwen3_vl_moe", "llama4", *WITH_EXPERTS]
+CASES = VLMS | ENCODERS | VARIANTS | DISCOVERED | WITH_EXPERTS

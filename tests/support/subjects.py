@@ -96,7 +96,7 @@ def build(name):
     oracle = Oracle(case.build()[0].to(devices.DTYPE) if devices.SETUP else model.hf_model, model.processor, case.paths)
     tolerance = 1e-3 if "real" in name or devices.IS_ROUNDED else 5e-5
     # Linear attention works in chunks, which padding shifts. Gemma 4's attention is unscaled, and magnifies rounding.
-    tolerance = max(tolerance, 5e-4) if name in ("qwen3_5", "gemma4") else tolerance
+    tolerance = max(tolerance, 5e-4) if name.startswith(("qwen3_5", "gemma4")) else tolerance
     return Subject(model, oracle, vs.Samples(image=images, prompt=prompts), tolerance, case)
 
 

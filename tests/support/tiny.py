@@ -160,6 +160,7 @@ def qwen2_vl():
 
 
 QWEN = {"hidden_size": 24, "intermediate_size": 40, "out_hidden_size": 32}
+TWO_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 DEEPSTACK = QWEN | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
 
 
@@ -172,11 +173,14 @@ def qwen3_vl():
 
 
 def qwen3_vl_moe():
-    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    return _qwen("Qwen3VLMoe", "qwen3_vl_moe_text", DEEPSTACK, **experts)
+    return _qwen("Qwen3VLMoe", "qwen3_vl_moe_text", DEEPSTACK, num_experts=6, **TWO_EXPERTS)
 
 
-def qwen3_5():
+def qwen3_5_moe():
+    return qwen3_5("Qwen3_5Moe", "qwen3_5_moe_text", num_experts=6, shared_expert_intermediate_size=16, **TWO_EXPERTS)
+
+
+def qwen3_5(name="Qwen3_5", text="qwen3_5_text", **experts):
     linear = {
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
@@ -186,10 +190,19 @@ def qwen3_5():
     kinds = ["linear_attention", "full_attention"] * 2
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
     vision = QWEN | {"num_position_embeddings": 16}
-    return _qwen("Qwen3_5", "qwen3_5_text", vision, layer_types=kinds, rope_parameters=rope, **linear)
+    return _qwen(name, text, vision, layer_types=kinds, rope_parameters=rope, **linear, **experts)
 
 
-def glm4v():
+def glm4v_moe():
+    """Its first block is dense. The others choose within two of four groups, with a bias."""
+    groups = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+    model, processor = glm4v("Glm4vMoe", "glm4v_moe_text", partial_rotary_factor=1.0, **groups, **TWO_EXPERTS)
+    for number, block in enumerate(model.model.language_model.layers[1:]):
+        block.mlp.gate.e_score_correction_bias.normal_(0, 0.3, generator=torch.Generator().manual_seed(number))
+    return model, processor
+
+
+def glm4v(name="Glm4v", text="glm4v_text", **experts):
     marks = {"image": "image", "video": "video", "image_start": "begin_of_image", "image_end": "end_of_image"}
     marks |= {"video_start": "begin_of_video", "video_end": "end_of_video"}
     words = tokenizer(*(f"<|{mark}|>" for mark in marks.values()))
@@ -201,10 +214,14 @@ def glm4v():
     ids = {f"{role}_token_id": words.convert_tokens_to_ids(f"<|{mark}|>") for role, mark in marks.items()}
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
     vision = QWEN | {"depth": 3, "num_heads": 3, "patch_size": 4, "image_size": 32}
-    return vlm("Glm4v", processor, vision, "glm4v_text", text_changes=rope, **ids)
+    return vlm(name, processor, vision, text, text_changes=rope | experts, **ids)
 
 
-def gemma4():
+def gemma4_moe():
+    return gemma4(enable_moe_block=True, num_experts=6, top_k_experts=2, moe_intermediate_size=16)
+
+
+def gemma4(**experts):
     marks = {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>", "audio": "<|audio|>", "boa": "<|audio>"}
     words = tokenizer("<|video|>", eoa_token="<audio|>", **{f"{role}_token": mark for role, mark in marks.items()})
     images = tf.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
@@ -220,7 +237,7 @@ def gemma4():
     vision = VISION | {"num_key_value_heads": 3, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2}
     text = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 16, "num_kv_shared_layers": 1}
     text |= {"vocab_size_per_layer_input": len(words), "hidden_size_per_layer_input": 4, "global_head_dim": 8}
-    return vlm("Gemma4", processor, vision | {"position_embedding_size": 64}, "gemma4_text", 0, text, **ids)
+    return vlm("Gemma4", processor, vision | {"position_embedding_size": 64}, "gemma4_text", 0, text | experts, **ids)
 
 
 def llama4():
@@ -229,7 +246,7 @@ def llama4():
     processor = tf.Llama4Processor(tf.Llama4ImageProcessor(size=SQUARE), words, 8, chat_template=template("<|image|>"))
     processor.image_processor.max_patches = 4
     vision = PATCHES | {"intermediate_size": 96, "vision_output_dim": 20, "projector_input_dim": 20}
-    text = {"intermediate_size_mlp": 48, "num_local_experts": 2, "interleave_moe_layer_step": 2}
+    text = {"intermediate_size_mlp": 48, "num_local_experts": 4, "interleave_moe_layer_step": 2}
     roles = {"boi": "image_start", "eoi": "image_end", "image": "patch"}
     ids = {f"{role}_token_index": words.convert_tokens_to_ids(f"<|{mark}|>") for role, mark in roles.items()}
     return vlm("Llama4", processor, vision | {"projector_output_dim": 20}, "llama4_text", 0, text, **ids)

@@ -9,7 +9,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, Literal
 
-from vlmscope.anatomy.site import Gain, Site
+from vlmscope.anatomy.site import Gain, Routing, Site
 
 _ATTENTION = ("self_attn", "attention", "attn", "cross_attn", "linear_attn", "conv")
 _ATTENTION_OUTPUT = ("o_proj", "out_proj", "proj", "projection_layer", "projection", "dense")
@@ -26,6 +26,13 @@ _GAINS = [
     Gain("gate", "gate_attn"),
     Gain("gate", "cross_attn_attn_gate"),
 ]
+_ROUTERS: dict[str, Routing] = {
+    "Qwen3VLMoeTextTopKRouter": "softmax",
+    "Qwen3_5MoeTopKRouter": "softmax",
+    "Glm4vMoeTextTopkRouter": "grouped",
+    "Llama4Router": "gated input",
+    "Gemma4TextRouter": "own",
+}
 # A bridge's attention calls the model's own, or computes the pattern itself and passes it through a hook.
 _BRIDGED_PATTERN = dict.fromkeys(["AttentionBridge", "GeneralizedComponent"], "._original_component")
 _BRIDGED_PATTERN["PositionEmbeddingsAttentionBridge"] = ".hook_pattern"
@@ -132,9 +139,25 @@ def _mlp_sites(block: Any, part: MakePart) -> Iterator[Site]:
     last = _child(getattr(block, name), _MLP_OUTPUT)
     if path := name if name == "fc2" else last and f"{name}.{last}":
         yield part("neurons", path, kind="neurons", width=getattr(_linear(block.get_submodule(path)), "in_features", 0))
+    yield from _router_sites(getattr(block, name), f"{name}.", part)
     yield part("mlp", name)
+    # Gemma 4 has its experts beside the MLP, and runs them after it.
+    yield from _router_sites(block, "", part)
     if after:
         yield part("mlp_out", after)
+
+
+def _router_sites(owner: Any, prefix: str, part: MakePart) -> Iterator[Site]:
+    name = _child(owner, ("gate", "router"))
+    router = getattr(owner, name or "", None)
+    routing = _ROUTERS.get(type(router).__name__)
+    if router is None or routing is None:
+        return
+    path = f"{prefix}{name}"
+    is_own = routing == "own"
+    experts = router.proj.out_features if is_own else router.num_experts
+    yield part("router", f"{path}.proj" if is_own else path, kind="router", width=experts, routing=routing)
+    yield part("experts", path, kind="experts", width=experts, routing=routing)
 
 
 def _after_attention(block: Any) -> str | None:

@@ -24,7 +24,7 @@ from vlmscope.graph.sites import MODULE
 
 _REASON = (
     "the model makes no use of that module's first output, as a trial has shown. Edit the module's input, or a site "
-    "after it"
+    "after it. For a mixture of experts, edit the site that ends in .router"
 )
 
 

@@ -26,7 +26,7 @@ class Done(BaseException):
 
 def point_of(site: Site) -> Point:
     """Where a hook sees a site. What lies inside attention is seen as that module's input, which comes just before."""
-    return site.path, "output" if site.kind in ("output", "result", "logits") else "input"
+    return site.path, "output" if site.kind in ("output", "result", "router", "experts", "logits") else "input"
 
 
 def observe(

@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Kind = Literal[
-    "pixels", "input", "output", "q", "k", "v", "scores", "pattern", "heads", "result", "mid", "neurons", "logits"
-]
+    "pixels", "input", "output", "q", "k", "v", "scores", "pattern", "heads", "result", "mid", "neurons", "router",
+    "experts", "logits",
+]  # fmt: skip
+Routing = Literal["softmax", "grouped", "gated input", "own"]
+"""How a router makes weights of its logits, which `engine/runtime/routing.py` repeats. With "own" the logits are a
+module's output, and the router goes on from that by itself."""
 
 
 class Gain(NamedTuple):
@@ -45,6 +49,12 @@ class Site:
     is_output: bool = False
     """Whether a pattern is simply its module's output."""
     gain: Gain | None = None
+    routing: Routing | None = None
+
+    @property
+    def unit(self) -> str | None:
+        """The keyword that picks some of its features, if those are components of the model."""
+        return {"neurons": "neurons", "router": "experts", "experts": "experts"}.get(self.kind)
 
     @property
     def has_keys(self) -> bool:

@@ -28,6 +28,7 @@ from vlmscope.engine.runtime.sites import visit_hidden
 from vlmscope.graph import Graph, Read
 
 _END = "the end of the model"
+_NOT_HOOKS = ("pixels", "mid", "q", "k", "v", "result", "router", "experts", "logits")
 Hook = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."] | None]
 
 
@@ -46,7 +47,7 @@ def as_hooks(call: Call, resources: Resources) -> list[tuple[Site, Hook]]:
     if any(visit["kind"] == "drop" for visit in plan["visits"]):
         raise ValueError("A Drop cannot be a hook, since it changes the mask of the later blocks.")
     for visit in (visit for visit in plan["visits"] if visit["kind"] == "site"):
-        if visit["on_scores"] or visit["tap"] in ("pixels", "mid", "q", "k", "v", "result", "logits"):
+        if visit["on_scores"] or visit["tap"] in _NOT_HOOKS:
             raise ValueError(
                 f"An edit of {visit['site']} cannot be a hook: TransformerLens would apply it differently."
             )

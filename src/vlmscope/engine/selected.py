@@ -32,7 +32,9 @@ class Selected:
         self.site, feed = anatomy.sites[site], Feed(anatomy, data)
         if self.site.heads:
             raise ValueError(f"{site} has an axis of heads. Select in a block's output, or use a graph.")
-        if self.site.kind in ("pixels", "mid") or (self.site.kind == "logits" and anatomy.zero_shot):
+        if self.site.kind in ("pixels", "mid", "router", "experts") or (
+            self.site.kind == "logits" and anatomy.zero_shot
+        ):
             raise ValueError(f"{site} is no one module's input or output. Use a graph.")
         self.path = self.site.path
         batch, space = feed.encode(list(range(len(feed)))), self.site.space

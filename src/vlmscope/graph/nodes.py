@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import field
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,8 @@ from vlmscope.graph.sweep import Sweep
 from vlmscope.ops.base import as_op
 from vlmscope.values import Placeholder, Value
 
-KEYWORDS = ("heads", "keys", "neurons", "of")
+UNITS = ("heads", "neurons", "experts")
+KEYWORDS = ("heads", "keys", "neurons", "experts", "of")
 
 
 class Node(Value):
@@ -27,12 +29,18 @@ class Node(Value):
     """At a pattern site: a selector for the keys, rather than all of them."""
     neurons: Any = None
     """At a neurons site: which of them, in the same forms as `heads`."""
+    experts: Any = field(default=None, kw_only=True)
+    """At a router or experts site: which of them, likewise."""
+
+    def fields(self) -> dict[str, Any]:
+        # A graph that names no experts has the same file, and finds the same store, in every release.
+        return {name: value for name, value in super().fields().items() if name != "experts" or value is not None}
 
     @classmethod
     def from_fields(cls, **fields: Any) -> Self:
         node = super().from_fields(**fields)
         # What a sweep's tuples mean was settled when the node was first made.
-        node._set(**{name: fields[name] for name in ("heads", "neurons") if isinstance(fields.get(name), Sweep)})
+        node._set(**{name: fields[name] for name in UNITS if isinstance(fields.get(name), Sweep)})
         return node
 
     def __post_init__(self) -> None:
@@ -46,6 +54,7 @@ class Node(Value):
             op=None if self.op is None else as_op(self.op),
             heads=_units(self.heads, site),
             neurons=_units(self.neurons, site),
+            experts=_units(self.experts, site),
             keys=None if self.keys is None else as_selector(self.keys),
         )
 
@@ -67,6 +76,7 @@ class Edit(Node):
         heads: At a site with heads: a head, a list of heads or a list of (layer, head) pairs. By default, all of them.
         keys: At a pattern or scores site: a selector for the keys. By default, all of them.
         neurons: At a neurons site: which of them, in the same forms as `heads`.
+        experts: At a router or experts site: which of them, likewise.
 
     Example:
         >>> head = vs.Sweep("head", range(9))
@@ -91,6 +101,7 @@ class Read(Node):
         heads: At a site with heads: a head, a list of heads or a list of (layer, head) pairs. By default, all of them.
         keys: At a pattern or scores site: a selector for the keys. By default, all of them.
         neurons: At a neurons site: which of them, in the same forms as `heads`.
+        experts: At a router or experts site: which of them, likewise.
 
     Example:
         >>> model.run(vs.Graph(pooled=vs.Read("llm.:4", tokens.visual, ops.Mean())), data)["pooled"].sizes
@@ -112,6 +123,7 @@ class Grad(Read):
         keys: At a pattern or scores site: a selector for the keys. By default, all of them.
         neurons: At a neurons site: which of them, in the same forms as `heads`.
         of: The name of another read of the graph, which gives one number for each sample.
+        experts: At a router or experts site: which of them, in the same forms as `heads`.
 
     Example:
         >>> graph = vs.Graph(

@@ -130,7 +130,9 @@ def aligned(value: Any) -> Any:
         return value
     alone = [dim for dim in ("sample", "site") if value.sizes.get(dim) == 1]
     value = value.squeeze([dim for dim in alone if dim == "site" or "left_out" not in value.attrs])
-    names = [name for name in ("head_number", "neuron_number", "head", "feature") if name in value.coords]
+    names = [
+        name for name in ("head_number", "neuron_number", "expert_number", "head", "feature") if name in value.coords
+    ]
     units = next((value[name] for name in names if value[name].ndim and value[name].dtype.kind == "i"), None)
     if units is None and not {"sample", "site"} & set(value.dims):
         return value

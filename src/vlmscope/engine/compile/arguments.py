@@ -89,7 +89,7 @@ def _chosen_units(array: Aligned, action: Action) -> tuple[int, ...]:
         return ()
     if "head" in array.units.dims:
         return tuple(range(site.heads or 0)) if is_by_row else action.heads
-    if site.kind != "neurons":
+    if site.unit is None:
         return ()
     return action.neurons if action.neurons and not is_by_row else tuple(range(site.width))
 

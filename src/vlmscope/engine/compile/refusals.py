@@ -23,9 +23,8 @@ _NOT_YET_WRITTEN = "an edit is made before the text is finished"
 
 
 def refuse_unreachable(site: Site, is_edit: bool, anatomy: Anatomy) -> None:
-    if anatomy.sandboxed and (
-        site.kind in ("pixels", "q", "k", "v", "scores", "result") or (is_edit and site.kind == "mid")
-    ):
+    needs_module = site.kind in ("pixels", "q", "k", "v", "scores", "result")
+    if anatomy.sandboxed and (needs_module or (is_edit and site.kind in ("mid", "router"))):
         raise ValueError(
             "this server's sandbox hands out copies and no modules, which that site needs. Run it locally."
         )

@@ -1,4 +1,7 @@
-"""Which heads or neurons a node means at each of its sites."""
+"""Which heads, neurons or experts a node means at each of its sites.
+
+Neurons and experts are both features of their site, so from here on experts count as its neurons.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from typing import Any
 from vlmscope.anatomy import Site
 from vlmscope.engine.compile.actions import blamed_on
 from vlmscope.engine.compile.arguments import Arguments
-from vlmscope.graph.nodes import Node
+from vlmscope.graph.nodes import UNITS, Node
 from vlmscope.ops.rows import ByRow
 from vlmscope.values import Column, Placeholder, unquoted, walk
 
@@ -28,13 +31,18 @@ def sites_and_units(
     node: Node, sites: list[Site], arguments: Arguments, label: Callable[[Site], str]
 ) -> list[tuple[Site, Units]]:
     """Return each site that the node applies to, with its heads or neurons there. Pairs leave some sites out."""
-    name = "heads" if node.neurons is None else "neurons"
+    named = [name for name in UNITS if getattr(node, name) is not None]
+    if len(named) > 1:
+        raise ValueError(f"No site has both {named[0]} and {named[1]}. Give each an edit or a read of its own.")
+    name = named[0] if named else "heads"
     given = getattr(node, name)
     if isinstance(given, Column):
         column = arguments.column(given.name).map(_as_units)
         by_site = column.map(partial(_by_site, node=node, sites=sites))
-    elif any(isinstance(part, Placeholder) for part in walk([node.heads, node.neurons])):
-        raise ValueError("Heads and neurons are numbers, a sweep of those, or one vs.Column for all of a row's.")
+    elif any(isinstance(part, Placeholder) for part in walk(given)):
+        raise ValueError(
+            "Heads, neurons and experts are numbers, a sweep of those, or one vs.Column for all of a row's."
+        )
     else:
         by_site = None
         fixed = _by_site(given, node, sites)
@@ -43,9 +51,9 @@ def sites_and_units(
     for site in sites:
         with blamed_on(label(site)):
             if by_site is not None:
-                units = _of_rows(by_site, name, node, site)
+                units = _of_rows(by_site, name, site)
             else:
-                units = _units(name, fixed[site], node, site) if site in fixed else None
+                units = _units(name, fixed[site], site) if site in fixed else None
         if units is not None:
             located.append((site, units))
     return located
@@ -65,24 +73,29 @@ def _by_site(given: Any, node: Node, sites: list[Site]) -> dict[Site, Any]:
     return {site: tuple(by_layer[layer]) for site, layer in layers.items() if layer in by_layer}
 
 
-def _units(name: str, given: Any, node: Node, site: Site) -> Units:
-    heads = given if name == "heads" else node.heads
-    neurons = given if name == "neurons" else None
-    if heads is not None and not site.heads:
-        raise ValueError("heads= applies only to sites that have heads, such as those that end in .heads or .pattern.")
-    if neurons is not None and site.kind != "neurons":
-        raise ValueError("neurons= applies only to sites that end in .neurons.")
-    return Units(
-        tuple(range(site.heads or 0)) if heads is None else _checked("heads", heads, site.heads or 0),
-        () if neurons is None else _checked("neurons", neurons, site.width),
-    )
+def _units(name: str, given: Any, site: Site) -> Units:
+    if given is None:
+        return Units(tuple(range(site.heads or 0)), ())
+    if name == "heads":
+        if not site.heads:
+            raise ValueError(
+                "heads= applies only to sites that have heads, such as those that end in .heads or .pattern."
+            )
+        return Units(_checked(name, given, site.heads), ())
+    if site.unit != name:
+        endings = ".neurons" if name == "neurons" else ".router or .experts"
+        raise ValueError(f"{name}= applies only to sites that end in {endings}.")
+    return Units((), _checked(name, given, site.width))
 
 
-def _of_rows(by_site: ByRow, name: str, node: Node, site: Site) -> Units | None:
+def _of_rows(by_site: ByRow, name: str, site: Site) -> Units | None:
     """Return None if no row has a head or a neuron at the site."""
 
     def of_row(given: dict[Site, Any]) -> tuple[int, ...]:
-        return getattr(_units(name, given[site], node, site), name) if site in given else ()
+        if site not in given:
+            return ()
+        units = _units(name, given[site], site)
+        return units.heads or units.neurons
 
     by_row = by_site.map(of_row)
     longest = max(by_row.values, key=len)

@@ -128,6 +128,8 @@ def _unit_numbers(read: CompiledRead, array: xr.DataArray, places: list[int] | N
     """Say which head or neuron each entry is, where that differs between sites, sweep points or the rows `places`."""
     has_neurons = any(action.neurons for action in read.actions)
     dim, name = ("feature", "neuron_number") if has_neurons else ("head", "head_number")
+    if read.actions[0].site.unit == "experts":
+        name = "expert_number"
 
     def units_of(action: Action) -> tuple[tuple[Any, ...], ...]:
         by_row = action.selection.units

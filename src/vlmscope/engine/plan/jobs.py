@@ -295,6 +295,7 @@ class _Passes:
             # transformers collects a bridged block's hidden state from the block within.
             "in_place": site.space == "vision" and site.name == site.block and self.anatomy.is_bridged,
             "gain": site.gain and (site.gain.kind, site.gain.path, site.gain.eps, site.gain.offset),
+            "routing": site.routing,
             "head": self._plain_head() if site.kind == "logits" else None,
             "zero_shot": self.anatomy.zero_shot if site.kind == "logits" else {},
             "joining": 0,

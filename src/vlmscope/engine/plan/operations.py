@@ -16,7 +16,7 @@ from vlmscope.engine.runtime.job import Operation
 from vlmscope.ops.rows import ByRow
 from vlmscope.ops.steps import Step
 
-_HOLDS: dict[str, Any] = {"logits": "logits", "scores": "scores"}
+_HOLDS: dict[str, Any] = {"logits": "logits", "scores": "scores", "router": "scores"}
 
 
 class Merger:

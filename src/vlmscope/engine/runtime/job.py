@@ -97,7 +97,7 @@ class Operation(TypedDict):
 
 
 Tap = Literal[
-    "pixels", "input", "output", "mid", "q", "k", "v", "result", "logits", "classes",
+    "pixels", "input", "output", "mid", "q", "k", "v", "result", "router", "experts", "logits", "classes",
     "attention", "eager_attention", "probabilities",
 ]  # fmt: skip
 """How an activation is had; `sites.py` has each. A pattern is recomputed beside the attention kernel, taken from inside
@@ -143,6 +143,7 @@ class SiteVisit(TypedDict):
     on_scores: list[Operation]
     """Those before the softmax, where the others are on the pattern."""
     gain: tuple[str, str, float, float] | None
+    routing: str | None
     head: Head | None
     zero_shot: dict[str, Tensor]
     joining: int

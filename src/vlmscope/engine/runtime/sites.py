@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from vlmscope.engine.runtime.operations import (
 from vlmscope.engine.runtime.patterns import kernel_call, visit_attention, visit_whole_pattern
 from vlmscope.engine.runtime.pixels import by_token, with_tokens
 from vlmscope.engine.runtime.resume import joined
+from vlmscope.engine.runtime.routing import visit_experts, visit_router
 from vlmscope.ops.steps import beside, without_autocast
 
 Hidden = Float[Tensor, "... d"]
@@ -66,6 +68,10 @@ def visit_site(tracer: Any, visit: SiteVisit, state: State) -> None:
         _visit_qkv(module, visit, state)
     elif visit["tap"] == "result":
         _visit_result(model, module, visit, state)
+    elif visit["tap"] == "router":
+        visit_router(module, visit, partial(visit_hidden, visit, state=state), state)
+    elif visit["tap"] == "experts":
+        visit_experts(module, visit, partial(visit_hidden, visit, state=state))
     elif visit["tap"] == "classes":
         texts = visit["zero_shot"]
         logits = _zero_shot_logits(module.output, texts, state) if texts else logits_of(model, module, visit["head"])
