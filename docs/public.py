@@ -19,14 +19,14 @@ MODULES = [vs, vs.ops, vs.tokens, vs.scenes, vs.studies, toolkit, vs.lens, repor
 OTHERS = [engine.Results, engine.Selected, engine.Cache, check.check, anatomy.BlockSite]
 RETURNED = (
     *(vs.Model, vs.Probes, vs.Eraser, vs.Explorer, vs.RemoteError, engine.Results, engine.Selected, engine.Cache),
-    *(toolkit.Finding, toolkit.Study, toolkit.Estimate),
+    *(vs.Circuit, toolkit.Finding, toolkit.Study, toolkit.Estimate),
 )
 """Users get these from a call, so their constructors are not documented."""
 PLUMBING = {
     "Value": "type_name from_fields fields saved_fields",
     "Op": "steps bare_steps step matrix_step scoring_step require_logits sae_step change",
     "Selector": "single by_row has_columns",
-    "Model": "hooks planner_error checked_derivatives require_answer_first",
+    "Model": "hooks unit_counts planner_error checked_derivatives require_answer_first",
     "Graph": "learned needed_by",
     "Learn": "start",
     "Samples": """cells name_of text texts history image_sizes picture_ids maps coordinates check_clips clip film_ids
@@ -48,7 +48,8 @@ PLUMBING = {
         decided duration effective_count entropy folds_in_turn held_out_outputs instruction_for is_same_model mark_parts
         matched_words nearest_class open_image part_of picture_digests plan_split principal printable run_sections
         spaced spellings subsets_of require_pictures task_of visual_sites pattern_sites weighted_mean wilson
-        Nuisances Within has_twins holding_fixed regrouped with_near_copies groups_for find_nuisances strata_of""",
+        Nuisances Within has_twins holding_fixed regrouped with_near_copies groups_for find_nuisances strata_of
+        component_name for_kind kind_of unit_keyword""",
 }
 """By class, with its subclasses, or by module: names without an underscore that are only for vlmscope's own use."""
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vlmscope import lens, ops, studies, tokens
+    from vlmscope.circuit import Circuit
     from vlmscope.data import Clip, Samples, scenes
     from vlmscope.display import Explorer, explore, overlay
     from vlmscope.engine import RemoteError
@@ -16,14 +17,15 @@ if TYPE_CHECKING:
 
 __version__ = metadata.version("vlmscope")
 __all__ = [
-    "UNEDITED", "Baseline", "Clip", "Column", "Direction", "Edit", "Eraser", "Explorer", "Grad", "Graph", "Learn",
-    "Model", "Probes", "Read", "Ref", "RemoteError", "Run", "Samples", "Sweep", "explore", "fit_eraser", "fit_probes",
-    "lens", "load", "load_sae", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes", "studies", "tokens",
-    "wrap",
+    "UNEDITED", "Baseline", "Circuit", "Clip", "Column", "Direction", "Edit", "Eraser", "Explorer", "Grad", "Graph",
+    "Learn", "Model", "Probes", "Read", "Ref", "RemoteError", "Run", "Samples", "Sweep", "explore", "fit_eraser",
+    "fit_probes", "lens", "load", "load_sae", "mlp_scores", "op", "ops", "overlay", "reading_vector", "scenes",
+    "studies", "tokens", "wrap",
 ]  # fmt: skip
 
 # Names resolve on first use, so that the command line starts without importing torch.
 _HOMES = {
+    "circuit": ["Circuit"],
     "data": ["Clip", "Samples", "scenes"],
     "display": ["Explorer", "explore", "overlay"],
     "engine": ["RemoteError"],

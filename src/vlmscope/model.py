@@ -238,6 +238,13 @@ class Model:
         names = list(anatomy.sites) if spec is None else anatomy.expand(spec)
         return [name for name in names if not (used and anatomy.sites[name].unused)]
 
+    def unit_counts(self, spec: Any) -> dict[str, int | None]:
+        """Count each site's heads, neurons or experts, in the model's order. A site with none of those has None."""
+        anatomy = self._having(spec)
+        named = set(anatomy.expand(spec))
+        sites = (site for name, site in anatomy.sites.items() if name in named)
+        return {site.name: site.width if site.unit else site.heads for site in sites}
+
     @_in_turn
     def run(
         self,

@@ -39,7 +39,10 @@ def test_attribution_is_verified_and_agrees_where_the_difference_is_small(llava)
     assert len(found.table) == 3 + 16 + 4 * 48 + 1 and found.table["patched"].count() == 25
     verified = found.table.dropna(subset="patched")
     np.testing.assert_allclose(verified["value"], verified["patched"], atol=0.03 * verified["patched"].abs().max())
-    assert found.agreement["pearson"] > 0.99 and "Patched for real" in found.sentence and len(found.plot().axes) == 3
+    assert found.agreement["pearson"] > 0.99 and "Patched for real" in found.sentence
+    site, unit = found.top(1).iloc[0][["site", "unit"]]
+    names = [label.get_text() for label in found.plot().axes[0].get_yticklabels()]
+    assert names[0] == found.circuit(1).table["name"].item() and (site, unit) in found.circuit(1)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from vlmscope.graph.components import FEATURE_UNITS
+
 Kind = Literal[
     "pixels", "input", "output", "q", "k", "v", "scores", "pattern", "heads", "result", "mid", "neurons", "router",
     "experts", "logits",
@@ -54,7 +56,7 @@ class Site:
     @property
     def unit(self) -> str | None:
         """The keyword that picks some of its features, if those are components of the model."""
-        return {"neurons": "neurons", "router": "experts", "experts": "experts"}.get(self.kind)
+        return FEATURE_UNITS.get(self.kind)
 
     @property
     def has_keys(self) -> bool:

@@ -21,7 +21,6 @@ from vlmscope.engine.tracing import Traced
 __all__ = [
     "Cache", "Call", "Carrier", "Execution", "Generation", "RemoteError", "Resources", "Results", "Selected", "Traced",
     "Training", "after_prefill", "as_hooks", "checked_stretches", "describe_faults", "explain", "fit",
-    "follow_processor", "follow_video_processor", "has_other_structure",
-    "joined_fits", "load_remote", "lower", "runs_other_patches",
-    "suspended",
+    "follow_processor", "follow_video_processor", "has_other_structure", "joined_fits", "load_remote", "lower",
+    "runs_other_patches", "suspended",
 ]  # fmt: skip

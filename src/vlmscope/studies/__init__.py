@@ -8,11 +8,13 @@ from vlmscope.studies.causal.ablation import DoseResponse, dose_response
 from vlmscope.studies.causal.alignment import AlignmentSearch, alignment_search
 from vlmscope.studies.causal.attribution import Attribution, attribution
 from vlmscope.studies.causal.erasure import Erasure, erasure
+from vlmscope.studies.causal.faithfulness import CircuitEvaluation, Faithfulness, circuit_faithfulness, evaluate_circuit
 from vlmscope.studies.causal.frame_order import FrameOrder, frame_order
-from vlmscope.studies.causal.heads import Components, Faithfulness, circuit_faithfulness, head_patching, path_patching
+from vlmscope.studies.causal.heads import head_patching, path_patching
 from vlmscope.studies.causal.knockout import AttentionKnockout, attention_knockout
 from vlmscope.studies.causal.patching import Retention, patch_decay, retention
 from vlmscope.studies.causal.probe_steering import ProbeSteering, probe_steering
+from vlmscope.studies.causal.ranking import Components
 from vlmscope.studies.causal.steering import Steering, steering
 from vlmscope.studies.causal.token_ablation import DenseAblation, dense_ablation
 from vlmscope.studies.causal.tracing import CausalTrace, causal_tracing
@@ -36,14 +38,14 @@ from vlmscope.studies.texts.judging import JudgedTexts, judge_texts
 
 __all__ = [
     "INSTRUCTIONS", "AlignmentSearch", "AttentionKnockout", "AttentionSpectra", "Attribution", "CausalTrace",
-    "Components", "ConceptCosines", "ConceptFlow", "ConceptStudy", "DenseAblation", "DenseProfile", "DenseStudy",
-    "Diagnosis", "DoseResponse", "Erasure", "Faithfulness", "FlowComparison", "FrameOrder", "JudgedTexts",
+    "CircuitEvaluation", "Components", "ConceptCosines", "ConceptFlow", "ConceptStudy", "DenseAblation", "DenseProfile",
+    "DenseStudy", "Diagnosis", "DoseResponse", "Erasure", "Faithfulness", "FlowComparison", "FrameOrder", "JudgedTexts",
     "LatentPatches", "LayerProfile", "LayerSimilarity", "LogitLens", "ModelAnswers", "PrincipalAblation",
     "ProbeSteering", "ProbeTransfer", "ReadingVectors", "Retention", "Scan", "SpectralGaps", "Steering",
     "alignment_search", "attention_knockout", "attention_spectra", "attribution", "causal_tracing", "chair",
     "circuit_faithfulness", "compare_flows", "concept_cosines", "concept_flow", "concept_study", "dense_ablation",
-    "dense_profile", "dense_study", "diagnose", "dose_response", "erasure", "frame_order", "head_patching",
-    "judge_texts", "latent_patches", "layer_profile", "layer_similarity", "logit_lens", "model_answers", "patch_decay",
-    "path_patching", "principal_ablation", "probe_steering", "probe_transfer", "reading_vectors", "retention",
-    "spectral_gaps", "steering", "toolkit",
+    "dense_profile", "dense_study", "diagnose", "dose_response", "erasure", "evaluate_circuit", "frame_order",
+    "head_patching", "judge_texts", "latent_patches", "layer_profile", "layer_similarity", "logit_lens",
+    "model_answers", "patch_decay", "path_patching", "principal_ablation", "probe_steering", "probe_transfer",
+    "reading_vectors", "retention", "spectral_gaps", "steering", "toolkit",
 ]  # fmt: skip

@@ -19,8 +19,9 @@ from scipy.special import roots_sh_legendre
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.counterfactuals import OWN, Pairs, agreement, beyond, draw_agreement
-from vlmscope.studies.causal.heads import Components
+from vlmscope.studies.causal.ranking import Components, mark, names_of
 from vlmscope.studies.causal.regions import cells, draw_cells
 
 _STREAM = r"(vision|llm)\.(\d+|embed|norm)|projector|pixels"
@@ -52,7 +53,8 @@ def attribution(
             `vs.scenes.blanked(clean)`.
         answer: One number for each sample: an op on the last token's logits, such as `ops.LogitDiff("Yes", "No")`, or a
             `vs.Read`.
-        sites: Each head of a site with heads is a component, and so is each neuron. Any other site is one.
+        sites: Each head of a site with heads is a component, and so is each neuron, and each expert's weight.
+            Any other site is one.
         tokens: The tokens at which the components are patched, which are never the later ones of an answer.
         regions: In place of `tokens`, the rows and columns of a grid over the picture, each cell of which counts apart.
             Where all clips have equally many frames, each frame has that grid, so `(1, 1)` ranks whole frames.
@@ -90,7 +92,7 @@ def attribution(
     rows = [*order[:verify], *np.random.default_rng(seed).permutation(order[verify:])[: verify // 4]]
     cases, whole_patch = [], ops.Patch(clean)
     for site, name, unit in table.loc[rows, ["site", "tokens", "unit"]].replace({np.nan: None}).to_numpy():
-        units = {"neurons" if site.endswith("neurons") else "heads": None if pd.isna(unit) else int(unit)}
+        units = {tk.unit_keyword(site): None if pd.isna(unit) else int(unit)}
         cases.append([vs.Edit(site, groups[name], whole_patch, **units)])
     exact, rounding = pd.DataFrame(columns=["value", "low", "high"], dtype=float), 0.0
     if cases:
@@ -106,7 +108,7 @@ def estimated(
     """`site, tokens, unit, value`. With an `edit`, a weighted sum over its doses."""
     where, grads = vs.Sweep("tokens", list(groups.values())), {}
     for kind, of_kind in pd.Series(sites).groupby(lambda n: re.sub(r"\d+", "", sites[n]), sort=False):
-        total = ops.Sum("token") if kind.endswith("neurons") else ops.Sum("token", "feature")
+        total = ops.Sum("token", "feature") if tk.unit_keyword(kind) == "heads" else ops.Sum("token")
         grads[kind] = vs.Grad(list(of_kind), where, ops.Attribution(pairs.clean) >> total, of="answer")
     results = pairs.model.run(vs.Graph(*filter(None, [edit]), answer=pairs.outcome, **grads), pairs.counterfactual)
     tables = []
@@ -140,8 +142,9 @@ class Attribution(Components):
         """Between the estimates and patching, over the largest estimates."""
         return agreement(*(self.top(self.verified)[column] for column in ("patched", "value")))
 
-    def _reported(self) -> pd.Series:
-        return self.table["value"]
+    @property
+    def _floor(self) -> float:
+        return 0.0
 
     def statements(self) -> Iterator[str]:
         yield from super().statements()
@@ -168,7 +171,9 @@ class Attribution(Components):
     def draw(self, axes: list[Axes]) -> None:
         super().draw(axes)
         for ax in axes[1:]:
-            draw_agreement(ax, *(self.top(self.verified)[column] for column in ("patched", "value")))
+            top = self.top(self.verified)
+            draw_agreement(ax, top["patched"], top["value"])
+            mark(ax, top["patched"][:3], top["value"][:3], names_of(top[:3]))
 
     def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
         """Draw the regions' attributions over the first clean picture, or over its clip's frames.

@@ -44,6 +44,8 @@ class Pairs:
         self._require_difference()
         self.p_by_sign = {sign: tk.sign_test(sign * self.difference, groups, seed) for sign in (1, -1)}
         """The p-values that the clean answers are the higher, and that they are the lower."""
+        self.differs_p = min(2 * min(self.p_by_sign.values()), 1.0)
+        """The p-value that they differ the same way across the pairs, whichever that is."""
 
     def _require_difference(self) -> None:
         if np.all(np.abs(self.difference) <= 1e-4 * np.maximum(np.abs(self.high), 1)):
@@ -57,9 +59,8 @@ class Pairs:
 
     def caveats(self) -> Iterator[str]:
         """Say so if the pairs are not shown to have a difference in common."""
-        p = min(2 * min(self.p_by_sign.values()), 1.0)
-        if p > tk.ALPHA and len(set(np.sign(self.difference))) > 1:
-            test = f" (p = {p:.2g})" if self.bootstrap.groups >= tk.FEWEST_GROUPS else ""
+        if self.differs_p > tk.ALPHA and len(set(np.sign(self.difference))) > 1:
+            test = f" (p = {self.differs_p:.2g})" if self.bootstrap.groups >= tk.FEWEST_GROUPS else ""
             yield (
                 f"The answers are not shown to differ the same way across the pairs{test}, so what follows is about "
                 "whatever sets each pair apart, and not about a property that they share."
@@ -81,10 +82,6 @@ class Pairs:
         """The same with intervals, in a row for each effect."""
         signed = np.sign(self.difference) * effects.reshape(len(effects), -1).T
         return pd.DataFrame([self.bootstrap.ratio(terms, np.abs(self.difference)) for terms in signed])
-
-    def recovered(self, *edits: vs.Edit, data: vs.Samples | None = None) -> pd.DataFrame:
-        """(edited - counterfactual) / (clean - counterfactual) at each sweep point."""
-        return self.shares((self.answers(*edits, data=data).T - self.low).T)
 
     def effects(
         self, cases: Sequence[Case], *always: vs.Edit, on_clean: bool = False
