@@ -26,7 +26,7 @@ PLUMBING = {
     "Value": "type_name from_fields fields saved_fields",
     "Op": "steps bare_steps step matrix_step scoring_step require_logits sae_step change",
     "Selector": "single by_row has_columns",
-    "Model": "hooks unit_counts planner_error checked_derivatives require_answer_first",
+    "Model": "hooks tensors current_anatomy unit_counts planner_error checked_derivatives require_answer_first",
     "Graph": "learned needed_by",
     "Learn": "start",
     "Samples": """cells name_of text texts history image_sizes picture_ids maps coordinates check_clips clip film_ids
@@ -49,7 +49,7 @@ PLUMBING = {
         matched_words nearest_class open_image part_of picture_digests plan_split principal printable run_sections
         spaced spellings subsets_of require_pictures task_of visual_sites pattern_sites weighted_mean wilson
         Nuisances Within has_twins holding_fixed regrouped with_near_copies groups_for find_nuisances strata_of
-        component_name for_kind kind_of unit_keyword""",
+        Arrow Edges direct_effects draw_graph component_name for_kind kind_of unit_keyword""",
 }
 """By class, with its subclasses, or by module: names without an underscore that are only for vlmscope's own use."""
 

@@ -562,6 +562,18 @@ class Model:
         }
 
     @_in_turn
+    def tensors(self, graph: Graph, data: Samples) -> engine.Tensors:
+        """Run a graph on a local model, and leave its reads on the device. A gradient that is bound to be zero is."""
+        call = engine.Call(self.anatomy, graph, data, is_strict=False, progress=True, on_device=True)
+        with self._prepared(call) as (call, resources):
+            return engine.Execution(engine.lower(call), resources).tensors()
+
+    @_in_turn
+    def current_anatomy(self) -> Anatomy:
+        """Return the anatomy of the model as it is now, after whatever has been done to it."""
+        return self.anatomy
+
+    @_in_turn
     def hooks(self, graph: Graph, data: Any) -> list[Any]:
         """What `vs.lens.fwd_hooks` names and exports: each site, with a function of its activation."""
         with self._prepared(engine.Call(self.anatomy, graph, data, planned=False)) as prepared:

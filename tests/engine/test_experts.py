@@ -112,13 +112,11 @@ def weights_changed(subject, change):
 
 @pytest.mark.parametrize("weight", [0.0, 0.7])
 def test_an_experts_weight_can_be_set_whether_or_not_it_was_chosen(mixture, weight):
-    by_weight = read(mixture, "llm.1.experts")[-1].argsort()
+    by_weight = read(mixture, "llm.1.experts").sum(0).argsort()
     experts = by_weight[[0, 1, -1]].tolist()
     with weights_changed(mixture, lambda weights: weights.index_fill(1, torch.tensor(experts), weight)):
         expected = mixture.plain()
-    mixture.assert_same(
-        mixture.run(Edit("llm.1.experts", tokens.all, ops.Replace(weight), experts=experts)), expected
-    )
+    mixture.assert_same(mixture.run(Edit("llm.1.experts", tokens.all, ops.Replace(weight), experts=experts)), expected)
     mixture.assert_different(expected, mixture.plain())
 
 

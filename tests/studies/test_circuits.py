@@ -8,6 +8,7 @@ from PIL import Image
 import vlmscope as vs
 from support import tiny
 from support.oracle import picture
+from support.planted import planted_path
 from vlmscope import Edit, Graph, Read, ops, studies, tokens
 from vlmscope.studies.causal.directions import PROBE
 
@@ -57,27 +58,6 @@ def test_integrated_gradients_add_up_to_the_difference_in_the_output(llava, site
     assert sites.endswith("neurons") or whole == pytest.approx(1, abs=1e-3)
     assert abs(studies.attribution(llava.model, CLEAN, OTHER, ANSWER, **options).table["value"].sum() - whole) > 0.02
     assert not regions or found.plot_regions().axes
-
-
-def planted_path():
-    """Head 2 of block 0 moves the picture into dimension 0, which only block 2's values read, and its head 1 writes to
-    dimension 1, which is the answer. Head 0 of block 1 writes where nothing reads."""
-    hf, processor = tiny.llava()
-    llm = hf.model.language_model
-    for layer in llm.layers:
-        layer.self_attn.o_proj.weight.data.zero_()
-        layer.mlp.down_proj.weight.data.zero_()
-        layer.input_layernorm = torch.nn.Identity()
-    llm.norm = torch.nn.Identity()
-    for block, head, dimension in [(0, 2, 0), (2, 1, 1), (1, 0, 5)]:
-        llm.layers[block].self_attn.o_proj.weight.data[dimension, 8 * head] = 1
-    receiver = llm.layers[2].self_attn
-    for matrix in (receiver.q_proj, receiver.v_proj, hf.lm_head):
-        matrix.weight.data.zero_()
-    receiver.v_proj.weight.data[0, 0] = hf.lm_head.weight.data[10, 1] = 1
-    for projection in (hf.model.multi_modal_projector.linear_2.weight, hf.model.multi_modal_projector.linear_2.bias):
-        projection.data[:2] = 0
-    return vs.wrap(hf, processor)
 
 
 def test_path_patching_finds_a_planted_path():

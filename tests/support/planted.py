@@ -36,3 +36,26 @@ def copying_model(block):
     hf.get_input_embeddings().register_forward_pre_hook(lambda module, args: ids.__setitem__(slice(None), args))
     llm.layers[block].register_forward_hook(copy)
     return vs.wrap(hf, processor)
+
+
+def planted_path():
+    """Head 2 of block 0 moves the picture into dimension 0, which only block 2's values read, and its head 1 writes to
+    dimension 1, which is the answer. Head 0 of block 1 writes where nothing reads."""
+    hf, processor = tiny.llava()
+    llm = hf.model.language_model
+    for layer in llm.layers:
+        layer.self_attn.o_proj.weight.data.zero_()
+        layer.mlp.down_proj.weight.data.zero_()
+    for norm in (llm.norm, *(layer.input_layernorm for layer in llm.layers)):
+        # With so large an epsilon, a norm is the identity.
+        norm.variance_epsilon = 1e12
+        norm.weight.data.fill_(1e6)
+    for block, head, dimension in [(0, 2, 0), (2, 1, 1), (1, 0, 5)]:
+        llm.layers[block].self_attn.o_proj.weight.data[dimension, 8 * head] = 1
+    receiver = llm.layers[2].self_attn
+    for matrix in (receiver.q_proj, receiver.v_proj, hf.lm_head):
+        matrix.weight.data.zero_()
+    receiver.v_proj.weight.data[0, 0] = hf.lm_head.weight.data[10, 1] = 1
+    for projection in (hf.model.multi_modal_projector.linear_2.weight, hf.model.multi_modal_projector.linear_2.bias):
+        projection.data[:2] = 0
+    return vs.wrap(hf, processor)

@@ -49,8 +49,10 @@ def randomised(cls, config, seed):
         torch.manual_seed(seed)
         model = cls(config).eval()
         with torch.no_grad():
-            for weight in model.parameters():
-                if weight.squeeze().ndim > 1:
+            for name, weight in model.named_parameters():
+                if ".experts." in name:
+                    weight.normal_(0, weight.shape[-1] ** -0.5)
+                elif weight.squeeze().ndim > 1:
                     weight.normal_(0, weight[0].numel() ** -0.5)
                 else:
                     weight.add_(0.2 * torch.randn_like(weight))
@@ -397,11 +399,11 @@ def siglip():
     return randomised(tf.SiglipVisionModel, tf.SiglipVisionConfig(**PATCHES | {"image_size": 38}), 0), images
 
 
-def language_model(kind="llama", seed=0):
+def language_model(kind="llama", seed=0, **changes):
     words = tokenizer()
     words.chat_template = (
         "<s>{% for m in messages %}{{ m.role + ': ' + m.content + '\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
-    config = tf.AutoConfig.for_model(kind, **text_config(words))
+    config = tf.AutoConfig.for_model(kind, **text_config(words, **changes))
     return randomised(tf.AutoModelForCausalLM._model_mapping[type(config)], config, seed), words

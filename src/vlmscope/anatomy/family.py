@@ -146,6 +146,8 @@ class Family:
     """The position that the LLM gives its first token."""
     plain_blocks: bool = True
     """False if a block gates its heads or has an input of its own, so that its parts alone do not give its output."""
+    rereads_embeddings: bool = False
+    """Whether the LLM's blocks get inputs of their own, which are made from the embeddings before `llm.embed`."""
     video: Video | None = None
     """None if it takes no video."""
 

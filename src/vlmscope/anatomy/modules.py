@@ -1,4 +1,4 @@
-"""The sites that a model gets only when a graph names them: `pixels`, and `module:PATH`.
+"""The sites that a model gets only when a graph names them: `pixels`, `module:PATH`, and those of `wiring.py`.
 
 One forward pass shows when each module runs, and on which tokens.
 """
@@ -19,6 +19,7 @@ from vlmscope.anatomy.anatomy import Anatomy, ModuleCalls
 from vlmscope.anatomy.feed import Feed
 from vlmscope.anatomy.observe import Point, evaluating, main_tensor, observe, point_of
 from vlmscope.anatomy.site import Site
+from vlmscope.anatomy.wiring import is_wiring, with_wiring
 from vlmscope.graph.sites import MODULE
 
 PIXELS = "pixels"
@@ -28,6 +29,7 @@ def with_sites(anatomy: Anatomy, specs: Iterable[Any], data: Any = None) -> Anat
     """A copy that has such sites among `specs`. A model with no processor is watched on `data`."""
     names = [spec for spec in specs if isinstance(spec, str)]
     anatomy = _with_modules(anatomy, names, data)
+    anatomy = with_wiring(anatomy) if any(map(is_wiring, names)) else anatomy
     return _with_pixels(anatomy) if PIXELS in names and PIXELS not in anatomy.sites else anatomy
 
 

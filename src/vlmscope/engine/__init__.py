@@ -9,6 +9,7 @@ from vlmscope.engine.following import follow_processor, follow_video_processor, 
 from vlmscope.engine.gradient_check import checked_stretches, describe_faults
 from vlmscope.engine.hooks import as_hooks
 from vlmscope.engine.output.results import Results
+from vlmscope.engine.output.tensors import Tensors
 from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.resources import Resources
 from vlmscope.engine.program.execution import Execution
@@ -19,8 +20,8 @@ from vlmscope.engine.selected import Selected
 from vlmscope.engine.tracing import Traced
 
 __all__ = [
-    "Cache", "Call", "Carrier", "Execution", "Generation", "RemoteError", "Resources", "Results", "Selected", "Traced",
-    "Training", "after_prefill", "as_hooks", "checked_stretches", "describe_faults", "explain", "fit",
+    "Cache", "Call", "Carrier", "Execution", "Generation", "RemoteError", "Resources", "Results", "Selected", "Tensors",
+    "Traced", "Training", "after_prefill", "as_hooks", "checked_stretches", "describe_faults", "explain", "fit",
     "follow_processor", "follow_video_processor", "has_other_structure", "joined_fits", "load_remote", "lower",
     "runs_other_patches", "suspended",
 ]  # fmt: skip

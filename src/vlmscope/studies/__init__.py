@@ -7,6 +7,8 @@ from vlmscope.studies.attention.spectra import AttentionSpectra, attention_spect
 from vlmscope.studies.causal.ablation import DoseResponse, dose_response
 from vlmscope.studies.causal.alignment import AlignmentSearch, alignment_search
 from vlmscope.studies.causal.attribution import Attribution, attribution
+from vlmscope.studies.causal.direct import DirectAttribution, direct_attribution
+from vlmscope.studies.causal.edges import EdgeAttribution, edge_attribution
 from vlmscope.studies.causal.erasure import Erasure, erasure
 from vlmscope.studies.causal.faithfulness import CircuitEvaluation, Faithfulness, circuit_faithfulness, evaluate_circuit
 from vlmscope.studies.causal.frame_order import FrameOrder, frame_order
@@ -39,13 +41,14 @@ from vlmscope.studies.texts.judging import JudgedTexts, judge_texts
 __all__ = [
     "INSTRUCTIONS", "AlignmentSearch", "AttentionKnockout", "AttentionSpectra", "Attribution", "CausalTrace",
     "CircuitEvaluation", "Components", "ConceptCosines", "ConceptFlow", "ConceptStudy", "DenseAblation", "DenseProfile",
-    "DenseStudy", "Diagnosis", "DoseResponse", "Erasure", "Faithfulness", "FlowComparison", "FrameOrder", "JudgedTexts",
-    "LatentPatches", "LayerProfile", "LayerSimilarity", "LogitLens", "ModelAnswers", "PrincipalAblation",
-    "ProbeSteering", "ProbeTransfer", "ReadingVectors", "Retention", "Scan", "SpectralGaps", "Steering",
-    "alignment_search", "attention_knockout", "attention_spectra", "attribution", "causal_tracing", "chair",
-    "circuit_faithfulness", "compare_flows", "concept_cosines", "concept_flow", "concept_study", "dense_ablation",
-    "dense_profile", "dense_study", "diagnose", "dose_response", "erasure", "evaluate_circuit", "frame_order",
-    "head_patching", "judge_texts", "latent_patches", "layer_profile", "layer_similarity", "logit_lens",
-    "model_answers", "patch_decay", "path_patching", "principal_ablation", "probe_steering", "probe_transfer",
-    "reading_vectors", "retention", "spectral_gaps", "steering", "toolkit",
+    "DenseStudy", "Diagnosis", "DirectAttribution", "DoseResponse", "EdgeAttribution", "Erasure", "Faithfulness",
+    "FlowComparison", "FrameOrder", "JudgedTexts", "LatentPatches", "LayerProfile", "LayerSimilarity", "LogitLens",
+    "ModelAnswers", "PrincipalAblation", "ProbeSteering", "ProbeTransfer", "ReadingVectors", "Retention", "Scan",
+    "SpectralGaps", "Steering", "alignment_search", "attention_knockout", "attention_spectra", "attribution",
+    "causal_tracing", "chair", "circuit_faithfulness", "compare_flows", "concept_cosines", "concept_flow",
+    "concept_study", "dense_ablation", "dense_profile", "dense_study", "diagnose", "direct_attribution",
+    "dose_response", "edge_attribution", "erasure", "evaluate_circuit", "frame_order", "head_patching", "judge_texts",
+    "latent_patches", "layer_profile", "layer_similarity", "logit_lens", "model_answers", "patch_decay",
+    "path_patching", "principal_ablation", "probe_steering", "probe_transfer", "reading_vectors", "retention",
+    "spectral_gaps", "steering", "toolkit",
 ]  # fmt: skip

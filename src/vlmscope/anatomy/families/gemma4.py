@@ -39,6 +39,7 @@ def family(model: Any) -> Family | None:
         causal=not text.use_bidirectional_attention,
         features=POOLED,
         plain_blocks=False,
+        rereads_embeddings=bool(text.hidden_size_per_layer_input),
         video=Video(_frames),
     )
 

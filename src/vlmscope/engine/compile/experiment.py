@@ -45,6 +45,8 @@ class Scope:
     """Whether every edit must reach a read."""
     loss: str | None = None
     """The read that the graph's learned arguments are trained on."""
+    on_device: bool = False
+    """Whether the reads stay on the model's device."""
 
 
 class Experiment:

@@ -75,11 +75,11 @@ def gathered(experiment: Experiment, places: list[int], outputs: Sequence[Output
     return fields
 
 
-def _routes(
+def routes(
     read: CompiledRead, outputs: Sequence[Output], positions: Mapping[int, int], points: Mapping[int, int]
 ) -> list[tuple[Reading, Int[np.ndarray, "4 piece"]]]:
     """For each reading, say which of its pieces goes to which sample, point and site."""
-    routes: dict[int, tuple[Reading, list[Any]]] = {}
+    by_reading: dict[int, tuple[Reading, list[Any]]] = {}
     sites = {name: number * read.plural for number, name in enumerate(read.sites)}
     for output in outputs:
         position_of = np.full(len(output.batch.rows), -1)
@@ -88,10 +88,10 @@ def _routes(
             for action in read.by_point[point]:
                 for part in output.values.get(action.key, ()):
                     entry = (part["pieces"], position_of[part["samples"]], point, sites[action.site.name])
-                    routes.setdefault(id(part["source"]), (part["source"], []))[1].append(entry)
+                    by_reading.setdefault(id(part["source"]), (part["source"], []))[1].append(entry)
 
     kept = []
-    for reading, entries in routes.values():
+    for reading, entries in by_reading.values():
         pieces, samples, *others = zip(*entries, strict=True)
         sizes = list(map(len, pieces))
         table = np.stack([np.concatenate(pieces), np.concatenate(samples), *(np.repeat(one, sizes) for one in others)])
@@ -106,27 +106,27 @@ def _read_fields(
     read: CompiledRead, outputs: Sequence[Output], positions: Mapping[int, int], points: Mapping[int, int]
 ) -> dict[str, xr.Variable]:
     samples = len(positions)
-    routes = _routes(read, outputs, positions, points)
-    if not routes:
+    routed = routes(read, outputs, positions, points)
+    if not routed:
         return {}
 
-    axes, *others = dict.fromkeys(tuple(reading["axes"]) for reading, _ in routes)
+    axes, *others = dict.fromkeys(tuple(reading["axes"]) for reading, _ in routed)
     read.check_names(axes)
     if others:
         raise ValueError(clashing_axes(read.name, axes, others[0]))
-    sizes = read.front(1 + max(int(reading["tiles"][places[0]].max()) for reading, places in routes))
+    sizes = read.front(1 + max(int(reading["tiles"][places[0]].max()) for reading, places in routed))
     front = (samples, len(read.by_point), sizes["site"] if read.plural else 1, sizes.get(read.piece_dim or "", 1))
-    extents = np.max([reading["shapes"][places[0]].max(0) for reading, places in routes], axis=0).tolist()
+    extents = np.max([reading["shapes"][places[0]].max(0) for reading, places in routed], axis=0).tolist()
 
     fields = {}
     for field, inner in [("value", axes), ("index", axes), ("position", ("token",)), ("key_position", ("feature",))]:
-        sources = [_unpadded(reading, field) for reading, _ in routes]
+        sources = [_unpadded(reading, field) for reading, _ in routed]
         if any(source is None for source in sources):
             continue
         shape = [extents[axes.index(axis)] for axis in inner]
         dtype = np.result_type(np.float32 if field == "value" else np.int64, sources[0])
         whole = np.full((*front, *shape), np.nan if field == "value" else -1, dtype)
-        for source, (reading, (pieces, *place)) in zip(sources, routes, strict=True):
+        for source, (reading, (pieces, *place)) in zip(sources, routed, strict=True):
             assert source is not None
             within = tuple(slice(min(pair)) for pair in zip(source.shape[1:], shape, strict=True))
             is_all = np.array_equal(pieces, np.arange(len(source)))

@@ -26,6 +26,10 @@ class Merger:
         self._single = experiment.compiled.single_reads
         self._returned = set(experiment.scope.reads)
         self._referenced = {key for run in experiment.runs for key in run.keys.references}
+        if experiment.scope.on_device:
+            self._referenced |= {action.key for read in experiment.reads for action in read.actions}
+            self._returned = set()
+            self._single = set()
         self._made_before: set[Action] = set()
         if experiment.scope.replies and not experiment.generation:
             edits = [action for point in experiment.points for action in point if action.is_edit]

@@ -24,6 +24,7 @@ from vlmscope.engine.compile.value_runs import VALUES
 from vlmscope.engine.gradient_check import require_true_gradients
 from vlmscope.engine.output.arrays import Fields, Output, gathered
 from vlmscope.engine.output.sinks import sink_for
+from vlmscope.engine.output.tensors import Tensors
 from vlmscope.engine.plan.resources import Resources
 from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.program.empty_rows import Written, empty_rows, rows_that_lack_text
@@ -84,6 +85,15 @@ class Execution:
                 experiment = experiment.varied(places=places, left_out=experiment.left_out | lacking)
             return self._filled(experiment, partial(_with_given_text, experiment, texts), store, self._folder)
 
+    def tensors(self) -> Tensors:
+        """Make a program that generates nothing, and leave its reads on the model's device."""
+        self._resources.cache.begin_call()
+        with self._progress(self._program.runs):
+            experiment = self._prepared()
+            require_true_gradients(experiment)
+            outputs = _all_outputs(experiment, self._resources, Meter.of_run(self._bar, len(experiment)))
+        return Tensors(experiment, outputs)
+
     def decoding(self, experiment: Experiment) -> Experiment:
         """Return the experiment that only makes the edits and decodes, with token ids as its text."""
         assert experiment.generation is not None
@@ -138,6 +148,7 @@ class Execution:
             left_out=dict(sorted(left_out.items())),
             is_strict=call.is_strict and is_last,
             loss=call.loss if is_last else None,
+            on_device=call.on_device and is_last,
         )
         # A store goes by the graph, and an earlier run's is not the user's own.
         declared = call.graph if is_last else Graph(*call.graph.edits, **call.graph.reads | compiled.graph.reads)

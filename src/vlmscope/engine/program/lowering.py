@@ -48,6 +48,8 @@ class Call:
     """Of the data, if not all."""
     loss: str | None = None
     """The read that the graph's learned arguments are trained on."""
+    on_device: bool = False
+    """Whether the reads stay on the model's device."""
 
 
 @dataclass(frozen=True, eq=False)

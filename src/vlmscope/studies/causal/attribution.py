@@ -88,8 +88,7 @@ def attribution(
             totals.append({"sites": tuple(path), "attributed": tables[-1]["value"].sum(), "patched": whole})
         table = pd.concat(tables, ignore_index=True)
 
-    order = table["value"].abs().sort_values(ascending=False, kind="stable").index
-    rows = [*order[:verify], *np.random.default_rng(seed).permutation(order[verify:])[: verify // 4]]
+    rows = to_verify(table["value"], verify, seed)
     cases, whole_patch = [], ops.Patch(clean)
     for site, name, unit in table.loc[rows, ["site", "tokens", "unit"]].replace({np.nan: None}).to_numpy():
         units = {tk.unit_keyword(site): None if pd.isna(unit) else int(unit)}
@@ -100,6 +99,28 @@ def attribution(
     method = "Attribution patching" if steps is None else "Integrated gradients"
     table = table.join(exact.rename(columns={"value": "patched"}))
     return Attribution(table, tokens, pairs, method, rounding, min(verify, len(table)), regions, pd.DataFrame(totals))
+
+
+def to_verify(estimates: pd.Series, count: int, seed: int) -> list[Any]:
+    """Return the labels of so many of the largest estimates, and of a quarter as many others at random."""
+    order = estimates.abs().sort_values(ascending=False, kind="stable").index
+    return [*order[:count], *np.random.default_rng(seed).permutation(order[count:])[: count // 4]]
+
+
+def about_verification(ranked: pd.DataFrame, verified: int, rounding: float) -> Iterator[str]:
+    """Say what patching has made of the largest estimates, which are the table's first rows, and of the others."""
+    top = ranked[:verified]
+    others = ranked[verified:]["patched"].dropna().abs()
+    if verified:
+        patched = beyond(top["patched"][:3], rounding)
+        shares = ["nothing beyond rounding" if np.isnan(share) else f"{share:+.0%}" for share in patched]
+        yield f"Patched for real, they give {', '.join(shares)}."
+    if fit := agreement(top["patched"], top["value"]):
+        yield f"Over the top {len(top)}, r = {fit['pearson']:.2f} and the slope is {fit['slope']:.2f}."
+    if len(others) and others.max() < rounding:
+        yield f"None of {len(others)} drawn at random from the rest exceeds rounding."
+    elif len(others):
+        yield f"The largest effect among {len(others)} drawn at random from the rest is {others.max():.1%}."
 
 
 def estimated(
@@ -148,18 +169,7 @@ class Attribution(Components):
 
     def statements(self) -> Iterator[str]:
         yield from super().statements()
-        top = self.top(self.verified)
-        others = self.top(None)[self.verified :]["patched"].dropna().abs()
-        if self.verified:
-            patched = beyond(top["patched"][:3], self.rounding)
-            shares = ["nothing beyond rounding" if np.isnan(share) else f"{share:+.0%}" for share in patched]
-            yield f"Patched for real, they give {', '.join(shares)}."
-        if fit := self.agreement:
-            yield f"Over the top {len(top)}, r = {fit['pearson']:.2f} and the slope is {fit['slope']:.2f}."
-        if len(others) and others.max() < self.rounding:
-            yield f"None of {len(others)} drawn at random from the rest exceeds rounding."
-        elif len(others):
-            yield f"The largest effect among {len(others)} drawn at random from the rest is {others.max():.1%}."
+        yield from about_verification(self.top(None), self.verified, self.rounding)
         if len(self.totals):
             error = (self.totals["attributed"] - self.totals["patched"]).abs().max()
             yield f"The attributions add up to the whole effect to within {error:.1%}; more steps narrow that."

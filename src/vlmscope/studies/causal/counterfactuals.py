@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import re
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,13 @@ class Pairs:
                 f"The clean and counterfactual answers differ by only {size:.2g} logits, and shares of a difference "
                 f"under {LEAST_DIFFERENCE} mean nothing. Choose pairs that the model answers differently."
             )
+
+    def part(self, rows: list[int]) -> Pairs:
+        """Return some of the pairs, for taking their effects. Shares and tests are those of all."""
+        part = copy.copy(self)
+        part.clean, part.counterfactual = self.clean[rows], self.counterfactual[rows]
+        part.high, part.low, part.difference = self.high[rows], self.low[rows], self.difference[rows]
+        return part
 
     def caveats(self) -> Iterator[str]:
         """Say so if the pairs are not shown to have a difference in common."""

@@ -1,6 +1,7 @@
 """What the built-in studies are made of, and yours can be: splits, controls, tests, answers, findings and plots."""
 
 from vlmscope.data.images import open_image
+from vlmscope.display.circuits import Arrow, draw_graph
 from vlmscope.display.default_maps import lens_edit, lens_reads
 from vlmscope.display.figures import as_png, canvas, printable
 from vlmscope.display.overlays import overlay_rows
@@ -17,6 +18,7 @@ from vlmscope.graph.components import for_kind, kind_of, unit_keyword
 from vlmscope.graph.components import name_of as component_name
 from vlmscope.ops.direction import is_same_model
 from vlmscope.ops.mixing import ALIGNMENTS, effective_count, entropy, principal
+from vlmscope.stream import Edges, direct_effects
 from vlmscope.studies.finding import Finding, Study, Test, run_sections
 from vlmscope.studies.toolkit.answer_words import Words, instruction_for, named, words_for
 from vlmscope.studies.toolkit.answers import answer_log_probs, answer_read, matched_words, spellings
@@ -63,15 +65,16 @@ from vlmscope.studies.toolkit.thinking import without_thinking
 
 __all__ = [
     "ALIGNMENTS", "ALPHA", "CONTROL", "CONTROLS", "EFFECT", "FEWEST_GROUPS", "FIFTH", "FIRST_CONTROLS", "FOURTH",
-    "MOST_FOR_SPECTRA", "PALETTE", "PARTS", "SECOND", "THIRD", "TOKEN_DRAWS", "Bootstrap", "Design", "Estimate",
-    "Finding", "Nuisances", "Study", "Test", "Within", "Words", "aligned", "answer_log_probs", "answer_read", "as_png",
-    "at_site", "band", "block_of", "blocks_after", "by_amount", "canvas", "ceiling", "check_solver", "classes_of",
-    "component_name", "control_directions", "control_lines", "decided", "design_of", "duration", "effective_count",
-    "entropy", "find_nuisances", "folds_in_turn", "folds_of", "for_kind", "groups_for", "has_twins", "held_out",
-    "held_out_outputs", "holding_fixed", "instruction_for", "is_same_model", "kind_of", "label_sites", "legend_below",
-    "lens_edit", "lens_reads", "linked_groups", "mark_parts", "matched_words", "metrics", "named", "nearest_class",
-    "open_image", "overlay_rows", "paired", "part_of", "pattern_sites", "picture_digests", "plan_split", "principal",
-    "printable", "rank_test", "readability", "regrouped", "require_pictures", "run_sections", "sign_test", "spaced",
-    "spellings", "split_of", "strata_of", "subsets_of", "task_of", "unit_keyword", "visual_sites", "weighted_mean",
-    "wilson", "with_near_copies", "without_thinking", "words_for",
+    "MOST_FOR_SPECTRA", "PALETTE", "PARTS", "SECOND", "THIRD", "TOKEN_DRAWS", "Arrow", "Bootstrap", "Design", "Edges",
+    "Estimate", "Finding", "Nuisances", "Study", "Test", "Within", "Words", "aligned", "answer_log_probs",
+    "answer_read", "as_png", "at_site", "band", "block_of", "blocks_after", "by_amount", "canvas", "ceiling",
+    "check_solver", "classes_of", "component_name", "control_directions", "control_lines", "decided", "design_of",
+    "direct_effects", "draw_graph", "duration", "effective_count", "entropy", "find_nuisances", "folds_in_turn",
+    "folds_of", "for_kind", "groups_for", "has_twins", "held_out", "held_out_outputs", "holding_fixed",
+    "instruction_for", "is_same_model", "kind_of", "label_sites", "legend_below", "lens_edit", "lens_reads",
+    "linked_groups", "mark_parts", "matched_words", "metrics", "named", "nearest_class", "open_image", "overlay_rows",
+    "paired", "part_of", "pattern_sites", "picture_digests", "plan_split", "principal", "printable", "rank_test",
+    "readability", "regrouped", "require_pictures", "run_sections", "sign_test", "spaced", "spellings", "split_of",
+    "strata_of", "subsets_of", "task_of", "unit_keyword", "visual_sites", "weighted_mean", "wilson", "with_near_copies",
+    "without_thinking", "words_for",
 ]  # fmt: skip

@@ -1,0 +1,64 @@
+"""Split an answer into what each component writes straight to the logits."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from vlmscope import tokens
+from vlmscope.anatomy.observe import input_device
+from vlmscope.anatomy.weights import norm_at
+from vlmscope.data import Samples
+from vlmscope.graph import Grad, Graph, Read
+from vlmscope.model import Model
+from vlmscope.ops import Op
+from vlmscope.ops.steps import without_autocast
+from vlmscope.stream.parts import BETWEEN_BLOCKS, HeadWriters, Stream
+
+BIASES, NONLINEAR = "biases", "nonlinear"
+
+
+def direct_effects(model: Model, data: Samples, answer: Op) -> tuple[pd.DataFrame, pd.Series]:
+    """Return each component's part, with a column for each sample, and the answers that the parts add up to.
+
+    The answer is linear in the final norm's output `y` but for a rest, which is `answer - gradient . y`. With the
+    norm's deviation held at its real value, `y` is in turn linear in the stream.
+    """
+    anatomy = model.current_anatomy()
+    if not (anatomy.has_lens and "llm.norm" in anatomy.sites):
+        raise ValueError("Direct attribution takes an LLM whose last block leads through a norm and a head alone.")
+    stream = Stream(anatomy, "llm")
+    reads = {kind: Read(sites, tokens.last) for kind, sites in stream.reads_of(stream.writers).items()}
+    reads["normed"] = Read("llm.norm", tokens.last)
+    reads["answer"] = Read("logits", tokens.last, answer)
+    reads["gradient"] = Grad("llm.norm", tokens.last, of="answer")
+    tensors, device = model.tensors(Graph(**reads), data), input_device(anatomy.model)
+
+    @cache
+    def run(site: str, read: str | None = None) -> Tensor:
+        kind = "heads" if stream.anatomy.sites[site].heads else "stream"
+        return tensors.joined(read or kind, site, 0, device).float()
+
+    gradient, answers = run("llm.norm", "gradient"), run("logits", "answer").flatten()
+    with torch.no_grad(), without_autocast(gradient):
+        norm = norm_at(anatomy, anatomy.sites["llm.norm"].path, gradient.shape[-1])
+        direction = norm.centred(gradient * norm.gain.to(device)) / norm.deviation(run(stream.end))
+        biases = gradient @ norm.bias.to(device)
+        components, parts = [], []
+        for writer, scale in zip(stream.writers, stream.writer_scales, strict=True):
+            if writer.name == BETWEEN_BLOCKS:
+                continue  # It adds to the picture's tokens alone.
+            carried = direction * (stream.scale / scale)
+            components += writer.components
+            parts.append((writer.written(run) * carried).sum(-1))
+            if isinstance(writer, HeadWriters):
+                biases = biases + (writer.bias(run) * carried).sum(-1)
+        nonlinear = answers - (gradient * run("llm.norm", "normed")).sum(-1)
+        values = torch.cat([*parts, biases[None], nonlinear[None]]).cpu().double().numpy()
+
+    index = pd.DataFrame([*components, (BIASES, None), (NONLINEAR, None)], columns=["site", "unit"])
+    index = pd.MultiIndex.from_frame(index.astype({"unit": "Int64"}))
+    return pd.DataFrame(values, index), pd.Series(answers.cpu().double().numpy())
