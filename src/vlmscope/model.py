@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from vlmscope import calls, engine
+from vlmscope import calls, engine, export
 from vlmscope.anatomy import Anatomy, Feed, thinking
 from vlmscope.anatomy.adapters import without_adapters
 from vlmscope.anatomy.classes import with_texts
@@ -441,6 +441,32 @@ class Model:
         anatomy.expand(edited_sites)
         with anatomy.lock, engine.suspended(anatomy):
             return self._with(with_idle_sites_marked(anatomy, edited_sites))
+
+    @_in_turn
+    def save_pretrained(self, folder: str | Path, adapter: bool = False, overwrite: bool = False) -> export.Export:
+        """Build an edited model's edits into its weights, and save those for plain transformers.
+
+        Weights can hold an edit that is affine and acts on all tokens, at the projector or at a block's heads, neurons,
+        experts, attention or MLP. An edit that adds a constant needs a layer with a bias. Any other is refused, with
+        the nearest that would do. What was written is loaded again, and kept only if it equals the edited model. This
+        model stays as it is.
+
+        Args:
+            folder: It gets the weights, the processor, a model card and the graph.
+            adapter: Whether to write a PEFT LoRA, and not a whole checkpoint. A quantised model can have only that.
+            overwrite: Whether the folder may hold files already. A checkpoint there is then replaced.
+
+        Returns:
+            Which weights have changed, and how near the reloaded model is to the edited one.
+        """
+
+        def run(anatomy: Anatomy, graph: Graph, data: Samples) -> engine.Results:
+            model = self._with(anatomy) if anatomy.model is self.hf_model else Model(anatomy)
+            model._stores = None
+            return model.run(graph, data, progress=False, planner=False)
+
+        with torch.inference_mode(False), calls.running(self.anatomy):
+            return export.save_pretrained(self.anatomy, run, Path(folder).expanduser(), adapter, overwrite)
 
     def __enter__(self) -> Any:
         if not self.anatomy.edits.edits:

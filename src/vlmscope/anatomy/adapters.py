@@ -65,6 +65,17 @@ def _has_file(name: str, file: str, source: dict[str, Any]) -> bool:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **source) is not None
 
 
+def twin_of(model: Any) -> Any:
+    """Return a copy of the model's modules and config that shares all its tensors."""
+    # Whatever is in the memo stands for its own copy.
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    return copy.deepcopy(model, shared)
+
+
+def has_adapters(model: Any) -> bool:
+    return any(map(_is_adapted, model.modules()))
+
+
 def without_adapters(model: Any) -> Any:
     """Return a model that shares this one's own weights, and has none of its PEFT adapters."""
     layers = [module for module in model.modules() if _is_adapted(module)]
@@ -76,9 +87,7 @@ def without_adapters(model: Any) -> Any:
         if setting := _setting_that_changes_base(config):
             raise ValueError(f"This adapter's {setting} has changed the model under it. Load the base model beside it.")
 
-    # Whatever is in the memo stands for its own copy.
-    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    twin = copy.deepcopy(model, shared)
+    twin = twin_of(model)
     # An adapter may lie within another, which is asked for its plain module before that one is replaced.
     plain = {path: _plain_module(module) for path, module in twin.named_modules() if _is_adapted(module)}
     for path in reversed(plain):

@@ -14,7 +14,7 @@ from vlmscope.engine.plan.cache import Cache
 from vlmscope.engine.plan.resources import Resources
 from vlmscope.engine.program.execution import Execution
 from vlmscope.engine.program.explain import explain
-from vlmscope.engine.program.lowering import Call, lower
+from vlmscope.engine.program.lowering import Call, lower, standing_actions
 from vlmscope.engine.remote import RemoteError, load_remote
 from vlmscope.engine.selected import Selected
 from vlmscope.engine.tracing import Traced
@@ -23,5 +23,5 @@ __all__ = [
     "Cache", "Call", "Carrier", "Execution", "Generation", "RemoteError", "Resources", "Results", "Selected", "Tensors",
     "Traced", "Training", "after_prefill", "as_hooks", "checked_stretches", "describe_faults", "explain", "fit",
     "follow_processor", "follow_video_processor", "has_other_structure", "joined_fits", "load_remote", "lower",
-    "runs_other_patches", "suspended",
+    "runs_other_patches", "standing_actions", "suspended",
 ]  # fmt: skip

@@ -158,5 +158,5 @@ def _refuse_part(*_: Any) -> None:
 def _refuse_saving(*_: Any, **__: Any) -> None:
     raise ValueError(
         "The edits are made as the model runs, and are not in its weights, so this would save the unedited model. "
-        "Save the edits with graph.save(folder), or the unedited model outside the with block."
+        "To build them in, use model.edited(graph).save_pretrained(folder)."
     )

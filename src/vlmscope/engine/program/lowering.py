@@ -10,6 +10,7 @@ from typing import Any, Literal
 from vlmscope.anatomy import Anatomy, Feed
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.compiled import Compiled, compile_graph, pending_in
+from vlmscope.engine.compile.compiler import Compiler
 from vlmscope.engine.compile.context import Context
 from vlmscope.engine.compile.draws import with_draws
 from vlmscope.engine.compile.experiment import Experiment, Scope, require_room, spare_memory
@@ -146,6 +147,13 @@ def lower(call: Call) -> Program:
             "generate hands on to the model. Leave those out."
         )
     return Program(call, [*before, decoding, *after, Run(compiled, "results", "given")], left_out)
+
+
+def standing_actions(feed: Feed) -> list[Action]:
+    """Compile the edits of a feed's own model, in the order in which they are made."""
+    context = Context(feed, Horizon(), {}, shares=True, progress=False)
+    compiler = Compiler(context, [], feed, feed.anatomy.edit_layers)
+    return [action for action in compiler.in_order(compiler.standing_actions()) if action.is_edit]
 
 
 def _refuse_wrong_call(call: Call) -> None:
