@@ -105,6 +105,16 @@ def circuit(is_planted: bool, seed: int) -> bool:
     return False
 
 
+def evaluated(is_planted: bool, seed: int) -> bool:
+    """Where nothing is planted, the circuit is a random one of a model that does answer by the colour."""
+    model, planted = with_circuit(seed % MODELS)
+    found = vs.Circuit.of(model, [(f"llm.{block}.heads", head) for block, head in planted])
+    rng = np.random.default_rng(seed)
+    clean, other = tinted(rng, [True] * 8), tinted(rng, [False] * 8)
+    tested = found if is_planted else found.random([seed, 1, 1])
+    return studies.evaluate_circuit(model, tested, clean, other, ANSWER, seed=seed).significant
+
+
 def dense(study: str, seed: int) -> bool:
     """The masks mark random quarters. One feature of the vision tower is massive, as in real models."""
     model, rng = untrained.__wrapped__(seed), np.random.default_rng(seed)
@@ -169,6 +179,8 @@ CASES = [
     Case("`patch_decay`", "The blocks are untrained", False, decay),
     Case("`circuit_faithfulness`", "A circuit is planted", True, partial(circuit, True)),
     Case("`circuit_faithfulness`", "Noise against noise, in an untrained model", False, partial(circuit, False)),
+    Case("`evaluate_circuit`", "The circuit is the planted one", True, partial(evaluated, True)),
+    Case("`evaluate_circuit`", "The circuit is drawn at random", False, partial(evaluated, False)),
     Case("`dense_ablation`", "The masks are random, and one feature is massive", False, partial(dense, "ablation")),
     Case("`retention`", "The masks are random, and one feature is massive", False, partial(dense, "retention")),
     Case("`reading_vectors`", "One side is red", True, partial(reading, True)),
@@ -190,6 +202,15 @@ def circuit_scores(seed: int) -> dict[str, float]:
         heads = zip(found.table["site"].map(tk.block_of), found.table["unit"], strict=True)
         return roc_auc_score([head in planted for head in heads], found.table["value"].abs())
 
+    def of_sources(steps: int | None) -> float:
+        """Each head is scored by the largest edge that leaves it."""
+        table = studies.edge_attribution(model, clean, other, ANSWER, steps=steps, verify=0).table
+        edges = table[table["source"].str.endswith("heads")]
+        return roc_auc_score(
+            [(tk.block_of(site), unit) in planted for site, unit in edges.groupby(["source", "source_unit"]).groups],
+            edges["value"].abs().groupby([edges["source"], edges["source_unit"]]).max(),
+        )
+
     def of_blocks(**routes: Any) -> float:
         table = studies.attention_knockout(model, clean, ANSWER, other, window=1, **routes).table
         lost = table["value"].abs().groupby(table["first"]).max()
@@ -202,6 +223,8 @@ def circuit_scores(seed: int) -> dict[str, float]:
         ),
         "`attribution`": of_heads(studies.attribution(model, clean, other, ANSWER, verify=0)),
         "`attribution(steps=8)`": of_heads(studies.attribution(model, clean, other, ANSWER, steps=8, verify=0)),
+        "`edge_attribution`, a head's largest edge": of_sources(5),
+        "`edge_attribution(steps=None)`, the same": of_sources(None),
         "`attention_knockout(window=1)`, of blocks": of_blocks(),
     }
 

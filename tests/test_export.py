@@ -134,7 +134,9 @@ def test_tied_embeddings_are_untied_and_the_source_stays_as_it_was(site, tmp_pat
     before, settings = {name: weight.clone() for name, weight in hf.state_dict().items()}, hf.config.to_dict()
     state = torch.get_rng_state()
     model = vs.wrap(hf, processor)
-    model.edited(Graph(removal(model, "llm.norm"))).save_pretrained(tmp_path / "adapter", adapter=True)
+    with pytest.raises(ValueError, match="one matrix"):
+        model.edited(Graph(removal(model, site))).save_pretrained(tmp_path / "adapter", adapter=True)
+    model.edited(Graph(removal(model, "llm.1.mlp"))).save_pretrained(tmp_path / "adapter", adapter=True)
     assert_holds(model, tmp_path / "whole", removal(model, site))
 
     assert all(torch.equal(weight, before[name]) for name, weight in hf.state_dict().items())
@@ -179,7 +181,7 @@ def test_bfloat16_is_kept_and_differs_by_rounding_alone(source, tmp_path):
 
 def test_a_dual_encoder_and_a_language_model_are_saved_whole(tmp_path):
     for name, model, site in [
-        ("clip", shared("clip").model, "vision.1"),
+        ("clip", vs.wrap(*tiny.dual_encoder()), "vision.1"),
         ("text", vs.wrap(*tiny.language_model()), "llm.1"),
     ]:
         edited = model.edited(Graph(removal(model, f"{site}.mlp")))

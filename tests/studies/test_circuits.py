@@ -104,6 +104,30 @@ def test_the_planted_circuit_is_faithful_and_random_ones_are_not():
     assert not mixed.significant and "not shown to differ the same way" in mixed.sentence
 
 
+def test_the_planted_circuit_is_enough_and_needed_and_half_of_it_is_only_needed():
+    model = planted_path()
+    pictures = vs.Samples(image=[picture(32, 32, n) for n in range(4, 20)], prompt="What is this?")
+    order = np.argsort(model.run(Graph(answer=Read("logits", tokens.last, ANSWER)), pictures)["answer"].values)
+    low, high = pictures[order[:8]], pictures[order[8:]]
+    circuit = vs.Circuit.of(model, [("llm.0.heads", 2), ("llm.2.heads", 1)])
+    whole = studies.evaluate_circuit(model, circuit, high, low, ANSWER, controls=4)
+    np.testing.assert_allclose(whole.table["value"], [1, 1], atol=1e-3)
+    assert whole.table["random"].max() < 0.8 and whole.plot().axes
+    half = studies.evaluate_circuit(model, vs.Circuit.of(model, list(circuit)[:1]), high, low, ANSWER, controls=4)
+    np.testing.assert_allclose(half.table["value"], [0, 1], atol=1e-3)
+    assert not half.significant
+
+
+def test_a_ranking_of_both_towers_and_several_kinds_is_tested_as_patching_by_hand_would(llava, any_difference):
+    sites = ["vision.:2.heads", "llm.*.heads", "llm.*.neurons"]
+    ranking = studies.attribution(llava.model, CLEAN, OTHER, ANSWER, sites, verify=0)
+    circuit = ranking.circuit(20)
+    assert {site.partition(".")[0] for site, _ in circuit} == {"vision", "llm"}
+    found = studies.circuit_faithfulness(ranking, CLEAN, OTHER, sizes=[20], controls=2)
+    patched = ranking.pairs.answers(*(~circuit).edit(tokens.all, ops.Patch(OTHER)).edits, data=CLEAN)
+    assert found.table["value"].item() == pytest.approx(ranking.pairs.share(patched - ranking.pairs.low), abs=1e-3)
+
+
 @pytest.mark.parametrize("study", [studies.causal_tracing, studies.head_patching, studies.attribution])
 def test_a_difference_of_a_hundredth_of_a_logit_has_no_shares(llava, study):
     faint = Image.blend(picture(32, 32, 0), picture(32, 32, 2), 0.02)

@@ -407,3 +407,10 @@ def language_model(kind="llama", seed=0, **changes):
     )
     config = tf.AutoConfig.for_model(kind, **text_config(words, **changes))
     return randomised(tf.AutoModelForCausalLM._model_mapping[type(config)], config, seed), words
+
+
+def dual_encoder():
+    words = tokenizer()
+    text = VISION | {"vocab_size": len(words), "bos_token_id": 1, "eos_token_id": 2}
+    both = randomised(tf.CLIPModel, tf.CLIPConfig(vision_config=PATCHES, text_config=text), 0)
+    return both, tf.CLIPProcessor(clip()[1], words)

@@ -93,12 +93,16 @@ def load_written_adapter(anatomy: Anatomy, folder: Path) -> Any:
 
 
 def _require_adaptable(anatomy: Anatomy, folding: Folding) -> None:
+    model = anatomy.model
+    words = model.get_input_embeddings() if anatomy.family.llm else None
     for layer in folding.layers:
-        module = anatomy.model.get_submodule(layer.module)
-        is_lookup = isinstance(module, torch.nn.Embedding) and layer.module != getattr(
-            anatomy.sites.get("projector"), "path", None
-        )
-        if not (layer.weight.endswith(".weight") and (isinstance(module, torch.nn.Linear) or is_lookup)):
+        module = model.get_submodule(layer.module)
+        if _is_tied(model) and module in (words, model.get_output_embeddings()):
+            raise ValueError(
+                "The edits change one of the words' embeddings and the head, which are one matrix in this model. "
+                "Merging a LoRA would change both. Save with adapter=False, which unties them."
+            )
+        if not (layer.weight.endswith(".weight") and (isinstance(module, torch.nn.Linear) or module is words)):
             raise ValueError(
                 f"The edits change {layer.weight}, and a LoRA changes only linear layers and the words' embeddings. "
                 "Save with adapter=False."
@@ -111,8 +115,8 @@ def _leaving_as_is(model: torch.nn.Module) -> Iterator[None]:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     try:
         with torch.random.fork_rng(), warnings.catch_warnings():
-            # An adapter on one of two tied layers is what is meant here, and so is no bias on a layer that has none.
-            warnings.filterwarnings("ignore", message=".*(tie_word_embeddings|lora_bias).*")
+            # If one layer's adapter has a bias then all have, and it stays zero where the layer has none.
+            warnings.filterwarnings("ignore", message=".*lora_bias.*")
             yield
     finally:
         for weight in trained:

@@ -118,3 +118,25 @@ def wilson(proportion: float, n: float) -> tuple[float, float]:
     centre, half = proportion + z**2 / (2 * n), z * np.sqrt(proportion * (1 - proportion) / n + z**2 / (4 * n**2))
     low, high = np.clip(np.array([centre - half, centre + half]) / (1 + z**2 / n), 0, 1)
     return float(low), float(high)
+
+
+def effective_groups(groups: Shaped[np.ndarray, " sample"]) -> float:
+    """Return how many groups of one size would say as much about a mean over the samples (Kish, 1965)."""
+    sizes = np.bincount(pd.factorize(groups)[0])
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
+def paired_change(changes: Float[np.ndarray, " sample"], groups: Shaped[np.ndarray, " sample"]) -> Estimate:
+    """Estimate a change in a proportion from each sample's own, which is -1, 0 or 1.
+
+    The interval is Bonett and Price's (2012), with groups in the place of samples: one group that gains all and one
+    that loses all are added. Unlike the bootstrap's, it does not collapse where no sample has changed.
+    """
+    member = pd.factorize(groups)[0]
+    sizes, sums = np.bincount(member), np.bincount(member, changes)
+    typical = np.square(sizes).sum() / sizes.sum()
+    sizes, sums = np.append(sizes, [typical, typical]), np.append(sums, [typical, -typical])
+    centre = sums.sum() / sizes.sum()
+    half = stats.norm.ppf((1 + LEVEL) / 2) * np.linalg.norm(sums - centre * sizes) / sizes.sum()
+    value = float(np.mean(changes))
+    return Estimate(value, float(np.clip(centre - half, -1, value)), float(np.clip(centre + half, value, 1)))

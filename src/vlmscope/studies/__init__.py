@@ -10,6 +10,7 @@ from vlmscope.studies.causal.attribution import Attribution, attribution
 from vlmscope.studies.causal.direct import DirectAttribution, direct_attribution
 from vlmscope.studies.causal.edges import EdgeAttribution, edge_attribution
 from vlmscope.studies.causal.erasure import Erasure, erasure
+from vlmscope.studies.causal.experts import ExpertUsage, expert_usage
 from vlmscope.studies.causal.faithfulness import CircuitEvaluation, Faithfulness, circuit_faithfulness, evaluate_circuit
 from vlmscope.studies.causal.frame_order import FrameOrder, frame_order
 from vlmscope.studies.causal.heads import head_patching, path_patching
@@ -17,6 +18,7 @@ from vlmscope.studies.causal.knockout import AttentionKnockout, attention_knocko
 from vlmscope.studies.causal.patching import Retention, patch_decay, retention
 from vlmscope.studies.causal.probe_steering import ProbeSteering, probe_steering
 from vlmscope.studies.causal.ranking import Components
+from vlmscope.studies.causal.side_effects import SideEffects, side_effects
 from vlmscope.studies.causal.steering import Steering, steering
 from vlmscope.studies.causal.token_ablation import DenseAblation, dense_ablation
 from vlmscope.studies.causal.tracing import CausalTrace, causal_tracing
@@ -41,14 +43,14 @@ from vlmscope.studies.texts.judging import JudgedTexts, judge_texts
 __all__ = [
     "INSTRUCTIONS", "AlignmentSearch", "AttentionKnockout", "AttentionSpectra", "Attribution", "CausalTrace",
     "CircuitEvaluation", "Components", "ConceptCosines", "ConceptFlow", "ConceptStudy", "DenseAblation", "DenseProfile",
-    "DenseStudy", "Diagnosis", "DirectAttribution", "DoseResponse", "EdgeAttribution", "Erasure", "Faithfulness",
-    "FlowComparison", "FrameOrder", "JudgedTexts", "LatentPatches", "LayerProfile", "LayerSimilarity", "LogitLens",
-    "ModelAnswers", "PrincipalAblation", "ProbeSteering", "ProbeTransfer", "ReadingVectors", "Retention", "Scan",
-    "SpectralGaps", "Steering", "alignment_search", "attention_knockout", "attention_spectra", "attribution",
-    "causal_tracing", "chair", "circuit_faithfulness", "compare_flows", "concept_cosines", "concept_flow",
-    "concept_study", "dense_ablation", "dense_profile", "dense_study", "diagnose", "direct_attribution",
-    "dose_response", "edge_attribution", "erasure", "evaluate_circuit", "frame_order", "head_patching", "judge_texts",
-    "latent_patches", "layer_profile", "layer_similarity", "logit_lens", "model_answers", "patch_decay",
+    "DenseStudy", "Diagnosis", "DirectAttribution", "DoseResponse", "EdgeAttribution", "Erasure", "ExpertUsage",
+    "Faithfulness", "FlowComparison", "FrameOrder", "JudgedTexts", "LatentPatches", "LayerProfile", "LayerSimilarity",
+    "LogitLens", "ModelAnswers", "PrincipalAblation", "ProbeSteering", "ProbeTransfer", "ReadingVectors", "Retention",
+    "Scan", "SideEffects", "SpectralGaps", "Steering", "alignment_search", "attention_knockout", "attention_spectra",
+    "attribution", "causal_tracing", "chair", "circuit_faithfulness", "compare_flows", "concept_cosines",
+    "concept_flow", "concept_study", "dense_ablation", "dense_profile", "dense_study", "diagnose", "direct_attribution",
+    "dose_response", "edge_attribution", "erasure", "evaluate_circuit", "expert_usage", "frame_order", "head_patching",
+    "judge_texts", "latent_patches", "layer_profile", "layer_similarity", "logit_lens", "model_answers", "patch_decay",
     "path_patching", "principal_ablation", "probe_steering", "probe_transfer", "reading_vectors", "retention",
-    "spectral_gaps", "steering", "toolkit",
+    "side_effects", "spectral_gaps", "steering", "toolkit",
 ]  # fmt: skip

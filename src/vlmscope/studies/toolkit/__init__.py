@@ -12,7 +12,15 @@ from vlmscope.fit.readability import ceiling, decided, folds_of, held_out_output
 from vlmscope.fit.rows import TOKEN_DRAWS, aligned, by_amount
 from vlmscope.fit.significance import ALPHA, CONTROLS, FIRST_CONTROLS, control_directions, rank_test, sign_test
 from vlmscope.fit.splits import plan_split, task_of
-from vlmscope.fit.stats import FEWEST_GROUPS, Bootstrap, Estimate, weighted_mean, wilson
+from vlmscope.fit.stats import (
+    FEWEST_GROUPS,
+    Bootstrap,
+    Estimate,
+    effective_groups,
+    paired_change,
+    weighted_mean,
+    wilson,
+)
 from vlmscope.fit.training import check_solver
 from vlmscope.graph.components import for_kind, kind_of, unit_keyword
 from vlmscope.graph.components import name_of as component_name
@@ -69,12 +77,12 @@ __all__ = [
     "Estimate", "Finding", "Nuisances", "Study", "Test", "Within", "Words", "aligned", "answer_log_probs",
     "answer_read", "as_png", "at_site", "band", "block_of", "blocks_after", "by_amount", "canvas", "ceiling",
     "check_solver", "classes_of", "component_name", "control_directions", "control_lines", "decided", "design_of",
-    "direct_effects", "draw_graph", "duration", "effective_count", "entropy", "find_nuisances", "folds_in_turn",
-    "folds_of", "for_kind", "groups_for", "has_twins", "held_out", "held_out_outputs", "holding_fixed",
+    "direct_effects", "draw_graph", "duration", "effective_count", "effective_groups", "entropy", "find_nuisances",
+    "folds_in_turn", "folds_of", "for_kind", "groups_for", "has_twins", "held_out", "held_out_outputs", "holding_fixed",
     "instruction_for", "is_same_model", "kind_of", "label_sites", "legend_below", "lens_edit", "lens_reads",
     "linked_groups", "mark_parts", "matched_words", "metrics", "named", "nearest_class", "open_image", "overlay_rows",
-    "paired", "part_of", "pattern_sites", "picture_digests", "plan_split", "principal", "printable", "rank_test",
-    "readability", "regrouped", "require_pictures", "run_sections", "sign_test", "spaced", "spellings", "split_of",
-    "strata_of", "subsets_of", "task_of", "unit_keyword", "visual_sites", "weighted_mean", "wilson", "with_near_copies",
-    "without_thinking", "words_for",
+    "paired", "paired_change", "part_of", "pattern_sites", "picture_digests", "plan_split", "principal", "printable",
+    "rank_test", "readability", "regrouped", "require_pictures", "run_sections", "sign_test", "spaced", "spellings",
+    "split_of", "strata_of", "subsets_of", "task_of", "unit_keyword", "visual_sites", "weighted_mean", "wilson",
+    "with_near_copies", "without_thinking", "words_for",
 ]  # fmt: skip
