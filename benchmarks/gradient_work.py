@@ -14,6 +14,7 @@ from vlmscope import ops, tokens
 from workloads import encoded, logits, plain_model
 
 BACKWARD, PYVENE = "a forward and backward pass", "pyvene"
+PASSES = "a forward pass, and a forward and backward pass for each step"
 YES, NO, EPOCHS = 9230, 2838, 5
 ANSWER = vs.Read("logits", tokens.last, ops.LogitDiff(YES, NO))
 
@@ -55,6 +56,29 @@ def attribution(towers: tuple[str, ...]) -> Contenders:
         )
 
     return {OURS: declared, EXPERT: hooked, BACKWARD: lambda: backward(modules[0][:1]) and None}
+
+
+def edges(steps: int, has_features: bool) -> Contenders:
+    """All edges of the LLM, beside the bare passes that they need. Those encode each picture once, if at all."""
+    model, hf = ours(SMOLVLM), plain_model().requires_grad_(False)
+    data = vs.scenes.pedestrians(4).assign(prompt=QUESTION)
+    clean, other = data[1::2], data[::2]
+    text, features = encoded(hf, model.processor, list(other.cells("image")), QUESTION)
+
+    def declared() -> Any:
+        return vs.studies.edge_attribution(model, clean, other, ANSWER, steps=steps, verify=0).attributed
+
+    def passes() -> None:
+        if not has_features:
+            encoded(hf, model.processor, list(data.cells("image")), QUESTION)
+        logits(hf, text, features)
+        for _ in range(steps):
+            with torch.enable_grad():
+                start = features.clone().requires_grad_()
+                output = logits(hf, text, start)
+                torch.autograd.grad((output[:, YES] - output[:, NO]).sum(), start)
+
+    return {OURS: declared, PASSES: passes}
 
 
 def alignment(on_last: bool) -> Contenders:

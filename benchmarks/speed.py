@@ -295,6 +295,15 @@ WORK = {
         partial(gradient_work.attribution, ("vision", "llm")),
         (gradient_work.BACKWARD, EXPERT),
     ),
+    "edges": Work(
+        "EAP-IG on every edge of the LLM: 4 pairs, 5 steps",
+        partial(gradient_work.edges, 5, False),
+        (gradient_work.PASSES,),
+    ),
+    "edges-warm": Work(
+        "The same with the image features at hand", partial(gradient_work.edges, 5, True), (gradient_work.PASSES,), True
+    ),
+    "edges-long": Work("The same with 20 steps", partial(gradient_work.edges, 20, True), (gradient_work.PASSES,), True),
     "das": Work(
         "5 epochs of alignment search on the last token",
         partial(gradient_work.alignment, True),

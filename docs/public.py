@@ -12,14 +12,14 @@ from typing import Any
 import docstring_parser
 
 import vlmscope as vs
-from vlmscope import anatomy, check, engine, report
+from vlmscope import anatomy, check, engine, export, report
 from vlmscope.studies import toolkit
 
 MODULES = [vs, vs.ops, vs.tokens, vs.scenes, vs.studies, toolkit, vs.lens, report]
-OTHERS = [engine.Results, engine.Selected, engine.Cache, check.check, anatomy.BlockSite]
+OTHERS = [engine.Results, engine.Selected, engine.Cache, export.Export, check.check, anatomy.BlockSite]
 RETURNED = (
     *(vs.Model, vs.Probes, vs.Eraser, vs.Explorer, vs.RemoteError, engine.Results, engine.Selected, engine.Cache),
-    *(vs.Circuit, toolkit.Finding, toolkit.Study, toolkit.Estimate),
+    *(vs.Circuit, export.Export, toolkit.Finding, toolkit.Study, toolkit.Estimate),
 )
 """Users get these from a call, so their constructors are not documented."""
 PLUMBING = {

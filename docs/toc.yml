@@ -13,6 +13,9 @@ subtrees:
       - file: docs/studies
       - file: docs/explorer
       - file: docs/finding-heads
+      - file: docs/circuits
+      - file: docs/experts
+      - file: docs/export
       - file: docs/steering
       - file: docs/decoding
       - file: docs/captions
