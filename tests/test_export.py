@@ -74,7 +74,7 @@ def assert_holds(model, folder, *edits, **options):
 
 
 @pytest.mark.slow
-def test_every_family_is_the_edited_model_in_a_process_without_vlmscope(tmp_path):
+def test_every_family_is_the_edited_model_in_a_process_without_vlmscope(tmp_path, monkeypatch):
     expected = {}
     for name in EVERY_MODEL:
         subject = shared(name)
@@ -87,9 +87,11 @@ def test_every_family_is_the_edited_model_in_a_process_without_vlmscope(tmp_path
         plain = model.run(Graph(output=read), data)["output"].values[0]
         for case, edits in cases.items():
             edited, folder = model.edited(Graph(*edits)), tmp_path / f"{name}-{case}"
-            edited.save_pretrained(folder, adapter=case == "adapter")
             if case == "adapter":
-                model.hf_model.save_pretrained(folder.with_suffix(".base"))
+                for part in (model.hf_model, model.processor):
+                    part.save_pretrained(folder.with_suffix(".base"))
+                monkeypatch.setattr(model.hf_model, "name_or_path", str(folder.with_suffix(".base")))
+            edited.save_pretrained(folder, adapter=case == "adapter")
             torch.save((type(model.hf_model).__name__, dict(model.encode(data))), folder.with_suffix(".job"))
             expected[folder] = edited.run(Graph(output=read), data)["output"].values[0]
             assert np.abs(expected[folder] - plain).max() > 0.02, folder.name
@@ -130,6 +132,9 @@ def test_a_direction_removed_from_all_that_writes_is_gone_from_the_stream(llava,
 @pytest.mark.parametrize("site", ["llm.embed", "llm.norm"])
 def test_tied_embeddings_are_untied_and_the_source_stays_as_it_was(site, tmp_path):
     hf, processor = tiny.paligemma()
+    for part in (hf, processor):
+        part.save_pretrained(tmp_path / "base")
+    hf.name_or_path = str(tmp_path / "base")
     assert hf.lm_head.weight is hf.get_input_embeddings().weight
     before, settings = {name: weight.clone() for name, weight in hf.state_dict().items()}, hf.config.to_dict()
     state = torch.get_rng_state()
@@ -158,6 +163,24 @@ def test_an_adapter_has_the_rank_of_its_edits_and_may_move_a_bias(source, tmp_pa
     centred = Edit("projector", ALL, ops.ProjectOut(plane, center=vector(model, "projector", 3)))
     assert_holds(model, tmp_path, centred, removal(model, "llm.2.mlp"), adapter=True)
     assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 2
+
+
+def test_an_adapter_is_refused_where_its_base_is_not_the_model_in_memory(source, llava, tmp_path):
+    model = vs.load(source, device="cpu")
+    model.hf_model.model.language_model.layers[0].mlp.down_proj.weight.data *= 2
+    graph = Graph(removal(model, "projector"))
+    with pytest.raises(ValueError, match="adapter=False would keep"):
+        model.edited(graph).save_pretrained(tmp_path, adapter=True)
+    with pytest.raises(ValueError, match="loaded from none"):
+        llava.model.edited(graph).save_pretrained(tmp_path, adapter=True)
+    assert_holds(model, tmp_path, *graph.edits)
+
+
+def test_generation_settings_are_kept_as_they_were_published(source, tmp_path):
+    model = vs.load(source, device="cpu")
+    model.hf_model.generation_config.temperature = 0.1
+    assert_holds(model, tmp_path, removal(model, "projector"))
+    assert transformers.GenerationConfig.from_pretrained(tmp_path).temperature == 0.1
 
 
 def test_a_quantised_model_gets_an_adapter_and_no_checkpoint(source, tmp_path):
@@ -202,6 +225,7 @@ REFUSED = [
     ("llava", Edit("llm.1.mlp", tokens.last, ops.Zero()), "the same on tokens.all"),
     ("llava", Edit("llm.embed", tokens.visual, ops.Scale(2)), "one at the projector"),
     ("llava", Edit("vision.0.mlp", tokens.visual, ops.Zero()), "treats all its tokens alike"),
+    ("llava_onevision", Edit("projector", tokens.visual, ops.Scale(2)), "treats all its tokens alike"),
     ("llava", Edit("llm.*", ALL, ops.ProjectOut(U)), r"llm\.0\.mlp.*\['llm\.embed', 'llm\.\*\.attn', 'llm\.\*\.mlp'\]"),
     ("llava", Edit("llm.1", ALL, ops.Add(U)), "down_proj has no bias"),
     ("llava", Edit("llm.1.heads", ALL, ops.Replace(1.0)), r"ops\.Zero\(\) in place of a mean"),
@@ -249,6 +273,15 @@ def test_no_folder_is_overwritten_unasked_and_the_card_records_the_graph(source,
         model.edited(second).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="holds the model that was edited"):
         model.edited(second).save_pretrained(source, overwrite=True)
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/README.md").write_text("mine")
+    with pytest.raises(FileExistsError, match="no earlier export"):
+        model.edited(second).save_pretrained(tmp_path / "project", overwrite=True)
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(FileExistsError, match="not part of the earlier export"):
+        model.edited(second).save_pretrained(tmp_path, overwrite=True)
+    assert (tmp_path / "adapter_config.json").exists() and (tmp_path / "config.json").read_text() == "mine"
+    (tmp_path / "config.json").unlink()
 
     assert_holds(model, tmp_path, *second.edits, overwrite=True)
     assert (tmp_path / "notes.txt").read_text() == "mine" and not (tmp_path / "adapter_config.json").exists()

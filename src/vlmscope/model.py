@@ -454,7 +454,7 @@ class Model:
         Args:
             folder: It gets the weights, the processor, a model card and the graph.
             adapter: Whether to write a PEFT LoRA, and not a whole checkpoint. A quantised model can have only that.
-            overwrite: Whether the folder may hold files already. A checkpoint there is then replaced.
+            overwrite: Whether to replace an earlier export in the folder. No other file is ever replaced.
 
         Returns:
             Which weights have changed, and how near the reloaded model is to the edited one.

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope import engine, tokens
-from vlmscope.anatomy import Feed, Site
+from vlmscope.anatomy import Anatomy, Feed, Site
 from vlmscope.engine.compile.actions import Action
 from vlmscope.graph import Edit
 from vlmscope.ops import Baseline, Ref, Run, kernels
@@ -29,6 +29,8 @@ _CONSTANT_ARGUMENTS = {
     kernels.scale: None,
 }
 """The kernels that are affine, each with the argument without which it is linear."""
+_PICTURE_SIZES = ((336, 224), (960, 60), (60, 960))
+"""A model that pads a picture has tokens that are not visual, though it may have none unless the picture is narrow."""
 _RECORD_IT = "one with fixed values, such as ops.ProjectOut(direction), ops.Scale(0.5) or ops.Replace(means)"
 
 
@@ -110,14 +112,20 @@ def _require_all_tokens(action: Action, feed: Feed) -> None:
     site, selector = action.site, action.node.tokens
     if selector == tokens.all:
         return
-    if selector == tokens.visual and site.space != "llm":
-        kinds = feed.layouts(0)[site.space].table()["kind"]
-        if kinds.isin(["visual", "padding"]).all():
-            return
+    if selector == tokens.visual and site.space != "llm" and _has_only_visual_tokens(feed.anatomy, site):
+        return
     nearest = "the same on tokens.all"
     if site.space == "llm" and "projector" in feed.anatomy.sites:
         nearest += ", or for the picture's tokens alone one at the projector"
     raise refusal(site.name, f"a layer treats all its tokens alike, and this selects {selector}", nearest)
+
+
+def _has_only_visual_tokens(anatomy: Anatomy, site: Site) -> bool:
+    for size in _PICTURE_SIZES:
+        kinds = Feed(anatomy, anatomy.example(size)).layouts(0)[site.space].table()["kind"]
+        if not kinds.isin(["visual", "padding"]).all():
+            return False
+    return True
 
 
 def _require_affine(action: Action) -> None:

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformers import BitsAndBytesConfig, GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from vlmscope.anatomy import Anatomy
 from vlmscope.anatomy.adapters import twin_of
@@ -39,15 +41,24 @@ def write_checkpoint(anatomy: Anatomy, folding: Folding, folder: Path) -> list[s
         # The words' embeddings and the head were one matrix, and only one of them is to change.
         for config in (twin.config, twin.config.get_text_config()):
             config.tie_word_embeddings = False
-    twin.save_pretrained(folder)
+    if twin.can_generate():
+        # transformers loads, and refuses to save, such published settings as a temperature with no sampling.
+        settings, twin.generation_config = twin.generation_config, GenerationConfig()
+        twin.save_pretrained(folder)
+        settings.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True, keys_to_pop=["compile_config"])
+    else:
+        twin.save_pretrained(folder)
     return list(changed)
 
 
 def load_written_checkpoint(anatomy: Anatomy, folder: Path) -> tuple[Any, Any]:
-    """Load it beside the model, or on the host if there is no room there."""
-    model = anatomy.given.model
+    return _load_beside(anatomy.given.model, folder, {})
+
+
+def _load_beside(model: Any, name: str | Path, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Load a checkpoint on the model's device, or on the host if there is no room there."""
     fits = model.get_memory_footprint() < ROOM_FOR_WEIGHTS * memory_of(model.device).free
-    return load_checkpoint(folder, model.dtype, model.device if fits else "cpu", None, {}, {})[:2]
+    return load_checkpoint(name, model.dtype, model.device if fits else "cpu", None, {}, options)[:2]
 
 
 def write_adapter(anatomy: Anatomy, folding: Folding, folder: Path) -> list[str]:
@@ -85,11 +96,16 @@ def write_adapter(anatomy: Anatomy, folding: Folding, folder: Path) -> list[str]
 
 
 def load_written_adapter(anatomy: Anatomy, folder: Path) -> Any:
-    """Put it on a twin of the model, which takes no more memory."""
+    """Put it on the base model as its files hold that, since the weights in memory may have been changed."""
     import peft
 
-    with _leaving_as_is(anatomy.given.model):
-        return peft.PeftModel.from_pretrained(twin_of(anatomy.given.model), folder)
+    model = anatomy.given.model
+    options = {"revision": anatomy.revision}
+    if isinstance(anatomy.quantisation, BitsAndBytesConfig):
+        options["quantization_config"] = anatomy.quantisation
+    base, _ = _load_beside(model, model.name_or_path, options)
+    with _leaving_as_is(model):
+        return peft.PeftModel.from_pretrained(base, folder)
 
 
 def _require_adaptable(anatomy: Anatomy, folding: Folding) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from vlmscope.anatomy import Anatomy, Feed
 from vlmscope.anatomy.adapters import has_adapters
 from vlmscope.anatomy.precision import rounding_of
 from vlmscope.data import Samples
-from vlmscope.export import checkpoints
+from vlmscope.export import checkpoints, destination
 from vlmscope.export.card import write_card
 from vlmscope.export.folding import Folding
 from vlmscope.graph import Edit, Graph, Read
@@ -26,11 +25,6 @@ from vlmscope.ops import Scale
 
 RunGraph = Callable[[Anatomy, Graph, Samples], Mapping[str, xr.DataArray]]
 _LEAST_TOLERANCE = 1e-3
-_EARLIER_WEIGHTS = (
-    *("config.json", "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
-    *("adapter_config.json", "adapter_model.safetensors"),
-)
-"""Left in an overwritten folder, any of these might be loaded in place of the new files."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,7 @@ class Export:
 
 def save_pretrained(anatomy: Anatomy, run: RunGraph, folder: Path, is_adapter: bool, overwrite: bool) -> Export:
     _require_exportable(anatomy, is_adapter)
-    _require_free(folder, anatomy, overwrite)
+    destination.require_free(folder, anatomy.given.model.name_or_path, overwrite)
     trial = anatomy.example((336, 224))
     folding = Folding(Feed(anatomy, trial))
 
@@ -76,7 +70,7 @@ def save_pretrained(anatomy: Anatomy, run: RunGraph, folder: Path, is_adapter: b
 
         export = Export(folder, changed, *_compared(anatomy, reloaded, run, trial))
         write_card(anatomy, draft, is_adapter, changed, _sentence(export))
-        _move(draft, folder)
+        destination.move(draft, folder)
     return export
 
 
@@ -93,23 +87,15 @@ def _require_exportable(anatomy: Anatomy, is_adapter: bool) -> None:
     if not type(model).__module__.startswith("transformers."):
         raise ValueError(f"{type(model).__name__} is no class of transformers, which could not load it by itself.")
     if has_adapters(model):
-        raise ValueError("This model has a PEFT adapter. Merge that into its weights first, with merge_and_unload().")
+        raise ValueError("This model has a PEFT adapter. Call merge_and_unload() first, and save with adapter=False.")
+    if is_adapter and not model.name_or_path:
+        raise ValueError("An adapter names its base model, and this one was loaded from none. Save with adapter=False.")
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("Some of this model's weights are offloaded. To export it, load it with device='cpu'.")
     if anatomy.quantisation and not is_adapter:
         raise ValueError(
             "Quantised weights cannot hold the edits exactly. Save with adapter=True, or load the model unquantised."
         )
-
-
-def _require_free(folder: Path, anatomy: Anatomy, overwrite: bool) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise FileExistsError(f"{folder} is a file, and a checkpoint is a folder.")
-    source = anatomy.given.model.name_or_path
-    if source and Path(source).resolve() == folder.resolve():
-        raise ValueError(f"{folder} holds the model that was edited. Save to another folder.")
-    if folder.exists() and any(folder.iterdir()) and not overwrite:
-        raise FileExistsError(f"{folder} is not empty. To replace a checkpoint there, pass overwrite=True.")
 
 
 def _compared(edited: Anatomy, reloaded: Anatomy, run: RunGraph, trial: Samples) -> tuple[float, float]:
@@ -137,7 +123,8 @@ def _compared(edited: Anatomy, reloaded: Anatomy, run: RunGraph, trial: Samples)
             raise ValueError(
                 f"Reloaded, the export differs from the edited model by {errors[name]:.1%} at {name}, where rounding "
                 f"explains {tolerances[name]:.1%}, so nothing was saved. The model or its processor may have been "
-                "changed in a way that their files do not record."
+                "changed in a way that their files do not record. For an adapter, that includes any change to the "
+                "weights since they were loaded, which adapter=False would keep."
             )
 
     unedited = copy.copy(edited)
@@ -154,18 +141,10 @@ def _distance(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _sentence(export: Export) -> str:
-    return (
+    sentence = (
         f"Reloaded, its output on a trial input is within {export.error:.1e} of the edited model's, relative to its "
         f"size. The unedited model's is {export.effect:.1e} away."
     )
-
-
-def _move(draft: Path, folder: Path) -> None:
-    """Replace the folder's checkpoint, and leave its other files alone."""
-    folder.mkdir(exist_ok=True)
-    for stale in {file for pattern in _EARLIER_WEIGHTS for file in folder.glob(pattern)}:
-        stale.unlink()
-    for file in [path for path in draft.rglob("*") if path.is_file()]:
-        target = folder / file.relative_to(draft)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(file, target)
+    if export.effect < 3 * export.error:
+        sentence += " So on that input the edits do little more than rounding does."
+    return sentence
