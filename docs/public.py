@@ -49,7 +49,7 @@ PLUMBING = {
         matched_words nearest_class open_image part_of picture_digests plan_split principal printable run_sections
         spaced spellings subsets_of require_pictures task_of visual_sites pattern_sites weighted_mean wilson
         Nuisances Within has_twins holding_fixed regrouped with_near_copies groups_for find_nuisances strata_of
-        effective_groups paired_change
+        answered counted truth_of effective_groups paired_change
         Arrow Edges direct_effects draw_graph component_name for_kind kind_of unit_keyword""",
 }
 """By class, with its subclasses, or by module: names without an underscore that are only for vlmscope's own use."""

@@ -57,7 +57,8 @@ class Circuit(Saveable):
         Args:
             model: The model that has them.
             components: Pairs of a site and a unit. A site alone stands for all its units.
-            among: The sites that they were chosen from. By default, all sites of the same kinds in the same towers.
+            among: The sites that they were chosen from. By default, all sites of the same kinds in the same towers,
+                or for a circuit, its own.
 
         Returns:
             The circuit.
@@ -65,7 +66,9 @@ class Circuit(Saveable):
         pairs = [(given, None) if isinstance(given, str) else tuple(given) for given in components]
         sites_of = {spec: model.sites(spec) for spec, _ in pairs}
         named = {site for sites in sites_of.values() for site in sites}
-        if among is None:
+        if among is None and isinstance(components, Circuit):
+            among = list(components.sizes)
+        elif among is None:
             kinds = set(map(kind_of, named))
             among = [site for site in model.sites(used=True) if kind_of(site) in kinds]
         counts = model.unit_counts([*sorted(named), *model.sites(among)])

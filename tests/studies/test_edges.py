@@ -172,6 +172,17 @@ def test_a_direct_part_is_what_the_logits_lose_with_the_norm_held_fixed(llava):
     assert len(found.circuit(3)) == 3 and found.plot().axes and "add up to" in found.sentence
 
 
+@pytest.mark.parametrize("site", ["llm.2.attn", "llm.2.mid", "llm.norm"])
+def test_direct_parts_that_an_edit_keeps_from_adding_up_are_refused(llava, site):
+    def scaled(site):
+        return llava.model.edited(vs.Graph(vs.Edit(site, tokens.all, ops.Scale(0.5))))
+
+    with pytest.raises(ValueError, match="miss the answer"):
+        studies.direct_attribution(scaled(site), CLEAN, ANSWER)
+    found = studies.direct_attribution(scaled(["llm.1.neurons", "llm.2.mlp"]), CLEAN, ANSWER)
+    assert found.table["value"].sum() == pytest.approx(found.answer, abs=1e-4)
+
+
 def test_an_answer_of_several_tokens_has_a_part_that_is_not_linear(llava):
     found = studies.direct_attribution(llava.model, CLEAN, ops.LogitDiff("pedestrian ahead", "Yes"), OTHER)
     read = vs.Graph(x=vs.Read("logits", tokens.last, ops.LogitDiff("pedestrian ahead", "Yes")))

@@ -34,6 +34,22 @@ def test_accuracy_and_changes_are_those_of_the_answers(llava):
     assert "1 right before and 5 after" in found.sentence and "<b>" not in found._repr_html_()
 
 
+@pytest.mark.parametrize(
+    ("labels", "said", "right"),
+    [
+        ([True, True], " Yes", [True, True]),
+        ([1, 1], " Yes", [True, True]),
+        ([False, False], " Yes", [False, False]),
+        (["Yes", "yes", "no"], " Yes", [True, True, False]),
+        (["Cat", "cat", 3], " cat", [True, True, False]),
+    ],
+)
+def test_labels_are_read_however_few_and_however_spelled(llava, labels, said, right):
+    data = DATA[: len(labels)].assign(label=labels)
+    found = studies.side_effects(saying(llava.model, said), llava.model, data, {}, max_new_tokens=1)
+    assert found.samples["is_right"].tolist() == right
+
+
 def test_the_divergence_is_that_along_the_originals_answer(llava):
     edited = llava.model.edited(Graph(Edit("llm.2.mlp", tokens.all, ops.Scale(0.5))))
     found = studies.side_effects(edited, llava.model, DATA[:1], {}, max_new_tokens=3)
@@ -74,3 +90,5 @@ def test_bad_input_is_refused_before_anything_runs(llava):
         studies.side_effects(llava.model, llava.model, DATA, {"reading": DATA[:2].assign(label=["a", None])})
     with pytest.raises(TypeError, match="dict of samples by name"):
         studies.side_effects(llava.model, llava.model, DATA, DATA)
+    with pytest.raises(ValueError, match="have a column 'lable'"):
+        studies.side_effects(llava.model, llava.model, DATA.assign(label="cat"), {}, label="lable")

@@ -6,6 +6,7 @@ from functools import cache
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope import tokens
@@ -56,9 +57,25 @@ def direct_effects(model: Model, data: Samples, answer: Op) -> tuple[pd.DataFram
             parts.append((writer.written(run) * carried).sum(-1))
             if isinstance(writer, HeadWriters):
                 biases = biases + (writer.bias(run) * carried).sum(-1)
-        nonlinear = answers - (gradient * run("llm.norm", "normed")).sum(-1)
-        values = torch.cat([*parts, biases[None], nonlinear[None]]).cpu().double().numpy()
+        by_feature = gradient * run("llm.norm", "normed")
+        linear = torch.cat([*parts, biases[None]])
+        _require_sum(model, linear, by_feature)
+        nonlinear = answers - by_feature.sum(-1)
+        values = torch.cat([linear, nonlinear[None]]).cpu().double().numpy()
 
     index = pd.DataFrame([*components, (BIASES, None), (NONLINEAR, None)], columns=["site", "unit"])
     index = pd.MultiIndex.from_frame(index.astype({"unit": "Int64"}))
     return pd.DataFrame(values, index), pd.Series(answers.cpu().double().numpy())
+
+
+def _require_sum(model: Model, parts: Float[Tensor, "part sample"], by_feature: Float[Tensor, "sample d"]) -> None:
+    """Refuse parts that miss the answer's linear part by more than rounding can."""
+    # Layers of 8 bits round their inputs as well as their weights.
+    share = 1e-4 + 2 * model.rounding + (0.02 if model.anatomy.quantisation else 0)
+    gaps = (parts.sum(0) - by_feature.sum(-1)).abs()
+    if (gaps > share * by_feature.abs().sum(-1)).any():
+        raise ValueError(
+            f"The direct parts miss the answer by up to {gaps.max():.2g} logits, so something else writes to the "
+            "stream, such as an edit or a hook. Edits of heads, neurons and MLPs count as those components' own. For "
+            "any other, study the model without it, or load its export."
+        )

@@ -20,8 +20,6 @@ from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.counterfactuals import Pairs
 from vlmscope.studies.causal.ranking import Components
 
-_SIZES = (4, 16, 64, 256)
-
 
 def circuit_faithfulness(
     ranking: Components,
@@ -43,8 +41,7 @@ def circuit_faithfulness(
             either sign.
         clean: Other samples than those that made the ranking, on which it is bound to look good.
         counterfactual: One for each of them.
-        sizes: The circuits' numbers of components. By default 4, 16, 64 and 256, as far as those are at most a quarter
-            of all. The mean over them is what is tested.
+        sizes: The circuits' numbers of components. By default 4, 16, 64 and so on. Their mean is what is tested.
         controls: The most random circuits of each size. The smallest p-value is 1 / (controls + 1).
         seed: For whatever is drawn at random: splits, controls and intervals.
 
@@ -52,8 +49,7 @@ def circuit_faithfulness(
         Faithfulness by size, beside that of random circuits.
     """
     total = ranking.circuit(1).total
-    # A random circuit that has much of the model keeps much of any difference, which would only cost power.
-    default_sizes = [size for size in _SIZES if 4 * size <= total] or [1]
+    default_sizes = [4**power for power in range(1, total.bit_length()) if 4**power < total] or [1]
     sizes = sorted(set(default_sizes if sizes is None else sizes))
     circuits = [ranking.circuit(size) for size in sizes]
 

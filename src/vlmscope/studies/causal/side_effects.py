@@ -16,6 +16,8 @@ from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 
 TARGET = "target"
+_WORD = r"-?\d+(?:[.,]\d+)*|[^\W_]+|[^\w\s.,;:!?'\"*-]"
+"""A signed number, a word, or a symbol that is no punctuation."""
 
 
 def side_effects(
@@ -32,8 +34,8 @@ def side_effects(
 
     Both models answer every sample by greedy decoding. An answer is right if it names the sample's label, and has
     changed if it is other words, whatever their case and punctuation. The KL divergence is `KL(original || edited)` for
-    each token of the original's answer. It shows a change that is still too small to alter the text. Nothing follows
-    about abilities that no control tries.
+    each token of the original's answer and the one after it, which is usually its end. It shows a change that is still
+    too small to alter the text. Nothing follows about abilities that no control tries.
 
     Args:
         edited: From `model.edited`, or an export that was loaded again. It has the original's tokenizer.
@@ -64,6 +66,8 @@ def side_effects(
         raise ValueError("An image encoder gives no answers to compare. Use a classifier, or model.zero_shot(texts).")
     sets = {TARGET: target, **controls}
     words = {name: _words(name, data, label, answers or {}) for name, data in sets.items()}
+    if label != "label" and not any(words.values()):
+        raise ValueError(f"None of the samples have a column {label!r}.")
 
     by_sample, rows = [], {}
     for name, data in sets.items():
@@ -85,10 +89,27 @@ def _words(name: str, data: vs.Samples, label: str, answers: Mapping[Any, Any]) 
         raise TypeError(f"The {name} data must be vs.Samples, not {type(data).__name__}.")
     if label not in data:
         return {}
-    if missing := [row for row, cell in enumerate(data.cells(label)) if pd.isna(cell) or cell == ""]:
-        raise ValueError(f"Sample {missing[0]} of the {name} data has no {label}. Make those rows a set of their own.")
-    classes = sorted(set(data.cells(label)))
-    return tk.words_for(classes, tk.words_for(classes, None) | dict(answers))
+    for row, cell in enumerate(data.cells(label)):
+        if not pd.api.types.is_scalar(cell):
+            raise ValueError(
+                f"Sample {row} of the {name} data has several labels. Give one, and its words in answers=."
+            )
+        if pd.isna(cell) or cell == "":
+            raise ValueError(f"Sample {row} of the {name} data has no {label}. Make those rows a set of their own.")
+
+    classes = list(dict.fromkeys(data.cells(label)))
+    return tk.words_for(classes, _default_words(classes) | dict(answers))
+
+
+def _default_words(classes: list[Any]) -> tk.Words:
+    """A set of controls may well have only one class, or spell one in several ways."""
+    words = tk.words_for(classes, None)
+    truths = {label: tk.truth_of(label) for label in classes}
+    if not all(truths.values()):
+        return words
+    # A label of 0 or 1 may be a count as well as a truth.
+    counts = {label: tk.words_for([label], None)[label] for label in classes if str(label)[0].isdigit()}
+    return {label: (truths[label], *counts.get(label, ())) for label in classes}
 
 
 def _replies(edited: vs.Model, original: vs.Model, data: vs.Samples, max_new_tokens: int) -> pd.DataFrame:
@@ -114,17 +135,25 @@ def _classes(edited: vs.Model, original: vs.Model, data: vs.Samples, _: int) -> 
 
 def _judged(samples: pd.DataFrame, labels: Any, words: tk.Words) -> pd.DataFrame:
     """Add whether each answer has changed, and whether it was and is right."""
-    before, after = (samples[name].str.lower().str.findall(r"[^\W_]+(?:[.,]\d+)*") for name in ("original", "edited"))
+    before, after = (samples[name].str.lower().str.findall(_WORD) for name in ("original", "edited"))
     samples = samples.assign(changed=before != after, label=labels, was_right=None, is_right=None)
     if labels is None:
         return samples
-    truth = np.array([list(words).index(cell) for cell in labels])
     for column, name in [("was_right", "original"), ("is_right", "edited")]:
         if f"{name} number" in samples and pd.api.types.is_integer_dtype(samples["label"]):
             samples[column] = samples[f"{name} number"] == samples["label"]
         else:
-            samples[column] = np.array([tk.named(text, words) for text in samples[name]]) == truth
+            samples[column] = [_names(text, cell, words) for text, cell in zip(samples[name], labels, strict=True)]
     return samples
+
+
+def _names(text: str, label: Any, words: tk.Words) -> bool:
+    """Return whether the text's answer is the label, and not one of the others that it could have given."""
+    right = {word.lower() for word in words[label]}
+    possible = {word.lower() for spellings in words.values() for word in spellings}
+    if right & {"yes", "no"}:
+        possible |= {"yes", "no"}
+    return tk.named(text, {"right": tuple(right), "wrong": tuple(possible - right)}) == 0
 
 
 def _measures(samples: pd.DataFrame, groups: np.ndarray, seed: int) -> dict[str, tk.Estimate]:

@@ -2,7 +2,7 @@
 
 from vlmscope.data.images import open_image
 from vlmscope.display.circuits import Arrow, draw_graph
-from vlmscope.display.default_maps import lens_edit, lens_reads
+from vlmscope.display.default_maps import answered, lens_edit, lens_reads
 from vlmscope.display.figures import as_png, canvas, printable
 from vlmscope.display.overlays import overlay_rows
 from vlmscope.fit import metrics
@@ -28,7 +28,7 @@ from vlmscope.ops.direction import is_same_model
 from vlmscope.ops.mixing import ALIGNMENTS, effective_count, entropy, principal
 from vlmscope.stream import Edges, direct_effects
 from vlmscope.studies.finding import Finding, Study, Test, run_sections
-from vlmscope.studies.toolkit.answer_words import Words, instruction_for, named, words_for
+from vlmscope.studies.toolkit.answer_words import Words, instruction_for, named, truth_of, words_for
 from vlmscope.studies.toolkit.answers import answer_log_probs, answer_read, matched_words, spellings
 from vlmscope.studies.toolkit.duration import MOST_FOR_SPECTRA, duration
 from vlmscope.studies.toolkit.near_copies import regrouped, with_near_copies
@@ -70,19 +70,20 @@ from vlmscope.studies.toolkit.splits import (
     subsets_of,
 )
 from vlmscope.studies.toolkit.thinking import without_thinking
+from vlmscope.views import counted
 
 __all__ = [
     "ALIGNMENTS", "ALPHA", "CONTROL", "CONTROLS", "EFFECT", "FEWEST_GROUPS", "FIFTH", "FIRST_CONTROLS", "FOURTH",
     "MOST_FOR_SPECTRA", "PALETTE", "PARTS", "SECOND", "THIRD", "TOKEN_DRAWS", "Arrow", "Bootstrap", "Design", "Edges",
     "Estimate", "Finding", "Nuisances", "Study", "Test", "Within", "Words", "aligned", "answer_log_probs",
-    "answer_read", "as_png", "at_site", "band", "block_of", "blocks_after", "by_amount", "canvas", "ceiling",
-    "check_solver", "classes_of", "component_name", "control_directions", "control_lines", "decided", "design_of",
-    "direct_effects", "draw_graph", "duration", "effective_count", "effective_groups", "entropy", "find_nuisances",
-    "folds_in_turn", "folds_of", "for_kind", "groups_for", "has_twins", "held_out", "held_out_outputs", "holding_fixed",
-    "instruction_for", "is_same_model", "kind_of", "label_sites", "legend_below", "lens_edit", "lens_reads",
-    "linked_groups", "mark_parts", "matched_words", "metrics", "named", "nearest_class", "open_image", "overlay_rows",
-    "paired", "paired_change", "part_of", "pattern_sites", "picture_digests", "plan_split", "principal", "printable",
-    "rank_test", "readability", "regrouped", "require_pictures", "run_sections", "sign_test", "spaced", "spellings",
-    "split_of", "strata_of", "subsets_of", "task_of", "unit_keyword", "visual_sites", "weighted_mean", "wilson",
-    "with_near_copies", "without_thinking", "words_for",
+    "answer_read", "answered", "as_png", "at_site", "band", "block_of", "blocks_after", "by_amount", "canvas",
+    "ceiling", "check_solver", "classes_of", "component_name", "control_directions", "control_lines", "counted",
+    "decided", "design_of", "direct_effects", "draw_graph", "duration", "effective_count", "effective_groups",
+    "entropy", "find_nuisances", "folds_in_turn", "folds_of", "for_kind", "groups_for", "has_twins", "held_out",
+    "held_out_outputs", "holding_fixed", "instruction_for", "is_same_model", "kind_of", "label_sites", "legend_below",
+    "lens_edit", "lens_reads", "linked_groups", "mark_parts", "matched_words", "metrics", "named", "nearest_class",
+    "open_image", "overlay_rows", "paired", "paired_change", "part_of", "pattern_sites", "picture_digests",
+    "plan_split", "principal", "printable", "rank_test", "readability", "regrouped", "require_pictures", "run_sections",
+    "sign_test", "spaced", "spellings", "split_of", "strata_of", "subsets_of", "task_of", "truth_of",
+    "unit_keyword", "visual_sites", "weighted_mean", "wilson", "with_near_copies", "without_thinking", "words_for",
 ]  # fmt: skip

@@ -37,7 +37,7 @@ def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
         if missing := [label for label in classes if not given.get(label)]:
             raise ValueError(f"answers needs a word for each label, and has none for {missing[0]!r}.")
         return {label: (given[label],) if isinstance(given[label], str) else tuple(given[label]) for label in classes}
-    meant: Words = {label: (_TRUTH.get(str(label).lower(), ""),) for label in classes}
+    meant: Words = {label: (truth_of(label),) for label in classes}
     if len(classes) == 2 and set(meant.values()) == YES_AND_NO:
         return meant
 
@@ -48,6 +48,11 @@ def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
 
     texts = {label: str(label).removesuffix(".0") if isinstance(label, float) else str(label) for label in classes}
     return {label: spellings(text) for label, text in texts.items()}
+
+
+def truth_of(label: Any) -> str:
+    """Return "Yes" or "No" for a label that may mean one of them, and else nothing."""
+    return _TRUTH.get(str(label).lower(), "")
 
 
 def named(text: str, words: Words) -> int:
