@@ -1,73 +1,20 @@
 """The explorer in a headless browser, judged by what its page says and paints."""
 
 import re
-import shutil
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import vlmscope as vs
+from support.browsing import choose, point_at, pointed, visual
 from support.oracle import frames
 from support.subjects import shared
 from vlmscope import Graph, Read, Sweep, ops, tokens
 from vlmscope.display.maps import MOST_VALUES
 
 HOSTILE = '</script><img src=x onerror="document.title=1"> & "cat"'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (found := next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)):
-        pytest.skip("The explorer's tests need Chromium on the PATH.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=found)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a saved view, which must neither fail nor ask for anything."""
-    page, faults = browser.new_page(viewport={"width": 1000, "height": 700}), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: message.type != "error" or faults.append(message.text))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
-
-    def show(explorer):
-        explorer.save(tmp_path / "view.html")
-        page.goto((tmp_path / "view.html").as_uri())
-        return page
-
-    yield show
-    page.close()
-    assert faults == []
-
-
-def point_at(page, token, size):
-    box = page.locator("#picture").bounding_box()
-    x, y = (token.x0 + token.x1) / 2 / size[0], (token.y0 + token.y1) / 2 / size[1]
-    page.locator("#picture").hover(position={"x": x * box["width"], "y": y * box["height"]})
-
-
-def pointed(page):
-    position, value = re.match(r"Value at \w+ (\d+).*: (\S+)", page.inner_text("#readout")).groups()
-    return int(position), pytest.approx(float(value), rel=0.01)
-
-
-def choose(page, name, label):
-    control = page.get_by_label(name, exact=True)
-    if control.get_attribute("type") != "range":
-        return control.select_option(label=label)
-    control.press("Home")
-    for _ in range(int(control.get_attribute("max"))):
-        if control.get_attribute("aria-valuetext") != label:
-            control.press("ArrowRight")
-    assert control.get_attribute("aria-valuetext") == label
-
-
-def visual(model, sample, site="llm.0"):
-    return list(model.token_table(site, sample).query("kind == 'visual'").itertuples())
 
 
 def test_pointing_shows_the_attention_and_the_lens_that_plain_hooks_give(llava, show):
@@ -133,10 +80,11 @@ def test_a_spot_is_painted_where_it_lies_for_each_sample_and_sweep_point(show):
     assert page.inner_text("#high") == "0"
     choose(page, "factor", "1")
     for row, spot in spots.items():
-        choose(page, "sample", str(row))
+        page.locator("#samples").get_by_title(str(row)).click()
         script = (
             "c => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.filter((_, n) => n % 32 == 1).join()"
         )
+        page.wait_for_timeout(100)
         green = np.array(page.eval_on_selector("#picture", script).split(","), dtype=int).reshape(480, 120)
         y, x = np.nonzero(green > 150)
         assert (2 * x.mean(), y.mean() / 4) == pytest.approx(spot, abs=10)
@@ -159,8 +107,8 @@ def test_the_keyboard_reaches_generated_tokens_and_every_patch(llava, show):
     read = Read("llm.2.pattern", tokens.last | tokens.generated, ops.MeanHead(), keys=tokens.visual)
     found = model.generate(Graph(x=read), sample, max_new_tokens=3, min_new_tokens=3)
     page, patches = show(vs.explore(model, sample, found, lens=False)), visual(model, sample)
-    # Past two controls and the picture to the tokens, on by two tokens, and back to the picture.
-    for key in ["Tab"] * 4 + ["ArrowRight", "ArrowRight", "Shift+Tab", "ArrowRight", "ArrowDown"]:
+    # Past the sample and the picture to the tokens, on by two tokens, and back to the picture.
+    for key in ["Tab"] * 3 + ["ArrowRight", "ArrowRight", "Shift+Tab", "ArrowRight", "ArrowDown"]:
         page.keyboard.press(key)
     index = 1 + round(len(patches) ** 0.5)
     assert pointed(page) == (patches[index].position, found["x"][0, 2, index].item())
@@ -185,8 +133,9 @@ def test_users_text_stays_text_in_a_file_and_in_a_notebook(llava, show):
     view = vs.explore(llava.model, data, llava.model.run(Graph(edit, **{HOSTILE: Read("llm.1", op=ops.Norm())}), data))
     for shown in (view, vs.Explorer(view._repr_html_())):
         frame = show(shown).frames[-1]
-        assert frame.locator("img").count() == 0 and frame.inner_text("#summary").startswith(HOSTILE)
-        assert frame.locator("option").all_inner_texts()[:3] == [f"0: {HOSTILE}", f"1: {HOSTILE}", HOSTILE]
+        assert frame.locator("img[src=x]").count() == 0 and frame.inner_text("#summary").startswith(HOSTILE)
+        assert frame.locator("#samples span").all_inner_texts() == [f"0: {HOSTILE}", f"1: {HOSTILE}"]
+        assert frame.locator("option").all_inner_texts()[0] == HOSTILE
 
 
 def test_thirty_blocks_of_nine_heads_and_forty_tokens_decode_one_map_at_a_time(llava, show):
@@ -202,6 +151,7 @@ def test_thirty_blocks_of_nine_heads_and_forty_tokens_decode_one_map_at_a_time(l
     }""")
     choose(page, "block", "29")
     choose(page, "head", "8")
+    choose(page, "a reply's word shows", "its own attention")
     page.locator("#text button").last.hover()
     point_at(page, token, (90, 50))
     assert pointed(page) == (token.position, read[29, 8, 0, 39, 4].item())

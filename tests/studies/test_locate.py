@@ -9,6 +9,7 @@ import vlmscope as vs
 from support.oracle import picture
 from support.subjects import shared
 from vlmscope import Read, ops, studies, tokens
+from vlmscope.studies.causal.regions import draw_cells
 
 ANSWER = ops.LogitDiff(10, 11)
 CLEAN = vs.Samples(image=[picture(64, 64, n) for n in range(3)], prompt="What is this?")
@@ -143,3 +144,10 @@ def test_no_control_and_no_question_are_made_up(vlm):
         assert "control" not in studies.causal_tracing(vlm.model, CLEAN[:2], other, ANSWER, "llm.0").recovery
     with pytest.raises(ValueError, match="no question follows"):
         studies.attention_knockout(vlm.model, CLEAN.assign(prompt="What is this?<image>"), ANSWER)
+
+
+def test_regions_are_drawn_over_every_picture_on_a_scale_that_clips_nothing(llava):
+    figure = draw_cells(llava.model, llava.data[:2], (1, 2), [2.5, -0.5], "Share", None)
+    maps = [ax.images[1] for ax in figure.axes if ax.images]
+    assert [image.get_array().shape for image in maps] == [(50, 90), (70, 40)]
+    assert all(image.get_clim() == (-2.5, 2.5) for image in maps) and "mean of 2 samples" in figure.get_suptitle()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import math
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure
+from PIL import Image
 
 STYLE: Any = {
     "axes.spines.top": False,
@@ -77,6 +79,26 @@ def as_png(figure: Figure) -> bytes:
     figure.savefig(buffer, format="png", dpi=170)
     plt.close(figure)
     return buffer.getvalue()
+
+
+def as_jpeg(figure: Figure) -> bytes:
+    """For a figure of a photograph, which would be many times as large without loss."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="jpeg", dpi=170, bbox_inches="tight", pil_kwargs={"quality": 88})
+    plt.close(figure)
+    return buffer.getvalue()
+
+
+def data_uri(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def thumbnail_uri(image: Image.Image, side: int) -> str:
+    """Return a picture for a page, shrunk to at most so many pixels on each side."""
+    shrunk, buffer = image.copy(), io.BytesIO()
+    shrunk.thumbnail((side, side))
+    shrunk.save(buffer, "jpeg", quality=88)
+    return data_uri("jpeg", buffer.getvalue())
 
 
 def printable(token: str) -> str:

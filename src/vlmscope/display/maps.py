@@ -39,14 +39,16 @@ class Maps(TypedDict):
     dimensions: list[Dimension]
     queries: list[int]
     """The position of the token that each map belongs to. They vary fastest. Empty if maps belong to none."""
+    is_pattern: bool
+    """Whether those are the queries of attention, so that a token's map has a part in choosing the next token."""
     positions: list[int]
     """Of the tokens that have values, which are a map's cells."""
     boxes: list[list[float] | None]
     views: list[View]
     values: str
-    """Each map in float16, over its `scales` entry, in base64. All are padded alike, so each can be decoded alone."""
+    """Each map as `(value - offset) / scale` in float16 and base64. All are padded alike, so each decodes alone."""
+    offsets: list[float]
     scales: list[float]
-    limits: tuple[float, float]
 
 
 class Axes(NamedTuple):
@@ -94,7 +96,7 @@ def maps_of(read: xr.DataArray, table: pd.DataFrame) -> Maps:
     values, queries, positions = _scattered(read, axes)
     dimensions: list[Dimension] = []
     for axis, dim in enumerate(axes.others):
-        labels = _labels(read, dim)
+        labels = _distinct(_labels(read, dim))
         if dim == "head" and len(labels) > 1:
             values, labels = np.concatenate([values.mean(axis, keepdims=True), values], axis), ["mean", *labels]
         dimensions.append({"name": str(dim), "labels": labels, "start": len(labels) // 2 if dim == "site" else 0})
@@ -103,20 +105,32 @@ def maps_of(read: xr.DataArray, table: pd.DataFrame) -> Maps:
     if (placed := cells.dropna(subset="x0")).empty:
         raise ValueError(f"None of the tokens of {read.name!r} has a place in the picture.")
     flat = values.reshape(-1, len(positions))
-    scales, drawn = np.fmax.reduce(np.abs(flat), axis=1, initial=np.finfo(np.float32).tiny), flat[:, placed.index]
+    # Values that all lie far from zero would otherwise lose their differences to rounding.
+    lowest, highest = np.fmin.reduce(flat, axis=1), np.fmax.reduce(flat, axis=1)
+    offsets = np.nan_to_num(np.clip(0, lowest, highest))
+    flat = flat - offsets[:, None]
+    scales = np.fmax.reduce(np.abs(flat), axis=1, initial=np.finfo(np.float32).tiny)
     # Three values are eight characters of base64.
     packed = np.pad(flat / scales[:, None], [(0, 0), (0, -len(positions) % 3)]).astype("<f2")
     corners = cells[["x0", "y0", "x1", "y1"]].round(2).to_numpy()
     return {
         "dimensions": dimensions,
         "queries": queries.tolist() if axes.queries is not None else [],
+        "is_pattern": axes.queries is not None and axes.queries.name == "position",
         "positions": positions.tolist(),
         "boxes": [None if np.isnan(box[0]) else box.tolist() for box in corners],
         "views": _views(placed),
         "values": base64.b64encode(packed.tobytes()).decode(),
+        "offsets": offsets.tolist(),
         "scales": scales.tolist(),
-        "limits": (float(np.fmin.reduce(drawn, None, initial=0)), float(np.fmax.reduce(drawn, None, initial=0))),
     }
+
+
+def _distinct(labels: list[str]) -> list[str]:
+    """The page knows a point by its label."""
+    if len(set(labels)) == len(labels):
+        return labels
+    return [f"{label} (point {number})" for number, label in enumerate(labels)]
 
 
 def _labels(read: xr.DataArray, dim: Any) -> list[str]:

@@ -11,6 +11,7 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int, Shaped
 
 from vlmscope.data import Samples
+from vlmscope.graph.token_text import token_texts
 
 PER_TOKEN = ("kind", "image", "tile", "window", "box", "frame", "last_frame", "row", "column")
 
@@ -89,15 +90,8 @@ class Layout:
         places = {"position": np.arange(len(self)), "kind": self.kind, "image": self.image, "tile": self.tile}
         seconds = np.array([*self.times, np.nan])
         moments = {"frame": self.frame, "t0": seconds[self.frame], "t1": seconds[self.last_frame]}
-        texts = {"token_id": ids, "token_text": token_texts(ids, self.tokenizer)}
+        texts = {"token_id": ids, "token_text": token_texts(ids, self.tokenizer, places["position"])}
         return pd.DataFrame(places | boxes | moments | texts)
-
-
-def token_texts(ids: Int[np.ndarray, "..."], tokenizer: Any) -> Shaped[np.ndarray, "..."]:
-    """Each token decoded alone, and nothing for an id of -1."""
-    distinct, where = np.unique(ids, return_inverse=True)
-    texts = [tokenizer.decode(token) if token >= 0 and tokenizer is not None else "" for token in distinct.tolist()]
-    return np.array(texts, dtype=str)[where]
 
 
 def along_tokens(read: xr.DataArray) -> xr.DataArray | None:

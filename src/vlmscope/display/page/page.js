@@ -1,16 +1,14 @@
-// The explorer's page. `maps.py` describes its content. Text reaches the page only as text nodes.
-"use strict";
+// The page's elements and what they do. `rebuild` makes them anew for another place, and `refresh` fills them in.
 
-const byId = (id) => document.getElementById(id);
-const { samples, colours } = JSON.parse(byId("content").textContent);
-const canvas = byId("picture");
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const MOST_IN_A_MENU = 4;
-const CANVAS_SIDE = 960;
+const LEAST_DRAG = 6;
 
-// Choices are kept by their labels, so that they carry over to another sample or result.
-const chosen = new Map([["control:opacity", "60%"]]);
-let sample, result, view, pictures, values, query, cell, tokenElements, frameElements;
+let place, scale, panels, tokenElements, frameElements;
+// The patch or the token whose value is read out, as {panel, cell}.
+let pointed = null;
+// Leads to the notebook or the report that this page is shown in, if there is one.
+let host = null;
 
 function create(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -18,102 +16,110 @@ function create(tag, properties = {}, ...children) {
   return element;
 }
 
-const format = (value) => (Number.isNaN(value) ? "no value" : String(Number(value.toPrecision(3))));
-const quoted = (text) => JSON.stringify(text);
-const centre = ([x0, y0, x1, y1]) => [(x0 + x1) / 2, (y0 + y1) / 2];
-
-function choice(key, labels, start = 0) {
-  const index = labels.indexOf(chosen.get(key));
-  return index < 0 ? start : index;
-}
-
-function addControl(key, labels, onChange, { start = 0, slider = false } = {}) {
-  const index = choice(key, labels, start);
-  const name = key.slice(key.indexOf(":") + 1);
-  if (labels.length > 1) {
-    const input = slider
-      ? create("input", { type: "range", min: 0, max: labels.length - 1 })
-      : create("select", {}, ...labels.map((label, number) => new Option(label, number)));
-    const shown = create("output", { hidden: !slider });
-    shown.style.minWidth = `${Math.min(labels.reduce((most, label) => Math.max(most, label.length), 0), 24)}ch`;
-    const describe = () => input.setAttribute("aria-valuetext", (shown.textContent = labels[input.value]));
-    Object.assign(input, { id: key, value: index, ariaLabel: name });
-    input.addEventListener("input", () => {
-      chosen.set(key, labels[input.value]);
-      describe();
-      onChange();
-    });
+function addControl(parent, name, labels, chosen, onChoice, isSlider = false) {
+  if (labels.length < 2) return;
+  const input = isSlider
+    ? create("input", { type: "range", min: 0, max: labels.length - 1 })
+    : create("select", {}, ...labels.map((label, number) => new Option(label, number)));
+  Object.assign(input, { id: `${parent}:${name}`, value: Math.max(labels.indexOf(chosen), 0), ariaLabel: name });
+  const shown = create("output", { hidden: !isSlider });
+  shown.style.minWidth = `${Math.min(
+    labels.reduce((most, label) => Math.max(most, label.length), 0),
+    24,
+  )}ch`;
+  const describe = () => input.setAttribute("aria-valuetext", (shown.textContent = labels[input.value]));
+  input.addEventListener("input", () => {
     describe();
-    byId("controls").append(create("label", {}, name, input, shown));
-  }
-  return index;
+    onChoice(labels[input.value]);
+  });
+  describe();
+  byId(parent).append(create("label", {}, name, input, shown));
 }
 
-const names = (entries) => entries.map((entry) => entry.name);
-const indexAlong = ({ name, labels, start }) => choice(`dimension:${name}`, labels, start);
-
-function rebuild() {
-  const focused = document.activeElement.id;
-  const earlier = result;
+function buildControls() {
+  const setting = (key, then) => (label) => {
+    state[key] = label;
+    then();
+  };
   byId("controls").replaceChildren();
-  sample = samples[addControl("control:sample", names(samples), rebuild)];
-  result = sample.results[addControl("control:result", names(sample.results), rebuild)];
-  view = result.views[addControl("control:view", names(result.views), rebuild)];
-  for (const { name, labels, start } of result.dimensions) {
-    addControl(`dimension:${name}`, labels, refresh, { start, slider: labels.length > MOST_IN_A_MENU });
+  addControl("controls", "result", names(place.sample.results), place.result.name, setting("result", rebuild));
+  addControl("controls", "view", names(place.result.views), place.view.name, setting("view", rebuild));
+  place.result.dimensions.forEach(({ name, labels }, axis) => {
+    // The control itself stays, so that a slider can be dragged on.
+    const choose = (label) => {
+      state.at = { ...state.at, [name]: label };
+      rebuild({ keepsControls: true });
+    };
+    addControl("controls", name, labels, labels[place.indices[axis]], choose, labels.length > MOST_IN_A_MENU);
     if (labels.length === 1) byId("controls").append(create("span", {}, `${name} ${labels[0]}`));
-  }
-  addControl("control:colours", ["scaled to this map", "scaled to all maps"], refresh);
-  addControl("control:opacity", ["0%", "20%", "40%", "60%", "80%", "100%"], refresh, { slider: true });
-  byId(focused)?.focus();
+  });
 
-  const prompt = result.text.findLast(({ kind }) => kind === "text");
-  // Another frame or picture of the same result keeps the token.
-  if (result !== earlier) {
-    query = Math.max(result.queries.indexOf(prompt?.position), 0);
-    buildTimeline();
+  byId("options").replaceChildren();
+  addControl("options", "show", [ONE_MAP, ...variationsOf(place).keys()], state.show, setting("show", rebuild));
+  addControl("options", "colours span", spansOf(place), state.colours, setting("colours", refresh));
+  addControl(
+    "options",
+    "minus",
+    [NOTHING, ...referencesOf(place.result).keys()],
+    state.minus,
+    setting("minus", refresh),
+  );
+  if (place.canShowProducer) {
+    addControl("options", "a reply's word shows", [PRODUCED, OWN], state.word_shows, setting("word_shows", rebuild));
   }
-  cell = null;
-  buildText();
-  const { width, height } = sample.pictures[view.images[0]];
-  const zoom = CANVAS_SIDE / Math.max(width, height);
-  Object.assign(canvas, { width: Math.round(width * zoom), height: Math.round(height * zoom) });
-  pictures = view.images.map((number) => create("img", { onload: draw, src: sample.pictures[number].uri }));
-  const hints = ["Point at a patch to read it, or use Tab and the arrow keys."];
-  if (byId("text").querySelector("button")) hints.unshift("Point at a token to see its map.");
-  if (view.cells.some((own) => queryOf(own) >= 0)) hints.push("Click a patch, or press Enter, to see its own map.");
-  byId("hint").textContent = hints.join(" ");
-  refresh();
+  const opacities = ["0%", "20%", "40%", "60%", "80%", "100%"];
+  addControl("options", "opacity", opacities, state.opacity, setting("opacity", refresh), true);
+}
+
+function buildSamples() {
+  const buttons = content.samples.map(({ name, pictures }, number) => {
+    const choose = () => {
+      // A region is a part of one picture.
+      Object.assign(state, { sample: name, region: undefined });
+      rebuild();
+    };
+    const parts = [create("img", { src: pictures[0].uri, alt: "" }), create("span", {}, name)];
+    return create("button", { id: `sample-${number}`, title: name, onclick: choose }, ...parts);
+  });
+  byId("samples").replaceChildren(...buttons);
 }
 
 function buildText() {
-  tokenElements = result.text.map(({ position, kind, text }) => {
-    const own = kind === "picture" ? -1 : result.queries.indexOf(position);
-    const element = create(own < 0 ? "span" : "button", { className: kind }, text.replaceAll("\n", "↵"));
-    const ownCell = kind === "picture" ? -1 : result.positions.indexOf(position);
-    const point = () => {
-      if (own >= 0) query = own;
-      cell = ownCell < 0 ? null : ownCell;
+  tokenElements = place.text.map((token) => {
+    const isButton = token.query !== undefined;
+    const element = create(isButton ? "button" : "span", { className: token.kind }, token.text.replaceAll("\n", "↵"));
+    const cell = isOneToken(token) ? place.result.positions.indexOf(token.position) : -1;
+    const point = (takesToken) => {
+      if (isButton && takesToken) chooseToken(place, token);
+      pointed = cell < 0 ? null : { panel: chosenPanel(), cell };
       refresh();
     };
-    element.addEventListener("pointerenter", point);
-    element.addEventListener("focus", point);
-    return { element, query: own, cell: ownCell };
+    element.addEventListener("pointerenter", () => point(!state.pinned));
+    // A click also gives the focus, and must first see which token was pinned.
+    element.addEventListener("focus", () => element.matches(":focus-visible") && point(true));
+    if (isButton) {
+      element.addEventListener("click", () => {
+        const wasPinned = state.pinned && place.token.position === token.position;
+        state.pinned = wasPinned ? undefined : 1;
+        point(true);
+      });
+    }
+    return { element, token, cell };
   });
   byId("text").replaceChildren(...tokenElements.map(({ element }) => element));
+  const { whole } = replyAt(place);
+  byId("reply").textContent = whole === null ? "" : `The whole reply: ${quoted(whole)}`;
 }
 
-const framesOf = ({ views }) => views.filter(({ time }) => time !== null);
-
 function buildTimeline() {
-  frameElements = framesOf(result).map((frame) => {
+  frameElements = framesOf(place.result).map((frame, n) => {
     const bar = create("span", { className: "total" });
     const number = create("span", { className: "number" });
-    const thumbnail = create("img", { src: sample.pictures[frame.images[0]].uri, alt: "" });
+    const thumbnail = create("img", { src: place.sample.pictures[frame.images[0]].uri, alt: "" });
     const track = create("span", { className: "track" }, bar);
-    const element = create("button", { title: frame.name }, number, track, thumbnail, frame.time);
+    const element = create("button", { id: `frame-${n}`, title: frame.name }, number, track, thumbnail, frame.time);
     element.addEventListener("click", () => {
-      chosen.set("control:view", frame.name);
+      state.view = frame.name;
       rebuild();
     });
     return { element, bar, number, frame };
@@ -122,181 +128,252 @@ function buildTimeline() {
   byId("timeline").hidden = !frameElements.length;
 }
 
-const valuesIn = ({ cells }) => cells.map((own) => values[own]).filter(Number.isFinite);
-const sumOf = (numbers) => numbers.reduce((sum, value) => sum + value, 0);
+const chosenPanel = () => panels.find((panel) => isSamePlace(panel.place, place)) ?? panels[0];
+
+function buildPanels() {
+  panels = shownPlaces(place).map((own) => {
+    const { width, height } = sizeOf(own);
+    const ariaLabel = "The picture. Arrow keys move between its patches, and with Shift they mark a region.";
+    const canvas = create("canvas", { width, height, tabIndex: 0, role: "application", ariaLabel });
+    const panel = { place: own, canvas, caption: create("figcaption") };
+    listenTo(panel);
+    return panel;
+  });
+  chosenPanel().canvas.id = "picture";
+  document.querySelector("main").classList.toggle("several", panels.length > 1);
+  byId("panels").replaceChildren(...panels.map(({ canvas, caption }) => create("figure", {}, canvas, caption)));
+}
+
+function hints() {
+  const said = [];
+  if (tokenElements.some(({ token }) => token.query !== undefined)) {
+    said.push(
+      state.pinned
+        ? "The token is pinned. Click it again to let go."
+        : "Point at a token to see its map, and click to pin it.",
+    );
+  }
+  said.push("Point at a patch to read it.");
+  if (place.result.patchTokens.length) said.push("Click a patch to see its own map.");
+  if (overviewAxes(place.result).length) said.push("Drag over the picture to rank by a region.");
+  return said.join(" ");
+}
+
+function rebuild({ keepsControls = false } = {}) {
+  const focused = document.activeElement.id;
+  place = placeOf(state);
+  pointed = null;
+  if (!keepsControls) buildControls();
+  buildPanels();
+  buildText();
+  buildTimeline();
+  refresh();
+  byId(focused)?.focus({ preventScroll: true });
+}
 
 function refreshTimeline() {
-  const totals = frameElements.map(({ frame }) => sumOf(valuesIn(frame)));
-  const low = Math.min(0, ...totals);
-  const range = Math.max(0, ...totals) - low || 1;
+  const totals = frameElements.map(({ frame }) => sumIn(valuesOf(place), frame.cells));
+  const low = Math.min(0, ...totals.filter(Number.isFinite));
+  const range = Math.max(0, ...totals.filter(Number.isFinite)) - low || 1;
   frameElements.forEach(({ element, bar, number, frame }, n) => {
-    element.ariaPressed = frame === view;
-    number.textContent = format(valuesIn(frame).length ? totals[n] : NaN);
-    bar.style.height = `${(100 * Math.abs(totals[n])) / range}%`;
-    bar.style.bottom = `${(100 * (Math.min(totals[n], 0) - low)) / range}%`;
-    bar.classList.toggle("negative", totals[n] < 0);
+    const total = totals[n] || 0;
+    element.ariaPressed = frame === place.view;
+    number.textContent = format(totals[n]);
+    bar.style.height = `${(100 * Math.abs(total)) / range}%`;
+    bar.style.bottom = `${(100 * (Math.min(total, 0) - low)) / range}%`;
+    bar.classList.toggle("negative", total < 0);
   });
 }
 
-const queryOf = (own) => result.queries.indexOf(result.positions[own]);
-
-function fromHalf(bits) {
-  const exponent = (bits >> 10) & 31;
-  const fraction = bits & 1023;
-  if (exponent === 31) return NaN;
-  return (bits >> 15 ? -1 : 1) * (exponent ? 1024 + fraction : 2 * fraction) * 2 ** (exponent - 25);
+function refreshText() {
+  const buttons = tokenElements.filter(({ token }) => token.query !== undefined);
+  const chosen = buttons.find(({ token }) => token.position === place.token.position);
+  for (const own of buttons) {
+    Object.assign(own.element, { ariaPressed: own === chosen, tabIndex: own === (chosen ?? buttons[0]) ? 0 : -1 });
+  }
+  byId("text").classList.toggle("pinned", Boolean(state.pinned));
+  for (const { element, cell } of tokenElements) {
+    const value = valuesOf(place)[cell];
+    if (element.classList.toggle("valued", Number.isFinite(value)))
+      element.style.setProperty("--value", scale.colour(value));
+  }
 }
 
-function currentMap() {
-  const stack = result.dimensions.reduce((sum, dimension) => sum * dimension.labels.length + indexAlong(dimension), 0);
-  const index = stack * Math.max(result.queries.length, 1) + query;
-  const length = result.values.length / result.scales.length;
-  const bytes = atob(result.values.slice(index * length, (index + 1) * length));
-  const half = (n) => bytes.charCodeAt(2 * n) | (bytes.charCodeAt(2 * n + 1) << 8);
-  return result.positions.map((_, n) => fromHalf(half(n)) * result.scales[index]);
+function refreshLegend() {
+  const { ends, caption } = describeScale(place, scale);
+  const stops = barStops(scale).map(
+    ({ colour, alpha }) => `color-mix(in srgb, ${colour} ${100 * alpha}%, ${BAR_GREY})`,
+  );
+  byId("bar").style.background = `linear-gradient(to right, ${stops})`;
+  byId("low").textContent = scale.format(scale.low);
+  byId("high").textContent = scale.format(scale.high);
+  byId("low-word").textContent = ends[0];
+  byId("high-word").textContent = ends[1];
+  byId("scale").textContent = caption;
 }
 
-function colourScale() {
-  // A clip's frames are one map.
-  const drawn = (view.time === null ? [view] : framesOf(result)).flatMap(valuesIn);
-  const isShared = chosen.get("control:colours") === "scaled to all maps";
-  const high = (isShared ? result.limits : drawn).reduce((most, value) => Math.max(most, Math.abs(value)), 0);
-  const isSigned = result.limits[0] < 0;
-  const low = isSigned ? -high : 0;
-  const palette = colours[isSigned ? "RdBu" : "viridis"];
-  const share = (value) => (high > low ? Math.min(Math.max((value - low) / (high - low), 0), 1) : isSigned / 2);
-  return { low, high, palette, colour: (value) => `rgb(${palette[Math.round(share(value) * 255)]})` };
+function regionOf(own) {
+  const isRegion = Array.isArray(state.region) && own.view === place.view;
+  const cells = isRegion ? cellsInRegion(own, state.region) : [];
+  return cells.length ? hullOf(cells.map((cell) => own.result.boxes[cell])) : undefined;
 }
 
 function refresh() {
-  values = currentMap();
-  const { low, high, palette, colour } = colourScale();
-  byId("low").textContent = format(low);
-  byId("high").textContent = format(high);
-  const stops = palette.filter((_, n) => n % 15 === 0).map((rgb) => `rgb(${rgb})`);
-  byId("bar").style.background = `linear-gradient(to right, ${stops})`;
+  const focused = document.activeElement.id;
+  place = placeOf(state);
+  shownPlaces(place).forEach((own, n) => Object.assign(panels[n], { place: own, region: regionOf(own) }));
+  const range = spannedRange(
+    place,
+    panels.map((panel) => panel.place),
+  );
+  scale = colourScale(range, referencesOf(place.result).has(state.minus));
 
-  const buttons = tokenElements.filter((token) => token.query >= 0);
-  const inTabOrder = buttons.find((token) => token.query === query) ?? buttons[0];
-  for (const token of tokenElements) {
-    if (token.query >= 0) {
-      Object.assign(token.element, { ariaPressed: token.query === query, tabIndex: token === inTabOrder ? 0 : -1 });
-    }
-    const isValued = token.element.classList.toggle("valued", Number.isFinite(values[token.cell]));
-    if (isValued) token.element.style.setProperty("--value", colour(values[token.cell]));
-  }
+  for (const [n, button] of [...byId("samples").children].entries())
+    button.ariaPressed = content.samples[n] === place.sample;
+  refreshText();
+  refreshLegend();
   refreshTimeline();
-  const drawn = valuesIn(view);
-  const total = sumOf(drawn);
-  const owner = result.queries.length ? `, for ${describeToken(result.queries[query])}` : "";
-  const totals = `Over ${drawn.length} patches: sum ${format(total)}, mean ${format(total / drawn.length)}`;
-  byId("summary").textContent = [`${result.name}${owner}`, totals, ...describeLens(result.lens.queries, query)].join("\n");
+  showOverview(place, regionOf(place) && state.region, (at) => {
+    state.at = { ...state.at, ...at };
+    rebuild();
+  });
+  const lens = describeLens(place, place.result.lens.queries, place.token?.query);
+  byId("summary").textContent = [
+    describeMap(place),
+    ...describeReference(place),
+    describeTotals(place, scale),
+    ...lens,
+  ].join("\n");
+  byId("hint").textContent = hints();
+  byId("code").hidden = true;
+  if (focused.startsWith("rank-")) byId(focused)?.focus({ preventScroll: true });
   draw();
-}
-
-function describeToken(position) {
-  const token = result.text.find((own) => own.position === position && own.kind !== "picture");
-  return token ? `token ${position}, ${quoted(token.text)}` : `patch ${position}`;
+  remember();
 }
 
 function draw() {
-  const context = canvas.getContext("2d");
-  const zoom = canvas.width / sample.pictures[view.images[0]].width;
-  const rectangle = (own) => {
-    const [x0, y0, x1, y1] = result.boxes[own].map((edge) => Math.round(edge * zoom));
-    return [x0, y0, x1 - x0, y1 - y0];
+  for (const panel of panels) {
+    const shapes = shapesOf(panel.place, scale, panel.region);
+    if (pointed?.panel === panel && panel.place.view.cells.includes(pointed.cell)) {
+      shapes.push({ ...rectangleOf(panel.place, panel.place.result.boxes[pointed.cell]), stroke: "#d55e00" });
+    }
+    paint(panel.canvas, backdropOf(panel.place, draw), shapes);
+    panel.caption.textContent = panels.length > 1 ? describePanel(panel.place) : "";
+  }
+  byId("readout").textContent = pointed ? describeCell(pointed.panel.place, pointed.cell, scale) : "";
+}
+
+function listenTo(panel) {
+  const { canvas } = panel;
+  // Where a drag began, on the screen and in the picture; and the patch at which Shift was first held.
+  let start = null;
+  let anchor = null;
+
+  const pixelOf = ({ offsetX, offsetY }) => {
+    const zoom = canvas.width / canvas.clientWidth / sizeOf(panel.place).zoom;
+    return [offsetX * zoom, offsetY * zoom];
   };
-  const opacity = parseInt(chosen.get("control:opacity")) / 100;
-  const { colour } = colourScale();
-  context.reset();
-  // Frames that share their tokens are laid over each other.
-  pictures.forEach((picture, n) => {
-    context.globalAlpha = 1 / (n + 1);
-    context.drawImage(picture, 0, 0, canvas.width, canvas.height);
-  });
-  context.globalAlpha = 1;
-  if (opacity) {
-    // The picture's own colours would be taken for values.
-    context.globalCompositeOperation = "saturation";
-    context.fillRect(0, 0, canvas.width, canvas.height);
-  }
-  Object.assign(context, { globalCompositeOperation: "source-over", globalAlpha: opacity });
-  for (const own of view.cells.filter((own) => Number.isFinite(values[own]))) {
-    context.fillStyle = colour(values[own]);
-    context.fillRect(...rectangle(own));
-  }
-  Object.assign(context, { globalAlpha: 1, lineWidth: 4 });
-  for (const [own, style] of [[result.positions.indexOf(result.queries[query]), "#fff"], [cell, "#d55e00"]]) {
-    context.strokeStyle = style;
-    if (view.cells.includes(own)) context.strokeRect(...rectangle(own));
-  }
-  byId("readout").textContent = cell === null ? "" : describeCell();
-}
-
-function describeCell() {
-  const lines = [`Value at ${describeToken(result.positions[cell])}: ${format(values[cell])}`];
-  const box = result.boxes[cell]?.map(Math.round);
-  if (box) lines.push(`Pixels x ${box[0]} to ${box[2]}, y ${box[1]} to ${box[3]}`);
-  return [...lines, ...describeLens(result.lens.words, cell)].join("\n");
-}
-
-function describeLens(bySite, index) {
-  const along = result.dimensions.find(({ name }) => name === result.lens.along);
-  const words = bySite[along ? indexAlong(along) : 0]?.[index];
-  if (!words) return [];
-  const listed = words.map(([word, share]) => `${quoted(word)} ${(100 * share).toFixed(1)}%`);
-  return [`Logit lens after this block, unedited: ${listed.join(", ")}`];
-}
-
-function pointAtPatch(event) {
-  const zoom = sample.pictures[view.images[0]].width / canvas.clientWidth;
-  const [x, y] = [event.offsetX * zoom, event.offsetY * zoom];
-  const holds = ([x0, y0, x1, y1]) => x0 <= x && x < x1 && y0 <= y && y < y1;
-  cell = view.cells.find((own) => holds(result.boxes[own])) ?? null;
-  draw();
-}
-
-function neighbour([dx, dy]) {
-  const [x, y] = centre(result.boxes[cell]);
-  let [nearest, least] = [cell, Infinity];
-  for (const own of view.cells) {
-    const [u, v] = centre(result.boxes[own]);
-    const ahead = (u - x) * dx + (v - y) * dy;
-    const distance = ahead + 3 * Math.abs((u - x) * dy + (v - y) * dx);
-    if (ahead > 0.5 && distance < least) [nearest, least] = [own, distance];
-  }
-  return nearest;
-}
-
-function takePatchAsQuery() {
-  if (queryOf(cell) >= 0) query = queryOf(cell);
-  refresh();
-}
-
-canvas.addEventListener("pointermove", pointAtPatch);
-canvas.addEventListener("click", (event) => {
-  pointAtPatch(event);
-  takePatchAsQuery();
-});
-canvas.addEventListener("focus", () => {
-  if (!view.cells.includes(cell)) cell = view.cells[0];
-  draw();
-});
-canvas.addEventListener("keydown", (event) => {
-  if (event.key === "Enter") takePatchAsQuery();
-  if (event.key in ARROWS) {
-    event.preventDefault();
-    cell = view.cells.includes(cell) ? neighbour(ARROWS[event.key]) : view.cells[0];
+  const point = (cell) => {
+    pointed = cell === undefined ? null : { panel, cell };
     draw();
-  }
-});
-byId("text").addEventListener("keydown", (event) => {
-  if (event.key in ARROWS) {
+  };
+  const cellAt = (event) =>
+    panel.place.view.cells.find((cell) => holds(panel.place.result.boxes[cell], pixelOf(event)));
+  const mark = (...boxes) => {
+    if (panel.place.view !== place.view || !overviewAxes(place.result).length) return;
+    state.region = hullOf(boxes).map(Math.round);
+    refresh();
+  };
+  const choose = () => {
+    const { result, choices } = panel.place;
+    const token = result.patchTokens.find(({ position }) => position === result.positions[pointed?.cell]);
+    if (panel !== chosenPanel()) state = { ...choices };
+    if (token) chooseToken(panel.place, token);
+    state.region = undefined;
+    if (panel === chosenPanel()) refresh();
+    else rebuild();
+  };
+
+  canvas.addEventListener("pointerdown", (event) => {
+    start = { x: event.clientX, y: event.clientY, pixel: pixelOf(event), isDrag: false };
+    canvas.setPointerCapture(event.pointerId);
+  });
+  canvas.addEventListener("pointermove", (event) => {
+    point(cellAt(event));
+    if (!start) return;
+    start.isDrag ||= Math.hypot(event.clientX - start.x, event.clientY - start.y) > LEAST_DRAG;
+    if (start.isDrag) mark([...start.pixel, ...start.pixel], [...pixelOf(event), ...pixelOf(event)]);
+  });
+  canvas.addEventListener("pointerup", (event) => {
+    const isClick = start && !start.isDrag;
+    start = null;
+    point(cellAt(event));
+    if (isClick) choose();
+  });
+  canvas.addEventListener("pointercancel", () => (start = null));
+  canvas.addEventListener("focus", () => {
+    if (pointed?.panel !== panel || !panel.place.view.cells.includes(pointed.cell)) point(panel.place.view.cells[0]);
+  });
+  canvas.addEventListener("keydown", (event) => {
+    if (event.key === "Enter") choose();
+    if (!(event.key in ARROWS)) return;
     event.preventDefault();
-    const buttons = [...byId("text").querySelectorAll("button")];
-    const [dx, dy] = ARROWS[event.key];
-    buttons[buttons.indexOf(event.target) + dx + dy]?.focus();
+    const { view, result } = panel.place;
+    const from = pointed?.panel === panel && view.cells.includes(pointed.cell) ? pointed.cell : view.cells[0];
+    anchor = event.shiftKey ? (anchor ?? from) : null;
+    point(neighbour(panel.place, from, ARROWS[event.key]));
+    if (event.shiftKey) mark(result.boxes[anchor], result.boxes[pointed.cell]);
+  });
+}
+
+// Browsers limit how often a page may change its address, and the pointer changes the view all the time.
+let rememberLater;
+
+function remember() {
+  clearTimeout(rememberLater);
+  rememberLater = setTimeout(() => {
+    const view = JSON.stringify(viewOf(place));
+    if (window.parent === window) history.replaceState(null, "", `#${encodeURIComponent(view)}`);
+    host?.postMessage({ view });
+  }, 150);
+}
+
+function openAddress() {
+  loadState(new URLSearchParams(`view=${location.hash.slice(1)}`).get("view"));
+  rebuild();
+}
+
+byId("text").addEventListener("keydown", (event) => {
+  if (!(event.key in ARROWS)) return;
+  event.preventDefault();
+  const buttons = [...byId("text").querySelectorAll("button")];
+  const [dx, dy] = ARROWS[event.key];
+  buttons[buttons.indexOf(event.target) + dx + dy]?.focus();
+});
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape") return;
+  Object.assign(state, { pinned: undefined, region: undefined });
+  refresh();
+});
+byId("svg").addEventListener("click", () => download(figureOf(place, panels, scale), "map.svg"));
+byId("png").addEventListener("click", async () => download(await asPng(figureOf(place, panels, scale)), "map.png"));
+byId("copy").addEventListener("click", () => {
+  // A notebook's frame may not use the clipboard's own interface, so the code is shown, selected and copied.
+  Object.assign(byId("code"), { value: codeOf(place), hidden: false }).select();
+  document.execCommand("copy");
+});
+addEventListener("hashchange", openAddress);
+
+// In a frame the page has no address. `frame.js` keeps its view, and makes the frame as high as the page.
+addEventListener("message", ({ source, data, ports }) => {
+  if (source !== window.parent || !ports.length) return;
+  [host] = ports;
+  new ResizeObserver(() => host.postMessage({ height: document.body.offsetHeight })).observe(document.body);
+  if (data) {
+    loadState(data);
+    rebuild();
   }
 });
 
-rebuild();
+buildSamples();
+openAddress();

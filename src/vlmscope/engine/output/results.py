@@ -16,8 +16,8 @@ from vlmscope.engine.compile.reads import CompiledRead
 from vlmscope.engine.output.arrays import Fields, by_point
 from vlmscope.engine.plan.token_columns import ragged
 from vlmscope.graph import Sweep
-from vlmscope.graph.layout import token_texts
 from vlmscope.graph.sweep import Unedited
+from vlmscope.graph.token_text import token_texts
 from vlmscope.ops.steps import Step
 from vlmscope.values import walk
 from vlmscope.views import table_view
@@ -94,10 +94,18 @@ def _array(read: CompiledRead, fields: dict[str, xr.Variable], experiment: Exper
         if (field := fields.get(name)) is not None and (field >= 0).any(field.dims[1:]).all():
             array.coords[name] = _collapsed(field, field.dims[1:-1])
     if "token_id" in array.coords and anatomy.tokenizer is not None:
-        array.coords["token_text"] = (array["token_id"].dims, token_texts(array["token_id"].values, anatomy.tokenizer))
+        array.coords["token_text"] = _token_texts(array, anatomy.tokenizer)
     if read.sites == ["logits"] and anatomy.classes and not any(action.steps for action in read.actions):
         array.coords["feature"] = list(anatomy.classes)
     return array.assign_coords(_labels(read, array, experiment.scope.places)).rename(read.name)
+
+
+def _token_texts(array: xr.DataArray, tokenizer: Any) -> xr.Variable:
+    ids = array["token_id"].variable
+    if "position" not in array.coords or not set(array["position"].dims) <= set(ids.dims):
+        return xr.Variable(ids.dims, token_texts(ids.values, tokenizer))
+    positions = array["position"].variable.set_dims(dict(ids.sizes))
+    return xr.Variable(ids.dims, token_texts(ids.values, tokenizer, positions.values))
 
 
 def _labels(read: CompiledRead, array: xr.DataArray, places: list[int]) -> dict[str, Any]:

@@ -186,11 +186,11 @@ class Attribution(Components):
             mark(ax, top["patched"][:3], top["value"][:3], names_of(top[:3]))
 
     def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
-        """Draw the regions' attributions over the first clean picture, or over its clip's frames.
+        """Draw the regions' mean attributions over up to 24 clean pictures, or over the first clip's frames.
 
         Args:
             site: Whose attributions, by default the first site's.
-            ax: As many matplotlib axes as there are panels. By default, those of a new figure.
+            ax: A matplotlib axes for each picture to draw, or for each frame. By default, those of a new figure.
 
         Returns:
             The figure.

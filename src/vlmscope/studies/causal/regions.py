@@ -14,6 +14,8 @@ from vlmscope import tokens
 from vlmscope.studies import toolkit as tk
 
 _MOST_STRETCHES = 16
+_MOST_PICTURES = 24
+_PICTURES_IN_A_ROW = 4
 
 
 def stretches_of(model: vs.Model, data: vs.Samples) -> list[range]:
@@ -51,22 +53,52 @@ def cells(model: vs.Model, data: vs.Samples, regions: tuple[int, int]) -> dict[s
 def draw_cells(
     model: vs.Model, data: vs.Samples, regions: tuple[int, int] | None, values: Any, title: str, ax: Any
 ) -> Figure:
-    """Draw a value for each of the `cells` over the first sample."""
+    """Draw a value for each of the `cells`. It is a mean over the samples, so it is drawn over each of them."""
     if regions is None:
         raise ValueError("This is a study of groups of tokens. For a picture, pass regions=(rows, columns).")
+    values = np.asarray(values)
+    # The scale spans at least the whole difference, and more where a region overshoots, so that nothing is clipped.
+    limit = max(1.0, np.nanmax(np.abs(values)))
+    scale: Any = {"cmap": "RdBu", "vmin": -limit, "vmax": limit}
     stretches, clip = stretches_of(model, data), data.clip(0)
-    width, height = clip.size if stretches and clip else data[0].image_sizes()[0][0]
-    r, c = np.divmod(np.arange(np.prod(regions)), regions[1])
-    boxes = np.transpose([c, r, c + 1, r + 1]) * np.tile([width / regions[1], height / regions[0]], 2)
-    table = pd.DataFrame(boxes, columns=["x0", "y0", "x1", "y1"]).assign(sample=0, image=0)
-    scale: Any = {"cmap": "RdBu", "vmin": -1, "vmax": 1}
     if stretches and clip:
-        times = data.frame_times(0)
-        table = pd.concat(table.assign(frame=part[0], t0=times[part[0]], t1=times[part[-1]]) for part in stretches)
-        figure = vs.overlay(clip, table, np.asarray(values), ax=ax, **scale)
-        figure.suptitle(title, fontsize=10, fontweight="bold")
+        times, boxes = data.frame_times(0), _boxes(regions, clip.size)
+        table = pd.concat(boxes.assign(frame=part[0], t0=times[part[0]], t1=times[part[-1]]) for part in stretches)
+        figure = vs.overlay(clip, table, values, ax=ax, **scale)
+        figure.suptitle(title + _scope(len(data), "the first clip"), fontsize=10, fontweight="bold")
         return figure
-    with tk.canvas(ax, (1, 1), (5, 4)) as (ax,):
-        vs.overlay(data.pictures(0)[0], table, np.asarray(values), ax=ax, **scale)
-        ax.set_title(title)
-    return ax.figure
+
+    pictures = [
+        tk.open_image(picture) for row in range(min(len(data), _MOST_PICTURES)) for picture in data.pictures(row)
+    ]
+    count = min(len(pictures), _MOST_PICTURES if ax is None else np.size(ax))
+    rows = -(-count // _PICTURES_IN_A_ROW)
+    columns = -(-count // rows)
+    size = (5, 4) if count == 1 else (2.4 * columns + 1, 2 * rows + 0.5)
+    with tk.canvas(ax, (rows, columns) if ax is None else (1, np.size(ax)), size) as axes:
+        for panel in axes:
+            panel.set_axis_off()
+        for panel, picture in zip(axes[:count], pictures, strict=False):
+            vs.overlay(picture, _boxes(regions, picture.size), values, ax=panel, colorbar=False, **scale)
+        figure = axes[0].figure
+        figure.colorbar(axes[0].images[-1], ax=axes, shrink=0.7, label="share of the difference")
+        is_whole = count == len(pictures) and len(data) <= _MOST_PICTURES
+        heading = title + _scope(len(data), "each" if is_whole else f"the first {count}")
+        if count == 1:
+            axes[0].set_title(heading)
+        else:
+            figure.suptitle(heading, fontsize=10, fontweight="bold")
+    return figure
+
+
+def _scope(samples: int, drawn: str) -> str:
+    return f"\nThe mean of {samples} samples, drawn over {drawn}" if samples > 1 else ""
+
+
+def _boxes(regions: tuple[int, int], size: tuple[int, int]) -> pd.DataFrame:
+    """Return the grid's cells in a picture of that size, as a token table."""
+    rows, columns = regions
+    width, height = size
+    row, column = np.divmod(np.arange(rows * columns), columns)
+    boxes = np.transpose([column, row, column + 1, row + 1]) * np.tile([width / columns, height / rows], 2)
+    return pd.DataFrame(boxes, columns=["x0", "y0", "x1", "y1"]).assign(sample=0, image=0)

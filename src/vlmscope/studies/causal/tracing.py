@@ -168,11 +168,11 @@ class CausalTrace(tk.Finding):
             counterfactuals.draw_agreement(axes[-1], self.recovery["patched"], self.recovery["attributed"])
 
     def plot_regions(self, site: str | None = None, ax: Any = None) -> Figure:
-        """Draw the regions' recovery over the first clean picture, or over its clip's frames.
+        """Draw the regions' mean recovery over up to 24 clean pictures, or over the first clip's frames.
 
         Args:
             site: Whose recovery, by default the first site's.
-            ax: As many matplotlib axes as there are panels. By default, those of a new figure.
+            ax: A matplotlib axes for each picture to draw, or for each frame. By default, those of a new figure.
 
         Returns:
             The figure.

@@ -111,7 +111,7 @@ def explore_probes(
     """What the probes make of each visual token, with a map for each part of the model."""
     parts = {f"probe in the {tk.PARTS[part]}": list(members) for part, members in groupby(sites, tk.part_of)}
     reads = {name: vs.Read(members, tokens.visual, ops.Score(probes)) for name, members in parts.items()}
-    return vs.explore(model, data, model.run(vs.Graph(**reads, **also), data), lens=False)
+    return vs.explore(model, data, model.run(vs.Graph(**reads, **also), data), lens=False, title="Token by token")
 
 
 def _places(model: vs.Model, data: vs.Samples, read: xr.DataArray) -> xr.DataArray:
