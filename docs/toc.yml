@@ -9,6 +9,7 @@ subtrees:
   - caption: How-to guides
     entries:
       - file: docs/choosing
+      - file: docs/why
       - file: docs/data
       - file: docs/studies
       - file: docs/explorer

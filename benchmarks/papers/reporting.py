@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from vlmscope.report.page import plain
+from vlmscope.report.files import plain
 from vlmscope.studies.toolkit import Finding
 
 

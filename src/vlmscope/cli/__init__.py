@@ -62,6 +62,36 @@ def _option(panel: str, help: str, metavar: str | None = None, *names: str, **mo
 
 
 @app.command()
+def why(
+    pictures: Annotated[list[Path], typer.Argument(metavar="PICTURE", help="A picture, several, or a video.")],
+    prompt: Annotated[str, typer.Option(help="The question.")] = "Describe this picture in one sentence.",
+    answer: Annotated[str | None, typer.Option(help="The reply to explain. Default: the model's own.")] = None,
+    model: Annotated[str, typer.Option(metavar="ID", help="A Hugging Face model, or its folder.")] = DEFAULT_MODEL,
+    processor: Settings = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For why.html and why.json.")] = Path("vlmscope-why"),
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest that the model's reply may be.")] = 32,
+    frames: Annotated[int | None, typer.Option(min=1, help="How many to take of a video, evenly spaced.")] = None,
+    method: Annotated[str | None, typer.Option("--map", help="The map that proposes regions, such as lens.")] = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Dtype = None,
+    quantization: Quantization = None,
+    trust_remote_code: Trust = False,
+    path: Paths = None,
+) -> None:
+    """Explain one reply: how much each word depends on the picture, where, and through which heads."""
+    options = dict(locals())
+    with _plain_errors():
+        loading = _loading(options)
+        from vlmscope.cli.why_request import explained
+        from vlmscope.report import write_why
+
+        found = explained(pictures, prompt, answer, frames, method, max_new_tokens, model, loading)
+        page = write_why(found, out, typer.echo)
+    typer.echo(f"{found.sample.text('response', 0)}\n\n{found}\n\nWrote {page} and why.json.")
+
+
+@app.command()
 def study(
     manifest: Annotated[
         str | None,

@@ -24,6 +24,9 @@ from vlmscope.studies.causal.token_ablation import DenseAblation, dense_ablation
 from vlmscope.studies.causal.tracing import CausalTrace, causal_tracing
 from vlmscope.studies.concept import ConceptStudy, concept_study
 from vlmscope.studies.dense import DenseStudy, dense_study
+from vlmscope.studies.explaining.map_scores import MapScores, score_maps
+from vlmscope.studies.explaining.saliency import saliency_map
+from vlmscope.studies.explaining.why import Why, why
 from vlmscope.studies.probing.answers import ModelAnswers, model_answers
 from vlmscope.studies.probing.comparison import FlowComparison, compare_flows
 from vlmscope.studies.probing.concept_flow import ConceptFlow, concept_flow
@@ -45,12 +48,13 @@ __all__ = [
     "CircuitEvaluation", "Components", "ConceptCosines", "ConceptFlow", "ConceptStudy", "DenseAblation", "DenseProfile",
     "DenseStudy", "Diagnosis", "DirectAttribution", "DoseResponse", "EdgeAttribution", "Erasure", "ExpertUsage",
     "Faithfulness", "FlowComparison", "FrameOrder", "JudgedTexts", "LatentPatches", "LayerProfile", "LayerSimilarity",
-    "LogitLens", "ModelAnswers", "PrincipalAblation", "ProbeSteering", "ProbeTransfer", "ReadingVectors", "Retention",
-    "Scan", "SideEffects", "SpectralGaps", "Steering", "alignment_search", "attention_knockout", "attention_spectra",
-    "attribution", "causal_tracing", "chair", "circuit_faithfulness", "compare_flows", "concept_cosines",
-    "concept_flow", "concept_study", "dense_ablation", "dense_profile", "dense_study", "diagnose", "direct_attribution",
-    "dose_response", "edge_attribution", "erasure", "evaluate_circuit", "expert_usage", "frame_order", "head_patching",
-    "judge_texts", "latent_patches", "layer_profile", "layer_similarity", "logit_lens", "model_answers", "patch_decay",
-    "path_patching", "principal_ablation", "probe_steering", "probe_transfer", "reading_vectors", "retention",
-    "side_effects", "spectral_gaps", "steering", "toolkit",
+    "LogitLens", "MapScores", "ModelAnswers", "PrincipalAblation", "ProbeSteering", "ProbeTransfer", "ReadingVectors",
+    "Retention", "Scan", "SideEffects", "SpectralGaps", "Steering", "Why", "alignment_search", "attention_knockout",
+    "attention_spectra", "attribution", "causal_tracing", "chair", "circuit_faithfulness", "compare_flows",
+    "concept_cosines", "concept_flow", "concept_study", "dense_ablation", "dense_profile", "dense_study", "diagnose",
+    "direct_attribution", "dose_response", "edge_attribution", "erasure", "evaluate_circuit", "expert_usage",
+    "frame_order", "head_patching", "judge_texts", "latent_patches", "layer_profile", "layer_similarity", "logit_lens",
+    "model_answers", "patch_decay", "path_patching", "principal_ablation", "probe_steering", "probe_transfer",
+    "reading_vectors", "retention", "saliency_map", "score_maps", "side_effects", "spectral_gaps", "steering",
+    "toolkit", "why",
 ]  # fmt: skip
