@@ -13,11 +13,11 @@ import torch
 
 from vlmscope import engine
 from vlmscope.anatomy import Anatomy
-from vlmscope.anatomy.idle_sites import with_idle_sites_marked
-from vlmscope.anatomy.modules import can_have, with_sites
-from vlmscope.anatomy.observe import evaluating, frozen
-from vlmscope.anatomy.rerun import Rerun, Small
-from vlmscope.anatomy.video import video_processor_of
+from vlmscope.anatomy.added_sites.modules import can_have, with_sites
+from vlmscope.anatomy.checks.idle_sites import with_idle_sites_marked
+from vlmscope.anatomy.checks.rerun import Rerun, Small
+from vlmscope.anatomy.feeding.video import video_processor_of
+from vlmscope.anatomy.observing.observe import evaluating, frozen
 from vlmscope.data import Samples
 from vlmscope.graph import Edit, Grad, Graph
 from vlmscope.graph.nodes import Node

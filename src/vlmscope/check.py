@@ -16,11 +16,11 @@ from torch import Tensor
 
 from vlmscope import ops, tokens
 from vlmscope.anatomy import Site
-from vlmscope.anatomy.observe import observe
-from vlmscope.anatomy.perturbation import REGIONS, inverted, misplaced
-from vlmscope.anatomy.precision import rounding_of
-from vlmscope.anatomy.sites import is_basic
-from vlmscope.anatomy.video import video_processor_of
+from vlmscope.anatomy.feeding.video import video_processor_of
+from vlmscope.anatomy.observing.observe import observe
+from vlmscope.anatomy.observing.perturbation import REGIONS, inverted, misplaced
+from vlmscope.anatomy.observing.precision import rounding_of
+from vlmscope.anatomy.structure.sites import is_basic
 from vlmscope.data import Clip, Samples, scenes
 from vlmscope.data.images import noise_image
 from vlmscope.engine import describe_faults

@@ -16,18 +16,19 @@ import torch
 import xarray as xr
 
 from vlmscope import calls, engine, export
-from vlmscope.anatomy import Anatomy, Feed, thinking
-from vlmscope.anatomy.adapters import without_adapters
-from vlmscope.anatomy.classes import with_texts
-from vlmscope.anatomy.derivatives import Stretch
-from vlmscope.anatomy.idle_sites import with_idle_sites_marked
-from vlmscope.anatomy.labels import token_labels
-from vlmscope.anatomy.loading import load_checkpoint
-from vlmscope.anatomy.modules import with_sites
-from vlmscope.anatomy.precision import rounding_of
-from vlmscope.anatomy.remote_code import Encode
-from vlmscope.anatomy.rerun import Small
-from vlmscope.anatomy.video import with_frames
+from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.anatomy.added_sites.classes import with_texts
+from vlmscope.anatomy.added_sites.modules import with_sites
+from vlmscope.anatomy.checks.derivatives import Stretch
+from vlmscope.anatomy.checks.idle_sites import with_idle_sites_marked
+from vlmscope.anatomy.checks.rerun import Small
+from vlmscope.anatomy.feeding.labels import token_labels
+from vlmscope.anatomy.feeding.video import with_frames
+from vlmscope.anatomy.inputs import thinking
+from vlmscope.anatomy.loading.adapters import without_adapters
+from vlmscope.anatomy.loading.checkpoints import load_checkpoint
+from vlmscope.anatomy.loading.remote_code import Encode
+from vlmscope.anatomy.observing.precision import rounding_of
 from vlmscope.data import Samples
 from vlmscope.graph import Grad, Graph, Read, Sweep
 from vlmscope.graph.edited_model import standing_edits

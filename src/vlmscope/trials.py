@@ -15,8 +15,8 @@ from torch import Tensor
 
 from vlmscope import engine, ops, tokens
 from vlmscope.anatomy import Anatomy, Shortcuts
-from vlmscope.anatomy.memory import OUT_OF_MEMORY
-from vlmscope.anatomy.precision import in_float32, rounding_of
+from vlmscope.anatomy.observing.memory import OUT_OF_MEMORY
+from vlmscope.anatomy.observing.precision import in_float32, rounding_of
 from vlmscope.anatomy.shortcuts import EARNED
 from vlmscope.data import Samples
 from vlmscope.data.images import noise_image

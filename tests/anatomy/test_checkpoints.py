@@ -15,7 +15,7 @@ from support import tiny
 from support.planted import lit
 from support.subjects import build
 from vlmscope import Edit, Graph, Read, Sweep, ops, studies, tokens
-from vlmscope.anatomy import memory
+from vlmscope.anatomy.observing import memory
 from vlmscope.cli import app
 
 ANSWER, DATA = Read("logits", tokens.last), lit(twins=2).assign(prompt=["A cat.", "What is this?"] * 2)

@@ -12,7 +12,7 @@ from support.oracle import picture
 from support.planning import assert_alike
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
-from vlmscope.anatomy import measuring
+from vlmscope.anatomy.discovery import measuring
 from vlmscope.anatomy.families import FAMILIES
 from vlmscope.check import check
 

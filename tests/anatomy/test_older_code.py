@@ -12,7 +12,7 @@ import vlmscope as vs
 from support import tiny
 from support.oracle import picture
 from vlmscope import Graph, Read, tokens
-from vlmscope.anatomy.older_code import attend_within_windows, rotate
+from vlmscope.anatomy.loading.older_code import attend_within_windows, rotate
 
 CONFIGURATION = """
 import transformers as tf

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from support import tiny
 from support.oracle import picture
-from vlmscope.anatomy import blocks
 from vlmscope.anatomy.families import idefics3
+from vlmscope.anatomy.structure import blocks
 from vlmscope.cli import app
 from vlmscope.engine.runtime import interpreter
 from vlmscope.studies import concept

@@ -12,7 +12,8 @@ from support.planning import assert_alike
 from support.sites import PARTS, hooked
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
-from vlmscope.anatomy import BlockSite, blocks
+from vlmscope.anatomy import BlockSite
+from vlmscope.anatomy.structure import blocks
 
 
 def second_blocks(subject):

@@ -22,7 +22,7 @@ from support.oracle import picture
 from support.planning import assert_alike, counted
 from support.subjects import build
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
-from vlmscope.anatomy.rerun import Rerun, process_small
+from vlmscope.anatomy.checks.rerun import Rerun, process_small
 
 DATA = vs.Samples(image=[picture(90, 50, 0), picture(40, 70, 1)], prompt=["What is this?", "Describe the cat."])
 ANSWER = Read("logits", tokens.last)

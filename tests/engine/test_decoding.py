@@ -15,8 +15,8 @@ from support.plain_decoding import contrasted, greedy, next_logits, unreadable
 from support.planning import assert_alike, counted
 from support.subjects import shared
 from vlmscope import Baseline, Edit, Graph, Read, Ref, Run, Sweep, ops, tokens
-from vlmscope.engine import progress
 from vlmscope.engine.compile.generation import Generation
+from vlmscope.engine.running import progress
 from vlmscope.engine.runtime import kv_cache
 
 STEPS = tokens.last | tokens.generated

@@ -17,7 +17,7 @@ from support.planning import counted
 from support.subjects import build, shared
 from vlmscope import Clip, Column, Edit, Graph, Read, Samples, Sweep, ops, scenes, tokens
 from vlmscope.anatomy.families import FAMILIES
-from vlmscope.anatomy.perturbation import inverted, misplaced
+from vlmscope.anatomy.observing.perturbation import inverted, misplaced
 from vlmscope.check import _video_holds
 
 LOGITS = Read("logits", tokens.last)
@@ -72,7 +72,9 @@ def test_a_model_with_no_family_has_its_frames_measured(name):
 def test_the_check_notices_frames_in_the_wrong_order(monkeypatch):
     model = build("smolvlm").model
     assert _video_holds(model, picture(640, 300, 0))[0]
-    monkeypatch.setattr("vlmscope.anatomy.video._as_array", lambda own: np.stack(own[::-1]).transpose(0, 3, 1, 2))
+    monkeypatch.setattr(
+        "vlmscope.anatomy.inputs.clips._as_array", lambda own: np.stack(own[::-1]).transpose(0, 3, 1, 2)
+    )
     assert _video_holds(build("smolvlm").model, picture(640, 300, 0))[0] is False
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import xarray as xr
 
-from vlmscope.anatomy import derivatives, rerun
+from vlmscope.anatomy.checks import derivatives, rerun
 
 
 def is_small_rerun():

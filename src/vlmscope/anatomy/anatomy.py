@@ -18,22 +18,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vlmscope.anatomy import thinking
-from vlmscope.anatomy.blocks import unwrapped
-from vlmscope.anatomy.confirmation import Discovered
+from vlmscope.anatomy.discovery.confirmation import Discovered
 from vlmscope.anatomy.families import family_of
+from vlmscope.anatomy.families.encoders import DUAL_ENCODERS
 from vlmscope.anatomy.family import Processed
-from vlmscope.anatomy.hook_names import hook_names, sites_of_hook
-from vlmscope.anatomy.memory import memory_of, place
-from vlmscope.anatomy.observe import Point, input_device
-from vlmscope.anatomy.prompts import reply_ids
-from vlmscope.anatomy.remote_code import Encode, known_code, processor_for
-from vlmscope.anatomy.site import Site
-from vlmscope.anatomy.sites import find_sites
-from vlmscope.anatomy.tables import has_images
-from vlmscope.anatomy.templates import with_options
-from vlmscope.anatomy.text_processor import TextProcessor
-from vlmscope.anatomy.user_code import is_patched
+from vlmscope.anatomy.inputs import thinking
+from vlmscope.anatomy.inputs.prompts import reply_ids
+from vlmscope.anatomy.inputs.tables import has_images
+from vlmscope.anatomy.inputs.templates import with_options
+from vlmscope.anatomy.inputs.text_processor import TextProcessor
+from vlmscope.anatomy.loading.remote_code import Encode, known_code, processor_for
+from vlmscope.anatomy.observing.memory import memory_of, place
+from vlmscope.anatomy.observing.observe import Point, input_device
+from vlmscope.anatomy.observing.user_code import is_patched
+from vlmscope.anatomy.structure.blocks import unwrapped
+from vlmscope.anatomy.structure.hook_names import hook_names, sites_of_hook
+from vlmscope.anatomy.structure.site import Site
+from vlmscope.anatomy.structure.sites import find_sites
 from vlmscope.data import Clip, Samples
 from vlmscope.data.images import noise_image
 from vlmscope.graph import Graph
@@ -41,9 +42,8 @@ from vlmscope.graph.sites import MODULE, expand
 from vlmscope.ops.direction import QUANTISED
 
 if TYPE_CHECKING:
-    from vlmscope.anatomy.rerun import Rerun
+    from vlmscope.anatomy.checks.rerun import Rerun
 
-_DUAL_ENCODERS = ("clip", "siglip")
 _LOCKS: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
 
@@ -105,7 +105,7 @@ class Anatomy:
         self.first_thoughts: dict[str, str | None] = {}
         """For each chat template, the mark with which the model's reply opens a thought, if it does."""
         self.name: str = model.name_or_path or type(model).__name__
-        self.dual_encoder: Any = model if model.config.model_type in _DUAL_ENCODERS else None
+        self.dual_encoder: Any = model if model.config.model_type in DUAL_ENCODERS else None
         """The whole CLIP or SigLIP model, of which `model` is then the vision half."""
         self.model = model if self.dual_encoder is None else model.vision_model
         self.revision, self._paths, self.hosting = revision, paths, hosting

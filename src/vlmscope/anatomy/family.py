@@ -12,11 +12,6 @@ from vlmscope.anatomy.geometry import WHOLE, ImageTokens
 
 Size = tuple[int, int]
 POOLED = ("pooler_output",)
-# Other decoders may pass more between their blocks: recurrent state, shared keys, per-layer inputs.
-_STACKABLE = (
-    *("gemma", "gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3"),
-    *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
-)
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,8 @@ class Tower:
     """Whether keys and values are all that later tokens need of earlier ones. A recurrent state is more."""
     skippable: int | None = None
     """How many of the first blocks hand nothing but their output to later ones, if not all."""
+    pools_cls: bool = False
+    """Whether an encoder's pooled output is known to come of its CLS token alone."""
 
 
 @dataclass(frozen=True)
@@ -160,9 +157,3 @@ def base_path(model: Any, path: str = "") -> str:
 
 def join_path(*parts: str | None) -> str:
     return ".".join(part for part in parts if part)
-
-
-def decoder(model: Any, path: str = "language_model") -> Tower:
-    """An LLM laid out as Llama is."""
-    stackable = model.config.get_text_config().model_type in _STACKABLE
-    return Tower(base_path(model, path), ("layers",), "norm", stackable=stackable)

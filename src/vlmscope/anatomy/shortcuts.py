@@ -11,8 +11,8 @@ from packaging.version import Version
 
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.family import POOLED
-from vlmscope.anatomy.site import Site
-from vlmscope.anatomy.user_code import is_hooked, is_hooked_or_patched
+from vlmscope.anatomy.observing.user_code import is_hooked, is_hooked_or_patched
+from vlmscope.anatomy.structure.site import Site
 
 EARNED: dict[str, set[str]] = {
     "batching": set(),

@@ -14,8 +14,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.anatomy.anatomy import Anatomy
-from vlmscope.anatomy.observe import evaluating, input_device
-from vlmscope.anatomy.precision import in_float32
+from vlmscope.anatomy.observing.observe import evaluating, input_device
+from vlmscope.anatomy.observing.precision import in_float32
 
 _LARGE = 2.0**10
 """An input beside which a norm's epsilon is small."""

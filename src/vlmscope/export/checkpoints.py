@@ -17,10 +17,10 @@ from transformers import BitsAndBytesConfig, GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from vlmscope.anatomy import Anatomy
-from vlmscope.anatomy.adapters import twin_of
 from vlmscope.anatomy.family import join_path
-from vlmscope.anatomy.loading import load_checkpoint
-from vlmscope.anatomy.memory import ROOM_FOR_WEIGHTS, memory_of
+from vlmscope.anatomy.loading.adapters import twin_of
+from vlmscope.anatomy.loading.checkpoints import load_checkpoint
+from vlmscope.anatomy.observing.memory import ROOM_FOR_WEIGHTS, memory_of
 from vlmscope.export.folding import Folding
 from vlmscope.export.layers import with_weights
 

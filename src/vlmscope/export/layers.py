@@ -12,11 +12,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.anatomy import Feed, Site
-from vlmscope.anatomy.adapters import twin_of
 from vlmscope.anatomy.family import join_path
-from vlmscope.anatomy.observe import Point, observe, point_of
-from vlmscope.anatomy.precision import rounding_of
-from vlmscope.anatomy.user_code import watching_calls
+from vlmscope.anatomy.loading.adapters import twin_of
+from vlmscope.anatomy.observing.observe import Point, observe, point_of
+from vlmscope.anatomy.observing.precision import rounding_of
+from vlmscope.anatomy.observing.user_code import watching_calls
 
 _FURTHER_EMBEDDINGS = ("image_newline", "embed_positions.weight")
 """What the LLM's input has beside its words and the projector's output, by the names of the weights."""

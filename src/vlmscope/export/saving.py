@@ -14,8 +14,8 @@ import xarray as xr
 
 from vlmscope import tokens
 from vlmscope.anatomy import Anatomy, Feed
-from vlmscope.anatomy.adapters import has_adapters
-from vlmscope.anatomy.precision import rounding_of
+from vlmscope.anatomy.loading.adapters import has_adapters
+from vlmscope.anatomy.observing.precision import rounding_of
 from vlmscope.data import Samples
 from vlmscope.export import checkpoints, destination
 from vlmscope.export.card import write_card

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope import tokens
-from vlmscope.anatomy.observe import input_device
+from vlmscope.anatomy.observing.observe import input_device
 from vlmscope.anatomy.weights import norm_at
 from vlmscope.data import Samples
 from vlmscope.graph import Grad, Graph, Read

@@ -22,8 +22,8 @@ from scipy.special import roots_sh_legendre
 from torch import Tensor
 
 from vlmscope import ops, tokens
-from vlmscope.anatomy.memory import memory_of
-from vlmscope.anatomy.observe import input_device
+from vlmscope.anatomy.observing.memory import memory_of
+from vlmscope.anatomy.observing.observe import input_device
 from vlmscope.data import Samples
 from vlmscope.engine import Tensors
 from vlmscope.graph import Edit, Grad, Graph, Read, Sweep

@@ -19,8 +19,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlmscope.anatomy import Anatomy, Site
+from vlmscope.anatomy.added_sites.wiring import FUSED, attention_norm, with_wiring
 from vlmscope.anatomy.weights import Norm, linear_at, norm_at
-from vlmscope.anatomy.wiring import FUSED, attention_norm, with_wiring
 from vlmscope.engine.runtime.contributions import gain_of
 from vlmscope.graph.components import Component
 

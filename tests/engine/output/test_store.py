@@ -24,8 +24,8 @@ from support import tiny
 from support.oracle import picture
 from support.planning import encodings
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
-from vlmscope.engine.checksums import signature
 from vlmscope.engine.output.store import Store
+from vlmscope.engine.sameness.checksums import signature
 
 V = torch.linspace(-1, 1, 32)
 STEER = Edit("llm.1", tokens.last, ops.Add(V, Sweep("dose", [0, 2])))

@@ -12,7 +12,7 @@ from support import tiny
 from support.oracle import picture
 from support.planning import assert_alike, counted, rows
 from vlmscope import Edit, Graph, Read, ops, tokens
-from vlmscope.anatomy import feed
+from vlmscope.anatomy.feeding import feed
 
 V = torch.linspace(-1, 1, 32)
 DATA = vs.Samples(image=[picture(40, 40, seed) for seed in range(3)], prompt=["A cat.", "What is this?", "A dog."])

@@ -19,7 +19,7 @@ from support.planning import assert_alike, counted, memory_for, rows
 from support.random_graphs import Dice, samples
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
-from vlmscope.anatomy import feed
+from vlmscope.anatomy.feeding import feed
 from vlmscope.engine.plan import budget, packing
 
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 4)))

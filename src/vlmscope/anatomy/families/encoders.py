@@ -9,12 +9,14 @@ from vlmscope.anatomy.family import Family, Processed, Size, Tower, base_path
 from vlmscope.anatomy.geometry import WHOLE, Box, ImageTokens, Run, centred, inside, join, patches, special
 
 TYPES = {
-    "vit": Tower("", ("layers",), "layernorm"),
+    "vit": Tower("", ("layers",), "layernorm", pools_cls=True),
     "dinov2": Tower("", ("encoder.layer",), "layernorm"),
     "dinov2_with_registers": Tower("", ("encoder.layer",), "layernorm"),
-    "clip_vision_model": Tower("", ("encoder.layers",), "post_layernorm", norm_takes_cls=True),
+    "clip_vision_model": Tower("", ("encoder.layers",), "post_layernorm", norm_takes_cls=True, pools_cls=True),
     "siglip_vision_model": Tower("", ("encoder.layers",), "post_layernorm"),
 }
+DUAL_ENCODERS = ("clip", "siglip")
+"""The model types that have one of those as their `vision_model`, beside a text encoder."""
 
 
 def family(model: Any) -> Family:

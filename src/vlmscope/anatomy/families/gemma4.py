@@ -13,7 +13,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path, decoder
+from vlmscope.anatomy.families.text import decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path
 from vlmscope.anatomy.geometry import ImageTokens, join, raster, special
 
 

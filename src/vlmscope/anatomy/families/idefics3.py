@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path, decoder
+from vlmscope.anatomy.families.text import decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 MARKER = "<fake_token_around_image>"

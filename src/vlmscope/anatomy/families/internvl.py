@@ -9,7 +9,8 @@ from typing import Any
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from vlmscope.anatomy.families import encoders
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path, decoder
+from vlmscope.anatomy.families.text import decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 _NO_SIZE = "InternVL's tiling follows from the picture's size, which a processor's output lacks. Use vs.Samples."

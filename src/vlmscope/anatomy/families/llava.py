@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from vlmscope.anatomy.families import encoders
-from vlmscope.anatomy.family import POOLED, Family, Processed, base_path, decoder
+from vlmscope.anatomy.families.text import decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, base_path
 from vlmscope.anatomy.geometry import ImageTokens
 
 

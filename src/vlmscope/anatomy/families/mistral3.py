@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from vlmscope.anatomy.families import encoders
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.families.text import decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path
 from vlmscope.anatomy.geometry import ImageTokens, patches
 
 

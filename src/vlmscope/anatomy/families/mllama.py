@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from transformers.models.mllama.image_processing_mllama import get_image_size_fit_to_canvas
 
-from vlmscope.anatomy.family import Family, Processed, Size, Tower, base_path, decoder
+from vlmscope.anatomy.families.text import decoder
+from vlmscope.anatomy.family import Family, Processed, Size, Tower, base_path
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, Run, cells, join, patches, special
 
 _NOT_IN_LLM = (

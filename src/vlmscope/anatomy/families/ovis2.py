@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path, decoder
+from vlmscope.anatomy.families.text import decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 

@@ -15,7 +15,8 @@ import torch
 from einops import rearrange
 from transformers.vision_utils import get_vision_window_index
 
-from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path, decoder
+from vlmscope.anatomy.families.text import decoder
+from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path
 from vlmscope.anatomy.geometry import ImageTokens, raster
 
 

@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from vlmscope.anatomy.family import Family, decoder
+from vlmscope.anatomy.family import Family, Tower, base_path
 
 TYPES = ("gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3")
+# Other decoders may pass more between their blocks: recurrent state, shared keys, per-layer inputs.
+_STACKABLE = (
+    *("gemma", "gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3"),
+    *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
+)
 
 
 def family(model: Any) -> Family:
     is_causal = not getattr(model.config, "use_bidirectional_attention", False)
     return Family(lambda _: [], None, llm=decoder(model, ""), causal=is_causal)
+
+
+def decoder(model: Any, path: str = "language_model") -> Tower:
+    """An LLM laid out as Llama is."""
+    stackable = model.config.get_text_config().model_type in _STACKABLE
+    return Tower(base_path(model, path), ("layers",), "norm", stackable=stackable)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vlmscope.anatomy import Feed
-from vlmscope.anatomy.memory import memory_of
+from vlmscope.anatomy.observing.memory import memory_of
 from vlmscope.engine.compile.actions import Point
 from vlmscope.engine.compile.compiled import Compiled
 from vlmscope.engine.compile.generation import Generation

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy as np
 
 from vlmscope.anatomy import Feed
-from vlmscope.anatomy.thinking import RECENT_CHARACTERS, open_thought, thinking_error
+from vlmscope.anatomy.inputs.thinking import RECENT_CHARACTERS, open_thought, thinking_error
 from vlmscope.engine.compile.actions import Action, Point
 from vlmscope.engine.compile.picking import Horizon, Picker
 from vlmscope.engine.compile.reach import why_no_effect

@@ -9,8 +9,6 @@ from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.picking import Picker
 from vlmscope.engine.compile.selection import Positions
 
-_POOL_CLS = ("vit", "clip_vision_model")
-
 
 def why_no_effect(edit: Action, later: list[Action], picker: Picker, anatomy: Anatomy, generating: bool) -> str | None:
     """None if the edit can reach the generated text or one of the `later` reads, at its site or after it."""
@@ -45,7 +43,7 @@ def why_no_effect(edit: Action, later: list[Action], picker: Picker, anatomy: An
         )
     for read in later:
         if read.site.space == "pooled":
-            causes.append(onward if anatomy.model.config.model_type in _POOL_CLS else None)
+            causes.append(onward if anatomy.family.vision and anatomy.family.vision.pools_cls else None)
         elif read.site.space != site.space:
             causes.append(onward)
         elif read.site.unused and read.site.name != site.name:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from vlmscope import ops, tokens
 from vlmscope.anatomy import Anatomy, Site
-from vlmscope.anatomy.user_code import is_users_hook
+from vlmscope.anatomy.observing.user_code import is_users_hook
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.picking import Found, Horizon
 from vlmscope.engine.compile.selection import Pending, Selection

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,8 @@ from vlmscope.ops.forms import Ids
 Fields = dict[str, dict[str, xr.Variable]]
 """For each read, its `value` and those of the other `FIELDS` that it has."""
 FIELDS = ("value", "index", "position", "key_position", "token_id")
+Recompute = Callable[[list[int], bool], tuple[list[int], Fields]]
+"""Runs the first batch of some rows, in float32 if it is told to, and returns that batch's rows and values."""
 
 
 @dataclass(frozen=True)

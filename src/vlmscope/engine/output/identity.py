@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from vlmscope.anatomy import Anatomy
-from vlmscope.anatomy.remote_code import FunctionProcessor
-from vlmscope.anatomy.sites import is_basic
+from vlmscope.anatomy.loading.remote_code import FunctionProcessor
+from vlmscope.anatomy.structure.sites import is_basic
 from vlmscope.data.maps import listed, open_map
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
-from vlmscope.engine.digests import Digester
-from vlmscope.engine.model_state import behaviour_of, precision_of
+from vlmscope.engine.sameness.digests import Digester
+from vlmscope.engine.sameness.model_state import behaviour_of, precision_of
 from vlmscope.ops.rows import ByRow
 from vlmscope.tokens import mask
 from vlmscope.values import walk

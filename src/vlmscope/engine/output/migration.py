@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmscope.anatomy.user_code import is_installed
+from vlmscope.anatomy.observing.user_code import is_installed
 from vlmscope.engine.compile.experiment import Experiment
-from vlmscope.engine.digests import PLAIN, Digester, captured_by, globals_of
 from vlmscope.engine.output.identity import graph_and_data, long_answers, processor_settings, site_paths
 from vlmscope.engine.output.results import provenance
+from vlmscope.engine.sameness.digests import PLAIN, Digester, captured_by, globals_of
 from vlmscope.fit import Probes
 from vlmscope.graph import Edit, Read
 from vlmscope.ops import Patch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Protocol
 
@@ -10,11 +10,8 @@ import numpy as np
 import xarray as xr
 
 from vlmscope.engine.compile.experiment import Experiment, require_room, spare_memory
-from vlmscope.engine.output.arrays import Fields, clashing_axes, padded_to
+from vlmscope.engine.output.arrays import Fields, Recompute, clashing_axes, padded_to
 from vlmscope.engine.output.results import labelled
-
-Recompute = Callable[[list[int], bool], tuple[list[int], Fields]]
-"""Runs the first batch of some rows, in float32 if it is told to, and returns that batch's rows and values."""
 
 
 class Sink(Protocol):

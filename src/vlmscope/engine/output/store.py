@@ -25,17 +25,16 @@ from filelock import FileLock
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import LocalStore
 
-from vlmscope.anatomy.precision import rounding_of
+from vlmscope.anatomy.observing.precision import rounding_of
 from vlmscope.data import Samples
 from vlmscope.engine.compile.experiment import Experiment
-from vlmscope.engine.digests import Digester, digest
 from vlmscope.engine.output import migration
-from vlmscope.engine.output.arrays import FIELDS, Fields, clashing_axes, padded_to
+from vlmscope.engine.output.arrays import FIELDS, Fields, Recompute, clashing_axes, padded_to
 from vlmscope.engine.output.identity import identity, stored_behaviour
 from vlmscope.engine.output.integrity import Audit, files_checksum, record_checksums
 from vlmscope.engine.output.results import labelled, provenance
-from vlmscope.engine.output.sinks import Recompute
 from vlmscope.engine.output.store_layout import Names, chunk_shape, write_coordinates
+from vlmscope.engine.sameness.digests import Digester, digest
 
 FORMAT_VERSION = 3
 _CHECKED_SAMPLES = 8

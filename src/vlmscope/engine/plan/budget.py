@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 from vlmscope.anatomy import Anatomy
-from vlmscope.anatomy.memory import memory_of
-from vlmscope.anatomy.observe import input_device
+from vlmscope.anatomy.observing.memory import memory_of
+from vlmscope.anatomy.observing.observe import input_device
 
 TOKENS_PER_PASS = {"cpu": 2_400, "accelerator": 32_000}
 """More would be no faster. On a CPU, larger activations fall out of the cache and make each token slower."""

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from vlmscope.anatomy import Site
-from vlmscope.anatomy.unembedding import language_head, scale_and_cap
-from vlmscope.anatomy.user_code import is_hooked
+from vlmscope.anatomy.observing.user_code import is_hooked
+from vlmscope.anatomy.structure.unembedding import language_head, scale_and_cap
 from vlmscope.engine.compile.draws import Draw
 from vlmscope.engine.compile.dropped import blocks_after
 from vlmscope.engine.plan.planner import FEATURES, TEXT, UNEDITED, Branch, PassPlan

@@ -8,8 +8,8 @@ from typing import Any
 
 from vlmscope.anatomy import Anatomy, Shortcuts
 from vlmscope.engine.compile.preflight import Encoders
-from vlmscope.engine.model_state import ModelState
 from vlmscope.engine.plan.cache import Cache
+from vlmscope.engine.sameness.model_state import ModelState
 
 
 class Resources:

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 import xarray as xr
 
-from vlmscope.anatomy.precision import in_float32
+from vlmscope.anatomy.observing.precision import in_float32
 from vlmscope.engine.compile.compiled import pending_in
 from vlmscope.engine.compile.experiment import Experiment, Scope, horizon_of, require_room, spare_memory
+from vlmscope.engine.compile.gradient_check import require_true_gradients
 from vlmscope.engine.compile.picking import Found, Known
 from vlmscope.engine.compile.value_runs import VALUES
-from vlmscope.engine.gradient_check import require_true_gradients
 from vlmscope.engine.output.arrays import Fields, Output, gathered
 from vlmscope.engine.output.sinks import sink_for
 from vlmscope.engine.output.tensors import Tensors
@@ -30,8 +30,8 @@ from vlmscope.engine.plan.strategy import Strategy
 from vlmscope.engine.program.empty_rows import Written, empty_rows, rows_that_lack_text
 from vlmscope.engine.program.lowering import Program, Run
 from vlmscope.engine.program.token_values import from_fields, token_values
-from vlmscope.engine.progress import Meter
-from vlmscope.engine.running import outputs_of
+from vlmscope.engine.running.batches import outputs_of
+from vlmscope.engine.running.progress import Meter
 from vlmscope.graph import Graph
 from vlmscope.graph.sweep import choices
 from vlmscope.ops.forms import Ids

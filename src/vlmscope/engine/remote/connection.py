@@ -15,7 +15,7 @@ import zstandard
 from nnsight.intervention.backends import remote
 from nnsight.intervention.serialization import reduce_block
 
-from vlmscope.anatomy.memory import OUT_OF_MEMORY
+from vlmscope.anatomy.observing.memory import OUT_OF_MEMORY
 from vlmscope.engine.remote import shipping
 
 BACKOFF: Sequence[float] = (1, 2, 4, 8, 15, 30)

@@ -15,7 +15,7 @@ import torch
 from nnsight.util import to_import_path
 
 from vlmscope.anatomy import Anatomy, Feed, Hosting
-from vlmscope.anatomy.loading import TASKS, load_structure, task_of
+from vlmscope.anatomy.loading.checkpoints import TASKS, load_structure, task_of
 from vlmscope.engine.plan.sandbox import whole_call
 from vlmscope.engine.remote.connection import Connection, RemoteError, Report
 from vlmscope.engine.runtime import interpreter

@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 from nnsight.intervention.serialization import DEFAULT_PROTOCOL, CustomCloudPickler
 
-from vlmscope.engine.digests import instructions
+from vlmscope.engine.sameness.digests import instructions
 
 ASSURED = frozenset({"cloudpickle", "nnsight", "numpy", "torch", "transformers"})
 """What every server has."""

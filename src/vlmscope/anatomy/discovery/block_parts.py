@@ -1,0 +1,70 @@
+"""Confirm the finer sites of a discovered model's blocks, whose meaning rests on how a block is wired."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlmscope.anatomy.observing.observe import Point, Seen, observe, point_of
+from vlmscope.anatomy.structure.site import Site
+
+
+def refuted_parts(model: Any, sites: Mapping[str, Site], inputs: Mapping[str, Any], seen: Seen) -> set[str]:
+    """The `mid` and `result` sites that are not what they claim. `seen` is a plain pass on the `inputs`.
+
+    An edit in place at `mid` must reach the block's output past its MLP. And what attention adds to the stream must be
+    what the output projection gives, times the gain that was guessed.
+    """
+    mids = {site: sites[str(site.block)] for site in sites.values() if site.kind == "mid"}
+    change: dict[Point, Any] = {point_of(site): Tensor.neg_ for site in mids}
+    for block in mids.values():
+        held = (point_of(sites[name]) for name in (block.name, f"{block.name}.mlp") if name in sites)
+        change |= {point: partial(_recorded, seen[point][0]) for point in held}
+    edited = observe(model, inputs, [], change)
+    wrong = {
+        site.name for site, block in mids.items() if _is_near(edited[point_of(block)][0], seen[point_of(block)][0])
+    }
+
+    for block in (site for site in sites.values() if site.name == site.block):
+        parts = {name: sites.get(f"{block.name}.{name}") for name in ("mid", "result", "attn", "attn_out", "mlp")}
+        values = {name: seen[point_of(site)][0].float().flatten(0, -2) for name, site in parts.items() if site}
+        before, output = seen[block.path, "input"][0].flatten(0, -2), seen[point_of(block)][0].flatten(0, -2)
+        # A block with no `mid` may run its attention and its MLP side by side.
+        after = values.get("mid", output - values.get("mlp", 0)).to(output.dtype)
+        if result := parts["result"]:
+            if _is_near(before + _gained(model, result, values["result"]), after, before):
+                continue
+            wrong.add(result.name)
+        added = values.get("attn_out", values.get("attn", 0 * before))
+        scale = ((after.float() - before) * added).sum() / added.square().sum()
+        if parts["mid"] and not _is_near(before + scale * added, after, before):
+            wrong.add(parts["mid"].name)
+    return wrong
+
+
+def _recorded(value: Tensor, like: Tensor) -> Tensor:
+    return value.to(like.device, copy=True)
+
+
+def _gained(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
+    if site.gain is None:
+        return output
+    if (weight := dict(model.named_parameters()).get(site.gain.path)) is None:
+        return output * torch.nan  # A norm with no weights. Nothing is near this, so the site is dropped.
+    if weight.is_meta:
+        return output
+    weight = weight.detach().float().cpu() + site.gain.offset
+    if site.gain.kind == "norm":
+        return weight * output * (output.float().square().mean(-1, keepdim=True) + site.gain.eps).rsqrt()
+    return output * (weight.tanh() if site.gain.kind == "gate" else weight)
+
+
+def _is_near(actual: Tensor, expected: Tensor, origin: Tensor | float = 0) -> bool:
+    """Within rounding, or within a small part of the way from `origin`."""
+    error, rounding = (actual.float() - expected).norm(), 2 * torch.finfo(expected.dtype).eps * expected.float().norm()
+    return bool(error <= rounding + 1e-3 * (expected.float() - origin).norm())

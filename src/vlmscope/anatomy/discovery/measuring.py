@@ -1,0 +1,186 @@
+"""Measure which pixels each token stands for, on a model that has no family.
+
+With the vision blocks passed over, tokens do not mix, and gradients show which token each input value reaches.
+`coordinates` says where those values came from. Two more passes, on pictures with a region inverted, confirm the boxes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlmscope.anatomy.discovery.coordinates import Places, Process, input_places
+from vlmscope.anatomy.family import Size
+from vlmscope.anatomy.geometry import Run
+from vlmscope.anatomy.inputs.prompts import with_pixels_in
+from vlmscope.anatomy.observing.abridging import passing_over
+from vlmscope.anatomy.observing.observe import frozen, observe, point_of
+from vlmscope.anatomy.observing.perturbation import REGIONS, inverted, misplaced
+from vlmscope.anatomy.structure.site import Site
+from vlmscope.data.images import noise_image
+
+_FACTORS = torch.cat([2.0 ** torch.arange(-4, 4), -(2.0 ** torch.arange(-4, 4))])
+"""They stand for the digits of a token's number. A power of two scales a gradient exactly, in any dtype."""
+_STRAYS = 0.02
+"""The share of values that rounding may leave unreadable."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A sample's tokens in one space."""
+
+    run: Run
+    image: Int[np.ndarray, " token"]
+    """The picture that each comes from, or the first of the frames that it covers."""
+
+
+def measure(
+    model: Any,
+    sites: list[Site],
+    blocks: list[Site],
+    tuple_lengths: dict[str, int],
+    process: Process,
+    sizes: Sequence[Size],
+    span: int,
+) -> dict[str, Measured | str]:
+    """For each of the sites' spaces, its tokens, or why they have no place.
+
+    The first site is `vision.embed`, and a later one of the same space only confirms it. `tuple_lengths` has the form
+    of the output of each of the vision `blocks`. A token may cover `span` neighbouring pictures, which are frames.
+    """
+    pictures = [noise_image(size, number) for number, size in enumerate(sizes)]
+    with torch.inference_mode(False), frozen(model), passing_over(model, blocks, tuple_lengths):
+        places = input_places(process, sizes)
+        places = places._replace(image=places.image.where(places.image < 0, places.image // span * span))
+        run = partial(_activations, model, sites, places.names, process)
+        (pixels, plain), by_space = run(pictures), dict[str, Measured | str]()
+        owners = {site.space: _owners(plain[site], pixels) for site in {s.space: s for s in sites[::-1]}.values()}
+        plain = {site: hidden.detach() for site, hidden in plain.items()}
+        vision = owners["vision"]
+        if isinstance(vision, str):
+            return dict.fromkeys(owners, vision)
+        rows = len(plain[sites[0]]) if plain[sites[0]].ndim > 2 else 1
+        row_of = vision // (plain[sites[0]].shape[:-1].numel() // rows)
+        for site in (site for site in sites if site.space not in by_space):
+            owner, count = owners[site.space], plain[site].shape[:-1].numel()
+            by_space[site.space] = owner if isinstance(owner, str) else _tokens(owner, count, places, row_of, sizes)
+        if isinstance(by_space["vision"], Measured):
+            by_space["vision"] = _by_row(by_space["vision"], rows, vision)
+
+        for turn in range(len(REGIONS)):
+            # Each picture gets another region, so that tokens in the wrong picture show too.
+            pairs = (inverted(picture, REGIONS[(turn + n // span) % 2]) for n, picture in enumerate(pictures))
+            changed, regions = zip(*pairs, strict=True)
+            for site, hidden in run(list(changed))[1].items():
+                if isinstance(tokens := by_space[site.space], Measured):
+                    moved = (hidden != plain[site]).any(-1).flatten().cpu().numpy()
+                    boxes = tokens.run.box * np.tile(sizes, 2)[tokens.image]
+                    groups = 1000 * tokens.image + tokens.run.tile
+                    if misplaced(boxes, groups, moved, np.array(regions)[tokens.image]):
+                        by_space[site.space] = "the boxes that were measured fail the test of changing their pixels"
+    return by_space
+
+
+def _activations(
+    model: Any, sites: list[Site], names: list[str], process: Process, pictures: list[Any]
+) -> tuple[list[Tensor], dict[Site, Tensor]]:
+    """The pixels, and what the sites make of them. A site is its module's first call."""
+    inputs, points = with_pixels_in(model.dtype, process(pictures)), list(map(point_of, sites))
+    pixels = [inputs[name].float().requires_grad_() for name in names]
+    inputs |= {name: value.to(model.dtype, copy=True) for name, value in zip(names, pixels, strict=True)}
+    seen = observe(model, inputs, points, until=points[-1], differentiable=True)
+    if len(seen[points[0]]) > 1:
+        raise ValueError("its vision blocks run more than once")
+    return pixels, {site: seen[point][0] for site, point in zip(sites, points, strict=True)}
+
+
+def _owners(hidden: Float[Tensor, "... d"], pixels: list[Tensor]) -> Int[Tensor, " value"] | str:
+    """For each input value the token that it reaches, or -1.
+
+    Where a value reaches one token, scaling that token's part of a backward pass scales its gradient alike.
+    """
+    if not hidden.requires_grad:
+        return "no gradient leads from its tokens back to the pixels"
+    tokens = hidden.flatten(0, -2)
+    probe = torch.randn(tokens.shape, generator=torch.Generator().manual_seed(0)).to(tokens.dtype)
+
+    def gradient(factors: Float[Tensor, " token"]) -> Float[Tensor, " value"]:
+        scaled = (probe * factors[:, None].to(probe)).to(tokens.device)
+        parts = torch.autograd.grad(tokens, pixels, scaled, retain_graph=True, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    plain, base = gradient(torch.ones(len(tokens))), len(_FACTORS)
+    if not (plain.isfinite().all() and plain.any()):
+        return "no gradient leads from its tokens back to the pixels"
+    is_reached = plain.abs() > 1e-3 * plain[plain != 0].abs().median()
+    owner, is_exact = torch.zeros(len(plain), dtype=torch.long), is_reached.clone()
+    for place in range(max(math.ceil(math.log(len(tokens), base)), 1)):
+        ratio = (gradient(_FACTORS[torch.arange(len(tokens)) // base**place % base]) / plain).nan_to_num(1, 1, 1)
+        digit = (ratio.abs().log2().round() + 4).clamp(0, 7).long() + 8 * (ratio < 0)
+        owner, is_exact = owner + digit * base**place, is_exact & ((ratio / _FACTORS[digit] - 1).abs() < 0.02)
+    if (is_exact := is_exact & (owner < len(tokens))).sum() < (1 - _STRAYS) * is_reached.sum():
+        return "each pixel reaches several of its tokens, as with a resampler or overlapping convolutions"
+    return owner.where(is_exact, -1)
+
+
+def _tokens(
+    owner: Int[Tensor, " value"], count: int, places: Places, row_of: Int[Tensor, " value"], sizes: Sequence[Size]
+) -> Measured | str:
+    """Each token's box, from the values that reach it. Its tile is the vision tower's row that they pass through."""
+    is_own = (owner >= 0) & (places.image >= 0) & (row_of >= 0)
+    index = owner[is_own]
+
+    def reduced(values: Tensor, how: str) -> Float[np.ndarray, " token"]:
+        empty = torch.full((count,), torch.nan, dtype=torch.float64)
+        return empty.scatter_reduce(0, index, values[is_own].double(), how, include_self=False).numpy()
+
+    image, row = reduced(places.image, "amin"), reduced(row_of, "amin")
+    if not (is_placed := ~np.isnan(image)).any() or (reduced(places.image, "amax") != image)[is_placed].any():
+        return "its tokens do not each come from one picture"
+    image = pd.Series(image).ffill().bfill().to_numpy(int)
+    box = np.empty((count, 4))
+    for axis, place in enumerate(places.xy):
+        low, high = reduced(place, "amin"), reduced(place, "amax")
+        variance, reach = reduced(place.double() ** 2, "mean") - reduced(place, "mean") ** 2, high - low
+        # Those are the outer pixels' centres. With even spacing, their reach and variance give one pixel's size.
+        half = ((12 * variance - reach**2) / (4 * reach + 1e-12)).clip(0, reach / 2)
+        box[:, axis], box[:, axis + 2] = low - half, high + half
+    pixel = 1 / np.tile(sizes, 2)[image]
+    box = np.where(box < 0.75 * pixel, 0, np.where(box > 1 - 0.75 * pixel, 1, box))
+    if (box[is_placed, 2:] <= box[is_placed, :2]).any():
+        return "some of the boxes that were measured have no area, as in a picture with fewer pixels than tokens"
+    first_row = pd.Series(row).groupby(image).transform("min").to_numpy()
+    tile = np.where(reduced(row_of, "amax") == row, row - first_row, -1).astype(int)
+    # One row that covers a picture more than once holds several tiles, which nothing tells apart.
+    area = pd.Series(np.prod(box[:, 2:] - box[:, :2], 1)).groupby([image, tile]).transform("sum").to_numpy()
+    tile = np.where(area > 1.3, -1, tile)
+    return Measured(Run(np.where(is_placed, "visual", "filler"), tile, tile.clip(0), box), image)
+
+
+def _by_row(tokens: Measured, rows: int, owner: Int[Tensor, " value"]) -> Measured:
+    """In the vision tower each row attends within itself, and a token that no value reaches is a CLS or a register."""
+    count = len(tokens.run)
+    row, is_reached = np.arange(count) // (count // rows), np.isin(np.arange(count), owner.unique()).reshape(rows, -1)
+    kind = tokens.run.kind.astype("U9").reshape(rows, -1)
+    is_leading = (is_reached.cumsum(1) == 0) & is_reached.any(1, keepdims=True)
+    kind[is_leading] = "register"
+    kind[is_leading[:, 0], 0] = "cls"
+    kind[~is_reached[:, -1] & is_reached[:, :-1].all(1), -1] = "cls"
+    image, tile = tokens.image, tokens.run.tile.clip(max=0)
+    window = 0 * row
+    if rows > 1:
+        placed = pd.Series(image).where(tokens.run.kind == "visual").groupby(row).transform("min")
+        image = placed.ffill().bfill().to_numpy(int)
+        tile = window = row - pd.Series(row).groupby(image).transform("min").to_numpy()
+    elif (tile[tokens.run.kind == "visual"] == 0).all():
+        tile = window
+    return Measured(replace(tokens.run, kind=kind.ravel(), tile=tile, window=window), image)

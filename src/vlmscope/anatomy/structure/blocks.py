@@ -1,0 +1,198 @@
+"""The sites inside one transformer block, found by the usual names of its modules."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any, Literal
+
+from vlmscope.anatomy.structure.site import Gain, Routing, Site
+
+_ATTENTION = ("self_attn", "attention", "attn", "cross_attn", "linear_attn", "conv")
+_ATTENTION_OUTPUT = ("o_proj", "out_proj", "proj", "projection_layer", "projection", "dense")
+_MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2")
+_MLP_OUTPUT = ("down_proj", "fc2", "linear_fc2", "weights_out", "w2")
+_NORM_BEFORE_MLP = (
+    *("pre_feedforward_layernorm", "post_attention_layernorm", "layer_norm2", "norm2", "layernorm_after"),
+    *("rms_norm2", "ffn_norm", "final_layer_norm"),
+)
+_AFTER_MLP = ("post_feedforward_layernorm", "post_mlp_layernorm", "layer_scale2")
+_GAINS = [
+    Gain("scale", "lambda_1"),
+    Gain("scale", "layer_scale1.lambda1"),
+    Gain("gate", "gate_attn"),
+    Gain("gate", "cross_attn_attn_gate"),
+]
+_ROUTERS: dict[str, Routing] = {
+    "Qwen3VLMoeTextTopKRouter": "softmax",
+    "Qwen3_5MoeTopKRouter": "softmax",
+    "Glm4vMoeTextTopkRouter": "grouped",
+    "Llama4Router": "gated input",
+    "Gemma4TextRouter": "own",
+}
+# A bridge's attention calls the model's own, or computes the pattern itself and passes it through a hook.
+_BRIDGED_PATTERN = dict.fromkeys(["AttentionBridge", "GeneralizedComponent"], "._original_component")
+_BRIDGED_PATTERN["PositionEmbeddingsAttentionBridge"] = ".hook_pattern"
+BASIC_PARTS = ("pattern", "heads", "attn", "mlp")
+"""Those that nearly every block has."""
+MakePart = Callable[..., Site]
+
+
+@dataclass(frozen=True)
+class BlockSite:
+    """A kind of site that another package adds, by an entry point in `vlmscope.sites` that is named for it.
+
+    The entry point is a function from a block to a `BlockSite`, or to None if that block has none.
+
+    Args:
+        path: Of a module in the block that runs once, on `[..., token, feature]`.
+        before: The built-in part that the model reaches next, such as "neurons".
+        take: Whether the site is the module's "input" or its "output".
+    """
+
+    path: str
+    before: str
+    take: Literal["input", "output"] = "output"
+
+
+def unwrapped(module: Any) -> Any:
+    """A TransformerLens bridge puts the model's modules inside its own, which take their places and names."""
+    return getattr(module, "_modules", {}).get("_original_component", module)
+
+
+def eager_attention(module: Any) -> Any:
+    """The model's own function that returns attention probabilities, if the module goes through such a function."""
+    code = inspect.unwrap(type(module).forward).__code__
+    if "attention_interface" in code.co_varnames + code.co_cellvars:
+        return getattr(inspect.getmodule(type(module)), "eager_attention_forward", None)
+    return None
+
+
+def block_sites(model: Any, name: str, space: str, path: str) -> list[Site]:
+    """In the order in which the model reaches them, which ends in the block's output."""
+    block = model.get_submodule(path)
+    attention_name = _child(block, _ATTENTION)
+    attention = getattr(block, attention_name or "", None)
+    output = getattr(attention, _child(attention, _ATTENTION_OUTPUT) or "", None)
+    width = getattr(_linear(output), "out_features", 0)
+    whole = Site(name, space, path, "output", width, block=name, needs_image=attention_name == "cross_attn")
+
+    def part(suffix: str, module: str, **changes: Any) -> Site:
+        return replace(whole, name=f"{name}.{suffix}", path=f"{path}.{module}", **changes)
+
+    sites = [
+        *(_attention_sites(block, attention_name, whole, part) if attention_name else ()),
+        *_mlp_sites(block, part),
+    ]
+    for suffix, find in added_kinds().items():
+        if (added := find(block)) and (later := f"{name}.{added.before}") in (names := [site.name for site in sites]):
+            sites.insert(names.index(later), part(suffix, added.path, kind=added.take, width=0))
+    return [*sites, whole]
+
+
+@cache
+def added_kinds() -> dict[str, Callable[[Any], BlockSite | None]]:
+    return {plugin.name: plugin.load() for plugin in entry_points(group="vlmscope.sites")}
+
+
+def _attention_sites(block: Any, name: str, whole: Site, part: MakePart) -> Iterator[Site]:
+    attention, is_bridged = getattr(block, name), unwrapped(block) is not block
+    heads, output = _head_count(attention), _child(attention, _ATTENTION_OUTPUT)
+    inner = getattr(_linear(getattr(attention, output or "", None)), "in_features", 0)
+    # Cross-attention's keys are another table's tokens.
+    if heads and eager_attention(unwrapped(attention)) and not whole.needs_image:
+        if unwrapped(attention) is attention:
+            groups = heads // getattr(attention, "num_key_value_groups", 1)
+            for kind, count in [("q", heads), ("k", groups), ("v", groups)]:
+                yield part(kind, name, kind=kind, width=inner // heads, heads=count)
+            yield part("scores", name, kind="scores", width=0, heads=heads)
+        runs = inspect.getattr_static(type(attention), "forward").__qualname__.partition(".")[0]
+        suffix = "" if unwrapped(attention) is attention else _BRIDGED_PATTERN.get(runs)
+        if suffix is not None and not ((is_output := suffix == ".hook_pattern") and whole.space == "vision"):
+            yield part("pattern", name + suffix, kind="pattern", width=0, heads=heads, is_output=is_output)
+
+    after = _after_attention(block)
+    if heads and inner and inner % heads == 0:
+        yield part("heads", f"{name}.{output}", kind="heads", width=inner // heads, heads=heads)
+        gain = _gain(block, whole.path)
+        if not is_bridged and (gain or not (after or hasattr(block, "residual_multiplier"))):
+            yield part("result", f"{name}.{output}", kind="result", heads=heads, gain=gain)
+    yield part("attn", name)
+    if after:
+        yield part("attn_out", after)
+
+
+def _mlp_sites(block: Any, part: MakePart) -> Iterator[Site]:
+    if not (name := _child(block, _MLP)):
+        return
+    norm, after = _child(block, _NORM_BEFORE_MLP), _child(block, _AFTER_MLP)
+    is_post_norm = (norm is not None and norm == _after_attention(block)) or not getattr(
+        unwrapped(block), "do_layer_norm_before", True
+    )
+    if norm and not is_post_norm and unwrapped(block) is block:
+        yield part("mid", norm, kind="mid")
+    # OPT has the MLP's two layers in the block itself.
+    yield part("mlp_in", "fc1" if name == "fc2" else name, kind="input")
+    last = _child(getattr(block, name), _MLP_OUTPUT)
+    if path := name if name == "fc2" else last and f"{name}.{last}":
+        yield part("neurons", path, kind="neurons", width=getattr(_linear(block.get_submodule(path)), "in_features", 0))
+    yield from _router_sites(getattr(block, name), f"{name}.", part)
+    yield part("mlp", name)
+    # Gemma 4 has its experts beside the MLP, and runs them after it.
+    yield from _router_sites(block, "", part)
+    if after:
+        yield part("mlp_out", after)
+
+
+def _router_sites(owner: Any, prefix: str, part: MakePart) -> Iterator[Site]:
+    name = _child(owner, ("gate", "router"))
+    router = getattr(owner, name or "", None)
+    routing = _ROUTERS.get(type(router).__name__)
+    if router is None or routing is None:
+        return
+    path = f"{prefix}{name}"
+    is_own = routing == "own"
+    experts = router.proj.out_features if is_own else router.num_experts
+    yield part("router", f"{path}.proj" if is_own else path, kind="router", width=experts, routing=routing)
+    yield part("experts", path, kind="experts", width=experts, routing=routing)
+
+
+def _after_attention(block: Any) -> str | None:
+    """The norm or scale between attention and the residual stream. In most models, one of these names is the MLP's."""
+    is_sandwich = _child(block, ("post_feedforward_layernorm",))
+    return _child(
+        block, ("post_self_attn_layernorm", "layer_scale1", *(["post_attention_layernorm"] if is_sandwich else []))
+    )
+
+
+def _gain(block: Any, path: str) -> Gain | None:
+    if (name := _after_attention(block)) and (kind := type(norm := block.get_submodule(name)).__name__).endswith(
+        "RMSNorm"
+    ):
+        eps = getattr(norm, "eps", None) or norm.variance_epsilon
+        return Gain(
+            "norm", f"{path}.{name}.weight", eps, offset=kind in ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm")
+        )
+    weights = dict(block.named_parameters())
+    return next((gain._replace(path=f"{path}.{gain.path}") for gain in _GAINS if gain.path in weights), None)
+
+
+def _head_count(attention: Any) -> int | None:
+    owners = (unwrapped(attention), getattr(unwrapped(attention), "config", None))
+    names = ("num_v_heads", "num_heads", "num_attention_heads")
+    if hasattr(attention, "conv") and not hasattr(attention, "num_v_heads"):
+        return None  # A convolution has no heads, whatever its model's config says.
+    counts = (getattr(owner, name, None) for owner in owners for name in names)
+    return next((count for count in counts if isinstance(count, int)), None)
+
+
+def _linear(module: Any) -> Any:
+    """Gemma 4 wraps each projection in a module that clips it."""
+    return getattr(module, "linear", module)
+
+
+def _child(module: Any, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if getattr(unwrapped(module), "_modules", {}).get(name) is not None), None)

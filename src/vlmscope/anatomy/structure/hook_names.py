@@ -1,0 +1,84 @@
+"""TransformerLens's names for the sites. Knowing them needs no TransformerLens."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from vlmscope.anatomy.family import Family
+from vlmscope.anatomy.structure.blocks import unwrapped
+from vlmscope.anatomy.structure.site import Site
+
+_PARTS = {
+    "": ["hook_out", "hook_resid_post"],
+    "attn": ["attn.hook_out", "hook_attn_out"],
+    "mlp": ["mlp.hook_out", "hook_mlp_out"],
+    "heads": ["attn.o.hook_in", "attn.hook_z"],
+    "pattern": ["attn.hook_pattern"],
+    "scores": ["attn.hook_attn_scores"],
+    "result": ["attn.hook_result"],
+    "v": ["attn.v.hook_out", "attn.hook_v"],
+    "mid": ["ln2.hook_in", "hook_resid_mid"],
+    "mlp_in": ["mlp.hook_in"],
+    "neurons": ["mlp.out.hook_in", "mlp.hook_post"],
+    "attn_out": ["ln1_post.hook_out", "hook_attn_out"],
+    "mlp_out": ["ln2_post.hook_out", "hook_mlp_out"],
+}
+_NORMS_AFTER = ("post_feedforward_layernorm", "post_mlp_layernorm", "layer_scale1", "lambda_1")
+
+
+def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[str, list[str]]:
+    """For each site, the hooks that hold exactly its activation. The first is the one that a bridge registers."""
+    packed = family.vision is not None and family.vision.blocks == ("blocks",)
+    stacks = {"llm": "blocks", "vision": f"vision_encoder.{'blocks' if packed else 'encoder_layers'}"}
+    names = {"llm.norm": ["ln_final.hook_out"], "vision.norm": ["vision_encoder.post_layernorm.hook_out"]}
+    names |= {"projector": ["vision_projector.hook_out"]}
+    names |= {f"deepstack.{n}": [f"vision_encoder.deepstack_mergers.{n}.hook_out"] for n in range(len(family.routes))}
+    if family.llm is None:
+        stacks["vision"], names["vision.norm"] = "blocks", names["llm.norm"]
+
+    for name in sites:
+        if match := re.fullmatch(r"(vision|llm)\.(\d+)\.?(\w*)", name):
+            tower, number, part = match[1], int(match[2]), match[3]
+            block, hooks = f"{stacks[tower]}.{number}", _PARTS.get(part, [])
+            if part in ("q", "k"):
+                hooks = _before_scores(model.get_submodule(sites[name].path), part, tower)
+            if not hooks or sites[name].gain:
+                continue
+            # Where a norm or a scale follows a sub-block, the short names stand for what comes after that.
+            children = unwrapped(model.get_submodule(sites[f"{tower}.{number}"].path))
+            differs = part in ("attn", "mlp") and any(hasattr(children, norm) for norm in _NORMS_AFTER)
+            names[name] = [f"{block}.{hook}" for hook in (hooks[:1] if differs else hooks)]
+            # Deepstack adds the image between the first blocks.
+            if not part and not (tower == "llm" and 0 < number <= len(family.routes)):
+                before = f"{tower}.{number - 1 if number else 'embed'}"
+                names.setdefault(before, []).extend([f"{block}.hook_in", f"{block}.hook_resid_pre"])
+    return {name: names[name] for name in sites if name in names}
+
+
+def _before_scores(attention: Any, part: str, tower: str) -> list[str]:
+    """`hook_q` and `hook_k` come before any rotation, norm or scale."""
+    if "position_embeddings" in inspect.signature(type(attention).forward).parameters:
+        return [f"attn.hook_rot_{part}"]
+    is_plain = tower == "vision" and not hasattr(attention, "q_norm")
+    return [f"attn.{part}.hook_out", f"attn.hook_{part}"] if is_plain else []
+
+
+def sites_of_hook(hook: str, names: Mapping[str, list[str]], sites: Collection[str]) -> list[str]:
+    """Return the sites that an autoencoder's `hook_name` can mean. `names` is from `hook_names`.
+
+    It may have been trained on the LLM or on the vision tower as a model of its own, so the name does not say which.
+    """
+    if hook in sites:
+        return [hook]
+    if hook == "hook_embed":
+        hook = "blocks.0.hook_resid_pre"
+    # SAELens also names a module of the transformers model, for its output.
+    if match := re.fullmatch(r"(?:\w+\.)*(?:layers?|h)\.(\d+)(\.mlp|\.self_attn)?", hook):
+        part = (match[2] or "").replace("self_", "")
+        towers = ["vision"] if "vis" in hook else ["llm", "vision"]
+        return [name for tower in towers if (name := f"{tower}.{match[1]}{part}") in sites]
+    wanted = {hook, f"vision_encoder.{hook}", f"vision_encoder.{hook.replace('blocks.', 'encoder_layers.')}"}
+    return [site for site, hooks in reversed(list(names.items())) if wanted.intersection(hooks)]
