@@ -218,7 +218,8 @@ def _only_those_change(model: Model, data: Samples, regions: Any) -> tuple[bool 
     result = model.run(Graph(*cut, **{site: Read(site) for site in tables}), data, batch_size=1)
     wrong = {}
     for site, table in tables.items():
-        boxes, tiles = table[["x0", "y0", "x1", "y1"]].to_numpy(), table["tile"].to_numpy()
+        boxes = table[["x0", "y0", "x1", "y1"]].to_numpy()
+        tiles = table["tile"].to_numpy()
         for region, read in zip(regions, result[site][1:], strict=True):
             moved = (read != result[site][0]).any("feature").values
             # At one frame a second, a frame's number is its time.
@@ -237,7 +238,8 @@ def _planner_agrees(model: Model) -> tuple[bool, str]:
 
 def _gradients_agree(model: Model, data: Samples) -> tuple[bool, str]:
     stretches = model.checked_derivatives(data)
-    if faults := [stretch for stretch in stretches if not stretch.is_sound]:
+    faults = [stretch for stretch in stretches if not stretch.is_sound]
+    if faults:
         return False, describe_faults(faults)
     return True, f"{len(stretches)} parts, within {max(stretch.error for stretch in stretches):.1e}"
 
@@ -256,6 +258,7 @@ def describe(model: Model) -> str:
         lines.append(f"  {tower:12}{len(blocks)} blocks at {place}, with {', '.join(parts) or 'no sub-block sites'}")
     others = [site for name, site in anatomy.sites.items() if name.endswith("norm") or site.space == "projector"]
     lines += [f"  {site.name:12}{site.path}" for site in others]
-    if unused := [name for name, site in anatomy.sites.items() if site.unused and name.count(".") == 1]:
+    unused = [name for name, site in anatomy.sites.items() if site.unused and name.count(".") == 1]
+    if unused:
         lines.append(f"  {'unused':12}{', '.join(unused)}")
     return "\n".join(lines)

@@ -120,7 +120,8 @@ class Circuit(Saveable):
         edits = []
         for kind in dict.fromkeys(map(kind_of, self.units)):
             sites = [site for site in self.units if kind_of(site) == kind]
-            where, how = for_kind(tokens, kind, "tokens"), for_kind(op, kind, "op")
+            where = for_kind(tokens, kind, "tokens")
+            how = for_kind(op, kind, "op")
             whole = [site for site in sites if len(self.units[site]) == (self.sizes[site] or 1)]
             partial = [site for site in sites if site not in whole]
             if whole:
@@ -189,12 +190,16 @@ class Circuit(Saveable):
             How many components are `shared`, how many two such `random` circuits would share `by chance`, and the
             `jaccard` index, which is the shared part of their union.
         """
-        shared, union = len(self & other), len(self | other)
-        own_counts, other_counts = self._counts(), other._counts()
-        own_candidates, other_candidates = self._candidates(), other._candidates()
+        shared = len(self & other)
+        union = len(self | other)
+        own_counts = self._counts()
+        other_counts = other._counts()
+        own_candidates = self._candidates()
+        other_candidates = other._candidates()
         by_chance = 0.0
         for kind in own_counts.keys() & other_counts.keys():
-            ours, theirs = own_candidates[kind], other_candidates[kind]
+            ours = own_candidates[kind]
+            theirs = other_candidates[kind]
             in_both = len(set(ours).intersection(theirs))
             by_chance += in_both * own_counts[kind] / len(ours) * other_counts[kind] / len(theirs)
         return pd.Series({"shared": shared, "by chance": by_chance, "jaccard": shared / union if union else np.nan})

@@ -61,13 +61,15 @@ def activation_cache(model: Model, graph: Graph, data: Any) -> Any:
     cache = _library().ActivationCache
     if graph.sweeps:
         raise ValueError(f"A cache holds one run, and this sweeps {graph.sweeps[0].name!r}. Loop over graph.points().")
-    if reduced := [name for name, read in graph.reads.items() if read != Read(read.site, tokens.all)]:
+    reduced = [name for name, read in graph.reads.items() if read != Read(read.site, tokens.all)]
+    if reduced:
         raise ValueError(f"A cache holds whole activations, and the read {reduced[0]!r} has an op or a selection.")
     names = {site: _names(model, site) for read in graph.reads.values() for site in model.sites(read.site)}
     if not names:
         raise ValueError("The graph has no reads to put in a cache.")
     feed = Feed(model.anatomy, data)
-    batch, by_hook = feed.encode(list(range(len(feed)))), dict[str, Tensor]()
+    batch = feed.encode(list(range(len(feed))))
+    by_hook: dict[str, Tensor] = {}
     for site, read in model.run(Graph(*graph.edits, **{site: Read(site) for site in names}), data).items():
         by_hook |= dict.fromkeys(names[site], _laid_out(read, model.anatomy.sites[site], batch))
     return cache(by_hook, model.bridge)
@@ -78,7 +80,8 @@ def _hook(apply: Callable[[Tensor], Any], tensor: Float[Tensor, "..."], hook: An
 
 
 def _laid_out(read: xr.DataArray, site: Site, batch: Encoded) -> Float[Tensor, "..."]:
-    values, layouts = torch.from_numpy(read.values), [of_sample[site.space] for of_sample in batch.layouts]
+    values = torch.from_numpy(read.values)
+    layouts = [of_sample[site.space] for of_sample in batch.layouts]
     if site.kind == "pattern" and site.space == "vision":
         matrices = values.flatten(0, -4)
         return matrices[~matrices.flatten(1).isnan().all(1)]

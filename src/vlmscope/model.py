@@ -557,7 +557,8 @@ class Model:
         Returns:
             An object that masks, reads or edits those tokens in the site's whole activation.
         """
-        if len(sites := self.sites(site)) > 1:
+        sites = self.sites(site)
+        if len(sites) > 1:
             raise ValueError(f"select takes one site, and {site!r} is {len(sites)}.")
         return engine.Selected(self._having(site), sites[0], tokens, data)
 
@@ -625,7 +626,8 @@ class Model:
             >>> float(table.query("kind == 'visual'")["x1"].max())
             512.0
         """
-        feed, space = Feed(self.anatomy, data), self._space(site)
+        feed = Feed(self.anatomy, data)
+        space = self._space(site)
         tables = {row: feed.layouts(row)[space].table() for row in range(len(feed))}
         return pd.concat(tables, names=["sample"]).reset_index("sample").reset_index(drop=True)
 
@@ -712,7 +714,8 @@ class Model:
             prompt = anatomy.tokenizer.decode(ids[-16:])
             opening = prompt[-thinking.RECENT_CHARACTERS :] + anatomy.tokenizer.decode(first["index"].item())
             anatomy.first_thoughts[question] = thinking.open_thought(opening)
-        if mark := anatomy.first_thoughts[question]:
+        mark = anatomy.first_thoughts[question]
+        if mark:
             raise thinking.thinking_error(self.name, mark)
 
     def _adopt(self, anatomy: Anatomy) -> None:
@@ -721,7 +724,8 @@ class Model:
             engine.runs_other_patches(anatomy, engine.follow_processor(anatomy))
         anatomy = with_sites(anatomy, calls.sites_named(anatomy.edits))
         traced = self._traced if self.is_remote else engine.Traced(anatomy.model)
-        self.anatomy, self._traced = anatomy, traced
+        self.anatomy = anatomy
+        self._traced = traced
 
     def _rewrap(self, **replacements: Any) -> None:
         with self.anatomy.lock, engine.suspended(self.anatomy):

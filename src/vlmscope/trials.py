@@ -41,12 +41,15 @@ class Trial:
     """
 
     def __init__(self, anatomy: Anatomy, traced: Any, generates: bool) -> None:
-        self._anatomy, self._traced, self._generates = copy.copy(anatomy), traced, generates
+        self._anatomy = copy.copy(anatomy)
+        self._traced = traced
+        self._generates = generates
         self._anatomy.edit_layers = ()
         prompts = ["What is this?", "Describe what you see in this picture, and say where it is."]
         pictures = [noise_image((224, 168), 0), noise_image((140, 280), 1)]
         if Shortcuts.of(anatomy).packs:
-            pictures, prompts = [*pictures, pictures[0]], [*prompts, "What is the colour of this?"]
+            pictures = [*pictures, pictures[0]]
+            prompts = [*prompts, "What is the colour of this?"]
         self._data = Samples(image=pictures if anatomy.family.vision else None, prompt=prompts)
         used = [site for site in anatomy.sites.values() if site.name == site.block and not site.unused]
         vision, llm = ([site.name for site in used if site.space == tower] for tower in ("vision", "llm"))
@@ -133,12 +136,14 @@ class Trial:
 def with_earned_shortcuts(anatomy: Anatomy, traced: Any, generates: bool, passes: int) -> Anatomy:
     """A discovered model with the shortcuts that hold for it. They are tried once a call has so many `passes`."""
     assert anatomy.discovered
-    known, key = anatomy.discovered.earned, (Shortcuts.possible(anatomy), generates)
+    known = anatomy.discovered.earned
+    key = (Shortcuts.possible(anatomy), generates)
     if key not in known and passes >= WORTH_A_TRIAL:
         earned = frozenset[str]()
         with suppress(ValueError):  # A model may refuse the trial's pictures, and still take the user's.
             trial = Trial(anatomy, traced, generates)
-            if not trial.passes(earned := frozenset(EARNED)):
+            earned = frozenset(EARNED)
+            if not trial.passes(earned):
                 earned = frozenset()
                 for name, needs in EARNED.items():
                     if needs <= earned and trial.passes(earned | {name}):

@@ -128,7 +128,8 @@ def walk(value: Any, in_scope: bool = False) -> Iterator[Any]:
 
 def substitute(value: Any, replace: Callable[[Any], Any], in_scope: bool = False) -> Any:
     """Pass every part through `replace`, outermost first. Parts that do not change keep their identity."""
-    if (replaced := replace(value)) is not value:
+    replaced = replace(value)
+    if replaced is not value:
         return substitute(replaced, replace, in_scope)
     old = _children(value, in_scope)
     new = {key: substitute(child, replace, in_scope) for key, child in old.items()}

@@ -89,7 +89,8 @@ class Anatomy:
         model = _without_adapter_shell(model)
         decompress(model)
         self.given = Given(model, processor, encode, dict(chat_options or {}))
-        processor, known = processor_for(model, processor, encode), known_code(model)
+        processor = processor_for(model, processor, encode)
+        known = known_code(model)
         paths = paths or (known.paths if known else None)
         self.own_generate = known and encode is None and partial(known.generate, model)
         self.earned = frozenset[str]()
@@ -108,7 +109,9 @@ class Anatomy:
         self.dual_encoder: Any = model if model.config.model_type in DUAL_ENCODERS else None
         """The whole CLIP or SigLIP model, of which `model` is then the vision half."""
         self.model = model if self.dual_encoder is None else model.vision_model
-        self.revision, self._paths, self.hosting = revision, paths, hosting
+        self.revision = revision
+        self._paths = paths
+        self.hosting = hosting
         self.sandboxed = bool(hosting and hosting.sandboxed)
 
         family = None if paths else family_of(self.model)
@@ -200,7 +203,8 @@ class Anatomy:
             return [name]
         if "hook_" not in spec:
             return expand(spec, list(self.sites))
-        if hooked := [site for site, names in self.hook_names.items() if fnmatch.filter(names, spec)]:
+        hooked = [site for site, names in self.hook_names.items() if fnmatch.filter(names, spec)]
+        if hooked:
             return hooked
         raise ValueError(
             f"No site of this model holds exactly what the hook {spec!r} does. Those of its first block are "
@@ -326,14 +330,17 @@ class Anatomy:
         return twin
 
     def randomised(self, seed: int) -> Anatomy:
-        config, dtype = copy.deepcopy(self.model.config), self.model.dtype
+        config = copy.deepcopy(self.model.config)
+        dtype = self.model.dtype
         vars(config).pop("quantization_config", None)
-        if (size := self.model.num_parameters() * dtype.itemsize) > memory_of(torch.device("cpu")).free:
+        size = self.model.num_parameters() * dtype.itemsize
+        if size > memory_of(torch.device("cpu")).free:
             raise ValueError(f"A copy of {self.name} with random weights takes {size / 1e9:.0f} GB, which is not free.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model = type(self.model)._from_config(config, dtype=dtype).eval()
-        if (device := input_device(self.model)).type != "cpu":
+        device = input_device(self.model)
+        if device.type != "cpu":
             place(model, device, [block.path for block in self.blocks])
         given = self.given
         twin = Anatomy(model, given.processor, paths=self._paths, chat_options=given.chat_options, encode=given.encode)
@@ -365,7 +372,8 @@ class Anatomy:
 
 def decompress(model: Any) -> None:
     """compressed-tensors unpacks its weights in a hook on the first pass, which works on no traced model."""
-    if handle := getattr(model, "ct_decompress_hook", None):
+    handle = getattr(model, "ct_decompress_hook", None)
+    if handle:
         model._forward_pre_hooks[handle.id](model, ())
 
 

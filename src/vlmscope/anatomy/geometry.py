@@ -68,7 +68,8 @@ class ImageTokens:
 def cells(rows: int, columns: int, within: Box = WHOLE) -> Float[np.ndarray, "cell 4"]:
     """The boxes of a grid, row by row."""
     x0, y0, x1, y1 = within
-    xs, ys = np.linspace(x0, x1, columns + 1), np.linspace(y0, y1, rows + 1)
+    xs = np.linspace(x0, x1, columns + 1)
+    ys = np.linspace(y0, y1, rows + 1)
     row, column = np.divmod(np.arange(rows * columns), columns)
     return np.stack([xs[column], ys[row], xs[column + 1], ys[row + 1]], axis=-1)
 
@@ -111,12 +112,14 @@ def tiled(boxes: Iterable[Box], edge: int, patch: int, before: Sequence[str] = (
 
 def centred(picture: tuple[int, int], canvas: tuple[int, int]) -> Box:
     """What a canvas covers when it is centred on a picture, to the pixel: a crop if smaller, a letterbox if larger."""
-    (width, height), (across, down) = picture, canvas
+    width, height = picture
+    across, down = canvas
     left, top = int((width - across) / 2), int((height - down) / 2)
     return left / width, top / height, (left + across) / width, (top + down) / height
 
 
 def inside(outer: Box, inner: Box) -> Box:
     """`inner`, given in fractions of `outer`, in fractions of the picture."""
-    origin, extent = np.array(outer[:2]), np.subtract(outer[2:], outer[:2])
+    origin = np.array(outer[:2])
+    extent = np.subtract(outer[2:], outer[:2])
     return (origin + extent * np.reshape(inner, (2, 2))).ravel()

@@ -51,7 +51,8 @@ class Shortcuts:
         """A family vouches for its shortcuts, and a discovered model has those that it has earned in a trial."""
         if not anatomy.discovered:
             return cls.possible(anatomy)
-        if not (earned := anatomy.earned):
+        earned = anatomy.earned
+        if not earned:
             return cls(caveat="this model has no family, and no trial has confirmed a shortcut for it")
         most = cls.possible(anatomy)
         stackable = most.stackable if "stacking" in earned else None
@@ -73,9 +74,12 @@ class Shortcuts:
     def possible(cls, anatomy: Anatomy) -> Shortcuts:
         if anatomy.hosting and Version(anatomy.hosting.versions["transformers"]).release < (5, 23):
             return cls(caveat="the server's transformers is older than 5.23")
-        model, family, last = anatomy.model, anatomy.family, anatomy.towers[-1]
+        model = anatomy.model
+        family = anatomy.family
+        last = anatomy.towers[-1]
         first_fork = len(family.routes) + bool(family.routes)
-        if discovered := anatomy.discovered:
+        discovered = anatomy.discovered
+        if discovered:
             takes_features = "mm_encoder_outputs" in inspect.signature(type(model).forward).parameters
             fields = POOLED + (("deepstack_features",) if discovered.bypassed else ()) if takes_features else ()
             tower: Any = {last: replace(getattr(family, last), stackable=True)}

@@ -160,7 +160,8 @@ def study(
     path: Paths = None,
 ) -> None:
     """Find where a concept is readable in a model, whether the model uses it, and why it fails."""
-    options, start = dict(locals()), time.monotonic()
+    options = dict(locals())
+    start = time.monotonic()
     with _plain_errors():
         options |= {"loading": _loading(options), "answer": _pairs(answer)}
         from vlmscope.cli.manifest_request import ManifestRequest

@@ -57,7 +57,8 @@ class ManifestRequest:
             wanted.setdefault(data.name_of(column), set()).add(value.casefold())
         for column, values in wanted.items():
             cells = [str(cell).strip().casefold() for cell in data.cells(column)]
-            if absent := values - set(cells):
+            absent = values - set(cells)
+            if absent:
                 known = list(dict.fromkeys(map(str, data.cells(column))))[:_VALUES_LISTED]
                 raise ValueError(f"No row has the {column} {min(absent)!r}. The data has {known}.")
             data = data[[cell in values for cell in cells]]
@@ -90,6 +91,7 @@ class ManifestRequest:
             return vs.Samples.read(source, **options)
         data = vs.Samples.read(source, **options)
         questions = [data.text("prompt", row) for row in range(len(data))]
-        if count := sum(map(bool, questions)):
+        count = sum(map(bool, questions))
+        if count:
             say(f"{count} of the {len(data)} rows of {source} have a question, which is asked in place of --prompt.")
         return data if all(questions) else data.assign(prompt=[text or prompt for text in questions])

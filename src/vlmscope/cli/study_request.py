@@ -93,7 +93,8 @@ class Request:
         if _is_drawn(source):
             if main and replace(self.reading, where=None) != ManifestRequest():
                 raise ValueError("Options such as --images and --image-column are for a manifest, and none is given.")
-            given, maps = self.distance or [10, 30][: 2 if source else 1], self.label in _MAPS
+            given = self.distance or [10, 30][: 2 if source else 1]
+            maps = self.label in _MAPS
             distances = [int(metres) if metres % 1 == 0 else metres for metres in given]
             data = vs.scenes.counterfactuals(
                 source or "presence-1", self.per_class or 40, distances, self.seed, maps=maps

@@ -22,7 +22,8 @@ def explained(
     loading: dict[str, Any],
 ) -> vs.studies.Why:
     # Whatever can be refused is refused before the model is loaded.
-    sample, method = _sample(files, prompt, frames), method or DEFAULT_MAP
+    sample = _sample(files, prompt, frames)
+    method = method or DEFAULT_MAP
     factors_of(method)
     if answer is not None and not answer.strip():
         raise ValueError("--answer is empty. Leave it out to explain the model's own reply.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-IMAGE, VIDEO = "<image>", "<video>"
+IMAGE = "<image>"
+VIDEO = "<video>"
 COLUMNS = ("messages", "conversations", "conversation")
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 _IMAGE_KEYS = ("image", "url", "path", "image_url")
@@ -61,9 +62,12 @@ def _row(chat: Any, spare: list[Any], video: Any) -> dict[str, Any]:
         raise ValueError("a chat is a list of messages, each with a role and content.")
     if video is not None and not spare and str(chat).count(IMAGE) == 1 and VIDEO not in str(chat):
         chat = _with_video_marked(chat)
-    turns, slots, videos = [], list[Any](), list[Any]()
+    turns = []
+    slots: list[Any] = []
+    videos: list[Any] = []
     for message in chat:
-        role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+        role = message.get("role", message.get("from"))
+        content = message.get("content", message.get("value"))
         if str(role).lower() not in _ROLES:
             raise ValueError(f"the role {role!r} is not system, user or assistant.")
         parts = content if isinstance(content, list | tuple) else [content]
@@ -75,8 +79,10 @@ def _row(chat: Any, spare: list[Any], video: Any) -> dict[str, Any]:
     # With no marks, the pictures go before the first question.
     if spare and not slots:
         first = next(n for n, (role, _) in enumerate(turns) if role == "user")
-        turns[first], slots = ("user", IMAGE * len(spare) + turns[first][1]), [None] * len(spare)
-    if (marked := sum(slot is None for slot in slots)) != len(spare):
+        turns[first] = ("user", IMAGE * len(spare) + turns[first][1])
+        slots = [None] * len(spare)
+    marked = sum(slot is None for slot in slots)
+    if marked != len(spare):
         raise ValueError(f"they mark {marked} images without giving them, and the image column has {len(spare)}.")
     pictures = [spare.pop(0) if slot is None else slot for slot in slots]
     image = pictures[0] if len(pictures) == 1 else pictures or None
@@ -94,7 +100,8 @@ def _row(chat: Any, spare: list[Any], video: Any) -> dict[str, Any]:
     if video is not None and not videos:
         first = next(n for n, (role, _) in enumerate(turns) if role == "user")
         turns[first] = ("user", VIDEO + turns[first][1])
-    if limits := [key for key in ("max_frames", "min_frames") if part.get(key) is not None]:
+    limits = [key for key in ("max_frames", "min_frames") if part.get(key) is not None]
+    if limits:
         raise ValueError(f"a video's {limits[0]} is not followed. Give its nframes or its fps alone.")
     settings = {name: part[key] for key, name in _CLIP_ARGUMENTS.items() if part.get(key) is not None}
     return {

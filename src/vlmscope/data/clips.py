@@ -213,7 +213,8 @@ class Clip(Value):
                 is_blank[slice(None) if argument is None else _checked(argument, len(times))] = True
             else:
                 order = _order(kind, argument, len(times))
-                places, is_blank = places[order], is_blank[order]
+                places = places[order]
+                is_blank = is_blank[order]
         pictures = [_grey(size) if blank else pictures[place] for place, blank in zip(places, is_blank, strict=True)]
         moved = tuple(numbers[place] for place in places)
         return Frames(pictures, tuple(times.tolist()), duration, size, tuple(places.tolist()), moved, len(shown), gap)
@@ -283,7 +284,8 @@ def require_readable(clip: Clip | None) -> None:
         clip._window(film_at(clip.path).duration)
         return
     frames = clip.frames
-    if (size := 3 * math.prod(frames.size) * len(frames.times)) > _MOST_DECODED_BYTES:
+    size = 3 * math.prod(frames.size) * len(frames.times)
+    if size > _MOST_DECODED_BYTES:
         raise ValueError(
             f"The {len(frames.times):,} frames of {clip.name} take {size / 2**30:.0f} GiB, past the limit of "
             f"{_MOST_DECODED_BYTES // 2**30} GiB. Take fewer, as vs.Clip(path, count=8) does."

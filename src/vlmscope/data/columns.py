@@ -53,7 +53,8 @@ def side_of(name: Any) -> str | None:
 
 def standard_names(header: list[str], source: Any) -> list[str]:
     names = list(map(column_key, header))
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    repeated = [name for name in names if name and names.count(name) > 1]
+    if repeated:
         raise ValueError(f"{source} has more than one column named {repeated[0]!r}.")
     return names
 

@@ -81,7 +81,8 @@ def _rows(text: str, separator: str, path: Path, skipped: int) -> list[tuple[int
         edge = re.escape(separator)
         text = re.sub(rf'((?:^|{edge}) *"[^"]*(?:""[^"]*)*") *(?={edge}|$)', r"\1", text, flags=re.MULTILINE)
     reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
-    rows, line = [], skipped + 1
+    rows = []
+    line = skipped + 1
     try:
         for row in reader:
             rows.append((line, [cell.strip() for cell in row]))

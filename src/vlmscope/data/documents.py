@@ -28,7 +28,9 @@ def json_columns(text: str, path: Path, wanted: Collection[str]) -> Columns:
 
 def _values(text: str, path: Path) -> list[Any]:
     """One document, or one for each line, whatever the file's suffix says."""
-    decoder, values, end = json.JSONDecoder(), [], 0
+    decoder = json.JSONDecoder()
+    values = []
+    end = 0
     while start := _NOT_SPACE.search(text, end):
         try:
             value, end = decoder.raw_decode(text, start.start())

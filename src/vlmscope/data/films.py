@@ -89,7 +89,9 @@ def _video_stream(path: str) -> Iterator[Any]:
 @lru_cache(maxsize=2**14)
 def _indexed(path: str, *_: int) -> Film:
     with _video_stream(path) as stream:
-        stamps, key_stamps, end = [], [], 0
+        stamps = []
+        key_stamps = []
+        end = 0
         digest = xxhash.xxh3_128()
         for packet in stream.container.demux(stream):
             if not packet.size:
@@ -178,7 +180,8 @@ def _by_seeking(stream: Any, film: Film, numbers: tuple[int, ...]) -> Iterator[A
         # Some containers seek only roughly, so each further try begins earlier.
         for start in [*earlier_keys[::-1][:2].tolist(), None] if frame is None else ():
             frames = _frames_from(stream, start, int(film.stamps[0]))
-            if (frame := _frame_at(frames, stamp)) is not None:
+            frame = _frame_at(frames, stamp)
+            if frame is not None:
                 break
         yield frame
         reached = stamp

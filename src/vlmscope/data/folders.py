@@ -25,9 +25,11 @@ def folder_columns(root: Path, read_file: Callable[[Path], Columns], names: list
     pictures = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]
     if not pictures:
         raise ValueError(f"{root} holds no images or videos.")
-    if not (tables := [file for file in files if file.name.lower() in _METADATA]):
+    tables = [file for file in files if file.name.lower() in _METADATA]
+    if not tables:
         videos = [file for file in pictures if file.suffix.lower() in VIDEO_SUFFIXES]
-        if stills := [file for file in pictures if videos and file.suffix.lower() not in {*VIDEO_SUFFIXES, ".gif"}]:
+        stills = [file for file in pictures if videos and file.suffix.lower() not in {*VIDEO_SUFFIXES, ".gif"}]
+        if stills:
             raise ValueError(
                 f"{root} holds both videos and pictures, such as {videos[0]} and {stills[0]}. Keep them apart."
             )
@@ -37,7 +39,8 @@ def folder_columns(root: Path, read_file: Callable[[Path], Columns], names: list
 
     columns = from_records([row for table in tables for row in _described(table, read_file(table))], root)
     mentioned = {one for cells in columns.values() for cell in cells for one in listed(cell) if isinstance(one, str)}
-    if missed := [file for file in pictures if str(file) not in mentioned]:
+    missed = [file for file in pictures if str(file) not in mentioned]
+    if missed:
         raise ValueError(
             f"{missed[0]} and {len(missed) - 1} other pictures have no row in {tables[0].name}. Add their rows, or to "
             "leave them out, read that file instead of the folder."
@@ -50,7 +53,8 @@ def folder_columns(root: Path, read_file: Callable[[Path], Columns], names: list
 
 def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     """In order, through symbolic links but not around a loop of them, and without hidden files."""
-    if (real := folder.resolve()) not in above:
+    real = folder.resolve()
+    if real not in above:
         for entry in sorted(folder.iterdir()):
             if not entry.name.startswith((".", "__MACOSX")):
                 yield from _files(entry, (*above, real)) if entry.is_dir() else [entry]
@@ -58,7 +62,8 @@ def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 
 def _described(table: Path, columns: Columns) -> list[dict[str, Any]]:
     """A metadata file's rows, with the paths in them, which start at its own folder, made absolute."""
-    if (name := first_of(IMAGE_COLUMNS, columns)) is None:
+    name = first_of(IMAGE_COLUMNS, columns)
+    if name is None:
         raise ValueError(f"{table} has no 'file_name' column. Its columns are {list(columns)}.")
     columns["image"] = [locate(cell, table.parent) for cell in columns.pop(name)]
 
@@ -83,7 +88,8 @@ def _from_paths(pictures: list[Path], root: Path, names: list[str] | None, label
 
     split = next((level for level in levels if _names_splits(level)), None)
     varying = [level for level in levels if level is not split and len(set(level)) > 1] if labelled else []
-    if doubt := _doubt_about_classes(varying):
+    doubt = _doubt_about_classes(varying)
+    if doubt:
         guessed = [f"level_{number}" for number in range(1, len(levels) + 1)]
         guessed = ["split" if level is split else name for name, level in zip(guessed, levels, strict=True)]
         guessed[max(number for number, level in enumerate(levels) if level is varying[-1])] = "label"
@@ -100,7 +106,8 @@ def _doubt_about_classes(varying: list[list[str]]) -> str | None:
     names = sorted(set(varying[0])) if varying else []
     if len(set(map(side_of, names)) - {None}) > 1:
         return f"{next(name for name in names if not side_of(name))!r} stands beside folders that are named for splits"
-    if kinds := [name for name in names if _KINDS_OF_FILE.fullmatch(column_key(name))]:
+    kinds = [name for name in names if _KINDS_OF_FILE.fullmatch(column_key(name))]
+    if kinds:
         return f"{kinds[0]!r} is a kind of file"
     return None
 

@@ -176,7 +176,8 @@ def open_image(picture: Picture, bits: int | None = None) -> Image.Image:
 
 def _bits_of(image: Image.Image, given: int | None) -> int:
     """Return how many of a 16-bit picture's bits are in use, as the user or the file says."""
-    tags, largest = getattr(image, "tag_v2", {}), int(np.asarray(image).max())
+    tags = getattr(image, "tag_v2", {})
+    largest = int(np.asarray(image).max())
     stated = given
     if stated is None and ExifTags.Base.MaxSampleValue in tags:
         stated = int(np.max(tags[ExifTags.Base.MaxSampleValue])).bit_length()

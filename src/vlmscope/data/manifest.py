@@ -37,14 +37,14 @@ def read_table(
     """
     if not isinstance(source, str | Path):
         _refuse_names(names, "A table in memory")
-        columns, folder = _in_memory(source), None
+        columns = _in_memory(source)
+        folder = None
     elif (path := Path(source).expanduser().absolute()).is_dir():
-        columns, folder = (
-            folder_columns(path, partial(_file, wanted=wanted, names=None, encoding=encoding), names),
-            path,
-        )
+        columns = folder_columns(path, partial(_file, wanted=wanted, names=None, encoding=encoding), names)
+        folder = path
     else:
-        columns, folder = _file(path, wanted, names, encoding), path.parent
+        columns = _file(path, wanted, names, encoding)
+        folder = path.parent
     filled = [row for row in zip(*columns.values(), strict=True) if any(cell is not None for cell in row)]
     if not filled:
         raise ValueError(f"{source if folder else 'The table'} has no rows of data.")

@@ -124,7 +124,8 @@ class Reduction:
             raise ValueError("the map is in colour, so it holds no one number to average. Save the numbers themselves.")
         values = (array @ [65536, 256, 1] if array.ndim == 3 else array).astype(float)
         valid = np.isfinite(values) & ~np.isin(values, self.invalid.astype(float))
-        values, area = np.where(valid, values, 0), coverage(valid, boxes)
+        values = np.where(valid, values, 0)
+        area = coverage(valid, boxes)
         self._require_a_mask(values)
 
         if self.how == "mean":

@@ -19,7 +19,8 @@ _EXPECTED = "An outline is a list of at least three (x, y) points, or COCO's seg
 def drawn(outline: Any, size: tuple[int, int]) -> Shaped[np.ndarray, "height width"]:
     """For a picture of that width and height."""
     is_json = isinstance(outline, str) and outline.lstrip().startswith("{")
-    if isinstance(outline := json.loads(outline) if is_json else unquoted(outline), Mapping):
+    outline = json.loads(outline) if is_json else unquoted(outline)
+    if isinstance(outline, Mapping):
         return _from_run_lengths(outline, size)
     canvas = Image.new("1", size)
     for points in _polygons(outline):

@@ -54,7 +54,8 @@ def locate_all(cells: Sequence[Any], root: Path, index: Sequence[Any] | None = N
             located[row] = embedded[_name(cell)]
             continue
         by_stem = _by_stem(root) if by_stem is None else by_stem
-        if len(files := by_stem.get(_name(cell), [])) > 1:
+        files = by_stem.get(_name(cell), [])
+        if len(files) > 1:
             raise ValueError(f"The picture {cell!r} of sample {row} could be {files[0]} or {files[1]}.")
         located[row] = str(files[0]) if files else path
     return located
@@ -71,7 +72,8 @@ def locate(cell: Any, root: Path) -> Any:
     if text.startswith(("['", '["')):  # A list, as pandas writes it into a cell.
         with suppress(ValueError, SyntaxError):
             return locate(ast.literal_eval(text), root)
-    if embedded := _EMBEDDED.match(text):
+    embedded = _EMBEDDED.match(text)
+    if embedded:
         try:
             return b64decode(text[embedded.end() :] + "==")
         except binascii.Error:
@@ -87,7 +89,8 @@ def _by_stem(root: Path) -> dict[str, list[Path]]:
     for file in sorted(root.iterdir()):
         if file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith("."):
             exact.setdefault(_name(file.stem), []).append(file)
-            if padded := re.fullmatch(r"COCO_\w+_(\d{12})", file.stem):
+            padded = re.fullmatch(r"COCO_\w+_(\d{12})", file.stem)
+            if padded:
                 numbered.setdefault(_name(padded[1]), []).append(file)
     return numbered | exact
 
@@ -112,7 +115,8 @@ def download(cell: Any, folder: Path) -> Any:
         return [download(item, folder) for item in cell]
     if not is_url(cell):
         return cell
-    if not (path := folder / hashlib.sha256(cell.encode()).hexdigest()[:24]).exists():
+    path = folder / hashlib.sha256(cell.encode()).hexdigest()[:24]
+    if not path.exists():
         content = bytearray()
         try:
             with httpx.stream("GET", cell, follow_redirects=True, timeout=60) as response:

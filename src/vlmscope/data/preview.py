@@ -14,7 +14,8 @@ from vlmscope.data.images import Picture, image_size, open_image
 if TYPE_CHECKING:
     from vlmscope.data.samples import Samples
 
-_ROWS_IN_NOTEBOOK, _ROWS_IN_TERMINAL = 5, 3
+_ROWS_IN_NOTEBOOK = 5
+_ROWS_IN_TERMINAL = 3
 _THUMBNAIL = (96, 96)
 _LONGEST_TEXT = 400
 _MOST_PICTURES = 4
@@ -59,7 +60,8 @@ def as_text(data: Samples, label: str) -> str:
 
 
 def _origin(data: Samples, name: str) -> str:
-    return f"from {origin}" if (origin := data.origins.get(name)) else ""
+    origin = data.origins.get(name)
+    return f"from {origin}" if origin else ""
 
 
 def _shortened(cell: Any) -> str:
@@ -90,6 +92,7 @@ def _thumbnail(picture: Picture) -> str:
     except (OSError, ValueError) as error:
         return html.escape(str(error))
     image.thumbnail(_THUMBNAIL)
-    image.save(buffer := io.BytesIO(), "jpeg")
+    buffer = io.BytesIO()
+    image.save(buffer, "jpeg")
     source = f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
     return f'<img src="{source}" title="{html.escape(_described(picture))}">'

@@ -75,7 +75,8 @@ def filled(template: str, table: Table) -> str | list[str]:
     columns = {name: _field(name, table) for _, name in _FIELD.findall(template) if name}
 
     def prompt(row: int) -> str:
-        if empty := [name for name, cells in columns.items() if is_missing(cells[row])]:
+        empty = [name for name, cells in columns.items() if is_missing(cells[row])]
+        if empty:
             raise ValueError(f"The prompt takes the column {empty[0]!r}, which is empty in sample {row}.")
         return _FIELD.sub(lambda field: str(columns[field[2]][row]) if field[2] else f"{{{field[1]}}}", template)
 
@@ -101,7 +102,8 @@ def option_columns(table: Table) -> list[str]:
     whole = [name for name in table if _ALL_OPTIONS.fullmatch(column_key(name)) and _holds_options(table[name])]
     marks = {}
     for name in table:
-        if match := _ONE_OPTION.fullmatch(column_key(name)):
+        match = _ONE_OPTION.fullmatch(column_key(name))
+        if match:
             mark = match["mark"] or match["letter"]
             marks[int(mark) if mark.isdigit() else ord(mark) - ord("a")] = name
     first = 1 if 0 not in marks and any(name[-1].isdigit() for name in marks.values()) else 0

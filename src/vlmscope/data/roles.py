@@ -59,7 +59,8 @@ def with_roles(table: Columns, given: dict[str, Any], folder: Path, is_root: boo
     is_by_id = is_root and not videos
     sources = [one.name for one in _columns_in(given["image"])] if "image" in given else _image_columns(kept, is_by_id)
     images = _take_images(table, sources)
-    if chats := take_chats(table):
+    chats = take_chats(table)
+    if chats:
         table = chat_columns(chats, images or [None] * len(chats), videos or [None] * len(chats)) | table
         images = table.pop("image")
         videos = _videos_of_chats(table, folder)
@@ -104,7 +105,8 @@ def with_usual_names(table: Table, settled: Collection[str]) -> dict[str, Any]:
         pictured = [name for name in picture_columns(columns) if name != "video"]
         # Beside a video, such a column is its track of masks.
         pictured = [name for name in pictured if "video" not in columns or not MAP_NAMES.search(name)]
-        if name := first_of(IMAGE_COLUMNS, pictured):
+        name = first_of(IMAGE_COLUMNS, pictured)
+        if name:
             columns["image"] = columns.pop(name)
         elif pictured:
             raise ValueError(_unused_pictures(pictured[0]))
@@ -166,7 +168,8 @@ def _video_column(table: Table) -> str | None:
         for name, cells in table.items()
         if any(is_video(one) for cell in some_cells(cells) for one in listed(cell))
     ]
-    if name := first_of(["video", "videos"], [name for name, cells in table.items() if some_cells(cells)]):
+    name = first_of(["video", "videos"], [name for name, cells in table.items() if some_cells(cells)])
+    if name:
         return name
     if first_of(IMAGE_COLUMNS, picture_columns(table)):
         return None
@@ -214,7 +217,8 @@ def _paths_in(cell: Any) -> list[Any]:
 
 
 def _cells_of(name: str, table: Table) -> Any:
-    if (found := first_of([column_key(name)], table)) is None:
+    found = first_of([column_key(name)], table)
+    if found is None:
         raise ValueError(f"The data has no column {name!r}. Its columns are {list(table)}.")
     return table[found]
 
@@ -222,7 +226,8 @@ def _cells_of(name: str, table: Table) -> Any:
 def _image_columns(table: Columns, is_root: bool) -> list[str]:
     """Return the column that has a usual name for pictures, or with a root one that names their files, if any does."""
     ids = first_of(IMAGE_ID_COLUMNS, table) if is_root and not picture_columns(table) else None
-    return [name] if (name := first_of(IMAGE_COLUMNS, table) or ids) else []
+    name = first_of(IMAGE_COLUMNS, table) or ids
+    return [name] if name else []
 
 
 def _take_images(table: Columns, names: list[str]) -> list[Any] | None:
@@ -238,7 +243,8 @@ def _take_images(table: Columns, names: list[str]) -> list[Any] | None:
 
 def _refuse_no_picture(table: Columns, is_root: bool) -> None:
     refuse_other_media(table)
-    if pictured := picture_columns(table):
+    pictured = picture_columns(table)
+    if pictured:
         raise ValueError(_unused_pictures(pictured[0]))
     if not is_root and (ids := first_of(IMAGE_ID_COLUMNS, table)):
         raise ValueError(

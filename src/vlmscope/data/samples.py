@@ -171,7 +171,8 @@ class Samples(Value):
         Returns:
             A copy with the columns that it lacked. Those that both tables have must agree.
         """
-        table, key = read_table(source, [column_key(on)])[0], column_key(on)
+        table = read_table(source, [column_key(on)])[0]
+        key = column_key(on)
         if key not in table:
             raise ValueError(f"The second table has no column {on!r}. Its columns are {list(table)}.")
         places = pd.Index([str(plain(cell)) for cell in table[key]])
@@ -183,7 +184,8 @@ class Samples(Value):
         added = {name: tuple(plain(cells[row]) for row in rows) for name, cells in table.items() if name != key}
         # The paths of these samples' pictures are absolute by now, and the second table's are not.
         added = {name: cells for name, cells in added.items() if name not in ("image", "video")}
-        if differing := [name for name, cells in added.items() if name in self and self.cells(name) != cells]:
+        differing = [name for name, cells in added.items() if name in self and self.cells(name) != cells]
+        if differing:
             raise ValueError(f"Both tables have the column {differing[0]!r}, with other values. Drop one of them.")
         return self.assign(**added)
 
@@ -222,7 +224,8 @@ class Samples(Value):
         parts: dict[str, str] = {}
         for part, values in {"test": test, "val": val}.items():
             for value in [values] if np.isscalar(values) else values:
-                if (key := str(value).strip().casefold()) not in cells:
+                key = str(value).strip().casefold()
+                if key not in cells:
                     known = list(dict.fromkeys(self.cells(column)))
                     raise ValueError(f"No row has the {column} {value!r}. The data has {known[:30]}.")
                 if parts.setdefault(key, part) != part:
@@ -263,7 +266,8 @@ class Samples(Value):
             The pictures as they were given and its clip's frames, in the prompt's order and not yet opened. The token
             table's `image` counts them.
         """
-        stills, clip = self.stills(row), self.clip(row)
+        stills = self.stills(row)
+        clip = self.clip(row)
         if clip is None:
             return stills
         before = self.frame_span(row).start
@@ -299,7 +303,8 @@ class Samples(Value):
 
     def turns(self, row: int) -> list[tuple[str, str]]:
         """A row's history and prompt, with a mark for each image and for the video. Unmarked ones open the prompt."""
-        history, prompt = self.history(row), self.text("prompt", row)
+        history = self.history(row)
+        prompt = self.text("prompt", row)
         counts = ({VIDEO: 1} if self.clip(row) else {}) | {IMAGE: len(self.stills(row))}
         for mark, count in counts.items():
             marked = sum(text.count(mark) for _, text in history) + prompt.count(mark)
@@ -326,7 +331,8 @@ class Samples(Value):
         A track has an entry for each sampled frame or for each of the whole video, and is reordered as the frames are.
         """
         frames, span = self.clip(row).frames, self.frame_span(row)  # type: ignore[union-attr]
-        entries, count = list(cell), len(frames.times) + len(self.stills(row))
+        entries = list(cell)
+        count = len(frames.times) + len(self.stills(row))
         if len(entries) == 1:
             return entries * count
         if len(entries) == count == frames.total and frames.numbers != frames.places:
@@ -345,7 +351,8 @@ class Samples(Value):
         """A row's pictures that are no frames."""
         cell = self.columns["image"][row] if "image" in self.columns else None
         pictures = [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
-        if wrong := [picture for picture in pictures if not isinstance(picture, Picture)]:
+        wrong = [picture for picture in pictures if not isinstance(picture, Picture)]
+        if wrong:
             raise TypeError(f"Sample {row}: an image is a path, a PIL image or an array, not {type(wrong[0])}.")
         return pictures
 
@@ -376,7 +383,8 @@ class Samples(Value):
     def picture_id(self, row: int, name_of: Callable[[Picture], str]) -> str:
         """A clip counts as one picture."""
         names = list(map(name_of, self.pictures(row)))
-        if frames := names[self.frame_span(row)]:
+        frames = names[self.frame_span(row)]
+        if frames:
             names[self.frame_span(row)] = [short_digest(frames)]
         return picture_id(names)
 

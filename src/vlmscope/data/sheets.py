@@ -75,7 +75,8 @@ def workbook_columns(path: Path, wanted: Collection[str], names: list[str] | Non
 
     tables = {}
     for name, cells in sheets.items():
-        if rows := [list(map(_as_text, row)) for row in cells]:
+        rows = [list(map(_as_text, row)) for row in cells]
+        if rows:
             rows = [names, *rows] if names else rows
             ranks = [header_rank(row, wanted) for row in rows[: 1 if names else HEADER_WITHIN]]
             header = best_header(ranks)

@@ -12,7 +12,8 @@ from vlmscope.data.images import image_size, inspected, orientation
 from vlmscope.data.maps import is_map, lies_as_stored, listed, map_path, open_map
 from vlmscope.views import progress_bar
 
-_MOST_LISTED, _ROWS_AT_ONCE = 50, 256
+_MOST_LISTED = 50
+_ROWS_AT_ONCE = 256
 T = TypeVar("T")
 
 
@@ -29,9 +30,11 @@ def for_each_row(rows: int, work: Callable[[int], T], what: str, progress: bool 
             for result in pool.map(attempt, range(start, min(start + _ROWS_AT_ONCE, rows))):
                 results.append(result)
                 bar.update()
-    if faults := [(row, error) for row, error in enumerate(results) if isinstance(error, Exception)]:
+    faults = [(row, error) for row, error in enumerate(results) if isinstance(error, Exception)]
+    if faults:
         lines = [f"  sample {row}: {error}" for row, error in faults[:_MOST_LISTED]]
-        if others := [str(row) for row, _ in faults[_MOST_LISTED:]]:
+        others = [str(row) for row, _ in faults[_MOST_LISTED:]]
+        if others:
             lines.append(f"  and samples {textwrap.shorten(', '.join(others), 2000, placeholder=' ...')}")
         kind = FileNotFoundError if isinstance(faults[0][1], FileNotFoundError) else ValueError
         raise kind("\n".join([f"{what} are missing or unreadable in {len(faults)} of {rows} samples:", *lines]))

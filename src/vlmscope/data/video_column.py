@@ -51,7 +51,8 @@ def filled_clips(template: Clip, table: Table, folder: Path | None = None) -> li
     """Return a clip for each row, with each `Column` among its arguments replaced by the row's cell."""
     columns = {}
     for argument, column in template.columns.items():
-        if (name := first_of([column_key(column.name)], table)) is None:
+        name = first_of([column_key(column.name)], table)
+        if name is None:
             raise ValueError(f"The data has no column {column.name!r}. Its columns are {list(table)}.")
         columns[argument] = table[name]
     if folder and "path" in columns:

@@ -31,10 +31,13 @@ def attention(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray
     """For each row, the attention to the visual tokens: of the text that follows them, or of an encoder's CLS token."""
     tower = "llm" if model.can_generate else "vision"
     sites = model.sites(sites) if sites else [s for s in model.sites() if s.startswith(tower) and s.endswith("pattern")]
-    if wrong := [site for site in sites if not site.endswith(".pattern")]:
+    wrong = [site for site in sites if not site.endswith(".pattern")]
+    if wrong:
         raise ValueError(f"Attention is read at sites such as '{tower}.*.pattern', and {wrong[0]} is not one.")
     table = model.token_table(sites, data)
-    is_visual, in_llm, has_cls = table["kind"] == "visual", sites[0].startswith("llm"), "cls" in table["kind"].values
+    is_visual = table["kind"] == "visual"
+    in_llm = sites[0].startswith("llm")
+    has_cls = "cls" in table["kind"].values
     # With no CLS token, every patch is a query, and all heads of all blocks would be far too many.
     queries, op = (
         (_AFTER_THE_PICTURE, None) if in_llm else (tokens.cls, None) if has_cls else (tokens.visual, ops.MeanHead())
@@ -52,7 +55,8 @@ def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArr
     """For each row and each token of its response, gradient times activation of its log-probability."""
     if not model.can_generate:
         raise ValueError("An image encoder has no reply to attribute. Run a vs.Grad, and explore its result.")
-    blocks, by_token = ["llm.embed", *model.sites("llm.*")[:-1]], {}
+    blocks = ["llm.embed", *model.sites("llm.*")[:-1]]
+    by_token = {}
     sites = model.sites(sites) if sites else blocks[:: math.ceil(len(blocks) / 10)]
     for row in counted("Attributing", range(len(data))):
         positions = model.token_table("llm.0", data[row]).query("kind == 'response'")["position"]

@@ -86,6 +86,7 @@ def _require_same_sample(read: xr.DataArray, data: Samples, row: int) -> None:
 
 def require_same_tokens(read: xr.DataArray, table: pd.DataFrame) -> None:
     """Check a read whose site is known only from the user's `sites=`."""
-    has_ids, is_llm = "token_id" in read.coords, table["token_id"].max() >= 0
+    has_ids = "token_id" in read.coords
+    is_llm = table["token_id"].max() >= 0
     if has_ids > is_llm or (not has_ids and axes_of(read).cells.max() >= len(table)):
         raise ValueError(f"The tokens of {read.name!r} are not those at these sites=. Name a site that it was read at.")

@@ -63,8 +63,10 @@ def _cjk_fonts() -> dict[str, Any]:
         if not missing or entry.name.startswith("Last Resort") or not Path(entry.fname).is_file():
             continue
         font = font_manager.get_font(entry.fname)
-        if drawn := {letter for letter in missing if font.get_char_index(ord(letter))}:
-            fonts[entry.name], missing = font, missing - drawn
+        drawn = {letter for letter in missing if font.get_char_index(ord(letter))}
+        if drawn:
+            fonts[entry.name] = font
+            missing = missing - drawn
             # It may have one weight, and a search for another would log a complaint on every plot.
             font_manager.fontManager.ttflist.append(replace(entry, weight=700))
     return fonts
@@ -95,7 +97,8 @@ def data_uri(kind: str, content: bytes) -> str:
 
 def thumbnail_uri(image: Image.Image, side: int) -> str:
     """Return a picture for a page, shrunk to at most so many pixels on each side."""
-    shrunk, buffer = image.copy(), io.BytesIO()
+    shrunk = image.copy()
+    buffer = io.BytesIO()
     shrunk.thumbnail((side, side))
     shrunk.save(buffer, "jpeg", quality=88)
     return data_uri("jpeg", buffer.getvalue())

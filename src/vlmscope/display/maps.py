@@ -69,7 +69,8 @@ def refuse_too_many(count: int, source: str) -> None:
 def swept_positions(read: xr.DataArray) -> xr.DataArray | None:
     """Along the dimension that sweeps over `tokens.at(i)`, if there is one."""
     for dim in read.dims:
-        if all(matches := [re.fullmatch(r"at\((\d+)\)", str(label)) for label in read[dim].values]):
+        matches = [re.fullmatch(r"at\((\d+)\)", str(label)) for label in read[dim].values]
+        if all(matches):
             return xr.DataArray([int(match[1]) for match in matches if match], dims=[dim])
     return None
 
@@ -77,9 +78,11 @@ def swept_positions(read: xr.DataArray) -> xr.DataArray | None:
 def axes_of(read: xr.DataArray) -> Axes:
     """In a pattern the keys are drawn, for each query. Otherwise the tokens are, for each `tokens.at` of a sweep."""
     if "key_position" in read.coords and "feature" in read.dims:
-        cells, queries = read["key_position"], read["position"] if "position" in read.coords else None
+        cells = read["key_position"]
+        queries = read["position"] if "position" in read.coords else None
     elif "position" in read.coords and "token" in read.dims:
-        cells, queries = read["position"], None
+        cells = read["position"]
+        queries = None
     else:
         raise ValueError(
             f"The explorer needs a value for each token, and {read.name!r} has the dimensions {read.dims}, with no "
@@ -98,11 +101,13 @@ def maps_of(read: xr.DataArray, table: pd.DataFrame) -> Maps:
     for axis, dim in enumerate(axes.others):
         labels = _distinct(_labels(read, dim))
         if dim == "head" and len(labels) > 1:
-            values, labels = np.concatenate([values.mean(axis, keepdims=True), values], axis), ["mean", *labels]
+            values = np.concatenate([values.mean(axis, keepdims=True), values], axis)
+            labels = ["mean", *labels]
         dimensions.append({"name": str(dim), "labels": labels, "start": len(labels) // 2 if dim == "site" else 0})
 
     cells = table.set_index("position").reindex(positions).reset_index(drop=True)
-    if (placed := cells.dropna(subset="x0")).empty:
+    placed = cells.dropna(subset="x0")
+    if placed.empty:
         raise ValueError(f"None of the tokens of {read.name!r} has a place in the picture.")
     flat = values.reshape(-1, len(positions))
     # Values that all lie far from zero would otherwise lose their differences to rounding.
@@ -137,7 +142,8 @@ def _labels(read: xr.DataArray, dim: Any) -> list[str]:
     """Where heads or neurons differ from site to site, their numbers stand beside each site."""
     labels = [f"{label:.6g}" if isinstance(label, float) else str(label) for label in read[dim].values.tolist()]
     for unit in ("head", "neuron"):
-        if (numbers := read.coords.get(f"{unit}_number")) is None or not numbers.ndim:
+        numbers = read.coords.get(f"{unit}_number")
+        if numbers is None or not numbers.ndim:
             continue
         if dim == numbers.dims[-1] and dim in ("head", "feature"):
             return (
@@ -159,7 +165,8 @@ def _scattered(
     queries, positions = (np.unique(part.values[part.values >= 0]) for part in (owners, axes.cells))
     shape = (*(read.sizes[dim] for dim in axes.others), len(queries), len(positions))
     refuse_too_many(math.prod(shape), " x ".join(map("{} {}".format, shape, [*axes.others, "query", "token"])))
-    read, scattered = read.transpose(*axes.others, ...), np.full(shape, np.nan, np.float32)
+    read = read.transpose(*axes.others, ...)
+    scattered = np.full(shape, np.nan, np.float32)
     values = read.values
     query, cell = (part.variable.set_dims(dict(read.sizes)).values for part in (owners, axes.cells))
     for index in np.ndindex(shape[:-2]):

@@ -22,7 +22,8 @@ from vlmscope.data.video_column import is_video
 from vlmscope.display.figures import canvas, time_label
 from vlmscope.graph.layout import along_tokens
 
-_FEW_IN_A_ROW, _MOST_IN_A_ROW = 4, 8
+_FEW_IN_A_ROW = 4
+_MOST_IN_A_ROW = 8
 _STRIP_INCHES = 10
 _FRAME_SIDE = 480
 """A strip holds many frames, so each is drawn with little more than so many pixels across."""
@@ -88,7 +89,8 @@ def overlay(
 def _by_row(values: Any, table: pd.DataFrame) -> Float[np.ndarray, " token"]:
     if isinstance(values, xr.DataArray) and {"position", "key_position"} & set(values.coords):
         values = values.squeeze([dim for dim, size in values.sizes.items() if size == 1 and dim != values.dims[-1]])
-        if (positions := along_tokens(values)) is None or "sample" in values.dims:
+        positions = along_tokens(values)
+        if positions is None or "sample" in values.dims:
             raise ValueError(f"overlay draws one value per token, and this read has the dimensions {values.dims}.")
         values, positions = xr.broadcast(values, positions)
         by_position = pd.Series(np.ravel(values), np.ravel(positions)).drop(-1, errors="ignore")
@@ -156,7 +158,8 @@ def _frames_by_time(clip: Clip, tokens: pd.DataFrame) -> dict[float, Picture]:
         raise ValueError("This clip's frames are not chosen yet. Take it from model.sample_frames(data).")
     frames = (clip if clip.is_settled else replace(clip, times=times)).frames
     pictures = dict(zip(frames.times, frames.pictures, strict=True))
-    if absent := [time for time in times if time not in pictures]:
+    absent = [time for time in times if time not in pictures]
+    if absent:
         raise ValueError(f"This clip has no frame at {absent[0]:g} s, so the tokens are not its own.")
     return pictures
 
@@ -187,9 +190,11 @@ def overlay_rows(
     scale: Any = {"vmin": low, "vmax": high, "colorbar": False, "alpha": 0.65}
     shape = (1 + len(reads), len(data))
     with canvas(ax, shape, (9, 1.9 * shape[0])) as panels:
-        figure, axes = panels[0].figure, np.reshape(panels, shape)
+        figure = panels[0].figure
+        axes = np.reshape(panels, shape)
         for row, column in enumerate(axes.T):
-            picture, boxes = data.pictures(row)[0], table[(table["sample"] == row) & (table["image"] == 0)]
+            picture = data.pictures(row)[0]
+            boxes = table[(table["sample"] == row) & (table["image"] == 0)]
             for ax in column:
                 ax.imshow(open_image(picture))
                 ax.set_axis_off()

@@ -109,7 +109,8 @@ def _require_fixed(edit: Edit) -> None:
 
 
 def _require_all_tokens(action: Action, feed: Feed) -> None:
-    site, selector = action.site, action.node.tokens
+    site = action.site
+    selector = action.node.tokens
     if selector == tokens.all:
         return
     if selector == tokens.visual and site.space != "llm" and _has_only_visual_tokens(feed.anatomy, site):

@@ -43,7 +43,8 @@ def write_checkpoint(anatomy: Anatomy, folding: Folding, folder: Path) -> list[s
             config.tie_word_embeddings = False
     if twin.can_generate():
         # transformers loads, and refuses to save, such published settings as a temperature with no sampling.
-        settings, twin.generation_config = twin.generation_config, GenerationConfig()
+        settings = twin.generation_config
+        twin.generation_config = GenerationConfig()
         twin.save_pretrained(folder)
         settings.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True, keys_to_pop=["compile_config"])
     else:
@@ -68,7 +69,9 @@ def write_adapter(anatomy: Anatomy, folding: Folding, folder: Path) -> list[str]
     import peft
 
     _require_adaptable(anatomy, folding)
-    factors, shifts, changed = {}, {}, []
+    factors = {}
+    shifts = {}
+    changed = []
     for layer, (weight, bias), (new_weight, new_bias) in folding.weights():
         path = join_path(_prefix(anatomy), layer.module)
         change = _finite(new_weight - weight, layer.weight)
@@ -141,9 +144,11 @@ def _leaving_as_is(model: torch.nn.Module) -> Iterator[None]:
 
 def _fill(adapted: Any, write: Tensor, read: Tensor, shift: Tensor | None) -> None:
     if adapted.lora_embedding_A:
-        writing, reading = adapted.lora_embedding_B["default"], adapted.lora_embedding_A["default"]
+        writing = adapted.lora_embedding_B["default"]
+        reading = adapted.lora_embedding_A["default"]
     else:
-        writing, reading = adapted.lora_B["default"].weight, adapted.lora_A["default"].weight
+        writing = adapted.lora_B["default"].weight
+        reading = adapted.lora_A["default"].weight
     writing.data.zero_()[:, : len(read)] = write
     reading.data.zero_()[: len(read)] = read
     if shift is not None:

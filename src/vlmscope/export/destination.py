@@ -29,7 +29,8 @@ def move(draft: Path, folder: Path) -> None:
     present = _files_in(folder)
     written = _files_in(draft) | {FILE_LIST}
     earlier = set(json.loads((folder / FILE_LIST).read_bytes())["files"]) if FILE_LIST in present else set()
-    if in_the_way := (present - earlier) & written:
+    in_the_way = (present - earlier) & written
+    if in_the_way:
         raise FileExistsError(f"{folder / min(in_the_way)} is not part of the earlier export, and would be replaced.")
 
     (draft / FILE_LIST).write_text(json.dumps({"version": FILE_LIST_VERSION, "files": sorted(written)}, indent=1))

@@ -148,7 +148,8 @@ class Folding:
         self._folds.setdefault(layer.weight, []).insert(0, (layer, partial(_at_results, edit)))
 
     def _fold_experts(self, edit: Affine) -> None:
-        site, factors = edit.site, edit.diagonal()
+        site = edit.site
+        factors = edit.diagonal()
         if factors is None or edit.constant.any():
             raise refusal(site.name, "it gives an expert tokens that its router does not", "ops.Zero() or ops.Scale")
         if site.routing == "gated input" and not ((factors == 0) | (factors == 1)).all():

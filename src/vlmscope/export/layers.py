@@ -55,7 +55,8 @@ class Layers:
     """The layers around some `sites` of a feed's model, as a pass over its first sample shows them."""
 
     def __init__(self, feed: Feed, sites: Iterable[Site]) -> None:
-        self._anatomy, self._model = feed.anatomy, feed.anatomy.model
+        self._anatomy = feed.anatomy
+        self._model = feed.anatomy.model
         self._inputs = feed.encode([0]).inputs
         self._takes_projector = "llm" in feed.layouts(0) and "visual" in feed.layouts(0)["llm"].table()["kind"].values
         points = [point for site in sites for point in self._points_for(site)]

@@ -61,7 +61,8 @@ def save_pretrained(anatomy: Anatomy, run: RunGraph, folder: Path, is_adapter: b
         anatomy.given.processor.save_pretrained(draft)
         if is_adapter:
             changed = checkpoints.write_adapter(anatomy, folding, draft)
-            model, processor = checkpoints.load_written_adapter(anatomy, draft), anatomy.given.processor
+            model = checkpoints.load_written_adapter(anatomy, draft)
+            processor = anatomy.given.processor
         else:
             changed = checkpoints.write_checkpoint(anatomy, folding, draft)
             model, processor = checkpoints.load_written_checkpoint(anatomy, draft)

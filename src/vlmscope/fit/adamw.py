@@ -12,7 +12,9 @@ from torch.nn.functional import cross_entropy, pad
 from vlmscope.fit.rows import Features, Rows
 
 RATES = (1e-4, 5e-4, 1e-3, 5e-3, 1e-2, 5e-2, 1e-1, 5e-1)
-REPEATS, EPOCHS, BATCH = 10, 30, 64
+REPEATS = 10
+EPOCHS = 30
+BATCH = 64
 
 
 @torch.inference_mode(False)
@@ -21,9 +23,11 @@ def train_repeats(
     rows: Rows, x: Features, labels: Int[np.ndarray, " train"], rates: tuple[float, ...] = RATES
 ) -> tuple[Float[np.ndarray, "repeat *classes d"], Float[np.ndarray, "repeat *classes"], list[float]]:
     """Each repeat's weight, bias and learning rate: the one with the best validation accuracy, then the least loss."""
-    generator, is_binary = torch.Generator().manual_seed(rows.seed), rows.kind == "binary"
+    generator = torch.Generator().manual_seed(rows.seed)
+    is_binary = rows.kind == "binary"
     inputs = pad(torch.tensor(x).float(), (0, 1), value=1)
-    seen, known = inputs[rows.train], torch.tensor(labels)
+    seen = inputs[rows.train]
+    known = torch.tensor(labels)
     shape = (REPEATS, 1 if is_binary else len(rows.classes), inputs.shape[1])
     start = (2 * torch.rand(shape, generator=generator) - 1) / x.shape[1] ** 0.5  # As torch.nn.Linear starts.
     weights = [start.clone().requires_grad_() for _ in rates]
@@ -44,7 +48,8 @@ def train_repeats(
             optimiser.step()
 
     with torch.no_grad():
-        unseen, truth = inputs[rows.val].expand(REPEATS, -1, -1), torch.tensor(rows.truth[rows.val]).expand(REPEATS, -1)
+        unseen = inputs[rows.val].expand(REPEATS, -1, -1)
+        truth = torch.tensor(rows.truth[rows.val]).expand(REPEATS, -1)
         loss, accuracy = scored(unseen, truth)
         best = np.lexsort((loss.numpy(), -accuracy.numpy()), axis=0)[0]
         kept = torch.stack(weights)[best, range(REPEATS)].double().numpy()

@@ -25,7 +25,8 @@ def as_array(values: Any) -> np.ndarray:
 def column_of(acts: xr.DataArray, given: Any) -> Column:
     """The column of that name, or the values themselves."""
     if isinstance(given, str):
-        if (name := _name(acts, given)) is None:
+        name = _name(acts, given)
+        if name is None:
             raise ValueError(f"The activations carry no column {given!r}. They have {_names(acts)}.")
         given = acts[name]
     column = as_array(given)

@@ -50,7 +50,9 @@ class Design:
         twins: Any = None,
     ) -> None:
         self.classes, self.truth = np.unique(target, return_inverse=True)
-        self.regresses, self.seed, self.groups = regresses, seed, _numbered(groups)
+        self.regresses = regresses
+        self.seed = seed
+        self.groups = _numbered(groups)
         self.pictures = np.arange(len(target)) if pictures is None else _numbered(pictures)
         self.strata = 0 * self.truth if questions is None else _numbered(questions)
         self.is_confounded = bool(np.mean(pd.Series(self.truth).groupby(self.strata).transform("nunique") > 1) < 0.5)
@@ -169,7 +171,8 @@ class Design:
         Returns:
             The difference, with its interval.
         """
-        centred, squares = self.centred(np.reshape(values, self.weights.shape)), np.square(self.weights).sum(-1)
+        centred = self.centred(np.reshape(values, self.weights.shape))
+        squares = np.square(self.weights).sum(-1)
         if not squares.any():
             return Estimate(np.nan, np.nan, np.nan)
         value = float((self.weights * centred).sum() / squares.sum())
@@ -191,7 +194,8 @@ class Design:
             The score, with an interval in which a perfect one stays uncertain.
         """
         value, low, high = self.contrast(self.columns(answers))
-        chance, counts = 1 / len(self.classes), np.bincount(self.truth, minlength=len(self.classes)).clip(1)
+        chance = 1 / len(self.classes)
+        counts = np.bincount(self.truth, minlength=len(self.classes)).clip(1)
         trials = min(self.independent, len(counts) ** 2 / np.sum(1 / counts))
         bounds = (np.array(wilson(np.clip(chance + value * (1 - chance), 0, 1), trials)) - chance) / (1 - chance)
         return Estimate(value, *np.clip([np.minimum(low, bounds[0]), np.maximum(high, bounds[1])], -1, 1).tolist())
@@ -240,9 +244,11 @@ class Design:
 
         rows = np.flatnonzero(sets < 0)
         cells = _paired_up(self.strata[rows], self.groups[rows])
-        rows, cells = rows[np.argsort(cells, kind="stable")], np.sort(cells)
+        rows = rows[np.argsort(cells, kind="stable")]
+        cells = np.sort(cells)
         _, starts, sizes = np.unique(cells, return_index=True, return_counts=True)
-        strata, groups = self.strata[rows[starts]], self.groups[rows[starts]]
+        strata = self.strata[rows[starts]]
+        groups = self.groups[rows[starts]]
         givers = np.empty((count, len(starts)), int)
         givers[:, np.argsort(strata, kind="stable")] = np.argsort(strata + by_group[:, groups], axis=1)
         # A run of labels is stretched to the length of the group that takes it, and is as likely to run backwards.
@@ -276,7 +282,8 @@ class Design:
             members = self.strata == stratum
             wanted, given = (stats.rankdata(part, axis=0) for part in (self.columns(labels[members]), outputs[members]))
             weights = (wanted - wanted.mean(0)) / members.sum() ** 2
-            reached, possible = reached + (weights * given).sum((0, 2)), possible + (weights * wanted).sum((0, 2))
+            reached = reached + (weights * given).sum((0, 2))
+            possible = possible + (weights * wanted).sum((0, 2))
         return np.divide(reached, possible, out=np.zeros_like(reached), where=possible > 0)
 
     def ranking_interval(self, score: float, inflation: float = 1) -> Estimate:

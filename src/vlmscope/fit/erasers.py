@@ -98,7 +98,8 @@ def fit_eraser(
     columns = rows.truth[:, None] if rows.kind == "regression" else np.eye(len(rows.classes))[rows.truth][:, 1:]
     # Standardised, so that no tolerance depends on the target's unit.
     z = torch.from_numpy((columns - columns[rows.train].mean(0)) / columns[rows.train].std(0))
-    x, known = torch.from_numpy(features[rows.train]).double(), z[rows.train]
+    x = torch.from_numpy(features[rows.train]).double()
+    known = z[rows.train]
     center = x.mean(0)
     x -= center
 
@@ -107,7 +108,8 @@ def fit_eraser(
             from concept_erasure import LeaceEraser
         fitted = LeaceEraser.fit(x, known, constrain_cov_trace=False, svd_tol=1e-8)
         used = fitted.proj_right.any(-1)
-        left, right = fitted.proj_left[:, used], fitted.proj_right[used]
+        left = fitted.proj_left[:, used]
+        right = fitted.proj_right[used]
     else:
         unseen = torch.from_numpy(features[rows.val]).double()
         right = orthonormal(known.T @ x) if method == "mean" else _iterated(x, known, unseen, z[rows.val], rows)
@@ -125,11 +127,14 @@ def _iterated(
     rows: Rows,
 ) -> Float[Tensor, "rank d"]:
     """Ridge probes need only the covariances, so a round costs one solve however many rows there are."""
-    covariance, cross = x.T @ x, x.T @ z
+    covariance = x.T @ x
+    cross = x.T @ z
     member, groups = pd.factorize(rows.units[rows.val])
     if len(groups) < 2:
         raise ValueError("Iterated projection needs at least two validation groups to tell when to stop.")
-    val_x, val_z, threshold = val_x - val_x.mean(0), val_z - val_z.mean(0), stats.t.ppf(LEVEL, len(groups) - 1)
+    val_x = val_x - val_x.mean(0)
+    val_z = val_z - val_z.mean(0)
+    threshold = stats.t.ppf(LEVEL, len(groups) - 1)
 
     def erased(vectors: Float[Tensor, "n d"]) -> Float[Tensor, "n d"]:
         return vectors - component(vectors, basis)
@@ -143,5 +148,6 @@ def _iterated(
         if not shares.mean() > threshold * stats.sem(shares):
             break
         basis = torch.linalg.qr(torch.cat([basis, orthonormal(probes)]).T).Q.T
-        covariance, cross = erased(erased(covariance).T), erased(cross.T).T
+        covariance = erased(erased(covariance).T)
+        cross = erased(cross.T).T
     return basis

@@ -43,7 +43,8 @@ def ap(truth: Truth, output: Output, weights: Weights) -> Draws:
     order = np.argsort(-output)
     thresholds = np.flatnonzero(np.append(np.diff(output[order]) != 0, True))
     ranked = weights[:, order]
-    hits, flagged = (ranked * truth[order]).cumsum(-1)[:, thresholds], ranked.cumsum(-1)[:, thresholds]
+    hits = (ranked * truth[order]).cumsum(-1)[:, thresholds]
+    flagged = ranked.cumsum(-1)[:, thresholds]
     return (np.diff(hits, prepend=0) * hits / np.maximum(flagged, 1)).sum(-1) / hits[:, -1]
 
 
@@ -69,7 +70,8 @@ def scored(
     kind: str, truth: Truth, outputs: list[Output], bootstrap: Bootstrap, dense: bool
 ) -> list[tuple[str, float, float, float, float]]:
     """A row per metric. The first of `outputs` is the probe's, and the rest are the nulls'."""
-    rows, whole = [], bootstrap.weights[:1]
+    rows = []
+    whole = bootstrap.weights[:1]
     for metric in METRICS[kind] + ([f1] if dense and kind == "binary" else []):
         value, low, high = bootstrap.estimate(partial(metric, truth, outputs[0]))
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -14,7 +14,10 @@ from vlmscope.fit.probes import COLUMNS
 from vlmscope.fit.rows import Features, Rows
 from vlmscope.fit.training import fitting_threads, validation_loss
 
-_BATCH, _STEPS_PER_CHECK, _PATIENCE, _MOST_CHECKS = 256, 100, 2, 50
+_BATCH = 256
+_STEPS_PER_CHECK = 100
+_PATIENCE = 2
+_MOST_CHECKS = 50
 
 
 def mlp_scores(
@@ -47,8 +50,10 @@ def mlp_scores(
     Returns:
         The test scores, as in `Probes.scores`.
     """
-    rows, scores = Rows(acts, target, split, groups, task, seed, validate=True), []
-    test, bootstrap = rows.split == "test", rows.bootstraps()["test"]
+    rows = Rows(acts, target, split, groups, task, seed, validate=True)
+    scores = []
+    test = rows.split == "test"
+    bootstrap = rows.bootstraps()["test"]
     with fitting_threads(rows):
         for site in rows.sites:
             x = rows.standardised(site)[0]
@@ -60,16 +65,21 @@ def mlp_scores(
 
 
 def _output(rows: Rows, x: Features, hidden: int) -> metrics.Output:
-    regresses, rng, known = rows.kind == "regression", np.random.default_rng(rows.seed), np.flatnonzero(rows.train)
-    shift, scale = rows.truth[known].mean(), rows.truth[known].std()
+    regresses = rows.kind == "regression"
+    rng = np.random.default_rng(rows.seed)
+    known = np.flatnonzero(rows.train)
+    shift = rows.truth[known].mean()
+    scale = rows.truth[known].std()
     y = ((rows.truth - shift) / scale).astype(x.dtype) if regresses else rows.truth
     options = {} if regresses else {"classes": np.arange(len(rows.classes))}
-    batch, unseen = min(_BATCH, len(known)), x[rows.val]
+    batch = min(_BATCH, len(known))
+    unseen = x[rows.val]
     network = (MLPRegressor if regresses else MLPClassifier)(
         hidden_layer_sizes=(hidden,), batch_size=batch, random_state=rows.seed
     )
 
-    losses, best = list[float](), network
+    losses: list[float] = []
+    best = network
     while len(losses) < _MOST_CHECKS and (not losses or len(losses) - np.argmin(losses) <= _PATIENCE):
         drawn = rng.choice(known, min(_STEPS_PER_CHECK * batch, 4 * len(known)))
         network.partial_fit(x[drawn], y[drawn], **options)

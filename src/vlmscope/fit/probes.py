@@ -69,7 +69,8 @@ class Probes(Saveable):
         site = self._site(site)
         weight = self.fits[site]["weight"]
         if toward is not None or against is not None:
-            if unknown := [label for label in (toward, against) if label is not None and label not in self.classes]:
+            unknown = [label for label in (toward, against) if label is not None and label not in self.classes]
+            if unknown:
                 raise ValueError(f"{unknown[0]!r} is not one of these probes' classes, {list(self.classes)}.")
             rows = dict(zip(self.classes, weight if weight.ndim == 2 else [-weight / 2, weight / 2], strict=True))
             weight = rows.get(toward, 0) - rows.get(against, 0)
@@ -102,7 +103,8 @@ class Probes(Saveable):
         """The probes of both, which were fitted to one target at different sites."""
         if any(getattr(self, name) != getattr(other, name) for name in ("task", "classes", "split", "fingerprint")):
             raise ValueError("Probes can be joined only if they have the same model, classes and split.")
-        if shared := self.fits.keys() & other.fits.keys():
+        shared = self.fits.keys() & other.fits.keys()
+        if shared:
             raise ValueError(f"Both have a probe at {min(shared)}.")
         results = {part: rows + other.results[part] for part, rows in self.results.items()}
         return self.from_fields(**self.fields() | {"fits": self.fits | other.fits, "results": results})

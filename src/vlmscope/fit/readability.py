@@ -59,7 +59,8 @@ def held_out_outputs(features: Features, targets: Float[np.ndarray, "sample ..."
     with threadpool_limits(1 if len(features) < _MANY_SAMPLES else None):
         for fold in np.unique(folds[folds >= 0]):
             tested = folds == fold
-            mean, deviation = features[~tested].mean(0, float), features[~tested].std(0, float)
+            mean = features[~tested].mean(0, float)
+            deviation = features[~tested].std(0, float)
             # A feature that varies only by rounding would be blown up into noise that may follow the batch.
             scaled = (features - mean) / np.where(deviation > 1e-5 * np.abs(features).max(), deviation, np.inf)
             outputs[tested] = _ridge(scaled[~tested], flat[~tested] - flat[~tested].mean(0), scaled[tested])
@@ -68,7 +69,8 @@ def held_out_outputs(features: Features, targets: Float[np.ndarray, "sample ..."
 
 def _ridge(known: Features, targets: Float[np.ndarray, "sample target"], new: Features) -> np.ndarray:
     """new (X^T X + penalty)^-1 X^T Y, by the smaller system. Hundreds of permuted targets cost one product."""
-    gram = known @ known.T if (is_dual := len(known) < known.shape[1]) else known.T @ known
+    is_dual = len(known) < known.shape[1]
+    gram = known @ known.T if is_dual else known.T @ known
     factor = linalg.cho_factor(gram + _PENALTY_PER_FEATURE * known.shape[1] * np.eye(len(gram)))
     if is_dual:
         return linalg.cho_solve(factor, known @ new.T).T @ targets

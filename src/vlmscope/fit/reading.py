@@ -36,7 +36,8 @@ def reading_vector(positive: Any, negative: Any, method: str = "pca", split: Any
             f"The activations must be paired, [pair, d], and their shapes are {list(np.shape(positive))} and "
             f"{list(np.shape(negative))}."
         )
-    positive, negative = _labelled(positive), _labelled(negative)
+    positive = _labelled(positive)
+    negative = _labelled(negative)
     train = _training_pairs(positive, split) & _training_pairs(negative, split)
     if not train.any():
         raise ValueError("No pair is marked train. To fit on these pairs all the same, pass split=False.")
@@ -50,12 +51,14 @@ def reading_vector(positive: Any, negative: Any, method: str = "pca", split: Any
 
     mean = differences.mean(0)
     vector = mean if method == "mean" else torch.linalg.eigh(differences.T @ differences).eigenvectors[:, -1]
-    if not (lean := vector @ mean).abs() > 1e-9 * vector.norm() * differences.norm():
+    lean = vector @ mean
+    if not lean.abs() > 1e-9 * vector.norm() * differences.norm():
         raise ValueError("The positives and the negatives do not differ on average, so no direction tells them apart.")
     if method == "pca":
         # By the majority, since one token with a massive activation can outweigh all the others in a mean.
         lean = (differences @ vector).sign().sum() or lean
-    known, site = positive.attrs, positive["site"].item() if "site" in positive.coords else None
+    known = positive.attrs
+    site = positive["site"].item() if "site" in positive.coords else None
     return Direction((lean.sign() * vector).float(), known.get("model"), site, known.get("fingerprint")).unit()
 
 
@@ -71,6 +74,7 @@ def _training_pairs(acts: xr.DataArray, given: Any) -> np.ndarray:
 
 
 def _rows(acts: xr.DataArray, samples: np.ndarray) -> torch.Tensor:
-    if others := [dim for dim, size in acts.sizes.items() if size > 1 and dim not in ("sample", "token", "feature")]:
+    others = [dim for dim, size in acts.sizes.items() if size > 1 and dim not in ("sample", "token", "feature")]
+    if others:
         raise ValueError(f"A reading vector is fitted at one site and sweep point. Pick one {others[0]} with .sel().")
     return torch.tensor(acts.isel(sample=samples).transpose(..., "feature").values).double().flatten(0, -2)

@@ -25,31 +25,37 @@ class Rows:
     ) -> None:
         name = target if isinstance(target, str) else str(getattr(target, "name", None) or "")
         target = target if isinstance(target, str | xr.DataArray) else as_array(target)
-        self.dense, self.seed = np.ndim(target) == 2, seed
+        self.dense = np.ndim(target) == 2
+        self.seed = seed
         self.acts = acts = _by_site(acts, self.dense)
         self.sites: list[str] = acts["site"].values.tolist()
         split = split_for(acts, split)
         if self.dense:
             implied = {"mean": "regression", "any": "classification", "majority": "classification"}
             task = task or implied.get(getattr(target, "attrs", {}).get("reduce", ""))
-            labels, groups = aligned(target, acts), groups_for(acts, groups, None)
+            labels = aligned(target, acts)
+            groups = groups_for(acts, groups, None)
             self.labelled = ~np.isnan(labels)
-            owner, target = np.nonzero(self.labelled)[0], labels[self.labelled]
+            owner = np.nonzero(self.labelled)[0]
+            target = labels[self.labelled]
             target = target if task == "regression" or np.any(target % 1) else target.astype(int)
             self.kind = task_of(target, name, task)
             self.sides = plan_split(by_amount(labels), split, groups, seed, "regression", validate)
             plan_split(target, self.sides[owner], task=self.kind)
         else:
             target = column_of(acts, target)
-            owner, self.kind = np.arange(len(target)), task_of(target, name, task)
+            owner = np.arange(len(target))
+            self.kind = task_of(target, name, task)
             groups = groups_for(acts, groups, None if self.kind == "regression" else target)
             self.sides = plan_split(target, split, groups, seed, self.kind, validate)
-        self.split, self.units = self.sides[owner], groups[owner]
+        self.split = self.sides[owner]
+        self.units = groups[owner]
         regresses = self.kind == "regression"
         self.classes: Any
         self.truth: Column
         self.classes, self.truth = ((), target.astype(float)) if regresses else np.unique(target, return_inverse=True)
-        self.train, self.val = self.split == "train", self.split == "val"
+        self.train = self.split == "train"
+        self.val = self.split == "val"
 
     def bootstraps(self) -> dict[str, Bootstrap]:
         draws = TOKEN_DRAWS if self.dense else 1000
@@ -62,7 +68,8 @@ class Rows:
         # Tokens are many, and float32 halves their memory and the solver's time.
         values = values[self.labelled].astype(np.float32, copy=False) if self.dense else values.astype(float)
         values = values[:, : len(np.trim_zeros(~np.isnan(values).all(0), "b")) or 1]
-        if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
+        bad = np.flatnonzero(~np.isfinite(values).all(1))
+        if len(bad):
             sample = np.nonzero(self.labelled)[0][bad[0]] if self.dense else bad[0]
             raise ValueError(f"The activations at {site} hold NaN or infinity, first in sample {sample}.")
         return values

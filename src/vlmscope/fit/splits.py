@@ -36,7 +36,8 @@ def task_of(target: Column, name: str = "", task: str | None = None) -> str:
         raise ValueError(f"The target is {distinct[0]!r} for every sample, so there is nothing to tell apart.")
     spellings: dict[str, object] = {}
     for label in distinct:
-        if (other := spellings.setdefault(str(label).strip().casefold(), label)) is not label:
+        other = spellings.setdefault(str(label).strip().casefold(), label)
+        if other is not label:
             row = target.tolist().index(label)
             raise ValueError(f"The target has both {other!r} and {label!r}, in sample {row}. Spell one class one way.")
     if task == "regression":
@@ -57,7 +58,8 @@ def task_of(target: Column, name: str = "", task: str | None = None) -> str:
 
 def _task_of_integers(distinct: int, samples: int, name: str) -> str:
     """Many integers may be class ids or amounts. The column's name tells, or that few of them recur."""
-    words, recur = set(re.findall("[a-z]+", name.lower())), 2 * distinct <= samples
+    words = set(re.findall("[a-z]+", name.lower()))
+    recur = 2 * distinct <= samples
     if words & _AMOUNTS or not (recur or words & _CLASSES):
         return "regression"
     if words & _CLASSES and recur:
@@ -70,7 +72,8 @@ def _task_of_integers(distinct: int, samples: int, name: str) -> str:
 
 
 def require_filled(column: Column, name: str) -> None:
-    if len(empty := np.flatnonzero(pd.isna(column))):
+    empty = np.flatnonzero(pd.isna(column))
+    if len(empty):
         raise ValueError(f"The {name} is missing for {len(empty)} samples, first for sample {empty[0]}.")
 
 
@@ -114,7 +117,8 @@ def _codes(column: Column, fold: bool = True) -> Column:
 def sides_of(split: Column) -> Column:
     """In the standard spelling: train, val or test."""
     spelled = {cell: side_of(cell) for cell in set(split.tolist())}
-    if unknown := [row for row, cell in enumerate(split.tolist()) if spelled.get(cell) is None]:
+    unknown = [row for row, cell in enumerate(split.tolist()) if spelled.get(cell) is None]
+    if unknown:
         raise ValueError(f"A split is train, val or test, and sample {unknown[0]} has {split.tolist()[unknown[0]]!r}.")
     return np.array([spelled[cell] for cell in split.tolist()], dtype="U5")
 
@@ -154,7 +158,9 @@ def _new_split(target: Column, groups: Column | None, seed: int, task: str) -> C
         strata = pd.Series(target.astype(str)).groupby(member).agg(lambda labels: "\0".join(sorted(set(labels))))
 
     # Dealing to whichever part is furthest behind, stratum after stratum, keeps every stratum near the shares.
-    parts, shares, counts = np.array(list(SHARES)), np.array(list(SHARES.values())), np.zeros(len(SHARES))
+    parts = np.array(list(SHARES))
+    shares = np.array(list(SHARES.values()))
+    counts = np.zeros(len(SHARES))
     dealt = np.zeros(len(strata), dtype=int)
     shuffled = strata.iloc[np.random.default_rng(seed).permutation(len(strata))]
     for turn, group in enumerate(shuffled.sort_values(kind="stable").index, start=1):
@@ -168,7 +174,8 @@ def _checked(split: Column, target: Column, groups: Column | None, task: str) ->
     split = sides_of(split)
     if groups is not None:
         sides = pd.Series(split).groupby(pd.Series(groups), sort=False).unique()
-        if len(leaking := sides[sides.map(len) > 1]):
+        leaking = sides[sides.map(len) > 1]
+        if len(leaking):
             rows = np.flatnonzero(groups == leaking.index[0]).tolist()
             raise ValueError(
                 f"Samples {rows[:10]} are one group, such as twins or copies of one picture, yet lie in both "

@@ -115,7 +115,8 @@ def weighted_mean(values: Shaped[np.ndarray, " sample"], weights: Weights) -> Fl
 def wilson(proportion: float, n: float) -> tuple[float, float]:
     """Wilson's interval, which unlike the bootstrap's does not collapse at a perfect score."""
     z = stats.norm.ppf((1 + LEVEL) / 2)
-    centre, half = proportion + z**2 / (2 * n), z * np.sqrt(proportion * (1 - proportion) / n + z**2 / (4 * n**2))
+    centre = proportion + z**2 / (2 * n)
+    half = z * np.sqrt(proportion * (1 - proportion) / n + z**2 / (4 * n**2))
     low, high = np.clip(np.array([centre - half, centre + half]) / (1 + z**2 / n), 0, 1)
     return float(low), float(high)
 
@@ -133,9 +134,11 @@ def paired_change(changes: Float[np.ndarray, " sample"], groups: Shaped[np.ndarr
     that loses all are added. Unlike the bootstrap's, it does not collapse where no sample has changed.
     """
     member = pd.factorize(groups)[0]
-    sizes, sums = np.bincount(member), np.bincount(member, changes)
+    sizes = np.bincount(member)
+    sums = np.bincount(member, changes)
     typical = np.square(sizes).sum() / sizes.sum()
-    sizes, sums = np.append(sizes, [typical, typical]), np.append(sums, [typical, -typical])
+    sizes = np.append(sizes, [typical, typical])
+    sums = np.append(sums, [typical, -typical])
     centre = sums.sum() / sizes.sum()
     half = stats.norm.ppf((1 + LEVEL) / 2) * np.linalg.norm(sums - centre * sizes) / sizes.sum()
     value = float(np.mean(changes))

@@ -69,10 +69,12 @@ def fit_probes(
     if penalty is not None and not penalty > 0:
         raise ValueError(f"The penalty must be above 0, not {penalty}.")
     descends = check_solver(solver) == "adamw"
-    rows, rng = Rows(acts, target, split, groups, task, seed, validate=descends), np.random.default_rng(seed)
+    rows = Rows(acts, target, split, groups, task, seed, validate=descends)
+    rng = np.random.default_rng(seed)
     if descends and (penalty is not None or rows.kind == "regression"):
         raise ValueError("The solver 'adamw' is for classes, and takes no penalty.")
-    known, held_out = rows.truth[rows.train], rows.bootstraps()
+    known = rows.truth[rows.train]
+    held_out = rows.bootstraps()
     shuffled = [rng.permutation(known) for _ in range((1 if rows.dense else 10) if shuffles is None else shuffles)]
     fits = {}
     results: dict[str, list[tuple[Any, ...]]] = {"test": [], "val": []}
@@ -81,7 +83,8 @@ def fit_probes(
         for site in rows.sites:
             x, center, sigma = rows.standardised(site)
             fitted, settings = _descended(rows, x, shuffled) if descends else _solved(rows, x, shuffled, penalty)
-            (weight, bias), outputs = fitted[0], [x @ w.T + b for w, b in fitted]
+            weight, bias = fitted[0]
+            outputs = [x @ w.T + b for w, b in fitted]
             for part, bootstrap in held_out.items():
                 in_part = rows.split == part
                 scored = metrics.scored(
@@ -146,7 +149,8 @@ def _fit(kind: str, x: Features, y: Column, penalty: float) -> Any:
 
 
 def _parameters(solver: Any) -> tuple[Float[np.ndarray, "*classes d"], Float[np.ndarray, "*classes"]]:
-    weight, bias = solver.coef_, np.asarray(solver.intercept_)
+    weight = solver.coef_
+    bias = np.asarray(solver.intercept_)
     return (weight[0], bias[0]) if weight.ndim == 2 and len(weight) == 1 else (weight, bias)
 
 

@@ -50,7 +50,8 @@ class Graph(Saveable):
                 raise TypeError(f"{name}={read!r} is not a Read. Edits take no name: Graph(edit, name=read).")
         unedited = [sweep for sweep in self.sweeps if any(isinstance(value, Unedited) for value in sweep.values)]
         for name, read in self.named_reads if unedited else ():
-            if used := [part for part in walk(read) if isinstance(part, Sweep) and part in unedited]:
+            used = [part for part in walk(read) if isinstance(part, Sweep) and part in unedited]
+            if used:
                 raise ValueError(
                     f"The read {name!r} uses the sweep {used[0].name!r}, which has no value for it at vs.UNEDITED. "
                     "Read all the sites at once, or compare with vs.Baseline."
@@ -90,7 +91,9 @@ class Graph(Saveable):
 
     def needed_by(self, nodes: Any) -> dict[str, Read]:
         """The reads that some edits or reads refer to, directly or through one another."""
-        reads, needed, pending = self.reads, dict[str, Read](), [nodes]
+        reads = self.reads
+        needed: dict[str, Read] = {}
+        pending = [nodes]
         while pending:
             for part in walk(pending.pop(), in_scope=True):
                 name = part.name if isinstance(part, Ref) else part.read if isinstance(part, Baseline) else None
@@ -102,7 +105,8 @@ class Graph(Saveable):
     def __add__(self, other: Graph) -> Graph:
         if not isinstance(other, Graph):
             return NotImplemented
-        if clash := [name for name, read in other.named_reads if self.reads.get(name, read) != read]:
+        clash = [name for name, read in other.named_reads if self.reads.get(name, read) != read]
+        if clash:
             raise ValueError(f"Both graphs have a read named {clash[0]!r}. Rename one of them.")
         return Graph(*self.edits, *other.edits, **self.reads | other.reads)
 

@@ -65,7 +65,8 @@ class Selector(Value):
     def __or__(self, other: Any) -> Selector:
         return Either(self, as_selector(other))
 
-    __rand__, __ror__ = __and__, __or__
+    __rand__ = __and__
+    __ror__ = __or__
 
     def __invert__(self) -> Selector:
         return Not(self)

@@ -119,7 +119,8 @@ def _frozen(value: Any) -> Any:
         return tuple(map(_frozen, value))
     if type(value) is dict:
         return {key: _frozen(part) for key, part in value.items()}
-    if isinstance(value := aligned(value), torch.Tensor | np.ndarray | np.generic | xr.DataArray):
+    value = aligned(value)
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic | xr.DataArray):
         if not value.ndim:
             return value.item()
         if isinstance(value, xr.DataArray):

@@ -42,7 +42,8 @@ def _bytes_of(token: int, text: str, tokenizer: Any) -> bytes:
     piece = tokenizer.convert_ids_to_tokens(token)
     if isinstance(piece, bytes):
         return piece
-    if fallback := re.fullmatch("<0x(..)>", piece):
+    fallback = re.fullmatch("<0x(..)>", piece)
+    if fallback:
         return bytes.fromhex(fallback[1])
     alphabet = _byte_alphabet()
     return bytes(alphabet[letter] for letter in piece) if set(piece) <= alphabet.keys() else text.encode()

@@ -42,7 +42,8 @@ class _WithSae(Op):
         if place.width:
             count = _count_of_latents(self.sae.sae, place.width * (place.head_count if joins_heads else 1))
             picked = latents.values if isinstance(latents, ByRow) else [latents or [0]]
-            if (largest := max(map(max, picked))) >= count:
+            largest = max(map(max, picked))
+            if largest >= count:
                 raise ValueError(f"there is no latent {largest}: the autoencoder has {count}.")
         args = {"sae": self.sae.sae} | args
         if place.source:
@@ -284,7 +285,8 @@ def _fixed_directions(sae: Any, latents: tuple[int, ...], width: int) -> Float[T
     encoded[1:].scatter_(-1, _index(latents, encoded)[:, None], 1024.0)
     decoded = sae.decode(encoded).float().cpu().flatten(1)
     directions = (decoded[1:] - decoded[0]) / 1024
-    trial, amounts = _trial(width), torch.tensor([[-300.0], [30], [100], [1000]])
+    trial = _trial(width)
+    amounts = torch.tensor([[-300.0], [30], [100], [1000]])
     exact = change_latents(trial, sae, latents, "steer", amounts, None) - trial
     error = (exact - amounts * directions.sum(0)).norm(dim=-1)
     return directions if (error <= 1e-4 * exact.norm(dim=-1)).all() else None

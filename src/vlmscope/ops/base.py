@@ -186,7 +186,8 @@ class Op(Value):
         for name, arg in (args or {}).items():
             convert, convert_pieces = (prepare or {}).get(name, (None, None))
             if isinstance(arg, Learn):
-                learned[name], arg = {"name": arg.name, "prepare": convert}, arg.start(seed=0)
+                learned[name] = {"name": arg.name, "prepare": convert}
+                arg = arg.start(seed=0)
             arg = arg if isinstance(arg, Ref) else _plain(arg, Place(None, place.model, place.fingerprint))
             if isinstance(arg, Ref):
                 refs[name] = {"keys": [arg.name], "prepare": convert_pieces}

@@ -106,7 +106,8 @@ class Custom(Op):
         """A file holds only the function's name, so the name must identify it."""
         if id(_DEFINED[_name(self.fn)]) != id(self.fn):
             raise ValueError(f"Cannot save the op {self.fn.__name__}: it has been redefined. Build the graph again.")
-        if captured := inspect.unwrap(self.fn).__code__.co_freevars:
+        captured = inspect.unwrap(self.fn).__code__.co_freevars
+        if captured:
             raise ValueError(f"Cannot save the op {self.fn.__name__}: it captures {captured}. Pass them as arguments.")
         return self.fields() | {"fn": _name(self.fn)}
 

@@ -230,7 +230,8 @@ class Erase(Op):
             return self.eraser.steps(place)
         if hasattr(self.eraser, "fingerprint"):
             check_same_model("The eraser", self.eraser, place)
-        if parts := self.eraser if isinstance(self.eraser, dict) else _eraser_parts(self.eraser):
+        parts = self.eraser if isinstance(self.eraser, dict) else _eraser_parts(self.eraser)
+        if parts:
             return self.step(place, kernels.erase, parts, along=["read", "center"])
         return self.step(place, self.eraser, takes=None, gives=None, batching="none", custom=True)
 

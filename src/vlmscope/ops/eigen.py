@@ -64,7 +64,8 @@ def _of_block(matrix: Float[Tensor, "batch n n"], k: int) -> Float[Tensor, "batc
     moduli = torch.full((len(matrix), min(k, side)), torch.nan, dtype=torch.float64)
     if side > _DENSE_UP_TO:
         moduli = _by_powers(matrix, moduli.shape[-1])
-    if (unsettled := moduli[:, 0].isnan()).any():
+    unsettled = moduli[:, 0].isnan()
+    if unsettled.any():
         # Not torch's solver, which gives up on some matrices with many equal rows.
         dense = np.abs(np.linalg.eigvals(matrix[unsettled].detach().cpu().double().numpy()))
         moduli[unsettled] = torch.from_numpy(dense).topk(moduli.shape[-1]).values
@@ -76,7 +77,8 @@ def _by_powers(matrix: Float[Tensor, "batch n n"], k: int) -> Float[Tensor, "bat
 
     A head that copies from one place has many eigenvalues near the unit circle. A power of it draws them apart.
     """
-    moduli, power = _by_krylov(matrix, k, 1), 1
+    moduli = _by_krylov(matrix, k, 1)
+    power = 1
     left = moduli[:, 0].isnan().nonzero()[:, 0]
     scale = matrix[left].abs().sum(-1).amax(-1, keepdim=True).clamp_min(1e-30)
     matrix = matrix[left] / scale[..., None]
@@ -85,24 +87,30 @@ def _by_powers(matrix: Float[Tensor, "batch n n"], k: int) -> Float[Tensor, "bat
             break
         for _ in range(squarings):
             matrix = torch.nn.functional.hardshrink(matrix, 1e-15)  # Products of tinier numbers are very slow.
-            matrix, power = matrix @ matrix, 2 * power
+            matrix = matrix @ matrix
+            power = 2 * power
         moduli[left] = _by_krylov(matrix, k, power) * scale.cpu()
         unsettled = moduli[left, 0].isnan()
-        left, matrix, scale = left[unsettled], matrix[unsettled], scale[unsettled]
+        left = left[unsettled]
+        matrix = matrix[unsettled]
+        scale = scale[unsettled]
     return moduli
 
 
 def _by_krylov(matrix: Float[Tensor, "batch n n"], k: int, power: int) -> Float[Tensor, "batch k"]:
     """Block Arnoldi on a `power` of the matrix. With k vectors to a block, it finds an eigenvalue up to k times."""
-    side, generator = matrix.shape[-1], torch.Generator().manual_seed(0)
-    moduli, left = torch.full((len(matrix), k), torch.nan, dtype=torch.float64), torch.arange(len(matrix))
+    side = matrix.shape[-1]
+    generator = torch.Generator().manual_seed(0)
+    moduli = torch.full((len(matrix), k), torch.nan, dtype=torch.float64)
+    left = torch.arange(len(matrix))
     checks = [steps for steps in _CHECKS if steps * k <= side // 2]
     noise = torch.randn(max(checks, default=0), k, side, generator=generator, dtype=torch.float64)
     # Only the products with the matrix are taken on its device, which may have no float64.
     # There is a row for each vector of the basis, and for its product with the matrix.
     basis, images = noise.new_empty(2, len(matrix), len(noise) * k, side)
     for step in range(len(noise)):
-        done, now = step * k, slice(step * k, (step + 1) * k)
+        done = step * k
+        now = slice(step * k, (step + 1) * k)
         # A trace of noise gives the search somewhere to go once it has exhausted a matrix of low rank.
         block = noise[step] * 1e-12 + (images[:, done - k : done] if step else noise[0].expand(len(matrix), -1, -1))
         for _ in range(2):
@@ -119,7 +127,10 @@ def _by_krylov(matrix: Float[Tensor, "batch n n"], k: int, power: int) -> Float[
             if settled.all():
                 break
             if settled.any():
-                left, matrix, basis, images = left[~settled], matrix[~settled], basis[~settled], images[~settled]
+                left = left[~settled]
+                matrix = matrix[~settled]
+                basis = basis[~settled]
+                images = images[~settled]
     return moduli
 
 
@@ -133,7 +144,8 @@ def _ritz(
     except torch.linalg.LinAlgError:
         return basis[:, :k, 0], torch.zeros(len(basis), dtype=torch.bool)
     moduli, order = values.abs().topk(k + 3)
-    chosen, outside = vectors.take_along_dim(order[:, None], -1).mT, images - projected.mT @ basis
+    chosen = vectors.take_along_dim(order[:, None], -1).mT
+    outside = images - projected.mT @ basis
     residual = torch.hypot((chosen.real @ outside).norm(dim=-1), (chosen.imag @ outside).norm(dim=-1))
     # To first order, an eigenvalue is off by its condition number times the residual, or times float32's rounding.
     condition = torch.linalg.inv_ex(vectors).inverse.norm(dim=-1).take_along_dim(order, -1)

@@ -39,7 +39,8 @@ class Tokens(Value):
 
 
 def answer_argument(answer: Any) -> Any:
-    if isinstance(answer := aligned(answer), ByRow):
+    answer = aligned(answer)
+    if isinstance(answer, ByRow):
         return answer.map(_as_text if answer.column else answer_argument)
     if isinstance(answer, str | Tokens | Placeholder):
         return answer
@@ -96,7 +97,8 @@ def forms_of(answers: Any, place: Place) -> Forms | ByRow:
                 f"{answer!r} is also a column of the data. For each row's own answer, write vs.Column({answer!r}). To "
                 f"score the word itself, write it as a list: [{answer!r}]."
             )
-    if not (varying := [part for part in walk(answers) if isinstance(part, ByRow)]):
+    varying = [part for part in walk(answers) if isinstance(part, ByRow)]
+    if not varying:
         return _all_forms(answers, place)
 
     def of_row(cells: tuple[Any, ...]) -> Forms:
@@ -153,7 +155,8 @@ def _as_text(cell: Any) -> Any:
 
 def _all_forms(answers: tuple[Any, ...], place: Place) -> Forms:
     forms = [sorted(_forms(answer, place)) for answer in answers]
-    if shared := [form for form, uses in Counter(form for one in forms for form in one).items() if uses > 1]:
+    shared = [form for form, uses in Counter(form for one in forms for form in one).items() if uses > 1]
+    if shared:
         raise ValueError(
             f"The answers {list(answers)} share token {' '.join(map(str, shared[0]))}, so they are not alternatives. "
             "To tell spellings apart, write each with a leading space or as a token id."
@@ -173,7 +176,8 @@ def _forms(answer: Any, place: Place) -> set[Ids]:
         return {form for part in answer for form in _forms(part, place)}
     if place.classes:
         return {(_class_number(answer, place.classes),)}
-    if (tokenizer := place.tokenizer) is None:
+    tokenizer = place.tokenizer
+    if tokenizer is None:
         raise ValueError(f"There is no tokenizer here to look up {answer!r}. Give token ids.")
     if not answer:
         raise ValueError("An answer cannot be empty.")

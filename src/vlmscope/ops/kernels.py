@@ -202,6 +202,7 @@ def log_likelihood(logits: Float[Tensor, "token vocab"], ids: Int[Tensor, " toke
 
 def kl(logits: Float[Tensor, "*batch vocab"], reference: Float[Tensor, "... vocab"]) -> Float[Tensor, "*batch"]:
     """sum p log(p / q), where `reference` gives p. A token that p rules out adds nothing."""
-    log_p, log_q = reference.log_softmax(-1), logits.log_softmax(-1)
+    log_p = reference.log_softmax(-1)
+    log_q = logits.log_softmax(-1)
     terms = torch.where(log_p > -torch.inf, log_p.exp() * (log_p - log_q), 0)
     return reduce(terms, "... vocab -> ...", "sum").clamp(min=0)

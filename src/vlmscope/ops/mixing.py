@@ -63,7 +63,8 @@ def _settled(matrix: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
     # Tokens that all attend back, as under a causal mask, drain into the first block however slowly.
     first = block_bounds(matrix[None])[1]
     side = first if matrix[first:].tril(first - 1).any(-1).all() else len(matrix)
-    walk, identity = matrix[:side, :side].double(), torch.eye(side, dtype=torch.float64)
+    walk = matrix[:side, :side].double()
+    identity = torch.eye(side, dtype=torch.float64)
     # The walk restarts once in 1e10 steps, which makes the system regular.
     system = identity - (1 - 1e-10) * walk / walk.sum(-1, keepdim=True)
     # If all attend to one token, every start ends alike, and one solve does for all.
@@ -91,7 +92,8 @@ def alignment(
     """In the order of `ALIGNMENTS`."""
     if matrix.ndim != values.ndim:
         raise ValueError("Each head has its own values, so the mean head has no alignment. Average the result instead.")
-    settled, cosines = _mixed(principal(matrix), values), []
+    settled = _mixed(principal(matrix), values)
+    cosines = []
     for part in (_mixed(matrix, values), values):
         norms = torch.linalg.vector_norm(part, dim=-1, keepdim=True)
         mean = repeat(reduce(part, "... token d -> ... d", "mean"), "... d -> ... token d", token=part.shape[-2])

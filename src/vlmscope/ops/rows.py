@@ -90,15 +90,18 @@ class Aligned(Placeholder):
 
     def at(self, site: str, chosen: tuple[int, ...], count: int, rows: Sequence[int], total: int) -> Any:
         """For the `chosen` of a site's `count` heads or neurons, in some `rows` of data that has `total` of them."""
-        array, units = self.array, self.units
+        array = self.array
+        units = self.units
         if self.sites:
             if site not in self.sites:
                 raise ValueError(f"its array has nothing for this site, only for {self.sites[0]} to {self.sites[-1]}.")
             place = {"site": self.sites.index(site)}
-            array, units = array.isel(place), None if units is None else units.isel(place, missing_dims="ignore")
+            array = array.isel(place)
+            units = None if units is None else units.isel(place, missing_dims="ignore")
         if units is not None and chosen:
             numbers = units.values.tolist()
-            if absent := [unit for unit in chosen if unit not in numbers]:
+            absent = [unit for unit in chosen if unit not in numbers]
+            if absent:
                 raise ValueError(
                     f"its array has nothing for head or neuron {absent[0]}. To go by position, pass .values."
                 )
@@ -109,7 +112,8 @@ class Aligned(Placeholder):
         if "sample" not in array.dims:
             return array if array.ndim else array.item()
         places = places_of_rows(self.rows, array.sizes["sample"], total)
-        if absent := [row for row in rows if places[row] < 0]:
+        absent = [row for row in rows if places[row] < 0]
+        if absent:
             raise ValueError(
                 f"its array has {array.sizes['sample']} samples for {total} rows, and nothing for row {absent[0]}."
             )
@@ -168,7 +172,8 @@ def for_each_row(convert: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(convert)
     def checked(value: Any, *args: Any) -> Any:
-        if isinstance(value := aligned(value), ByRow):
+        value = aligned(value)
+        if isinstance(value, ByRow):
             return value.map(convert, *args)
         return value if isinstance(value, Placeholder) else convert(value, *args)
 

@@ -121,7 +121,8 @@ def apply_steps(
     padding. `moved` keeps the other arguments once they are on the device. `by_head` has the step's number and the
     name of those in `by_piece` that have a value for each head, and none for each token. The steps' calls are
     added to `calls`."""
-    value, index = pieces.to(torch.promote_types(pieces.dtype, torch.float32)), None
+    value = pieces.to(torch.promote_types(pieces.dtype, torch.float32))
+    index = None
     for number, step in enumerate(steps):
         shared = {name: beside(arg, value, {} if moved is None else moved) for name, arg in step["args"].items()}
         of_pieces = dict(by_piece[number]) if by_piece else {}
@@ -134,7 +135,8 @@ def apply_steps(
             value, axes, index = result, _infer_axes(step, axes, value.shape[1:], result.shape[1:]), None
             continue
 
-        if missing := [axis for axis in step["takes"] if axis not in axes]:
+        missing = [axis for axis in step["takes"] if axis not in axes]
+        if missing:
             raise ValueError(f"{step['name']} works on the {missing[0]} axis, and its input has only {axes}.")
         kept = [axis for axis in axes if axis not in step["takes"]]
         order = [0, *(1 + axes.index(axis) for axis in kept + step["takes"])]
@@ -225,7 +227,8 @@ def beside(arg: Any, value: Float[Tensor, "..."], moved: dict[Any, Any]) -> Any:
     if not isinstance(arg, Tensor):
         return arg
     dtype = torch.promote_types(value.dtype, torch.float32) if arg.is_floating_point() else arg.dtype
-    if (key := (id(arg), value.device, dtype)) not in moved:
+    key = (id(arg), value.device, dtype)
+    if key not in moved:
         # Holding on to the original keeps its id taken.
         usable = arg.clone() if arg.is_inference() else arg  # Autograd can keep no tensor from inference mode.
         moved[key] = arg, copied_to(usable.to(dtype).contiguous(), value.device)

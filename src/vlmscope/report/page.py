@@ -46,7 +46,8 @@ def write_report(study: ConceptStudy | DenseStudy, folder: str | Path, say: Call
 
 
 def _concept(study: ConceptStudy) -> dict[str, Any]:
-    data, contrast = study.data, study.data["contrast"]
+    data = study.data
+    contrast = study.data["contrast"]
     return {
         "prompts": list(dict.fromkeys(data.cells("prompt"))) if study.answers else [],
         "is_controlled": bool(study.flow.nuisances.held) or toolkit.has_twins(study.flow.design),
@@ -68,7 +69,8 @@ def _cover(data: Samples, row: int) -> Image.Image:
     clip = data.clip(row)
     if clip is None:
         return open_image(data.pictures(row)[0])
-    frames, side = clip.frames.pictures, _THUMBNAIL_SIDE // 2
+    frames = clip.frames.pictures
+    side = _THUMBNAIL_SIDE // 2
     sheet = Image.new("RGB", (2 * side, 2 * side), "white")
     for place, number in enumerate(np.unique(np.linspace(0, len(frames) - 1, 4).round().astype(int))):
         fitted = ImageOps.pad(open_image(frames[number]), (side - 2, side - 2), color="white")

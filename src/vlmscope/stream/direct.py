@@ -19,7 +19,8 @@ from vlmscope.ops import Op
 from vlmscope.ops.steps import without_autocast
 from vlmscope.stream.parts import BETWEEN_BLOCKS, HeadWriters, Stream
 
-BIASES, NONLINEAR = "biases", "nonlinear"
+BIASES = "biases"
+NONLINEAR = "nonlinear"
 
 
 def direct_effects(model: Model, data: Samples, answer: Op) -> tuple[pd.DataFrame, pd.Series]:
@@ -36,19 +37,22 @@ def direct_effects(model: Model, data: Samples, answer: Op) -> tuple[pd.DataFram
     reads["normed"] = Read("llm.norm", tokens.last)
     reads["answer"] = Read("logits", tokens.last, answer)
     reads["gradient"] = Grad("llm.norm", tokens.last, of="answer")
-    tensors, device = model.tensors(Graph(**reads), data), input_device(anatomy.model)
+    tensors = model.tensors(Graph(**reads), data)
+    device = input_device(anatomy.model)
 
     @cache
     def run(site: str, read: str | None = None) -> Tensor:
         kind = "heads" if stream.anatomy.sites[site].heads else "stream"
         return tensors.joined(read or kind, site, 0, device).float()
 
-    gradient, answers = run("llm.norm", "gradient"), run("logits", "answer").flatten()
+    gradient = run("llm.norm", "gradient")
+    answers = run("logits", "answer").flatten()
     with torch.no_grad(), without_autocast(gradient):
         norm = norm_at(anatomy, anatomy.sites["llm.norm"].path, gradient.shape[-1])
         direction = norm.centred(gradient * norm.gain.to(device)) / norm.deviation(run(stream.end))
         biases = gradient @ norm.bias.to(device)
-        components, parts = [], []
+        components = []
+        parts = []
         for writer, scale in zip(stream.writers, stream.writer_scales, strict=True):
             if writer.name == BETWEEN_BLOCKS:
                 continue  # It adds to the picture's tokens alone.

@@ -63,7 +63,8 @@ class Edges:
 
     def parts_of(self, data: Samples) -> Iterator[list[int]]:
         """Split the rows, so that the activations and gradients of each part fit the device."""
-        anatomy, tower = self._stream.anatomy, self._stream.tower
+        anatomy = self._stream.anatomy
+        tower = self._stream.tower
         lengths = self._model.token_table(f"{tower}.embed", data).groupby("sample").size()
         # Each block has about five vectors of the stream's width for each step, and eight for the two ends.
         vectors = len(self._stream.readers) // 2 * (5 * len(self._doses) + 8)
@@ -134,8 +135,10 @@ class Edges:
         cases = []
         for (group, source, target), writer, reader in zip(edges, writers, readers, strict=True):
             chosen = copied_to(torch.from_numpy(all_places[groups == group]), self._device)
-            clean_run, other_run = self._run(ends, "clean", chosen), self._run(ends, "counterfactual", chosen)
-            (writer_number, head), (reader_number, slot) = self._sources[source], self._targets[target]
+            clean_run = self._run(ends, "clean", chosen)
+            other_run = self._run(ends, "counterfactual", chosen)
+            writer_number, head = self._sources[source]
+            reader_number, slot = self._targets[target]
             carried = stream.reader_scales[reader_number] / stream.writer_scales[writer_number]
             where = list(self._groups.values())[group]
             with torch.no_grad(), without_autocast(self._sums):
@@ -179,7 +182,8 @@ class Edges:
 
     def _path(self, clean: Samples, outcome: Read) -> Graph:
         """Return the graph that takes the gradients at each step from the counterfactuals to the clean samples."""
-        stream, sites = self._stream, self._stream.anatomy.sites
+        stream = self._stream
+        sites = self._stream.anatomy.sites
         patch = ops.Patch(clean, dose=Sweep("dose", self._doses))
         entries = [f"{stream.tower}.embed"]
         if stream.tower == "llm":
@@ -209,7 +213,8 @@ class Edges:
         return values
 
     def _changes(self, ends: Tensors, places: Tensor, faults: dict[str, Tensor]) -> Float[Tensor, "source token d"]:
-        clean, other = self._run(ends, "clean", places), self._run(ends, "counterfactual", places)
+        clean = self._run(ends, "clean", places)
+        other = self._run(ends, "counterfactual", places)
         changes = []
         for writer in self._stream.writers:
             changes.append(writer.change(clean, other))

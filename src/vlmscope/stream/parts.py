@@ -225,7 +225,8 @@ class Stream:
         self._read(Span(last_reader, self.end, None))
 
     def _follow(self, block: Site) -> None:
-        sites, middle = self.anatomy.sites, f"{block.name}.mid"
+        sites = self.anatomy.sites
+        middle = f"{block.name}.mid"
         if middle not in sites:
             raise ValueError(
                 f"{block.name} has no site between its attention and its MLP, so its residual stream is no sum of "

@@ -70,7 +70,8 @@ def concept_study(
     data = model.sample_frames(data)
     if model.can_generate and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
-    regresses, is_split = tk.task_of(data[label], label) == "regression", "split" in data
+    regresses = tk.task_of(data[label], label) == "regression"
+    is_split = "split" in data
     given = data
     data = prepare(data, label, seed, by)
     # The label has been copied under its usual name, so the search for nuisances is of the data as it was given.
@@ -114,7 +115,8 @@ def prepare(data: vs.Samples, label: str, seed: int = 0, by: str | None = None) 
     """With `label`, `group`, `split` and `contrast` columns. It needs no model, so faults in the data show early."""
     target = data[label]
     tk.require_pictures(data)
-    groups, kind = tk.linked_groups(data, label), tk.task_of(target, label)
+    groups = tk.linked_groups(data, label)
+    kind = tk.task_of(target, label)
     split = tk.split_of(data, target, groups, seed, kind, by=None if kind == "regression" else by)
     if kind == "regression":
         known = target[split == "train"]
@@ -133,21 +135,27 @@ class _Interventions:
     """On the two contrasted classes. Directions come from the training rows, and the site from the validation rows."""
 
     def __init__(self, model: vs.Model, flow: ConceptFlow, most: int) -> None:
-        self.model, self.flow, self.rows = model, flow, np.flatnonzero(pd.notna(flow.data["contrast"]))
-        self.data, self.fitted = flow.data[self.rows], dict[str, vs.Probes]()
+        self.model = model
+        self.flow = flow
+        self.rows = np.flatnonzero(pd.notna(flow.data["contrast"]))
+        self.data = flow.data[self.rows]
+        self.fitted: dict[str, vs.Probes] = {}
         self.design = tk.design_of(self.data, "contrast", self.data["group"], flow.seed)
-        self.validated, self.tested = self._balanced("val", most // 2), self._balanced("test", most)
+        self.validated = self._balanced("val", most // 2)
+        self.tested = self._balanced("test", most)
         self.shown = self.data[self._balanced("test", SHOWN)]
 
     def dose(self) -> ablation.DoseResponse:
-        concept, tested = self._chosen, (self.data[self.tested], self.design[self.tested])
+        concept = self._chosen
+        tested = (self.data[self.tested], self.design[self.tested])
         acts = self._acts[concept.where]
         fitted = ablation.Fitted(self._probes(concept.where), acts, self.data["contrast"])
         found = ablation.ablate(self.model, *tested, concept, fitted, self._answer, [0.5], ablation.ERRORS)
         return replace(found, nuisances=tk.Nuisances(self.flow.nuisances.held))
 
     def patching(self) -> patching.Retention:
-        concept, tested = self._chosen, (self.data[self.tested], self.design[self.tested])
+        concept = self._chosen
+        tested = (self.data[self.tested], self.design[self.tested])
         patcher = patching.Patcher.between_classes(self.model, *tested, concept.site, TOKENS[concept.where], PAIRS)
         return patcher.pooled(self._probes(concept.where), self._direction, concept.residuals)
 
@@ -159,7 +167,8 @@ class _Interventions:
         return steerer.test(self.model, self.shown, self._answer, STRENGTHS, tk.CONTROLS, steering.NEW_TOKENS)
 
     def explorer(self) -> vs.Explorer:
-        probes, patterns = self._probes("visual"), tk.pattern_sites(self.model, "llm")
+        probes = self._probes("visual")
+        patterns = tk.pattern_sites(self.model, "llm")
         sites = [site for _, part in groupby(probes.sites, tk.part_of) for site in tk.spaced(list(part), 7)]
         reads = {}
         if patterns and tk.part_of(sites[-1]) == "llm":
@@ -180,7 +189,8 @@ class _Interventions:
     @cached_property
     def _chosen(self) -> Concept:
         """The concept at the site where it is tested."""
-        features, blocks = self.flow.features, self.model.sites("llm.*" if self.flow.answers else "vision.*", used=True)
+        features = self.flow.features
+        blocks = self.model.sites("llm.*" if self.flow.answers else "vision.*", used=True)
         if self.flow.answers is None:
             scores = self._probes("visual").validation.query("metric == 'kappa'").set_index("site")["value"]
             return self._concept(scores[blocks[:-1]].fillna(0).idxmax(), "visual")
@@ -245,9 +255,11 @@ def _spectra(model: vs.Model, data: vs.Samples) -> tk.Finding:
 
 def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
     """If every control has to run. An edit of the visual tokens reruns most of the LLM, or half of an encoder."""
-    validated, tested = min(np.sum(data["split"] == "val"), most // 2), min(np.sum(data["split"] == "test"), most)
+    validated = min(np.sum(data["split"] == "val"), most // 2)
+    tested = min(np.sum(data["split"] == "test"), most)
     # Too few samples allow no test, so that only the first controls run.
-    controls, shown = tk.CONTROLS if tested >= tk.FEWEST_GROUPS else tk.FIRST_CONTROLS, min(SHOWN, tested)
+    controls = tk.CONTROLS if tested >= tk.FEWEST_GROUPS else tk.FIRST_CONTROLS
+    shown = min(SHOWN, tested)
     edits = tested * (11 + ablation.ERRORS) + min(PAIRS, tested // 2) * (5 + 2 * controls)
     if not model.can_generate:
         return tk.duration(model, data, len(data) + edits / 2, 0, spectra=_SPECTRA)

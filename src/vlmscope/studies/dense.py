@@ -78,7 +78,8 @@ def dense_study(
 
 def _duration(model: vs.Model, data: vs.Samples, count: int) -> str:
     """An edit reruns half of its tower on average."""
-    vision, llm = len(model.sites("vision.*")), len(model.sites("llm.*")) if model.can_generate else 0
+    vision = len(model.sites("vision.*"))
+    llm = len(model.sites("llm.*")) if model.can_generate else 0
     ablations = _ARMS * (1 if llm else vision) / 2
     encodings = 2 * len(data) + count * (ablations + vision + 5)
     passes = 2 * len(data) + count * (2.5 * _ARMS + 2 * vision + llm + 5)

@@ -156,7 +156,8 @@ def run_sections(
     findings: dict[str, Any], sections: Mapping[str, tuple[str, Callable[[], Any]]], say: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, str], Explorer | None]:
     """A study's findings and what it skipped. Each section is announced, and one that fails loses no other."""
-    findings, skipped = dict(findings), {}
+    findings = dict(findings)
+    skipped = {}
     for name, (doing, section) in sections.items():
         say(doing)
         try:

@@ -49,7 +49,8 @@ def only_format(boxes: Boxes, sizes: Sizes, format: str | None, scale: Any) -> s
 
     problem = f"as {format}, the boxes do not all lie" if format else "in no format do the boxes all lie"
     first = boxes[lie_inside(corners_of(boxes, sizes, candidates[0], scale)).argmin()].tolist()
-    if others := _fitting(boxes, sizes, FORMATS, scale):
+    others = _fitting(boxes, sizes, FORMATS, scale)
+    if others:
         advice = f" They do with {_choices(others)}."
     elif scale is None and (others := _fitting(boxes, sizes, FORMATS, _GRID)):
         advice = f" If they are in thousandths of the picture, pass scale={_GRID} and {_choices(others)}."

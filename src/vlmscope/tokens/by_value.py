@@ -85,7 +85,8 @@ class TokenValues(Value):
     def of(cls, read: xr.DataArray, is_ref: bool = False) -> TokenValues:
         read = read if "sample" in read.dims else read.expand_dims("sample")
         read = read.squeeze([dim for dim, size in read.sizes.items() if size == 1 and dim in ("site", "head")])
-        positions, site = along_tokens(read), read.coords.get("read_site", read.coords.get("site"))
+        positions = along_tokens(read)
+        site = read.coords.get("read_site", read.coords.get("site"))
         if positions is None or site is None or site.ndim:
             raise ValueError(
                 f"Tokens are chosen by one number for each, at one site, and this read has the dimensions {read.dims}. "

@@ -58,8 +58,10 @@ class matched(Called):
         self._check(lambda _, seed: hasattr(seed, "__index__") and seed >= 0, "give a whole number as the seed")
 
     def pick(self, layout: Layout) -> Picked:
-        target, rng = self.other.pick(layout), _generator(self.seed, layout)
-        picked, is_placed = np.zeros(len(layout), dtype=bool), ~np.isnan(layout.box[:, 0])
+        target = self.other.pick(layout)
+        rng = _generator(self.seed, layout)
+        picked = np.zeros(len(layout), dtype=bool)
+        is_placed = ~np.isnan(layout.box[:, 0])
         for image in np.unique(layout.image[target & is_placed]):
             in_image = is_placed & (layout.image == image)
             picked[in_image] = _region_apart(layout.box[in_image], target[in_image], rng)
@@ -75,10 +77,12 @@ def _generator(seed: int, layout: Layout) -> np.random.Generator:
 
 def _region_apart(boxes: Float[np.ndarray, "token 4"], target: Picked, rng: np.random.Generator) -> Picked:
     low, high = np.maximum(boxes[:, None, :2], boxes[target, :2]), np.minimum(boxes[:, None, 2:], boxes[target, 2:])
-    free, picked = np.flatnonzero(~(high - low > 1e-9).all(-1).any(-1)), np.zeros(len(boxes), dtype=bool)
+    free = np.flatnonzero(~(high - low > 1e-9).all(-1).any(-1))
+    picked = np.zeros(len(boxes), dtype=bool)
     if not len(free):
         return picked
-    centres, areas = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]).prod(-1)
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(-1)
     nearest = free[np.argsort(np.linalg.norm(centres[free] - centres[rng.choice(free)], axis=-1), kind="stable")]
     scales = np.round(np.log2(areas / areas.max()))
     for scale, count in zip(*np.unique(scales[target], return_counts=True), strict=True):

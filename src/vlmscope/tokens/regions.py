@@ -120,7 +120,8 @@ class Boxes(Called):
         return settled[self]
 
     def _settled(self, data: Any) -> _SettledBoxes:
-        name, format = data.name_of(self.boxes.name), "xyxy" if self.corners else self.format
+        name = data.name_of(self.boxes.name)
+        format = "xyxy" if self.corners else self.format
         if format is None and format_column(name) in data:
             recorded = set(data.cells(format_column(name))) - {None}
             if len(recorded) > 1 or not recorded <= set(FORMATS):
@@ -137,7 +138,8 @@ class Boxes(Called):
         return _SettledBoxes(self.boxes, only_format(boxes, sizes, format, self.scale) if rows else "xyxy", self.scale)
 
     def pick(self, layout: Layout) -> Picked:
-        boxes, format = _as_boxes(self.boxes), "xyxy" if self.corners else self.format
+        boxes = _as_boxes(self.boxes)
+        format = "xyxy" if self.corners else self.format
         sizes = np.tile(np.max(_sizes_for(self, boxes, self.scale, layout) or [(1, 1)], 0), (len(boxes), 1))
         format = only_format(boxes, sizes, format, self.scale) if len(boxes) else "xyxy"
         return _SettledBoxes(self.boxes, format, self.scale).pick(layout)
@@ -153,7 +155,8 @@ class _SettledBoxes(Selector):
     scale: Any
 
     def pick(self, layout: Layout) -> Picked:
-        picked, every_box = np.zeros(len(layout), dtype=bool), _as_boxes(self.boxes)
+        picked = np.zeros(len(layout), dtype=bool)
+        every_box = _as_boxes(self.boxes)
         if not len(every_box):
             return picked
         sizes = _sizes_for(self, every_box, self.scale, layout)
@@ -269,7 +272,8 @@ def _centres(selector: Selector, layout: Layout) -> Float[np.ndarray, "token 2"]
 
 def _within(selector: Selector, layout: Layout, corners: Float[np.ndarray, "4"]) -> Picked:
     """For each token, the rectangle grows about its middle to at least that token's size."""
-    centres, middle = _centres(selector, layout), (corners[:2] + corners[2:]) / 2
+    centres = _centres(selector, layout)
+    middle = (corners[:2] + corners[2:]) / 2
     reach = (layout.box[:, 2:] - layout.box[:, :2]) / 2
     low, high = np.minimum(corners[:2], middle - reach), np.maximum(corners[2:], middle + reach)
     return ((low.round(12) <= centres) & (centres < high.round(12))).all(-1)
@@ -282,7 +286,8 @@ def _sizes(selector: Selector, layout: Layout) -> tuple[tuple[int, int], ...]:
 
 
 def _covered(selector: Selector, layout: Layout, masks: list[np.ndarray]) -> Float[np.ndarray, " token"]:
-    placed, covered = ~np.isnan(_centres(selector, layout)[:, 0]), np.zeros(len(layout))
+    placed = ~np.isnan(_centres(selector, layout)[:, 0])
+    covered = np.zeros(len(layout))
     for number, array in enumerate(masks):
         in_image = placed & layout.of_picture(number)
         covered[in_image] = np.maximum(covered[in_image], coverage(inside(array), layout.box[in_image]))

@@ -68,7 +68,11 @@ def spans(ids: list[int], decode: Callable[[list[int]], str]) -> tuple[np.ndarra
 
     A token's text depends on the one before, so each is decoded after a few others, from the start of a character.
     """
-    whole, is_partial, anchor, last_clean, offset = [0], [], 0, 0, 0
+    whole = [0]
+    is_partial = []
+    anchor = 0
+    last_clean = 0
+    offset = 0
     for end in range(1, len(ids) + 1):
         text = decode(ids[anchor:end])
         # A token that ends in mid-character decodes to U+FFFD, and belongs to the character that it begins.
@@ -76,6 +80,7 @@ def spans(ids: list[int], decode: Callable[[list[int]], str]) -> tuple[np.ndarra
         is_partial.append(text.endswith("\ufffd"))
         if not is_partial[-1]:
             if end - anchor > 8:
-                anchor, offset = last_clean, whole[-1] - len(decode(ids[last_clean:end]))
+                anchor = last_clean
+                offset = whole[-1] - len(decode(ids[last_clean:end]))
             last_clean = end
     return np.array(whole[:-1]), np.add(whole[1:], is_partial)

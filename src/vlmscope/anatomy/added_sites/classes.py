@@ -30,13 +30,15 @@ def with_texts(anatomy: Anatomy, texts: Sequence[str]) -> Anatomy:
     # SigLIP pools its last position, so it needs the padding that it was trained with.
     length = dual.config.text_config.max_position_embeddings
     ids = tokenizer(list(texts), padding="max_length", max_length=length, padding_side="right")["input_ids"]
-    if too_long := [text for text, row in zip(texts, ids, strict=True) if len(row) > length]:
+    too_long = [text for text, row in zip(texts, ids, strict=True) if len(row) > length]
+    if too_long:
         raise ValueError(f"The text {too_long[0]!r} is longer than this model's {length} tokens.")
 
     with evaluating(dual), torch.no_grad():
         batches = torch.tensor(ids, device=input_device(dual)).split(256)
         embedded = torch.cat([dual.get_text_features(input_ids=batch).pooler_output for batch in batches])
-        projection, bias = getattr(dual, "visual_projection", None), getattr(dual, "logit_bias", torch.zeros(()))
+        projection = getattr(dual, "visual_projection", None)
+        bias = getattr(dual, "logit_bias", torch.zeros(()))
         head = {
             "texts": torch.nn.functional.normalize(embedded.float(), dim=-1) * dual.logit_scale.float().exp(),
             "bias": bias.float(),

@@ -65,20 +65,24 @@ def _with_pixels(anatomy: Anatomy) -> Anatomy:
 
 def _with_modules(anatomy: Anatomy, specs: list[str], data: Any) -> Anatomy:
     named = [spec for spec in specs if spec.startswith(MODULE)]
-    if not (paths := [spec.removeprefix(MODULE) for spec in dict.fromkeys(named) if not anatomy.site_named(spec)]):
+    paths = [spec.removeprefix(MODULE) for spec in dict.fromkeys(named) if not anatomy.site_named(spec)]
+    if not paths:
         return anatomy
     if anatomy.hosting:
         raise ValueError(f"{MODULE}{paths[0]} is placed by watching a forward pass, which takes a local model.")
     modules = [path for path, _ in anatomy.model.named_modules() if path]
-    if unknown := [path for path in paths if path not in modules]:
+    unknown = [path for path in paths if path not in modules]
+    if unknown:
         nearest = difflib.get_close_matches(unknown[0], modules, n=1, cutoff=0)[0]
         raise ValueError(f"The model has no module {unknown[0]!r}. Did you mean '{MODULE}{nearest}'?")
-    if (key := tuple(modules)) not in anatomy.module_calls:
+    key = tuple(modules)
+    if key not in anatomy.module_calls:
         anatomy.module_calls[key] = _watched(anatomy, data)
     calls = anatomy.module_calls[key]
 
     times = {point: time for time, point in enumerate(calls.shapes)}
-    timed, time = list[tuple[int, Site]](), len(times)
+    timed: list[tuple[int, Site]] = []
+    time = len(times)
     for site in reversed(anatomy.sites.values()):
         # What lies inside the attention kernel is reached just before the next site.
         time = time if site.in_kernel else -1 if site.kind == "pixels" else times.get(point_of(site), time)
@@ -92,16 +96,20 @@ def _with_modules(anatomy: Anatomy, specs: list[str], data: Any) -> Anatomy:
 def _site(
     anatomy: Anatomy, path: str, calls: ModuleCalls, times: dict[Point, int], timed: list[tuple[int, Site]]
 ) -> Site:
-    name, shapes = MODULE + path, calls.shapes.get((path, "output"), [])
+    name = MODULE + path
+    shapes = calls.shapes.get((path, "output"), [])
     if len(shapes) != 1:
         raise ValueError(f"{name} runs {len(shapes)} times in a forward pass, and a site must run once.")
-    if (shape := shapes[0]) is None:
+    shape = shapes[0]
+    if shape is None:
         raise ValueError(f"{name} does not return a tensor of activations.")
     earlier = [site for time, site in timed if 0 <= time < times[path, "output"]]
     previous = earlier[-1] if earlier else None
     blocks = (site for site in anatomy.sites.values() if site.block == site.name)
-    if block := next((site for site in blocks if path.startswith(f"{site.path}.")), None):
-        like, spaces = block, [block.space]
+    block = next((site for site in blocks if path.startswith(f"{site.path}.")), None)
+    if block:
+        like = block
+        spaces = [block.space]
     elif previous and previous.space == "llm":
         raise ValueError(f"{name} lies in the LLM and outside its blocks. Use llm.embed, llm.norm or logits.")
     elif anatomy.family.vision is None:
@@ -109,13 +117,15 @@ def _site(
     elif previous is None:
         # Towers with attention windows reorder their tokens just before the first block.
         is_ordered = not anatomy.family.vision.global_blocks and calls.modules_of_text.isdisjoint([path])
-        like, spaces = anatomy.sites["vision.embed"], (["vision"] if is_ordered else [])
+        like = anatomy.sites["vision.embed"]
+        spaces = ["vision"] if is_ordered else []
     else:
         like = next((site for site in reversed(earlier) if not site.unused), previous)
         like = replace(like, block=None, windowed=False)
         spaces = ["projector", "vision"] if anatomy.family.llm else ["vision", "pooled"]
     count = shape[:-1].numel()
-    if (space := next((space for space in spaces if calls.tokens[space] == count), None)) is None:
+    space = next((space for space in spaces if calls.tokens[space] == count), None)
+    if space is None:
         raise ValueError(
             f"{name} returns shape {list(shape)}, which is not one vector for each of a tower's tokens, in their order."
         )
@@ -128,7 +138,8 @@ def _watched(anatomy: Anatomy, data: Any) -> ModuleCalls:
         data = anatomy.example((336, 224))
     elif data is None:
         raise ValueError("A module: site needs a processor here. Pass processor= to vs.wrap.")
-    batch, model = Feed(anatomy, data).encode([0]), anatomy.model
+    batch = Feed(anatomy, data).encode([0])
+    model = anatomy.model
     tokens = batch.slots.copy()
     tokens["llm"] = batch.inputs["input_ids"].numel() if anatomy.family.llm else 0
     text = {

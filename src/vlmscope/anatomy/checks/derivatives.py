@@ -114,7 +114,8 @@ def _differences(function: Function, point: Tensor, direction: Tensor) -> tuple[
     tried = []
     with torch.no_grad():
         for step in _STEPS:
-            whole, half = central(step), central(step / 2)
+            whole = central(step)
+            half = central(step / 2)
             noise = float((whole - half).norm() / whole.norm()) if whole.any() else math.inf
             tried.append((whole, half, noise))
             if noise < _TOLERANCE / 4:
@@ -140,13 +141,15 @@ def _along_gradients(function: Function, point: Tensor, direction: Tensor, reado
 
 
 def _check(anatomy: Anatomy, inputs: dict[str, Any], whole: Collection[str]) -> list[Stretch]:
-    model, blocks = anatomy.model, anatomy.blocks
+    model = anatomy.model
+    blocks = anatomy.blocks
     site_before = {later.name: earlier.name for earlier, later in pairwise(blocks) if earlier.space == later.space}
     stretches: list[Stretch] = []
     tuple_lengths: dict[str, int] = {}
 
     def check_block(call: BlockCall) -> Any:
-        block, brief = call.block, call.without_cache()
+        block = call.block
+        brief = call.without_cache()
         module = model.get_submodule(block.path)
         if is_hooked(module):
             brief = replace(brief, forward=partial(_with_hooks, module, call.forward))
@@ -180,7 +183,8 @@ def _with_hooks(module: torch.nn.Module, forward: Callable[..., Any], *args: Any
 
 
 def _around_blocks(anatomy: Anatomy, inputs: dict[str, Any]) -> list[Stretch]:
-    model, sites = anatomy.model, anatomy.sites
+    model = anatomy.model
+    sites = anatomy.sites
     entries = [sites[f"{tower}.embed"] for tower in anatomy.towers]
     output = [site for site in sites.values() if not (site.kind == "logits" and anatomy.zero_shot)][-1]
 
@@ -189,7 +193,8 @@ def _around_blocks(anatomy: Anatomy, inputs: dict[str, Any]) -> list[Stretch]:
         return observe(model, given, [point], change, until=point, differentiable=torch.is_grad_enabled())[point][0]
 
     stretches = []
-    if pixels := pixels_of(inputs):
+    pixels = pixels_of(inputs)
+    if pixels:
         name = next(iter(pixels))
         values = pixels[name].float()
         verdict = compare_with_difference(lambda given: activation(entries[0], inputs | {name: given}), values)

@@ -81,7 +81,10 @@ class Rerun:
     def __init__(self, anatomy: Anatomy, small: Small, data: Any, generates: bool, clip: Small | None = None) -> None:
         self.clip = clip
         """If the call has a video, a small one. It takes another way through the processor and the model."""
-        self._anatomy, self._small, self._data, self._generates = anatomy, small, data, generates
+        self._anatomy = anatomy
+        self._small = small
+        self._data = data
+        self._generates = generates
         self.inputs: Mapping[str, Any] | None = small.inputs
         """The small sample, or for a model with no processor the call's own inputs."""
         if anatomy.processor is None and isinstance(data, Mapping):
@@ -140,8 +143,10 @@ class Rerun:
 
 class _Pass:
     def __init__(self, anatomy: Anatomy, towers: list[str], skips: bool, shortens: bool) -> None:
-        self._anatomy, self._towers = anatomy, towers
-        self._skips, self._shortens = skips, shortens
+        self._anatomy = anatomy
+        self._towers = towers
+        self._skips = skips
+        self._shortens = shortens
         blocks = anatomy.blocks
         self._last = blocks[-1]
         self._last_used = {block.space: block for block in blocks if not block.unused}.values()
@@ -152,7 +157,8 @@ class _Pass:
         self._outcome = Outcome()
 
     def run(self, inputs: Mapping[str, Any], generates: bool) -> Outcome:
-        anatomy, model = self._anatomy, self._anatomy.model
+        anatomy = self._anatomy
+        model = self._anatomy.model
         inputs = on_input_device(model, inputs)
         with ExitStack() as stack, evaluating(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
             stack.enter_context(standing_in(model, self._kinds, self._stand_in))
@@ -170,7 +176,8 @@ class _Pass:
         return self._outcome
 
     def _stand_in(self, call: BlockCall) -> Any:
-        block, kind = call.block, self._kinds[call.block]
+        block = call.block
+        kind = self._kinds[call.block]
         tensors = self._outcome.tensors[block.space]
         if not (self._skips and kind in self._tuple_lengths):
             brief_output = (call.shortened() if self._shortens else call)()
@@ -193,7 +200,8 @@ class _Pass:
         self._tower = "llm"
 
     def _note_call(self, frame: FrameType, is_users: bool) -> None:
-        outcome, code = self._outcome, frame.f_code
+        outcome = self._outcome
+        code = frame.f_code
         outcome.all_code[id(code)] = code
         if is_users:
             outcome.user_code[self._tower].add(code)

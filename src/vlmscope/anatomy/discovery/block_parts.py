@@ -33,10 +33,12 @@ def refuted_parts(model: Any, sites: Mapping[str, Site], inputs: Mapping[str, An
     for block in (site for site in sites.values() if site.name == site.block):
         parts = {name: sites.get(f"{block.name}.{name}") for name in ("mid", "result", "attn", "attn_out", "mlp")}
         values = {name: seen[point_of(site)][0].float().flatten(0, -2) for name, site in parts.items() if site}
-        before, output = seen[block.path, "input"][0].flatten(0, -2), seen[point_of(block)][0].flatten(0, -2)
+        before = seen[block.path, "input"][0].flatten(0, -2)
+        output = seen[point_of(block)][0].flatten(0, -2)
         # A block with no `mid` may run its attention and its MLP side by side.
         after = values.get("mid", output - values.get("mlp", 0)).to(output.dtype)
-        if result := parts["result"]:
+        result = parts["result"]
+        if result:
             if _is_near(before + _gained(model, result, values["result"]), after, before):
                 continue
             wrong.add(result.name)
@@ -54,7 +56,8 @@ def _recorded(value: Tensor, like: Tensor) -> Tensor:
 def _gained(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
     if site.gain is None:
         return output
-    if (weight := dict(model.named_parameters()).get(site.gain.path)) is None:
+    weight = dict(model.named_parameters()).get(site.gain.path)
+    if weight is None:
         return output * torch.nan  # A norm with no weights. Nothing is near this, so the site is dropped.
     if weight.is_meta:
         return output
@@ -66,5 +69,6 @@ def _gained(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float[Ten
 
 def _is_near(actual: Tensor, expected: Tensor, origin: Tensor | float = 0) -> bool:
     """Within rounding, or within a small part of the way from `origin`."""
-    error, rounding = (actual.float() - expected).norm(), 2 * torch.finfo(expected.dtype).eps * expected.float().norm()
+    error = (actual.float() - expected).norm()
+    rounding = 2 * torch.finfo(expected.dtype).eps * expected.float().norm()
     return bool(error <= rounding + 1e-3 * (expected.float() - origin).norm())

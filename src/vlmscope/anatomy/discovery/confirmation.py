@@ -104,7 +104,8 @@ class Discovered:
                 )
             reason = "a processor's output no longer shows where its pixels came from. Use vs.Samples"
             return [ImageTokens(**self._unplaced(list(map(batch.with_noise, (0, 1))), reason), whole=False)]
-        images, settings = [], image_settings(batch.processor)
+        images = []
+        settings = image_settings(batch.processor)
         for row, sizes in enumerate(batch.sizes):
             span = (
                 frames_per_token(batch.processor)
@@ -159,7 +160,8 @@ class Discovered:
             fault = f"it does not run with its vision blocks passed over ({type(error).__name__}: {error})"
             by_space = dict.fromkeys((site.space for site in self._entries()), fault)
         noise = [with_pixels_in(self.model.dtype, process([noise_image(size, n) for size in sizes])) for n in (0, 1)]
-        if isinstance(llm := by_space.get("llm"), Measured):
+        llm = by_space.get("llm")
+        if isinstance(llm, Measured):
             slots = np.isin(noise[0]["input_ids"][0], self.placeholders)
             by_space["llm"] = Measured(llm.run[slots], llm.image[slots])
 
@@ -193,17 +195,21 @@ class Discovered:
                 seen.get(point_of(site), [None] * 2)[1:], other.get(point_of(site), [None] * 2)[1:], strict=True
             )
             self._require(all(_equal([a], [b]) for a, b in later), f"with these images {site.name} does not run once")
-            moved, first = _moved(seen, other, site), seen[point_of(site)][0]
+            moved = _moved(seen, other, site)
+            first = seen[point_of(site)][0]
             if site.space == "llm":
                 moved = moved[np.isin(inputs[0]["input_ids"][0], self.placeholders)]
             rows = len(first) if first.ndim > 2 and site.space == "vision" else 1
             window = np.arange(rows).repeat(len(moved) // rows)
-            kinds, nowhere = np.where(moved, "visual", "filler"), np.full((len(moved), 4), np.nan)
+            kinds = np.where(moved, "visual", "filler")
+            nowhere = np.full((len(moved), 4), np.nan)
             runs[site.space] = Run(kinds, np.full(len(moved), -1), window, nowhere, f"{reason} tokens.visual works.")
         return runs
 
     def _confirm_llm(self, inputs: Mapping[str, Any], seen: Seen, other: Seen) -> None:
-        embed, ids, order = self.sites["llm.embed"], inputs["input_ids"], list(seen)
+        embed = self.sites["llm.embed"]
+        ids = inputs["input_ids"]
+        order = list(seen)
         self._require(_once(seen, embed), "the LLM's blocks do not run exactly once")
         self._require(
             order.index(point_of(self.sites["vision.embed"])) < order.index(point_of(embed)), "the LLM runs first"
@@ -224,7 +230,8 @@ class Discovered:
         named = self.family.projector
         between = order[order.index(point_of(self.sites["vision.embed"])) : order.index(point_of(embed))]
         # Some models add the features to an embedding, which the difference between the two passes leaves out.
-        arrived, outputs = _change(seen, other, point_of(embed)), (point for point in between if point[1] == "output")
+        arrived = _change(seen, other, point_of(embed))
+        outputs = (point for point in between if point[1] == "output")
         assert arrived is not None
         feeding = [point[0] for point in outputs if _feeds(_change(seen, other, point), arrived[0, visual])]
         if named is not None:
@@ -243,8 +250,10 @@ class Discovered:
         if "logits" in self.sites:
             ends = [seen[point_of(site)][0] for site in (blocks[-1], self.sites["logits"])]
             self.has_lens = gives_logits(self.model, self.sites, *ends)
-        if len(columns := np.flatnonzero(np.isin(inputs["input_ids"][0], self.placeholders))):
-            column, end = int(columns[-1]), point_of(blocks[-1])
+        columns = np.flatnonzero(np.isin(inputs["input_ids"][0], self.placeholders))
+        if len(columns):
+            column = int(columns[-1])
+            end = point_of(blocks[-1])
             change = {point_of(embed): lambda hidden: hidden[:, column].neg_()}
             changed = observe(self.model, inputs, [end], change, end)[end][0][:, :column]
             plain = seen[end][0][:, :column]
@@ -272,7 +281,8 @@ class Discovered:
         """Disturb the vision tower from its end backwards, until the output moves."""
         if not self.family.llm:
             return
-        plain, vision = self._output(inputs), [site for site in self.sites.values() if site.space == "vision"]
+        plain = self._output(inputs)
+        vision = [site for site in self.sites.values() if site.space == "vision"]
         ends = [site for site in vision if site.name.count(".") == 1 and site.kind == "output"]
         used = next(
             (s for s in ends[::-1] if not torch.equal(plain, self._output(inputs, {point_of(s): _reversed}))), None

@@ -24,7 +24,8 @@ Process = Callable[[list[Image.Image]], Mapping[str, Any]]
 """From a sample's pictures to the model's inputs."""
 _DARK, _LIGHT = 24, 232
 """Resampling overshoots, and must not be clipped."""
-_CHART_CYCLES, _CHART_VALUES = 4, 8192
+_CHART_CYCLES = 4
+_CHART_VALUES = 8192
 _CHART_TOLERANCE = 0.02
 """Of the values' spread. A shift by a thousandth of the picture comes near it, and rounding to 8 bits to a quarter."""
 
@@ -87,9 +88,11 @@ def input_places(process: Process, sizes: Sequence[Size]) -> Places:
             pictures.append(strip.resize(size, Image.Resampling.NEAREST).convert("RGB"))
         return process(pictures)
 
-    dark, light = painted(lambda *_: 0), painted(lambda *_: 1)
+    dark = painted(lambda *_: 0)
+    light = painted(lambda *_: 1)
     floats = [name for name, value in dark.items() if isinstance(value, Tensor) and value.is_floating_point()]
-    if not (names := [name for name in floats if not torch.equal(dark[name], light[name])]):
+    names = [name for name in floats if not torch.equal(dark[name], light[name])]
+    if not names:
         raise ValueError("its processor gives no tensor of pixels")
 
     def flat(inputs: Mapping[str, Any]) -> Float[Tensor, " value"]:

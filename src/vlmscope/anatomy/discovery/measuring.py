@@ -62,7 +62,8 @@ def measure(
         places = input_places(process, sizes)
         places = places._replace(image=places.image.where(places.image < 0, places.image // span * span))
         run = partial(_activations, model, sites, places.names, process)
-        (pixels, plain), by_space = run(pictures), dict[str, Measured | str]()
+        pixels, plain = run(pictures)
+        by_space: dict[str, Measured | str] = {}
         owners = {site.space: _owners(plain[site], pixels) for site in {s.space: s for s in sites[::-1]}.values()}
         plain = {site: hidden.detach() for site, hidden in plain.items()}
         vision = owners["vision"]
@@ -71,7 +72,8 @@ def measure(
         rows = len(plain[sites[0]]) if plain[sites[0]].ndim > 2 else 1
         row_of = vision // (plain[sites[0]].shape[:-1].numel() // rows)
         for site in (site for site in sites if site.space not in by_space):
-            owner, count = owners[site.space], plain[site].shape[:-1].numel()
+            owner = owners[site.space]
+            count = plain[site].shape[:-1].numel()
             by_space[site.space] = owner if isinstance(owner, str) else _tokens(owner, count, places, row_of, sizes)
         if isinstance(by_space["vision"], Measured):
             by_space["vision"] = _by_row(by_space["vision"], rows, vision)
@@ -81,7 +83,8 @@ def measure(
             pairs = (inverted(picture, REGIONS[(turn + n // span) % 2]) for n, picture in enumerate(pictures))
             changed, regions = zip(*pairs, strict=True)
             for site, hidden in run(list(changed))[1].items():
-                if isinstance(tokens := by_space[site.space], Measured):
+                tokens = by_space[site.space]
+                if isinstance(tokens, Measured):
                     moved = (hidden != plain[site]).any(-1).flatten().cpu().numpy()
                     boxes = tokens.run.box * np.tile(sizes, 2)[tokens.image]
                     groups = 1000 * tokens.image + tokens.run.tile
@@ -94,7 +97,8 @@ def _activations(
     model: Any, sites: list[Site], names: list[str], process: Process, pictures: list[Any]
 ) -> tuple[list[Tensor], dict[Site, Tensor]]:
     """The pixels, and what the sites make of them. A site is its module's first call."""
-    inputs, points = with_pixels_in(model.dtype, process(pictures)), list(map(point_of, sites))
+    inputs = with_pixels_in(model.dtype, process(pictures))
+    points = list(map(point_of, sites))
     pixels = [inputs[name].float().requires_grad_() for name in names]
     inputs |= {name: value.to(model.dtype, copy=True) for name, value in zip(names, pixels, strict=True)}
     seen = observe(model, inputs, points, until=points[-1], differentiable=True)
@@ -118,16 +122,20 @@ def _owners(hidden: Float[Tensor, "... d"], pixels: list[Tensor]) -> Int[Tensor,
         parts = torch.autograd.grad(tokens, pixels, scaled, retain_graph=True, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts])
 
-    plain, base = gradient(torch.ones(len(tokens))), len(_FACTORS)
+    plain = gradient(torch.ones(len(tokens)))
+    base = len(_FACTORS)
     if not (plain.isfinite().all() and plain.any()):
         return "no gradient leads from its tokens back to the pixels"
     is_reached = plain.abs() > 1e-3 * plain[plain != 0].abs().median()
-    owner, is_exact = torch.zeros(len(plain), dtype=torch.long), is_reached.clone()
+    owner = torch.zeros(len(plain), dtype=torch.long)
+    is_exact = is_reached.clone()
     for place in range(max(math.ceil(math.log(len(tokens), base)), 1)):
         ratio = (gradient(_FACTORS[torch.arange(len(tokens)) // base**place % base]) / plain).nan_to_num(1, 1, 1)
         digit = (ratio.abs().log2().round() + 4).clamp(0, 7).long() + 8 * (ratio < 0)
-        owner, is_exact = owner + digit * base**place, is_exact & ((ratio / _FACTORS[digit] - 1).abs() < 0.02)
-    if (is_exact := is_exact & (owner < len(tokens))).sum() < (1 - _STRAYS) * is_reached.sum():
+        owner = owner + digit * base**place
+        is_exact = is_exact & ((ratio / _FACTORS[digit] - 1).abs() < 0.02)
+    is_exact = is_exact & (owner < len(tokens))
+    if is_exact.sum() < (1 - _STRAYS) * is_reached.sum():
         return "each pixel reaches several of its tokens, as with a resampler or overlapping convolutions"
     return owner.where(is_exact, -1)
 
@@ -143,17 +151,21 @@ def _tokens(
         empty = torch.full((count,), torch.nan, dtype=torch.float64)
         return empty.scatter_reduce(0, index, values[is_own].double(), how, include_self=False).numpy()
 
-    image, row = reduced(places.image, "amin"), reduced(row_of, "amin")
-    if not (is_placed := ~np.isnan(image)).any() or (reduced(places.image, "amax") != image)[is_placed].any():
+    image = reduced(places.image, "amin")
+    row = reduced(row_of, "amin")
+    is_placed = ~np.isnan(image)
+    if not is_placed.any() or (reduced(places.image, "amax") != image)[is_placed].any():
         return "its tokens do not each come from one picture"
     image = pd.Series(image).ffill().bfill().to_numpy(int)
     box = np.empty((count, 4))
     for axis, place in enumerate(places.xy):
         low, high = reduced(place, "amin"), reduced(place, "amax")
-        variance, reach = reduced(place.double() ** 2, "mean") - reduced(place, "mean") ** 2, high - low
+        variance = reduced(place.double() ** 2, "mean") - reduced(place, "mean") ** 2
+        reach = high - low
         # Those are the outer pixels' centres. With even spacing, their reach and variance give one pixel's size.
         half = ((12 * variance - reach**2) / (4 * reach + 1e-12)).clip(0, reach / 2)
-        box[:, axis], box[:, axis + 2] = low - half, high + half
+        box[:, axis] = low - half
+        box[:, axis + 2] = high + half
     pixel = 1 / np.tile(sizes, 2)[image]
     box = np.where(box < 0.75 * pixel, 0, np.where(box > 1 - 0.75 * pixel, 1, box))
     if (box[is_placed, 2:] <= box[is_placed, :2]).any():
@@ -169,13 +181,15 @@ def _tokens(
 def _by_row(tokens: Measured, rows: int, owner: Int[Tensor, " value"]) -> Measured:
     """In the vision tower each row attends within itself, and a token that no value reaches is a CLS or a register."""
     count = len(tokens.run)
-    row, is_reached = np.arange(count) // (count // rows), np.isin(np.arange(count), owner.unique()).reshape(rows, -1)
+    row = np.arange(count) // (count // rows)
+    is_reached = np.isin(np.arange(count), owner.unique()).reshape(rows, -1)
     kind = tokens.run.kind.astype("U9").reshape(rows, -1)
     is_leading = (is_reached.cumsum(1) == 0) & is_reached.any(1, keepdims=True)
     kind[is_leading] = "register"
     kind[is_leading[:, 0], 0] = "cls"
     kind[~is_reached[:, -1] & is_reached[:, :-1].all(1), -1] = "cls"
-    image, tile = tokens.image, tokens.run.tile.clip(max=0)
+    image = tokens.image
+    tile = tokens.run.tile.clip(max=0)
     window = 0 * row
     if rows > 1:
         placed = pd.Series(image).where(tokens.run.kind == "visual").groupby(row).transform("min")

@@ -81,7 +81,8 @@ def _frame(processor: Any, size: Size | None, canvas: Size) -> Box | None:
     if getattr(processor, "do_pad", False):
         if not hasattr(processor, "pad_to_square"):
             return None
-        outer, size = squared(size), (max(size), max(size))
+        outer = squared(size)
+        size = (max(size), max(size))
     if not getattr(processor, "do_center_crop", False):
         return outer
     if processor.do_resize:

@@ -23,7 +23,8 @@ def family(model: Any) -> Family:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    pixels, config = batch.inputs["pixel_values"].flatten(0, 1), batch.config
+    pixels = batch.inputs["pixel_values"].flatten(0, 1)
+    config = batch.config
     masks = batch.inputs.get("pixel_attention_mask", torch.ones_like(batch.inputs["pixel_values"][:, :, 0]))
     # The model takes an input of zeros for padding and drops it before the tower.
     masks = masks.flatten(0, 1)[pixels.flatten(1).any(-1)].numpy() > 0

@@ -31,7 +31,8 @@ def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    edge, patch = batch.inputs["pixel_values"].shape[-1], batch.config.vision_config.patch_size
+    edge = batch.inputs["pixel_values"].shape[-1]
+    patch = batch.config.vision_config.patch_size
 
     def image(boxes: list[Any], rows: int = 1, columns: int = 1) -> ImageTokens:
         vision, projector = (tiled(boxes, edge, patch * n) for n in (1, batch.config.scale_factor))

@@ -30,14 +30,16 @@ def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    edge, patch = batch.inputs["pixel_values"].shape[-1], batch.config.vision_config.patch_size[0]
+    edge = batch.inputs["pixel_values"].shape[-1]
+    patch = batch.config.vision_config.patch_size[0]
     merged = round(patch / batch.config.downsample_ratio)
     placeholders = (batch.inputs["input_ids"] == batch.config.image_token_id).tolist()
     counts = [len(list(run)) // (edge // merged) ** 2 for row in placeholders for image, run in groupby(row) if image]
 
     images = []
     for number, count in enumerate(counts):
-        boxes, size = [WHOLE] * count, batch.size(number)
+        boxes = [WHOLE] * count
+        size = batch.size(number)
         if count > 1 and size:
             limits = batch.setting("min_patches"), batch.setting("max_patches")
             columns, rows = get_optimal_tiled_canvas(size[::-1], (edge, edge), *limits)

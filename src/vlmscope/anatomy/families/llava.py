@@ -12,11 +12,13 @@ from vlmscope.anatomy.geometry import ImageTokens
 
 
 def family(model: Any) -> Family | None:
-    tower, projector = encoders.tower_of(model), base_path(model, "multi_modal_projector")
+    tower = encoders.tower_of(model)
+    projector = base_path(model, "multi_modal_projector")
     return Family(geometry, tower, projector, decoder(model), features=POOLED) if tower else None
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    count, config = len(batch.inputs["pixel_values"]), batch.config
+    count = len(batch.inputs["pixel_values"])
+    config = batch.config
     images = [encoders.seen_whole(batch, config.vision_config, image) for image in range(count)]
     return [replace(image, projector=encoders.features(image.vision, config)) for image in images]

@@ -69,18 +69,21 @@ def _squared(config: Any, size: Size) -> ImageTokens:
 def _tiled(config: Any, size: Size) -> ImageTokens:
     down, across = select_best_resolution(size[::-1], config.image_grid_pinpoints)
     fitted = get_patch_output_size(np.empty((0, *size[::-1])), (down, across), "channels_first")
-    edge, side = config.vision_config.image_size, config.vision_config.image_size // config.vision_config.patch_size
+    edge = config.vision_config.image_size
+    side = config.vision_config.image_size // config.vision_config.patch_size
     canvas = centred((fitted[1], fitted[0]), (across, down))
     vision, (thumbnail, *tiles) = _tiles(config, [WHOLE, *cells(down // edge, across // edge, canvas)])
 
     projected = join(tiles)
     stitched = rearrange(torch.arange(len(projected)), "(r c y x) -> 1 (r y) (c x)", r=down // edge, y=side, x=side)
     kept = unpad_image(stitched, size[::-1])[0].numpy()
-    grid, (rows, columns) = projected[kept.ravel()], kept.shape
+    grid = projected[kept.ravel()]
+    rows, columns = kept.shape
     budget = int(getattr(config, "vision_aspect_ratio", "0").removeprefix("anyres_max_"))
     if budget and (ratio := math.sqrt(rows * columns / (budget * side**2))) > 1.1:
         # Over its budget OneVision resamples the raster, so its tokens no longer belong to one tile.
-        (top, left), (height, width) = (np.array(stitched.shape[1:]) - kept.shape) // 2, stitched.shape[1:]
+        top, left = (np.array(stitched.shape[1:]) - kept.shape) // 2
+        height, width = stitched.shape[1:]
         span = cells(height, width, canvas).reshape(height, width, 4)[top : top + rows, left : left + columns]
         rows, columns = int(rows // ratio), int(columns // ratio)
         grid = raster(rows, columns, (*span[0, 0, :2], *span[-1, -1, 2:]), tile=-1)

@@ -19,11 +19,14 @@ def family(model: Any) -> Family:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    patch, merge = batch.config.vision_config.patch_size, batch.config.spatial_merge_size
+    patch = batch.config.vision_config.patch_size
+    merge = batch.config.spatial_merge_size
     images = []
     for height, width in batch.inputs["image_sizes"].tolist():
         # The pictures are padded to the batch's largest, and their patches cropped again once they are embedded.
-        canvas, rows, columns = np.array(batch.inputs["pixel_values"].shape[-2:]), height // patch, width // patch
+        canvas = np.array(batch.inputs["pixel_values"].shape[-2:])
+        rows = height // patch
+        columns = width // patch
         tokens = np.full(canvas // patch, -1)
         tokens[:rows, :columns] = np.arange(rows * columns).reshape(rows, columns)
         runs = patches(width, height, patch), patches(width, height, patch * merge)

@@ -32,14 +32,16 @@ def family(model: Any) -> Family:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    config, images = batch.config.vision_config, list[ImageTokens]()
+    config = batch.config.vision_config
+    images: list[ImageTokens] = []
     for ratio in batch.inputs["aspect_ratio_ids"].flatten().tolist():
         if ratio:
             rows, columns = config.supported_aspect_ratios[ratio - 1]
             images.append(_image(config, rows, columns, batch.size(len(images))))
         else:
             # A sample with fewer images than the batch's most is filled up with blank ones, after its own.
-            last, blank = images[-1], _image(config, 1, 1, None)
+            last = images[-1]
+            blank = _image(config, 1, 1, None)
             assert last.projector is not None and blank.projector is not None
             vision = join([last.vision, special("padding", len(blank.vision))])
             images[-1] = replace(
@@ -51,7 +53,8 @@ def geometry(batch: Processed) -> list[ImageTokens]:
 
 
 def _image(config: Any, rows: int, columns: int, size: Size | None) -> ImageTokens:
-    edge, canvas = config.image_size, WHOLE
+    edge = config.image_size
+    canvas = WHOLE
     if size:
         height, width = get_image_size_fit_to_canvas(size[1], size[0], rows * edge, columns * edge, edge)
         canvas = (0, 0, columns * edge / width, rows * edge / height)

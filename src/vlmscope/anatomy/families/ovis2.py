@@ -18,7 +18,8 @@ def family(model: Any) -> Family:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    config, edge = batch.config.vision_config, batch.inputs["pixel_values"].shape[-1]
+    config = batch.config.vision_config
+    edge = batch.inputs["pixel_values"].shape[-1]
 
     def image(boxes: list[Any], rows: int = 1, columns: int = 1) -> ImageTokens:
         vision, projector = (tiled(boxes, edge, config.patch_size * n) for n in (1, config.hidden_stride))

@@ -21,7 +21,8 @@ from vlmscope.anatomy.geometry import ImageTokens, raster
 
 
 def family(model: Any) -> Family:
-    config, path = model.config.vision_config, base_path(model, "visual")
+    config = model.config.vision_config
+    path = base_path(model, "visual")
     norm = "merger.ln_q" if hasattr(model.base_model.visual.merger, "ln_q") else "merger.norm"
     deepstack = config.deepstack_visual_indexes if hasattr(model.base_model.visual, "deepstack_merger_list") else ()
     return Family(
@@ -63,9 +64,11 @@ def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
 
 
 def _image(config: Any, rows: int, columns: int) -> ImageTokens:
-    merge, size = config.spatial_merge_size, (columns * config.patch_size, rows * config.patch_size)
+    merge = config.spatial_merge_size
+    size = (columns * config.patch_size, rows * config.patch_size)
     groups = rearrange(np.arange(rows * columns), "(r y c x) -> (r c) (y x)", r=rows // merge, y=merge, x=merge)
-    grid, merged = raster(rows, columns), raster(rows // merge, columns // merge)
+    grid = raster(rows, columns)
+    merged = raster(rows // merge, columns // merge)
     if not hasattr(config, "fullatt_block_indexes"):
         return ImageTokens(grid[groups.ravel()], merged, size=size)
 

@@ -23,7 +23,8 @@ from vlmscope.data.columns import column_key
 from vlmscope.data.images import LazyPicture, Picture, fingerprint, noise_image, open_image
 from vlmscope.graph.layout import Layout
 
-_REMEMBERED, _REMEMBERED_SIZES = 256, 32
+_REMEMBERED = 256
+_REMEMBERED_SIZES = 32
 _LONGEST_TOKEN = 32
 """In characters, on average. A text that is longer still is not worth tokenising."""
 
@@ -73,9 +74,11 @@ class Feed:
                     f"{anatomy.name} is a language model, and would not see the samples' pictures. To give it their "
                     "text alone, use data.assign(image=None)."
                 )
-            self._settings, self._context = image_settings(anatomy.processor), anatomy.context
+            self._settings = image_settings(anatomy.processor)
+            self._context = anatomy.context
         elif isinstance(data, Mapping) and isinstance(data.get(needed), torch.Tensor):
-            if (videos := [name for name in data if "video" in name]) and not anatomy.family.video:
+            videos = [name for name in data if "video" in name]
+            if videos and not anatomy.family.video:
                 raise ValueError(f"The inputs hold {videos[0]}. Give this model its videos in vs.Samples.")
             inputs = prompts.with_pixels_in(self.anatomy.pixel_dtype, prompts.pad_left(data))
             self._whole = self._tabled(inputs, None, [0] * len(data[needed]), partial(_jittered, inputs))
@@ -226,7 +229,9 @@ class Feed:
         return self._sizes[row], self._timing(row), self.samples.texts(row) if self.anatomy.family.llm else ()
 
     def prompt(self, row: int) -> Prompt:
-        if (prompt := self._prompts.get(key := self.prompt_key(row))) is None:
+        key = self.prompt_key(row)
+        prompt = self._prompts.get(key)
+        if prompt is None:
             if len(self._prompts) == _REMEMBERED:
                 del self._prompts[next(iter(self._prompts))]
             prompt = self._prompts[key] = (

@@ -14,9 +14,11 @@ from vlmscope.graph.layout import Layout
 
 
 def token_labels(feed: Feed, space: str, column: str, reduce: str | None, invalid: Any) -> xr.DataArray:
-    if (data := feed.samples) is None:
+    data = feed.samples
+    if data is None:
         raise ValueError("Labels come from a column, and a processor's output has none. Use vs.Samples.")
-    reduction, rows = Reduction(column, reduce, invalid), []
+    reduction = Reduction(column, reduce, invalid)
+    rows = []
     for row in range(len(data.cells(column))):
         try:
             rows.append(_labels(feed.layouts(row)[space], data, column, row, reduction))
@@ -24,9 +26,11 @@ def token_labels(feed: Feed, space: str, column: str, reduce: str | None, invali
             raise type(error)(f"In column {column!r} of sample {row}: {error}") from None
 
     shape = (len(rows), max(len(positions) for positions, _ in rows))
-    values, position = np.full(shape, np.nan), np.full(shape, -1)
+    values = np.full(shape, np.nan)
+    position = np.full(shape, -1)
     for row, (positions, labels) in enumerate(rows):
-        position[row, : len(labels)], values[row, : len(labels)] = positions, labels
+        position[row, : len(labels)] = positions
+        values[row, : len(labels)] = labels
     if np.isnan(values).all():
         raise ValueError(f"No visual token has a valid pixel of {column!r}.")
     sites = [name for name, site in feed.anatomy.sites.items() if site.space == space]
@@ -45,7 +49,8 @@ def _labels(
     maps = data.maps(column, row, layout.sizes)
     for number in np.unique(layout.image[positions]):
         in_image = layout.image[positions] == number
-        boxes, first = layout.box[positions[in_image]], positions[in_image][0]
+        boxes = layout.box[positions[in_image]]
+        first = positions[in_image][0]
         count = 1 + layout.last_frame[first] - layout.frame[first]
         labels[in_image] = reduction(_interleaved(maps[number : number + count]), boxes)
     return positions, labels

@@ -36,7 +36,8 @@ def with_frames(anatomy: Anatomy, data: Samples, progress: bool) -> Samples:
         )
     data = data.with_frames(partial(_own_sampling, videos))
     for row in range(len(data)):
-        if (clip := data.clip(row)) is not None:
+        clip = data.clip(row)
+        if clip is not None:
             _refuse_long(anatomy, clip, row)
             _refuse_pictures_beside(anatomy, data, row)
     data.check_clips(progress)
@@ -60,7 +61,8 @@ def _refuse_long(anatomy: Anatomy, clip: Clip, row: int) -> None:
         frames = clip.frames
     except (OSError, ValueError):
         return  # That is reported with the other rows' faults.
-    count, limit = len(frames.times), anatomy.context
+    count = len(frames.times)
+    limit = anatomy.context
     if limit and count > _SHORT_CLIP and (tokens := _least_tokens(anatomy, count, frames.size)) > limit:
         raise ValueError(
             f"The {count:,} frames of sample {row} make at least {tokens:,} tokens, past this model's context of "

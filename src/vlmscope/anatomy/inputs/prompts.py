@@ -59,11 +59,14 @@ def encode_chats(
 def _pictures_and_clips(
     processor: Any, data: Samples, rows: list[int], images: list[list[Image.Image]]
 ) -> dict[str, Any]:
-    stills, clips, frames = [], [], []
+    stills = []
+    clips = []
+    frames = []
     for row, pictures in zip(rows, images, strict=True):
         span = data.frame_span(row)
         stills.append([*pictures[: span.start], *pictures[span.stop :]])
-        if clip := data.clip(row):
+        clip = data.clip(row)
+        if clip:
             clips.append(clip.frames)
             frames.append(pictures[span])
     videos = as_videos(clips, frames, frames_per_token(processor)) if clips else {}
@@ -77,7 +80,8 @@ def pad_left(given: Mapping[str, Any]) -> dict[str, Any]:
         return inputs
     inputs.pop("labels", None)
     mask = inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-    rows, order = torch.arange(len(mask))[:, None], mask.long().argsort(dim=1, stable=True)
+    rows = torch.arange(len(mask))[:, None]
+    order = mask.long().argsort(dim=1, stable=True)
     moved = {name: inputs[name][rows, order] for name in _per_token(inputs)}
     if "position_ids" in inputs:
         moved["position_ids"] = inputs["position_ids"].expand(*inputs["position_ids"].shape[:-2], *mask.shape)[
@@ -100,7 +104,8 @@ def continued(
 
 def stacked(rows: list[dict[str, Any]], pad: int) -> dict[str, Any]:
     """Batches of one as a left-padded batch. What is not per token counts rows or images along its first axis."""
-    per_token, inputs = _per_token(rows[0]), dict[str, Any]()
+    per_token = _per_token(rows[0])
+    inputs: dict[str, Any] = {}
     width = max(row["input_ids"].shape[1] for row in rows)
     for name, first in rows[0].items():
         if name in per_token:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-_MOST_REMEMBERED, _MOST_BYTES = 4096, 2**17
+_MOST_REMEMBERED = 4096
+_MOST_BYTES = 2**17
 _METADATA = "video_metadata"
 Sizes = tuple[tuple[int, int], ...]
 
@@ -48,7 +49,9 @@ class _RememberingPart:
     """Stands in for the image processor or the video processor."""
 
     def __init__(self, original: Any, remembered: dict[Any, Any], key: tuple[str, str, Sizes]) -> None:
-        self._original, self._remembered, self._key = original, remembered, key
+        self._original = original
+        self._remembered = remembered
+        self._key = key
         self.known = remembered.get(key)
 
     def __getattr__(self, name: str) -> Any:

@@ -54,9 +54,13 @@ class Encoded:
         like: Encoded | None = None,
     ) -> None:
         self.inputs = dict(batch.inputs)
-        self._family, self._batch, self._placeholders, self._responses = family, batch, placeholders, responses
+        self._family = family
+        self._batch = batch
+        self._placeholders = placeholders
+        self._responses = responses
         if like is not None:
-            self._images, self._outside_llm = like._images, like._outside_llm
+            self._images = like._images
+            self._outside_llm = like._outside_llm
 
     def __len__(self) -> int:
         return len(self.inputs["input_ids"] if self._family.llm else self._dealt)
@@ -83,7 +87,8 @@ class Encoded:
     @cached_property
     def patches(self) -> Int[np.ndarray, " patch"]:
         """The slot of the vision token that each patch of the pixels becomes, or -1."""
-        slots, offset = [], 0
+        slots = []
+        offset = 0
         for image in self._images:
             in_order = np.flatnonzero(~np.isin(image.vision.kind, ["cls", "register"]))
             order = in_order if image.patches is None else image.patches
@@ -103,7 +108,8 @@ class Encoded:
 
     @cached_property
     def _pictures(self) -> list[Pictures]:
-        sizes, times = self._batch.sizes, self._batch.times
+        sizes = self._batch.sizes
+        times = self._batch.times
         if sizes is None:
             return list(map(_as_the_model_saw, self._dealt))
         if times is None:
@@ -189,17 +195,25 @@ def _prompt_layout(
     """The images' tokens fill the placeholders in order. What else lies within an image is its markers."""
     columns = np.flatnonzero(batch.inputs["attention_mask"][row])
     ids: Int[np.ndarray, " token"] = batch.inputs["input_ids"][row].numpy()[columns]
-    kind, number, tile = np.full(len(ids), "text", dtype="U9"), np.full(len(ids), -1), np.full(len(ids), -1)
-    box, slots = np.full((len(ids), 4), np.nan), np.flatnonzero(np.isin(ids, placeholders))
+    kind = np.full(len(ids), "text", dtype="U9")
+    number = np.full(len(ids), -1)
+    tile = np.full(len(ids), -1)
+    box = np.full((len(ids), 4), np.nan)
+    slots = np.flatnonzero(np.isin(ids, placeholders))
     opening, closing = (_token_id(marker, batch) for marker in family.markers)
-    runs, end = [image.in_prompt() for image in images], 0
+    runs = [image.in_prompt() for image in images]
+    end = 0
     for n, (image, run) in enumerate(zip(images, runs, strict=True)):
-        taken, slots = slots[: len(run)], slots[len(run) :]
+        taken = slots[: len(run)]
+        slots = slots[len(run) :]
         if image.whole and len(taken):
             start = max(end + np.flatnonzero(ids[end : taken[0]] == opening), default=taken[0])
             end = taken[-1] + 1 + max(np.flatnonzero(ids[taken[-1] + 1 :][:2] == closing)[:1] + 1, default=0)
-            kind[start:end], number[start:end] = "marker", n
-        kind[taken], tile[taken], box[taken] = run.kind, run.tile, run.box
+            kind[start:end] = "marker"
+            number[start:end] = n
+        kind[taken] = run.kind
+        tile[taken] = run.tile
+        box[taken] = run.box
     return Layout(
         kind=kind,
         tile=tile,

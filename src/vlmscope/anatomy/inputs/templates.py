@@ -39,7 +39,8 @@ def with_options(processor: Any, options: dict[str, Any]) -> Any:
     settings = "".join(f"{{% set {name} = {value!r} %}}\n" for name, value in options.items())
     # An earlier copy has set its options in the first lines, and the new ones must overrule those.
     end_of_earlier = _EARLIER_OPTIONS.match(str(template)).end()  # type: ignore[union-attr]
-    earlier, rest = str(template)[:end_of_earlier], str(template)[end_of_earlier:]
+    earlier = str(template)[:end_of_earlier]
+    rest = str(template)[end_of_earlier:]
     kept = "".join(line for line in earlier.splitlines(keepends=True) if line.split()[2] not in options)
     processor.chat_template = f"{kept}{settings}{rest}"
     return processor
@@ -54,7 +55,8 @@ def as_templated(processor: Any, prompt: str, images: int, row: int) -> str | No
     # What comes before the user's own opening may be a default system message, which a prompt need not have.
     opening = head.removeprefix(bos).strip().rpartition("\n")[2]
     if not (tail.strip() and tail.strip() in prompt and opening in prompt):
-        if turn := _TURN_MARKS.search(prompt):
+        turn = _TURN_MARKS.search(prompt)
+        if turn:
             raise ValueError(
                 f"The prompt of sample {row} holds a chat template ({turn[0].strip()[:60]!r}) that is not this "
                 f"model's, which is {head + '...' + tail!r}. Give the bare question as the prompt, and any earlier "
@@ -63,7 +65,8 @@ def as_templated(processor: Any, prompt: str, images: int, row: int) -> str | No
         return None
 
     mark = str(getattr(processor, "image_token", IMAGE))
-    if (marked := prompt.count(mark if mark in prompt else IMAGE)) != images:
+    marked = prompt.count(mark if mark in prompt else IMAGE)
+    if marked != images:
         raise ValueError(
             f"Sample {row} has {images} images, and its prompt, which holds the chat template, marks {marked}. "
             "Give the bare question as the prompt."

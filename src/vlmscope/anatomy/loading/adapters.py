@@ -56,7 +56,8 @@ def find_adapter(name: str, source: dict[str, Any]) -> Adapter | None:
         return None
     if not importlib.util.find_spec("peft"):
         raise ValueError(f"{name} is a PEFT adapter. Install PEFT with: pip install peft")
-    if not (base := settings.get("base_model_name_or_path")):
+    base = settings.get("base_model_name_or_path")
+    if not base:
         raise ValueError(f"The adapter {name} names no base model. Load that, add the adapter, and use vs.wrap.")
     return Adapter(name, source, base, settings.get("revision"))
 
@@ -84,7 +85,8 @@ def without_adapters(model: Any) -> Any:
     if any(getattr(layer, "merged", False) for layer in layers):
         raise ValueError("This model's adapter is merged into its weights. Unmerge it first.")
     for config in getattr(model, "peft_config", {}).values():
-        if setting := _setting_that_changes_base(config):
+        setting = _setting_that_changes_base(config)
+        if setting:
             raise ValueError(f"This adapter's {setting} has changed the model under it. Load the base model beside it.")
 
     twin = twin_of(model)

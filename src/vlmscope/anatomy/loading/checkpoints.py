@@ -47,7 +47,8 @@ def load_checkpoint(
         raise ValueError("Give device or device_map, not both.")
     devices = accelerators() or [torch.device("cpu")] if "device_map" in kwargs else [_checked_device(device)]
     where = {key: kwargs[key] for key in (*_HUB_KEYWORDS, "revision", "subfolder") if key in kwargs}
-    if adapter := find_adapter(_expanded(name), where):
+    adapter = find_adapter(_expanded(name), where)
+    if adapter:
         of_base = {key: value for key, value in kwargs.items() if key != "subfolder"}
         of_base["revision"] = adapter.base_revision
         model, processor, commit = load_checkpoint(adapter.base, dtype, device, quantization, processor_kwargs, of_base)
@@ -101,7 +102,8 @@ def load_structure(
     name: str | Path, task: str, processor_kwargs: dict[str, Any], kwargs: dict[str, Any]
 ) -> tuple[Any, Any, str | None]:
     """As `load_checkpoint`, with no weights, and as the class that a server loads for `task`."""
-    if unknown := kwargs.keys() - {*_HUB_KEYWORDS, "revision", "attn_implementation"}:
+    unknown = kwargs.keys() - {*_HUB_KEYWORDS, "revision", "attn_implementation"}
+    if unknown:
         raise ValueError(f"The server has loaded the model its own way, so {min(unknown)}= cannot apply.")
     name, config, source = _find(name, kwargs)
     attention = {"attn_implementation": kwargs["attn_implementation"]} if "attn_implementation" in kwargs else {}
@@ -169,7 +171,8 @@ def _checked_device(given: Any) -> torch.device:
             present[torch.accelerator.current_device_index() if present[1:] else 0] if present else torch.device("cpu")
         )
     with suppress(RuntimeError):
-        if (device := torch.device(given)).type == "cpu" or torch.device(device.type, device.index or 0) in present:
+        device = torch.device(given)
+        if device.type == "cpu" or torch.device(device.type, device.index or 0) in present:
             return device
     raise ValueError(f"This machine has no device {given!r}. It has {', '.join(['cpu', *map(str, present)])}.")
 
@@ -268,6 +271,7 @@ def _load_processor(name: str, config: Any, settings: dict[str, Any], source: di
                 f"The processor has no setting {key!r}. Its image settings are {', '.join(images.to_dict())}."
             )
     # A processor's own `images_kwargs` would overrule the settings, as InternVL's and Gemma 3's do.
-    if overruled := settings.keys() & getattr(processor, "images_kwargs", {}).keys():
+    overruled = settings.keys() & getattr(processor, "images_kwargs", {}).keys()
+    if overruled:
         processor.images_kwargs = processor.images_kwargs | {key: settings[key] for key in overruled}
     return processor

@@ -120,5 +120,6 @@ def rotate(
 ) -> Float[Tensor, "row token head d"]:
     """Rotary position embedding, which pairs each feature of the first half with its fellow in the second."""
     first, second = hidden.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
+    cos = cos[:, None]
+    sin = sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -18,7 +18,8 @@ OUT_OF_MEMORY = re.compile(
 """Only CUDA's own allocator has a type for it. Linux, Windows, MPS and cuBLAS each word a plain RuntimeError."""
 ROOM_FOR_WEIGHTS = 0.7
 """The share of a device's memory that weights may take, and still leave room to run."""
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 class Memory(NamedTuple):
@@ -36,7 +37,8 @@ def memory_of(device: torch.device) -> Memory:
         return Memory(*map(min, zip(*limits, strict=True)))
     module = torch.get_device_module(device)
     if device.type == "mps":
-        return Memory((total := module.recommended_max_memory()) - module.current_allocated_memory(), total)
+        total = module.recommended_max_memory()
+        return Memory(total - module.current_allocated_memory(), total)
     if not hasattr(module, "mem_get_info"):
         return Memory(math.inf, math.inf)
     free, total = module.mem_get_info(device)

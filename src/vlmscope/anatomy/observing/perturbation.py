@@ -12,7 +12,8 @@ REGIONS = [(0.27, 0.08, 0.45, 0.42), (0.58, 0.55, 0.95, 0.93)]
 
 def inverted(picture: Image.Image, region: tuple[float, ...]) -> tuple[Image.Image, tuple[int, ...]]:
     """A copy with that region inverted, and the region in pixels."""
-    box, changed = tuple(np.round(np.multiply(region, picture.size * 2)).astype(int).tolist()), picture.copy()
+    box = tuple(np.round(np.multiply(region, picture.size * 2)).astype(int).tolist())
+    changed = picture.copy()
     changed.paste(ImageOps.invert(picture.crop(box)), box)
     return changed, box
 
@@ -28,5 +29,6 @@ def misplaced(
     overlap = np.minimum(boxes[:, 2:], edges[:, 2:]) - np.maximum(boxes[:, :2], edges[:, :2])
     size = pd.DataFrame(boxes[:, 2:] - boxes[:, :2]).groupby(tiles).transform("max").to_numpy()
     # Resampling blurs a change by a few of the model's pixels, which is less than a token.
-    must, may = (overlap > np.maximum(3, size / 8)).all(1), (overlap > -0.6 * size - 2).all(1)
+    must = (overlap > np.maximum(3, size / 8)).all(1)
+    may = (overlap > -0.6 * size - 2).all(1)
     return int((must & ~changed).sum() + (changed & ~may).sum())

@@ -48,7 +48,8 @@ def in_float32(model: Any) -> Iterator[None]:
 
 class _Widening(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name in _ATTRIBUTES:
             return func(*args, **kwargs)
         if name in _LOOKUPS:

@@ -88,7 +88,8 @@ def block_sites(model: Any, name: str, space: str, path: str) -> list[Site]:
         *_mlp_sites(block, part),
     ]
     for suffix, find in added_kinds().items():
-        if (added := find(block)) and (later := f"{name}.{added.before}") in (names := [site.name for site in sites]):
+        added = find(block)
+        if added and (later := f"{name}.{added.before}") in (names := [site.name for site in sites]):
             sites.insert(names.index(later), part(suffix, added.path, kind=added.take, width=0))
     return [*sites, whole]
 
@@ -99,8 +100,10 @@ def added_kinds() -> dict[str, Callable[[Any], BlockSite | None]]:
 
 
 def _attention_sites(block: Any, name: str, whole: Site, part: MakePart) -> Iterator[Site]:
-    attention, is_bridged = getattr(block, name), unwrapped(block) is not block
-    heads, output = _head_count(attention), _child(attention, _ATTENTION_OUTPUT)
+    attention = getattr(block, name)
+    is_bridged = unwrapped(block) is not block
+    heads = _head_count(attention)
+    output = _child(attention, _ATTENTION_OUTPUT)
     inner = getattr(_linear(getattr(attention, output or "", None)), "in_features", 0)
     # Cross-attention's keys are another table's tokens.
     if heads and eager_attention(unwrapped(attention)) and not whole.needs_image:
@@ -126,9 +129,11 @@ def _attention_sites(block: Any, name: str, whole: Site, part: MakePart) -> Iter
 
 
 def _mlp_sites(block: Any, part: MakePart) -> Iterator[Site]:
-    if not (name := _child(block, _MLP)):
+    name = _child(block, _MLP)
+    if not name:
         return
-    norm, after = _child(block, _NORM_BEFORE_MLP), _child(block, _AFTER_MLP)
+    norm = _child(block, _NORM_BEFORE_MLP)
+    after = _child(block, _AFTER_MLP)
     is_post_norm = (norm is not None and norm == _after_attention(block)) or not getattr(
         unwrapped(block), "do_layer_norm_before", True
     )
@@ -137,7 +142,8 @@ def _mlp_sites(block: Any, part: MakePart) -> Iterator[Site]:
     # OPT has the MLP's two layers in the block itself.
     yield part("mlp_in", "fc1" if name == "fc2" else name, kind="input")
     last = _child(getattr(block, name), _MLP_OUTPUT)
-    if path := name if name == "fc2" else last and f"{name}.{last}":
+    path = name if name == "fc2" else last and f"{name}.{last}"
+    if path:
         yield part("neurons", path, kind="neurons", width=getattr(_linear(block.get_submodule(path)), "in_features", 0))
     yield from _router_sites(getattr(block, name), f"{name}.", part)
     yield part("mlp", name)
@@ -169,9 +175,8 @@ def _after_attention(block: Any) -> str | None:
 
 
 def _gain(block: Any, path: str) -> Gain | None:
-    if (name := _after_attention(block)) and (kind := type(norm := block.get_submodule(name)).__name__).endswith(
-        "RMSNorm"
-    ):
+    name = _after_attention(block)
+    if name and (kind := type(norm := block.get_submodule(name)).__name__).endswith("RMSNorm"):
         eps = getattr(norm, "eps", None) or norm.variance_epsilon
         return Gain(
             "norm", f"{path}.{name}.weight", eps, offset=kind in ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm")

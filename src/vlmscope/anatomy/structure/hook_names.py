@@ -37,12 +37,17 @@ def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[st
     names |= {"projector": ["vision_projector.hook_out"]}
     names |= {f"deepstack.{n}": [f"vision_encoder.deepstack_mergers.{n}.hook_out"] for n in range(len(family.routes))}
     if family.llm is None:
-        stacks["vision"], names["vision.norm"] = "blocks", names["llm.norm"]
+        stacks["vision"] = "blocks"
+        names["vision.norm"] = names["llm.norm"]
 
     for name in sites:
-        if match := re.fullmatch(r"(vision|llm)\.(\d+)\.?(\w*)", name):
-            tower, number, part = match[1], int(match[2]), match[3]
-            block, hooks = f"{stacks[tower]}.{number}", _PARTS.get(part, [])
+        match = re.fullmatch(r"(vision|llm)\.(\d+)\.?(\w*)", name)
+        if match:
+            tower = match[1]
+            number = int(match[2])
+            part = match[3]
+            block = f"{stacks[tower]}.{number}"
+            hooks = _PARTS.get(part, [])
             if part in ("q", "k"):
                 hooks = _before_scores(model.get_submodule(sites[name].path), part, tower)
             if not hooks or sites[name].gain:
@@ -76,7 +81,8 @@ def sites_of_hook(hook: str, names: Mapping[str, list[str]], sites: Collection[s
     if hook == "hook_embed":
         hook = "blocks.0.hook_resid_pre"
     # SAELens also names a module of the transformers model, for its output.
-    if match := re.fullmatch(r"(?:\w+\.)*(?:layers?|h)\.(\d+)(\.mlp|\.self_attn)?", hook):
+    match = re.fullmatch(r"(?:\w+\.)*(?:layers?|h)\.(\d+)(\.mlp|\.self_attn)?", hook)
+    if match:
         part = (match[2] or "").replace("self_", "")
         towers = ["vision"] if "vis" in hook else ["llm", "vision"]
         return [name for tower in towers if (name := f"{tower}.{match[1]}{part}") in sites]

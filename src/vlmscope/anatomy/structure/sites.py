@@ -23,7 +23,8 @@ def is_basic(site: Site) -> bool:
 def find_sites(model: Any, family: Family) -> dict[str, Site]:
     vision = _with_tail(list(_tower_sites(model, "vision", family.vision))) if family.vision else []
     if family.llm is None:
-        if classes := getattr(getattr(model, "classifier", None), "out_features", 0):
+        classes = getattr(getattr(model, "classifier", None), "out_features", 0)
+        if classes:
             vision.append(Site("logits", "pooled", "", "logits", classes))
         return {site.name: site for site in vision}
 
@@ -53,7 +54,8 @@ def _tower_sites(model: Any, space: str, tower: Tower) -> Iterator[Site]:
         for site in sites:
             yield replace(site, unused=None if is_used else unused, windowed=number not in tower.global_blocks)
     if tower.norm and attrgetter(join_path(tower.path, tower.norm))(model) is not None:
-        path, width = join_path(tower.path, tower.norm), blocks[-1][-1].width
+        path = join_path(tower.path, tower.norm)
+        width = blocks[-1][-1].width
         yield Site(f"{space}.norm", "cls" if tower.norm_takes_cls else space, path, "output", width, unused=unused)
 
 

@@ -31,7 +31,8 @@ class Pen(NamedTuple):
 
 def pedestrian(pen: Pen, rng: np.random.Generator) -> None:
     """Seen from the front."""
-    stride, (shirt, trousers, skin, hair) = rng.uniform(0.12, 0.28), _looks(rng)
+    stride = rng.uniform(0.12, 0.28)
+    shirt, trousers, skin, hair = _looks(rng)
     for side in (-1, 1):
         pen.line(trousers, 0.16, (side * 0.08, 0.9), (side * stride * 0.7, 0.5), (side * stride, 0.1))
         pen.line(_BLACK, 0.09, (side * stride - 0.03, 0.04), (side * stride + 0.1, 0.04))
@@ -45,7 +46,8 @@ def pedestrian(pen: Pen, rng: np.random.Generator) -> None:
 
 def walker(pen: Pen, rng: np.random.Generator) -> None:
     """Seen from the side, in mid-stride."""
-    stride, (shirt, trousers, skin, hair) = rng.uniform(0.25, 0.38), _looks(rng)
+    stride = rng.uniform(0.25, 0.38)
+    shirt, trousers, skin, hair = _looks(rng)
     pen.line(skin, 0.08, (-0.16, 1.14), (-0.2, 0.88))
     pen.line(shirt, 0.1, (0.03, 1.4), (-0.16, 1.14))
     pen.line(trousers, 0.15, (-0.02, 0.9), (-0.25 * stride, 0.5), (-stride, 0.18))
@@ -60,12 +62,15 @@ def walker(pen: Pen, rng: np.random.Generator) -> None:
 
 def cyclist(pen: Pen, rng: np.random.Generator) -> None:
     """Seen from the side."""
-    frame, (shirt, trousers, skin, hair) = varied(rng, (150, 70, 90), 70), _looks(rng)
+    frame = varied(rng, (150, 70, 90), 70)
+    shirt, trousers, skin, hair = _looks(rng)
     turn = np.linspace(0, 2 * np.pi, 25)
     for hub in (-0.53, 0.53):
         pen.line(_BLACK, 0.05, *zip(hub + 0.33 * np.cos(turn), 0.355 + 0.33 * np.sin(turn), strict=True))
     pen.line(trousers, 0.13, (-0.24, 0.98), (-0.05, 0.62), (-0.18, 0.24))
-    crank, seat, head = (-0.08, 0.32), (-0.22, 0.8), (0.38, 0.84)
+    crank = (-0.08, 0.32)
+    seat = (-0.22, 0.8)
+    head = (0.38, 0.84)
     pen.line(frame, 0.045, seat, (-0.53, 0.355), crank, seat, head, crank)
     pen.line(frame, 0.045, (0.53, 0.355), (0.34, 1.0), (0.46, 1.03))
     pen.line(trousers, 0.15, (-0.24, 1.0), (0.13, 0.84), (0.02, 0.46))
@@ -81,14 +86,16 @@ def barrel(pen: Pen, rng: np.random.Generator) -> None:
     pen.box(_BLACK, -0.36, 0.36, 0, 0.09)
     pen.line(orange, 0.05, (-0.08, 0.95), (-0.07, 1.01), (0.07, 1.01), (0.08, 0.95))
     for band in range(5):
-        half, fill = 0.29 - 0.012 * band, (240, 240, 235) if band % 2 else orange
+        half = 0.29 - 0.012 * band
+        fill = (240, 240, 235) if band % 2 else orange
         pen.box(fill, -half, half, 0.09 + 0.172 * band, 0.262 + 0.172 * band)
         pen.box(tuple(int(0.82 * c) for c in fill), 0.6 * half, half, 0.09 + 0.172 * band, 0.262 + 0.172 * band)
 
 
 def truck(pen: Pen, rng: np.random.Generator) -> None:
     """Seen from behind, with the blinker lit on the side that the pen faces."""
-    body, top = varied(rng, (195, 200, 205), 40), rng.uniform(2.7, 3.1)
+    body = varied(rng, (195, 200, 205), 40)
+    top = rng.uniform(2.7, 3.1)
     trim = tuple(int(0.6 * channel) for channel in body)
     pen.box(trim, -1.2, 1.2, 0.95, top)
     pen.box((55, 55, 60), -1.15, 1.15, 0.55, 0.95)

@@ -37,15 +37,19 @@ class Canvas:
 
     def __init__(self, horizon: float, weather: Weather, ground: Colour) -> None:
         """`horizon` is a fraction of the picture's height."""
-        self.horizon, self.weather = horizon * _FINE, weather
-        self.colours, self.faces = Image.new("RGB", (_FINE, _FINE), weather.sky), Image.new("I", (_FINE, _FINE))
+        self.horizon = horizon * _FINE
+        self.weather = weather
+        self.colours = Image.new("RGB", (_FINE, _FINE), weather.sky)
+        self.faces = Image.new("I", (_FINE, _FINE))
         self.planes: list[tuple[float, ...]] = [(np.nan,) * 6]
         """For each face, its normal n, n . (point - eye), and its least and greatest depth."""
         self._paint("rectangle", [(0, 0, 1), (1, 0, 1), (0, 0, 1e9)], ground, (0, self.horizon, _FINE, _FINE))
 
     def copy(self) -> Canvas:
         twin = copy.copy(self)
-        twin.colours, twin.faces, twin.planes = self.colours.copy(), self.faces.copy(), self.planes.copy()
+        twin.colours = self.colours.copy()
+        twin.faces = self.faces.copy()
+        twin.planes = self.planes.copy()
         return twin
 
     def face(self, fill: Any, *corners: Point) -> None:
@@ -53,7 +57,8 @@ class Canvas:
 
     def stroke(self, fill: Any, width: float, distance: float, *joints: tuple[float, float]) -> None:
         """A line with round ends that faces the camera, through points (right, up)."""
-        points, radius = self.pixels(*[(x, y, distance) for x, y in joints]), _FINE * width / distance / 2
+        points = self.pixels(*[(x, y, distance) for x, y in joints])
+        radius = _FINE * width / distance / 2
         plane = [(0, 0, distance), (1, 0, distance), (0, 1, distance)]
         self._paint("line", plane, fill, points, width=round(2 * radius))
         for point in points:

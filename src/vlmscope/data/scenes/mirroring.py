@@ -44,7 +44,8 @@ def mirrored(
     swapped = {name: data.cells(name) for name in [data.name_of(label), *{"response"} & set(data.columns)]}
     sizes = data.image_sizes()
     for name, cells in swapped.items():
-        if unknown := [cell for cell in cells if cell not in pairs]:
+        unknown = [cell for cell in cells if cell not in pairs]
+        if unknown:
             raise ValueError(f"What does a mirror make of the {name.lower()} {unknown[0]!r}? Say so with swap=.")
     if () in sizes:
         raise ValueError(f"Sample {sizes.index(())} has no picture to mirror.")

@@ -27,9 +27,11 @@ def collect(rows: Iterable[Row], size: float = 0, folder: str | Path | None = No
             "Pass folder= to keep them as files."
         )
     if folder is not None:
-        (home := Path(folder).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+        home = Path(folder).expanduser().absolute()
+        home.mkdir(parents=True, exist_ok=True)
         rows = ({name: _filed(cell, home) for name, cell in row.items()} for row in rows)
-    if not (made := list(rows)):
+    made = list(rows)
+    if not made:
         raise ValueError("There are no samples: ask for at least one.")
     return Samples(**{name: [row[name] for row in made] for name in made[0]})
 

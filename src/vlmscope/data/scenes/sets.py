@@ -63,7 +63,8 @@ def counterfactuals(
         for twin, (distance, number) in enumerate(product(given, range(per_class))):
             # A street depends on nothing else, so that a larger set holds every picture of a smaller one.
             rng = np.random.default_rng([seed, list(CATEGORIES).index(name), round(1000 * distance), number])
-            town, weather = list(TOWNS)[number % len(TOWNS)], list(WEATHER)[rng.integers(len(WEATHER))]
+            town = list(TOWNS)[number % len(TOWNS)]
+            weather = list(WEATHER)[rng.integers(len(WEATHER))]
             shared = {"distance": distance, "town": town, "weather": weather, "split": TOWNS[town].split, "twin": twin}
             empty, half = street(rng, TOWNS[town], WEATHER[weather])
             for row in _twins(kind, empty, half, distance, rng, maps):

@@ -43,13 +43,15 @@ WEATHER = {
 def street(rng: np.random.Generator, town: Town, weather: Weather) -> tuple[Canvas, float]:
     """A straight road between buildings, and half its width."""
     # A grey sky varies little, or it would turn green.
-    horizon, sky = rng.uniform(0.42, 0.5), varied(rng, weather.sky, 4 + int(np.ptp(weather.sky)) // 5)
+    horizon = rng.uniform(0.42, 0.5)
+    sky = varied(rng, weather.sky, 4 + int(np.ptp(weather.sky)) // 5)
     canvas = Canvas(horizon, weather._replace(sky=sky), varied(rng, town.verge, 15))
 
     def ground(left: float, right: float, near: float, far: float, fill: Any) -> None:
         canvas.face(fill, (left, 0, near), (right, 0, near), (right, 0, far), (left, 0, far))
 
-    half, grey = rng.uniform(3.2, 4.5), int(rng.integers(70, 105))
+    half = rng.uniform(3.2, 4.5)
+    grey = int(rng.integers(70, 105))
     ground(-half - 2.5, half + 2.5, 1, 400, varied(rng, (180, 177, 170), 6))
     ground(-half, half, 1, 400, (grey, grey, grey + 4))
     for start in np.arange(rng.uniform(1, 4), 90, 5):
@@ -58,7 +60,9 @@ def street(rng: np.random.Generator, town: Town, weather: Weather) -> tuple[Canv
     for side in (-1, 1):
         x = side * (half + 2.5)
         for near in np.arange(rng.uniform(70, 80), 4, -town.spacing):
-            far, top, wall = near + rng.uniform(7, 10), rng.uniform(*town.heights), varied(rng, town.walls, 35)
+            far = near + rng.uniform(7, 10)
+            top = rng.uniform(*town.heights)
+            wall = varied(rng, town.walls, 35)
             front = [(x, 0, near), (x + side * 9, 0, near), (x + side * 9, top, near), (x, top, near)]
             canvas.face(tuple(int(0.8 * channel) for channel in wall), *front)
             canvas.face(wall, (x, 0, near), (x, 0, far), (x, top, far), (x, top, near))

@@ -165,7 +165,8 @@ def rehearse(action: Action) -> None:
 
 
 def _rehearse(action: Action, steps: list[Step]) -> None:
-    site, axes = action.site, action.site.axes
+    site = action.site
+    axes = action.site.axes
     # A step that takes the heads together may need them all.
     heads = [len(action.heads) if any("of_joined" in step["args"] for step in steps) else 1] if site.heads else []
     stand_in = value = torch.eye(2, action.width or 2).expand(1, *heads, -1, -1)
@@ -181,6 +182,7 @@ def _rehearse(action: Action, steps: list[Step]) -> None:
         if step["refs"] or any(name in step["per_token"] and len(shape) > 1 for name, shape in shapes.items()):
             return check_shapes({**step, "per_token": []}, shapes, value.shape[1:])
         applied = apply_steps([step], value, axes)
-        value, axes = applied["value"], applied["axes"]
+        value = applied["value"]
+        axes = applied["axes"]
     if action.is_edit and value.shape != stand_in.shape:
         raise ValueError(f"an edit must keep the activation's shape, and {action.node.op} is a readout. Use vs.Read.")

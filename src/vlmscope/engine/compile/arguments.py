@@ -43,7 +43,8 @@ class Arguments:
         if self._feed.samples is None:
             raise ValueError(f"Column({name!r}) needs a table, and a processor's output has none. Use vs.Samples.")
         every = self._feed.data.cells(name)
-        if empty := [row for row in self._feed.rows if is_missing(every[row])]:
+        empty = [row for row in self._feed.rows if is_missing(every[row])]
+        if empty:
             raise ValueError(f"row {empty[0]} of the column {name!r} is empty.")
         return ByRow.of(f"the column {name!r}", [every[row] for row in self._feed.rows], self._feed.rows, name)
 
@@ -59,7 +60,8 @@ def narrowed(step: Step, action: Action) -> Step:
         args = {name: _narrow(arg, axis, chosen, size) for name, arg in per_token.items()}
     else:
         return step
-    if wider := [name for name in step["learned"] if name in args and args[name] is not step["args"][name]]:
+    wider = [name for name in step["learned"] if name in args and args[name] is not step["args"][name]]
+    if wider:
         raise ValueError(
             f"the learned {wider[0]} has values for all {size} heads or neurons, and only {len(chosen)} are picked. "
             "Give it values for those alone."
@@ -73,7 +75,8 @@ def varying(steps: list[Step]) -> list[ByRow]:
 
 def kinds_of_row(steps: list[Step]) -> dict[int, list[Step]]:
     """The steps as some rows have them: one row for each way in which the arguments' shapes or settings differ."""
-    if not (arguments := varying(steps)):
+    arguments = varying(steps)
+    if not arguments:
         return {0: steps}
     amounts = {id(step["args"].get(name)) for step in steps for name in step["amounts"]}
     forms = [argument.map(_form) for argument in arguments if id(argument) not in amounts]

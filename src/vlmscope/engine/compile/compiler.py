@@ -314,7 +314,8 @@ class Compiler:
         """Return the run that a node of that layer means, for a read that `takes_steps` or for any other."""
         follows = takes_steps and self._foresight.generates
         if run.model is None:
-            anatomy, layers = self.anatomy, self.layers[:layer]
+            anatomy = self.anatomy
+            layers = self.layers[:layer]
         else:
             anatomy = self.context.others[id(run.model)]
             layers = anatomy.edit_layers

@@ -146,7 +146,8 @@ class Generation:
             return without_compiling(self.kwargs)
         options = {name: value for name, value in self.kwargs.items() if name not in _OF_THE_LOOP}
         options |= dict.fromkeys(SEVERAL_TEXTS, 1) | {"stop_strings": None}
-        if strings := self.kwargs.get("stop_strings"):
+        strings = self.kwargs.get("stop_strings")
+        if strings:
             # Given a loop, generate forgets the tokenizer that it would make this with.
             criterion = StopStringCriteria(self.kwargs["tokenizer"], strings)
             options["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), criterion])
@@ -192,7 +193,8 @@ def _refuse_settings(given: dict[str, Any], has_own_loop: bool) -> None:
 
 def without_compiling(settings: dict[str, Any]) -> dict[str, Any]:
     """With a static cache on a GPU, `generate` compiles the model, and Dynamo cannot follow a trace's interventions."""
-    if (config := settings.get("generation_config")) is None:
+    config = settings.get("generation_config")
+    if config is None:
         return settings | {"disable_compile": True}
     config = copy.deepcopy(config)
     config.disable_compile = True

@@ -25,7 +25,8 @@ def checked_stretches(anatomy: Anatomy) -> list[Stretch]:
         # A hook or a patch may act otherwise than it did in the last call.
         return _checked_with_users_code(anatomy, rerun)
     # A kernel with no backward can give the very same numbers, so the functions that ran count too.
-    behaviour, code = behaviour_of(anatomy), set(brief.all_code.values())
+    behaviour = behaviour_of(anatomy)
+    code = set(brief.all_code.values())
     known = anatomy.checked_derivatives
     if known.get("behaviour") != behaviour or not code <= known["code"]:
         known.update(behaviour=behaviour, code=code, stretches=check_derivatives(anatomy, rerun.some_inputs))

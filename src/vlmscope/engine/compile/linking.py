@@ -97,7 +97,8 @@ def _bound_to_their_rows(actions: Point) -> set[Action]:
     again by its key, which at the logits stands for all the edits, and at a lens does not.
     """
     referenced = {name for action in actions for name in action.references}
-    bound, is_tracked = set(), False
+    bound = set()
+    is_tracked = False
     for action in actions:
         is_tracked |= action.is_tracked
         if (is_tracked and action.read in referenced) or (action.selection.role == "answer" and action.has_lens):

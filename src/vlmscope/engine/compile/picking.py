@@ -320,7 +320,8 @@ class Picker:
         return all(len(self.picked(self._given["llm"], one)) for one in words)
 
     def _required_pieces(self, selection: Selection) -> list[Piece]:
-        space, layout = selection.space, self._layout_for(selection)
+        space = selection.space
+        layout = self._layout_for(selection)
         if selection.needs_image and not layout.sizes:
             raise EmptySelectionError(f"the model skips that block for sample {self.row}, which has no image.")
         tokens = self._required(layout, selection.tokens, space)

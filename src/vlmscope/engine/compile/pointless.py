@@ -57,7 +57,8 @@ class Pointless:
             for position, action in enumerate(point):
                 if action.number not in self._without_effect:
                     continue
-                if fault := self._fault_of(action, point[position:], picker):
+                fault = self._fault_of(action, point[position:], picker)
+                if fault:
                     self._without_effect[action.number] = fault
                 else:
                     del self._without_effect[action.number]
@@ -85,7 +86,8 @@ class Pointless:
         return cause and f"{action.node} is zero by construction, as an edit there would have no effect: {cause}."
 
     def _refuse_answer_in_thought(self, picker: Picker) -> None:
-        layout, anatomy = picker.prompt.layouts["llm"], self._feed.anatomy
+        layout = picker.prompt.layouts["llm"]
+        anatomy = self._feed.anatomy
         assert layout.ids is not None
         is_response = layout.kind == "response"
         prompt_end = anatomy.tokenizer.decode(layout.ids[layout.kind == "text"])[-RECENT_CHARACTERS:]
@@ -94,7 +96,8 @@ class Pointless:
                 continue
             # A response may finish the thought before the last token that is read.
             is_seen = np.arange(len(layout)) <= picker.tokens(action.selection).max(initial=-1)
-            if mark := open_thought(prompt_end + anatomy.tokenizer.decode(layout.ids[is_response & is_seen])):
+            mark = open_thought(prompt_end + anatomy.tokenizer.decode(layout.ids[is_response & is_seen]))
+            if mark:
                 raise thinking_error(anatomy.name, mark)
 
     def _require_no_question(self, picker: Picker) -> None:

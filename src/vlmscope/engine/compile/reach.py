@@ -12,8 +12,10 @@ from vlmscope.engine.compile.selection import Positions
 
 def why_no_effect(edit: Action, later: list[Action], picker: Picker, anatomy: Anatomy, generating: bool) -> str | None:
     """None if the edit can reach the generated text or one of the `later` reads, at its site or after it."""
-    site, causal = edit.site, anatomy.family.causal and edit.site.space == "llm"
-    edited, layout = picker.tokens(edit.selection), picker.layouts[site.space]
+    site = edit.site
+    causal = anatomy.family.causal and edit.site.space == "llm"
+    edited = picker.tokens(edit.selection)
+    layout = picker.layouts[site.space]
     pieces = picker.pieces(edit.selection)
     if causal and pieces and all(piece.keys is not None and piece.keys[0] > piece.tokens[-1] for piece in pieces):
         return "its keys all come after its queries, where attention is masked. The selector picks the queries"

@@ -67,7 +67,8 @@ class CompiledRead:
 
     def check_names(self, axes: Sequence[str]) -> None:
         taken = {"sample", *(["site"] if self.plural else []), self.piece_dim, *axes}
-        if clash := [sweep.name for sweep in self.sweeps if sweep.name in taken]:
+        clash = [sweep.name for sweep in self.sweeps if sweep.name in taken]
+        if clash:
             raise ValueError(f"The read {self.name!r} has a dimension named {clash[0]!r} already. Rename the sweep.")
 
     def _expected_sizes(self, preflight: Preflight) -> dict[str, int] | None:
@@ -79,7 +80,8 @@ class CompiledRead:
             most_tiles, tokens, keys = preflight.extents[action.selection]
             shape = (*([len(action.heads)] if action.heads else []), tokens, keys or action.width)
             tiles = max(tiles, most_tiles)
-            if (trial := (signature(action), shape)) not in tried:
+            trial = (signature(action), shape)
+            if trial not in tried:
                 tried[trial] = _tried_on_zeros(action, shape)
         known = [sizes for sizes in tried.values() if sizes is not None]
         if len(known) < len(tried):

@@ -55,7 +55,8 @@ def vocabulary_at(site: Site, anatomy: Anatomy) -> int:
 
 def refuse_other_vocabulary(donor: Anatomy, recipient: Anatomy) -> None:
     """Added tokens may differ, as a VLM's do from those of its backbone."""
-    theirs, ours = donor.tokenizer, recipient.tokenizer
+    theirs = donor.tokenizer
+    ours = recipient.tokenizer
     if theirs is ours or theirs is None or ours is None:
         return
     added = {*theirs.added_tokens_decoder, *ours.added_tokens_decoder}
@@ -73,7 +74,8 @@ def refuse_gradient(anatomy: Anatomy) -> None:
 
 
 def refuse_wrong_steps(action: Action) -> None:
-    site, references = action.site, action.references
+    site = action.site
+    references = action.references
     if action.has_lens and (action.is_edit or action.outcome is not None):
         raise ValueError("Lens makes logits of activations, so it belongs in a vs.Read. An edit can take a Ref to it.")
     if ATTENDED in references and not site.has_keys:
@@ -163,7 +165,8 @@ def refuse_idle_edits(edits: list[Action], anatomy: Anatomy) -> None:
         routes = [name for name in anatomy.sites if name.startswith("deepstack")]
         if anatomy.discovered and anatomy.discovered.bypassed:
             routes = ["another route, which the vision sites feed"]
-        if open_routes := [route for route in routes if all(other.site.name != route for other in edits)]:
+        open_routes = [route for route in routes if all(other.site.name != route for other in edits)]
+        if open_routes:
             raise ValueError(
                 f"Overwriting projector does not replace the image, which also reaches this LLM through "
                 f"{', '.join(open_routes)}. Edit those too, or to cut this one route alone, edit llm.embed."

@@ -77,7 +77,8 @@ class Keys:
         if "llm" not in layouts:
             return Shape(tokens, "", vision_picks, llm_picks)
 
-        layout, ids = layouts["llm"], picker.marked_ids
+        layout = layouts["llm"]
+        ids = picker.marked_ids
         length = 1 + int(np.flatnonzero((layout.image >= 0) | (layout.kind == "visual")).max(initial=-1))
         shareable, inside = self._shareable(picker, length)
         opening = _digest(ids[:length], *inside) if shareable >= length else None

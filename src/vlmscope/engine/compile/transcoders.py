@@ -39,7 +39,8 @@ def acting_sites(node: Node, site: Site, anatomy: Anatomy) -> tuple[Site, Site |
     target = in_this_tower("hook_name_out") or _default_target(site, anatomy)
     if site.name not in (source, target) or not {source, target} <= anatomy.sites.keys():
         raise ValueError(f"the transcoder encodes {source} and decodes to {target}. Name one of those sites.")
-    encoded, decoded = anatomy.sites[source], anatomy.sites[target]
+    encoded = anatomy.sites[source]
+    decoded = anatomy.sites[target]
     if encoded.block != decoded.block or encoded.heads or decoded.heads:
         raise ValueError(
             f"the transcoder leads from {source} to {target}, and only those within a block are supported."
@@ -53,7 +54,8 @@ def acting_sites(node: Node, site: Site, anatomy: Anatomy) -> tuple[Site, Site |
 
 def _default_target(site: Site, anatomy: Anatomy) -> str:
     """The MLP's output, for a transcoder that does not say. Where a norm follows that, either may be meant."""
-    before_norm, after_norm = f"{site.block}.mlp", f"{site.block}.mlp_out"
+    before_norm = f"{site.block}.mlp"
+    after_norm = f"{site.block}.mlp_out"
     if after_norm not in anatomy.sites:
         return before_norm
     if site.name not in (before_norm, after_norm):

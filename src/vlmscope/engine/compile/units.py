@@ -68,7 +68,8 @@ def _by_site(given: Any, node: Node, sites: list[Site]) -> dict[Site, Any]:
     for layer, unit in _pairs(given):
         by_layer.setdefault(layer, []).append(unit)
     layers = {site: int(site.block.rpartition(".")[2]) for site in sites if site.block}
-    if absent := [layer for layer in by_layer if layer not in layers.values()]:
+    absent = [layer for layer in by_layer if layer not in layers.values()]
+    if absent:
         raise ValueError(f"The pairs name layer {absent[0]}, which is not among the sites {node.site!r}.")
     return {site: tuple(by_layer[layer]) for site, layer in layers.items() if layer in by_layer}
 

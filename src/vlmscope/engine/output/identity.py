@@ -25,7 +25,8 @@ _INCIDENTAL = ("_name_or_path", "transformers_version", "padding", "truncation")
 
 
 def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
-    anatomy, everywhere = experiment.anatomy, torch.nn.modules.module
+    anatomy = experiment.anatomy
+    everywhere = torch.nn.modules.module
     elsewhere = any(weight.is_meta for weight in anatomy.model.parameters())
     model = [
         anatomy.model,
@@ -87,7 +88,8 @@ def graph_and_data(experiment: Experiment, digester: Digester) -> dict[str, str]
 
 def processor_settings(anatomy: Anatomy) -> list[Any]:
     """The settings of the processor and the model, the processor's templates, and the tokenizer's rules."""
-    model, processor = anatomy.model, anatomy.processor
+    model = anatomy.model
+    processor = anatomy.processor
     parts: list[Any] = [processor, getattr(processor, "image_processor", None), model.config]
     parts.append(getattr(model, "generation_config", None))
     parts += [processor.video_processor] if anatomy.rerun and anatomy.rerun.clip else []

@@ -46,7 +46,8 @@ class Audit:
     """Making one reads the whole store, and changes nothing."""
 
     def __init__(self, path: Path, experiment: Experiment) -> None:
-        self.path, samples = path, len(experiment.feed)
+        self.path = path
+        samples = len(experiment.feed)
         self.broken: list[Path] = []
         """The files and folders that cannot be used."""
         # Another process may be writing, and what it has marked by now stays as it is.

@@ -101,7 +101,8 @@ def identity_in_version_1(experiment: Experiment) -> dict[str, str]:
 
 
 def model_digest(experiment: Experiment) -> str:
-    anatomy, model = experiment.anatomy, experiment.anatomy.model
+    anatomy = experiment.anatomy
+    model = experiment.anatomy.model
     adapted = (module for module in model.modules() if hasattr(module, "base_layer"))
     adapters = [(layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)) for layer in adapted]
     weights = [(anatomy.name, anatomy.revision) if one.is_meta else _checksum(one) for one in model.parameters()]

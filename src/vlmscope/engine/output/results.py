@@ -48,7 +48,8 @@ def labelled(experiment: Experiment, fields: Fields) -> dict[str, xr.DataArray]:
     arrays = {read.name: _array(read, fields[read.name], experiment) for read in experiment.reads}
     if experiment.generation:
         arrays["text"] = swept(fields["text"]["value"].astype(object), experiment.sweeps).rename("text")
-    columns, attributes = experiment.feed.coordinates(), provenance(experiment)
+    columns = experiment.feed.coordinates()
+    attributes = provenance(experiment)
     numbered = {name: array.assign_coords(sample=experiment.feed.rows) for name, array in arrays.items()}
     return {name: with_columns(array, columns).assign_attrs(attributes) for name, array in numbered.items()}
 
@@ -75,7 +76,8 @@ def provenance(experiment: Experiment) -> dict[str, str]:
         "left_out": experiment.left_out and json.dumps(experiment.left_out),
     }
     attributes |= {name: text for name, text in extras.items() if isinstance(text, str)}
-    if generation := experiment.generation:
+    generation = experiment.generation
+    if generation:
         used = generation.inherited | generation.settings()
         attributes["generation"] = json.dumps(used, default=lambda value: type(value).__name__)
     return attributes
@@ -91,7 +93,8 @@ def _array(read: CompiledRead, fields: dict[str, xr.Variable], experiment: Exper
         elif all(action.has_logits for action in read.actions) and anatomy.tokenizer is not None:
             array.coords["word"] = (array.dims, token_texts(array["index"].values, anatomy.tokenizer))
     for name in ("position", "key_position", "token_id"):
-        if (field := fields.get(name)) is not None and (field >= 0).any(field.dims[1:]).all():
+        field = fields.get(name)
+        if field is not None and (field >= 0).any(field.dims[1:]).all():
             array.coords[name] = _collapsed(field, field.dims[1:-1])
     if "token_id" in array.coords and anatomy.tokenizer is not None:
         array.coords["token_text"] = _token_texts(array, anatomy.tokenizer)

@@ -36,7 +36,8 @@ def sink_for(experiment: Experiment, store: str | Path | None, folder: Path | No
 
 class Memory:
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.samples = experiment, len(experiment)
+        self.experiment = experiment
+        self.samples = len(experiment)
         self._batches: list[tuple[list[int], Fields]] = []
         self._room = spare_memory()
 

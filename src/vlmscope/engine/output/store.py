@@ -49,14 +49,17 @@ class Store:
     ) -> None:
         if experiment.generation and not experiment.generation.is_repeatable:
             raise ValueError("Sampling into a store needs seed=, so that another process can go on with it.")
-        self.experiment, self.samples, self._recompute = experiment, len(experiment.feed), recompute
+        self.experiment = experiment
+        self.samples = len(experiment.feed)
+        self._recompute = recompute
         digester = Digester()
         self.identity = identity(experiment, digester)
         self._met_user_code = digester.met_user_code
         self._behaviour = stored_behaviour(experiment, digester.met_user_code)
         for candidate in self._candidates(Path(folder or "").expanduser()) if path is None else [Path(path)]:
             self.path = candidate.expanduser().resolve()
-            if (fault := self._open()) is None:
+            fault = self._open()
+            if fault is None:
                 return
         raise ValueError(
             f"{self.path} was made with {fault}, and is left as it is. "
@@ -65,7 +68,8 @@ class Store:
 
     def shares(self) -> Generator[list[int]]:
         """This process's share first. Then each other's, once its owner is done with it or dead."""
-        rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        rank = int(os.environ.get("RANK", 0))
+        processes = int(os.environ.get("WORLD_SIZE", 1))
         rows = self.experiment.by_picture(list(range(self.samples)))
         parts = np.array_split(rows, processes if self.experiment.splits else 1)
         for number in np.roll(range(len(parts)), -rank):
@@ -88,7 +92,8 @@ class Store:
                     raise ValueError(clashing_axes(read, root.attrs["reads"][read], reads[read]))
                 for field, values in by_field.items():
                     array = self._array(root, names, read, field, values)
-                    if (shape := tuple(map(max, array.shape, values.shape))) != array.shape:
+                    shape = tuple(map(max, array.shape, values.shape))
+                    if shape != array.shape:
                         array.resize(shape)
                     array.oindex[np.array(rows)] = padded_to(values.data, shape)
             record_checksums(root, rows, fields)
@@ -101,10 +106,13 @@ class Store:
         fields: Fields = {}
         for read, dims in names.dims.items():
             values = stored.variables[names.reads[read]].copy(deep=False)
-            values.dims, values.attrs, values.encoding = tuple(dims), {}, {}
+            values.dims = tuple(dims)
+            values.attrs = {}
+            values.encoding = {}
             fields[read] = {"value": values}
             for field in FIELDS[1:]:
-                if (array := root.get(names.of(read, field))) is not None:
+                array = root.get(names.of(read, field))
+                if array is not None:
                     fields[read][field] = xr.Variable(array.attrs["dims"], array[...])
         arrays = labelled(self.experiment, fields)
         if not root.attrs["complete"]:
@@ -146,7 +154,8 @@ class Store:
         """Make the store, or make sure of the one that is there. Returns what differs, if it is another's."""
         if not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())):
             self._create()
-        if (attributes := _attributes(self.path)) is None:
+        attributes = _attributes(self.path)
+        if attributes is None:
             raise ValueError(f"{self.path} exists and is not a vlmscope store. Choose another path.")
         stamp = attributes["vlmscope"]
         if stamp["version"] > FORMAT_VERSION:
@@ -164,7 +173,8 @@ class Store:
             "patches": "another patch of the model's code, or other values in one",
             **migration.FAULTS,
         }
-        if differing := self._differing(attributes):
+        differing = self._differing(attributes)
+        if differing:
             return " and with ".join(faults[part] for part in differing)
 
         audit = Audit(self.path, self.experiment)
@@ -193,7 +203,8 @@ class Store:
         names = Names(root.attrs["reads"], self.experiment)
         noise = self._rounding_noise(rows, fields)
         for read, arrays in fields.items():
-            fresh, stored = arrays["value"].data, root[names.reads[read]].oindex[np.array(rows)]
+            fresh = arrays["value"].data
+            stored = root[names.reads[read]].oindex[np.array(rows)]
             if fresh.ndim != stored.ndim or np.greater(fresh.shape, stored.shape).any():
                 return False
             if fresh.dtype.kind != "f":
@@ -216,7 +227,8 @@ class Store:
         with suppress(Exception):
             exact_rows, exact = self._recompute(rows, True) if not anatomy.hosting else ([], {})
             for read in exact if exact_rows == rows else ():
-                rounded, widened = fields[read]["value"].data, exact[read]["value"].data
+                rounded = fields[read]["value"].data
+                widened = exact[read]["value"].data
                 if rounded.dtype.kind == "f" and rounded.shape == widened.shape:
                     noise[read] = float(np.nanmax(np.abs(rounded - widened)))
         return noise

@@ -55,7 +55,8 @@ def write_coordinates(root: Any, names: Names, arrays: dict[str, xr.DataArray]) 
     """For plain xarray. Those along `sample` and the sweeps are the same in every read. Returns their names."""
     written: dict[tuple[str, str], str] = {}
     for read, array in arrays.items():
-        dims, listed = names.dims[read], []
+        dims = names.dims[read]
+        listed = []
         for plain, coordinate in array.coords.items():
             shared = (coordinate.dims == ("sample",) and plain not in ("index", "word")) or plain in names.common
             key = ("" if shared else read, str(plain))

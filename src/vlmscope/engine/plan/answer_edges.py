@@ -14,7 +14,11 @@ from vlmscope.engine.runtime.job import CERTAIN, IMPOSSIBLE, Answers, Pieces
 
 def answers_of(members: Sequence[Member], placer: Placer) -> Answers:
     """The nodes are numbered as `placer` orders their pieces: by member, then by sequence, and then by position."""
-    edge_nodes, edge_tokens, trees, scored, positions = [], [], [], [], []
+    edge_nodes = []
+    edge_tokens = []
+    trees = []
+    scored = []
+    positions = []
     nodes_so_far = 0
     for member, (action, _) in enumerate(members):
         for sample, picker in zip(placer.samples.tolist(), placer.pickers, strict=True):

@@ -67,9 +67,11 @@ def is_on_cpu(anatomy: Anatomy) -> bool:
 
 def _token_bytes(anatomy: Anatomy, tower: str, length: int, differentiates: bool) -> float:
     """Roughly: what one block needs as it runs, and what every block leaves behind."""
-    sites, model = anatomy.sites, anatomy.model
+    sites = anatomy.sites
+    model = anatomy.model
     blocks = sum(site.name == site.block and site.space == tower for site in sites.values())
-    width, neurons = sites[f"{tower}.0"].width or _USUAL_WIDTH, sites.get(f"{tower}.0.neurons")
+    width = sites[f"{tower}.0"].width or _USUAL_WIDTH
+    neurons = sites.get(f"{tower}.0.neurons")
     running = 10 * width + 3 * (neurons.width if neurons else 4 * width)
     if model.config._attn_implementation == "eager" and (heads := sites.get(f"{tower}.0.heads")):
         running += 5 * (heads.heads or 0) * length

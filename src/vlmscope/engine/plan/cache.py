@@ -74,7 +74,8 @@ class Cache:
 
     def get(self, kind: Kind, key: str) -> Any:
         with self._lock:
-            if (entry := self._entries.pop((kind, key), None)) is None:
+            entry = self._entries.pop((kind, key), None)
+            if entry is None:
                 return None
             entry.call, self._entries[kind, key] = self._call, entry
             return entry.value

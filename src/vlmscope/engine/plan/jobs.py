@@ -85,7 +85,9 @@ class _Passes:
         return passes
 
     def _pass(self, plan: PassPlan, trunk: Trunk, releases: bool) -> Pass:
-        branches, stage, generates = plan.branches, self.task.stage, plan.until is TEXT
+        branches = plan.branches
+        stage = self.task.stage
+        generates = plan.until is TEXT
         start = 0
         if all(branch.tail for branch in branches):
             actions = (action for branch in branches for action in branch.actions if action.site is not TEXT)
@@ -96,16 +98,19 @@ class _Passes:
 
         copies = branches[:1] if branches[0].fork and not generates else branches
         call: Any = "__call__"
-        inputs, options = self.inputs, self._savings(visits, start)
+        inputs = self.inputs
+        options = self._savings(visits, start)
         if stage.images_only:
-            call, options = f"encode {self._modality}", {"return_dict": True}
+            call = f"encode {self._modality}"
+            options = {"return_dict": True}
             if self.task.frames and (video := self.anatomy.family.video):
                 inputs = video.frames(inputs, list(self.task.frames.values()))
             keywords = self.anatomy.encoder_keywords(ENCODERS[call])
             inputs = {name: value for name, value in inputs.items() if name in keywords}
         # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
         elif self.generation and (generates or not stage.from_pixels):
-            call, options = self.anatomy.own_generate or "generate", self.generation.options
+            call = self.anatomy.own_generate or "generate"
+            options = self.generation.options
             if self.task.run.takes_earlier_logits and "logits_to_keep" in self._accepted:
                 options = options | {"logits_to_keep": 0}
             elif self._drops_tokens:
@@ -162,7 +167,8 @@ class _Passes:
         return counts_padding and mask is not None and "position_ids" not in self.inputs and not mask.all()
 
     def _at_sites(self, plan: PassPlan) -> Placed:
-        order, branches = self.planner.order, plan.branches
+        order = self.planner.order
+        branches = plan.branches
         forks = [branch.fork for branch in branches if branch.fork]
         replayed = [block for block in self._blocks_before(plan.keeps) if block.space != self.shortcuts.stackable]
         replayed = [block for block in replayed if block not in self._blocks_before(forks[:1])]
@@ -175,21 +181,26 @@ class _Passes:
         members |= {site: [] for site in sources if site not in members}
 
         placed: Placed = []
-        if encoding := members.pop(FEATURES, None):
+        encoding = members.pop(FEATURES, None)
+        if encoding:
             placed.append((order[FEATURES.name], self._features([action.key for action, _ in encoding])))
-        positions, outcomes = [order[fork.name] for fork in forks], self._outcomes(plan)
+        positions = [order[fork.name] for fork in forks]
+        outcomes = self._outcomes(plan)
         for site, at_site in members.items():
             present = np.searchsorted(positions, order[site.name], "right") if forks else len(branches)
             visit = self._site(site, at_site, max(int(present), 1), outcomes)
             visit["joining"] = int(present - np.searchsorted(positions, order[site.name])) if forks else 0
             visit["replaces"] = forks[:1] == [site]
             visit["is_source"] = site in sources
-            visit["keeps"], visit["keeps_output"] = site in plan.keeps, site in replayed
+            visit["keeps"] = site in plan.keeps
+            visit["keeps_output"] = site in replayed
             placed.append((order[site.name], visit))
         return placed
 
     def _at_blocks(self, plan: PassPlan, start: int) -> Placed:
-        fork, packing, sites = plan.branches[0].fork, self.task.packing, self.anatomy.sites
+        fork = plan.branches[0].fork
+        packing = self.task.packing
+        sites = self.anatomy.sites
         kinds: list[tuple[Site, Any]] = []
         for block in self._blocks_before([fork] if fork else []):
             kinds.append((block, "skip" if block.space == self.shortcuts.stackable else "replay"))
@@ -209,7 +220,8 @@ class _Passes:
 
     def _after_drops(self, plan: PassPlan, start: int, others: Placed) -> Placed:
         """Visit each block that some branch's tokens do not reach."""
-        rows, gone = len(self.places), dict[Site, np.ndarray]()
+        rows = len(self.places)
+        gone: dict[Site, np.ndarray] = {}
         for number, branch in enumerate(plan.branches):
             for drop in (one for one in branch.actions if one.is_drop and not self.placer.is_empty(one.selection)):
                 pieces = self.placer.pieces([(drop, number)], packed=False)
@@ -271,7 +283,8 @@ class _Passes:
     def _site(self, site: Site, members: list[Member], branches: int, outcomes: list[list[str]]) -> SiteVisit:
         """`branches` is how many of them the activation holds."""
         packed = not (self.generation and site.kind == "logits")
-        (rows, length), in_llm = self.placer.shape(site.space, packed), site.space == "llm"
+        rows, length = self.placer.shape(site.space, packed)
+        in_llm = site.space == "llm"
         taps: dict[str, Any] = {"heads": "input", "neurons": "input", "scores": "attention"}
         taps |= {
             "pattern": "probabilities" if site.is_output else "attention",
@@ -312,7 +325,8 @@ class _Passes:
         return visit
 
     def _head(self) -> Head | None:
-        anatomy, model = self.anatomy, self.anatomy.model
+        anatomy = self.anatomy
+        model = self.anatomy.model
         linear: Any = getattr(model, "classifier", None)
         if anatomy.family.llm:
             linear = language_head(model, anatomy.sites["logits"])
@@ -333,7 +347,8 @@ class _Passes:
         runs = (run for run in self._strategy.runs if run.model == self.task.run.model)
         if not any(run.has_lens for run in runs):
             return None
-        head, norm = self._head(), self.anatomy.sites.get("llm.norm")
+        head = self._head()
+        norm = self.anatomy.sites.get("llm.norm")
         assert head is not None
         return {"norm": norm.path if norm else None, "head": head, "dtype": self.anatomy.model.dtype}
 

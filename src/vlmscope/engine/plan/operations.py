@@ -34,7 +34,8 @@ class Merger:
         if experiment.scope.replies and not experiment.generation:
             edits = [action for point in experiment.points for action in point if action.is_edit]
             self._made_before = experiment.compiled.needed_for(edits)
-        self._signature, self._steps = cache(signature), cache(_merged_steps)
+        self._signature = cache(signature)
+        self._steps = cache(_merged_steps)
 
     def operations(
         self, members: list[Member], placer: Placer, packed: bool, outcomes: list[list[str]]
@@ -80,7 +81,10 @@ def _merged_steps(actions: tuple[Action, ...]) -> list[Step]:
     merged: list[Step] = []
     for steps in zip(*(action.steps for action in actions), strict=True):
         step: Step = steps[0].copy()
-        step["args"], step["varying"], step["refs"], step["forms"] = {}, {}, {}, None
+        step["args"] = {}
+        step["varying"] = {}
+        step["refs"] = {}
+        step["forms"] = None
         step["largest_id"] = max(one["largest_id"] for one in steps)
         for name, first in steps[0]["args"].items():
             values = [one["args"][name] for one in steps]

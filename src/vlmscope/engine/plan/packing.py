@@ -54,9 +54,12 @@ def _tries(samples: list[Sample], mains: list[int], prompts: list[Ids]) -> list[
 
     packs: list[dict[int, Ids]] = []
     for group in groups.values():
-        previous, size, room = None, 0, 0
+        previous = None
+        size = 0
+        room = 0
         for row in sorted(group, key=lambda row: (first_of[mains[row]], mains[row], prompts[row].tolist())):
-            length, common = len(prompts[row]), 0
+            length = len(prompts[row])
+            common = 0
             if previous is not None:
                 # One sample's sequences have the same edits, whatever those are.
                 is_same_sample = mains[row] == mains[previous]
@@ -71,7 +74,8 @@ def _tries(samples: list[Sample], mains: list[int], prompts: list[Ids]) -> list[
                 or size + length - common > room
             ):
                 packs.append({row: np.arange(length)})
-                size, room = length, length + max(length, _ROOM)
+                size = length
+                room = length + max(length, _ROOM)
             else:
                 packs[-1][row] = np.concatenate([packs[-1][previous][:common], size + np.arange(length - common)])
                 size += length - common

@@ -104,7 +104,8 @@ class Planner:
         self.blocks: dict[Site, float] = {}
         """Where each block begins among the sites."""
         for name, position in self.order.items():
-            if block := anatomy.sites[name].block:
+            block = anatomy.sites[name].block
+            if block:
                 self.blocks.setdefault(anatomy.sites[block], position - 0.25)
         self.order |= {FEATURES.name: self.order.get("llm.embed", 0) - 0.5, TEXT.name: len(self.order)}
         self._blocks_run: dict[tuple[str | None, str], list[Site]] = {}
@@ -126,10 +127,12 @@ class Planner:
         if from_pixels or not has_image:
             return [Stage({None: points}, vision * has_image + llm, has_image, generation=generation)]
 
-        images, prompts = [], dict[str | None, list[Point]]()
+        images = []
+        prompts: dict[str | None, list[Point]] = {}
         for point in points:
             images.append([action for action in point if not action.in_llm])
-            if rest := point[len(images[-1]) :]:
+            rest = point[len(images[-1]) :]
+            if rest:
                 images[-1].append(pseudo_read(FEATURES, images[-1]))
                 prompts.setdefault(images[-1][-1].key, []).append(rest)
         if gives_unedited:
@@ -143,7 +146,8 @@ class Planner:
             return [Tree([PassPlan([Branch(point, None)], point[-1].site) for point in stage.points[None] if point])]
         generation = stage.generation
         budget = tokens if self.shortcuts.stacks and (generation is None or generation.stacks) else 0
-        trees, unforked = [], []
+        trees = []
+        unforked = []
         for features, points in stage.points.items():
             branches = [Branch(actions, features) for actions in self._merged(points)]
             caches = held is not None and features in (None, UNEDITED)
@@ -152,7 +156,8 @@ class Planner:
             if trunk is None:
                 continue
             caches = caches and bool(trunk.keeps) and not last_edit(trunk.branches[0].actions)
-            joining, alone = list[Branch](), list[Branch]()
+            joining: list[Branch] = []
+            alone: list[Branch] = []
             for branch in (branch for branch in branches if branch.fork):
                 (joining if branch.fork and branch.fork.space == self.shortcuts.stackable else alone).append(branch)
             passes = self._resumed(trunk, stage, held) if held and caches else [trunk]
@@ -162,8 +167,10 @@ class Planner:
         return [*trees, Tree(self._stacked(unforked, 0 if stage.from_pixels else budget, generation))]
 
     def blocks_run(self, fork: Site | None, until: Site) -> list[Site]:
-        if (span := (fork.name if fork else None, until.name)) not in self._blocks_run:
-            after, end = self._position(fork), self._position(until)
+        span = (fork.name if fork else None, until.name)
+        if span not in self._blocks_run:
+            after = self._position(fork)
+            end = self._position(until)
             self._blocks_run[span] = [block for block, start in self.blocks.items() if after < start <= end]
         return self._blocks_run[span]
 
@@ -181,7 +188,8 @@ class Planner:
         keys = [{action.key for action in branch.actions} for branch in branches]
         common = set.intersection(*keys) if len(branches) > 1 else set()
 
-        shared, parted = [], []
+        shared = []
+        parted = []
         for branch in branches:
             first = self._first_own(branch, common, stage, is_alone=len(branches) == 1)
             at = -1 if first is None else self._position(branch.actions[first].site)
@@ -228,7 +236,9 @@ class Planner:
 
     def _with_prefix(self, trunk: PassPlan, branches: list[Branch], uses: int) -> tuple[PassPlan, list[Branch]]:
         """Leave the tokens before each branch's first to the trunk, if that saves more than a longer trunk costs."""
-        cut, saved, ends = [], 0, [trunk.until]
+        cut = []
+        saved = 0
+        ends = [trunk.until]
         for branch in branches:
             tail = max(self.tails.get(action.selection, 1) for action in branch.actions)
             if branch.fork and branch.fork.space == "llm" and tail <= _LONGEST_TAIL * self.length:
@@ -248,7 +258,8 @@ class Planner:
         keeps = tuple(site for site in trunk.keeps if site.name not in held.checkpoints)
         recorded = [block for block in self.blocks_run(None, trunk.until) if block.space == "llm" and trunk.records]
         lacking = recorded[held.blocks :]
-        if not (needed := [*keeps, *(action.site for action in branch.actions), *lacking]):
+        needed = [*keeps, *(action.site for action in branch.actions), *lacking]
+        if not needed:
             return []
         first = min([*map(self._position, needed), *(self.blocks[block] for block in lacking[:1])])
         forks = [site for site in stage.forks if site.name in held.checkpoints and self._position(site) <= first]

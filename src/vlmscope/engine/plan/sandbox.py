@@ -24,7 +24,9 @@ def whole_call(anatomy: Anatomy) -> str:
 def for_sandbox(plan: Pass, anatomy: Anatomy, later: list[Site]) -> Pass:
     """`later` is the blocks after the pass's last site that can be skipped."""
     call = (ENCODERS | {"__call__": whole_call(anatomy)}).get(plan["call"], plan["call"])
-    visits, options, decoding = list(map(_inside_eager, plan["visits"])), dict(plan["options"]), plan["decoding"]
+    visits = list(map(_inside_eager, plan["visits"]))
+    options = dict(plan["options"])
+    decoding = plan["decoding"]
     sites = [visit for visit in visits if visit["kind"] == "site"]
     if decoding:
         decoding = {**decoding, "visits": [(place, _inside_eager(visit)) for place, visit in decoding["visits"]]}

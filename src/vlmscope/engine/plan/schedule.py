@@ -122,7 +122,8 @@ class Schedule:
                 cache.put("trunk", task.trunk_key, task.trunk)
 
     def _split_into_batches(self, samples: list[int]) -> list[list[int]]:
-        experiment, runs = self.experiment, self.strategy.runs
+        experiment = self.experiment
+        runs = self.strategy.runs
         if not experiment.splits:
             return [list(range(len(experiment)))] if samples else []
         # Some processors refuse rows with different numbers of images, and in Mllama they would affect each other.
@@ -259,8 +260,11 @@ class Schedule:
         packing = self._packing(run, rows, samples) if run.packs and not stage.from_pixels else None
         packed_rows = packing["rows"].size / packing["slots"].shape[1] if packing else len(numbers)
 
-        trunk, key, held = new_trunk(), None, None
-        if stamp := run.trunk_stamps.get(stage):
+        trunk = new_trunk()
+        key = None
+        held = None
+        stamp = run.trunk_stamps.get(stage)
+        if stamp:
             inputs = [(one.pictures, "" if stage.images_only else one.shape.prompt) for one in samples]
             text = repr([stamp, stage.images_only, stage.generation is not None, inputs])
             key = hashlib.sha256(text.encode() + (packing["slots"].tobytes() if packing else b"")).hexdigest()
@@ -292,7 +296,8 @@ class Schedule:
         for key in dict.fromkeys(pictures.values()):
             if UNEDITED in self._memo.get(key, ()):
                 continue
-            if values := self.strategy.cache.get("features", run.features_stamp + key):
+            values = self.strategy.cache.get("features", run.features_stamp + key)
+            if values:
                 cached[key] = values
                 self._memo.setdefault(key, set()).add(UNEDITED)
         return cached

@@ -18,7 +18,8 @@ from vlmscope.engine.plan.operations import Merger
 from vlmscope.engine.plan.planner import TEXT, UNEDITED, Held, Planner, Stage, pseudo_read
 from vlmscope.engine.plan.resources import Resources
 
-_RESULT_BYTES_PER_BATCH, _FEATURE_BYTES_PER_BATCH = 2**28, 2**30
+_RESULT_BYTES_PER_BATCH = 2**28
+_FEATURE_BYTES_PER_BATCH = 2**30
 _MOST_SAMPLES = {"local": 256, "remote": 8}
 """A remote batch's pixels make one upload."""
 
@@ -79,7 +80,8 @@ class RunPlan:
 
     def trunk_bytes(self, stage: Stage) -> int:
         """Return what the cache would hold of the stage's unedited trunk, for all samples."""
-        anatomy, size = self.anatomy, 0
+        anatomy = self.anatomy
+        size = 0
         tokens = {
             space: sum(sample.shape.tokens[space] for sample in self.tables.samples.values())
             for space in anatomy.towers
@@ -159,7 +161,8 @@ class Strategy:
         return was_used
 
     def _budget(self) -> Budget:
-        experiment, given = self.experiment, self.resources.batch_size
+        experiment = self.experiment
+        given = self.resources.batch_size
         differentiates = bool(experiment.tracked)
         by_model = {run.model: run for run in self.runs}
         fitting = min(
@@ -188,7 +191,8 @@ class Strategy:
 
     def _logits_share(self) -> float:
         """Return roughly what share of a pass's tokens have their logits read."""
-        extents, share = self.experiment.preflight.extents, 0.0
+        extents = self.experiment.preflight.extents
+        share = 0.0
         for run in self.runs:
             selections = {action.selection for action in run.tables.actions if action.has_logits}
             most = max((extents[one][1] for one in selections if one in extents), default=0)

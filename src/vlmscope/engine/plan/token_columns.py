@@ -89,9 +89,11 @@ class Placer:
                 form = (getattr(value, "shape", ()), getattr(value, "dtype", None)) if stacks else argument.index[row]
                 groups.setdefault(form, []).append(sample)
             numbers, places = np.zeros((2, self.samples.max() + 1), int)
-            row_of, values = dict(zip(self.samples.tolist(), self._places, strict=True)), []
+            row_of = dict(zip(self.samples.tolist(), self._places, strict=True))
+            values = []
             for number, samples in enumerate(groups.values()):
-                numbers[samples], places[samples] = number, range(len(samples))
+                numbers[samples] = number
+                places[samples] = range(len(samples))
                 cells = [argument.at(row_of[sample]) for sample in samples]
                 values.append(stacked(cells) if stacks else cells[0])
             self._by_row[argument, stacks] = {"groups": numbers, "values": values, "places": places if stacks else None}
@@ -112,7 +114,8 @@ class Placer:
         sizes = [len(part["row"]) for part in parts]
         fields = {name: joined([part[name] for part in parts]) for name in parts[0]}
         pieces = cast(Pieces, fields | {"member": np.repeat(np.arange(len(parts)), sizes)})
-        first, branch = members[0][0], np.repeat([branch for _, branch in members], sizes)
+        first = members[0][0]
+        branch = np.repeat([branch for _, branch in members], sizes)
         rows, columns = self.shape(first.site.space, packed)
         if first.in_llm:
             pieces["row"] = pieces["row"] + branch * rows
@@ -134,7 +137,8 @@ class Placer:
         return {**pieces, "heads": units} if action.heads else {**pieces, "neurons": units}
 
     def _of_selection(self, selection: Selection, packed: bool) -> Pieces:
-        if (key := (selection, packed)) in self._placed:
+        key = (selection, packed)
+        if key in self._placed:
             return self._placed[key]
         located = [(row, piece) for row, picker in enumerate(self.pickers) for piece in picker.pieces(selection)]
         rows = np.array([row for row, _ in located])
@@ -166,7 +170,8 @@ class Placer:
             columns = np.where(later, -1, pieces["columns"])
             pieces["columns"] = columns[:, : (columns >= 0).sum(1).max(initial=1)]
         if selection.space == "llm" and packed and self._packing:
-            slots, length = self._packing["slots"], self._packing["rows"].shape[1]
+            slots = self._packing["slots"]
+            length = self._packing["rows"].shape[1]
             pieces["row"] = slots[rows, -1] // length
             pieces["columns"] = _mapped(slots[rows] % length, pieces["columns"])
             pieces["keys"] = None if pieces["keys"] is None else _mapped(slots[rows] % length, pieces["keys"])

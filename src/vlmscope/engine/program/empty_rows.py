@@ -62,7 +62,8 @@ def rows_that_lack_text(experiment: Experiment, texts: list[Written], skip_empty
     value, since the points would then be compared on different samples. A text that is merely too short for a read
     keeps its row, with NaN, as it does where the read is made while decoding.
     """
-    compiled, places = experiment.compiled, experiment.scope.places
+    compiled = experiment.compiled
+    places = experiment.scope.places
     present: set[tuple[str, int]] = set()
     absent: dict[tuple[str, int], str] = {}
     too_short: dict[str, str] = {}

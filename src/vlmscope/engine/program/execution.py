@@ -130,7 +130,8 @@ class Execution:
 
     def _checked(self, run: Run) -> Experiment:
         """Return the run's experiment, on the rows in which its selectors pick something if it may leave any out."""
-        call, compiled = self._call, run.compiled
+        call = self._call
+        compiled = run.compiled
         is_last = run.gives == "results"
         left_out = dict(self._program.left_out) if is_last else {}
         if call.skip_empty:
@@ -200,7 +201,8 @@ class Execution:
         self, meters: dict[Run, Meter], fixed: dict[str, int], replies: dict[int, Ids], resources: Resources
     ) -> Found:
         """Make the runs that `meters` has, in order, with the replies given."""
-        found, places = self._found, sorted(replies)
+        found = self._found
+        places = sorted(replies)
         for run, meter in meters.items():
             assert run.value_run is not None
             whole = self._surveys[run]

@@ -35,12 +35,14 @@ def explain(program: Program, resources: Resources) -> Explanation:
     # What follows decoding depends on the text, so the costs are those of the prompts that are decoded from.
     is_replayed = program.runs[-1].continuation == "given"
     strategy = Strategy(execution.decoding(experiment) if is_replayed else experiment, resources)
-    samples, towers = len(experiment), experiment.anatomy.towers
+    samples = len(experiment)
+    towers = experiment.anatomy.towers
     batches = list(Schedule(strategy, list(range(samples)), strategy.budget))
     tasks = [task for batch in batches for task in batch.tasks]
     shapes = [sample.shape for sample in strategy.recipient.tables.samples.values()]
     tokens = (f"{max(shape.tokens[space] for shape in shapes):,} {space} tokens" for space in towers)
-    planned, plain = _planned_blocks(tasks), _plain_blocks(strategy)
+    planned = _planned_blocks(tasks)
+    plain = _plain_blocks(strategy)
     cost = " and ".join(f"{planned[space]:,} {space}" for space in towers) + " block evaluations"
     if experiment.generation:
         cost += f" for the prompts, and then up to {_counted(experiment.generation.steps, 'step')} of decoding"
@@ -125,31 +127,39 @@ def _points(experiment: Experiment) -> list[str]:
 
 
 def _shared(strategy: Strategy, tasks: list[Task]) -> list[str]:
-    experiment, lines = strategy.experiment, []
-    samples, recipient = len(experiment), strategy.recipient
-    if encoded := sum(len(task.samples) for task in tasks if task.stage.images_only and not task.frames):
+    experiment = strategy.experiment
+    lines = []
+    samples = len(experiment)
+    recipient = strategy.recipient
+    encoded = sum(len(task.samples) for task in tasks if task.stage.images_only and not task.frames)
+    if encoded:
         prompts = sum(len(run.tables.samples) for run in strategy.runs)
         lines.append(f"{_counted(encoded, 'image encoding')} for {_counted(prompts, 'prompt')}")
-    if shown := sum(len(sample.frames) for run in strategy.runs for sample in run.tables.samples.values()):
+    shown = sum(len(sample.frames) for run in strategy.runs for sample in run.tables.samples.values())
+    if shown:
         alone = sum(len(task.frames or ()) for task in tasks)
         lines += [f"{_counted(alone, 'frame encoding')} for the {shown:,} in the clips"] if alone else []
     for donor in strategy.runs[:-1]:
         ends = {stages[-1] for stages in donor.stages.values()}
         runs = sum(len(task.samples) for task in tasks if task.run is donor and task.stage in ends)
         lines.append(f"{_counted(runs, 'donor run')} for {_counted(samples, 'sample')}")
-    if packings := [task.packing for task in tasks if task.packing]:
+    packings = [task.packing for task in tasks if task.packing]
+    if packings:
         apart, together = (sum(packing[name].size for packing in packings) for name in ("slots", "rows"))
         lines.append(f"prompts share their common start, which leaves {together:,} of {apart:,} tokens")
     passes = [plan for task in tasks if task.run is recipient for plan in task.passes]
     branches = [branch for plan in passes for branch in plan.branches]
     used = {branch.fork.name for branch in branches if branch.fork}
-    if forks := [name for name in experiment.anatomy.sites if name in used]:
+    forks = [name for name in experiment.anatomy.sites if name in used]
+    if forks:
         listed = forks if len(forks) < 7 else [*forks[:2], "...", forks[-1]]
         lines.append(f"the unedited part runs once, and points resume at {', '.join(listed)}")
-    if tails := [branch.tail for branch in branches if branch.tail]:
+    tails = [branch.tail for branch in branches if branch.tail]
+    if tails:
         length = recipient.planner.length
         lines.append(f"the KV cache is reused, so points run as few as {min(tails):,} of {length:,} tokens")
-    if (most := max((len(plan.branches) for plan in passes), default=0)) > 1:
+    most = max((len(plan.branches) for plan in passes), default=0)
+    if most > 1:
         lines.append(f"up to {most} points are stacked in one pass")
     return lines + ([f"({recipient.shortcuts.caveat})"] if recipient.shortcuts.caveat else [])
 
@@ -158,8 +168,10 @@ def _cached(strategy: Strategy, batches: list[Batch]) -> list[str]:
     """What this run would take from earlier calls."""
     shares = [entry for batch in batches for entry in batch.work if not isinstance(entry, Task)]
     trunks = [task.trunk for batch in batches for task in batch.tasks]
-    held, lines = {site for trunk in trunks for site in trunk["checkpoints"]}, []
-    if pictures := len({key for share in shares if share["kind"] == "share" for key in share["cached"]}):
+    held = {site for trunk in trunks for site in trunk["checkpoints"]}
+    lines = []
+    pictures = len({key for share in shares if share["kind"] == "share" for key in share["cached"]})
+    if pictures:
         lines.append(f"the features of {_counted(pictures, 'picture')}")
     if held:
         sites = ", ".join(name for name in strategy.experiment.anatomy.sites if name in held)
@@ -195,14 +207,16 @@ def _plain_blocks(strategy: Strategy) -> Counter[str]:
 
 def _dropped(strategy: Strategy) -> list[str]:
     """Say what share of the LLM's work on the prompts the `Drop`s take away, at the least and the most."""
-    experiment, run = strategy.experiment, strategy.recipient
+    experiment = strategy.experiment
+    run = strategy.recipient
     drops = [
         [one for one in point if one.is_drop and one.selection in run.tables.labels] for point in experiment.points
     ]
     if not any(drops):
         return []
     blocks = [block for block in run.planner.blocks if block.space == "llm"]
-    saved, whole = np.zeros(len(drops)), 0
+    saved = np.zeros(len(drops))
+    whole = 0
     for place in experiment.scope.places:
         picker = run.sequences.sample_picker(place)
         length = len(picker.prompt.layouts["llm"])

@@ -73,12 +73,19 @@ class Training:
             raise ValueError(f"loss is a vs.Read or one of the names {list(graph.reads)}, and not {loss!r}.")
         if min(epochs, batch_size, patience) < 1 or not 0 < learning_rate < math.inf:
             raise ValueError("epochs, batch_size and patience must be at least 1, and learning_rate above 0.")
-        self.declared, self.data, self.loss = graph, data, loss if isinstance(loss, str) else "the loss"
+        self.declared = graph
+        self.data = data
+        self.loss = loss if isinstance(loss, str) else "the loss"
         self.graph = Graph(*graph.edits, **graph.needed_by([graph.edits, read]) | {self.loss: read})
-        if idle := [learn for name, learn in graph.learned.items() if name not in self.graph.learned]:
+        idle = [learn for name, learn in graph.learned.items() if name not in self.graph.learned]
+        if idle:
             raise ValueError(f"{idle[0]} is in a read that the loss does not use, so it cannot be trained.")
-        self.sign, self.epochs, self.batch_size = -1 if maximize else 1, epochs, batch_size
-        self.learning_rate, self.patience, self.random = learning_rate, patience, np.random.default_rng(seed)
+        self.sign = -1 if maximize else 1
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.patience = patience
+        self.random = np.random.default_rng(seed)
         self.start = {name: learn.start(int(self.random.integers(2**62))) for name, learn in self.graph.learned.items()}
         # An op that would refuse the trained values must do so now. They will hardly be zero, which some ops refuse.
         self.fitted({name: value + (value == 0) for name, value in self.start.items()})
@@ -104,7 +111,8 @@ class Training:
 def fit(training: Training, call: Call, resources: Resources) -> Graph:
     if call.anatomy.sandboxed:
         raise ValueError("This server's sandbox hands out copies, through which no gradient flows. Fit locally.")
-    rows, size = sorted(training.train + training.validation), training.batch_size
+    rows = sorted(training.train + training.validation)
+    size = training.batch_size
     cache = resources.cache
     experiment = Execution(lower(replace(call, rows=rows, loss=training.loss)), resources).experiment()
     require_true_gradients(experiment)
@@ -229,7 +237,8 @@ class _Losses:
         gradients = {}
         for name in arguments if differentiates else ():
             terms = [part["source"] for output in batches for part in output.values.get(GRADIENT + name, ())]
-            if not (terms := [gradient for gradient in terms if gradient is not None]):
+            terms = [gradient for gradient in terms if gradient is not None]
+            if not terms:
                 learn = experiment.declared.learned[name]
                 raise ValueError(f"The loss does not depend on {learn} in a way that autograd can follow.")
             gradients[name] = torch.stack(terms).sum(0)
@@ -251,7 +260,8 @@ class _Losses:
         return batches
 
     def _run(self, schedule: Schedule, arguments: Arguments, differentiates: bool) -> Output:
-        strategy, key = self._strategy, repr(schedule.batches)
+        strategy = self._strategy
+        key = repr(schedule.batches)
         replay = strategy.cache.get("replay", key)
         if replay is None:
             (batch,) = schedule

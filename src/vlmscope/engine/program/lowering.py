@@ -104,7 +104,8 @@ def lower(call: Call) -> Program:
     if left_out:
         context = _context(call, [row for row in context.feed.rows if row not in left_out])
 
-    feed, layers = context.feed, call.anatomy.edit_layers
+    feed = context.feed
+    layers = call.anatomy.edit_layers
     graph = context.prepared(call.graph, feed, layers)
     sweeps = context.value_runs.sweeps_of(graph)
     if call.generation:

@@ -110,7 +110,10 @@ class Backend(remote.RemoteBackend):
 
     def __init__(self, connection: Connection, model_key: str, env: dict[str, str], report: Report) -> None:
         super().__init__(model_key, connection.host, env=env)
-        self.connection, self.report, self.verbose, self.display.enabled = connection, report, False, False
+        self.connection = connection
+        self.report = report
+        self.verbose = False
+        self.display.enabled = False
         self.result: dict[str, Any] = {}
 
     def __call__(self, tracer: Any) -> None:
@@ -126,6 +129,7 @@ class Backend(remote.RemoteBackend):
         self.result = result
 
     def note(self, response: Any) -> bool:
-        if (status := response.status.value) not in ("LOG", "COMPLETED", "ERROR"):
+        status = response.status.value
+        if status not in ("LOG", "COMPLETED", "ERROR"):
             self.report("running" if status == "RUNNING" else "queued")
         return super().note(response)

@@ -34,7 +34,8 @@ def load_remote(
     connection = Connection(host)
     deployment = _deployment(connection, str(name), kwargs)
     key = deployment["model_key"]
-    backend, root = connection.backend(key, {}), nnsight.NNsight(torch.nn.Module())
+    backend = connection.backend(key, {})
+    root = nnsight.NNsight(torch.nn.Module())
     with root.session(backend=backend):
         facts = nnsight.save(_inspect(root._module))
     facts = backend.result["facts"]
@@ -61,7 +62,8 @@ def load_remote(
 
 
 def _deployment(connection: Connection, name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-    (keys, cold), revision = connection.deployments(), kwargs.get("revision")
+    keys, cold = connection.deployments()
+    revision = kwargs.get("revision")
     named = [json.loads(key.partition(":")[2]) | {"model_key": key} for key in keys]
     named = [entry for entry in named if entry.get("task") in TASKS]
     for candidate in sorted(named, key=lambda entry: list(TASKS).index(entry["task"])):
@@ -98,7 +100,8 @@ def _observe(model: Any, call: str, inputs: dict[str, Any], path: str) -> str:
 
 class Remote:
     def __init__(self, connection: Connection, key: str, model: Any, anatomy: Anatomy) -> None:
-        self.connection, self.key = connection, key
+        self.connection = connection
+        self.key = key
         self.attention = anatomy.model.config._attn_implementation
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Module .* has a submodule named")
@@ -109,7 +112,9 @@ class Remote:
         """Of the activations in one pass, for a sandbox, which shows no weights."""
         inputs = Feed(anatomy, anatomy.example((224, 224))).encode([0]).inputs
         inputs |= {"use_cache": False} if anatomy.family.llm else {}
-        model, call, path = self.traced, whole_call(anatomy), anatomy.sites[f"{anatomy.towers[-1]}.embed"].path
+        model = self.traced
+        call = whole_call(anatomy)
+        path = anatomy.sites[f"{anatomy.towers[-1]}.embed"].path
         backend = self.connection.backend(self.key, {})
         with model.session(backend=backend):
             dtype = nnsight.save(_observe(model, call, inputs, path))  # noqa: F841 - it comes back by this name
@@ -122,7 +127,8 @@ class Remote:
         backend = self.connection.backend(
             self.key, {"attn_implementation": "eager" if eager else self.attention}, report
         )
-        model, serve = self.traced, interpreter.serve
+        model = self.traced
+        serve = interpreter.serve
         with model.session(backend=backend):
             values = nnsight.save(serve(model, job, keys))  # noqa: F841 - it comes back by this name
         return backend.result["values"]

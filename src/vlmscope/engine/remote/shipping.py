@@ -103,7 +103,8 @@ class _Pickler(CustomCloudPickler):
         for node in ast.walk(ast.parse(source)) if function.__name__ != "<lambda>" else ():
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             names += [node.module or "."] if isinstance(node, ast.ImportFrom) else []
-            if missing := [name for name in names if self.is_missing(name)]:
+            missing = [name for name in names if self.is_missing(name)]
+            if missing:
                 raise self.refusal(f"imports {missing[0]}, which the server lacks. Import its functions at the top")
         load, (source, name, defaults, keywords, _, *origin), named, *rest = self._dynamic_function_reduce(function)
         # Annotations are left behind, and with them jaxtyping and whatever else only they name.

@@ -100,7 +100,8 @@ def budget_after(error: Exception, schedule: Schedule, batch: Batch) -> Budget:
         raise error
     if schedule.strategy.give_up_cache():
         return schedule.budget
-    if smaller := _halved(schedule, batch):
+    smaller = _halved(schedule, batch)
+    if smaller:
         return smaller
     error.add_note("The pass cannot be made smaller. Use fewer images, tiles or tokens, or 16 bits.")
     raise error
@@ -132,7 +133,8 @@ def _steps_of(entry: Pass | Share | Release) -> int:
 
 def _halved(schedule: Schedule, batch: Batch) -> Budget | None:
     """Fewer sweep points to a pass while there are several, and then fewer samples or sequences."""
-    budget, samples = schedule.budget, len(batch.samples)
+    budget = schedule.budget
+    samples = len(batch.samples)
     stacked = [plan.tokens * task.rows for task in batch.tasks for plan in task.passes if len(plan.branches) > 1]
     if stacked:
         return replace(budget, tokens=min(int(max(stacked)), budget.tokens) // 2, stretch=min(budget.stretch, 1))

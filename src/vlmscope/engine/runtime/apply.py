@@ -82,7 +82,8 @@ def read(operation: Operation, pieces: Pieces, activation: Tensor, state: State,
 def apply_in_buckets(operation: Operation, pieces: Pieces, activation: Tensor, state: State) -> Taken:
     """Return what an op that keeps the shape makes of pieces of one size, in their order."""
     numbered: Pieces = {**pieces, "positions": np.arange(len(pieces["row"]))[:, None]}
-    parts, order = [], []
+    parts = []
+    order = []
     for bucket, references in _buckets(operation, numbered, state):
         parts.append(apply_operation(operation, bucket, references, take(activation, bucket, state), state)["value"])
         order.append(bucket["positions"][:, 0])
@@ -139,7 +140,9 @@ def _finite_if_sound(operation: Operation, values: Taken) -> Tensor:
 
 def _buckets(operation: Operation, pieces: Pieces, state: State) -> list[tuple[Pieces, References]]:
     """The pieces that can run together: all of them, unless a step cannot do with padding or takes one at a time."""
-    steps, size, references = operation["steps"], len(pieces["row"]), references_of(operation, pieces, state)
+    steps = operation["steps"]
+    size = len(pieces["row"])
+    references = references_of(operation, pieces, state)
     if any(step["batching"] == "none" for step in steps):
         labels = np.arange(size)[:, None]
     else:
@@ -163,7 +166,8 @@ def _unpadded_sizes(steps: list[Step], pieces: Pieces, references: References) -
     exact = {axis for axis in sizes if any(axis not in step["padding"] for step in steps)}
     labels = [np.zeros((len(pieces["row"]), 1), int)]
     for (number, name), located in references.items():
-        shapes, step = shapes_of(located), steps[number]
+        shapes = shapes_of(located)
+        step = steps[number]
         # A value for each token can be padded as the tokens are, if it has as many.
         if name in step["per_token"] and shapes.shape[1] > 1:
             ragged = {"token": -2, "key": -1}
@@ -243,7 +247,8 @@ def _arguments(
     operation: Operation, number: int, pieces: Pieces, references: References, taken: Taken, state: State
 ) -> dict[str, Tensor]:
     """Those of a step that have a value for each piece."""
-    step, arguments = operation["steps"][number], {}
+    step = operation["steps"][number]
+    arguments = {}
     for name, table in step["varying"].items():
         members = on_device(pieces["member"], taken.device, state)
         arguments[name] = beside(table, taken, state["on_device"]).index_select(0, members)
@@ -272,12 +277,16 @@ def _arguments(
 
 
 def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
-    value, index, axes = applied["value"], applied["index"], applied["axes"]
-    shapes, tokens = np.tile(np.array(value.shape[1:], int), (len(value), 1)), counts(pieces["columns"])
+    value = applied["value"]
+    index = applied["index"]
+    axes = applied["axes"]
+    shapes = np.tile(np.array(value.shape[1:], int), (len(value), 1))
+    tokens = counts(pieces["columns"])
     per_token = "token" in axes and value.shape[1 + axes.index("token")] == pieces["columns"].shape[1]
     if per_token:
         shapes[:, axes.index("token")] = tokens
-    keys, key_positions = pieces["keys"], None
+    keys = pieces["keys"]
+    key_positions = None
     if keys is not None and "feature" in axes and value.shape[1 + axes.index("feature")] == keys.shape[1]:
         shapes[:, axes.index("feature")] = counts(keys)
         makers = [step for step in operation["steps"] if step["takes"] is None or "feature" in step["takes"]]
@@ -285,8 +294,11 @@ def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
             key_positions = np.where(keys >= 0, pieces["key_positions"][:, : keys.shape[1]], -1)
 
     if operation["single"] and "token" in axes and value.shape[1 + axes.index("token")] == 1:
-        at, axes, per_token = axes.index("token"), [axis for axis in axes if axis != "token"], False
-        value, index = value.squeeze(1 + at), None if index is None else index.squeeze(1 + at)
+        at = axes.index("token")
+        axes = [axis for axis in axes if axis != "token"]
+        per_token = False
+        value = value.squeeze(1 + at)
+        index = None if index is None else index.squeeze(1 + at)
         shapes = np.delete(shapes, at, axis=1)
     positions = np.where(pieces["columns"] >= 0, pieces["positions"][:, : pieces["columns"].shape[1]], -1)
     # A user's op may return a tensor that it goes on to change.

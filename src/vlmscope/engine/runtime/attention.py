@@ -26,13 +26,19 @@ _QKV = ("query", "key", "value")
 
 def attentions_of(args: tuple[Any, ...], kwargs: dict[str, Any], returned: tuple[Mixed, Any]) -> list[Attention]:
     """From one call of an attention kernel. Flash attention takes all the windows of a packed tower in one call."""
-    (module, query, key, value, *rest), (output, weights) = args, returned
-    kind, queries, keys = module.config._attn_implementation, query.shape[2], key.shape[2]
-    mask, is_flash, real = rest[0] if rest else kwargs.get("attention_mask"), "flash" in kind, None
+    module, query, key, value, *rest = args
+    output, weights = returned
+    kind = module.config._attn_implementation
+    queries = query.shape[2]
+    keys = key.shape[2]
+    mask = rest[0] if rest else kwargs.get("attention_mask")
+    is_flash = "flash" in kind
+    real = None
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     if is_flash and mask is not None:
         # Its mask marks only the padding, and a static cache has room for more keys than that.
-        keys, real = mask.shape[1], mask[:, -queries:].bool()
+        keys = mask.shape[1]
+        real = mask[:, -queries:].bool()
         mask = torch.nn.functional.pad(mask.bool(), (0, key.shape[2] - keys))[:, None, None]
     whole: Attention = {
         "name": type(module).__name__,
@@ -99,9 +105,11 @@ def scores_of(attention: Attention) -> Pattern:
 
 def normalised(scores: Pattern, attention: Attention, state: State) -> Pattern:
     """The mask and the softmax. A masked key stays so, however low the other scores are."""
-    if (mask := attention["mask"]) is not None and mask.is_floating_point():
+    mask = attention["mask"]
+    if mask is not None and mask.is_floating_point():
         scores = scores + mask
-    if (allowed := _allowed(attention, state)) is not None:
+    allowed = _allowed(attention, state)
+    if allowed is not None:
         scores = scores.where(allowed, torch.finfo(scores.dtype).min)
     return scores.softmax(-1)
 
@@ -117,17 +125,21 @@ def require_a_key(scores: Pattern, attention: Attention, state: State) -> None:
 
 def pattern_of(attention: Attention, scores: Pattern | None, state: State) -> Pattern:
     """Eager attention returns its own. Whatever is recomputed is checked against the kernel's output."""
-    weights, output = attention["weights"], attention["output"]
+    weights = attention["weights"]
+    output = attention["output"]
     if weights is not None and scores is None:
         return _widened(weights)
     pattern = normalised(scores_of(attention) if scores is None else scores, attention, state)
     with torch.no_grad():
-        recomputed, expected = _mixed(pattern, attention["value"]), _widened(output)
+        recomputed = _mixed(pattern, attention["value"])
+        expected = _widened(output)
         # Kernels disagree about padding, and about a query that may see no key.
-        allowed, real = _allowed(attention, state), attention["real"]
+        allowed = _allowed(attention, state)
+        real = attention["real"]
         for counts in (allowed if allowed is None else allowed.any(-1).mT, real if real is None else real[..., None]):
             if counts is not None:
-                recomputed, expected = recomputed.where(counts[..., None], 0), expected.where(counts[..., None], 0)
+                recomputed = recomputed.where(counts[..., None], 0)
+                expected = expected.where(counts[..., None], 0)
         error = (recomputed - expected).norm() / expected.norm().clamp(min=1e-20)
     if torch.finfo(output.dtype).bits > 16:
         tolerance = 0.05 if rounds_float32() else 1e-3
@@ -151,7 +163,8 @@ def remixed(attention: Attention, before: Pattern, after: Pattern) -> Mixed:
 
     The others are mixed anew. Adding only the change would leave a trace of what was knocked out in the rounding.
     """
-    changed, output = rearrange((after != before).any(-1), "row head q -> row q head 1"), attention["output"]
+    changed = rearrange((after != before).any(-1), "row head q -> row q head 1")
+    output = attention["output"]
     return where_changed(changed, _mixed(after, attention["value"]).to(output), output)
 
 
@@ -168,11 +181,13 @@ def _mixed(pattern: Pattern, value: Float[Tensor, "row group key d"]) -> Mixed:
 
 def _allowed(attention: Attention, state: State) -> Tensor | None:
     """Which keys each query may see, `[row, head, query, key]` or broadcast to that. None stands for all."""
-    mask, key = attention["mask"], attention["key"]
+    mask = attention["mask"]
+    key = attention["key"]
     allowed = mask > torch.finfo(mask.dtype).min / 2 if mask is not None and mask.is_floating_point() else mask
     if attention["is_causal"] or attention["window"]:
         places = on_device(attention["places"], key.device, state)[None, None, :, None]
-        keys, reach = on_device(np.arange(key.shape[2]), key.device, state), attention["window"] or key.shape[2]
+        keys = on_device(np.arange(key.shape[2]), key.device, state)
+        reach = attention["window"] or key.shape[2]
         near = (keys > places - reach) & (keys < places + (1 if attention["is_causal"] else reach))
         allowed = near if allowed is None else allowed & near
     return allowed

@@ -35,7 +35,9 @@ def differentiate(state: State) -> None:
             state["values"].setdefault(GRADIENT + name, []).append(
                 {"source": gradient, "pieces": np.arange(0), "samples": np.arange(0)}
             )
-    state["tapped"], state["outcomes"], state["activation"] = [], {}, None
+    state["tapped"] = []
+    state["outcomes"] = {}
+    state["activation"] = None
 
 
 def _read_gradient(tap: Tapped, gradient: Tensor | None, terms: Terms, state: State) -> None:
@@ -59,7 +61,8 @@ def _summed_over_sequences(tap: Tapped, gradient: Tensor, terms: Terms, state: S
 
     A tower may visit its images one by one, so the terms wait for the tap of the main sequence, which comes last.
     """
-    pieces, keys = tap["pieces"], tap["operation"]["keys"] or []
+    pieces = tap["pieces"]
+    keys = tap["operation"]["keys"] or []
     dtype = torch.promote_types(gradient.dtype, torch.float32)
     summed = gradient.to(dtype, memory_format=torch.contiguous_format, copy=True).contiguous()
     for number in range(len(pieces["row"])):

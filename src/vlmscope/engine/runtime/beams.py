@@ -20,10 +20,12 @@ _RULED_OUT = -1e9
 def beam_search(recipient: Stream, streams: list[Stream], decoding: Decoding, state: State) -> list[list[int]]:
     loop = decoding["loop"]
     assert loop is not None and loop["beams"] is not None
-    beams, count = loop["beams"], loop["beams"]["count"]
+    beams = loop["beams"]
+    count = loop["beams"]["count"]
     ids = recipient["shown"].repeat_interleave(count, 0)
     logits = recipient["logits"].repeat_interleave(count, 0)
-    rows, vocabulary = len(recipient["shown"]), logits.shape[1]
+    rows = len(recipient["shown"])
+    vocabulary = logits.shape[1]
     # Each end token can finish every beam, and `count` others must be left.
     candidates = max(2, 1 + len(decoding["ends"])) * count
     noise = new_noise(loop["seeds"], count * vocabulary, ids.device) if loop["seeds"] else None
@@ -46,7 +48,8 @@ def beam_search(recipient: Stream, streams: list[Stream], decoding: Decoding, st
         is_closed = copied_to(torch.from_numpy(~is_open), ids.device)
         faults = soundness(is_finite.view(rows, count).all(-1), scores.amax(-1), is_closed)
         best, choices = _best(scores, candidates, noise, state)
-        parents, tokens = firsts + choices // vocabulary, choices % vocabulary
+        parents = firsts + choices // vocabulary
+        tokens = choices % vocabulary
         longer = torch.cat([ids.index_select(0, parents.flatten()), tokens.view(-1, 1)], dim=1)
         ends = recipient["criteria"](longer, None).view(rows, candidates) | (step == loop["steps"])
 
@@ -58,7 +61,9 @@ def beam_search(recipient: Stream, streams: list[Stream], decoding: Decoding, st
         flags, *tables, leaders = np.split(flat, np.cumsum([part.numel() for part in parts[:-1]]))
         raise_if_stuck(flags, decoding, state)
         log_probs, has_ended, lanes, new_tokens, kept = (table.reshape(rows, -1) for table in tables)
-        lanes, new_tokens, kept = lanes.astype(int), new_tokens.astype(int), kept.astype(int)
+        lanes = lanes.astype(int)
+        new_tokens = new_tokens.astype(int)
+        kept = kept.astype(int)
 
         for row in np.flatnonzero(is_open):
             for rank in np.flatnonzero(has_ended[row, :count]):

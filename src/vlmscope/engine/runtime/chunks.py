@@ -34,13 +34,15 @@ def _evaluated(
     operation: Operation, piece: Any, references: References, keys: int, take: Callable[[Pieces], Taken], state: State
 ) -> Applied:
     sizes = {axis: piece[field].shape[1] for axis, field in _FIELDS.items()}
-    steps, size = operation["steps"], keys * sizes["head"] * sizes["token"]
+    steps = operation["steps"]
+    size = keys * sizes["head"] * sizes["token"]
     if size <= (most := state["plan"]["chunk"]) or size == keys:
         check_finite(operation, taken := take(piece), state)
         return apply_operation(operation, piece, references, taken, state)
 
     early, axis = max((steps_apart(steps, operation["axes"], axis), axis) for axis in sizes if sizes[axis] > 1)
-    width, whole = max(most * sizes[axis] // size, 1), dict[str, Any]()
+    width = max(most * sizes[axis] // size, 1)
+    whole: dict[str, Any] = {}
     for start in range(0, sizes[axis], width):
         chunk = piece | {_FIELDS[axis]: piece[_FIELDS[axis]][:, start : start + width]}
         part: Any = _evaluated({**operation, "steps": steps[:early]}, chunk, references, keys, take, state)

@@ -62,7 +62,8 @@ def _by_loop(recipient: Stream, decoding: Decoding, loop: Loop, state: State) ->
 def _one_token_at_a_time(recipient: Stream, streams: list[Stream], decoding: Decoding, state: State) -> list[list[int]]:
     loop = decoding["loop"]
     assert loop is not None
-    ids, logits = recipient["shown"], recipient["logits"]
+    ids = recipient["shown"]
+    logits = recipient["logits"]
     lanes, prompt = ids.shape
     held = np.arange(lanes)
     lengths = np.zeros(lanes, int)
@@ -114,5 +115,6 @@ def _by_transformers(inputs: dict[str, Tensor], decoding: Decoding, state: State
 
 def _until_finished(ids: Int[np.ndarray, " token"], decoding: Decoding) -> list[int]:
     """Through the end token; or, after another stopping rule, up to the padding."""
-    ends, real = np.flatnonzero(np.isin(ids, decoding["ends"])), np.flatnonzero(ids != decoding["pad"])
+    ends = np.flatnonzero(np.isin(ids, decoding["ends"]))
+    real = np.flatnonzero(ids != decoding["pad"])
     return ids[: ends[0] + 1 if len(ends) else real[-1] + 1 if len(real) else 1].tolist()

@@ -51,7 +51,8 @@ def with_direct(direct: list[Direct], call: Callable[[], Any], state: State) -> 
     replaced: list[tuple[dict[str, Any], str, Any]] = []
     try:
         for one in direct:
-            attributes, config = one["attributes"], one["config"]
+            attributes = one["attributes"]
+            config = one["config"]
             if config is None:
                 replaced.append((attributes, "forward", attributes.get("forward")))
                 wrapper = _before if one["visit"]["tap"] == "input" else _after

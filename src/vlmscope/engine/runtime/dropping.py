@@ -42,11 +42,13 @@ def visit_drop(module: Any, visit: DropVisit, state: State) -> None:
     short["attention_mask"] = _remembered(_short_mask, kwargs["attention_mask"], gone, hidden, visit, state)
     if kwargs.get("position_ids") is not None:
         short["position_ids"] = _at(kwargs["position_ids"][..., None], kept)[..., 0]
-    if isinstance(angles := kwargs.get("position_embeddings"), tuple):
+    angles = kwargs.get("position_embeddings")
+    if isinstance(angles, tuple):
         short["position_embeddings"] = tuple(_at(part, kept) for part in angles)
     elif angles is not None:
         short["position_embeddings"] = _at(angles, kept)
-    if (cache := kwargs.get(cache_name(kwargs))) is not None:
+    cache = kwargs.get(cache_name(kwargs))
+    if cache is not None:
         short[cache_name(kwargs)] = SimpleNamespace(update=partial(_update, cache, kept, gone.shape[1]))
     module.inputs = (_at(hidden, kept), *args[1:]), short
     output = module.output
@@ -65,7 +67,8 @@ def _remembered(make: Any, mask: Any, gone: np.ndarray, hidden: Tensor, visit: D
 def _masked(
     mask: Tensor | None, gone: Bool[np.ndarray, "row prompt"], hidden: Tensor, visit: DropVisit, state: State
 ) -> Tensor:
-    queries, keys = hidden.shape[1], gone.shape[1] + state["step"]
+    queries = hidden.shape[1]
+    keys = gone.shape[1] + state["step"]
     given = keys if mask is None else mask.shape[-1]
     # A static cache has room for more keys than there are, and a sliding window's has dropped the oldest.
     is_gone = on_device(gone, hidden.device, state)

@@ -62,15 +62,18 @@ def put(activation: Tensor, pieces: Pieces, values: Taken, state: State) -> None
         values = _vectors(activation, slots, state).scatter(
             -1, _for_each_token(pieces["neurons"], values, state), values
         )
-    if (keys := pieces["keys"]) is not None and not _are_all(keys, activation):
+    keys = pieces["keys"]
+    if keys is not None and not _are_all(keys, activation):
         # Padding keys write to an extra column.
         whole = torch.nn.functional.pad(_vectors(activation, slots, state), (0, 1))
         targets = np.where(keys >= 0, keys, activation.shape[-1])
         values = whole.scatter(-1, _for_each_query(targets, whole, state), values)[..., :-1]
-    values, is_real = values.flatten(0, -2), pieces["columns"] >= 0
+    values = values.flatten(0, -2)
+    is_real = pieces["columns"] >= 0
     if not is_real.all():
         real = np.flatnonzero(np.broadcast_to(is_real if slots.ndim == 2 else is_real[:, None], slots.shape))
-        slots, values = slots.ravel()[real], values.index_select(0, on_device(real, values.device, state))
+        slots = slots.ravel()[real]
+        values = values.index_select(0, on_device(real, values.device, state))
     activation.flatten(0, -2).index_copy_(0, on_device(slots.ravel(), values.device, state), values)
 
 
@@ -99,7 +102,9 @@ def collect(
 
 def _slots(activation: Tensor, pieces: Pieces) -> Int[np.ndarray, "piece *head token"]:
     """Of the pieces' vectors, among all of the activation's."""
-    row, columns, heads = pieces["row"][:, None], pieces["columns"], pieces["heads"]
+    row = pieces["row"][:, None]
+    columns = pieces["columns"]
+    heads = pieces["heads"]
     columns = np.where(columns >= 0, columns, columns[:, :1].clip(0))
     if heads is None:
         return row * activation.shape[1] + columns

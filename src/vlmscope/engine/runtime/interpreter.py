@@ -83,7 +83,8 @@ def _ignore(share: float) -> None:
 
 
 def _run_pass(state: State) -> None:
-    model, plan = state["model"], state["plan"]
+    model = state["model"]
+    plan = state["plan"]
     try:
         with torch.set_grad_enabled(plan["differentiates"]):
             inputs = model_inputs(state) | plan["options"]

@@ -59,7 +59,8 @@ def write_in_place(cache: Any, steps: int) -> None:
 def _append(
     layer: Any, room: dict[str, Tensor], longest: int, keys: Cached, values: Cached, *_: Any, **__: Any
 ) -> tuple[Cached, Cached]:
-    length, count = layer.keys.shape[-2], keys.shape[-2]
+    length = layer.keys.shape[-2]
+    count = keys.shape[-2]
     # The layer's keys are another tensor once rows have been dropped.
     if room.get("filled") is not layer.keys or length + count > room["keys"].shape[-2]:
         size = max(min(longest, length + _ROOM), length + count)

@@ -96,7 +96,8 @@ def _moved_operation(operation: Operation, origins: Origins, padding: int) -> Op
     matches = pieces["decoding_row"][:, None] == origins
     if waits(operation):
         # Its chunks must keep their shape. A finished piece takes some other row, which is cut off at the end.
-        chosen, rows = np.arange(len(matches)), matches.argmax(1)
+        chosen = np.arange(len(matches))
+        rows = matches.argmax(1)
     else:
         chosen, rows = np.nonzero(matches)
     moved = subset(pieces, chosen)

@@ -24,7 +24,8 @@ def logits_of(model: Any, module: Any, head: Head | None) -> Float[Tensor, "... 
     if head is None:
         return module.output.logits
     linear = model.get(head["path"])
-    hidden, is_rounded = linear.input, linear.output.element_size() < 4
+    hidden = linear.input
+    is_rounded = linear.output.element_size() < 4
     logits = module.output.logits
     if not is_rounded or hidden.shape[:-1] != logits.shape[:-1] or linear._module.out_features != logits.shape[-1]:
         return logits

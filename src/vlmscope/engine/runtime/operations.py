@@ -47,7 +47,8 @@ def apply_operations(
     """Returns the edited copy, if there was an edit. The input ends at the column `prompt`."""
     if step and len(present) == 1:
         return apply_at_step(operations, activation, prompt, state)
-    edited, offset = False, None
+    edited = False
+    offset = None
     for operation in operations:
         pieces = operation["pieces"]
         if operation["keys"] is None:
@@ -57,8 +58,10 @@ def apply_operations(
                 edited = True
         elif operation["is_gradient"]:
             if offset is None:
-                offset, plain = activation.new_zeros(()).expand_as(activation).requires_grad_(), activation.detach()
-                activation, edited = activation + offset, True
+                offset = activation.new_zeros(()).expand_as(activation).requires_grad_()
+                plain = activation.detach()
+                activation = activation + offset
+                edited = True
             located = of_prompt(pieces, present, prompt)
             state["tapped"].append({"operation": operation, "pieces": located, "activation": plain, "offset": offset})
         elif operation["answers"]:
@@ -111,16 +114,19 @@ def edit_among(columns: Present, operation: Operation) -> Operation:
 def _last_alike(pieces: Pieces, prompt: int, step: int) -> float:
     """Return the last step at which the same pieces have a token, and the same of their keys exist."""
     ends = [np.inf]
-    if (generated := pieces["generated"]) is not None:
+    generated = pieces["generated"]
+    if generated is not None:
         differs = (generated[:, step:] != generated[:, step - 1 : step]).any(0)
         ends += (step + np.flatnonzero(differs)[:1]).tolist()
-    if (keys := pieces["keys"]) is not None and keys.max() >= prompt + step:
+    keys = pieces["keys"]
+    if keys is not None and keys.max() >= prompt + step:
         ends.append(keys[keys >= prompt + step].min() - prompt)
     return min(ends)
 
 
 def _step_function(operation: Operation, rows: int, prompt: int, state: State) -> Callable[[Tensor], Tensor]:
-    pieces, step = operation["pieces"], state["step"]
+    pieces = operation["pieces"]
+    step = state["step"]
     present = np.array([prompt + step - 1])
     if waits(operation):
         newest = _newest(pieces, step, present, prompt)
@@ -178,7 +184,8 @@ def _newest(pieces: Pieces, step: int, present: Present, prompt: int) -> Pieces:
 def finish_reads(lengths: Int[np.ndarray, " row"], prompt: int, state: State) -> None:
     """Run the reads that had to wait for generation to end, which gave each row `lengths` new tokens."""
     for operation, chunks in state["waiting"].values():
-        pieces, steps = operation["pieces"], np.arange(sum(chunk.shape[-2] for chunk in chunks[1:]))
+        pieces = operation["pieces"]
+        steps = np.arange(sum(chunk.shape[-2] for chunk in chunks[1:]))
         assert pieces["generated"] is not None
         # A row that finishes early is fed its end token and padding while the others go on.
         fed = pieces["generated"][:, steps] & (steps < lengths[pieces["decoding_row"], None] - 1)
@@ -200,7 +207,8 @@ def finish_reads(lengths: Int[np.ndarray, " row"], prompt: int, state: State) ->
         check_finite(operation, activation[..., :-1, :], state)
         gathered["heads"] = _renumbered(pieces["heads"])
         gathered["neurons"] = _renumbered(pieces["neurons"])
-        if (keys := pieces["keys"]) is not None:
+        keys = pieces["keys"]
+        if keys is not None:
             seen = counts(_before(keys, prompt + (fed * (steps + 1)).max(1, initial=0)[:, None])).clip(1)
             gathered["keys"] = np.where(np.arange(width) < seen[:, None], np.arange(width), -1)
         elif pieces["heads"] is not None:
@@ -232,7 +240,8 @@ def _step_by_step(pieces: Pieces, present: Present, prompt: int, only_newest: bo
 
 def of_prompt(pieces: Pieces, present: Present, prompt: int) -> Pieces:
     """With their columns counted among those present."""
-    columns, keys = pieces["columns"], pieces["keys"]
+    columns = pieces["columns"]
+    keys = pieces["keys"]
     is_range = present[-1] - present[0] == len(present) - 1
     local = columns - present[0] if is_range else np.searchsorted(present, columns)
     located: Pieces = {**pieces, "columns": np.where(columns >= 0, local, -1)}

@@ -38,10 +38,12 @@ def packed_mask(
         on_device(array, device, state)
         for array in (packing["slots"], packing["rows"], packing["columns"], packing["padding"])
     )
-    query_rows, query_columns = rows[:, start:, None], columns[:, start:, None]
+    query_rows = rows[:, start:, None]
+    query_columns = columns[:, start:, None]
     # Where each key would stand in the query's own row of the padded batch.
     key_columns = padding[query_rows] + (columns - padding[rows])[:, None]
-    is_earlier, key_columns = key_columns <= query_columns, key_columns.clamp(max=slots.shape[1] - 1)
+    is_earlier = key_columns <= query_columns
+    key_columns = key_columns.clamp(max=slots.shape[1] - 1)
     numbers = torch.arange(rows.numel(), device=device).view(len(rows), 1, -1)
     visible = is_earlier & (slots[query_rows, key_columns] == numbers)
     if mask is None:
@@ -60,7 +62,8 @@ def unpacked_keys(
 
 
 def last_tokens(hidden: Float[Tensor, "pack tail d"], packing: Packing, state: State) -> Float[Tensor, "row 1 d"]:
-    (packs, length), tail = packing["rows"].shape, hidden.shape[1]
+    packs, length = packing["rows"].shape
+    tail = hidden.shape[1]
     pack, column = np.divmod(packing["slots"][:, -1], length)
     by_branch = rearrange(hidden, "(branch pack) tail d -> branch (pack tail) d", pack=packs)
     taken = by_branch.index_select(1, on_device(pack * tail + column - (length - tail), hidden.device, state))

@@ -83,17 +83,21 @@ def _visit_eager(call: Any, visit: SiteVisit, start: int, state: State) -> int:
     mix = last_call(call, "torch_matmul")
     (pattern, attended), kwargs = mix.inputs
     state["attended"] = _all_values(attended, visit, state), pattern.shape[1]
-    if (edited := visit_whole_pattern(visit, pattern, start, state)) is not None:
+    edited = visit_whole_pattern(visit, pattern, start, state)
+    if edited is not None:
         mix.inputs = (edited, attended), kwargs
     return start + len(pattern) * pattern.shape[2]
 
 
 def visit_kernel(call: Any, visit: SiteVisit, start: int, state: State) -> int:
     """Returns how many of the batch's tokens have been queries by the end of this call."""
-    (args, kwargs), returned, outputs = call.inputs, call.output, []
+    args, kwargs = call.inputs
+    returned = call.output
+    outputs = []
     if state["step"] and _defer(args, kwargs, returned, visit, state):
         return start
-    for attention in (windows := attentions_of(args, kwargs, returned)):
+    windows = attentions_of(args, kwargs, returned)
+    for attention in windows:
         outputs.append(_visit_window(attention, visit, start, state))
         start += len(attention["query"]) * attention["query"].shape[2]
     if any(output is not window["output"] for output, window in zip(outputs, windows, strict=True)):
@@ -125,7 +129,8 @@ def _defer(args: Any, kwargs: dict[str, Any], returned: Any, visit: SiteVisit, s
 def _read_steps(deferred: Deferred, state: State) -> None:
     """The last step's keys and mask serve the earlier steps too, with the keys that came after them hidden."""
     (attention,) = attentions_of(*deferred["call"])
-    steps, keys = len(deferred["queries"]), attention["key"].shape[2]
+    steps = len(deferred["queries"])
+    keys = attention["key"].shape[2]
     attention["query"] = torch.cat(deferred["queries"], 2)
     attention["output"] = torch.cat([output for output, _ in deferred["returned"]], 1)
     if attention["weights"] is not None:
@@ -146,9 +151,12 @@ def _read_steps(deferred: Deferred, state: State) -> None:
 
 def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: State) -> Mixed:
     """Returns the kernel's output, with any edit."""
-    (rows, heads, queries), keys, output = attention["query"].shape[:3], attention["key"].shape[2], attention["output"]
+    rows, heads, queries = attention["query"].shape[:3]
+    keys = attention["key"].shape[2]
+    output = attention["output"]
     visit, present, step = _localised(visit, (rows, heads, queries, keys), start, state)
-    if not (operations := [*visit["on_scores"], *visit["operations"]]):
+    operations = [*visit["on_scores"], *visit["operations"]]
+    if not operations:
         return output
     used = np.arange(rows)
     if not visit["in_llm"]:
@@ -170,7 +178,8 @@ def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: Sta
     for part in parts:
         own_visit = _with_pieces(visit, partial(_among_columns, part)) if parts[1:] else visit
         some = narrowed(attention, None, None, part - present[0], state)
-        if (mixed := _visit_queries(some, own_visit, part, step, state)) is not None:
+        mixed = _visit_queries(some, own_visit, part, step, state)
+        if mixed is not None:
             slots = on_device((used[:, None] * queries + part - present[0]).ravel(), output.device, state)
             output = output.flatten(0, 1).index_copy(0, slots, mixed.flatten(0, 1)).view_as(output)
     return output
@@ -183,7 +192,8 @@ def _visit_queries(attention: Attention, visit: SiteVisit, present: Present, ste
         is_changed = (changed != scores).any(-1, keepdim=True)
         require_a_key(changed, attention, state)
         edited = where_changed(is_changed, normalised(changed, attention, state), pattern)
-    if (later := _apply(visit, visit["operations"], edited, present, step, state)) is not None:
+    later = _apply(visit, visit["operations"], edited, present, step, state)
+    if later is not None:
         edited = later
     return None if edited is pattern else remixed(attention, pattern, edited)
 
@@ -192,7 +202,8 @@ def _apply(
     visit: SiteVisit, operations: list[Operation], matrices: Pattern, present: Present, step: int, state: State
 ) -> Pattern | None:
     # A sliding window's cache has dropped the oldest keys, which get no attention.
-    if dropped := max(visit["length"] + step - matrices.shape[3], 0):
+    dropped = max(visit["length"] + step - matrices.shape[3], 0)
+    if dropped:
         matrices = torch.nn.functional.pad(matrices, (dropped, 0))
     edited = apply_operations(operations, matrices, present, visit["length"], step, state)
     return None if edited is None else edited[..., dropped:]

@@ -42,14 +42,17 @@ def visit_block(module: Any, visit: BlockVisit, state: State) -> None:
 
 
 def joined(visit: SiteVisit, hidden: Float[Tensor, "... d"], state: State) -> Float[Tensor, "... d"]:
-    checkpoint, start = state["plan"]["trunk"]["checkpoints"][visit["site"]], state["plan"]["start"]
+    checkpoint = state["plan"]["trunk"]["checkpoints"][visit["site"]]
+    start = state["plan"]["start"]
     rows = [checkpoint[:, start:] if start else checkpoint] * visit["joining"]
     return torch.cat(rows if visit["replaces"] else [hidden, *rows])
 
 
 def _fitted(inputs: Any, site: str, state: State) -> Any:
     """A block's arguments, for the rows of all the branches so far and the tokens from `start` on."""
-    (hidden, *others), kwargs, plan = inputs[0], dict(inputs[1]), state["plan"]
+    hidden, *others = inputs[0]
+    kwargs = dict(inputs[1])
+    plan = state["plan"]
     if plan["start"]:
         hidden = hidden[:, plan["start"] - plan["length"] :]
     cache = cache_name(kwargs)
@@ -103,9 +106,11 @@ def _update(
     if plan["records"]:
         plan["trunk"]["keys"][site] = keys, values, args
         return keys, values
-    if start := plan["start"]:
+    start = plan["start"]
+    if start:
         earlier_keys, earlier_values, _ = plan["trunk"]["keys"][site]
-        keys, values = _after(earlier_keys[:, :, :start], keys), _after(earlier_values[:, :, :start], values)
+        keys = _after(earlier_keys[:, :, :start], keys)
+        values = _after(earlier_values[:, :, :start], values)
     if cache is not None:
         cache.update(_unpacked(keys, state), _unpacked(values, state), *args, **kwargs)
     return keys, values

@@ -43,7 +43,8 @@ def module_of(path: str, state: State) -> Any:
 
 
 def visit_site(tracer: Any, visit: SiteVisit, state: State) -> None:
-    model, module = state["model"], module_of(visit["path"], state)
+    model = state["model"]
+    module = module_of(visit["path"], state)
     if visit["tap"] == "input":
         edited = visit_stream(visit, module.input, state)
         if edited is not None:
@@ -55,14 +56,16 @@ def visit_site(tracer: Any, visit: SiteVisit, state: State) -> None:
             module.output = edited
     elif visit["tap"] == "pixels":
         assert visit["patches"] is not None
-        pixels, size = module.input, module._module.kernel_size[-2:]
+        pixels = module.input
+        size = module._module.kernel_size[-2:]
         edited = visit_hidden(visit, by_token(pixels, size, visit["patches"], visit["length"], state), state)
         if edited is not None:
             module.input = with_tokens(pixels, size, visit["patches"], edited, state)
     elif visit["tap"] == "mid":
         # The block holds on to the norm's input as its residual, so only an edit in place reaches both.
         hidden = module.input
-        if (edited := visit_hidden(visit, hidden, state)) is not None:
+        edited = visit_hidden(visit, hidden, state)
+        if edited is not None:
             hidden.copy_(edited)
     elif visit["tap"] in _QKV:
         _visit_qkv(module, visit, state)
@@ -155,12 +158,15 @@ def _visit_qkv(module: Any, visit: SiteVisit, state: State) -> None:
     # A tower that packs its images calls the kernel for each, on parts of these variables.
     if any(name.startswith("torch_split") for name in module.source.names):
         variable = getattr(module.source, variables[-1])
-        if (edited := _visit_by_head(visit, variable.output, state)) is not None:
+        edited = _visit_by_head(visit, variable.output, state)
+        if edited is not None:
             variable.output = edited
         return
-    call, place = kernel_call(module, visit, state), 1 + list(_QKV).index(visit["tap"])
+    call = kernel_call(module, visit, state)
+    place = 1 + list(_QKV).index(visit["tap"])
     args, kwargs = call.inputs
-    if (edited := _visit_by_head(visit, args[place], state)) is not None:
+    edited = _visit_by_head(visit, args[place], state)
+    if edited is not None:
         call.inputs = (*args[:place], edited, *args[place + 1 :]), kwargs
 
 
@@ -175,9 +181,11 @@ def _visit_by_head(visit: SiteVisit, states: Float[Tensor, "row head token d"], 
         return None if filled is None else torch.cat([filled, states[:, :, end:]], 2)
     hidden = rearrange(states, "row head token d -> row token (head d)")
     # A sliding window's cache has dropped the oldest tokens.
-    if dropped := max(end - hidden.shape[1], 0) if is_cached else 0:
+    dropped = max(end - hidden.shape[1], 0) if is_cached else 0
+    if dropped:
         hidden = torch.nn.functional.pad(hidden, (0, 0, dropped, 0))
-    if (edited := visit_hidden(visit, hidden, state)) is None:
+    edited = visit_hidden(visit, hidden, state)
+    if edited is None:
         return None
     by_head = rearrange(edited[:, dropped:], "row token (head d) -> row head token d", head=states.shape[1])
     return torch.empty_like(states).copy_(by_head)
@@ -185,7 +193,8 @@ def _visit_by_head(visit: SiteVisit, states: Float[Tensor, "row head token d"], 
 
 def _visit_result(model: Any, projection: Any, visit: SiteVisit, state: State) -> None:
     """The contributions are as large as all heads' outputs together, so they exist only for the selected tokens."""
-    heads, whole = projection.input, projection.output
+    heads = projection.input
+    whole = projection.output
     heads, output = (tensor.reshape(visit["rows"], -1, tensor.shape[-1]) for tensor in (heads, whole))
     present, step = present_columns(visit, output.shape[1], state)
     kept = needed_columns(visit["operations"], present, step)

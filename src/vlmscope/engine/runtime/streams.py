@@ -86,7 +86,8 @@ def keep_lanes(
         rows = kept + parents[np.searchsorted(lanes, own)] - own
         stream.update(_with_rows(stream, rows, own))
         if is_smaller:
-            stream["visits"], stream["split"] = visits_of(stream), None
+            stream["visits"] = visits_of(stream)
+            stream["split"] = None
             state["planned"].clear()
     streams[:] = [stream for stream in streams if len(stream["lanes"])]
 
@@ -97,7 +98,9 @@ def advance(streams: list[Stream], tokens: Int[Tensor, " lane"], step: int, stat
     if state["history"] and not any(map(keeps_history, streams)):
         state["history"] = {}
     for stream in streams:
-        state["model"], state["plan"], state["lanes"] = stream["model"], stream["plans"][-1], stream["lanes"]
+        state["model"] = stream["model"]
+        state["plan"] = stream["plans"][-1]
+        state["lanes"] = stream["lanes"]
         state["masks"].clear()
         direct, traced = stream["split"] or _split(stream, state)
         fed = copied_to(tokens, stream["ids"].device)
@@ -253,7 +256,8 @@ def _joined(first: Stream, second: Stream) -> Stream:
             continue
         for number, stream in enumerate(both):
             # These already have an entry for the token to come.
-            rows, length = len(stream["ids"]), stream["ids"].shape[1] + 1
+            rows = len(stream["ids"])
+            length = stream["ids"].shape[1] + 1
             if given[number] is None:
                 given[number] = stream["ids"].new_full((rows, length), name == "attention_mask")
             given[number] = given[number].expand(*given[number].shape[:-2], rows, -1)

@@ -16,7 +16,8 @@ from vlmscope.engine.runtime.sites import module_of, open_modules, visit_site
 
 def trace_forward(call: Any, inputs: dict[str, Any], state: State) -> Any:
     """Return the call's output, if the pass asks for that."""
-    model, plan = state["model"], state["plan"]
+    model = state["model"]
+    plan = state["plan"]
     stop = EarlyStopException()
     returned = [None]
     with model.trace(**inputs, fn=call) as tracer:

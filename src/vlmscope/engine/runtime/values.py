@@ -57,7 +57,8 @@ def locate(keys: list[str], pieces: Pieces, state: State) -> Located:
     columns = [pieces["member"], pieces["sample"], pieces["main"], pieces["tile"], pieces["step"], lanes]
     for member, sample, main, tile, step, lane in np.stack(columns, 1).tolist():
         key = keys[member]
-        if decoded := state["history"].get(lane, {}).get((key, step)):
+        decoded = state["history"].get(lane, {}).get((key, step))
+        if decoded:
             located.append(decoded)
             continue
         if key not in tables:
@@ -93,7 +94,8 @@ def shapes_of(located: Located) -> Int[np.ndarray, "piece axis"]:
 def recall(located: Located, device: torch.device, state: State) -> Float[Tensor, "piece ..."]:
     """The values, padded with zeros to the largest of them."""
     readings = {id(reading): reading for reading, _ in located}
-    numbers, shape = {name: number for number, name in enumerate(readings)}, shapes_of(located).max(0).tolist()
+    numbers = {name: number for number, name in enumerate(readings)}
+    shape = shapes_of(located).max(0).tolist()
     sources = [_resized(reading["on_device"], shape) for reading in readings.values()]
     which = np.array([numbers[id(reading)] for reading, _ in located])
     return collect(sources, which, np.array([piece for _, piece in located]), device, state)

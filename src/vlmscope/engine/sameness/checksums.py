@@ -54,16 +54,19 @@ def _on_host(contents: list[Bytes]) -> list[str]:
 
 def _on_accelerator(contents: list[Bytes]) -> list[str]:
     """Small tensors go in bundles, since each operation on a device costs the host some time."""
-    bundles, size = list[list[Bytes]](), _BUNDLE_BYTES
+    bundles: list[list[Bytes]] = []
+    size = _BUNDLE_BYTES
     for content in contents:
-        if (size := size + len(content)) > _BUNDLE_BYTES or not bundles:
+        size = size + len(content)
+        if size > _BUNDLE_BYTES or not bundles:
             bundles.append([])
             size = len(content)
         bundles[-1].append(content)
     signatures = torch.stack([signature(_joined(bundle)) for bundle in bundles])
     known = []
     for bundle, value in zip(bundles, signatures.tolist(), strict=True):
-        if (key := (value, *map(len, bundle))) not in _BY_SIGNATURE:
+        key = (value, *map(len, bundle))
+        if key not in _BY_SIGNATURE:
             _BY_SIGNATURE[key] = _on_host(list(_joined(bundle).cpu().split(list(map(len, bundle)))))
         known += _BY_SIGNATURE[key]
     return known

@@ -233,7 +233,8 @@ def _is_capturing(hook: Any) -> bool:
 
 def _is_written(name: str, member: Any) -> bool:
     """Whether a class's author wrote it, and not Python or `dataclass`."""
-    if isinstance(function := _underlying(member), FunctionType) and name.startswith("__"):
+    function = _underlying(member)
+    if isinstance(function, FunctionType) and name.startswith("__"):
         return Path(function.__code__.co_filename).name not in ("<string>", "dataclasses.py", "reprlib.py")
     return not (name.startswith(("__", "_abc")) or inspect.ismemberdescriptor(member))
 

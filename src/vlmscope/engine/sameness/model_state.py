@@ -27,7 +27,8 @@ class ModelState:
     def vision(self) -> str | None:
         """Of all that image features depend on."""
         anatomy = self._anatomy
-        model, processor = anatomy.model, anatomy.processor
+        model = anatomy.model
+        processor = anatomy.processor
         unused = ["tokenizer"] if anatomy.rerun and anatomy.rerun.clip else ["tokenizer", "video_processor"]
         settings = {name: part for name, part in vars(processor).items() if name not in unused}
         modes = [precision_of(anatomy), input_device(model), torch.is_inference_mode_enabled()]

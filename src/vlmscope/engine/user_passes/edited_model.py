@@ -40,10 +40,13 @@ class Carrier:
     def __init__(self, anatomy: Anatomy, current: Callable[[], tuple[Anatomy, Any]]) -> None:
         if anatomy.hosting:
             raise ValueError("A remote model's hf_model has no weights, so it cannot carry edits. Use its generate.")
-        self._anatomy, self._current, self._undo = anatomy, current, ExitStack()
+        self._anatomy = anatomy
+        self._current = current
+        self._undo = ExitStack()
 
     def __enter__(self) -> None:
-        anatomy, model = self._anatomy, self._anatomy.model
+        anatomy = self._anatomy
+        model = self._anatomy.model
         if model in _CARRIERS:
             raise ValueError("This model carries edits already. To add more, use model.edited(a).edited(b).")
         _CARRIERS[model] = self
@@ -68,7 +71,8 @@ class Carrier:
         given |= dict(zip(inspect.signature(method).parameters, args, strict=False))
         if given.get("inputs") is not None:
             given["input_ids"] = given.pop("inputs")
-        if passed := [name for name in _CACHES if given.get(name) is not None]:
+        passed = [name for name in _CACHES if given.get(name) is not None]
+        if passed:
             raise ValueError(
                 f"Edits are placed by a whole prompt and its pixels, so this call cannot take {passed[0]}."
             )
@@ -83,7 +87,8 @@ class Carrier:
             state = one_pass(Call(anatomy, Graph(), inputs, generation), Resources([(anatomy, traced)], Cache()))
             state["plan"] = plan = _with_padding_as_given(state["plan"], inputs)
             with attached(traced):
-                if decoding := plan["decoding"]:
+                decoding = plan["decoding"]
+                if decoding:
                     output = trace_generate(without_compiling(given), decoding, state)
                 else:
                     output = trace_forward(anatomy.model.forward, given, state)
@@ -95,7 +100,8 @@ class Carrier:
 def suspended(anatomy: Anatomy) -> Iterator[None]:
     """The model as it is without the edits that it may be carrying."""
     with ExitStack() as stack:
-        if carrier := _CARRIERS.get(anatomy.model):
+        carrier = _CARRIERS.get(anatomy.model)
+        if carrier:
             carrier.__exit__()
             stack.callback(carrier.__enter__)
         yield
@@ -139,7 +145,8 @@ def _with_padding_as_given(plan: Pass, inputs: dict[str, Any]) -> Pass:
             "on_scores": [*map(moved, visit["on_scores"])],
         }
 
-    if decoding := plan["decoding"]:
+    decoding = plan["decoding"]
+    if decoding:
         decoding = {**decoding, "visits": [(place, fitted(visit)) for place, visit in decoding["visits"]]}
     return {**plan, "visits": [*map(fitted, plan["visits"])], "decoding": decoding}
 

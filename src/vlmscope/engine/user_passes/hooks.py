@@ -34,7 +34,8 @@ Hook = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."] | None]
 
 def as_hooks(call: Call, resources: Resources) -> list[tuple[Site, Hook]]:
     """Each site in order, with its function, for the samples as one batch. Donors run now."""
-    anatomy, graph = call.anatomy, call.graph
+    anatomy = call.anatomy
+    graph = call.graph
     if graph.sweeps:
         raise ValueError(
             f"Hooks are one experiment, and this sweeps {graph.sweeps[0].name!r}. Loop over graph.points()."
@@ -58,7 +59,8 @@ def as_hooks(call: Call, resources: Resources) -> list[tuple[Site, Hook]]:
 def one_pass(call: Call, resources: Resources) -> State:
     """Run all that the edits need, and return the state of a pass that makes them and runs to the model's end."""
     # The caller may read anything, so an edit is idle only if it reaches no token at the model's end.
-    anatomy, graph = call.anatomy, call.graph
+    anatomy = call.anatomy
+    graph = call.graph
     spaces = ("llm",) if anatomy.family.llm else ("vision", "cls")
     edited = anatomy.expand([edit.site for edit in (*anatomy.edits.edits, *graph.edits)])
     if "logits" in edited and not anatomy.family.llm:
@@ -74,7 +76,8 @@ def one_pass(call: Call, resources: Resources) -> State:
             "Use the edited model's generate."
         )
     experiment = Execution(program, resources).experiment()
-    strategy, samples = Strategy(experiment, resources), list(range(len(experiment)))
+    strategy = Strategy(experiment, resources)
+    samples = list(range(len(experiment)))
     batch, *others = Schedule(strategy, samples, Budget(len(samples), strategy.budget.tokens, is_fixed=True))
     if others:
         raise ValueError("Hooks are for one batch, whose samples must have equally many images.")

@@ -29,7 +29,8 @@ class Selected:
     """
 
     def __init__(self, anatomy: Anatomy, site: str, selector: Selector, data: Any) -> None:
-        self.site, feed = anatomy.sites[site], Feed(anatomy, data)
+        self.site = anatomy.sites[site]
+        feed = Feed(anatomy, data)
         if self.site.heads:
             raise ValueError(f"{site} has an axis of heads. Select in a block's output, or use a graph.")
         if self.site.kind in ("pixels", "mid", "router", "experts") or (
@@ -37,11 +38,14 @@ class Selected:
         ):
             raise ValueError(f"{site} is no one module's input or output. Use a graph.")
         self.path = self.site.path
-        batch, space = feed.encode(list(range(len(feed)))), self.site.space
+        batch = feed.encode(list(range(len(feed))))
+        space = self.site.space
         width = batch.inputs["input_ids"].shape[1] if space == "llm" else 0
-        self._slots, self._indices = len(feed) * width or batch.slots[space], []
+        self._slots = len(feed) * width or batch.slots[space]
+        self._indices = []
         for row, layouts in enumerate(batch.layouts):
-            picked, layout = Picker(feed, row).positions(space, as_selector(selector)), layouts[space]
+            picked = Picker(feed, row).positions(space, as_selector(selector))
+            layout = layouts[space]
             self._indices.append(torch.from_numpy(layout.row[picked] * width + layout.column[picked]))
         selection = Selection(space, as_selector(selector), None, windowed=False, needs_image=False)
         predicts_reply = any(Picker(feed, row).predicts_reply(selection) for row in range(len(feed)))

@@ -33,12 +33,14 @@ def gaps(ax: Axes, trends: dict[str, tuple[pd.DataFrame, tk.Estimate]]) -> None:
 
 def alignment(measures: xr.Dataset, ax: Any) -> Figure:
     blocks = [site.split(".")[1] for site in measures["site"].values]
-    angles, around = np.linspace(0, 2 * np.pi, len(blocks) + 1), [*range(len(blocks)), 0]
+    angles = np.linspace(0, 2 * np.pi, len(blocks) + 1)
+    around = [*range(len(blocks)), 0]
     with tk.canvas(ax, (1, 3), (9, 3.6), subplot_kw={"projection": "polar"}) as axes:
         if any(ax.name != "polar" for ax in axes):
             raise ValueError("This plot needs polar axes: plt.subplots(1, 3, subplot_kw={'projection': 'polar'}).")
         for ax, of_output, of_values in zip(axes, tk.ALIGNMENTS[::2], tk.ALIGNMENTS[1::2], strict=True):
-            output, null = measures[of_output].values[around], measures[of_values].values[around]
+            output = measures[of_output].values[around]
+            null = measures[of_values].values[around]
             ax.plot(angles, null, "--", color=tk.CONTROL, label="values before attention (null)")
             ax.plot(angles, output, "o-", color=tk.EFFECT, label="attention output")
             step = -(-len(blocks) // 15)

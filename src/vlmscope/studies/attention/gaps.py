@@ -59,8 +59,10 @@ def spectral_gaps(model: vs.Model, data: vs.Samples) -> SpectralGaps:
     reads = {tower: vs.Read(*where, ops.MeanHead() >> ops.SpectralGap()) for tower, where in towers.items()}
     if "llm" in towers:
         reads["diagonal"] = vs.Read(*towers["llm"], ops.MeanHead() >> ops.op(causal_eigenvalues, axes="... token"))
-    gaps, blind = model.run(vs.Graph(**reads), data), None
-    if (diagonal := gaps.pop("diagonal", None)) is not None:
+    gaps = model.run(vs.Graph(**reads), data)
+    blind = None
+    diagonal = gaps.pop("diagonal", None)
+    if diagonal is not None:
         first = xr.DataArray(image_starts(model.token_table("llm.0", data)).values, dims="sample")
         before = diagonal.where((diagonal["position"] > 0) & (diagonal["position"] < first))
         blind = (abs(before - (1 - gaps["llm"])) < 1e-5).any("token").all("sample").values
@@ -88,7 +90,8 @@ class SpectralGaps(tk.Finding):
     def statements(self) -> Iterator[str]:
         for tower, gap in self.gaps.items():
             mean = gap.mean("sample").values
-            blocks, half = _blocks(gap), len(mean) // 2
+            blocks = _blocks(gap)
+            half = len(mean) // 2
             yield (
                 f"In the {tk.PARTS[tower]} the gap runs from {mean.min():.2f} (block {blocks[mean.argmin()]}) to "
                 f"{mean.max():.2f} (block {blocks[mean.argmax()]}), and averages {mean[:half].mean():.2f} over the "
@@ -104,7 +107,8 @@ class SpectralGaps(tk.Finding):
 
     def draw(self, axes: list[Axes]) -> None:
         for ax, (tower, gap) in zip(axes, self.gaps.items(), strict=True):
-            x, (label, uniform) = _blocks(gap), _UNIFORM[tower]
+            x = _blocks(gap)
+            label, uniform = _UNIFORM[tower]
             spread = np.transpose([gap.mean("sample"), gap.min("sample"), gap.max("sample")])
             tk.band(ax, x, spread, tk.EFFECT, f"mean and range of {gap.sizes['sample']} pictures")
             ax.axhline(uniform, linestyle="--", color=tk.CONTROL, label=label)

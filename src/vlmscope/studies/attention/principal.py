@@ -61,7 +61,8 @@ def principal_ablation(
     """
     data = model.sample_frames(data)
     sites = model.sites(sites or ("llm.*.pattern" if model.can_generate else "vision.*.pattern"))
-    tower, doses = tk.part_of(sites[-1]), checked_doses(doses)
+    tower = tk.part_of(sites[-1])
+    doses = checked_doses(doses)
     groups = tk.linked_groups(data, label)
     kind = tk.task_of(data[label], label)
     split = tk.split_of(data, data[label], groups, seed, kind)
@@ -73,7 +74,8 @@ def principal_ablation(
     last = model.sites(f"{tower}.*", used=True)[-1]
     read = vs.Read(last, tokens.last) if tower == "llm" else vs.Read(last, tokens.visual, ops.Mean())
     sweep = vs.Edit(sites, tokens.all, vs.Sweep("arm", list(arms.values())))
-    acts, rows = model.run(vs.Graph(sweep, acts=read), data)["acts"], []
+    acts = model.run(vs.Graph(sweep, acts=read), data)["acts"]
+    rows = []
     for number, (name, is_control, dose) in enumerate(arms):
         probes = vs.fit_probes(acts.isel(arm=number), label, split, groups, seed=seed)
         metric = "r2" if probes.task == "regression" else "accuracy"

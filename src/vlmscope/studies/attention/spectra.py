@@ -22,7 +22,8 @@ from vlmscope.studies.attention import figures
 from vlmscope.studies.attention.gaps import causal_eigenvalues, image_starts, matrices
 from vlmscope.studies.toolkit import effective_count, entropy
 
-HEADS, MEAN_HEAD = "mean of the heads", "mean head"
+HEADS = "mean of the heads"
+MEAN_HEAD = "mean head"
 _SUMMARIES = ["singular value 1", "singular value 2", "effective rank", "entropy", "mass on the first token"]
 
 
@@ -60,7 +61,8 @@ def attention_spectra(model: vs.Model, data: vs.Samples, k: int = 3, seed: int =
     data = model.sample_frames(data)
     if k < 2:
         raise ValueError(f"A gap needs k of at least 2, not {k}.")
-    towers, reads = matrices(model, data), {}
+    towers = matrices(model, data)
+    reads = {}
     for tower, (sites, queries) in towers.items():
         reads[f"{tower} {HEADS}: alignment"] = vs.Read(sites, queries, ops.Alignment())
         reads[f"{tower} {MEAN_HEAD}: stationary"] = vs.Read(sites, queries, ops.MeanHead() >> ops.Stationary())
@@ -186,7 +188,8 @@ class AttentionSpectra(tk.Finding):
 
     def statements(self) -> Iterator[str]:
         for tower in self.towers:
-            slope, shares = self.trend(tower), self.measures[tower, HEADS].mean()
+            slope = self.trend(tower)
+            shares = self.measures[tower, HEADS].mean()
             yield (
                 f"In the {tk.PARTS[tower]} a line through the mean head's gaps has a slope of {slope:+.4f} per block. "
                 f"The heads' outputs have a cosine of {shares['principal of output']:.2f} with their principal "
@@ -252,7 +255,8 @@ class AttentionSpectra(tk.Finding):
         Returns:
             The figure.
         """
-        read, shown = self.stationary["vision"][:count], self.data[:count]
+        read = self.stationary["vision"][:count]
+        shown = self.data[:count]
         sites = self.model.sites(sites) if sites else read["site"].values[[0, read.sizes["site"] // 2, -1]]
         reads = {site.removesuffix(".pattern"): _by_position(read.sel(site=site)) for site in sites}
         table = self.model.token_table("vision.0", shown)

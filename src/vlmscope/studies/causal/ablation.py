@@ -130,7 +130,8 @@ def ablate(
     doses: Sequence[float],
     controls: int,
 ) -> DoseResponse:
-    doses, later = checked_doses(doses), [s for s in tk.blocks_after(model, concept.site) if s in fitted.probes.sites]
+    doses = checked_doses(doses)
+    later = [s for s in tk.blocks_after(model, concept.site) if s in fitted.probes.sites]
     pooled = ops.Mean() >> ops.Score(fitted.probes)
     reads = {f"probe at {later[-1]}": vs.Read(later[-1], TOKENS[concept.where], pooled)} if later else {}
     reads |= {"answer": tk.answer_read(answer)} if answer else {}
@@ -166,9 +167,11 @@ def judge_removal(
     follows = concept.follows or Following.of(design, before)
     follows_p = follows.p if abs(design.difference(before)) > _ROUNDING else 1.0
     lost = follows.sign * (before - removed[MEANS])
-    loss, separation = design.contrast(lost), design.contrast(follows.sign * before)
+    loss = design.contrast(lost)
+    separation = design.contrast(follows.sign * before)
 
-    u, length = concept.directions[MEANS], float(concept.difference.norm())
+    u = concept.directions[MEANS]
+    length = float(concept.difference.norm())
     # The ablation moves a token by a multiple of the estimate, of which the same multiple of its error is a part.
     errors = [ops.Displace(u, e, concept.center, float(e.norm()) / length) for e in concept.errors(controls) if e.any()]
     drawn = tk.control_directions(concept.residuals, tk.FIRST_CONTROLS, design.seed)
@@ -226,7 +229,8 @@ def _probe_scores(fitted: Fitted, concept: Concept, dose: float) -> Iterator[Any
         scores = vs.fit_probes(acts.copy(data=edited.numpy()), labels, split, groups, shuffles=0).scores
         yield "refitted probe", name, dose, *tk.Estimate.of(scores.set_index("metric").loc["kappa"])
     # At a full dose the output is a constant, and rounding keeps its float noise from deciding the class.
-    says, test = ops.Score(probes, concept.site)(edited).round(decimals=3).numpy(), split == "test"
+    says = ops.Score(probes, concept.site)(edited).round(decimals=3).numpy()
+    test = split == "test"
     truth = (labels == probes.classes[1])[test].astype(int)
     yield "same probe", PROBE, dose, tk.metrics.kappa(truth, says[test], np.ones((1, len(truth))))[0], np.nan, np.nan
 
@@ -333,7 +337,8 @@ class DoseResponse(tk.Test):
         same = self.table[self.table["outcome"] == "same probe"]
         refitted.plot(same["dose"], same["value"], "--", color=tk.SECOND, label="same probe, not refitted")
         refitted.set(title=f"A refitted probe at {self.site}", ylabel="score: 0 chance, 1 perfect")
-        if (table := self.candidates) is not None:
+        table = self.candidates
+        if table is not None:
             for name in (MEANS, WHOLE):
                 chosen[0].plot(table[name], "o", color=_COLOURS[name])
             names = table["site"] + ", " + table["where"]

@@ -18,7 +18,8 @@ from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import MEANS, PROBE, WHOLE, Concept
 
-LEARNED, NOTHING = "learned subspace", "no patch"
+LEARNED = "learned subspace"
+NOTHING = "no patch"
 _CHANCE = 0.5
 
 
@@ -76,7 +77,8 @@ def alignment_search(
     outcome = tk.answer_read(answer)
     model = tk.without_thinking(model, data)
     split = tk.split_of(data, data[label], design.groups, seed)
-    reads, train = model.run(vs.Graph(answer=outcome, acts=vs.Read(site, tokens, ops.Mean())), data), split == "train"
+    reads = model.run(vs.Graph(answer=outcome, acts=vs.Read(site, tokens, ops.Mean())), data)
+    train = split == "train"
     probes = vs.fit_probes(reads["acts"], data[label], split, design.groups, shuffles=0)
     concept = Concept.of(reads["acts"].values[train], design[train], probes, probes.sites[0])
     low, high = reads["answer"][train].to_pandas().groupby(design.truth[train]).mean()
@@ -85,7 +87,8 @@ def alignment_search(
 
     sides = [np.flatnonzero(split == side) for side in ("train", "val", "test")]
     pairs = np.vstack([rows[tk.paired(model, data[rows], [site], design[rows])] for rows in sides])
-    rows, donors = pairs.ravel(), pairs[:, ::-1].ravel()
+    rows = pairs.ravel()
+    donors = pairs[:, ::-1].ravel()
     recipients = data[rows].assign(split=split[rows], target=reads["answer"].values[donors])
     others = data[donors]
     loss = squared_miss(vs.Column("target"), high - low)
@@ -153,7 +156,8 @@ class AlignmentSearch(tk.Test):
         yield from self.nuisances.statements()
 
     def draw(self, axes: list[Axes]) -> None:
-        (ax,), ranks = axes, list(self.subspaces)
+        (ax,) = axes
+        ranks = list(self.subspaces)
         tk.band(ax, range(len(ranks)), self.table.loc[LEARNED], tk.EFFECT, LEARNED)
         ax.axhline(_CHANCE, color=tk.CONTROL, linewidth=0.8, label="chance")
         styles = {PROBE: (tk.THIRD, "--"), MEANS: (tk.SECOND, "-."), WHOLE: ("black", ":"), NOTHING: (tk.CONTROL, ":")}

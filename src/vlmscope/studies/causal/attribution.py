@@ -72,14 +72,18 @@ def attribution(
         >>> len(ranking.table)
         270
     """
-    pairs, sites = Pairs(model, clean, counterfactual, answer, seed), model.sites(sites)
+    pairs = Pairs(model, clean, counterfactual, answer, seed)
+    sites = model.sites(sites)
     tokens = tokens & OWN
-    groups, totals = cells(model, clean, regions) if regions else {None: tokens}, []
+    groups = cells(model, clean, regions) if regions else {None: tokens}
+    totals = []
     if steps is None:
         table = estimated(pairs, sites, groups)
     else:
-        (nodes, weights), tables = roots_sh_legendre(steps), []
-        patch, apart = ops.Patch(clean, dose=vs.Sweep("dose", nodes)), [s for s in sites if re.fullmatch(_STREAM, s)]
+        nodes, weights = roots_sh_legendre(steps)
+        tables = []
+        patch = ops.Patch(clean, dose=vs.Sweep("dose", nodes))
+        apart = [s for s in sites if re.fullmatch(_STREAM, s)]
         for path in filter(None, [*([site] for site in apart), [site for site in sites if site not in apart]]):
             edit = vs.Edit(path, reduce(operator.or_, groups.values()), patch)
             # A gradient there sees what is left of the difference after the patch.
@@ -89,13 +93,16 @@ def attribution(
         table = pd.concat(tables, ignore_index=True)
 
     rows = to_verify(table["value"], verify, seed)
-    cases, whole_patch = [], ops.Patch(clean)
+    cases = []
+    whole_patch = ops.Patch(clean)
     for site, name, unit in table.loc[rows, ["site", "tokens", "unit"]].replace({np.nan: None}).to_numpy():
         units = {tk.unit_keyword(site): None if pd.isna(unit) else int(unit)}
         cases.append([vs.Edit(site, groups[name], whole_patch, **units)])
-    exact, rounding = pd.DataFrame(columns=["value", "low", "high"], dtype=float), 0.0
+    exact = pd.DataFrame(columns=["value", "low", "high"], dtype=float)
+    rounding = 0.0
     if cases:
-        exact, rounding = pairs.shares(pairs.effects(cases)).set_axis(rows), pairs.rounding(cases)
+        exact = pairs.shares(pairs.effects(cases)).set_axis(rows)
+        rounding = pairs.rounding(cases)
     method = "Attribution patching" if steps is None else "Integrated gradients"
     table = table.join(exact.rename(columns={"value": "patched"}))
     return Attribution(table, tokens, pairs, method, rounding, min(verify, len(table)), regions, pd.DataFrame(totals))
@@ -115,7 +122,8 @@ def about_verification(ranked: pd.DataFrame, verified: int, rounding: float) -> 
         patched = beyond(top["patched"][:3], rounding)
         shares = ["nothing beyond rounding" if np.isnan(share) else f"{share:+.0%}" for share in patched]
         yield f"Patched for real, they give {', '.join(shares)}."
-    if fit := agreement(top["patched"], top["value"]):
+    fit = agreement(top["patched"], top["value"])
+    if fit:
         yield f"Over the top {len(top)}, r = {fit['pearson']:.2f} and the slope is {fit['slope']:.2f}."
     if len(others) and others.max() < rounding:
         yield f"None of {len(others)} drawn at random from the rest exceeds rounding."
@@ -127,7 +135,8 @@ def estimated(
     pairs: Pairs, sites: list[str], groups: Any, edit: vs.Edit | None = None, weights: Any = None
 ) -> pd.DataFrame:
     """`site, tokens, unit, value`. With an `edit`, a weighted sum over its doses."""
-    where, grads = vs.Sweep("tokens", list(groups.values())), {}
+    where = vs.Sweep("tokens", list(groups.values()))
+    grads = {}
     for kind, of_kind in pd.Series(sites).groupby(lambda n: re.sub(r"\d+", "", sites[n]), sort=False):
         total = ops.Sum("token", "feature") if tk.unit_keyword(kind) == "heads" else ops.Sum("token")
         grads[kind] = vs.Grad(list(of_kind), where, ops.Attribution(pairs.clean) >> total, of="answer")

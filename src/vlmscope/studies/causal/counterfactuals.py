@@ -35,10 +35,14 @@ class Pairs:
             raise ValueError("Give one counterfactual for each clean sample.")
         if not isinstance(answer, vs.Read) and "logits" not in model.sites():
             raise ValueError("An image encoder has no logits. Give answer=vs.Read(site, tokens, op), with one number.")
-        clean, counterfactual = model.sample_frames(clean), model.sample_frames(counterfactual)
-        self.model, self.clean, self.counterfactual = tk.without_thinking(model, clean), clean, counterfactual
+        clean = model.sample_frames(clean)
+        counterfactual = model.sample_frames(counterfactual)
+        self.model = tk.without_thinking(model, clean)
+        self.clean = clean
+        self.counterfactual = counterfactual
         self.outcome = tk.answer_read(answer)
-        self.high, self.low = self.answers(data=clean), self.answers()
+        self.high = self.answers(data=clean)
+        self.low = self.answers()
         self.difference = self.high - self.low
         groups = tk.linked_groups(clean)
         self.bootstrap = tk.Bootstrap(groups, seed)
@@ -61,8 +65,11 @@ class Pairs:
     def part(self, rows: list[int]) -> Pairs:
         """Return some of the pairs, for taking their effects. Shares and tests are those of all."""
         part = copy.copy(self)
-        part.clean, part.counterfactual = self.clean[rows], self.counterfactual[rows]
-        part.high, part.low, part.difference = self.high[rows], self.low[rows], self.difference[rows]
+        part.clean = self.clean[rows]
+        part.counterfactual = self.counterfactual[rows]
+        part.high = self.high[rows]
+        part.low = self.low[rows]
+        part.difference = self.difference[rows]
         return part
 
     def caveats(self) -> Iterator[str]:
@@ -77,7 +84,8 @@ class Pairs:
     def answers(self, *edits: vs.Edit, data: vs.Samples | None = None) -> Float[np.ndarray, "pair *sweeps"]:
         """By default, for the counterfactuals."""
         graph = vs.Graph(*edits, answer=self.outcome)
-        read, dims = self.model.run(graph, data or self.counterfactual)["answer"], 1 + len(graph.sweeps)
+        read = self.model.run(graph, data or self.counterfactual)["answer"]
+        dims = 1 + len(graph.sweeps)
         if read[(0,) * dims].size > 1:
             raise ValueError("The answer must be one number for each sample, as ops.LogitDiff gives.")
         return read.values.astype(float).reshape(read.shape[:dims])
@@ -112,7 +120,8 @@ class Pairs:
         return bound / np.abs(self.difference).sum()
 
     def __str__(self) -> str:
-        count, reversed_pairs = len(self.difference), np.sum(self.difference < 0)
+        count = len(self.difference)
+        reversed_pairs = np.sum(self.difference < 0)
         text = f"{count} pair{'s' if count > 1 else ''} whose answers differ by {np.abs(self.difference).mean():.2f}"
         return f"{text}, with the counterfactual's the higher in {reversed_pairs}" if reversed_pairs else text
 
@@ -135,7 +144,8 @@ def require_question(data: vs.Samples) -> None:
 
 def agreement(exact: Any, estimated: Any) -> dict[str, float]:
     """Correlations, and the slope of the estimates on the exact effects. Empty if there are too few to tell."""
-    exact, estimated = pd.Series(np.ravel(exact)), pd.Series(np.ravel(estimated))
+    exact = pd.Series(np.ravel(exact))
+    estimated = pd.Series(np.ravel(estimated))
     if len(exact) < 3 or not (exact.var() > 0 and estimated.var() > 0):
         return {}
     correlations = {method: float(exact.corr(estimated, method)) for method in ("pearson", "spearman")}

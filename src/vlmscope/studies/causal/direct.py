@@ -50,7 +50,8 @@ def direct_attribution(
     parts, answers = _parts(model, data, answer)
     if counterfactual is not None:
         other_parts, other_answers = _parts(model, counterfactual, answer)
-        parts, answers = parts - other_parts, answers - other_answers
+        parts = parts - other_parts
+        answers = answers - other_answers
 
     bootstrap = tk.Bootstrap(tk.linked_groups(data), seed)
     table = pd.DataFrame(map(bootstrap.mean, parts.to_numpy()), parts.index).reset_index()
@@ -113,7 +114,8 @@ class DirectAttribution(tk.Finding):
         return self.table[self.table["site"].str.match(r"llm\.\d")]
 
     def statements(self) -> Iterator[str]:
-        count, top = self.by_sample.shape[1], self.top(3)
+        count = self.by_sample.shape[1]
+        top = self.top(3)
         what = "difference from the counterfactuals" if self.is_difference else "answer"
         parts = "; ".join(f"{value:+.2f} from {name}" for value, name in zip(top["value"], names_of(top), strict=True))
         yield f"Over {count} sample{'s' * (count > 1)}, the {what} is {self.answer:+.2f} logits."

@@ -19,11 +19,16 @@ from vlmscope.studies import toolkit as tk
 
 TOKENS = {"visual": tokens.visual, "last": tokens.last}
 WHERE = {"visual": "the visual tokens", "last": "the last token", "both": "the visual and last tokens"}
-MEANS, PROBE, WHOLE = "difference of means", "probe's direction", "whole activation"
+MEANS = "difference of means"
+PROBE = "probe's direction"
+WHOLE = "whole activation"
 Run = Callable[[list[ops.Op]], Float[np.ndarray, "sample op"]]
 """Makes each of some edits at one site, and returns an outcome."""
-_NEGLIGIBLE_DEVIATIONS, _NEGLIGIBLE_LOGITS = 0.3, 0.05
-_ENOUGH_OF_WHOLE, _ENOUGH_ON_VISUAL, _NEARLY_THE_BEST = 1 / 2, 1 / 3, 0.9
+_NEGLIGIBLE_DEVIATIONS = 0.3
+_NEGLIGIBLE_LOGITS = 0.05
+_ENOUGH_OF_WHOLE = 1 / 2
+_ENOUGH_ON_VISUAL = 1 / 3
+_NEARLY_THE_BEST = 0.9
 
 
 class Following(NamedTuple):
@@ -68,7 +73,8 @@ class Concept:
         """From the training samples' pooled activations."""
         if not design.comparable:
             raise ValueError("No training samples of the two classes agree in what is held fixed. Pass within=False.")
-        probe, difference = probes.direction(site).unit(), torch.tensor(design.difference(acts)).float()
+        probe = probes.direction(site).unit()
+        difference = torch.tensor(design.difference(acts)).float()
         directions = {MEANS: replace(probe, vector=difference).unit(), PROBE: probe}
         center = torch.tensor(acts.mean(0)).float()
         return cls(site, where, directions, center, difference, acts, design)

@@ -85,11 +85,13 @@ def edge_attribution(
     table = pd.concat([edges.table().assign(tower=tower) for tower, edges in by_tower.items()], ignore_index=True)
     table["value"] /= np.abs(pairs.difference).sum()
 
-    exact, rounding = [pd.DataFrame(columns=["value", "low", "high"], dtype=float)], 0.0
+    exact = [pd.DataFrame(columns=["value", "low", "high"], dtype=float)]
+    rounding = 0.0
     # An edge that the model's layout rules out, as from the picture's tokens to the logits, has nothing to verify.
     possible = table[table["value"] != 0]
     for tower, rows in table.loc[to_verify(possible["value"], verify, seed)].groupby("tower"):
-        edges, effects = by_tower[str(tower)], []
+        edges = by_tower[str(tower)]
+        effects = []
         for part in map(pairs.part, edges.parts_of(pairs.clean)):
             cases = edges.patches(rows["place"].tolist(), part.clean, part.counterfactual)
             effects.append(part.effects(cases))

@@ -32,19 +32,24 @@ def erasure(profile: DenseProfile, site: str | None = None) -> Erasure:
     Returns:
         Each eraser's rank, and the refitted probe's test score.
     """
-    site, probes = site or profile.best(), profile.probes
-    acts, given = profile.at(site), (profile.labels[tk.part_of(site)], profile.data["split"], profile.data["group"])
+    site = site or profile.best()
+    probes = profile.probes
+    acts = profile.at(site)
+    given = (profile.labels[tk.part_of(site)], profile.data["split"], profile.data["group"])
     erasers = {method: vs.fit_eraser(acts, *given, method=method, seed=profile.seed) for method in _METHODS}
-    direction, center = probes.direction(site), probes.center(site)
+    direction = probes.direction(site)
+    center = probes.center(site)
     edits: dict[str, tuple[int, Any]] = {
         "probe's direction": (max(len(probes.classes) - 1, 1), ops.ProjectOut(direction, center=center)),
         **{_METHODS[method]: (eraser.rank, eraser) for method, eraser in erasers.items()},
     }
-    if rank := erasers["iterated"].rank:
+    rank = erasers["iterated"].rank
+    if rank:
         random = torch.randn(rank, len(center), generator=torch.Generator().manual_seed(profile.seed))
         edits["random directions"] = rank, ops.ProjectOut(random, center=center)
 
-    hidden, rows = torch.from_numpy(acts.values), [("nothing", 0, *profile.score("linear", site))]
+    hidden = torch.from_numpy(acts.values)
+    rows = [("nothing", 0, *profile.score("linear", site))]
     rows += [(name, n, *profile.fit(acts.copy(data=edit(hidden).numpy()))) for name, (n, edit) in edits.items()]
     table = pd.DataFrame(rows, columns=["removed", "rank", "value", "low", "high"]).set_index("removed")
     return Erasure(site, table, profile.metric, profile.curve("linear")["null"][site], len(center), erasers)
@@ -71,7 +76,8 @@ class Erasure(tk.Finding):
 
     @property
     def sentence(self) -> str:
-        value, rank = self.table["value"], self.table["rank"]
+        value = self.table["value"]
+        rank = self.table["rank"]
         iterated = _METHODS["iterated"]
         return (
             f"At {self.site}, a probe's {NAMES[self.metric]} is {value['nothing']:.3f}, and with shuffled labels "
@@ -81,8 +87,10 @@ class Erasure(tk.Finding):
         )
 
     def draw(self, axes: list[Axes]) -> None:
-        (ax,), table = axes, self.table[::-1]
-        y, is_control = np.arange(len(table)), table.index.isin(["nothing", "random directions"])
+        (ax,) = axes
+        table = self.table[::-1]
+        y = np.arange(len(table))
+        is_control = table.index.isin(["nothing", "random directions"])
         colours = np.where(is_control, tk.CONTROL, tk.EFFECT)
         ax.hlines(y, table["low"], table["high"], colours.tolist())
         ax.scatter(table["value"], y, c=colours, s=30, zorder=3)

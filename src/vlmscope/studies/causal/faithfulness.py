@@ -102,7 +102,8 @@ def evaluate_circuit(
         raise ValueError(f"The circuit has {len(circuit)} of {circuit.total} components, so no random one differs.")
 
     pairs = Pairs(model, clean, counterfactual, answer, seed)
-    rows, random = [], {}
+    rows = []
+    random = {}
     for measure in ("faithfulness", "necessity"):
         table, shares, p = _against_random(pairs, [circuit], tokens, measure, controls, seed, pairs.differs_p)
         rows.append(table.assign(measure=measure, p=p))
@@ -199,7 +200,8 @@ class Faithfulness(tk.Test):
             yield "These pictures also made the ranking, which flatters it."
 
     def draw(self, axes: list[Axes]) -> None:
-        (ax,), sizes = axes, self.table.index
+        (ax,) = axes
+        sizes = self.table.index
         tk.control_lines(ax, sizes, self.random, "circuits")
         tk.band(ax, sizes, self.table, tk.EFFECT, "top circuit")
         ax.set(xscale="log", xlabel="components in the circuit", ylabel="share of the difference that is kept")

@@ -51,7 +51,8 @@ def frame_order(
         Each measure for each version of the clips, and what it loses against the original.
     """
     data = model.sample_frames(data)
-    if short := [row for row in range(len(data)) if len(data.frame_times(row)) < 2]:
+    short = [row for row in range(len(data)) if len(data.frame_times(row)) < 2]
+    if short:
         raise ValueError(f"An order takes a clip of at least two frames, and sample {short[0]} has none such.")
     if shuffles < 1:
         raise ValueError(f"It takes at least one shuffle, not {shuffles}.")
@@ -101,7 +102,8 @@ def order_test(
     names = pd.unique(groups)
     if len(names) < tk.FEWEST_GROUPS:
         return 1.0
-    rng, drawn = np.random.default_rng(seed), np.zeros(_DRAWS)
+    rng = np.random.default_rng(seed)
+    drawn = np.zeros(_DRAWS)
     for name in names:
         rows = np.flatnonzero(groups == name)
         of_group = zip(*(orders[row] for row in rows), strict=True)

@@ -95,16 +95,19 @@ def path_patching(
     if into not in ("q", "k", "v") or not tk.block_of(block):
         raise ValueError(f"The receiver is a site that ends in q, k or v, after the first block, and not {receiver}.")
     earlier = model.sites(f"{tk.part_of(block)}.:{tk.block_of(block)}.heads")
-    if late := [site for site in model.sites(senders or earlier) if site not in earlier]:
+    late = [site for site in model.sites(senders or earlier) if site not in earlier]
+    if late:
         raise ValueError(f"A sender is a heads site in a block before {block}, and {late[0]} is not.")
     pairs = Pairs(model, clean, counterfactual, answer, seed)
-    heads, count = _heads(pairs, senders or earlier, tokens), len(_heads(pairs, f"{block}.heads", tokens))
+    heads = _heads(pairs, senders or earlier, tokens)
+    count = len(_heads(pairs, f"{block}.heads", tokens))
     if head not in range(count):
         raise ValueError(f"{block} has the heads 0 to {count - 1}, and no head {head}.")
     site, sender = vs.Sweep("sender", list(heads.itertuples(index=False, name=None)))
     group = head * len(_heads(pairs, receiver, tokens)) // count
     frozen = vs.Edit(earlier, vs.tokens.all, ops.Replace(vs.Baseline()))
-    sent, read = vs.Edit(site, tokens, ops.Patch(clean), heads=sender), vs.Read(receiver, heads=group)
+    sent = vs.Edit(site, tokens, ops.Patch(clean), heads=sender)
+    read = vs.Read(receiver, heads=group)
     arriving = pairs.model.run(vs.Graph(frozen, sent, arriving=read), counterfactual)["arriving"]
 
     by_sender = [ops.Replace(arriving.isel(sender=n, drop=True)) for n in range(len(heads))]

@@ -64,7 +64,8 @@ def attention_knockout(
     Returns:
         The share that is lost, for each route and window.
     """
-    if not (blocks := tk.pattern_sites(model, "llm")):
+    blocks = tk.pattern_sites(model, "llm")
+    if not blocks:
         raise ValueError("A knockout cuts an LLM's attention, and this model has no llm pattern sites.")
     window = max(len(blocks) // 5, 1) if window is None else window
     stride = max(window // 2, 1) if stride is None else stride
@@ -76,12 +77,15 @@ def attention_knockout(
     starts = sorted({*range(0, len(blocks) - window, stride), len(blocks) - window})
     windows = [blocks[start : start + window] for start in starts]
 
-    pairs, cases, rows = Pairs(model, data, counterfactual or vs.scenes.blanked(data), answer, seed), [], []
+    pairs = Pairs(model, data, counterfactual or vs.scenes.blanked(data), answer, seed)
+    cases = []
+    rows = []
     zero = ops.Zero()
     for name, (source, target) in routes.items():
         cases += [[vs.Edit(span, target, zero, keys=source), vs.Edit(span, target, renormalise)] for span in windows]
         rows += [{"route": name, "first": tk.block_of(span[0]), "last": tk.block_of(span[-1])} for span in windows]
-    ours, theirs = pairs.effects(cases, on_clean=True), pairs.effects(cases)
+    ours = pairs.effects(cases, on_clean=True)
+    theirs = pairs.effects(cases)
     moved = np.abs(theirs).sum(0) / np.abs(pairs.difference).sum()
     table = pd.DataFrame(rows).join(pairs.shares(theirs - ours)).assign(control=moved)
     # A loss is the difference of two effects.

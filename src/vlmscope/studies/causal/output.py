@@ -18,7 +18,8 @@ class Output:
     """A VLM's `answer`, or else its next token's logits; an encoder's final CLS token, or else its mean token."""
 
     def __init__(self, model: vs.Model, data: vs.Samples, answer: ops.Op | None) -> None:
-        self.answers, self.speaks = answer is not None, model.can_generate
+        self.answers = answer is not None
+        self.speaks = model.can_generate
         if self.speaks:
             self.read = vs.Read("logits", tokens.last, answer)
             self.measure = "change in the answer" if answer else "KL divergence of the next token"
@@ -39,6 +40,7 @@ class Output:
         if self.answers:
             return np.linalg.norm(after - before, axis=-1)
         if self.speaks:
-            p, q = log_softmax(before, -1), log_softmax(after, -1)
+            p = log_softmax(before, -1)
+            q = log_softmax(after, -1)
             return (np.exp(p) * (p - q)).sum(-1)
         return 1 - (before * after).sum(-1) / np.linalg.norm(before, axis=-1) / np.linalg.norm(after, axis=-1)

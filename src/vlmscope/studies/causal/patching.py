@@ -93,7 +93,8 @@ def retention(
     firsts = [part[0] for part in profile.parts.values()]
     recipients, donors = rows[tk.paired(model, profile.data[rows], firsts)[:pairs]].T
     patcher = Patcher(model, profile.data[recipients], profile.data[donors], recipients, tokens.visual, profile.seed)
-    directions, best = {site: profile.probes.direction(site) for site in sites}, profile.best(sites)
+    directions = {site: profile.probes.direction(site) for site in sites}
+    best = profile.best(sites)
     table = patcher.table(directions, profile.parts, profile.probes, tokens.some(TOKENS_READ, profile.seed), answer)
     last = model.sites([best, *tk.blocks_after(model, best)], used=True)[-1]
     return patcher.judged(table, directions[best], last, profile.residuals(best))
@@ -121,7 +122,8 @@ class Patcher:
     def pooled(self, probes: vs.Probes, u: vs.Direction, residuals: Any) -> Retention:
         """For probes on the mean of the patched tokens."""
         site = str(u.site)
-        if not (later := [block for block in tk.blocks_after(self.model, site) if block in probes.sites]):
+        later = [block for block in tk.blocks_after(self.model, site) if block in probes.sites]
+        if not later:
             raise ValueError(f"No later block has a probe that could read a change made at {site}.")
         return self.judged(self.table({site: u}, {"stream": [site, *later]}, probes), u, later[-1], residuals)
 
@@ -132,11 +134,14 @@ class Patcher:
 
         The tokens in `each` are read one by one. By default the mean of the patched tokens is read.
         """
-        output, reads, axes = Output(self.model, self.recipients, answer), {}, {}
+        output = Output(self.model, self.recipients, answer)
+        reads = {}
+        axes = {}
         for part, sites in parts.items():
             vectors = {site: probes.affine(site)[0] for site in sites}
             vectors |= {f"patch at {site}": sources[site].vector for site in sites if site in sources}
-            axes[part], dot = list(vectors), ops.Dot(torch.stack(list(vectors.values())))
+            axes[part] = list(vectors)
+            dot = ops.Dot(torch.stack(list(vectors.values())))
             reads[part] = vs.Read(sites, self.where, ops.Mean() >> dot) if each is None else vs.Read(sites, each, dot)
         graph = vs.Graph(**reads, output=output.read)
         arms = {(site, "direction"): ops.Patch(self.donors, u) for site, u in sources.items()}
@@ -145,9 +150,12 @@ class Patcher:
         idle = {(site, "nothing"): ops.Scale(1) for site in sources if self.model.rounding}
         where, patch = vs.Sweep("arm", [(site, op) for (site, _), op in (arms | idle).items()])
         edit = vs.Edit(where, self.where, patch)
-        base, target = self.model.run(graph, self.recipients), self.model.run(graph, self.donors)
-        patched, rows = self.model.run(vs.Graph(edit) + graph, self.recipients), []
-        bootstrap, part_of = tk.Bootstrap(self.groups, self.seed), {s: part for part in parts for s in parts[part]}
+        base = self.model.run(graph, self.recipients)
+        target = self.model.run(graph, self.donors)
+        patched = self.model.run(vs.Graph(edit) + graph, self.recipients)
+        rows = []
+        bootstrap = tk.Bootstrap(self.groups, self.seed)
+        part_of = {s: part for part in parts for s in parts[part]}
 
         def changes_in(arm: tuple[str, str]) -> dict[str, Any]:
             order = [*arms, *idle]
@@ -168,9 +176,11 @@ class Patcher:
 
         swapped = {name: target[name] - base[name].values for name in base}
         for source, kind in arms:
-            edited, ratios = changes_in((source, kind)), {}
+            edited = changes_in((source, kind))
+            ratios = {}
             for site in list(part_of)[list(part_of).index(source) :]:
-                moved, whole = along(edited, site, site), along(swapped, site, site)
+                moved = along(edited, site, site)
+                whole = along(swapped, site, site)
                 ratios[site] = measures(moved, whole)
                 if part_of[site] == part_of[source]:
                     carried = along(edited, source, site)
@@ -306,7 +316,8 @@ class Retention(tk.Test):
         axes[2].set_ylim(0, 1.1 * max(self.gain, *self.random))
         if axes[3:]:
             for ax, measure in zip(axes[3:], ("observed", "passive"), strict=False):
-                image = ax.imshow(matrix := self.matrix(measure).drop(columns="output"), aspect="auto", vmin=0, vmax=1)
+                matrix = self.matrix(measure).drop(columns="output")
+                image = ax.imshow(matrix, aspect="auto", vmin=0, vmax=1)
                 # The lower left of a triangular matrix is empty.
                 ax.figure.colorbar(image, cax=ax.inset_axes((0.04, 0.05, 0.04, 0.45))).ax.tick_params(labelsize=7)
                 tk.label_sites(ax, list(matrix.columns), 7, "read at")
@@ -331,7 +342,8 @@ class Retention(tk.Test):
 def _half_life(curve: pd.Series) -> float:
     """Interpolated between the two sites on either side of a half."""
     values = curve.dropna().to_numpy()
-    if not len(below := np.flatnonzero(values <= 0.5)):
+    below = np.flatnonzero(values <= 0.5)
+    if not len(below):
         return np.inf if len(values) else np.nan
     after = below[0]
     return float(after - (0.5 - values[after]) / (values[after - 1] - values[after])) if after else 0.0

@@ -21,8 +21,11 @@ from vlmscope.studies.probing.concept_flow import ConceptFlow
 
 RELATIVE = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 RAW = (1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0)
-PICTURES, SHOWN, NEW_TOKENS = 6, 2, 24
-DESCRIBE, UNRELATED = "Describe the image briefly.", "What is the capital of France? Answer in one word."
+PICTURES = 6
+SHOWN = 2
+NEW_TOKENS = 24
+DESCRIBE = "Describe the image briefly."
+UNRELATED = "What is the capital of France? Answer in one word."
 
 
 def probe_steering(
@@ -72,10 +75,13 @@ def probe_steering(
     grid = sorted({0.0, *((RELATIVE if relative else RAW) if strengths is None else strengths)})
     if grid[0] < 0 or len(grid) < 2 or pictures < 1:
         raise ValueError("Give strengths above 0, and at least one picture. To steer back, swap toward and against.")
-    (site, where), model = _place(flow, site, where), tk.without_thinking(model, flow.data)
+    site, where = _place(flow, site, where)
+    model = tk.without_thinking(model, flow.data)
     decoding = "greedy" if (flow.answers.greedy[flow.rows(flow.subsets[0], "test")] >= 0).any() else "constrained"
     toward, against, data = _chosen(flow, getattr(flow.answers, decoding), toward, against, pictures)
-    words, shown, flips = flow.answers.words, data[:SHOWN], list[np.ndarray]()
+    words = flow.answers.words
+    shown = data[:SHOWN]
+    flips: list[np.ndarray] = []
     steerer = probe_steerer(flow, site, where, toward, against, relative)
 
     def texts(numbers: Any, samples: vs.Samples) -> np.ndarray:
@@ -95,7 +101,8 @@ def probe_steering(
     p, random = tk.rank_test(rates([0], replies)[0], lambda numbers: rates([n + 1 for n in numbers]), controls)
     graph = steerer.graph(range(1 + len(random)), grid) + vs.Graph(damage=vs.Read("logits", tokens.last, ops.KL()))
     damage = model.run(graph, shown.assign(prompt=unrelated, history=None))["damage"].values
-    coords, dims = {"strength": grid}, ("sample", "direction", "strength")
+    coords = {"strength": grid}
+    dims = ("sample", "direction", "strength")
     flipped = xr.DataArray(np.hstack(flips), coords, dims)
     damaged = xr.DataArray(damage.reshape(len(shown), -1, len(grid)), coords, dims)
     rows = [(n, prompt) for n in range(len(shown)) for prompt in (shown.text("prompt", n), describe)]
@@ -122,7 +129,8 @@ def _place(flow: ConceptFlow, site: str | None, where: str | None) -> tuple[str,
     if where not in (None, *WHERE):
         raise ValueError(f"where is 'visual', 'last' or 'both', not {where!r}.")
     blocks = [name for name in flow.features.llm if name != "llm.norm"][:-1]
-    early, late = blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]
+    early = blocks[: len(blocks) // 2]
+    late = blocks[len(blocks) // 2 :]
     if site is None:
         scores = flow.at(flow.subsets[0]).scores.query("pooling == 'average'").set_index("site")["validation"]
         if scores.empty:
@@ -140,8 +148,10 @@ def _chosen(
     flow: ConceptFlow, answers: np.ndarray, toward: Any, against: Any, pictures: int
 ) -> tuple[Any, Any, vs.Samples]:
     """Pictures for which `against` is also the right answer come first."""
-    classes, test = flow.classes, flow.rows(flow.subsets[0], "test")
-    if unknown := [label for label in (toward, against) if label is not None and label not in classes]:
+    classes = flow.classes
+    test = flow.rows(flow.subsets[0], "test")
+    unknown = [label for label in (toward, against) if label is not None and label not in classes]
+    if unknown:
         raise ValueError(f"{unknown[0]!r} is not one of the classes, {list(classes)}.")
     answered = answers[test]
     if against is None:
@@ -150,7 +160,8 @@ def _chosen(
     start = classes.index(against)
     if toward is None:
         toward = classes[start + 1 if start + 1 < len(classes) else start - 1]
-    if not len(rows := test[answered == start]):
+    rows = test[answered == start]
+    if not len(rows):
         raise ValueError(f"The model answers {against!r} for no test picture, so there is none to steer from there.")
     return toward, against, flow.data[rows[np.argsort(flow.design.truth[rows] != start, kind="stable")][:pictures]]
 
@@ -193,7 +204,8 @@ class ProbeSteering(tk.Test):
     @property
     def sentence(self) -> str:
         start = f"Steering {WHERE[self.where]} at {self.site} from {self.against} toward {self.toward} changes"
-        if (flipped := self.smallest.dropna()).empty:
+        flipped = self.smallest.dropna()
+        if flipped.empty:
             return f"{start} the answer for none of {len(self.data)} pictures, at any strength tried."
         strength = flipped.quantile(0.5, interpolation="higher")
         rate, damage = (values.sel(strength=strength).mean("sample").values for values in (self.flips, self.damage))

@@ -17,7 +17,8 @@ from vlmscope.studies.causal.counterfactuals import Pairs, about_rounding, beyon
 
 _MOST_ROWS = 64
 """Of a heatmap. Neurons are too many to see."""
-_BARS, _MARKS = 15, 3
+_BARS = 15
+_MARKS = 3
 
 
 def largest(table: pd.DataFrame, count: int | None, sign: int | None = None) -> pd.DataFrame:

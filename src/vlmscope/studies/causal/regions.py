@@ -60,9 +60,11 @@ def draw_cells(
     # The scale spans at least the whole difference, and more where a region overshoots, so that nothing is clipped.
     limit = max(1.0, np.nanmax(np.abs(values)))
     scale: Any = {"cmap": "RdBu", "vmin": -limit, "vmax": limit}
-    stretches, clip = stretches_of(model, data), data.clip(0)
+    stretches = stretches_of(model, data)
+    clip = data.clip(0)
     if stretches and clip:
-        times, boxes = data.frame_times(0), _boxes(regions, clip.size)
+        times = data.frame_times(0)
+        boxes = _boxes(regions, clip.size)
         table = pd.concat(boxes.assign(frame=part[0], t0=times[part[0]], t1=times[part[-1]]) for part in stretches)
         figure = vs.overlay(clip, table, values, ax=ax, **scale)
         figure.suptitle(title + _scope(len(data), "the first clip"), fontsize=10, fontweight="bold")

@@ -69,7 +69,8 @@ def side_effects(
     if label != "label" and not any(words.values()):
         raise ValueError(f"None of the samples have a column {label!r}.")
 
-    by_sample, rows = [], {}
+    by_sample = []
+    rows = {}
     for name, data in sets.items():
         data = original.sample_frames(data.assign(response=None))
         compare = _replies if original.can_generate else _classes
@@ -199,7 +200,8 @@ class SideEffects(tk.Finding):
             which = "the target data" if name == TARGET else f"“{name}”"
             changes = f"{samples['changed'].sum()} of {len(samples)} answers change"
             yield f"On {which}, {changes}, and the KL divergence is {rows['KL'].value:.2g}."
-            if change := rows.get("change in accuracy"):
+            change = rows.get("change in accuracy")
+            if change:
                 verb = (
                     "is not shown to change" if not change.excludes_zero else "rises" if change.value > 0 else "falls"
                 )

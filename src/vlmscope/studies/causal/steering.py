@@ -96,7 +96,8 @@ class Steerer:
     def test(
         self, model: vs.Model, data: vs.Samples, answer: ops.Op, strengths: Sequence[float], controls: int, length: int
     ) -> Steering:
-        if len(grid := sorted({0.0, *strengths})) < 2:
+        grid = sorted({0.0, *strengths})
+        if len(grid) < 2:
             raise ValueError("Give at least one strength that is not 0.")
 
         def answers(numbers: Sequence[int], at: Sequence[float]) -> Float[np.ndarray, "sample direction strength"]:
@@ -225,7 +226,8 @@ class Steering(tk.Test):
         )
 
     def draw(self, axes: list[Axes]) -> None:
-        (ax,), strengths = axes, self.answer["strength"].values
+        (ax,) = axes
+        strengths = self.answer["strength"].values
         moved = (self.answer - self.answer.sel(strength=0)).mean("sample")
         tk.control_lines(ax, strengths[[0, -1]], np.outer(self.random, strengths[[0, -1]]), "controls' slopes")
         ax.plot(strengths, moved, "o-", color=tk.EFFECT, label="the concept's direction")

@@ -54,10 +54,14 @@ def dense_ablation(
     Returns:
         Four curves: the same probe, a refitted probe, later probes and the output.
     """
-    sites, doses, probes = profile.editable(sites), checked_doses(doses), profile.probes
-    rows, best = profile.independent_tests()[:samples], profile.best(sites)
+    sites = profile.editable(sites)
+    doses = checked_doses(doses)
+    probes = profile.probes
+    rows = profile.independent_tests()[:samples]
+    best = profile.best(sites)
     model = tk.without_thinking(profile.model, profile.data) if answer else profile.model
-    output, bootstrap = Output(model, profile.data, answer), tk.Bootstrap(rows, profile.seed, tk.TOKEN_DRAWS)
+    output = Output(model, profile.data, answer)
+    bootstrap = tk.Bootstrap(rows, profile.seed, tk.TOKEN_DRAWS)
     chosen = tokens.some(TOKENS_READ, profile.seed)
     reads = vs.Graph(**{part: vs.Read(members, chosen, ops.Score(probes)) for part, members in profile.parts.items()})
 
@@ -112,8 +116,10 @@ class _Scorer:
 
     def __init__(self, profile: DenseProfile, read: xr.DataArray, part: str) -> None:
         labels = tk.aligned(profile.labels[part].sel(sample=read["sample"].values), read)
-        self.labelled, self.metric = ~np.isnan(labels), getattr(tk.metrics, profile.metric)
-        self.owner, self.truth = np.nonzero(self.labelled)[0], labels[self.labelled]
+        self.labelled = ~np.isnan(labels)
+        self.metric = getattr(tk.metrics, profile.metric)
+        self.owner = np.nonzero(self.labelled)[0]
+        self.truth = labels[self.labelled]
         if profile.probes.task == "binary":
             self.truth = (self.truth == profile.probes.classes[1]).astype(int)
 
@@ -126,11 +132,16 @@ class _Scorer:
 
 def _probe_scores(profile: DenseProfile, site: str, arms: list[Arm], along: list[Any]) -> list[tuple[Any, ...]]:
     """The same probe and a refitted one, on the recorded activations."""
-    probes, acts, test = profile.probes, profile.at(site), profile.data["split"] == "test"
+    probes = profile.probes
+    acts = profile.at(site)
+    test = profile.data["split"] == "test"
     scorer = _Scorer(profile, acts[test], tk.part_of(site))
     bootstrap = tk.Bootstrap(profile.data["group"][test], profile.seed, tk.TOKEN_DRAWS)
-    u, center, score = probes.direction(site).unit(), probes.center(site), ops.Score(probes, site)
-    hidden, neutral = torch.from_numpy(acts.values), float(score(center))
+    u = probes.direction(site).unit()
+    center = probes.center(site)
+    score = ops.Score(probes, site)
+    hidden = torch.from_numpy(acts.values)
+    neutral = float(score(center))
     lean = score(hidden).numpy()[test] - neutral
 
     rows = []
@@ -195,8 +206,10 @@ class DenseAblation(tk.Test):
 
     @property
     def sentence(self) -> str:
-        site, name = self.site, NAMES[self.metric]
-        before, same = self.at("refitted probe", site, 0), self.at("same probe", site)
+        site = self.site
+        name = NAMES[self.metric]
+        before = self.at("refitted probe", site, 0)
+        same = self.at("same probe", site)
         change = self.at("output", site)
         judged = self.judged("so it is beyond chance", "so it is not shown to be beyond chance")
         if self.samples < tk.FEWEST_GROUPS:

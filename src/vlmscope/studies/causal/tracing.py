@@ -64,14 +64,16 @@ def causal_tracing(
     if groups and regions:
         raise ValueError("Give either groups or regions.")
     speaks = model.can_generate
-    clean, counterfactual = model.sample_frames(clean), model.sample_frames(counterfactual)
+    clean = model.sample_frames(clean)
+    counterfactual = model.sample_frames(counterfactual)
     groups = dict(groups or (cells(model, clean, regions) if regions else _default_groups(model, clean)))
     sites = model.sites(sites) if sites else tk.spaced(model.sites("llm.*" if speaks else "vision.*")[:-1], _MOST_SITES)
     if groups.get("question") is QUESTION:
         require_question(clean)
     pairs = Pairs(model, clean, counterfactual, answer, seed)
     donors = {"patched": clean} | _unrelated(clean, counterfactual)
-    cell, tables = pd.MultiIndex.from_product([sites, groups]), {}
+    cell = pd.MultiIndex.from_product([sites, groups])
+    tables = {}
     for name, data in donors.items():
         patch = ops.Patch(data)
         cases = [[vs.Edit(site, groups[group], patch)] for site, group in cell]
@@ -94,7 +96,8 @@ def _default_groups(model: vs.Model, data: vs.Samples) -> dict[str, tokens.Selec
 
 def _unrelated(clean: vs.Samples, others: vs.Samples) -> dict[str, vs.Samples]:
     """For each pair, another's counterfactual that is no clean picture and not its own; if all pairs have one."""
-    theirs, cleans = tk.picture_digests(others), set(tk.picture_digests(clean))
+    theirs = tk.picture_digests(others)
+    cleans = set(tk.picture_digests(clean))
     # Some models are told the frames' times in words, so those decide the tokens too.
     shapes = [(sizes, others.texts(row), others.frame_times(row)) for row, sizes in enumerate(others.image_sizes())]
     rows = []
@@ -133,7 +136,8 @@ class CausalTrace(tk.Finding):
         return agreement(self.recovery["patched"], self.recovery["attributed"]) if "attributed" in self.recovery else {}
 
     def statements(self) -> Iterator[str]:
-        patched, control = self.recovery["patched"], self.recovery.get("control")
+        patched = self.recovery["patched"]
+        control = self.recovery.get("control")
         largest = beyond(patched.max(), self.rounding).dropna().nlargest(3)
         places = "; ".join(f"{name}, {most:.0%} at {patched[name].idxmax()}" for name, most in largest.items())
         yield from self.pairs.caveats()

@@ -63,7 +63,8 @@ def score_maps(
     for name, given in named.items():
         factors_of(given) if isinstance(given, str) else _require_of_data(name, given, data)
 
-    generator, shares = np.random.default_rng(seed), sorted(set(shares))
+    generator = np.random.default_rng(seed)
+    shares = sorted(set(shares))
     by_sample = [
         _scored(Reply(model, data[row]), row, named, words, objects, shares, generator)
         for row in tk.counted("Scoring", range(len(data)))
@@ -71,7 +72,8 @@ def score_maps(
     curves, hits = map(np.array, zip(*by_sample, strict=True))
 
     # The scores stay in nats, since a share of a dependence that is small on average would be mostly noise.
-    bootstrap, steps = tk.Bootstrap(tk.linked_groups(data), seed), [0, *shares, 1]
+    bootstrap = tk.Bootstrap(tk.linked_groups(data), seed)
+    steps = [0, *shares, 1]
     areas = np.trapezoid(curves, steps)
     gains = areas.mean(-1) - areas[:, -1:].mean(-1)
     table = pd.DataFrame([bootstrap.mean(gain) for gain in gains.T], [*named, RANDOM])
@@ -110,7 +112,8 @@ def _scored(
     generator: np.random.Generator,
 ) -> tuple[Float[np.ndarray, "map curve step"], Float[np.ndarray, " map"]]:
     """Return one sample's curves in nats, and whether each map's peak lies on the object. The last map is random."""
-    target, count = reply.target_of(words), len(reply.visual)
+    target = reply.target_of(words)
+    count = len(reply.visual)
     mapper = Mapper(reply, [target])
     values = [
         mapper(given)[0] if isinstance(given, str) else _own_values(name, given.isel(sample=row), reply)
@@ -165,7 +168,8 @@ class MapScores(tk.Finding):
         samples = f"{self.samples} sample{'s' * (self.samples > 1)}"
         yield f"Over {samples}, the words depend on the picture by {self.dependence:.1f} nats."
         yield f"{which} differs from a random order by {gain:+.2f} nats."
-        if len(doubtful := maps.index[maps["low"] <= 0]):
+        doubtful = maps.index[maps["low"] <= 0]
+        if len(doubtful):
             yield f"These are not shown to beat a random order: {', '.join(doubtful)}."
         if maps["pointing"].notna().all():
             best = maps["pointing"].idxmax()

@@ -51,7 +51,9 @@ class Reply:
     """`sample` is one row that has a `response`."""
 
     def __init__(self, model: vs.Model, sample: vs.Samples) -> None:
-        self.model, self.sample, self.grey = model, sample, vs.scenes.blanked(sample)
+        self.model = model
+        self.sample = sample
+        self.grey = vs.scenes.blanked(sample)
         table = model.token_table("llm.embed", sample)
         self.tokens = table[table["kind"] == "response"]
         self.visual = table[table["kind"] == "visual"].reset_index(drop=True)
@@ -86,7 +88,8 @@ class Reply:
 
     def _pieces(self) -> list[str]:
         """Return what each token adds to the text. Decoded alone, some lose their spaces or half a character."""
-        tokenizer, ids = self.model.processor.tokenizer, self.tokens["token_id"].tolist()
+        tokenizer = self.model.processor.tokenizer
+        ids = self.tokens["token_id"].tolist()
         whole = tokenizer.decode(ids)
         beginnings = [tokenizer.decode(ids[:count]) for count in range(len(ids) + 1)]
         ends = [len(os.path.commonprefix([beginning, whole])) for beginning in beginnings]  # noqa: RUF071
@@ -125,7 +128,8 @@ class Reply:
     def costs(self, masks: Bool[np.ndarray, "mask visual"]) -> Float[np.ndarray, "mask token"]:
         """Return how far each token's log-probability falls when each mask's visual tokens are the grey picture's."""
         # The baseline runs in the same call, so that in 16 bits it has the same rounding.
-        nothing, everything = np.zeros((1, len(self.visual))), np.ones((1, len(self.visual)))
+        nothing = np.zeros((1, len(self.visual)))
+        everything = np.ones((1, len(self.visual)))
         distinct, places = np.unique(np.vstack([nothing, everything, masks]), axis=0, return_inverse=True)
         sweep = vs.Sweep("mask", dict(enumerate(torch.from_numpy(distinct).float())))
         removal = vs.Edit(self.entries, tokens.visual, replace_tokens(vs.Run(self.grey), sweep))
@@ -144,7 +148,8 @@ class Reply:
         by_image = self.visual.groupby("image")
         side, count = next((side, count) for most, side, count in _WINDOWS if len(by_image) <= most)
         centres = self.visual[CORNERS].to_numpy().reshape(-1, 2, 2).mean(1)
-        rows, masks = [], []
+        rows = []
+        masks = []
         for (image, own), top, left in product(by_image, *[np.linspace(0, 1 - side, count)] * 2):
             # A model that crops the picture has tokens for only a part of it.
             start, end = own[CORNERS[:2]].min().to_numpy(), own[CORNERS[2:]].max().to_numpy()

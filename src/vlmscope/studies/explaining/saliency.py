@@ -58,7 +58,8 @@ def saliency_map(
 
 def factors_of(method: str) -> list[str]:
     factors = [name.strip() for name in method.split("*")]
-    if unknown := [name for name in factors if name not in METHODS]:
+    unknown = [name for name in factors if name not in METHODS]
+    if unknown:
         raise ValueError(f"There is no map {unknown[0]!r}. There are {', '.join(METHODS)}, and their products by '*'.")
     return factors
 
@@ -68,7 +69,8 @@ class Mapper:
 
     def __init__(self, reply: Reply, targets: Sequence[Target]) -> None:
         reply.require_places()
-        self._reply, self._targets = reply, targets
+        self._reply = reply
+        self._targets = targets
         self._made: dict[str, Maps] = {}
 
     def __call__(self, method: str) -> Maps:

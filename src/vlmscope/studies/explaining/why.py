@@ -68,17 +68,20 @@ def why(
     table["grey_log_prob"] = summed(reply.with_grey, targets)
     table["dependence"] = table["log_prob"] - table["grey_log_prob"]
 
-    skipped, maps = {}, None
+    skipped = {}
+    maps = None
     try:
         maps = Mapper(reply, targets)(method)
         table = table.join(_tested_regions(reply, maps, table["dependence"]))
     except ValueError as error:
-        skipped["regions"], maps = str(error), None
+        skipped["regions"] = str(error)
+        maps = None
         table = table.assign(is_confirmed=False)
 
     # Every further word takes a backward pass.
     followed = table["dependence"].nlargest(_MOST_WITH_HEADS).loc[lambda nats: nats >= LEAST_DEPENDENCE].index
-    blocks, heads = pd.DataFrame(), pd.DataFrame(columns=["word", "site", "unit", "estimate", "cost"])
+    blocks = pd.DataFrame()
+    heads = pd.DataFrame(columns=["word", "site", "unit", "estimate", "cost"])
     if len(followed):
         blocks = routes.block_costs(reply, [targets[word] for word in followed]).set_axis(followed)
         try:
@@ -263,7 +266,8 @@ class Why(tk.Finding):
         return max(3 * self.panels, 5), max(2.8, 0.6 + 0.18 * len(self.table))
 
     def draw(self, axes: list[Axes]) -> None:
-        bars, dependence = axes[0], self.table["dependence"]
+        bars = axes[0]
+        dependence = self.table["dependence"]
         colours = np.where(
             dependence.abs() < LEAST_DEPENDENCE, tk.CONTROL, np.where(dependence > 0, tk.EFFECT, tk.SECOND)
         )
@@ -288,7 +292,8 @@ class Why(tk.Finding):
         if self.maps is None or not row["is_confirmed"]:
             raise ValueError(f"No region is confirmed for {_quoted([row['text']])}, so its map explains nothing.")
         is_shown = (self.visual["image"] == row["image"]).to_numpy()
-        shown, values = self.visual[is_shown].assign(frame=-1), self.maps[word].clip(0)
+        shown = self.visual[is_shown].assign(frame=-1)
+        values = self.maps[word].clip(0)
         picture = self.sample.pictures(0)[row["image"]]
         time = self.visual["t0"][is_shown].iloc[0]
         which = f", at {time:.3g} s" if time >= 0 else f", picture {row['image']}" * (not is_shown.all())

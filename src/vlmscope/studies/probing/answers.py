@@ -54,7 +54,8 @@ def model_answers(
 
 def ask(model: vs.Model, data: vs.Samples, also: vs.Graph, max_new_tokens: int = NEW_TOKENS) -> dict[str, xr.DataArray]:
     """The `text`, the last token's `logits`, and the reads in `also`."""
-    if silent := [row for row in range(len(data)) if not data.text("prompt", row)]:
+    silent = [row for row in range(len(data)) if not data.text("prompt", row)]
+    if silent:
         raise ValueError(f"Sample {silent[0]} has no question. Give --prompt, or a 'prompt' column.")
     graph = also + vs.Graph(logits=vs.Read("logits", tokens.last))
     return model.generate(graph, data.assign(response=None), max_new_tokens=max_new_tokens)
@@ -113,7 +114,9 @@ class ModelAnswers(tk.Finding):
 
     @property
     def sentence(self) -> str:
-        silent, right, mass = np.mean(self.greedy < 0), self.accuracy, np.exp(self.log_probs.values).sum(1).mean()
+        silent = np.mean(self.greedy < 0)
+        right = self.accuracy
+        mass = np.exp(self.log_probs.values).sum(1).mean()
         meant = ", ".join(f"“{words[0]}” for {label}" for label, words in self.words.items())
         text = (
             f"The answers are taken to be {meant}, and hold {mass:.0%} of the probability. On {len(self.text)} samples "

@@ -77,9 +77,11 @@ class FlowComparison(tk.Finding):
         return 2 + 7 * len(self.columns) ** 0.8, 0.4 + len(self.flows) * (1.2 + 0.18 * tallest)
 
     def draw(self, axes: list[Axes]) -> None:
-        cells, drawn = [(row, column) for row in self.flows for column in self.columns], []
+        cells = [(row, column) for row in self.flows for column in self.columns]
+        drawn = []
         for ax, (row, column) in zip(axes, cells, strict=True):
-            if flow := self.flows[row].get(column):
+            flow = self.flows[row].get(column)
+            if flow:
                 heatmap.draw(ax, flow.scores, flow.changes, flow.name, 24 // len(self.columns))
                 ax.set_title(f"{row}, {column}" if column else row, pad=16)
                 drawn.append(ax)

@@ -64,11 +64,15 @@ def concept_flow(
     """
     data = model.sample_frames(data)
     tk.check_solver(solver)
-    classes, groups, subsets = tk.classes_of(data, label), tk.linked_groups(data, label), tk.subsets_of(data, by)
-    words, split = tk.words_for(classes, answers), tk.split_of(data, data[label], groups, seed, "multiclass", by)
+    classes = tk.classes_of(data, label)
+    groups = tk.linked_groups(data, label)
+    subsets = tk.subsets_of(data, by)
+    words = tk.words_for(classes, answers)
+    split = tk.split_of(data, data[label], groups, seed, "multiclass", by)
     tk.require_pictures(data)
     data, nuisances = tk.holding_fixed(data, label, within, groups, ignored=by)
-    given, has_groups = data.assign(response=None), "group" in data
+    given = data.assign(response=None)
+    has_groups = "group" in data
     data, features = given.assign(split=split), Features.of(model, data, pooling, at)
     design = tk.design_of(data, label, groups, seed)
 
@@ -78,20 +82,26 @@ def concept_flow(
         reads[part].load()
     visual = [reads[part] for part in features.graph().reads if part != "last"]
     joined = design.groups if within is False else near_copies(visual, design)
-    if count := design.independent - len(set(joined)):
-        given, nuisances = tk.regrouped(given, joined), replace(nuisances, regrouped=count)
-        split, groups = tk.split_of(given, given[label], joined, seed, "multiclass", by), joined
-        data, design = given.assign(split=split), tk.design_of(given, label, joined, seed)
+    count = design.independent - len(set(joined))
+    if count:
+        given = tk.regrouped(given, joined)
+        nuisances = replace(nuisances, regrouped=count)
+        split = tk.split_of(given, given[label], joined, seed, "multiclass", by)
+        groups = joined
+        data = given.assign(split=split)
+        design = tk.design_of(given, label, joined, seed)
         reads = {
             name: read.assign_coords(group=("sample", joined), split=("sample", split)) for name, read in reads.items()
         }
     folds = tk.folds_of(groups, split if "split" in given else None, seed)
-    replies, train = None, split == "train"
+    replies = None
+    train = split == "train"
     if model.can_generate:
         if answers is None:  # Labels such as dark and bright may answer a question of yes or no.
             words = tk.matched_words(model, data, words, reads["logits"], design, train)
         replies = ModelAnswers.of(model, data, design, words, reads)
-    used, names = model.sites(features.sites, used=True), sorted(set(subsets.tolist()))
+    used = model.sites(features.sites, used=True)
+    names = sorted(set(subsets.tolist()))
     return ConceptFlow(
         data,
         label,
@@ -230,7 +240,8 @@ class ConceptFlow(tk.Finding):
 
     def predicted(self, subset: Any, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
         """What a probe makes of its test samples."""
-        probes, rows = self.probes[subset, pooling], self.rows(subset, "test")
+        probes = self.probes[subset, pooling]
+        rows = self.rows(subset, "test")
         return tk.metrics.predicted_class(self.features.output(probes, self.reads, pooling, site, rows))
 
     def direction(self, site: str, part: str = "visual", toward: Any = None, against: Any = None) -> vs.Direction:
@@ -253,7 +264,8 @@ class ConceptFlow(tk.Finding):
             if len(self.classes) > 2 and not {1, 2} <= set(self.classes):
                 raise ValueError(f"Name two of the classes {list(self.classes)} as toward= and against=.")
             against, toward = self.classes if len(self.classes) == 2 else (1, 2)
-        whole, parts = probes.direction(site, toward, against), self.features.parts(pooling, site)
+        whole = probes.direction(site, toward, against)
+        parts = self.features.parts(pooling, site)
         if part not in parts:
             raise ValueError(f"The probe at {site} reads {' and '.join(parts)}, not {part!r}.")
         return vs.Direction(whole.vector.chunk(len(parts))[parts.index(part)], whole.model, site, whole.fingerprint)
@@ -291,7 +303,8 @@ class ConceptFlow(tk.Finding):
         """
         moves = []
         for (subset, pooling), table in self.scores[self.scores["site"].isin(self.used)].groupby(["subset", "pooling"]):
-            sites, values = table["site"].tolist(), table["validation"].to_numpy()
+            sites = table["site"].tolist()
+            values = table["validation"].to_numpy()
             test = self.design[self.rows(subset, "test")]
             for part, sign in product(dict.fromkeys(map(tk.part_of, sites)), (1, -1)):
                 members = [n for n, site in enumerate(sites) if tk.part_of(site) == part]

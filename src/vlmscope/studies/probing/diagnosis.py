@@ -44,11 +44,15 @@ def diagnose(model: vs.Model, flow: ConceptFlow, good: float = GOOD) -> Diagnosi
     Returns:
         A verdict for each of the flow's subsets.
     """
-    judged, others, sparse = verdicts(flow, good), {}, None
+    judged = verdicts(flow, good)
+    others = {}
+    sparse = None
     assert flow.answers
-    prompts, instruction = flow.data.cells("prompt"), tk.instruction_for(flow.answers.words)
+    prompts = flow.data.cells("prompt")
+    instruction = tk.instruction_for(flow.answers.words)
     if any(entry.verdict != "fine" for entry in judged) and not all("answer " in text.lower() for text in prompts):
-        rows, others["reworded"] = flow.folds_in_turn >= 0, np.full(len(prompts), -1)
+        rows = flow.folds_in_turn >= 0
+        others["reworded"] = np.full(len(prompts), -1)
         asked = flow.data.assign(prompt=[f"{text} {instruction}" for text in prompts])[rows]
         others["reworded"][rows] = model_answers(model, asked, flow.label, flow.answers.words, 4).choice
         judged = verdicts(flow, good, others)
@@ -64,7 +68,9 @@ def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes
         raise ValueError("An image encoder gives no answer, so there is no failure to diagnose.")
     if not 0 < good <= 1:
         raise ValueError(f"good is a chance-corrected accuracy above 0 and up to 1, not {good}.")
-    answers, final, judged = flow.answers, flow.features.sites[-1], []
+    answers = flow.answers
+    final = flow.features.sites[-1]
+    judged = []
     features = {"last_token": tk.at_site(flow.reads["last"], final)}
     features["probe"] = flow.features.at_site(flow.reads, flow.features.poolings[0], final)
     by_reader = {"model": answers.choice, "greedy": answers.greedy, "constrained": answers.constrained}
@@ -76,7 +82,8 @@ def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes
         choices["shifted"] = tk.decided(answers.log_probs.values[tested], flow.design[tested])
         held = {name: values[rows] for name, values in features.items()}
         verdict = judge(flow.design[rows], flow.folds_in_turn[rows], held, choices, good, len(flow.subsets))
-        if column := flow.nuisances.inseparable:
+        column = flow.nuisances.inseparable
+        if column:
             verdict = replace(verdict, verdict="undecided", reason=f"the label cannot be told from {column!r}")
         elif verdict.verdict == "perceptual" and not flow.profile.significant:
             verdict = replace(verdict, verdict="undecided", reason="no probe reads the concept anywhere, as with noise")
@@ -95,7 +102,9 @@ def judge(
     comparisons: int = 1,
 ) -> Verdict:
     """From the features of the `last_token` and the whole `probe`, and each reader's answers to the tested rows."""
-    tested, by_reader, ceilings = design[folds >= 0], dict(answers), []
+    tested = design[folds >= 0]
+    by_reader = dict(answers)
+    ceilings = []
     for name, values in features.items():
         outputs = tk.held_out_outputs(values, design.columns(design.truth), folds)
         by_reader[name] = (tk.nearest_class if len(design.classes) > 2 else tk.decided)(outputs, tested)
@@ -108,26 +117,33 @@ def judge(
     gains = {name: tested.columns(classes) - tested.columns(by_reader["model"]) for name, classes in by_reader.items()}
     p = {name: min(comparisons * tested.exceeds_zero(gain), 1.0) for name, gain in gains.items()}
     holds = comparisons * tk.readability([("last", features["last_token"])], design, folds)["p"].item()
-    gap, model, silent = tested.contrast(gains["last_token"]), scores["model"], np.mean(by_reader["greedy"] < 0)
+    gap = tested.contrast(gains["last_token"])
+    model = scores["model"]
+    silent = np.mean(by_reader["greedy"] < 0)
 
     def succeeds(name: str) -> bool:
         return name in scores and scores[name].value >= good and scores[name].low > good / 2
 
-    verdict, reason = "undecided", "the intervals allow more than one verdict; twice the samples would narrow them"
+    verdict = "undecided"
+    reason = "the intervals allow more than one verdict; twice the samples would narrow them"
     if tested.independent < tk.FEWEST_GROUPS:
         reason = f"{tested.independent} independent test samples are too few to tell; add samples"
     elif succeeds("model"):
-        verdict, reason = "fine", "the model answers well"
+        verdict = "fine"
+        reason = "the model answers well"
     elif succeeds("reworded") and p["reworded"] <= tk.ALPHA:
-        verdict, reason = "wording", "the standard instruction alone removes the failure; ask with it"
+        verdict = "wording"
+        reason = "the standard instruction alone removes the failure; ask with it"
     elif silent > 0.5:
         reason = f"{silent:.0%} of the model's texts name no answer; reword the question, or name its answers"
     elif design.is_confounded:
         reason = "a probe could read the label from the question; ask each question about pictures of every class"
     elif max(holds, p["last_token"]) <= tk.ALPHA and gap.value >= 1 - scores["last_token"].value:
-        verdict, reason = "cognitive", "the token that answers holds the concept, and the answers fall short of it"
+        verdict = "cognitive"
+        reason = "the token that answers holds the concept, and the answers fall short of it"
     elif max(*ceilings, model.high) < good:
-        verdict, reason = "perceptual", "more samples would not let a linear probe read the concept in the last layer"
+        verdict = "perceptual"
+        reason = "more samples would not let a linear probe read the concept in the last layer"
     elif max(holds, p["last_token"]) <= tk.ALPHA:
         reason = "the answers fall short of a probe, and the probe further short of perfect, so it may be of both kinds"
     elif succeeds("probe") and holds > tk.ALPHA:
@@ -238,7 +254,8 @@ class Diagnosis(tk.Finding):
             if entry.lost_in:
                 yield f"No probe could pass {entry.ceiling:.2f}, and most is lost in the {entry.lost_in}."
             if entry.logit_probe:
-                sparse, null = entry.logit_probe.value, entry.logit_null.value
+                sparse = entry.logit_probe.value
+                null = entry.logit_null.value
                 yield f"A sparse probe on the logits scores {sparse:.2f}, and {null:.2f} with shuffled labels."
         yield from self.nuisances.statements()
 
@@ -247,7 +264,8 @@ class Diagnosis(tk.Finding):
         return 1 + bool(self.logit_probe)
 
     def draw(self, axes: list[Axes]) -> None:
-        ax, x = axes[0], np.arange(len(self.verdicts))
+        ax = axes[0]
+        x = np.arange(len(self.verdicts))
         readers = {name: style for name, style in _READERS.items() if name in self.verdicts[0].scores}
         for offset, (name, (label, colour)) in enumerate(readers.items()):
             value, low, high = np.array([entry.scores[name] for entry in self.verdicts]).T

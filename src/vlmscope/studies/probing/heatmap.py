@@ -16,8 +16,10 @@ POOLINGS = {"average": "average", "sides": "left/right"}
 
 
 def draw(ax: Axes, scores: pd.DataFrame, changes: pd.DataFrame, name: Callable[[Any], str], ticks: int = 24) -> None:
-    sites, by_row = list(dict.fromkeys(scores["site"])), scores.groupby(["subset", "pooling"], sort=False)
-    keys, several = [key for key, _ in by_row], scores["pooling"].nunique() > 1
+    sites = list(dict.fromkeys(scores["site"]))
+    by_row = scores.groupby(["subset", "pooling"], sort=False)
+    keys = [key for key, _ in by_row]
+    several = scores["pooling"].nunique() > 1
     values, lows, nulls = (np.array([rows[column] for _, rows in by_row]) for column in ("value", "low", "null"))
     ax.imshow(np.vstack([values, nulls.mean(0)]), cmap="viridis", vmin=0, vmax=1, aspect="auto")
     names = [name(subset) + (f", {POOLINGS[pooling]}" if several else "") for subset, pooling in keys]

@@ -14,20 +14,26 @@ from sklearn.multiclass import OneVsRestClassifier
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing.concept_flow import ConceptFlow
 
-C, PER_CLASS, SHOWN = 0.3, 24, 12
+C = 0.3
+PER_CLASS = 24
+SHOWN = 12
 _ROWS_AT_ONCE = 64
 
 
 def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
     """L1 logistic regression on the raw logits of a few training samples, drawn from all subsets together."""
-    rng, truth, logits = np.random.default_rng(flow.seed), flow.design.truth, flow.reads["logits"]
+    rng = np.random.default_rng(flow.seed)
+    truth = flow.design.truth
+    logits = flow.reads["logits"]
     folds = flow.folds_in_turn
     predicted = np.full((2, len(truth)), -1)
     for fold in np.unique(folds[folds >= 0]):
-        train, tested = rng.permutation(np.flatnonzero(folds != fold)), np.flatnonzero(folds == fold)
+        train = rng.permutation(np.flatnonzero(folds != fold))
+        tested = np.flatnonzero(folds == fold)
         rows = np.sort(np.concatenate([train[truth[train] == c][:PER_CLASS] for c in range(len(flow.classes))]))
         # The solver penalises its intercept, which centring makes needless.
-        centre = (seen := logits[rows].values.astype(float)).mean(0)
+        seen = logits[rows].values.astype(float)
+        centre = seen.mean(0)
         for number, labels in [(1, rng.permutation(truth[rows])), (0, truth[rows])]:
             solver = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", random_state=flow.seed)
             probe = OneVsRestClassifier(solver).fit(seen - centre, labels)
@@ -52,7 +58,8 @@ class LogitProbe:
     """Each tested sample's class, by the probe and by one that was fitted to shuffled labels."""
 
     def draw(self, ax: Axes) -> None:
-        shown, several = self.tokens[:SHOWN][::-1], self.tokens["label"].nunique() > 1
+        shown = self.tokens[:SHOWN][::-1]
+        several = self.tokens["label"].nunique() > 1
         ax.barh(range(len(shown)), shown["weight"], color=[tk.EFFECT if w > 0 else tk.SECOND for w in shown["weight"]])
         names = [tk.printable(row.token) + (f" ({row.label})" if several else "") for row in shown.itertuples()]
         ax.set_yticks(range(len(shown)), names)

@@ -57,14 +57,17 @@ def layer_profile(
     data = model.sample_frames(data)
     if split is not None:
         data = data.assign(split=data[split] if split else None)
-    kind, sites = tk.task_of(data[label], label, task), tk.visual_sites(model, data)
+    kind = tk.task_of(data[label], label, task)
+    sites = tk.visual_sites(model, data)
     data, nuisances = tk.holding_fixed(data, label, within, groups, kind == "regression", groups or split)
     design = tk.design_of(data, label, groups, seed, kind == "regression")
     sides = tk.split_of(data, data[label], design.groups, seed, kind)
     reads = model.run(vs.Graph(acts=vs.Read(sites, tokens.visual, ops.Mean())) + (also or vs.Graph()), data)
     joined = design.groups if within is False or groups == "sample" else near_copies([reads["acts"]], design)
-    if count := design.independent - len(set(joined)):
-        data, nuisances = tk.regrouped(data, joined), replace(nuisances, regrouped=count)
+    count = design.independent - len(set(joined))
+    if count:
+        data = tk.regrouped(data, joined)
+        nuisances = replace(nuisances, regrouped=count)
         design = tk.design_of(data, label, joined, seed, kind == "regression")
         sides = tk.split_of(data, data[label], joined, seed, kind)
         reads["acts"] = reads["acts"].assign_coords(group=("sample", joined), split=("sample", sides))
@@ -96,9 +99,11 @@ def profile_of(
 ) -> LayerProfile:
     """Each subset is one test over its sites and poolings, and the subsets share the level."""
     sites = [site for site in sites if not (design.is_confounded and tk.part_of(site) == "llm")]
-    tables, subsets = {}, list(dict.fromkeys(subset for subset, _ in curves))
+    tables = {}
+    subsets = list(dict.fromkeys(subset for subset, _ in curves))
     for subset in subsets:
-        rows, poolings = subset_of == subset, [pooling for name, pooling in curves if name == subset]
+        rows = subset_of == subset
+        poolings = [pooling for name, pooling in curves if name == subset]
         features = (((pooling, site), curves[subset, pooling](site)[rows]) for pooling in poolings for site in sites)
         tables[subset] = tk.readability(features, design[rows], folds[rows], comparisons=len(subsets))
     table = pd.concat(tables, names=["subset", "pooling", "site"]).reset_index()
@@ -156,7 +161,8 @@ class LayerProfile(tk.Test):
             yield from self.nuisances.statements()
             return
         for subset, rows in self.table.groupby("subset", sort=False):
-            best, passing = rows.loc[rows["value"].idxmax()], rows["site"][rows["p"] <= tk.ALPHA].unique()
+            best = rows.loc[rows["value"].idxmax()]
+            passing = rows["site"][rows["p"] <= tk.ALPHA].unique()
             first = min(passing, key=list(rows["site"]).index, default=None)
             claim = f"is readable at {len(passing)} of {rows['site'].nunique()} sites, first at {first}"
             claim += ", by at least one way of pooling" if rows["pooling"].nunique() > 1 else ""
@@ -172,8 +178,10 @@ class LayerProfile(tk.Test):
             yield "The question could give the label away, so the LLM, which sees it, is left out."
 
     def draw(self, axes: list[Axes]) -> None:
-        (ax,), sites = axes, list(self.table["site"].unique())
-        x, colours = np.arange(len(sites)), cycle(tk.PALETTE)
+        (ax,) = axes
+        sites = list(self.table["site"].unique())
+        x = np.arange(len(sites))
+        colours = cycle(tk.PALETTE)
         for (subset, of_subset), colour in zip(self.table.groupby("subset", sort=False), colours, strict=False):
             first, *others = (rows for _, rows in of_subset.groupby("pooling", sort=False))
             tk.band(ax, x, first, colour, subset)

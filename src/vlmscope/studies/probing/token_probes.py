@@ -28,7 +28,9 @@ MOST_TOKENS = 120_000
 METRICS = {"binary": ("ap", "accuracy", "f1"), "multiclass": ("accuracy", "kappa"), "regression": ("mae", "r2")}
 NAMES = {"ap": "AP", "accuracy": "accuracy", "f1": "F1", "kappa": "kappa", "mae": "MAE", "r2": "R²"}
 _CURVES = {"linear": tk.EFFECT, "MLP": tk.THIRD, "random weights": tk.SECOND}
-_KNOTS, _PICTURES_FOR_CONTROLS, _ORDERS = 16, 64, 100
+_KNOTS = 16
+_PICTURES_FOR_CONTROLS = 64
+_ORDERS = 100
 
 
 def dense_profile(
@@ -201,7 +203,8 @@ class DenseProfile(tk.Finding):
 
     def beats(self, control: str, site: str) -> bool:
         """Whether the linear probe's interval lies clear of the control's at every site of that part."""
-        linear, others = self.score("linear", site), self.curve(control).groupby(tk.part_of).get_group(tk.part_of(site))
+        linear = self.score("linear", site)
+        others = self.curve(control).groupby(tk.part_of).get_group(tk.part_of(site))
         return bool(linear.high < others["low"].min() if self.metric == "mae" else linear.low > others["high"].max())
 
     def fit(self, acts: xr.DataArray) -> tk.Estimate:
@@ -226,7 +229,8 @@ class DenseProfile(tk.Finding):
     def _refitted(self, acts: xr.DataArray, labels: Any) -> vs.Probes:
         penalty = self.probes.fits[acts["site"].item()]["penalty"]
         task = "regression" if self.probes.task == "regression" else "classification"
-        split, groups = self.data["split"], self.data["group"]
+        split = self.data["split"]
+        groups = self.data["group"]
         return vs.fit_probes(acts, labels, split, groups, task=task, penalty=penalty, shuffles=0, seed=self.seed)
 
     def editable(self, sites: Any = None) -> list[str]:
@@ -234,7 +238,8 @@ class DenseProfile(tk.Finding):
         if self.probes.task == "multiclass":
             raise ValueError("This follows one direction, and a probe for several classes has several. Use a mask.")
         possible = self.model.sites(self.probes.sites[:-1], used=True)
-        if others := [site for site in self.model.sites(sites or possible) if site not in possible]:
+        others = [site for site in self.model.sites(sites or possible) if site not in possible]
+        if others:
             raise ValueError(f"{others[0]} is not a probed site with a probe after it. Choose from {possible}.")
         return [site for site in possible if site in self.model.sites(sites or possible)]
 
@@ -253,7 +258,8 @@ class DenseProfile(tk.Finding):
         """Some training tokens' activations, less what their labels explain, for drawing controls."""
         acts = self.acts[tk.part_of(site)].sel(site=site)[self.data["split"] == "train"][:_PICTURES_FOR_CONTROLS]
         labels = tk.aligned(self.labels[tk.part_of(site)].sel(sample=acts["sample"].values), acts)
-        hidden, known = acts.values[~np.isnan(labels)], np.vander(labels[~np.isnan(labels)], 2)
+        hidden = acts.values[~np.isnan(labels)]
+        known = np.vander(labels[~np.isnan(labels)], 2)
         return hidden - known @ np.linalg.lstsq(known, hidden)[0]
 
     def at(self, site: str) -> xr.DataArray:
@@ -264,7 +270,8 @@ class DenseProfile(tk.Finding):
 
     @property
     def sentence(self) -> str:
-        best, tested = self.best(), len(set(self.data["group"][self.data["split"] == "test"]))
+        best = self.best()
+        tested = len(set(self.data["group"][self.data["split"] == "test"]))
         linear, mlp, random, position = (self.score(probe, best) for probe in (*_CURVES, "position"))
         text = (
             f"At {best}, the best site on validation data, the linear probe's test {NAMES[self.metric]} is "
@@ -319,12 +326,15 @@ class DenseProfile(tk.Finding):
         Returns:
             The figure.
         """
-        site, rows = site or self.best(), self.independent_tests()[:count]
+        site = site or self.best()
+        rows = self.independent_tests()[:count]
         read = vs.Read(site, tokens.visual, ops.Score(self.probes))
         outputs = self.model.run(vs.Graph(out=read), self.data[rows], progress=False)["out"].assign_coords(sample=rows)
-        truth, classes = tk.aligned(self.labels[tk.part_of(site)][rows], outputs), np.array(self.probes.classes)
+        truth = tk.aligned(self.labels[tk.part_of(site)][rows], outputs)
+        classes = np.array(self.probes.classes)
         if self.probes.task == "binary":
-            truth, outputs = np.interp(truth, classes, [0, 1]), outputs.copy(data=expit(outputs.values))
+            truth = np.interp(truth, classes, [0, 1])
+            outputs = outputs.copy(data=expit(outputs.values))
         elif self.probes.task == "multiclass":
             outputs = outputs.sum("feature", skipna=False) * 0 + classes[outputs.values.argmax(-1)]
         maps = {self.target: outputs.copy(data=truth), f"probe at {site}": outputs}

@@ -48,7 +48,8 @@ def concept_cosines(
     vectors /= np.linalg.norm(vectors, axis=-1, keepdims=True)
     cosines = einsum(vectors, vectors, "a i d, b j d -> a b i j")
     # Cosines among the same few shuffled probes are not independent, so their spread is used, and not their rank.
-    spread, pairs = np.sqrt(np.square(cosines[:, :, 1:, 1:]).mean((2, 3))), len(flows) * (len(flows) - 1) / 2
+    spread = np.sqrt(np.square(cosines[:, :, 1:, 1:]).mean((2, 3)))
+    pairs = len(flows) * (len(flows) - 1) / 2
     np.fill_diagonal(spread, np.nan)
     p = 2 * pairs * stats.t.sf(np.nanmax(np.abs(cosines[..., 0, 0]) / spread), SHUFFLES)
     tables = (cosines[..., 0, 0], spread * stats.t.isf(tk.ALPHA / 2 / pairs, SHUFFLES))
@@ -60,9 +61,12 @@ def _directions(flow: ConceptFlow, site: str, part: str, seed: int) -> Float[np.
     is_plain = len(flow.classes) == 2 or {1, 2} <= set(flow.classes)
     pair = () if is_plain else flow.classes[1::-1]
     vectors = [flow.direction(site, part, *pair).vector]
-    subset, pooling = flow.subsets[0], "sides" if part in ("left", "right") else "average"
-    rows, rng = flow.rows(subset, "train", "test"), np.random.default_rng([flow.seed, seed])
-    acts, split = flow.features.joined(flow.reads, pooling, site, rows), flow.data["split"][rows]
+    subset = flow.subsets[0]
+    pooling = "sides" if part in ("left", "right") else "average"
+    rows = flow.rows(subset, "train", "test")
+    rng = np.random.default_rng([flow.seed, seed])
+    acts = flow.features.joined(flow.reads, pooling, site, rows)
+    split = flow.data["split"][rows]
     penalty = flow.probes[subset, pooling].fits[site]["penalty"]
     for _ in range(SHUFFLES):
         labels = flow.data[flow.label][rows]
@@ -91,10 +95,13 @@ def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | Conce
     if not len(rows):
         raise ValueError("The probes were fitted on all of the other flow's test pictures.")
     data, label = (other.data[rows], other.label) if isinstance(other, ConceptFlow) else (other, flow.label)
-    if (labels := set(data.cells(label))) - set(flow.classes) or len(labels) < 2:
+    labels = set(data.cells(label))
+    if labels - set(flow.classes) or len(labels) < 2:
         raise ValueError(f"The other data needs two or more of the labels {list(flow.classes)}, and has {labels}.")
-    subset, pooling = flow.subsets[0], flow.features.poolings[0]
-    if known := np.flatnonzero(_were_fitted(flow, data)).tolist():
+    subset = flow.subsets[0]
+    pooling = flow.features.poolings[0]
+    known = np.flatnonzero(_were_fitted(flow, data)).tolist()
+    if known:
         raise ValueError(f"Sample {known[0]} of the other data is a picture that the probes were fitted on.")
     if isinstance(other, ConceptFlow) and pooling not in other.features.poolings:
         raise ValueError(f"The other flow was not run with pooling={pooling!r}. Pass its data instead.")
@@ -104,9 +111,11 @@ def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | Conce
     reads = other.reads if isinstance(other, ConceptFlow) else tk.without_thinking(model, data).run(graph, data)
     _require_same_model(flow, reads)
 
-    probes, truth = flow.probes[subset, pooling], np.array([flow.classes.index(cell) for cell in data.cells(label)])
+    probes = flow.probes[subset, pooling]
+    truth = np.array([flow.classes.index(cell) for cell in data.cells(label)])
     bootstrap = tk.Bootstrap(tk.linked_groups(data, label), flow.seed)
-    rng, scores = np.random.default_rng(flow.seed), []
+    rng = np.random.default_rng(flow.seed)
+    scores = []
     for site in probes.sites:
         output = flow.features.output(probes, reads, pooling, site, rows)
         outputs = [output, *(rng.permutation(output) for _ in range(SHUFFLES))]
@@ -126,7 +135,8 @@ def _were_fitted(flow: ConceptFlow, data: vs.Samples) -> Bool[np.ndarray, " samp
 
 
 def _require_same_model(flow: ConceptFlow, reads: Mapping[str, Any]) -> None:
-    ours, theirs = flow.reads["visual"].attrs, reads["visual"].attrs
+    ours = flow.reads["visual"].attrs
+    theirs = reads["visual"].attrs
     if not tk.is_same_model(*((attrs["model"], attrs["fingerprint"]) for attrs in (ours, theirs))):
         raise ValueError(
             f"Directions of {ours['model']} mean nothing in another model's activations, as these of "
@@ -156,7 +166,8 @@ class ConceptCosines(tk.Test):
 
     @property
     def sentence(self) -> str:
-        names, beyond = list(self.cosines), self.cosines.abs() > self.chance
+        names = list(self.cosines)
+        beyond = self.cosines.abs() > self.chance
         pairs = [(a, b) for n, a in enumerate(names) for b in names[n + 1 :]]
         shown = [f"{a} and {b} ({self.cosines[a][b]:+.2f})" for a, b in pairs if beyond[a][b]]
         return (
@@ -165,7 +176,8 @@ class ConceptCosines(tk.Test):
         )
 
     def draw(self, axes: list[Axes]) -> None:
-        (ax,), names = axes, list(self.cosines)
+        (ax,) = axes
+        names = list(self.cosines)
         shown = ax.imshow(self.cosines, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
         for (row, column), value in np.ndenumerate(self.cosines.values):
             text = f"({value:.2f})" if abs(value) <= self.chance.values[row, column] else f"{value:.2f}"
@@ -208,7 +220,8 @@ class ProbeTransfer(tk.Finding):
         return text + (f" Its average precision is {away['value']['ap']:.2f}." if "ap" in away.index else "")
 
     def draw(self, axes: list[Axes]) -> None:
-        (ax,), (away, home) = axes, (table.query("metric == 'accuracy'") for table in (self.scores, self.at_home))
+        (ax,) = axes
+        away, home = (table.query("metric == 'accuracy'") for table in (self.scores, self.at_home))
         x = np.arange(len(away))
         tk.band(ax, x, away, tk.EFFECT, "other pictures, with the 95% interval")
         ax.plot(x, home["value"], color=tk.SECOND, label="own test pictures")

@@ -51,7 +51,8 @@ def latent_patches(model: vs.Model, data: vs.Samples, site: str, sae: Any, laten
     error = vs.Read(site, tokens.visual, ops.Reconstruct(sae) >> squared_error(vs.Baseline()) >> ops.Mean())
     results = dict(model.run(vs.Graph(active=active, error=error, **moments(site)), data))
     # A transcoder explains the variance of the site that it decodes to.
-    if (decoded := results["error"]["site"].item()) != results["mean"]["site"].item():
+    decoded = results["error"]["site"].item()
+    if decoded != results["mean"]["site"].item():
         results |= model.run(vs.Graph(**moments(decoded)), data)
     variance = results["square"].astype(float).mean("sample") - results["mean"].astype(float).mean("sample") ** 2
 
@@ -107,6 +108,8 @@ class LatentPatches(tk.Finding):
             row[0].set_title(f"{latent}: never active")
             for ax, token in zip(row, self.table[self.table["latent"] == latent].itertuples(), strict=False):
                 ax.imshow(tk.open_image(self.data.pictures(token.sample)[token.image]))
-                corner, width, height = (token.x0, token.y0), token.x1 - token.x0, token.y1 - token.y0
+                corner = (token.x0, token.y0)
+                width = token.x1 - token.x0
+                height = token.y1 - token.y0
                 ax.add_patch(Rectangle(corner, width, height, fill=False, color="red", lw=1.5))
                 ax.set_title(f"{latent}: {token.activation:.3g}")

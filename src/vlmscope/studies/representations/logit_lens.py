@@ -51,7 +51,8 @@ def logit_lens(
         raise ValueError(f"This sample has {count} frames, and no frame {frame!r}.")
     blocks = model.sites("llm.*")
     chosen = tk.spaced(blocks[len(blocks) // 2 :], 3) if sites is None else model.sites(sites)
-    if wrong := [site for site in chosen if site not in ["llm.embed", *blocks]]:
+    wrong = [site for site in chosen if site not in ["llm.embed", *blocks]]
+    if wrong:
         raise ValueError(f"The lens reads the LLM's residual stream, and {wrong[0]} is not part of it.")
     table = model.token_table("llm.0", data).query("kind == 'visual'")
     where: tokens.Selector = tokens.visual
@@ -150,7 +151,8 @@ class LogitLens(tk.Finding):
         return self.data.pictures(0)[self.table["image"].max()]
 
     def draw(self, axes: list[Axes]) -> None:
-        picture, sites = self._picture, self.word["site"].values
+        picture = self._picture
+        sites = self.word["site"].values
         values: Any = np.exp(self.log_prob[0]) if self.asked is None else self.gain
         top = 1 if self.asked is None else max(float(values.max()), 0.01)
         for ax, site in zip(axes, sites, strict=False):
@@ -171,7 +173,7 @@ class LogitLens(tk.Finding):
         words = self.table.assign(word=self.word[0].sel(site=site), sure=self.log_prob[0].sel(site=site))
         words = words[self.is_new.sel(site=site).values].dropna(subset="x0").sort_values("sure", ascending=False)
         apart = max(tk.open_image(self._picture).size) * np.array([0.12, 0.04])
-        taken = list[np.ndarray]()
+        taken: list[np.ndarray] = []
         for token in words.itertuples():
             centre = np.array([token.x0 + token.x1, token.y0 + token.y1]) / 2
             if len(taken) < _MOST_WORDS and not any((abs(centre - other) < apart).all() for other in taken):

@@ -51,13 +51,17 @@ def reading_vectors(
     if len(negative) != len(data):
         raise ValueError(f"The negatives pair with the data by row, and there are {len(negative)} for {len(data)}.")
     sites = model.sites(sites or ("llm.*" if model.can_generate else "vision.*"))
-    both, count = joined(positive, negative), len(data)
+    both = joined(positive, negative)
+    count = len(data)
     groups = tk.linked_groups(data)
     split = tk.split_of(data, np.arange(count, dtype=float), groups, seed, "regression")
 
     acts = model.run(vs.Graph(acts=_read(sites, both)), both)["acts"]
     acts = acts if "token" in acts.dims else acts.expand_dims("token", 2)
-    train, directions, controls, rows = np.flatnonzero(split == "train"), {}, {}, []
+    train = np.flatnonzero(split == "train")
+    directions = {}
+    controls = {}
+    rows = []
     for site in sites:
         read = acts.sel(site=site).dropna("feature", how="all")
         sides = read.values.reshape(2, count, *read.shape[1:])
@@ -95,16 +99,22 @@ def scored(
     """From projections `[sample, token, direction]`, of which the first direction is the reading vector."""
     if np.any(np.isnan(positive) != np.isnan(negative)):
         raise ValueError("The two sides of a pair must have the same response, or responses of one length.")
-    owner, present = np.nonzero(~np.isnan(positive[..., 0]))[0], ~np.isnan(positive[..., 0])
-    above, below, part = positive[present], negative[present], split[owner]
-    lead, train, test = above - below, part == "train", part == "test"
+    owner = np.nonzero(~np.isnan(positive[..., 0]))[0]
+    present = ~np.isnan(positive[..., 0])
+    above = positive[present]
+    below = negative[present]
+    part = split[owner]
+    lead = above - below
+    train = part == "train"
+    test = part == "test"
     signs = np.sign(np.median(lead[train], 0))
     right = lead * np.r_[1, signs[1:]] > 0
 
     bootstrap = tk.Bootstrap(groups[owner][test], seed)
     value, low, high = bootstrap.mean(right[test, 0])
     lowest, highest = tk.wilson(value, bootstrap.groups)
-    nulls, seen = right[test, 1:].mean(0), np.concatenate([above[train, 0], below[train, 0]])
+    nulls = right[test, 1:].mean(0)
+    seen = np.concatenate([above[train, 0], below[train, 0]])
     apart = np.median(lead[test], 0) * np.r_[1, signs[1:]]
     p = max(np.mean(apart >= apart[0]), tk.sign_test(np.sign(lead[test, 0]), groups[owner][test], seed))
     low, high = np.minimum(lowest, low).clip(0), np.maximum(highest, high).clip(max=1)
@@ -162,7 +172,8 @@ class ReadingVectors(tk.Test):
             raise ValueError("A response has activations only in the LLM, and these vectors are from before it.")
         if "response" not in data:
             texts = self.model.generate(vs.Graph(), data, **generate_kwargs)["text"].values
-            if len(silent := np.flatnonzero(texts == "")):
+            silent = np.flatnonzero(texts == "")
+            if len(silent):
                 raise ValueError(f"The model says nothing for sample {silent[0]}. Supply a response.")
             data = data.assign(response=texts)
         reads = {site: vs.Read(site, tokens.response, ops.Dot(u)) for site, u in self.directions.items()}
@@ -226,7 +237,8 @@ class ReadingVectors(tk.Test):
         )
 
     def draw(self, axes: list[Axes]) -> None:
-        (ax,), x = axes, np.arange(len(self.scores))
+        (ax,) = axes
+        x = np.arange(len(self.scores))
         null = self.scores[["null", "null_low", "null_high"]]
         tk.band(ax, x, null, tk.CONTROL, "random directions, signed on training pairs")
         tk.band(ax, x, self.scores, tk.EFFECT, f"vector for {self.concept}")

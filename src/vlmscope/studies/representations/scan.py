@@ -15,7 +15,8 @@ from matplotlib.colors import to_hex
 
 from vlmscope.studies import toolkit as tk
 
-_COLOURS, _LIMIT = "RdBu", 2.5
+_COLOURS = "RdBu"
+_LIMIT = 2.5
 
 
 @dataclass(frozen=True, repr=False)

@@ -36,7 +36,9 @@ def layer_similarity(model: vs.Model, data: vs.Samples, seed: int = 0) -> LayerS
     towers = [tower for tower in ("vision", "llm") if f"{tower}.0" in model.sites()]
     chosen = tokens.some(_VISUAL_TOKENS, seed) | ~tokens.visual
     reads = model.run(vs.Graph(**{tower: vs.Read([f"{tower}.embed", f"{tower}.*"], chosen) for tower in towers}), data)
-    groups, rng, records = tk.linked_groups(data), np.random.default_rng(seed), []
+    groups = tk.linked_groups(data)
+    rng = np.random.default_rng(seed)
+    records = []
     for tower, read in reads.items():
         kinds = model.token_table(f"{tower}.0", data).set_index(["sample", "position"])["kind"]
         by_kind: dict[str, dict[int, Any]] = {}
@@ -49,7 +51,8 @@ def layer_similarity(model: vs.Model, data: vs.Samples, seed: int = 0) -> LayerS
                 cosines = torch.cosine_similarity(hidden[:-1], afters, dim=-1).mean(-1)
                 by_kind.setdefault(kind, {})[row] = cosines.T.numpy()
         for kind, rows in by_kind.items():
-            bootstrap, values = tk.Bootstrap(groups[list(rows)], seed), np.stack(list(rows.values()), -1)
+            bootstrap = tk.Bootstrap(groups[list(rows)], seed)
+            values = np.stack(list(rows.values()), -1)
             for block, (same, null) in enumerate(values):
                 records.append((tower, kind, block, *bootstrap.mean(same), null.mean()))
     return LayerSimilarity(pd.DataFrame(records, columns=["tower", "kind", "block", "value", "low", "high", "null"]))

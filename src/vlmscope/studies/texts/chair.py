@@ -39,7 +39,8 @@ def chair(
         if column not in row:
             raise ValueError(f"The data has no column {column!r} of the objects in each picture. It has {list(row)}.")
         names = _listed(row[column])
-        if unknown := [name for name in names if name not in objects]:
+        unknown = [name for name in names if name not in objects]
+        if unknown:
             raise ValueError(f"The column {column!r} names {unknown[0]!r}, which is in none of the word lists.")
         present = {objects[name] for name in names}
         mentions = [objects[_plain(phrase)] for phrase in pattern.findall(text.casefold())]

@@ -67,7 +67,8 @@ def judge_texts(
         raise ValueError("The control must have the graph's sweep, so that each point is compared with its own.")
 
     graphs = {"unedited": vs.Graph(), "edited": graph} | ({} if control is None else {"control": control})
-    texts, counts = {}, {}
+    texts = {}
+    counts = {}
     for arm, edits in graphs.items():
         # The unedited texts come first, so a judge that fails does so before the long runs.
         texts[arm] = model.generate(edits, data, seed=seed, **generate_kwargs)["text"]
@@ -203,7 +204,8 @@ class JudgedTexts(tk.Test):
     def statements(self) -> Iterator[str]:
         rows = self.table.xs(self.point, level=2)
         of = {key: tk.Estimate(*row) for key, row in zip(rows.index, rows.to_numpy(), strict=True)}
-        sweep, count = self.table.index.names[2], len(self.texts["edited"])
+        sweep = self.table.index.names[2]
+        count = len(self.texts["edited"])
         where = (
             f"At {sweep} {self.point}, where the evidence is strongest" if len(self._points) > 1 else "Under the edit"
         )
@@ -235,7 +237,8 @@ class JudgedTexts(tk.Test):
         for ax, (measure, rows) in zip(axes, self.table.groupby("measure", sort=False), strict=True):
             quantities = rows.index.get_level_values("quantity")
             for number, (quantity, colour) in enumerate([("change", tk.EFFECT), ("control's change", tk.CONTROL)]):
-                changes, label = rows[quantities == quantity], "control" if number else "edit"
+                changes = rows[quantities == quantity]
+                label = "control" if number else "edit"
                 if changes.empty:
                     continue
                 if is_numeric:

@@ -34,7 +34,8 @@ def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
         For each label, its words.
     """
     if given is not None:
-        if missing := [label for label in classes if not given.get(label)]:
+        missing = [label for label in classes if not given.get(label)]
+        if missing:
             raise ValueError(f"answers needs a word for each label, and has none for {missing[0]!r}.")
         return {label: (given[label],) if isinstance(given[label], str) else tuple(given[label]) for label in classes}
     meant: Words = {label: (truth_of(label),) for label in classes}
@@ -68,7 +69,8 @@ def named(text: str, words: Words) -> int:
         The class's number, or -1 for none.
     """
     owner = {word.strip().lower(): number for number, spelled in enumerate(words.values()) for word in spelled}
-    counts, text = any(map(str.isdigit, owner)), text.lower().replace("no one", "no people")
+    counts = any(map(str.isdigit, owner))
+    text = text.lower().replace("no one", "no people")
     known = "|".join(map(re.escape, sorted(owner, key=len, reverse=True))) + (_ANY_NUMBER if counts else "")
     matches = list(re.finditer(rf"(?<![^\W_])(?<!\w-)({known})(?![^\W_]|-(?!hand)\w)", text))
     # A text that lists the possible answers, as in "[Yes, No]", has not chosen one.
@@ -82,7 +84,8 @@ def named(text: str, words: Words) -> int:
     matches = plain if counts and plain else [*leading, *plain]
     if not matches and "no" in owner and _DENIAL.match(text):
         return owner["no"]
-    if len(classes := {owner.get(match[0], -1) for match in matches}) < 2:
+    classes = {owner.get(match[0], -1) for match in matches}
+    if len(classes) < 2:
         return min(classes, default=-1)
     return -1 if re.search(r"\w", text[: matches[0].start()]) else owner.get(matches[0][0], -1)
 

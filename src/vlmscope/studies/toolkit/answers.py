@@ -27,7 +27,8 @@ def matched_words(
     if len(words) > 2 or set(words.values()) == YES_AND_NO:
         return words
     log_probs = answer_log_probs(model, data, dict(enumerate(sorted(YES_AND_NO))), logits=logits).values[rows]
-    data, design = data[rows], design[rows]
+    data = data[rows]
+    design = design[rows]
     is_asked_for = all(spelled[0].lower() in data.text("prompt", 0).lower() for spelled in words.values())
     if is_asked_for or np.exp(log_probs).sum(-1).mean() < 0.5:
         return words

@@ -16,7 +16,8 @@ from vlmscope.model import Model
 
 MOST_FOR_SPECTRA = 2**14
 """The tokens of the largest attention matrix that a study holds unasked, which takes 1 GB."""
-_TIMED_BLOCKS, _TIMED_SIDE = {"vision": 3, "llm": 15}, 1024
+_TIMED_BLOCKS = {"vision": 3, "llm": 15}
+_TIMED_SIDE = 1024
 
 
 def duration(
@@ -48,7 +49,8 @@ def duration(
     minutes = seconds / 60
     time_text = f"about {minutes / 60:.1f} hours" if minutes > 100 else f"about {max(round(minutes), 1)} min"
     advice = ""
-    if (most := tiles.groupby(["sample", "image"]).size().max()) > 1:
+    most = tiles.groupby(["sample", "image"]).size().max()
+    if most > 1:
         advice = f" Each picture is cut into up to {most} tiles."
         if getattr(model.processor.image_processor, "do_image_splitting", False):
             advice += " With --processor do_image_splitting=false it would be one, and several times faster."

@@ -26,7 +26,8 @@ _RESTATES_THE_LABEL = r"label|answer|class|categor|target|truth|(^|_)gt(_|$)"
 _IS_AN_OUTPUT = r"(^|_)(pred\w*|outputs?|scores?|logits?|probs?|probability|confidence|correct|guess|reply)(_|$)"
 """Holding a model's own answer fixed would hide that it follows the label."""
 _NO_NUISANCE = re.compile("|".join([_NAMES_A_ROW, _RESTATES_THE_LABEL, _IS_AN_OUTPUT]))
-_ROWS_IN_A_BIN, _MOST_BINS = 10, 10
+_ROWS_IN_A_BIN = 10
+_MOST_BINS = 10
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,12 @@ def label_sites(ax: Axes, sites: list[str], most: int = 16, role: str = "", axis
         role: The start of the axis's title, such as "read at".
         axis: "x" or "y".
     """
-    shown, parts = range(0, len(sites), -(-len(sites) // most)), set(map(part_of, sites))
-    names, style = [sites[n] for n in shown], {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    if is_one_tower := len(parts) == 1 and "projector" not in parts:
+    shown = range(0, len(sites), -(-len(sites) // most))
+    parts = set(map(part_of, sites))
+    names = [sites[n] for n in shown]
+    style = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    is_one_tower = len(parts) == 1 and "projector" not in parts
+    if is_one_tower:
         is_one_kind = len({tuple(site.split(".")[2:]) for site in sites}) == 1
         names = [name.split(".", 1 + is_one_kind)[1].replace("embed", "emb.") for name in names]
         role = f"{role} {'LLM' if 'llm' in parts else 'vision'} block".strip()

@@ -30,7 +30,8 @@ def spaced(sites: list[str], most: int) -> list[str]:
 
 def blocks_after(model: vs.Model, site: str) -> list[str]:
     """The later blocks of the residual stream that a site writes to."""
-    order, stream = model.sites(), model.sites("vision.*" if site.startswith("vision") else "llm.*")
+    order = model.sites()
+    stream = model.sites("vision.*" if site.startswith("vision") else "llm.*")
     return [block for block in stream if order.index(block) > order.index(model.sites(site)[0])]
 
 

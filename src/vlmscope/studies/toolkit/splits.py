@@ -71,7 +71,8 @@ def linked_groups(data: Samples, label: str | None = None, groups: str | None = 
 
 
 def require_pictures(data: Samples) -> None:
-    if bare := [row for row in range(len(data)) if not data.has_picture(row)]:
+    bare = [row for row in range(len(data)) if not data.has_picture(row)]
+    if bare:
         raise ValueError(
             f"The study needs a picture in every row, and {len(bare)} have none, first sample {bare[0]}. To leave them "
             "out, pass without_picture='drop' to Samples.read."
@@ -111,7 +112,8 @@ def split_of(
     strata = np.array([f"{cell} at {by} {subset}" for cell, subset in zip(target, subsets, strict=True)])
     split = plan_split(strata, given, groups, seed, "multiclass", validate=True)
     for subset in pd.unique(subsets):
-        labels, sides = target[subsets == subset], split[subsets == subset]
+        labels = target[subsets == subset]
+        sides = split[subsets == subset]
         if set(labels) != set(target) or len(set(sides)) < 3 or len(set(labels[sides == "test"])) < 2:
             raise ValueError(
                 f"Each {by} gets probes of its own, and {by} {subset} lacks a class, or samples for validation or "
@@ -195,12 +197,14 @@ def paired(model: Model, data: Samples, sites: list[str], design: Design | None 
         corners = table.groupby(["sample", "image"])[["x1", "y1", "x1", "y1"]].transform("max").to_numpy()
         for row, boxes in (table[["x0", "y0", "x1", "y1"]] / corners).groupby(table["sample"]):
             shapes[row].append(boxes.fillna(-1).round(3).to_numpy().tobytes())
-    pairs, left = [], list(range(len(data)))
+    pairs = []
+    left = list(range(len(data)))
     for groups in [design.groups, 0 * design.groups] if design else [np.zeros(len(data))]:
         waiting: dict[Any, list[int]] = {}
         for row in left:
             side = design.truth[row] if design else 0
-            if others := waiting.get((groups[row], 1 - side if design else 0, *shapes[row])):
+            others = waiting.get((groups[row], 1 - side if design else 0, *shapes[row]))
+            if others:
                 pairs.append((others.pop(0), row) if side or not design else (row, others.pop(0)))
             else:
                 waiting.setdefault((groups[row], side, *shapes[row]), []).append(row)
