@@ -215,8 +215,10 @@ class Anatomy:
     @property
     def placeholders(self) -> list[int]:
         """The token ids that the tokens of an image or a clip replace."""
-        if self.discovered or not (self.family.llm and self.family.vision):
-            return self.discovered.placeholders if self.discovered else []
+        if self.discovered:
+            return self.discovered.placeholders
+        if not (self.family.llm and self.family.vision):
+            return []
         is_apart = self.family.video is not None and self.family.video.is_apart
         return [self.model.config.image_token_id, *([self.model.config.video_token_id] if is_apart else [])]
 

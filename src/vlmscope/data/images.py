@@ -203,7 +203,8 @@ def in_eight_bits(cell: Any, bits: int) -> Any:
     with _opened(cell) as image:
         if not image.mode.startswith("I;16"):
             return cell
-    open_image(cell, bits).convert("L").save(buffer := io.BytesIO(), "png")
+    buffer = io.BytesIO()
+    open_image(cell, bits).convert("L").save(buffer, "png")
     return buffer.getvalue()
 
 

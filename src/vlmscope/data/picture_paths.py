@@ -97,7 +97,8 @@ def _by_stem(root: Path) -> dict[str, list[Path]]:
 
 def _name(cell: Any) -> str:
     """The same for 42, 42.0 and 000042."""
-    number = re.fullmatch(r"0*(\d+)(\.0)?", text := str(cell).strip())
+    text = str(cell).strip()
+    number = re.fullmatch(r"0*(\d+)(\.0)?", text)
     return number[1] if number else text
 
 

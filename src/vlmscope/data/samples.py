@@ -400,7 +400,8 @@ class Samples(Value):
 
     def maps(self, column: str, row: int, sizes: Any, what: str = "map") -> list[np.ndarray]:
         """A row's upright masks or maps, for pictures of those sizes. A column's first use checks all its files."""
-        if column not in (checked := vars(self).setdefault("_checked", set())):
+        checked = vars(self).setdefault("_checked", set())
+        if column not in checked:
             check_maps(self, column)
             checked.add(column)
         return maps_in(self, column, row, sizes, what)

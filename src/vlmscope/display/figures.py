@@ -49,7 +49,8 @@ def canvas(ax: Any, grid: tuple[int, int], size: tuple[float, float], **options:
     figure = plt.figure(figsize=size, layout="constrained") if ax is None else None
     with plt.rc_context(STYLE | {"font.family": [*plt.rcParams["font.family"], *_cjk_fonts()]}):
         axes = list(np.ravel(figure.subplots(*grid, **options) if figure else ax))
-        if len(axes) != (panels := math.prod(grid)):
+        panels = math.prod(grid)
+        if len(axes) != panels:
             raise ValueError(f"This plot has {panels} panels, so ax must be {panels} axes.")
         yield axes
 

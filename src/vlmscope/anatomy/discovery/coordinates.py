@@ -100,7 +100,8 @@ def input_places(process: Process, sizes: Sequence[Size]) -> Places:
             raise ValueError("how its processor cuts a picture depends on what that shows")
         return torch.cat([inputs[name].flatten().float() for name in names])
 
-    span = flat(light) - (zero := flat(dark))
+    zero = flat(dark)
+    span = flat(light) - zero
 
     def levels(level: Callable[[int, np.ndarray], Any], axis: int = 0) -> Float[Tensor, " value"]:
         return (flat(painted(level, axis)) - zero) / span

@@ -89,8 +89,10 @@ def block_sites(model: Any, name: str, space: str, path: str) -> list[Site]:
     ]
     for suffix, find in added_kinds().items():
         added = find(block)
-        if added and (later := f"{name}.{added.before}") in (names := [site.name for site in sites]):
-            sites.insert(names.index(later), part(suffix, added.path, kind=added.take, width=0))
+        names = [site.name for site in sites]
+        if added and f"{name}.{added.before}" in names:
+            site = part(suffix, added.path, kind=added.take, width=0)
+            sites.insert(names.index(f"{name}.{added.before}"), site)
     return [*sites, whole]
 
 
@@ -114,7 +116,8 @@ def _attention_sites(block: Any, name: str, whole: Site, part: MakePart) -> Iter
             yield part("scores", name, kind="scores", width=0, heads=heads)
         runs = inspect.getattr_static(type(attention), "forward").__qualname__.partition(".")[0]
         suffix = "" if unwrapped(attention) is attention else _BRIDGED_PATTERN.get(runs)
-        if suffix is not None and not ((is_output := suffix == ".hook_pattern") and whole.space == "vision"):
+        is_output = suffix == ".hook_pattern"
+        if suffix is not None and not (is_output and whole.space == "vision"):
             yield part("pattern", name + suffix, kind="pattern", width=0, heads=heads, is_output=is_output)
 
     after = _after_attention(block)
@@ -176,11 +179,12 @@ def _after_attention(block: Any) -> str | None:
 
 def _gain(block: Any, path: str) -> Gain | None:
     name = _after_attention(block)
-    if name and (kind := type(norm := block.get_submodule(name)).__name__).endswith("RMSNorm"):
-        eps = getattr(norm, "eps", None) or norm.variance_epsilon
-        return Gain(
-            "norm", f"{path}.{name}.weight", eps, offset=kind in ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm")
-        )
+    after = block.get_submodule(name) if name else None
+    kind = type(after).__name__
+    if after is not None and kind.endswith("RMSNorm"):
+        eps = getattr(after, "eps", None) or after.variance_epsilon
+        adds_one = kind in ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm")
+        return Gain("norm", f"{path}.{name}.weight", eps, offset=adds_one)
     weights = dict(block.named_parameters())
     return next((gain._replace(path=f"{path}.{gain.path}") for gain in _GAINS if gain.path in weights), None)
 

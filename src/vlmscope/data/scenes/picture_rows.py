@@ -44,7 +44,8 @@ def _filed(cell: Any, folder: Path) -> Any:
         return replace(cell, path=_filed(list(cell.path), folder))
     buffer = io.BytesIO()
     if isinstance(cell, Image.Image):
-        cell.save(buffer, suffix := "png", compress_level=1)
+        suffix = "png"
+        cell.save(buffer, suffix, compress_level=1)
     elif isinstance(cell, np.ndarray):
         np.save(buffer, cell)
         suffix = "npy"

@@ -24,7 +24,8 @@ def pack(samples: list[Sample], mains: list[int], prompts: list[Ids]) -> Packing
     packs = _tries(samples, mains, prompts)
     width = max(map(len, prompts))
     sizes = [1 + max(int(nodes.max()) for nodes in trie.values()) for trie in packs]
-    if len(packs) * (length := max(sizes)) > (1 - _LEAST_SAVING) * len(prompts) * width:
+    length = max(sizes)
+    if len(packs) * length > (1 - _LEAST_SAVING) * len(prompts) * width:
         return None
 
     slots = np.zeros((len(prompts), width), int)

@@ -35,6 +35,7 @@ class Stage:
     points: dict[str | None, list[Point]]
     """By the key of the image features that they start from, if any."""
     forks: list[Site]
+    """The sites at which one of its passes can take over from another."""
     from_pixels: bool
     images_only: bool = False
     generation: Generation | None = None
@@ -47,9 +48,13 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Branch:
+    """The work of all the points that have the same edits."""
+
     actions: list[Action]
     features: str | None
+    """The key of the image features that it starts from."""
     fork: Site | None = None
+    """Where it takes over from the trunk. With None it runs from the start."""
     tail: int = 0
     """If not 0, it needs only so many tokens at the end of the prompt, and takes the others' keys from the trunk."""
 
@@ -60,8 +65,11 @@ class Branch:
 
 @dataclass(frozen=True)
 class PassPlan:
+    """One call of the model, with a row for each branch and sample."""
+
     branches: list[Branch]
     until: Site
+    """The last site that it must reach."""
     keeps: tuple[Site, ...] = ()
     """The checkpoints that a trunk keeps."""
     records: bool = False
@@ -89,84 +97,113 @@ class Held:
 
 
 def pseudo_read(site: Site, point: Point) -> Action:
-    """Of the features or the text that a point leads to."""
-    return Action(site, _NO_TOKENS, (), (), [], 0, Read(site.name), site.name, f"{site.name}#{last_edit(point)}")
+    """Return an action that reads the image features or the text that a point's edits lead to."""
+    key = f"{site.name}#{last_edit(point)}"
+    return Action(site, _NO_TOKENS, (), (), [], 0, Read(site.name), site.name, key)
 
 
 class Planner:
-    """`tails` is as in `RunTables`, and `length` is the most tokens that the last tower gets."""
+    """It plans for one model, and sees no sample.
+
+    `tails` says for each selection how many tokens at the end of a prompt it needs. `length` is the most tokens that
+    the last tower gets.
+    """
 
     def __init__(self, anatomy: Anatomy, shortcuts: Shortcuts, tails: dict[Selection, int], length: int) -> None:
         self.shortcuts = shortcuts
         self.tails = tails
         self.length = length
         self.order: dict[str, float] = {name: position for position, name in enumerate(anatomy.sites)}
+        """Each site's position in a forward pass. What is no site of the model lies between two whole numbers."""
         self.blocks: dict[Site, float] = {}
-        """Where each block begins among the sites."""
+        """The position at which each block begins, which is just before its first site."""
         for name, position in self.order.items():
             block = anatomy.sites[name].block
             if block:
                 self.blocks.setdefault(anatomy.sites[block], position - 0.25)
+        # The image features are finished just before the LLM begins, and the text after all else.
         self.order |= {FEATURES.name: self.order.get("llm.embed", 0) - 0.5, TEXT.name: len(self.order)}
         self._blocks_run: dict[tuple[str | None, str], list[Site]] = {}
 
     def stages(
         self, points: list[Point], has_image: bool, generation: Generation | None, gives_unedited: bool
     ) -> list[Stage]:
-        """With `gives_unedited`, the run also makes the unedited image features, for a later one."""
+        """Divide the points' work between the image encoder and the LLM, or return one stage for the whole model.
+
+        With `gives_unedited`, the encoder also makes the unedited image features, which a later run needs.
+        """
         if generation:
             points = [[*point, pseudo_read(TEXT, point)] for point in points]
         if not self.shortcuts.shares:
             return [Stage({None: points}, [], has_image, generation=generation)]
+
         points = [_without_idle_end(point) for point in points]
-        vision, llm = ([site for site in self.shortcuts.forks if site.space == space] for space in ("vision", "llm"))
-        from_pixels = has_image and not self.shortcuts.features
+        vision_forks = [site for site in self.shortcuts.forks if site.space == "vision"]
+        llm_forks = [site for site in self.shortcuts.forks if site.space == "llm"]
+        encodes_apart = has_image and bool(self.shortcuts.features)
+        from_pixels = has_image and not encodes_apart
         # The tokens to come need the prompt's keys in every block, so generation can resume only where those are kept.
         if generation and (from_pixels or not (self.shortcuts.records and generation.plain_cache)):
-            llm = []
-        if from_pixels or not has_image:
-            return [Stage({None: points}, vision * has_image + llm, has_image, generation=generation)]
+            llm_forks = []
+        if not encodes_apart:
+            forks = vision_forks + llm_forks if has_image else llm_forks
+            return [Stage({None: points}, forks, from_pixels, generation=generation)]
 
-        images = []
-        prompts: dict[str | None, list[Point]] = {}
+        encoder_points: list[Point] = []
+        llm_points: dict[str | None, list[Point]] = {}
         for point in points:
-            images.append([action for action in point if not action.in_llm])
-            rest = point[len(images[-1]) :]
-            if rest:
-                images[-1].append(pseudo_read(FEATURES, images[-1]))
-                prompts.setdefault(images[-1][-1].key, []).append(rest)
+            before_llm = [action for action in point if not action.in_llm]
+            in_llm = point[len(before_llm) :]
+            if in_llm:
+                features = pseudo_read(FEATURES, before_llm)
+                before_llm.append(features)
+                llm_points.setdefault(features.key, []).append(in_llm)
+            encoder_points.append(before_llm)
         if gives_unedited:
-            images.append([pseudo_read(FEATURES, [])])
-        first = Stage({None: images}, vision, from_pixels=True, images_only=True)
-        return [first, Stage(prompts, llm, from_pixels=False, generation=generation)] if prompts else [first]
+            encoder_points.append([pseudo_read(FEATURES, [])])
+
+        stages = [Stage({None: encoder_points}, vision_forks, from_pixels=True, images_only=True)]
+        if llm_points:
+            stages.append(Stage(llm_points, llm_forks, from_pixels=False, generation=generation))
+        return stages
 
     def trees(self, stage: Stage, tokens: float, held: Held | None) -> list[Tree]:
-        """`tokens` is how many a pass may hold for each sample. `held` is None if nothing is to be cached."""
+        """Return a stage's passes: a tree for each trunk, and a last one for the branches that share no work.
+
+        `tokens` is how many a pass may hold for each sample. `held` is what the cache already has of the unedited
+        trunk, or None if nothing is to be cached.
+        """
         if not self.shortcuts.shares:
             return [Tree([PassPlan([Branch(point, None)], point[-1].site) for point in stage.points[None] if point])]
+
         generation = stage.generation
-        budget = tokens if self.shortcuts.stacks and (generation is None or generation.stacks) else 0
-        trees = []
-        unforked = []
+        can_stack = self.shortcuts.stacks and (generation is None or generation.stacks)
+        budget = tokens if can_stack else 0
+        trees: list[Tree] = []
+        unforked: list[Branch] = []
         for features, points in stage.points.items():
-            branches = [Branch(actions, features) for actions in self._merged(points)]
-            caches = held is not None and features in (None, UNEDITED)
-            trunk, branches = self._split(branches, stage, caches)
+            branches = [Branch(actions, features) for actions in self._merge_equal_edits(points)]
+            may_cache = held is not None and features in (None, UNEDITED)
+            trunk, branches = self._split_off_trunk(branches, stage, may_cache)
             unforked += [branch for branch in branches if not branch.fork]
             if trunk is None:
                 continue
-            caches = caches and bool(trunk.keeps) and not last_edit(trunk.branches[0].actions)
-            joining: list[Branch] = []
-            alone: list[Branch] = []
-            for branch in (branch for branch in branches if branch.fork):
-                (joining if branch.fork and branch.fork.space == self.shortcuts.stackable else alone).append(branch)
-            passes = self._resumed(trunk, stage, held) if held and caches else [trunk]
-            passes += self._stacked(joining, budget, generation) + self._stacked(alone, 0, generation)
-            trees.append(Tree(passes, caches))
+
+            is_cached = may_cache and bool(trunk.keeps) and not last_edit(trunk.branches[0].actions)
+            passes = self._uncached_part(trunk, stage, held) if held and is_cached else [trunk]
+            # Rows can join a pass midway in only one tower. A branch that forks in the other gets a pass of its own.
+            stackable = [one for one in branches if one.fork and one.fork.space == self.shortcuts.stackable]
+            solitary = [one for one in branches if one.fork and one.fork.space != self.shortcuts.stackable]
+            passes += self._stack_into_passes(stackable, budget, generation)
+            passes += self._stack_into_passes(solitary, 0, generation)
+            trees.append(Tree(passes, is_cached))
+
         # These are stacked by repeating the inputs, which must not repeat the work on their pixels.
-        return [*trees, Tree(self._stacked(unforked, 0 if stage.from_pixels else budget, generation))]
+        unforked_budget = 0 if stage.from_pixels else budget
+        return [*trees, Tree(self._stack_into_passes(unforked, unforked_budget, generation))]
 
     def blocks_run(self, fork: Site | None, until: Site) -> list[Site]:
+        """Return the blocks that a pass enters if it takes over at `fork`, or at the start, and stops at `until`."""
         span = (fork.name if fork else None, until.name)
         if span not in self._blocks_run:
             after = self._position(fork)
@@ -174,128 +211,165 @@ class Planner:
             self._blocks_run[span] = [block for block, start in self.blocks.items() if after < start <= end]
         return self._blocks_run[span]
 
-    def _merged(self, points: list[Point]) -> list[list[Action]]:
-        """Points that differ only in their reads need one branch."""
-        merged: dict[str, list[Action]] = {}
+    def _merge_equal_edits(self, points: list[Point]) -> list[list[Action]]:
+        """Return the actions of each branch. Points that differ only in their reads need just one."""
+        by_edits: dict[str, list[Action]] = {}
         for point in filter(None, points):
-            merged.setdefault(last_edit(point), []).extend(point)
-        return [self._in_order(actions) for actions in merged.values()]
+            by_edits.setdefault(last_edit(point), []).extend(point)
+        return [self._in_model_order(actions) for actions in by_edits.values()]
 
-    def _split(self, branches: list[Branch], stage: Stage, caches: bool) -> tuple[PassPlan | None, list[Branch]]:
-        """Even a lone branch parts from an unedited trunk if that is cached, since the next call can take it up."""
-        if not branches or (len(branches) == 1 and not caches):
+    def _split_off_trunk(
+        self, branches: list[Branch], stage: Stage, may_cache: bool
+    ) -> tuple[PassPlan | None, list[Branch]]:
+        """Return the pass that does what the branches have in common, if there is any, and what is left of each.
+
+        Even a lone branch parts from an unedited trunk if that is cached, since the next call can take it up.
+        """
+        is_alone = len(branches) == 1
+        if not branches or (is_alone and not may_cache):
             return None, branches
-        keys = [{action.key for action in branch.actions} for branch in branches]
-        common = set.intersection(*keys) if len(branches) > 1 else set()
+        keys_by_branch = [{action.key for action in branch.actions} for branch in branches]
+        common_keys = set() if is_alone else set.intersection(*keys_by_branch)
 
-        shared = []
-        parted = []
+        trunk_actions: list[Action] = []
+        remaining: list[Branch] = []
         for branch in branches:
-            first = self._first_own(branch, common, stage, is_alone=len(branches) == 1)
-            at = -1 if first is None else self._position(branch.actions[first].site)
-            fork = next((site for site in reversed(stage.forks) if self._position(site) <= at), None)
-            if first is None and len(branches) > 1:
-                shared += branch.actions
+            first_own = self._first_own_action(branch, common_keys, stage, is_alone)
+            parts_at = -1 if first_own is None else self._position(branch.actions[first_own].site)
+            fork = next((site for site in reversed(stage.forks) if self._position(site) <= parts_at), None)
+            if first_own is None and not is_alone:
+                # The trunk can do all that this branch does.
+                trunk_actions += branch.actions
             elif fork is None:
-                parted.append(branch)
+                remaining.append(branch)
             else:
-                before = [a for a in branch.actions[:first] if self._position(a.site) <= self._position(fork)]
-                # A deepstack projector lies outside the blocks that are skipped, so it runs again.
-                again = [a for a in before if a.is_edit and (a.site.space, fork.space) == ("projector", "vision")]
-                shared += before
-                parted.append(replace(branch, actions=again + branch.actions[len(before) :], fork=fork))
+                shared = [one for one in branch.actions[:first_own] if self._position(one.site) <= self._position(fork)]
+                # A deepstack projector lies outside the blocks that are skipped, so its edits are made again.
+                is_in_vision = fork.space == "vision"
+                repeated = [one for one in shared if is_in_vision and one.is_edit and one.site.space == "projector"]
+                trunk_actions += shared
+                remaining.append(replace(branch, actions=repeated + branch.actions[len(shared) :], fork=fork))
 
-        keeps = tuple(dict.fromkeys(branch.fork for branch in parted if branch.fork))
-        if not shared and not keeps:
-            return None, parted
-        until = self._last([*keeps, *(action.site for action in shared)])
-        records = stage.generation is not None and until.space == "llm"
-        trunk = PassPlan([Branch(self._in_order(shared), branches[0].features)], until, keeps, records)
+        checkpoints = tuple(dict.fromkeys(branch.fork for branch in remaining if branch.fork))
+        if not trunk_actions and not checkpoints:
+            return None, remaining
+        until = self._last([*checkpoints, *(action.site for action in trunk_actions)])
+        keeps_keys = stage.generation is not None and until.space == "llm"
+        trunk_branch = Branch(self._in_model_order(trunk_actions), branches[0].features)
+        trunk = PassPlan([trunk_branch], until, checkpoints, keeps_keys)
         if self.shortcuts.prefix:
-            trunk, parted = self._with_prefix(trunk, parted, uses=2 if caches else 1)
-        if len(branches) == 1 and not self.blocks_run(None, trunk.until):
+            # A cached trunk is taken to serve one more call.
+            trunk, remaining = self._share_prefix(trunk, remaining, uses=2 if may_cache else 1)
+        if is_alone and not self.blocks_run(None, trunk.until):
             return None, branches  # There is no work to remember.
-        return trunk, parted
+        return trunk, remaining
 
-    def _first_own(self, branch: Branch, common: set[str], stage: Stage, is_alone: bool) -> int | None:
-        """The place of the first action that the trunk cannot do for it."""
-        for place, action in enumerate(branch.actions):
-            if (
-                (action.is_edit and action.key not in common)
-                or action.is_tracked
-                or action.is_drop  # Every later block must be told of it.
-                or (stage.generation and action.in_llm)
-            ):
-                return place
-        # A lone branch of reads is worth a checkpoint if that lies late.
+    def _first_own_action(self, branch: Branch, common_keys: set[str], stage: Stage, is_alone: bool) -> int | None:
+        """Return the index of the branch's first action that a trunk cannot do for it, or None if it can do all."""
+        for index, action in enumerate(branch.actions):
+            is_own_edit = action.is_edit and action.key not in common_keys
+            is_part_of_decoding = stage.generation is not None and action.in_llm
+            # A gradient needs its own pass's graph, and every later block must be told of a dropped token.
+            if is_own_edit or is_part_of_decoding or action.is_tracked or action.is_drop:
+                return index
+
+        # A lone branch of reads is worth a checkpoint if that lies in the later half of its tower.
         site = branch.actions[0].site
-        blocks = [
-            start for block, start in self.blocks.items() if block.space == site.space == self.shortcuts.stackable
-        ]
-        return 0 if is_alone and blocks and self._position(site) > blocks[len(blocks) // 2] else None
+        if not is_alone or site.space != self.shortcuts.stackable:
+            return None
+        starts = [start for block, start in self.blocks.items() if block.space == site.space]
+        return 0 if starts and self._position(site) > starts[len(starts) // 2] else None
 
-    def _with_prefix(self, trunk: PassPlan, branches: list[Branch], uses: int) -> tuple[PassPlan, list[Branch]]:
-        """Leave the tokens before each branch's first to the trunk, if that saves more than a longer trunk costs."""
-        cut = []
-        saved = 0
-        ends = [trunk.until]
+    def _share_prefix(self, trunk: PassPlan, branches: list[Branch], uses: int) -> tuple[PassPlan, list[Branch]]:
+        """Cut the branches down to the last tokens of the prompt, and leave the earlier tokens to the trunk.
+
+        The trunk must then go on as far as any such branch does, and keep its keys and values. If that costs more than
+        the branches save over so many `uses`, both are returned as they were.
+        """
+        shortened: list[Branch] = []
+        saving = 0
+        trunk_ends = [trunk.until]
         for branch in branches:
             tail = max(self.tails.get(action.selection, 1) for action in branch.actions)
             if branch.fork and branch.fork.space == "llm" and tail <= _LONGEST_TAIL * self.length:
                 blocks = self.blocks_run(branch.fork, branch.until)
-                saved += (self.length - tail) * len(blocks)
-                ends += blocks[-1:]
+                saving += (self.length - tail) * len(blocks)
+                trunk_ends += blocks[-1:]
                 branch = replace(branch, tail=tail)
-            cut.append(branch)
-        until = self._last(ends)
-        if uses * saved <= self.length * len(self.blocks_run(trunk.until, until)):
-            return trunk, branches
-        return replace(trunk, until=until, records=True), cut
+            shortened.append(branch)
 
-    def _resumed(self, trunk: PassPlan, stage: Stage, held: Held) -> list[PassPlan]:
-        """What is left of a trunk beyond what the cache holds, if anything is."""
+        # Both are counted in tokens times blocks.
+        until = self._last(trunk_ends)
+        cost = self.length * len(self.blocks_run(trunk.until, until))
+        if uses * saving <= cost:
+            return trunk, branches
+        return replace(trunk, until=until, records=True), shortened
+
+    def _uncached_part(self, trunk: PassPlan, stage: Stage, held: Held) -> list[PassPlan]:
+        """Return the pass that makes what the cache lacks of a trunk, or no pass if it lacks nothing."""
         (branch,) = trunk.branches
-        keeps = tuple(site for site in trunk.keeps if site.name not in held.checkpoints)
-        recorded = [block for block in self.blocks_run(None, trunk.until) if block.space == "llm" and trunk.records]
-        lacking = recorded[held.blocks :]
-        needed = [*keeps, *(action.site for action in branch.actions), *lacking]
+        new_checkpoints = tuple(site for site in trunk.keeps if site.name not in held.checkpoints)
+        llm_blocks = [block for block in self.blocks_run(None, trunk.until) if block.space == "llm"]
+        without_keys = llm_blocks[held.blocks :] if trunk.records else []
+        needed = [*new_checkpoints, *(action.site for action in branch.actions), *without_keys]
         if not needed:
             return []
-        first = min([*map(self._position, needed), *(self.blocks[block] for block in lacking[:1])])
-        forks = [site for site in stage.forks if site.name in held.checkpoints and self._position(site) <= first]
+
+        # The pass takes over at the last cached checkpoint before anything that it needs.
+        earliest = min(map(self._position, needed))
+        if without_keys:
+            earliest = min(earliest, self.blocks[without_keys[0]])
+        forks = [site for site in stage.forks if site.name in held.checkpoints and self._position(site) <= earliest]
         resumed = replace(branch, fork=forks[-1] if forks else None)
-        return [PassPlan([resumed], self._last(needed), keeps, records=bool(lacking))]
+        return [PassPlan([resumed], self._last(needed), new_checkpoints, records=bool(without_keys))]
 
-    def _stacked(self, branches: list[Branch], tokens: float, generation: Generation | None) -> list[PassPlan]:
-        """Branches go together if they end at one site and are of much the same length."""
+    def _stack_into_passes(
+        self, branches: list[Branch], tokens: float, generation: Generation | None
+    ) -> list[PassPlan]:
+        """Make branches the rows of as few passes as hold so many `tokens` for each sample.
 
-        def tail(branch: Branch) -> int:
+        Branches go together if they end at one site, and each has more than half the tokens of the longest.
+        """
+
+        def token_count(branch: Branch) -> int:
             return branch.tail or self.length
 
-        def weight(longest: Branch) -> float:
+        def row_cost(longest: Branch) -> float:
+            """Every row is padded to the longest, and also holds the keys of the tokens that it leaves out."""
             if generation:
                 return self.length + generation.steps
-            return tail(longest) + (self.length - tail(longest)) / _KEYS_PER_TOKEN
+            return token_count(longest) + (self.length - token_count(longest)) / _KEYS_PER_TOKEN
+
+        def fits(branch: Branch, stack: list[Branch]) -> bool:
+            longest = stack[0]
+            is_alike = branch.until == longest.until and 2 * token_count(branch) > token_count(longest)
+            return is_alike and row_cost(longest) * (len(stack) + 1) <= tokens
+
+        def by_end_and_length(branch: Branch) -> tuple[float, int, float]:
+            return self._position(branch.until), -token_count(branch), self._position(branch.fork)
 
         stacks: list[list[Branch]] = []
-        for branch in sorted(branches, key=lambda b: (self._position(b.until), -tail(b), self._position(b.fork))):
-            alike = stacks and branch.until == stacks[-1][0].until and 2 * tail(branch) > tail(stacks[-1][0])
-            if alike and weight(stacks[-1][0]) * (len(stacks[-1]) + 1) <= tokens:
+        for branch in sorted(branches, key=by_end_and_length):
+            if stacks and fits(branch, stacks[-1]):
                 stacks[-1].append(branch)
             else:
                 stacks.append([branch])
-        plans = []
+
+        passes = []
         for stack in stacks:
-            ordered = sorted(stack, key=lambda branch: self._position(branch.fork))
-            if generation:  # It keeps a KV cache for all its rows, so none can join later than the others.
-                ordered = [replace(branch, fork=ordered[0].fork) for branch in ordered]
-            plans.append(PassPlan(ordered, stack[0].until, tokens=weight(stack[0]) * len(stack)))
-        return plans
+            rows = sorted(stack, key=lambda branch: self._position(branch.fork))
+            if generation:
+                # It keeps a KV cache for all its rows, so none can join later than the others.
+                rows = [replace(branch, fork=rows[0].fork) for branch in rows]
+            passes.append(PassPlan(rows, stack[0].until, tokens=row_cost(stack[0]) * len(stack)))
+        return passes
 
     def _position(self, site: Site | None) -> float:
+        """Return when a pass reaches the site. None stands for its start."""
         return self.order[site.name] if site else -1
 
-    def _in_order(self, actions: Iterable[Action]) -> list[Action]:
+    def _in_model_order(self, actions: Iterable[Action]) -> list[Action]:
+        """Return each distinct action once, in the order in which a pass does them."""
         distinct = {action.key: action for action in actions}.values()
         return sorted(distinct, key=lambda action: (self.order[action.site.name], action.turn, action.number))
 
@@ -304,5 +378,6 @@ class Planner:
 
 
 def _without_idle_end(point: Point) -> Point:
-    """A sweep may move an edit past the last read."""
-    return point[: max((place + 1 for place, action in enumerate(point) if not action.is_edit), default=0)]
+    """Drop the edits after a point's last read, where a sweep of sites may have moved them."""
+    reads = [index for index, action in enumerate(point) if not action.is_edit]
+    return point[: reads[-1] + 1] if reads else []

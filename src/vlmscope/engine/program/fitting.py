@@ -37,7 +37,6 @@ from vlmscope.engine.remote.connection import TooLargeError
 from vlmscope.engine.running.batches import budget_after, kept_attached, run_alone, run_here
 from vlmscope.engine.runtime.backward import GRADIENT
 from vlmscope.engine.runtime.job import Job, Memo, Pass, Values
-from vlmscope.fit.splits import TIES, sides_of, tied_groups
 from vlmscope.graph import Grad, Graph, Read
 from vlmscope.graph.sweep import Linked
 from vlmscope.ops import Learn
@@ -95,6 +94,9 @@ class Training:
         return substitute(self.declared, lambda part: arguments[part.name] if isinstance(part, Learn) else part)
 
     def _rows(self) -> tuple[list[int], list[int]]:
+        # Importing the fitters brings in scikit-learn, which would add a second to every first `vs.load`.
+        from vlmscope.fit.splits import TIES, sides_of, tied_groups
+
         data = self.data
         sides = sides_of(data["split"]) if "split" in data else np.full(len(data), "train")
         if "train" not in sides:

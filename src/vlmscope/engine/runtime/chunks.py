@@ -36,8 +36,10 @@ def _evaluated(
     sizes = {axis: piece[field].shape[1] for axis, field in _FIELDS.items()}
     steps = operation["steps"]
     size = keys * sizes["head"] * sizes["token"]
-    if size <= (most := state["plan"]["chunk"]) or size == keys:
-        check_finite(operation, taken := take(piece), state)
+    most = state["plan"]["chunk"]
+    if size <= most or size == keys:
+        taken = take(piece)
+        check_finite(operation, taken, state)
         return apply_operation(operation, piece, references, taken, state)
 
     early, axis = max((steps_apart(steps, operation["axes"], axis), axis) for axis in sizes if sizes[axis] > 1)

@@ -204,6 +204,7 @@ class Attribution(Components):
         Returns:
             The figure.
         """
-        rows = self.table[self.table["site"] == (site := site or self.table["site"][0])]
+        site = site or self.table["site"][0]
+        rows = self.table[self.table["site"] == site]
         values = rows.groupby("tokens", sort=False)["value"].sum()
         return draw_cells(self.pairs.model, self.pairs.clean, self.regions, values, f"{self.method} at {site}", ax)

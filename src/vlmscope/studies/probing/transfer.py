@@ -72,7 +72,8 @@ def _directions(flow: ConceptFlow, site: str, part: str, seed: int) -> Float[np.
         labels = flow.data[flow.label][rows]
         labels[split == "train"] = rng.permutation(labels[split == "train"])
         probes = vs.fit_probes(acts, labels, split, task="classification", penalty=penalty, shuffles=0)
-        vars(shuffled := replace(flow))["probes"] = {(subset, pooling): probes}
+        shuffled = replace(flow)
+        vars(shuffled)["probes"] = {(subset, pooling): probes}
         vectors.append(shuffled.direction(site, part, *pair).vector)
     return np.array(vectors)
 
