@@ -13,15 +13,19 @@ import docstring_parser
 
 import vlmscope as vs
 from vlmscope import anatomy, check, engine, export, report
+from vlmscope.anatomy import families, family, geometry
 from vlmscope.studies import toolkit
 
 MODULES = [vs, vs.ops, vs.tokens, vs.scenes, vs.studies, toolkit, vs.lens, report]
 OTHERS = [engine.Results, engine.Selected, engine.Cache, export.Export, check.check, anatomy.BlockSite]
+FAMILY_TYPES = [family.Family, family.Tower, family.Video, family.Processed, geometry.ImageTokens, geometry.Run]
+OTHERS += [*FAMILY_TYPES, family.base_path, families.text.decoder, families.encoders.seen_whole]
+OTHERS += [geometry.cells, geometry.raster, geometry.patches, geometry.special, geometry.join, geometry.tiled]
 RETURNED = (
     *(vs.Model, vs.Probes, vs.Eraser, vs.Explorer, vs.RemoteError, engine.Results, engine.Selected, engine.Cache),
-    *(vs.Circuit, export.Export, toolkit.Finding, toolkit.Study, toolkit.Estimate),
+    *(vs.Circuit, export.Export, toolkit.Finding, toolkit.Study, toolkit.Estimate, *FAMILY_TYPES),
 )
-"""Users get these from a call, so their constructors are not documented."""
+"""Their constructors are not documented, since users get them from a call, or each field has its own docstring."""
 PLUMBING = {
     "Value": "type_name from_fields fields saved_fields",
     "Op": "steps bare_steps step matrix_step scoring_step require_logits sae_step change",
@@ -29,6 +33,9 @@ PLUMBING = {
     "Model": "hooks tensors current_anatomy unit_counts planner_error checked_derivatives require_answer_first",
     "Graph": "learned needed_by",
     "Learn": "start",
+    "Processed": "image_processor tokenizer text_around_images unplaced_tiles",
+    "ImageTokens": "in_prompt without_boxes",
+    "Run": "without_boxes",
     "Samples": """cells name_of text texts history image_sizes picture_ids maps coordinates check_clips clip film_ids
         for_each_picture frame_span has_clips has_picture picture_id stills turns with_frames""",
     "Clip": "changed columns frames identity is_settled name settled size sources",

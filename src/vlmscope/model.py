@@ -235,13 +235,13 @@ class Model:
             >>> model.sites("llm.:2.mlp")
             ['llm.0.mlp', 'llm.1.mlp']
         """
-        anatomy = self._having(spec)
+        anatomy = self._anatomy_for(spec)
         names = list(anatomy.sites) if spec is None else anatomy.expand(spec)
         return [name for name in names if not (used and anatomy.sites[name].unused)]
 
     def unit_counts(self, spec: Any) -> dict[str, int | None]:
         """Count each site's heads, neurons or experts, in the model's order. A site with none of those has None."""
-        anatomy = self._having(spec)
+        anatomy = self._anatomy_for(spec)
         named = set(anatomy.expand(spec))
         sites = (site for name, site in anatomy.sites.items() if name in named)
         return {site.name: site.width if site.unit else site.heads for site in sites}
@@ -436,7 +436,7 @@ class Model:
         Returns:
             A model that shares this one's weights. This one stays unedited.
         """
-        anatomy = copy.copy(self._having(calls.sites_named(graph)))
+        anatomy = copy.copy(self._anatomy_for(calls.sites_named(graph)))
         anatomy.edit_layers += (standing_edits(graph, len(anatomy.edits.edits)),)
         edited_sites = [edit.site for edit in graph.edits]
         anatomy.expand(edited_sites)
@@ -560,7 +560,7 @@ class Model:
         sites = self.sites(site)
         if len(sites) > 1:
             raise ValueError(f"select takes one site, and {site!r} is {len(sites)}.")
-        return engine.Selected(self._having(site), sites[0], tokens, data)
+        return engine.Selected(self._anatomy_for(site), sites[0], tokens, data)
 
     @_in_turn
     def gradients(self, sites: Any, outcome: Read, data: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
@@ -751,7 +751,7 @@ class Model:
         return calls.Subject(self.anatomy, self._traced, self._small)
 
     def _space(self, site: str | list[str]) -> str:
-        spaces = {self._having(site).sites[name].space for name in self.sites(site)}
+        spaces = {self._anatomy_for(site).sites[name].space for name in self.sites(site)}
         if len(spaces) > 1:
             raise ValueError(f"The sites {site} have different tokens. Ask for one of them.")
         return spaces.pop()
@@ -761,7 +761,7 @@ class Model:
         model.anatomy = anatomy
         return model
 
-    def _having(self, specs: Any, data: Any = None) -> Anatomy:
+    def _anatomy_for(self, specs: Any, data: Any = None) -> Anatomy:
         """Return the anatomy, extended with any `pixels` or `module:` site that `specs` names."""
         with self.anatomy.lock, engine.suspended(self.anatomy):
             anatomy, _ = self._as_it_is()

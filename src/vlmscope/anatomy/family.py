@@ -19,9 +19,11 @@ class Tower:
     """A stack of blocks. `path` is relative to the model, and the other paths to the tower."""
 
     path: str
+    """Of the tower's module."""
     blocks: tuple[str, ...]
     """The lists of blocks, in the order in which they run."""
     norm: str | None = None
+    """The norm after the last block."""
     norm_takes_cls: bool = False
     """Whether the final norm is applied to the CLS token alone."""
     used: int | None = None
@@ -43,7 +45,9 @@ class Processed:
     """One batch after the processor."""
 
     inputs: Mapping[str, Any]
+    """What the processor returned."""
     config: Any
+    """The model's configuration."""
     processor: Any
     sizes: list[tuple[Size, ...]] | None
     """The original (width, height) of each sample's pictures and frames, unless the user ran the processor."""
@@ -63,22 +67,51 @@ class Processed:
         return getattr(self.processor, "tokenizer", None)
 
     def setting(self, name: str) -> Any:
-        """An image setting as the processor applies it: its own `images_kwargs` overrule the image processor's."""
+        """Look up an image setting as the processor applies it, whose `images_kwargs` overrule its parts'.
+
+        Args:
+            name: Such as "max_patches".
+
+        Returns:
+            Its value, or None.
+        """
         return getattr(self.processor, "images_kwargs", {}).get(name, getattr(self.image_processor, name, None))
 
     def size(self, image: int) -> Size | None:
-        """Of the batch's images, counted across samples."""
+        """Look up an original picture's size.
+
+        Args:
+            image: Its number among the batch's pictures and frames, counted across the samples.
+
+        Returns:
+            Its width and height, or None if the user ran the processor.
+        """
         return [size for sizes in self.sizes for size in sizes][image] if self.sizes else None
 
     def with_frames_marked(self, images: list[ImageTokens]) -> list[ImageTokens]:
-        """For a model that takes frames as it takes pictures, say which of the batch's images are frames."""
+        """Say which of the batch's images are frames, for a model that takes those as it takes pictures.
+
+        Args:
+            images: The tokens of each, in the prompts' order.
+
+        Returns:
+            The same, with `frames` set.
+        """
         times = [time for of_sample in self.times or () for time in of_sample]
         if len(times) != len(images):
             return images
         return [image if time is None else replace(image, frames=1) for image, time in zip(images, times, strict=True)]
 
     def in_prompt_order(self, images: list[ImageTokens], frames: list[ImageTokens]) -> list[ImageTokens]:
-        """Merge the batch's pictures and frames, each of which are in order, for a model that takes them apart."""
+        """Merge the batch's pictures and frames, for a model that takes them apart.
+
+        Args:
+            images: The tokens of each picture, in order.
+            frames: Those of each frame or group of frames, in order.
+
+        Returns:
+            Both, in the order of their placeholders.
+        """
         if not (images and frames):
             return images or frames
         ids = self.inputs["input_ids"].flatten().numpy()
@@ -118,12 +151,16 @@ class Video:
 
 @dataclass(frozen=True)
 class Family:
+    """All that vlmscope must be told of a model type: where its towers are, and which pixels its tokens stand for."""
+
     geometry: Callable[[Processed], list[ImageTokens]]
     """The tokens of each image and frame of a batch that has any, in the prompts' order."""
     vision: Tower | None
     """None for a language model."""
     projector: str | None = None
+    """The path of the module that makes the LLM's visual tokens."""
     llm: Tower | None = None
+    """None for an image encoder."""
     head: str = ""
     """The module whose output has the `logits`."""
     routes: Mapping[int, str] = field(default_factory=dict)
@@ -150,7 +187,15 @@ class Family:
 
 
 def base_path(model: Any, path: str = "") -> str:
-    """The path from the model of a module under its base model, which depends on what head it has."""
+    """Find a module under the base model, whose own path depends on what head the model has.
+
+    Args:
+        model: The loaded model.
+        path: From the base model to the module.
+
+    Returns:
+        The path from the model.
+    """
     base = next(name for name, module in model.named_modules() if module is model.base_model)
     return join_path(base, path)
 

@@ -21,9 +21,11 @@ class Run:
     kind: Shaped[np.ndarray, " token"]
     """A kind of the token table, or `padding` for a slot that no real token attends to."""
     tile: Int[np.ndarray, " token"]
+    """The number of each token's tile in its picture."""
     window: Int[np.ndarray, " token"]
     """Tokens of one image attend to each other if they share this. It is the tile, unless a family says otherwise."""
     box: Float[np.ndarray, "token 4"]
+    """Each token's corners `x0, y0, x1, y1` as fractions of the original picture, or NaN."""
     unplaced: str | None = None
     """Why visual tokens have no box, if they have none."""
 
@@ -42,7 +44,9 @@ class ImageTokens:
     """One image's or frame's tokens, in the order in which the flattened activations hold them."""
 
     vision: Run
+    """Those in the vision tower."""
     projector: Run | None = None
+    """Those that the projector gives."""
     llm: Run | None = None
     """What fills the image's placeholders in the prompt, if that is not the projector's output as it is."""
     size: tuple[int, int] | None = None
@@ -66,7 +70,16 @@ class ImageTokens:
 
 
 def cells(rows: int, columns: int, within: Box = WHOLE) -> Float[np.ndarray, "cell 4"]:
-    """The boxes of a grid, row by row."""
+    """Divide a part of the picture into a grid.
+
+    Args:
+        rows: Of the grid.
+        columns: Of the grid.
+        within: The part of the picture that it covers, which may reach outside.
+
+    Returns:
+        The cells' boxes, row by row.
+    """
     x0, y0, x1, y1 = within
     xs = np.linspace(x0, x1, columns + 1)
     ys = np.linspace(y0, y1, rows + 1)
@@ -75,7 +88,17 @@ def cells(rows: int, columns: int, within: Box = WHOLE) -> Float[np.ndarray, "ce
 
 
 def raster(rows: int, columns: int, within: Box = WHOLE, tile: int = 0) -> Run:
-    """A grid of tokens, row by row. Those that lie wholly outside the picture, in a letterbox, are `filler`."""
+    """Make a grid of tokens. Those that lie wholly outside the picture, in a letterbox, are `filler`.
+
+    Args:
+        rows: Of the grid.
+        columns: Of the grid.
+        within: The part of the picture that it covers, which may reach outside.
+        tile: The number of the tile that they belong to.
+
+    Returns:
+        The tokens, row by row.
+    """
     boxes = cells(rows, columns, within).clip(0, 1)
     inside = (boxes[:, 2:] - boxes[:, :2] > 1e-9).all(-1)
     tiles = np.full(rows * columns, tile)
@@ -83,7 +106,18 @@ def raster(rows: int, columns: int, within: Box = WHOLE, tile: int = 0) -> Run:
 
 
 def patches(width: int, height: int, patch: int, within: Box = WHOLE, tile: int = 0) -> Run:
-    """The patches of an input of so many pixels. Pixels left over at the right and bottom belong to none."""
+    """Make the tokens of one input's patches. Pixels left over at the right and bottom belong to none.
+
+    Args:
+        width: Of the input, in pixels.
+        height: Of the input, in pixels.
+        patch: A patch's side in pixels.
+        within: The part of the picture that it covers, which may reach outside.
+        tile: The number of the tile that they belong to.
+
+    Returns:
+        The tokens, row by row.
+    """
     rows, columns = height // patch, width // patch
     x0, y0, x1, y1 = within
     covered = (x0, y0, x0 + (x1 - x0) * columns * patch / width, y0 + (y1 - y0) * rows * patch / height)
@@ -91,18 +125,45 @@ def patches(width: int, height: int, patch: int, within: Box = WHOLE, tile: int 
 
 
 def special(kind: str, count: int = 1, tile: int = 0) -> Run:
-    """Tokens that stand for no place in the picture."""
+    """Make tokens that stand for no place in the picture.
+
+    Args:
+        kind: Such as "cls", "register", "newline" or "padding".
+        count: How many.
+        tile: The number of the tile that they belong to.
+
+    Returns:
+        The tokens.
+    """
     return Run(np.full(count, kind), np.full(count, tile), np.full(count, tile), np.full((count, 4), np.nan))
 
 
 def join(runs: Iterable[Run]) -> Run:
+    """Put runs of tokens one after another.
+
+    Args:
+        runs: In the model's order.
+
+    Returns:
+        One run.
+    """
     runs = [special("visual", 0), *runs]
     arrays = {name: np.concatenate([getattr(run, name) for run in runs]) for name in _PER_TOKEN}
     return Run(**arrays, unplaced=next((run.unplaced for run in runs if run.unplaced), None))
 
 
 def tiled(boxes: Iterable[Box], edge: int, patch: int, before: Sequence[str] = ()) -> Run:
-    """Square tiles of `edge` pixels, each with special tokens of the kinds `before` ahead of its patches."""
+    """Make the tokens of square tiles.
+
+    Args:
+        boxes: The part of the picture that each tile covers.
+        edge: A tile's side in pixels.
+        patch: A token's side in pixels.
+        before: The kinds of the special tokens ahead of each tile's patches.
+
+    Returns:
+        The tokens, tile by tile.
+    """
     return join(
         run
         for tile, box in enumerate(boxes)

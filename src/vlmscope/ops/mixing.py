@@ -55,10 +55,10 @@ def principal(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batc
     matrices = rearrange(matrix.cpu(), "... query key -> (...) query key")
     if not torch.allclose(reduce(matrices, "n query key -> n query", "sum"), matrices.new_ones(()), atol=0.02):
         raise ValueError("A stationary distribution needs rows that sum to 1. Select every query and key.")
-    return torch.stack([_settled(one) for one in matrices]).reshape(matrix.shape).to(matrix.device)
+    return torch.stack([_limit_of_walks(one) for one in matrices]).reshape(matrix.shape).to(matrix.device)
 
 
-def _settled(matrix: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
+def _limit_of_walks(matrix: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
     """For each token, where a walk from it ends up."""
     # Tokens that all attend back, as under a causal mask, drain into the first block however slowly.
     first = block_bounds(matrix[None])[1]

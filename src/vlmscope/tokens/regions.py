@@ -116,10 +116,10 @@ class Boxes(Called):
             return self
         settled = vars(data).setdefault("_settled_boxes", {})
         if self not in settled:
-            settled[self] = self._settled(data)
+            settled[self] = self._resolve_format(data)
         return settled[self]
 
-    def _settled(self, data: Any) -> _SettledBoxes:
+    def _resolve_format(self, data: Any) -> _SettledBoxes:
         name = data.name_of(self.boxes.name)
         format = "xyxy" if self.corners else self.format
         if format is None and format_column(name) in data:

@@ -39,7 +39,7 @@ def refuted_parts(model: Any, sites: Mapping[str, Site], inputs: Mapping[str, An
         after = values.get("mid", output - values.get("mlp", 0)).to(output.dtype)
         result = parts["result"]
         if result:
-            if _is_near(before + _gained(model, result, values["result"]), after, before):
+            if _is_near(before + _apply_gain(model, result, values["result"]), after, before):
                 continue
             wrong.add(result.name)
         added = values.get("attn_out", values.get("attn", 0 * before))
@@ -53,7 +53,7 @@ def _recorded(value: Tensor, like: Tensor) -> Tensor:
     return value.to(like.device, copy=True)
 
 
-def _gained(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
+def _apply_gain(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
     if site.gain is None:
         return output
     weight = dict(model.named_parameters()).get(site.gain.path)

@@ -61,7 +61,16 @@ def features(run: Run, config: Any) -> Run:
 
 
 def seen_whole(batch: Processed, config: Any, image: int) -> ImageTokens:
-    """The vision tokens of a picture that is resized, and perhaps squared or cropped, to one input."""
+    """Make the vision tokens of a picture that is resized, and perhaps squared or cropped, to one input.
+
+    Args:
+        batch: The processed batch.
+        config: The vision tower's configuration.
+        image: The picture's number in the batch.
+
+    Returns:
+        Its special tokens and then its patches.
+    """
     height, width = batch.inputs["pixel_values"].shape[-2:]
     frame = _frame(batch.image_processor, batch.size(image), (width, height))
     grid = patches(width, height, config.patch_size, WHOLE if frame is None else frame)

@@ -20,6 +20,14 @@ def family(model: Any) -> Family:
 
 
 def decoder(model: Any, path: str = "language_model") -> Tower:
-    """An LLM laid out as Llama is."""
+    """Describe an LLM that is laid out as Llama is.
+
+    Args:
+        model: The loaded model.
+        path: From its base model to the LLM.
+
+    Returns:
+        The tower.
+    """
     stackable = model.config.get_text_config().model_type in _STACKABLE
     return Tower(base_path(model, path), ("layers",), "norm", stackable=stackable)

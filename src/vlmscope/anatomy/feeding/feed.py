@@ -81,7 +81,7 @@ class Feed:
             if videos and not anatomy.family.video:
                 raise ValueError(f"The inputs hold {videos[0]}. Give this model its videos in vs.Samples.")
             inputs = prompts.with_pixels_in(self.anatomy.pixel_dtype, prompts.pad_left(data))
-            self._whole = self._tabled(inputs, None, [0] * len(data[needed]), partial(_jittered, inputs))
+            self._whole = self._with_token_tables(inputs, None, [0] * len(data[needed]), partial(_jittered, inputs))
         else:
             raise TypeError(
                 f"Data is vs.Samples, or what a processor returned with return_tensors='pt' (it needs {needed}), "
@@ -198,7 +198,7 @@ class Feed:
         inputs, responses = _processed(self.anatomy, self.samples, self.anatomy.processor, rows, images)
         alone = partial(_alone, self.anatomy, self.samples, rows)
         inputs = prompts.with_pixels_in(self.anatomy.pixel_dtype, inputs)
-        encoded = self._tabled(inputs, rows, responses, self._noise_maker(rows), alone=alone)
+        encoded = self._with_token_tables(inputs, rows, responses, self._noise_maker(rows), alone=alone)
         if len(rows) == 1 and self.samples.clip(rows[0]):
             self._latest = rows, encoded  # A long clip's frames are encoded in several passes.
         return encoded
@@ -256,7 +256,7 @@ class Feed:
             )
         given = self._whole.inputs
         inputs = {name: torch.cat([one] * copies) if torch.is_tensor(one) else one for name, one in given.items()}
-        return self._tabled(inputs, None, [0] * copies * len(self), partial(_jittered, inputs))
+        return self._with_token_tables(inputs, None, [0] * copies * len(self), partial(_jittered, inputs))
 
     def _new_prompt(self, row: int) -> Prompt:
         assert self.samples is not None
@@ -287,10 +287,10 @@ class Feed:
         with_noise = self._noise_maker([row])
         if remembering.has_real_pixels:
             inputs = prompts.with_pixels_in(self.anatomy.pixel_dtype, inputs)
-            self._latest = [row], self._tabled(inputs, [row], responses, with_noise)
+            self._latest = [row], self._with_token_tables(inputs, [row], responses, with_noise)
             return self._latest[1]
         key = self._sizes[row], self._timing(row)
-        encoded = self._tabled(inputs, [row], responses, with_noise, self._by_sizes.get(key))
+        encoded = self._with_token_tables(inputs, [row], responses, with_noise, self._by_sizes.get(key))
         if len(self._by_sizes) == _REMEMBERED_SIZES:
             self._by_sizes.clear()
         self._by_sizes[key] = encoded
@@ -304,7 +304,7 @@ class Feed:
         """It does not refer to the feed, whose batches would then keep their pixels until the next collection."""
         return partial(_with_noise, self.anatomy, self.samples, rows, [self._sizes[row] for row in rows])
 
-    def _tabled(
+    def _with_token_tables(
         self,
         inputs: dict[str, Any],
         rows: list[int] | None,
@@ -313,7 +313,7 @@ class Feed:
         like: Encoded | None = None,
         alone: Any = None,
     ) -> Encoded:
-        """`rows` is None for a processor's output."""
+        """Return processed inputs as a batch that has its token tables. `rows` is None for a processor's output."""
         sizes = None if rows is None else [self._sizes[row] for row in rows]
         times = [_times_of(self.samples, row) for row in rows] if rows is not None and self.has_clips else None
         config = self.anatomy.model.config

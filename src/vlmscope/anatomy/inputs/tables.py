@@ -63,17 +63,17 @@ class Encoded:
             self._outside_llm = like._outside_llm
 
     def __len__(self) -> int:
-        return len(self.inputs["input_ids"] if self._family.llm else self._dealt)
+        return len(self.inputs["input_ids"] if self._family.llm else self._images_by_sample)
 
     def table_key(self, row: int) -> Any:
         """Equal for samples whose token tables differ only in where they lie in the batch."""
-        return row if self._family.llm else id(self._dealt[row][0])
+        return row if self._family.llm else id(self._images_by_sample[row][0])
 
     @cached_property
     def layouts(self) -> list[dict[str, Layout]]:
         """For each sample, its token table in each space."""
         samples = [dict(layouts) for layouts in self._outside_llm[0]]
-        for row, images in enumerate(self._dealt if self._family.llm else ()):
+        for row, images in enumerate(self._images_by_sample if self._family.llm else ()):
             layout = _prompt_layout(self._family, self._batch, row, images, self._placeholders, self._pictures[row])
             samples[row]["llm"] = layout
             layout.kind[len(layout) - self._responses[row] :] = "response"
@@ -101,9 +101,9 @@ class Encoded:
         return self._family.geometry(self._batch) if has_images(self.inputs) else []
 
     @cached_property
-    def _dealt(self) -> list[list[ImageTokens]]:
+    def _images_by_sample(self) -> list[list[ImageTokens]]:
         if self._family.llm:
-            return _deal(self._images, self._batch, self._placeholders)
+            return _assign_to_samples(self._images, self._batch, self._placeholders)
         return [[image] for image in self._images]
 
     @cached_property
@@ -111,7 +111,7 @@ class Encoded:
         sizes = self._batch.sizes
         times = self._batch.times
         if sizes is None:
-            return list(map(_as_the_model_saw, self._dealt))
+            return list(map(_as_the_model_saw, self._images_by_sample))
         if times is None:
             return [Pictures(of_row, (None,) * len(of_row)) for of_row in sizes]
         return [Pictures(*pair) for pair in zip(sizes, times, strict=True)]
@@ -122,7 +122,7 @@ class Encoded:
         samples: list[dict[str, Layout]] = []
         slots: Counter[str] = Counter()
         known: dict[Any, dict[str, tuple[Layout, int]]] = {}
-        for row, images in enumerate(self._dealt):
+        for row, images in enumerate(self._images_by_sample):
             pictures = self._pictures[row]
             key = (*map(id, images), pictures if self._batch.sizes else None)
             if key not in known:
@@ -148,7 +148,7 @@ def has_images(inputs: Any) -> bool:
     return any(getattr(value, "is_floating_point", bool)() for value in inputs.values())
 
 
-def _deal(images: list[ImageTokens], batch: Processed, placeholders: list[int]) -> list[list[ImageTokens]]:
+def _assign_to_samples(images: list[ImageTokens], batch: Processed, placeholders: list[int]) -> list[list[ImageTokens]]:
     """Each sample takes images, in order, until its placeholders are filled."""
     wanted = np.isin(batch.inputs["input_ids"], placeholders).sum(-1)
     ends = np.cumsum([0, *(len(image.in_prompt()) for image in images)])

@@ -190,7 +190,7 @@ class _Passes:
             present = np.searchsorted(positions, order[site.name], "right") if forks else len(branches)
             visit = self._site(site, at_site, max(int(present), 1), outcomes)
             visit["joining"] = int(present - np.searchsorted(positions, order[site.name])) if forks else 0
-            visit["replaces"] = forks[:1] == [site]
+            visit["starts_from_checkpoint"] = forks[:1] == [site]
             visit["is_source"] = site in sources
             visit["keeps"] = site in plan.keeps
             visit["keeps_output"] = site in replayed
@@ -312,7 +312,7 @@ class _Passes:
             "head": self._plain_head() if site.kind == "logits" else None,
             "zero_shot": self.anatomy.zero_shot if site.kind == "logits" else {},
             "joining": 0,
-            "replaces": False,
+            "starts_from_checkpoint": False,
             "keeps": False,
             "is_source": False,
             "keeps_output": False,

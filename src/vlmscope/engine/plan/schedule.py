@@ -69,7 +69,7 @@ class Batch:
 
 
 def new_trunk() -> Trunk:
-    return {"checkpoints": {}, "outputs": {}, "keys": {}}
+    return {"checkpoints": {}, "outputs": {}, "kv_cache": {}}
 
 
 class Schedule:
@@ -272,9 +272,9 @@ class Schedule:
             trunk = {
                 "checkpoints": {**saved["checkpoints"]},
                 "outputs": {**saved["outputs"]},
-                "keys": {**saved["keys"]},
+                "kv_cache": {**saved["kv_cache"]},
             }
-            held = Held(frozenset(trunk["checkpoints"]), len(trunk["keys"]))
+            held = Held(frozenset(trunk["checkpoints"]), len(trunk["kv_cache"]))
         towers = ["vision"] if stage.images_only else run.anatomy.towers[0 if stage.from_pixels else -1 :]
         tokens = max(sum(sample.shape.tokens[tower] for sample in samples) for tower in towers)
         # Decoding goes on from each prompt apart, however they were packed.

@@ -221,12 +221,12 @@ class Execution:
             outputs = []
             for fixed in parts:
                 of_part = meter.part(len(together) / len(parts), work=1)
-                outputs += self._settled(
+                outputs += self._decode_until_stable(
                     run, experiment, places, {**experiment.scope.fixed, **fixed}, resources, of_part
                 )
             yield together, gathered(experiment, places, outputs)
 
-    def _settled(
+    def _decode_until_stable(
         self,
         run: Run,
         experiment: Experiment,

@@ -175,7 +175,7 @@ def _cached(strategy: Strategy, batches: list[Batch]) -> list[str]:
         lines.append(f"the features of {_counted(pictures, 'picture')}")
     if held:
         sites = ", ".join(name for name in strategy.experiment.anatomy.sites if name in held)
-        prefix = ", and the KV prefix" if any(trunk["keys"] for trunk in trunks) else ""
+        prefix = ", and the KV prefix" if any(trunk["kv_cache"] for trunk in trunks) else ""
         lines.append(f"checkpoints at {sites}{prefix}")
     cache = strategy.cache
     state = f"the cache holds {in_words(cache.size)} of {in_words(cache.limit)}" if cache.limit else "the cache is off"

@@ -118,9 +118,9 @@ def fit(training: Training, call: Call, resources: Resources) -> Graph:
     cache = resources.cache
     experiment = Execution(lower(replace(call, rows=rows, loss=training.loss)), resources).experiment()
     require_true_gradients(experiment)
-    steps = _dealt(training.random.permutation(np.searchsorted(rows, training.train)).tolist(), size)
+    steps = _split_into_batches(training.random.permutation(np.searchsorted(rows, training.train)).tolist(), size)
     # With too few groups of rows to spare any, the training rows say which epoch is best.
-    checks = _dealt(np.searchsorted(rows, training.validation).tolist(), size) or steps
+    checks = _split_into_batches(np.searchsorted(rows, training.validation).tolist(), size) or steps
 
     arguments = {name: value.clone() for name, value in training.start.items()}
     scales = _scales(training, experiment, call, resources)
@@ -179,8 +179,8 @@ def joined_fits(graph: Graph, points: list[Graph | None]) -> Graph:
     return fitted
 
 
-def _dealt(rows: list[int], size: int) -> list[list[int]]:
-    """Evenly, since a last batch of one row would get as large a step as any."""
+def _split_into_batches(rows: list[int], size: int) -> list[list[int]]:
+    """Split the rows evenly, since a last batch of one row would get as large a step as any."""
     return [sorted(part.tolist()) for part in np.array_split(rows, math.ceil(len(rows) / size))] if rows else []
 
 

@@ -22,7 +22,7 @@ _LEAST_SHARE = 1e-12
 
 
 def read_answers(operation: Operation, answers: Answers, nodes: Pieces, logits: Tensor, state: State) -> None:
-    keys = [_EDGES + key for key in operation["keys"] or ()]
+    keys = [_EDGES + key for key in operation["result_keys"]]
     edges = _edge_log_probs(operation, answers, nodes, logits, state)
     of_edges = answers["edge_nodes"]
     file(state["values"], keys, edges, nodes["member"][of_edges], nodes["main"][of_edges])

@@ -95,9 +95,9 @@ def file_read(operation: Operation, pieces: Pieces, applied: Applied, state: Sta
         _note_outcome(operation, operation["backward"], pieces, applied["value"], state)
     reading = _reading(operation, pieces, applied)
     if state["step"] and operation["is_stepwise"] and pieces["step"].any():
-        note(operation["keys"] or [], reading, pieces, state)
+        note(operation["result_keys"], reading, pieces, state)
     else:
-        file(state["values"], operation["keys"] or [], reading, pieces["member"], pieces["sample"])
+        file(state["values"], operation["result_keys"], reading, pieces["member"], pieces["sample"])
 
 
 def references_of(operation: Operation, pieces: Pieces, state: State) -> References:

@@ -62,7 +62,7 @@ def _summed_over_sequences(tap: Tapped, gradient: Tensor, terms: Terms, state: S
     A tower may visit its images one by one, so the terms wait for the tap of the main sequence, which comes last.
     """
     pieces = tap["pieces"]
-    keys = tap["operation"]["keys"] or []
+    keys = tap["operation"]["result_keys"]
     dtype = torch.promote_types(gradient.dtype, torch.float32)
     summed = gradient.to(dtype, memory_format=torch.contiguous_format, copy=True).contiguous()
     for number in range(len(pieces["row"])):

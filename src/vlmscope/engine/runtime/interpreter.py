@@ -101,4 +101,4 @@ def _run_pass(state: State) -> None:
         differentiate(state)
     state["on_device"].clear()
     if plan["releases"]:
-        plan["trunk"].update({"checkpoints": {}, "outputs": {}, "keys": {}})
+        plan["trunk"].update({"checkpoints": {}, "outputs": {}, "kv_cache": {}})

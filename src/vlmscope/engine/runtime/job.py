@@ -73,8 +73,9 @@ class Operation(TypedDict):
     steps: list[Step]
     axes: list[str]
     pieces: Pieces
-    keys: list[str] | None
-    """Under which each member's value is filed. None for an edit."""
+    is_edit: bool
+    result_keys: list[str]
+    """For a read, the key under which each member's value is filed."""
     answers: Answers | None
     is_stepwise: bool
     """Whether it takes each generated token alone, as an edit does."""
@@ -148,8 +149,8 @@ class SiteVisit(TypedDict):
     zero_shot: dict[str, Tensor]
     joining: int
     """How many branches begin here, from the trunk's checkpoint."""
-    replaces: bool
-    """Whether those are the first, so that what the model has computed so far is dropped."""
+    starts_from_checkpoint: bool
+    """True at the pass's first fork, where the checkpoint replaces the activation and is not joined to it."""
     keeps: bool
     """Whether the activation becomes a checkpoint."""
     is_source: bool
@@ -215,7 +216,7 @@ class Trunk(TypedDict):
 
     checkpoints: dict[str, Tensor]
     outputs: dict[str, Any]
-    keys: dict[str, tuple[Tensor, Tensor, tuple[Any, ...]]]
+    kv_cache: dict[str, tuple[Tensor, Tensor, tuple[Any, ...]]]
     """A block's keys and values, and what else it handed to its KV cache."""
 
 

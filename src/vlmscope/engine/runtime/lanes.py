@@ -40,7 +40,7 @@ def has_work(visit: SiteVisit) -> bool:
 
 def lanes_that_refer(streams: list[Stream], donor: Stream) -> list[int]:
     """Return the lanes in which some op of the streams, none of which are joined yet, takes a read of the donor's."""
-    offered = {key for operation in _operations(donor["plans"][0]) for key in operation["keys"] or ()}
+    offered = {key for operation in _operations(donor["plans"][0]) for key in operation["result_keys"]}
     lanes: set[int] = set()
     for stream in streams:
         for operation in _operations(stream["plans"][0]):
@@ -84,7 +84,7 @@ def _moved_visit(visit: SiteVisit, earlier: Any, origins: Origins, padding: int,
     for name, operations in [("on_scores", visit["on_scores"]), ("operations", visit["operations"])]:
         moved[name] = list(earlier[name]) if earlier else []
         for operation in operations:
-            is_needed = operation["pieces"]["generated"] is not None or (has_prompt and operation["keys"] is None)
+            is_needed = operation["pieces"]["generated"] is not None or (has_prompt and operation["is_edit"])
             if waits(operation) or (is_needed and np.isin(operation["pieces"]["decoding_row"], origins).any()):
                 moved[name].append(_moved_operation(operation, origins, padding))
     moved["is_source"] = visit["is_source"] or bool(earlier and earlier["is_source"])

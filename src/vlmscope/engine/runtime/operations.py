@@ -51,7 +51,7 @@ def apply_operations(
     offset = None
     for operation in operations:
         pieces = operation["pieces"]
-        if operation["keys"] is None:
+        if operation["is_edit"]:
             for chosen in _step_by_step(pieces, present, prompt):
                 activation = activation if edited else activation.clone(memory_format=torch.contiguous_format)
                 edit(operation, chosen, activation, state)
@@ -68,7 +68,7 @@ def apply_operations(
             read_answers(operation, operation["answers"], of_prompt(pieces, present, prompt), activation, state)
         elif waits(operation):
             located = _newest(pieces, step, present, prompt) if step else of_prompt(pieces, present, prompt)
-            state["waiting"].setdefault(id(operation["keys"]), (operation, []))
+            state["waiting"].setdefault(id(operation["result_keys"]), (operation, []))
             keep_chunk(operation, take(activation, located, state), state)
         elif pieces["generated"] is not None:
             for chosen in _step_by_step(pieces, present, prompt, only_newest=step > 0):
@@ -94,13 +94,13 @@ def apply_at_step(operations: list[Operation], activation: Tensor, prompt: int, 
 
 def waits(operation: Operation) -> bool:
     """Say whether it is a read that takes generated tokens together, and so is made once the text is finished."""
-    is_whole_read = operation["keys"] is not None and not operation["is_stepwise"]
+    is_whole_read = not operation["is_edit"] and not operation["is_stepwise"]
     return is_whole_read and operation["pieces"]["generated"] is not None
 
 
 def keep_chunk(operation: Operation, taken: Tensor, state: State) -> None:
     """An operation that has been fitted to other rows has the same list of keys."""
-    state["waiting"][id(operation["keys"])][1].append(taken)
+    state["waiting"][id(operation["result_keys"])][1].append(taken)
 
 
 def edit_among(columns: Present, operation: Operation) -> Operation:
@@ -134,7 +134,7 @@ def _step_function(operation: Operation, rows: int, prompt: int, state: State) -
     located = next(iter(_step_by_step(pieces, present, prompt)), None)
     if located is None:
         return _unchanged
-    if operation["keys"] is not None:
+    if not operation["is_edit"]:
         return partial(_read_step, operation, located, state)
     is_repeatable = not any(step["refs"] or step["custom"] for step in operation["steps"])
     recording: Recording | None = [] if is_repeatable else None

@@ -226,12 +226,12 @@ def _take_piece(attention: Attention, is_scores: bool, state: State, piece: Any)
 
 def _is_plain_read(operation: Operation) -> bool:
     is_tracked = operation["is_gradient"] or operation["backward"] is not None
-    return operation["keys"] is not None and operation["pieces"]["generated"] is None and not is_tracked
+    return not operation["is_edit"] and operation["pieces"]["generated"] is None and not is_tracked
 
 
 def _edits_each_query(operation: Operation) -> bool:
     steps = operation["steps"]
-    return operation["keys"] is None and steps_apart(steps, operation["axes"], "token") == len(steps)
+    return operation["is_edit"] and steps_apart(steps, operation["axes"], "token") == len(steps)
 
 
 def _localised(visit: SiteVisit, shape: Any, start: int, state: State) -> tuple[SiteVisit, Present, int]:

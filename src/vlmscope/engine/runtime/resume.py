@@ -26,7 +26,7 @@ def visit_block(module: Any, visit: BlockVisit, state: State) -> None:
     if visit["kind"] == "replay":
         module.skip(plan["trunk"]["outputs"][visit["site"]])
     elif visit["kind"] == "skip":
-        if plan["decoding"] and visit["in_llm"] and visit["site"] in plan["trunk"]["keys"]:
+        if plan["decoding"] and visit["in_llm"] and visit["site"] in plan["trunk"]["kv_cache"]:
             _fill_cache(module.inputs[1], visit["site"], state)
         # No other route reads this block's output, so anything of its shape will do until the fork.
         module.skip(module.input)
@@ -45,7 +45,7 @@ def joined(visit: SiteVisit, hidden: Float[Tensor, "... d"], state: State) -> Fl
     checkpoint = state["plan"]["trunk"]["checkpoints"][visit["site"]]
     start = state["plan"]["start"]
     rows = [checkpoint[:, start:] if start else checkpoint] * visit["joining"]
-    return torch.cat(rows if visit["replaces"] else [hidden, *rows])
+    return torch.cat(rows if visit["starts_from_checkpoint"] else [hidden, *rows])
 
 
 def _fitted(inputs: Any, site: str, state: State) -> Any:
@@ -104,11 +104,11 @@ def _update(
     """Stands in for a KV cache's `update`. In generation, the model's own `cache` gets all the keys."""
     plan = state["plan"]
     if plan["records"]:
-        plan["trunk"]["keys"][site] = keys, values, args
+        plan["trunk"]["kv_cache"][site] = keys, values, args
         return keys, values
     start = plan["start"]
     if start:
-        earlier_keys, earlier_values, _ = plan["trunk"]["keys"][site]
+        earlier_keys, earlier_values, _ = plan["trunk"]["kv_cache"][site]
         keys = _after(earlier_keys[:, :, :start], keys)
         values = _after(earlier_values[:, :, :start], values)
     if cache is not None:
@@ -119,7 +119,7 @@ def _update(
 def _fill_cache(kwargs: dict[str, Any], site: str, state: State) -> None:
     """The tokens to come attend to the prompt in the blocks that it skips, too."""
     plan = state["plan"]
-    keys, values, args = plan["trunk"]["keys"][site]
+    keys, values, args = plan["trunk"]["kv_cache"][site]
     copies = (torch.cat([_unpacked(kept, state)] * plan["copies"]) for kept in (keys, values))
     kwargs[cache_name(kwargs)].update(*copies, *args)
 

@@ -120,7 +120,7 @@ def _visit_logits(module: Any, visit: SiteVisit, state: State) -> None:
     operations = visit["operations"]
     if visit["columns"] is None and not state["step"]:
         # Whoever calls the model may want the logits of only its last tokens.
-        operations = [edit_among(present, one) if one["keys"] is None else one for one in operations]
+        operations = [edit_among(present, one) if one["is_edit"] else one for one in operations]
     edited = apply_operations(operations, logits, present, visit["length"], state["step"], state)
     plan = state["plan"]
     if edited is not None and (plan["decoding"] or not plan["stops"]):

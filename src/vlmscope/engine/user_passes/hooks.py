@@ -89,7 +89,7 @@ def one_pass(call: Call, resources: Resources) -> State:
         if visit["kind"] == "drop":
             visits.append(visit)
         elif visit["kind"] == "site":
-            operations = [one for one in visit["operations"] if not (one["keys"] or [""])[0].startswith(_END)]
+            operations = [one for one in visit["operations"] if not (one["result_keys"] or [""])[0].startswith(_END)]
             # The caller decides which tokens get logits.
             of_edits: SiteVisit = {**visit, "operations": operations, "columns": None}
             if has_work(of_edits):
@@ -106,7 +106,7 @@ def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Floa
     if visit["in_llm"] and tensor.shape[-2 if is_pattern else 1] == 1 and visit["length"] > 1:
         raise ValueError("Hooks serve a forward pass over the whole prompt. To steer generation, use model.generate.")
     for operation in visit["operations"]:  # A hook may be called any number of times.
-        for key in operation["keys"] or ():
+        for key in operation["result_keys"]:
             state["values"].pop(key, None)
     if is_pattern:
         edited = visit_whole_pattern(visit, tensor, 0, state)

@@ -96,7 +96,7 @@ def test_every_family_is_the_edited_model_in_a_process_without_vlmscope(tmp_path
             expected[folder] = edited.run(Graph(output=read), data)["output"].values[0]
             assert np.abs(expected[folder] - plain).max() > 0.02, folder.name
 
-    subprocess.run([sys.executable, Path(__file__).parent / "support/plain_reader.py", tmp_path], check=True)
+    subprocess.run([sys.executable, Path(tiny.__file__).with_name("plain_reader.py"), tmp_path], check=True)
     for folder, output in expected.items():
         tolerance = 2e-3 if folder.name.startswith(("gemma4", "qwen3_5")) else 1e-4
         np.testing.assert_allclose(torch.load(folder.with_suffix(".out")), output, atol=tolerance, err_msg=folder.name)
