@@ -106,7 +106,7 @@ def outcome(kind: str, verbose: bool) -> str:
                 model = vs.wrap(hf, processor)
         vision, llm = (model.token_table(site, DATA)["x0"].notna().any() for site in ("vision.0", "llm.0"))
         if verbose and not llm:
-            print(next(iter(model.anatomy.discovered._measured.values()))[0].llm.unplaced, file=sys.stderr)
+            print(next(iter(model.anatomy.observations.geometry.values()))[0].llm.unplaced, file=sys.stderr)
     except Exception as error:
         if verbose:
             traceback.print_exception(error, limit=-2)

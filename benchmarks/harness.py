@@ -77,7 +77,7 @@ def timed(contenders: Contenders, rounds: int, warm: bool = False, tolerance: fl
             continue
         for model in () if warm else LOADED:
             model.cache.clear()
-            model.anatomy.processed_shapes.clear()
+            model.anatomy.observations.processed_shapes.clear()
         start = time.perf_counter()
         result = work()
         seconds[label].append(time.perf_counter() - start)

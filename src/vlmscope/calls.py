@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,9 +14,10 @@ from vlmscope import engine
 from vlmscope.anatomy import Anatomy
 from vlmscope.anatomy.added_sites.modules import can_have, with_sites
 from vlmscope.anatomy.checks.idle_sites import with_idle_sites_marked
-from vlmscope.anatomy.checks.rerun import Rerun, Small
+from vlmscope.anatomy.checks.rerun import Rerun
 from vlmscope.anatomy.feeding.video import video_processor_of
 from vlmscope.anatomy.observing.observe import evaluating, frozen
+from vlmscope.anatomy.observing.reruns import Small
 from vlmscope.data import Samples
 from vlmscope.graph import Edit, Grad, Graph
 from vlmscope.graph.nodes import Node
@@ -39,10 +39,8 @@ class Subject:
 
     def with_rerun(self, data: Any, generates: bool, has_clips: bool = False) -> Anatomy:
         """Return a copy of the anatomy for one call, with the rerun that shows what code the model runs in it."""
-        of_call = copy.copy(self.anatomy)
         clip = engine.follow_video_processor(self.anatomy) if has_clips and video_processor_of(self.anatomy) else None
-        of_call.rerun = Rerun(self.anatomy, self.small, data, generates, clip)
-        return of_call
+        return self.anatomy.with_options(rerun=Rerun(self.anatomy, self.small, data, generates, clip))
 
 
 @contextmanager
@@ -64,7 +62,7 @@ def prepared(
 
 @contextmanager
 def running(anatomy: Anatomy, differentiates: bool = False) -> Iterator[None]:
-    """The interpreter turns autograd on for the passes that need it, whatever the caller has set."""
+    """Put the model in the state that a call needs. The interpreter turns autograd on for the passes that need it."""
     with ExitStack() as stack:
         if differentiates:
             stack.enter_context(torch.inference_mode(False))
@@ -91,7 +89,7 @@ def models_named(graphs: list[Graph]) -> list[Any]:
 
 
 def _anatomy_for(subject: Subject, call: engine.Call, parts: list[Any], is_recipient: bool) -> Anatomy:
-    """`parts` is everything inside the call's graph and its models' edits."""
+    """Return a model's anatomy for this call. `parts` is everything inside the call's graph and its models' edits."""
     data = call.data
     generates = is_recipient and call.generation is not None
     specs = _sites_among(parts)
@@ -104,9 +102,9 @@ def _anatomy_for(subject: Subject, call: engine.Call, parts: list[Any], is_recip
     has_clips = any(isinstance(part, Samples) and part.has_clips for part in [data, *parts])
     anatomy = replace(subject, anatomy=anatomy).with_rerun(data, generates, has_clips)
     if generates and isinstance(data, Samples) and any(data.columns.get("response", ())):
-        anatomy.edit_layers = tuple(map(engine.after_prefill, anatomy.edit_layers))
+        anatomy = anatomy.with_options(edit_layers=tuple(map(engine.after_prefill, anatomy.options.edit_layers)))
     # The trial is on pictures, and says nothing of a clip.
-    if anatomy.discovered and isinstance(data, Samples) and call.planned and not has_clips:
+    if anatomy.family.needs_trial and isinstance(data, Samples) and call.planned and not has_clips:
         anatomy = with_earned_shortcuts(anatomy, subject.traced, generates, _passes(call, parts))
     return anatomy
 

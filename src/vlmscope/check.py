@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from vlmscope import ops, tokens
-from vlmscope.anatomy import Site
+from vlmscope.anatomy import Site, tolerances
 from vlmscope.anatomy.feeding.video import video_processor_of
 from vlmscope.anatomy.observing.observe import observe
 from vlmscope.anatomy.observing.perturbation import REGIONS, inverted, misplaced
@@ -82,7 +82,7 @@ def check(model: Model) -> Iterator[Verdict]:
 
 @contextmanager
 def _one_tile(model: Model) -> Iterator[None]:
-    """An edit at every site of one tile takes minutes on a CPU, and of nine tiles half an hour."""
+    """Turn tiling off. An edit at every site of one tile takes minutes on a CPU, and of nine tiles half an hour."""
     images: Any = getattr(model.processor, "image_processor", None)
     splits = getattr(images, "do_image_splitting", False)
     try:
@@ -109,13 +109,13 @@ def _matches(model: Model, data: Samples) -> tuple[bool, str]:
     point = ("" if output.site == "logits" else model.anatomy.sites[output.site].path, "output")
     plain = observe(model.hf_model, model.encode(data), [point])[point][0]
     error = np.abs(ours - plain.float().flatten()[-len(ours) :].numpy()).max()
-    allowed = max(1e-3, 4 * rounding_of(model.hf_model) * np.abs(ours).max())
+    allowed = tolerances.of_output(rounding_of(model.hf_model), float(np.abs(ours).max()))
     return bool(error <= allowed), f"the largest difference at {output.site} is {error:.1e}"
 
 
 @ops.op
 def jolt(hidden: Float[Tensor, "... d"], size: float) -> Float[Tensor, "... d"]:
-    """Noise that is large beside the activation, and that no norm removes."""
+    """Add noise that is large beside the activation, and that no norm removes."""
     noise = torch.rand(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden)
     return hidden + size * noise * (hidden.abs().mean() + 1e-3) * 4
 
@@ -148,17 +148,19 @@ def _rows_sum(model: Model, data: Samples) -> tuple[bool | None, str]:
         return None, "this model has no pattern sites"
     read = Read(sites, tokens.all, ops.Reduce("head query key -> head query", "sum"))
     error = float(abs(model.run(Graph(sums=read), data)["sums"] - 1).max())
-    return error <= max(1e-4, 4 * torch.finfo(model.hf_model.dtype).eps), f"{len(sites)} sites, within {error:.1e}"
+    allowed = tolerances.of_row_sum(torch.finfo(model.hf_model.dtype).eps)
+    return error <= allowed, f"{len(sites)} sites, within {error:.1e}"
 
 
 def _parts_agree(model: Model, data: Samples, donor: Samples) -> tuple[bool | None, str]:
-    """Once some parts have the donor's activations, what is computed from those alone must have them too."""
+    """Patch some parts from the donor, and see that what is computed from those alone is the donor's too."""
     known = {site.name for site in _usable(model)}
     errors = {}
-    has_plain_blocks = model.anatomy.family.plain_blocks and not model.anatomy.discovered
+    has_plain_blocks = model.anatomy.family.plain_blocks
     for block in (f"{tower}.{min(1, len(model.sites(f'{tower}.*')) - 1)}" for tower in model.anatomy.towers):
         for causes, effect in _LEADS_TO + (_IN_PLAIN_BLOCKS if has_plain_blocks else []):
-            if known >= {*(sites := [block + part for part in causes]), block + effect}:
+            sites = [block + part for part in causes]
+            if known >= {*sites, block + effect}:
                 read = Read(block + effect)
                 with _one_tile(model):
                     patched = model.run(Graph(Edit(sites, tokens.all, ops.Patch(donor)), x=read), data)["x"]
@@ -167,15 +169,15 @@ def _parts_agree(model: Model, data: Samples, donor: Samples) -> tuple[bool | No
             errors[f"{block}.result"] = _unexplained(model, block, data)
     if not errors:
         return None, "this model has no such sites"
-    wrong = [name for name, error in errors.items() if not error <= max(1e-3, 8 * rounding_of(model.hf_model))]
-    return (
-        not wrong,
-        f"not {', '.join(wrong)}" if wrong else f"{len(errors)} identities, within {max(errors.values()):.1e}",
-    )
+    allowed = tolerances.of_identity(rounding_of(model.hf_model))
+    wrong = [name for name, error in errors.items() if not error <= allowed]
+    if wrong:
+        return False, f"not {', '.join(wrong)}"
+    return True, f"{len(errors)} identities, within {max(errors.values()):.1e}"
 
 
 def _unexplained(model: Model, block: str, data: Samples) -> float:
-    """The heads' contributions add up to what the residual stream loses without the heads."""
+    """Return how far the heads' contributions are from what the residual stream loses without the heads."""
     graph = Graph(Edit(f"{block}.heads", tokens.all, ops.Zero()), x=Read(f"{block}.mid"))
     with _one_tile(model):
         reads = model.run(Graph(after=Read(f"{block}.mid"), parts=Read(f"{block}.result")), data)
@@ -188,7 +190,7 @@ def _relative_error(actual: xr.DataArray, expected: xr.DataArray) -> float:
 
 
 def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
-    """With the vision tower's attention cut, a token changes exactly if its own pixels do."""
+    """Cut the vision tower's attention, and see that a token changes exactly if its own pixels do."""
     if "vision" not in model.anatomy.towers:
         return None, "this model takes no pictures"
     changed, regions = zip(*(inverted(picture, region) for region in REGIONS), strict=True)
@@ -196,7 +198,7 @@ def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, st
 
 
 def _video_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
-    """The same with one frame's pixels. A clip takes its own way through a model, so the output is checked too."""
+    """Do the same with one frame's pixels. A clip takes its own way through a model, so check the output too."""
     frames = [Image.blend(picture, noise_image(_SIZE, seed), 0.2) for seed in range(4)]
     changed, regions = zip(*(inverted(frames[_CHANGED_FRAME], region) for region in REGIONS), strict=True)
     versions = [[*frames[:_CHANGED_FRAME], one, *frames[_CHANGED_FRAME + 1 :]] for one in changed]
@@ -208,9 +210,10 @@ def _video_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
 
 
 def _only_those_change(model: Model, data: Samples, regions: Any) -> tuple[bool | None, str]:
-    """The first sample is the original, and each other one has one of the regions inverted."""
+    """Compare the first sample with each other one, in which one of the regions is inverted."""
     wanted = [site for site in model.sites() if site.endswith(("embed", "projector")) or site.startswith("deepstack")]
-    tables = {site: table for site in wanted if (table := model.token_table(site, data[0]))["x0"].notna().any()}
+    tables = {site: model.token_table(site, data[0]) for site in wanted}
+    tables = {site: table for site, table in tables.items() if table["x0"].notna().any()}
     if not tables:
         return None, "this model's tokens have no known place, so regions are refused"
 
@@ -245,9 +248,9 @@ def _gradients_agree(model: Model, data: Samples) -> tuple[bool, str]:
 
 
 def describe(model: Model) -> str:
-    """What was found, and where."""
+    """Say which towers and sites were found, and where."""
     anatomy = model.anatomy
-    how = "discovered and confirmed by a forward pass" if anatomy.discovered else "full support"
+    how = "discovered and confirmed by a forward pass" if anatomy.family.is_measured else "full support"
     lines = [f"{model.name}: {model.hf_model.config.model_type}, {how}"]
     for tower in anatomy.towers:
         blocks = model.sites(f"{tower}.*")

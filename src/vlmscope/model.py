@@ -17,11 +17,9 @@ import xarray as xr
 
 from vlmscope import calls, engine, export
 from vlmscope.anatomy import Anatomy, Feed
-from vlmscope.anatomy.added_sites.classes import with_texts
 from vlmscope.anatomy.added_sites.modules import with_sites
 from vlmscope.anatomy.checks.derivatives import Stretch
 from vlmscope.anatomy.checks.idle_sites import with_idle_sites_marked
-from vlmscope.anatomy.checks.rerun import Small
 from vlmscope.anatomy.feeding.labels import token_labels
 from vlmscope.anatomy.feeding.video import with_frames
 from vlmscope.anatomy.inputs import thinking
@@ -29,6 +27,7 @@ from vlmscope.anatomy.loading.adapters import without_adapters
 from vlmscope.anatomy.loading.checkpoints import load_checkpoint
 from vlmscope.anatomy.loading.remote_code import Encode
 from vlmscope.anatomy.observing.precision import rounding_of
+from vlmscope.anatomy.observing.reruns import Small
 from vlmscope.data import Samples
 from vlmscope.graph import Grad, Graph, Read, Sweep
 from vlmscope.graph.edited_model import standing_edits
@@ -436,8 +435,9 @@ class Model:
         Returns:
             A model that shares this one's weights. This one stays unedited.
         """
-        anatomy = copy.copy(self._anatomy_for(calls.sites_named(graph)))
-        anatomy.edit_layers += (standing_edits(graph, len(anatomy.edits.edits)),)
+        anatomy = self._anatomy_for(calls.sites_named(graph))
+        layer = standing_edits(graph, len(anatomy.edits.edits))
+        anatomy = anatomy.with_options(edit_layers=(*anatomy.options.edit_layers, layer))
         edited_sites = [edit.site for edit in graph.edits]
         anatomy.expand(edited_sites)
         with anatomy.lock, engine.suspended(anatomy):
@@ -492,9 +492,7 @@ class Model:
         Returns:
             The same model with the site `logits`, which compares each picture with each text.
         """
-        classifier = self._with(with_texts(self.anatomy, texts))
-        classifier._as_it_is()  # This notes the weights that the texts were embedded with.
-        return classifier
+        return self._with(engine.as_classifier(self.anatomy, texts))
 
     def templated(self, **chat_template_kwargs: Any) -> Model:
         """Change options of the chat template.
@@ -684,10 +682,10 @@ class Model:
         for generates in [False, True] if self.can_generate else [False]:
             with calls.running(self.anatomy):
                 anatomy = self._subject.with_rerun(None, generates)
-                if anatomy.discovered:
+                if anatomy.family.needs_trial:
                     anatomy = with_earned_shortcuts(anatomy, self._traced, generates, WORTH_A_TRIAL)
                 trial = Trial(anatomy, self._traced, generates)
-                verdicts.append((trial.error(anatomy.earned), trial.tolerance))
+                verdicts.append((trial.error(anatomy.options.earned), trial.tolerance))
         return max(verdicts, key=lambda verdict: verdict[0] / verdict[1])
 
     @_in_turn
@@ -704,7 +702,7 @@ class Model:
             return
         sample = data[0].assign(response=None)
         question = repr([anatomy.processor.chat_template, sample.texts(0)])
-        if question not in anatomy.first_thoughts:
+        if question not in anatomy.observations.first_thoughts:
             unstored = copy.copy(self)
             unstored._stores = None
             call = engine.Call(anatomy, Graph(first=Read("logits", last, TopK(1))), sample)
@@ -713,13 +711,14 @@ class Model:
             assert ids is not None
             prompt = anatomy.tokenizer.decode(ids[-16:])
             opening = prompt[-thinking.RECENT_CHARACTERS :] + anatomy.tokenizer.decode(first["index"].item())
-            anatomy.first_thoughts[question] = thinking.open_thought(opening)
-        mark = anatomy.first_thoughts[question]
+            anatomy.observations.first_thoughts[question] = thinking.open_thought(opening)
+        mark = anatomy.observations.first_thoughts[question]
         if mark:
             raise thinking.thinking_error(self.name, mark)
 
     def _adopt(self, anatomy: Anatomy) -> None:
-        if anatomy.discovered and anatomy.processor:
+        if anatomy.family.is_measured and anatomy.processor:
+            # This confirms the structure before any graph names a site, and notes the code that it was measured on.
             Feed(anatomy, anatomy.example((336, 224))).encode([0])
             engine.runs_other_patches(anatomy, engine.follow_processor(anatomy))
         anatomy = with_sites(anatomy, calls.sites_named(anatomy.edits))
@@ -730,8 +729,8 @@ class Model:
     def _rewrap(self, **replacements: Any) -> None:
         with self.anatomy.lock, engine.suspended(self.anatomy):
             anatomy = self.anatomy.rewrapped(**replacements)
-            self._adopt(with_texts(anatomy, self.anatomy.classes) if self.anatomy.zero_shot else anatomy)
-            engine.has_other_structure(self.anatomy)
+            labels = self.anatomy.options.labels
+            self._adopt(engine.as_classifier(anatomy, labels) if labels else anatomy)
 
     def _as_it_is(self) -> tuple[Anatomy, Any]:
         """Return the anatomy and the trace, which are built anew if the model's modules have changed."""

@@ -181,14 +181,14 @@ def test_the_study_runs_on_unlike_families(name, tmp_path):
 def test_another_package_adds_a_family_by_its_entry_point(tmp_path, monkeypatch):
     deit = tiny.randomised(tf.DeiTModel, tf.DeiTConfig(**tiny.PATCHES), 0)
     processor = tf.DeiTImageProcessor(size={"height": 40, "width": 40}, crop_size=tiny.SQUARE)
-    assert vs.wrap(deit, processor).anatomy.discovered
+    assert vs.wrap(deit, processor).anatomy.family.is_measured
 
     example = Path(__file__).parents[2] / "examples" / "deit-family"
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path, example]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     monkeypatch.syspath_prepend(tmp_path)
     model = vs.wrap(deit, processor)
-    assert not model.anatomy.discovered and [verdict.passed for verdict in check(model)] == [True] * 7
+    assert not model.anatomy.family.is_measured and [verdict.passed for verdict in check(model)] == [True] * 7
 
 
 @pytest.mark.parametrize(("name", "site"), [("llava", "vision.1"), ("internvl", "vision.2"), ("blip-2", "vision.2")])

@@ -8,11 +8,12 @@ Each of these uses only those after it:
 
 - `checks/` and `added_sites/` try an anatomy out, and extend it for one call.
 - `feeding/` turns samples into batches with their token tables.
-- `anatomy.py` puts the rest together.
+- `anatomy.py` puts the rest together. `options.py` has what varies between its uses, and what all of them remember.
 - `discovery/` finds the family of a model that has none, and `loading/` reads a checkpoint.
 - `inputs/` drives a model's processor, and `observing/` watches a plain forward pass.
 - `structure/` finds the sites in a module tree.
 - `families/` declares each model type, in the terms of `family.py` and `geometry.py`.
+- `tolerances.py` says how exact every check of a model is.
 """
 
 from vlmscope.anatomy.anatomy import Anatomy, Hosting

@@ -36,6 +36,8 @@ class Tower:
     """Whether keys and values are all that later tokens need of earlier ones. A recurrent state is more."""
     skippable: int | None = None
     """How many of the first blocks hand nothing but their output to later ones, if not all."""
+    joined_blocks: int = 0
+    """After how many of the first blocks the model itself adds to the stream, beside any of `Family.routes`."""
     pools_cls: bool = False
     """Whether an encoder's pooled output is known to come of its CLS token alone."""
 
@@ -123,12 +125,12 @@ class Processed:
         return [both[number] for number in np.argsort(starts)]
 
     def text_around_images(self) -> str:
-        """All the prompts, without their placeholders."""
+        """Decode all the prompts, without their placeholders."""
         ids = self.inputs["input_ids"]
         return self.tokenizer.decode(ids[ids != self.config.image_token_id])
 
     def unplaced_tiles(self, image: Callable[[list[Any]], ImageTokens], reason: str) -> list[ImageTokens]:
-        """Each sample's tiles as one unit, for when only their number is known. `image` takes the tiles' boxes."""
+        """Take each sample's tiles as one unit, for when only their number is known. `image` takes the tiles' boxes."""
         placeholders = (self.inputs["input_ids"] == self.config.image_token_id).sum(-1).tolist()
         counts = [count // len(image([WHOLE]).in_prompt()) for count in placeholders if count]
         return [
@@ -184,6 +186,19 @@ class Family:
     """Whether the LLM's blocks get inputs of their own, which are made from the embeddings before `llm.embed`."""
     video: Video | None = None
     """None if it takes no video."""
+    placeholder_ids: tuple[int, ...] | None = None
+    """The token ids that the visual tokens replace, if the configuration does not name them."""
+    has_lens: bool = True
+    """Whether the final norm and the head alone make the logits of the last block's output."""
+    has_hidden_route: bool = False
+    """Whether the picture also reaches the LLM by a way that passes no site after the vision tower."""
+    has_usual_wiring: bool = True
+    """Whether the modules between the sites are known to do what their names suggest. Then a fused projection has its
+    queries first, nothing happens between two blocks, `use_cache` reaches the LLM, and TransformerLens's names hold."""
+    is_measured: bool = False
+    """Whether `geometry` runs the model. It then needs weights and real pixels, and holds only for the present code."""
+    needs_trial: bool = False
+    """Whether each shortcut that these fields allow must first be confirmed on the model itself."""
 
 
 def base_path(model: Any, path: str = "") -> str:

@@ -60,6 +60,7 @@ class ImageTokens:
     """How many frames of a video each of them covers, or 0 for a still picture."""
 
     def in_prompt(self) -> Run:
+        """Return the tokens that fill the image's placeholders."""
         run = self.projector if self.llm is None else self.llm
         assert run is not None
         return run
@@ -172,7 +173,7 @@ def tiled(boxes: Iterable[Box], edge: int, patch: int, before: Sequence[str] = (
 
 
 def centred(picture: tuple[int, int], canvas: tuple[int, int]) -> Box:
-    """What a canvas covers when it is centred on a picture, to the pixel: a crop if smaller, a letterbox if larger."""
+    """Return what a canvas covers when it is centred on a picture: a crop if it is smaller, and else a letterbox."""
     width, height = picture
     across, down = canvas
     left, top = int((width - across) / 2), int((height - down) / 2)
@@ -180,7 +181,7 @@ def centred(picture: tuple[int, int], canvas: tuple[int, int]) -> Box:
 
 
 def inside(outer: Box, inner: Box) -> Box:
-    """`inner`, given in fractions of `outer`, in fractions of the picture."""
+    """Convert `inner` from fractions of `outer` to fractions of the picture."""
     origin = np.array(outer[:2])
     extent = np.subtract(outer[2:], outer[:2])
     return (origin + extent * np.reshape(inner, (2, 2))).ravel()

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from packaging.version import Version
 
 from vlmscope.anatomy.anatomy import Anatomy
-from vlmscope.anatomy.family import POOLED
 from vlmscope.anatomy.observing.user_code import is_hooked, is_hooked_or_patched
 from vlmscope.anatomy.structure.site import Site
 
@@ -21,7 +19,7 @@ EARNED: dict[str, set[str]] = {
     "stacking": {"batching", "resuming"},
     "KV reuse": {"stacking"},
 }
-"""What a discovered model can earn, in the order in which they are tried, each with those that it builds on."""
+"""What a family that needs a trial can earn, in the order of the trials, each with those that it builds on."""
 
 
 @dataclass(frozen=True)
@@ -48,20 +46,20 @@ class Shortcuts:
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> Shortcuts:
-        """A family vouches for its shortcuts, and a discovered model has those that it has earned in a trial."""
-        if not anatomy.discovered:
+        """Return those that are possible, less any that need a trial and have not passed one."""
+        if not anatomy.family.needs_trial:
             return cls.possible(anatomy)
-        earned = anatomy.earned
+        earned = anatomy.options.earned
         if not earned:
             return cls(caveat="this model has no family, and no trial has confirmed a shortcut for it")
         most = cls.possible(anatomy)
         stackable = most.stackable if "stacking" in earned else None
         records = most.records and "KV reuse" in earned
-        lost = [n for n in EARNED if n not in earned]
+        lost = [name for name in EARNED if name not in earned]
         return replace(
             most,
             features=most.features if "shared images" in earned else (),
-            forks=tuple(s for s in most.forks if "resuming" in earned and (s.kind == "output" or s.space == stackable)),
+            forks=_resumable(most.forks, stackable) if "resuming" in earned else (),
             stacks=most.stacks and "batching" in earned,
             stackable=stackable,
             records=records,
@@ -72,52 +70,59 @@ class Shortcuts:
 
     @classmethod
     def possible(cls, anatomy: Anatomy) -> Shortcuts:
+        """Return those that the family allows, and that nothing about this model or its host rules out."""
+        family = anatomy.family
+        model = anatomy.model
         if anatomy.hosting and Version(anatomy.hosting.versions["transformers"]).release < (5, 23):
             return cls(caveat="the server's transformers is older than 5.23")
-        model = anatomy.model
-        family = anatomy.family
-        last = anatomy.towers[-1]
-        first_fork = len(family.routes) + bool(family.routes)
-        discovered = anatomy.discovered
-        if discovered:
-            takes_features = "mm_encoder_outputs" in inspect.signature(type(model).forward).parameters
-            fields = POOLED + (("deepstack_features",) if discovered.bypassed else ()) if takes_features else ()
-            tower: Any = {last: replace(getattr(family, last), stackable=True)}
-            family = replace(family, features=fields, causal=discovered.is_causal, **tower)
-            first_fork = discovered.first_fork
         if anatomy.is_bridged:
             return cls(shares=True, features=family.features, caveat="a bridge's blocks run whole, one point at a time")
-        # Other kernels take their padding in forms that cannot be repeated and cut as a mask can.
-        masked = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")
         if anatomy.mixes_rows:
             return cls(shares=True, features=family.features, caveat="in int8, the rows of a pass affect each other")
-        # A user's hook or patch may go by the number of a row or a token, or change the pixels on their way in.
-        hooked = _users_code_in(anatomy)
-        stackable = last if getattr(family, last).stackable and masked and not hooked else None
 
-        stream = [site for name, site in anatomy.sites.items() if re.fullmatch(r"(vision|llm)\.(\d+|embed)", name)]
-        forks = [site for site in stream if site.space == "vision"]
-        if family.llm and family.llm.stackable:
-            # Deepstack adds the image between the first blocks, to rows and tokens as the model laid them out.
-            after_last_fork = None if family.llm.skippable is None else family.llm.skippable + 1
-            forks += [site for site in stream if site.space == "llm"][first_fork:after_last_fork]
+        # Other kernels take their padding in forms that cannot be repeated and cut as a mask can.
+        has_mask = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")
+        # A user's hook or patch may go by the number of a row or a token, or change the pixels on their way in.
+        users_code = _users_code_in(anatomy)
+        last_tower = anatomy.towers[-1]
+        stackable = last_tower if getattr(family, last_tower).stackable and has_mask and not users_code else None
+
         # A sandbox can call only the whole model's methods.
-        hidden = anatomy.sandboxed and not hasattr(model, "get_image_features")
-        features = (
-            () if hidden or is_hooked_or_patched(model) or is_hooked_or_patched(model.base_model) else family.features
-        )
+        is_encoder_hidden = anatomy.sandboxed and not hasattr(model, "get_image_features")
+        is_wrapped = is_hooked_or_patched(model) or is_hooked_or_patched(model.base_model)
+        features = () if is_encoder_hidden or is_wrapped else family.features
         records = stackable == "llm" and bool(family.llm and family.llm.reuses_keys) and not anatomy.sandboxed
         return cls(
             shares=True,
             features=features,
-            forks=tuple(site for site in forks if site.kind == "output" or site.space == stackable),
-            stacks=not hooked,
+            forks=_resumable(_stream_sites(anatomy), stackable),
+            stacks=not users_code,
             stackable=stackable,
             records=records,
             prefix=records and family.causal,
             packs=records and family.causal and bool(features) and not family.routes,
-            caveat=hooked and f"points are not stacked, since {hooked}",
+            caveat=users_code and f"points are not stacked, since {users_code}",
         )
+
+
+def _stream_sites(anatomy: Anatomy) -> list[Site]:
+    """Return the sites between blocks whose activation is all that the later blocks need of the earlier ones."""
+    family = anatomy.family
+    stream = [site for name, site in anatomy.sites.items() if re.fullmatch(r"(vision|llm)\.(\d+|embed)", name)]
+    sites = [site for site in stream if site.space == "vision"]
+    if family.llm and family.llm.stackable:
+        # Deepstack adds the image between the first blocks, to rows and tokens as the model laid them out.
+        joined = max(len(family.routes), family.llm.joined_blocks)
+        # The LLM's first site is `llm.embed`, which shifts both bounds by one.
+        start = joined + 1 if joined else 0
+        stop = None if family.llm.skippable is None else family.llm.skippable + 1
+        sites += [site for site in stream if site.space == "llm"][start:stop]
+    return sites
+
+
+def _resumable(sites: Iterable[Site], stackable: str | None) -> tuple[Site, ...]:
+    """Keep the sites at which a pass can resume. A tower's input serves only where rows can join that tower."""
+    return tuple(site for site in sites if site.kind == "output" or site.space == stackable)
 
 
 def _users_code_in(anatomy: Anatomy) -> str | None:
@@ -125,6 +130,6 @@ def _users_code_in(anatomy: Anatomy) -> str | None:
     for name, module in anatomy.model.named_modules():
         if is_hooked_or_patched(module):
             return f"{name or 'the model'} has a {'hook' if is_hooked(module) else 'forward'} of yours"
-    brief = anatomy.rerun and anatomy.rerun.brief
+    brief = anatomy.options.brief
     names = [code.co_name for codes in brief.user_code.values() for code in codes] if brief else []
     return f"the model runs your function {min(names)}" if names else None

@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.observing.observe import evaluating, input_device
 from vlmscope.anatomy.observing.precision import in_float32
@@ -52,7 +53,7 @@ def norm_at(anatomy: Anatomy, path: str, width: int) -> Norm:
     eps = getattr(module, "eps", None) or getattr(module, "variance_epsilon", 0.0)
     gain = (of_signs - bias) * signs * (1 + eps / _LARGE**2) ** 0.5
     norm = Norm(gain, bias, eps, is_centred=bool((of_ones - bias).norm() < (of_signs - bias).norm() / 2))
-    if not (gain * norm.normalised(trial) + bias - of_trial).norm() <= 1e-3 * of_trial.norm():
+    if not (gain * norm.normalised(trial) + bias - of_trial).norm() <= tolerances.FLOAT32 * of_trial.norm():
         raise ValueError(f"{path} is neither an RMS norm nor a layer norm, so what passes through it cannot be split.")
     return norm
 

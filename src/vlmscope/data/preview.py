@@ -5,14 +5,12 @@ from __future__ import annotations
 import base64
 import html
 import io
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from vlmscope.data.clips import Clip
 from vlmscope.data.images import Picture, image_size, open_image
-
-if TYPE_CHECKING:
-    from vlmscope.data.samples import Samples
 
 _ROWS_IN_NOTEBOOK = 5
 _ROWS_IN_TERMINAL = 3
@@ -21,7 +19,31 @@ _LONGEST_TEXT = 400
 _MOST_PICTURES = 4
 
 
-def as_html(data: Samples) -> str:
+class Table(Protocol):
+    """What a preview needs of `Samples`, which themselves show one."""
+
+    @property
+    def columns(self) -> Mapping[str, Any]: ...
+
+    @property
+    def origins(self) -> Mapping[str, str]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Table: ...
+
+    def coordinates(self) -> Mapping[str, Any]: ...
+
+    def cells(self, name: str, /) -> Sequence[Any]: ...
+
+    def text(self, name: str, row: int, /) -> str: ...
+
+    def stills(self, row: int, /) -> Sequence[Picture]: ...
+
+    def clip(self, row: int, /) -> Clip | None: ...
+
+
+def as_html(data: Table) -> str:
     first = data[:_ROWS_IN_NOTEBOOK]
     names = [
         name for name in dict.fromkeys(["image", "video", "prompt", "label", *first.columns]) if name in first.columns
@@ -47,7 +69,7 @@ def as_html(data: Samples) -> str:
     return f'<b>{len(data)} samples</b><table class="dataframe"><tr>{header}</tr>{body}</table>{note}'
 
 
-def as_text(data: Samples, label: str) -> str:
+def as_text(data: Table, label: str) -> str:
     origins = [f"{name} {origin}" for name in ("image", "video", "prompt") if (origin := _origin(data, name))]
     lines = [f"Read {len(data)} samples: {', '.join([*origins, f'label from {label}'])}. They begin:"]
     for row in range(min(len(data), _ROWS_IN_TERMINAL)):
@@ -59,7 +81,7 @@ def as_text(data: Samples, label: str) -> str:
     return "\n".join(lines)
 
 
-def _origin(data: Samples, name: str) -> str:
+def _origin(data: Table, name: str) -> str:
     origin = data.origins.get(name)
     return f"from {origin}" if origin else ""
 

@@ -19,6 +19,7 @@ from vlmscope.engine.program.lowering import Call, lower, standing_actions
 from vlmscope.engine.remote import RemoteError, load_remote
 from vlmscope.engine.running.tracing import Traced
 from vlmscope.engine.sameness.following import (
+    as_classifier,
     follow_processor,
     follow_video_processor,
     has_other_structure,
@@ -30,7 +31,7 @@ from vlmscope.engine.user_passes.selected import Selected
 
 __all__ = [
     "Cache", "Call", "Carrier", "Execution", "Generation", "RemoteError", "Resources", "Results", "Selected", "Tensors",
-    "Traced", "Training", "after_prefill", "as_hooks", "checked_stretches", "describe_faults", "explain", "fit",
-    "follow_processor", "follow_video_processor", "has_other_structure", "joined_fits", "load_remote", "lower",
-    "runs_other_patches", "standing_actions", "suspended",
+    "Traced", "Training", "after_prefill", "as_classifier", "as_hooks", "checked_stretches", "describe_faults",
+    "explain", "fit", "follow_processor", "follow_video_processor", "has_other_structure", "joined_fits", "load_remote",
+    "lower", "runs_other_patches", "standing_actions", "suspended",
 ]  # fmt: skip

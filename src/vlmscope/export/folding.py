@@ -242,7 +242,7 @@ class Folding:
 
 
 def _is_stream(site: Site) -> bool:
-    return site.kind == "mid" or site.name == site.block
+    return site.kind == "mid" or site.is_block
 
 
 def _by_rows(function: Callable[[Rows], Rows], vectors: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:

@@ -122,7 +122,7 @@ class Layers:
         return _are_same(self._seen[point_of(earlier)], self._seen.get((block.path, "input"), []))
 
     def _points_for(self, site: Site) -> list[Point]:
-        is_block = site.name == site.block
+        is_block = site.is_block
         inside = self._inside(site) if site.kind == "output" and not is_block else []
         return [point_of(site), *([(site.path, "input")] if is_block else []), *((path, "output") for path in inside)]
 
@@ -197,7 +197,7 @@ class Layers:
         # If these are all that the LLM is given, it is given nothing without them.
         paths = [path for layer in layers for path in (layer.weight, layer.bias) if path]
         if self._anatomy.quantisation or any(layer.is_norm for layer in layers):
-            return layers if not self._anatomy.discovered else []
+            return layers if self._anatomy.family.has_usual_wiring else []
         zeros = {path: torch.zeros_like(self._model.get_parameter(path)) for path in paths}
         point = point_of(site)
         (rest,) = observe(with_weights(self._model, zeros), self._inputs, [point], until=point)[point]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -66,8 +65,7 @@ def save_pretrained(anatomy: Anatomy, run: RunGraph, folder: Path, is_adapter: b
         else:
             changed = checkpoints.write_checkpoint(anatomy, folding, draft)
             model, processor = checkpoints.load_written_checkpoint(anatomy, draft)
-        reloaded = anatomy.rewrapped(same_layout=True, model=model, processor=processor)
-        reloaded.edit_layers = ()
+        reloaded = anatomy.rewrapped(same_layout=True, model=model, processor=processor).with_options(edit_layers=())
 
         export = Export(folder, changed, *_compared(anatomy, reloaded, run, trial))
         write_card(anatomy, draft, is_adapter, changed, _sentence(export))
@@ -128,8 +126,7 @@ def _compared(edited: Anatomy, reloaded: Anatomy, run: RunGraph, trial: Samples)
                 "weights since they were loaded, which adapter=False would keep."
             )
 
-    unedited = copy.copy(edited)
-    unedited.edit_layers = ()
+    unedited = edited.with_options(edit_layers=())
     return errors[sites[-1]], distances(unedited)[sites[-1]]
 
 

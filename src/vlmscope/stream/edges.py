@@ -58,7 +58,7 @@ class Edges:
     def has_straight_path(self) -> bool:
         """Whether the path is straight at all the tower's inputs, so that their edges add up to the whole effect."""
         anatomy = self._stream.anatomy
-        is_bypassed = anatomy.family.rereads_embeddings or bool(anatomy.discovered and anatomy.discovered.bypassed)
+        is_bypassed = anatomy.family.rereads_embeddings or anatomy.family.has_hidden_route
         return self._stream.tower == "vision" or not (is_bypassed or any(one.needs_image for one in anatomy.blocks))
 
     def parts_of(self, data: Samples) -> Iterator[list[int]]:

@@ -233,7 +233,8 @@ class Stream:
                 "their outputs. That is so of a bridge, and of blocks that normalise the stream or run the two side by "
                 "side. Use attribution."
             )
-        if self.end != f"{self.tower}.embed" and (self.anatomy.family.routes or self.anatomy.discovered):
+        family = self.anatomy.family
+        if self.end != f"{self.tower}.embed" and (family.routes or not family.has_usual_wiring):
             # Some models take features out between the vision blocks, and put them in between those of the LLM.
             between = Span(BETWEEN_BLOCKS, self.end, f"{block.name}.in")
             (self._write if self.tower == "llm" else self._read)(between)

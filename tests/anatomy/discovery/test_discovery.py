@@ -31,7 +31,7 @@ def test_discovery_agrees_with_the_family(name, no_families):
     subject = shared(name)
     no_families()
     found = vs.wrap(*subject.case.build())
-    assert found.anatomy.discovered
+    assert found.anatomy.family.is_measured
     assert {site for site in ("vision.1", "vision.2") if found.anatomy.sites[site].unused} == set(
         subject.case.unused
     ) - {"vision.norm"}

@@ -121,7 +121,7 @@ def test_the_newest_models_have_regions_the_parts_of_blocks_and_the_planner(name
     graph = Graph(Edit(layers, where, ops.Zero()), x=ANSWER, y=Read("llm.3", tokens.visual, ops.Mean()))
     assert_alike(model.run(graph, data), model.run(graph, data, planner=False))
     assert_alike(*(model.generate(graph, data[:2], max_new_tokens=3, planner=on) for on in (True, False)))
-    (earned,) = (own for (_, generates), own in model.anatomy.discovered.earned.items() if not generates)
+    (earned,) = (own for (_, generates), own in model.anatomy.observations.earned.items() if not generates)
     assert earned >= {"batching", *EARNS[name]}
     with subject.oracle.hook("llm.1", lambda hidden: hidden + subject.vector("llm.1")):
         expected = subject.plain()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +13,7 @@ from vlmscope.anatomy.structure.site import Site
 
 
 def with_texts(anatomy: Anatomy, texts: Sequence[str]) -> Anatomy:
-    """A copy whose `logits` compare each picture with the texts, as they are embedded now."""
+    """Return the anatomy with `logits` that compare each picture with the texts, as those are embedded now."""
     dual = anatomy.dual_encoder
     if not hasattr(dual, "text_model"):
         raise ValueError(f"{anatomy.name} has no text encoder to compare pictures with. CLIP and SigLIP have one.")
@@ -37,15 +36,14 @@ def with_texts(anatomy: Anatomy, texts: Sequence[str]) -> Anatomy:
     with evaluating(dual), torch.no_grad():
         batches = torch.tensor(ids, device=input_device(dual)).split(256)
         embedded = torch.cat([dual.get_text_features(input_ids=batch).pooler_output for batch in batches])
-        projection = getattr(dual, "visual_projection", None)
-        bias = getattr(dual, "logit_bias", torch.zeros(()))
         head = {
             "texts": torch.nn.functional.normalize(embedded.float(), dim=-1) * dual.logit_scale.float().exp(),
-            "bias": bias.float(),
-        } | ({} if projection is None else {"projection": projection.weight.float()})
-    scoring = copy.copy(anatomy)
-    scoring.last_seen = {}
-    scoring.classes = tuple(map(str, texts))
-    scoring.zero_shot = {name: tensor.detach().to("cpu", copy=True) for name, tensor in head.items()}
-    scoring.added_sites = anatomy.sites | {"logits": Site("logits", "pooled", "", "logits", len(texts))}
-    return scoring
+            "bias": getattr(dual, "logit_bias", torch.zeros(())).float(),
+        }
+        if getattr(dual, "visual_projection", None) is not None:
+            head["projection"] = dual.visual_projection.weight.float()
+    return anatomy.with_options(
+        labels=tuple(map(str, texts)),
+        zero_shot={name: tensor.detach().to("cpu", copy=True) for name, tensor in head.items()},
+        sites=anatomy.sites | {"logits": Site("logits", "pooled", "", "logits", len(texts))},
+    )

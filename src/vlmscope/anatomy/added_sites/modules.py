@@ -5,7 +5,6 @@ One forward pass shows when each module runs, and on which tokens.
 
 from __future__ import annotations
 
-import copy
 import difflib
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -16,9 +15,10 @@ from typing import Any
 import torch
 
 from vlmscope.anatomy.added_sites.wiring import is_wiring, with_wiring
-from vlmscope.anatomy.anatomy import Anatomy, ModuleCalls
+from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.feeding.feed import Feed
 from vlmscope.anatomy.observing.observe import Point, evaluating, main_tensor, observe, point_of
+from vlmscope.anatomy.options import ModuleCalls
 from vlmscope.anatomy.structure.site import Site
 from vlmscope.graph.sites import MODULE
 
@@ -26,7 +26,7 @@ PIXELS = "pixels"
 
 
 def with_sites(anatomy: Anatomy, specs: Iterable[Any], data: Any = None) -> Anatomy:
-    """A copy that has such sites among `specs`. A model with no processor is watched on `data`."""
+    """Return the anatomy with any such sites that `specs` names. A model with no processor is watched on `data`."""
     names = [spec for spec in specs if isinstance(spec, str)]
     anatomy = _with_modules(anatomy, names, data)
     anatomy = with_wiring(anatomy) if any(map(is_wiring, names)) else anatomy
@@ -34,7 +34,7 @@ def with_sites(anatomy: Anatomy, specs: Iterable[Any], data: Any = None) -> Anat
 
 
 def can_have(anatomy: Anatomy, spec: Any) -> bool:
-    """Whether `with_sites` could add that site, or it is not one of those that it adds."""
+    """Say whether `with_sites` could add that site. For a site of any other kind, say yes."""
     if spec == PIXELS:
         return bool(_patch_embeddings(anatomy))
     if isinstance(spec, str) and spec.startswith(MODULE):
@@ -43,7 +43,9 @@ def can_have(anatomy: Anatomy, spec: Any) -> bool:
 
 
 def _patch_embeddings(anatomy: Anatomy) -> list[tuple[str, Any]]:
-    if anatomy.discovered or anatomy.family.vision is None:
+    """Return the vision tower's convolutions that cut the pixels into patches, each with its path."""
+    # A measured geometry does not say which patch becomes which token.
+    if anatomy.family.is_measured or anatomy.family.vision is None:
         return []
     tower = anatomy.family.vision.path
     return [
@@ -58,9 +60,8 @@ def _with_pixels(anatomy: Anatomy) -> Anatomy:
     if not embeddings:
         raise ValueError("It is not known which pixels make each of this model's tokens. Use vision.embed.")
     path, module = embeddings[0]
-    extended = copy.copy(anatomy)
-    extended.added_sites = {PIXELS: Site(PIXELS, "vision", path, "pixels", module.weight[0].numel())} | anatomy.sites
-    return extended
+    site = Site(PIXELS, "vision", path, "pixels", module.weight[0].numel())
+    return anatomy.with_options(sites={PIXELS: site} | anatomy.sites)
 
 
 def _with_modules(anatomy: Anatomy, specs: list[str], data: Any) -> Anatomy:
@@ -75,27 +76,37 @@ def _with_modules(anatomy: Anatomy, specs: list[str], data: Any) -> Anatomy:
     if unknown:
         nearest = difflib.get_close_matches(unknown[0], modules, n=1, cutoff=0)[0]
         raise ValueError(f"The model has no module {unknown[0]!r}. Did you mean '{MODULE}{nearest}'?")
+    watched = anatomy.observations.module_calls
     key = tuple(modules)
-    if key not in anatomy.module_calls:
-        anatomy.module_calls[key] = _watched(anatomy, data)
-    calls = anatomy.module_calls[key]
+    if key not in watched:
+        watched[key] = _watch_modules(anatomy, data)
+    calls = watched[key]
 
     times = {point: time for time, point in enumerate(calls.shapes)}
+    timed = _with_times(anatomy, times)
+    added = [(times.get((path, "output"), 0), _site(anatomy, path, calls, times, timed)) for path in paths]
+    in_order = sorted(timed + added, key=lambda pair: pair[0])
+    return anatomy.with_options(sites={site.name: site for _, site in in_order})
+
+
+def _with_times(anatomy: Anatomy, times: dict[Point, int]) -> list[tuple[int, Site]]:
+    """Return each of the model's sites with the time at which a pass reaches it."""
     timed: list[tuple[int, Site]] = []
     time = len(times)
     for site in reversed(anatomy.sites.values()):
-        # What lies inside the attention kernel is reached just before the next site.
-        time = time if site.in_kernel else -1 if site.kind == "pixels" else times.get(point_of(site), time)
-        timed.insert(0, (time, site))
-    added = [(times.get((path, "output"), 0), _site(anatomy, path, calls, times, timed)) for path in paths]
-    extended = copy.copy(anatomy)
-    extended.added_sites = {site.name: site for _, site in sorted(timed + added, key=lambda pair: pair[0])}
-    return extended
+        # What lies inside the attention kernel is reached just before the next site, and so keeps that one's time.
+        if site.kind == "pixels":
+            time = -1
+        elif not site.in_kernel:
+            time = times.get(point_of(site), time)
+        timed.append((time, site))
+    return timed[::-1]
 
 
 def _site(
     anatomy: Anatomy, path: str, calls: ModuleCalls, times: dict[Point, int], timed: list[tuple[int, Site]]
 ) -> Site:
+    """Make the site of a module's output, with the tokens of whichever space has as many as that output."""
     name = MODULE + path
     shapes = calls.shapes.get((path, "output"), [])
     if len(shapes) != 1:
@@ -105,7 +116,7 @@ def _site(
         raise ValueError(f"{name} does not return a tensor of activations.")
     earlier = [site for time, site in timed if 0 <= time < times[path, "output"]]
     previous = earlier[-1] if earlier else None
-    blocks = (site for site in anatomy.sites.values() if site.block == site.name)
+    blocks = (site for site in anatomy.sites.values() if site.is_block)
     block = next((site for site in blocks if path.startswith(f"{site.path}.")), None)
     if block:
         like = block
@@ -133,7 +144,8 @@ def _site(
     return replace(like, name=name, space=space, path=path, kind="output", width=shape[-1], heads=None, final=is_final)
 
 
-def _watched(anatomy: Anatomy, data: Any) -> ModuleCalls:
+def _watch_modules(anatomy: Anatomy, data: Any) -> ModuleCalls:
+    """Make one forward pass, and note the shape of every module's output."""
     if anatomy.processor is not None:
         data = anatomy.example((336, 224))
     elif data is None:
@@ -142,10 +154,8 @@ def _watched(anatomy: Anatomy, data: Any) -> ModuleCalls:
     model = anatomy.model
     tokens = batch.slots.copy()
     tokens["llm"] = batch.inputs["input_ids"].numel() if anatomy.family.llm else 0
-    text = {
-        path for path, module in model.named_modules() if anatomy.family.llm and module is model.get_input_embeddings()
-    }
-    calls = ModuleCalls({}, tokens, text)
+    embedding = model.get_input_embeddings() if anatomy.family.llm else None
+    calls = ModuleCalls({}, tokens, {path for path, module in model.named_modules() if module is embedding})
 
     def note(point: Point, module: torch.nn.Module, args: Any, output: Any = None) -> None:
         tensor = main_tensor(output)

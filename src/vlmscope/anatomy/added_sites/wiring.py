@@ -5,7 +5,6 @@ Edges between components are scored and patched there. A model gets these sites 
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,9 +33,7 @@ def with_wiring(anatomy: Anatomy) -> Anatomy:
         if site.block and f"{site.block}.in" not in sites:
             sites |= {added.name: added for added in _sites_of(anatomy.sites[site.block], anatomy)}
         sites[name] = site
-    extended = copy.copy(anatomy)
-    extended.added_sites = sites
-    return extended
+    return anatomy.with_options(sites=sites)
 
 
 def attention_norm(anatomy: Anatomy, block: Site) -> str | None:
@@ -64,7 +61,7 @@ def _sites_of(block: Site, anatomy: Anatomy) -> Iterator[Site]:
     if all(getattr(attention, f"{part}_proj", None) is not None for part in "qkv"):
         for site in (queries, keys, values):
             yield projection(f"{site.kind}_proj", f"{site.kind}_proj", site.heads)
-    elif not anatomy.discovered:
-        # In the built-in families all queries come first, then the keys and then the values. Others interleave them.
+    elif anatomy.family.has_usual_wiring:
+        # All queries come first, then the keys and then the values. Other models interleave them.
         for module in (name for name in ("qkv", FUSED) if hasattr(attention, name)):
             yield projection(FUSED, module, sum(site.heads or 0 for site in (queries, keys, values)))

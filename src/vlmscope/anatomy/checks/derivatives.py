@@ -23,6 +23,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.inputs.prompts import pixels_of
 from vlmscope.anatomy.observing.abridging import BlockCall, passing_over, standing_in, tuple_length
@@ -35,7 +36,6 @@ from vlmscope.anatomy.structure.site import Site
 Function = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."]]
 _STEPS = (1e-2, 1e-3, 0.2)
 """As shares of a token's size. The small one stays clear of a router's switches, and the large one of rounding."""
-_TOLERANCE = 0.02
 _RANDOM_READOUTS = 3
 _ATTEMPTS = 3
 
@@ -84,8 +84,9 @@ def compare_with_difference(function: Function, point: Float[Tensor, "... d"]) -
 
 
 def _compare_along(function: Function, point: Tensor, direction: Tensor, generator: Any) -> tuple[float, bool]:
-    """For the Jacobian J, a direction u and a readout v, the gradient gives (J^T v) . u and the difference v . (J u).
+    """Compare the gradient with a finite difference in one direction.
 
+    For the Jacobian J, a direction u and a readout v, the gradient gives (J^T v) . u and the difference v . (J u).
     Those are equal. The noise is the disagreement of two differences, of a whole step and of half a step.
     """
     whole, half, noise = _differences(function, point, direction)
@@ -101,7 +102,7 @@ def _compare_along(function: Function, point: Tensor, direction: Tensor, generat
     # The other difference is a readout that noise hardly disturbs, so it shows a gross fault even in 8 bits.
     is_informative = expected[0] > 0.3 * whole.norm() * half.norm()
     is_gross = bool(is_informative and (actual[0] / expected[0] - 1).abs() > 0.6)
-    return error, error <= _TOLERANCE + 4 * noise and not is_gross
+    return error, error <= tolerances.GRADIENT + 4 * noise and not is_gross
 
 
 def _differences(function: Function, point: Tensor, direction: Tensor) -> tuple[Tensor, Tensor, float]:
@@ -118,7 +119,7 @@ def _differences(function: Function, point: Tensor, direction: Tensor) -> tuple[
             half = central(step / 2)
             noise = float((whole - half).norm() / whole.norm()) if whole.any() else math.inf
             tried.append((whole, half, noise))
-            if noise < _TOLERANCE / 4:
+            if noise < tolerances.GRADIENT / 4:
                 break
     return min(tried, key=lambda attempt: attempt[2])
 
@@ -129,7 +130,9 @@ def _along_gradients(function: Function, point: Tensor, direction: Tensor, reado
     with torch.enable_grad():
         leaf = point.clone().requires_grad_()
         output = function(leaf.clone())
-        for number, readout in enumerate(readouts if output.requires_grad else ()):
+        if not output.requires_grad:
+            return products
+        for number, readout in enumerate(readouts):
             try:
                 (gradient,) = torch.autograd.grad(output, leaf, readout, retain_graph=True, materialize_grads=True)
             except RuntimeError as error:
@@ -141,6 +144,7 @@ def _along_gradients(function: Function, point: Tensor, direction: Tensor, reado
 
 
 def _check(anatomy: Anatomy, inputs: dict[str, Any], whole: Collection[str]) -> list[Stretch]:
+    """Test each block and what lies around them. The blocks of the `whole` towers keep all their tokens."""
     model = anatomy.model
     blocks = anatomy.blocks
     site_before = {later.name: earlier.name for earlier, later in pairwise(blocks) if earlier.space == later.space}
@@ -176,6 +180,7 @@ def _check(anatomy: Anatomy, inputs: dict[str, Any], whole: Collection[str]) -> 
 
 
 def _with_hooks(module: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a module with that forward and with the user's hooks."""
     # transformers collects each block's output with a hook, and counts on getting it once.
     hooks = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if is_users_hook(hook))
     with mock.patch.dict(vars(module), forward=forward, _forward_hooks=hooks):
@@ -183,10 +188,11 @@ def _with_hooks(module: torch.nn.Module, forward: Callable[..., Any], *args: Any
 
 
 def _around_blocks(anatomy: Anatomy, inputs: dict[str, Any]) -> list[Stretch]:
+    """Test the patch embedding, the projector and the head. The blocks are being passed over."""
     model = anatomy.model
     sites = anatomy.sites
     entries = [sites[f"{tower}.embed"] for tower in anatomy.towers]
-    output = [site for site in sites.values() if not (site.kind == "logits" and anatomy.zero_shot)][-1]
+    output = [site for site in sites.values() if not (site.kind == "logits" and anatomy.options.zero_shot)][-1]
 
     def activation(site: Site, given: Mapping[str, Any], change: Any = None) -> Tensor:
         point = point_of(site)
@@ -212,8 +218,5 @@ def _around_blocks(anatomy: Anatomy, inputs: dict[str, Any]) -> list[Stretch]:
 
 
 def _fewest_logits(anatomy: Anatomy) -> dict[str, Any]:
-    return (
-        {"logits_to_keep": [-1]}
-        if "logits_to_keep" in inspect.signature(type(anatomy.model).forward).parameters
-        else {}
-    )
+    accepted = inspect.signature(type(anatomy.model).forward).parameters
+    return {"logits_to_keep": [-1]} if "logits_to_keep" in accepted else {}

@@ -5,7 +5,6 @@ A module's first output is taken for its activation. A router's is its logits, w
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -33,24 +32,23 @@ def with_idle_sites_marked(anatomy: Anatomy, specs: Iterable[Any], data: Any = N
     names = [spec for spec in specs if isinstance(spec, str) and _is_new(spec)]
     sites = [anatomy.sites[name] for name in anatomy.expand(names) if _is_new(name)]
     sites = [site for site in sites if not site.unused]
-    untried = [site for site in sites if site.name not in anatomy.effects]
-    if untried and not anatomy.hosting and (anatomy.processor or data is not None):
+    effects = anatomy.observations.effects
+    untried = [site for site in sites if site.name not in effects]
+    can_run = not anatomy.hosting and (anatomy.processor or data is not None)
+    if untried and can_run:
         rerun = Rerun(anatomy, process_small(anatomy), data, generates=False)
-        anatomy.effects.update({site.name: _has_effect(anatomy, site, rerun) for site in untried})
-    idle = {site.name: replace(site, unused=_REASON) for site in sites if not anatomy.effects.get(site.name, True)}
-    if not idle:
-        return anatomy
-    marked = copy.copy(anatomy)
-    marked.added_sites = anatomy.sites | idle
-    return marked
+        effects.update({site.name: _has_effect(anatomy, site, rerun) for site in untried})
+    idle = {site.name: replace(site, unused=_REASON) for site in sites if not effects.get(site.name, True)}
+    return anatomy.with_options(sites=anatomy.sites | idle) if idle else anatomy
 
 
 def _is_new(spec: str) -> bool:
+    """Say whether a site is a `module:` site or a plug-in's, for which no family vouches."""
     return spec.startswith(MODULE) or spec.rpartition(".")[2] in added_kinds()
 
 
 def _has_effect(anatomy: Anatomy, site: Site, rerun: Rerun) -> bool:
-    """A site in a block must move that block's output, and any other the model's."""
+    """Say whether disturbing a site moves its block's output, or for a site outside the blocks, the model's."""
     end = anatomy.sites[site.block] if site.block else [one for one in anatomy.sites.values() if one.path][-1]
     until = point_of(end)
 

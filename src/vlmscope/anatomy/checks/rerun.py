@@ -13,9 +13,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from functools import cached_property, partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from vlmscope.anatomy.anatomy import Anatomy
 from vlmscope.anatomy.feeding.feed import Feed
 from vlmscope.anatomy.observing.abridging import BlockCall, standing_in, tuple_length
 from vlmscope.anatomy.observing.observe import Done, evaluating, on_input_device
+from vlmscope.anatomy.observing.reruns import Outcome, Small
 from vlmscope.anatomy.observing.user_code import is_hooked, note_patch, watching_calls
 
 _PICTURE_SIZE = (224, 56)
@@ -33,18 +33,8 @@ _PICTURE_SIZE = (224, 56)
 _PLAIN_DATA = {int, float, dict, OrderedDict, list, tuple, set, type(None)}
 
 
-@dataclass
-class Small:
-    """What the processor makes of a small picture and a question."""
-
-    inputs: dict[str, Any] | None = None
-    """None if there is no processor, or if it refuses that picture."""
-    user_code: set[CodeType] = field(default_factory=set)
-    patches: dict[CodeType, Any] = field(default_factory=dict)
-    """The functions that have that code, which a store digests."""
-
-
 def process_small(anatomy: Anatomy, as_clip: bool = False) -> Small:
+    """Send a small picture or clip through the processor, and note which of the user's functions run."""
     small = Small()
     if anatomy.processor is None:
         return small
@@ -62,21 +52,11 @@ def process_small(anatomy: Anatomy, as_clip: bool = False) -> Small:
     return small
 
 
-@dataclass
-class Outcome:
-    """What one pass has shown. The tower "vision" stands for everything outside the LLM."""
-
-    tensors: dict[str, list[Tensor]] = field(default_factory=lambda: {"vision": [], "llm": []})
-    user_code: dict[str, set[CodeType]] = field(default_factory=lambda: {"vision": set(), "llm": set()})
-    patches: dict[CodeType, Any] = field(default_factory=dict)
-    all_code: dict[int, CodeType] = field(default_factory=dict)
-    """Every function that has run, by its id."""
-    tuple_lengths: dict[str, int] = field(default_factory=dict)
-    """The form of each block's output, by its path."""
-
-
 class Rerun:
-    """For one call. Nothing runs until it is asked for, so a graph that is refused has not touched the model."""
+    """The rerun of one call.
+
+    Nothing runs until it is asked for, so a graph that is refused has not touched the model.
+    """
 
     def __init__(self, anatomy: Anatomy, small: Small, data: Any, generates: bool, clip: Small | None = None) -> None:
         self.clip = clip
@@ -92,7 +72,7 @@ class Rerun:
 
     @property
     def some_inputs(self) -> Mapping[str, Any]:
-        """Those, or if the processor has refused the small picture, the call's first sample."""
+        """The small sample, or if the processor has refused the small picture, the call's first sample."""
         return self.inputs or self.own_inputs(1)
 
     def own_inputs(self, count: int) -> Mapping[str, Any]:
@@ -102,7 +82,7 @@ class Rerun:
 
     @cached_property
     def towers(self) -> list[str]:
-        """Those that can be rerun. A hook may count or record its calls, so the rerun ends before the first."""
+        """The towers that can be rerun. A hook may count or record its calls, so the rerun ends before the first."""
         anatomy = self._anatomy
         if anatomy.hosting or self.inputs is None:
             return []
@@ -114,7 +94,7 @@ class Rerun:
 
     @cached_property
     def brief(self) -> Outcome | None:
-        """None if the model cannot be rerun."""
+        """What the pass has shown, or None if the model cannot be rerun."""
         if not self.towers:
             return None
         outcome = self._run(self.inputs)
@@ -134,7 +114,7 @@ class Rerun:
         return outcome
 
     def _run(self, inputs: Any) -> Outcome | None:
-        """Some blocks need one that was passed over, or all their tokens, so each attempt leaves out less."""
+        """Make the pass. Some blocks need an earlier one, or all their tokens, so each attempt leaves out less."""
         for skips, shortens in [(True, True), (False, True), (False, False)]:
             with suppress(Exception):
                 return _Pass(self._anatomy, self.towers, skips, shortens).run(inputs, self._generates)
@@ -142,6 +122,8 @@ class Rerun:
 
 
 class _Pass:
+    """One attempt at a rerun. It `skips` all but the first block of each kind, and `shortens` those to a few tokens."""
+
     def __init__(self, anatomy: Anatomy, towers: list[str], skips: bool, shortens: bool) -> None:
         self._anatomy = anatomy
         self._towers = towers
@@ -209,7 +191,7 @@ class _Pass:
 
 
 def _kind_of(block: torch.nn.Module) -> tuple[Any, ...]:
-    """Equal for blocks that run the same code, as they have the same classes, switches, functions and configuration."""
+    """Return a key that is equal for blocks with the same classes, switches, functions and configuration."""
     kind: list[Any] = []
     for module in block.modules():
         kind.append(type(module))

@@ -10,27 +10,34 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.observing.observe import Point, Seen, observe, point_of
 from vlmscope.anatomy.structure.site import Site
 
 
 def refuted_parts(model: Any, sites: Mapping[str, Site], inputs: Mapping[str, Any], seen: Seen) -> set[str]:
-    """The `mid` and `result` sites that are not what they claim. `seen` is a plain pass on the `inputs`.
+    """Return the `mid` and `result` sites that are not what they claim. `seen` is a plain pass on the `inputs`."""
+    return _unreaching_mids(model, sites, inputs, seen) | _unexplained_parts(model, sites, seen)
 
-    An edit in place at `mid` must reach the block's output past its MLP. And what attention adds to the stream must be
-    what the output projection gives, times the gain that was guessed.
-    """
-    mids = {site: sites[str(site.block)] for site in sites.values() if site.kind == "mid"}
-    change: dict[Point, Any] = {point_of(site): Tensor.neg_ for site in mids}
-    for block in mids.values():
-        held = (point_of(sites[name]) for name in (block.name, f"{block.name}.mlp") if name in sites)
-        change |= {point: partial(_recorded, seen[point][0]) for point in held}
+
+def _unreaching_mids(model: Any, sites: Mapping[str, Site], inputs: Mapping[str, Any], seen: Seen) -> set[str]:
+    """Return the `mid` sites at which an edit in place does not reach the block's output past its MLP."""
+    blocks = {site: sites[str(site.block)] for site in sites.values() if site.kind == "mid"}
+    change: dict[Point, Any] = {point_of(mid): Tensor.neg_ for mid in blocks}
+    # With each MLP's and each block's output held as it was, one pass tests all the blocks apart.
+    for block in blocks.values():
+        for name in (block.name, f"{block.name}.mlp"):
+            if name in sites:
+                point = point_of(sites[name])
+                change[point] = partial(_recorded, seen[point][0])
     edited = observe(model, inputs, [], change)
-    wrong = {
-        site.name for site, block in mids.items() if _is_near(edited[point_of(block)][0], seen[point_of(block)][0])
-    }
+    return {mid.name for mid, block in blocks.items() if _is_near(edited[point_of(block)][0], seen[point_of(block)][0])}
 
-    for block in (site for site in sites.values() if site.name == site.block):
+
+def _unexplained_parts(model: Any, sites: Mapping[str, Site], seen: Seen) -> set[str]:
+    """Return the sites of the blocks whose stream does not gain what the output projection gives, times its gain."""
+    wrong = set()
+    for block in (site for site in sites.values() if site.is_block):
         parts = {name: sites.get(f"{block.name}.{name}") for name in ("mid", "result", "attn", "attn_out", "mlp")}
         values = {name: seen[point_of(site)][0].float().flatten(0, -2) for name, site in parts.items() if site}
         before = seen[block.path, "input"][0].flatten(0, -2)
@@ -42,6 +49,7 @@ def refuted_parts(model: Any, sites: Mapping[str, Site], inputs: Mapping[str, An
             if _is_near(before + _apply_gain(model, result, values["result"]), after, before):
                 continue
             wrong.add(result.name)
+        # The `mid` still holds if attention's output joins the stream at any scale.
         added = values.get("attn_out", values.get("attn", 0 * before))
         scale = ((after.float() - before) * added).sum() / added.square().sum()
         if parts["mid"] and not _is_near(before + scale * added, after, before):
@@ -68,7 +76,7 @@ def _apply_gain(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float
 
 
 def _is_near(actual: Tensor, expected: Tensor, origin: Tensor | float = 0) -> bool:
-    """Within rounding, or within a small part of the way from `origin`."""
+    """Say whether two tensors agree within rounding, or within a small part of their way from `origin`."""
     error = (actual.float() - expected).norm()
     rounding = 2 * torch.finfo(expected.dtype).eps * expected.float().norm()
-    return bool(error <= rounding + 1e-3 * (expected.float() - origin).norm())
+    return bool(error <= rounding + tolerances.FLOAT32 * (expected.float() - origin).norm())

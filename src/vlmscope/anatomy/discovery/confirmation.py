@@ -1,12 +1,13 @@
-"""A family for a model that has none, made of what real forward passes show. Nothing is kept on a guess.
+"""Make a family for a model that has none, of what real forward passes show. Nothing is kept on a guess.
 
-Two passes with different pixels show which sites run, in what order, and which tokens stand for pixels. `measuring`
-finds where in the picture those lie.
+Two passes with different pixels show which sites run, in what order, and which tokens stand for pixels. The result is a
+`Family` like any that is declared, so the rest of vlmscope goes by its fields and not by where it came from.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -15,339 +16,300 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
 
+from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.discovery.block_parts import refuted_parts
-from vlmscope.anatomy.discovery.coordinates import Chart, Process, chart_of
-from vlmscope.anatomy.discovery.measuring import Measured, measure
-from vlmscope.anatomy.discovery.towers import PATHS_HELP, guess_towers
-from vlmscope.anatomy.family import Family, Processed, Size
-from vlmscope.anatomy.geometry import ImageTokens, Run
-from vlmscope.anatomy.inputs.clips import frames_per_token
-from vlmscope.anatomy.inputs.prompts import with_pixels_in
-from vlmscope.anatomy.inputs.shapes import image_settings
+from vlmscope.anatomy.discovery.measured_geometry import MeasuredGeometry
+from vlmscope.anatomy.discovery.pairs import Pair, are_equal, entries, refutation
+from vlmscope.anatomy.discovery.towers import guess_towers
+from vlmscope.anatomy.family import POOLED, Family, Processed
+from vlmscope.anatomy.inputs.tables import has_images
 from vlmscope.anatomy.observing.abridging import tuple_length
-from vlmscope.anatomy.observing.memory import OUT_OF_MEMORY
-from vlmscope.anatomy.observing.observe import Point, Seen, observe, point_of
+from vlmscope.anatomy.observing.observe import Point, observe, point_of
 from vlmscope.anatomy.structure.site import Site
-from vlmscope.anatomy.structure.sites import find_sites
+from vlmscope.anatomy.structure.sites import Structure, find_sites
 from vlmscope.anatomy.structure.unembedding import gives_logits
-from vlmscope.data.images import noise_image
+
+_MARKER_NAMES = [("vision_start", "vision_end"), ("image_start", "image_end"), ("boi", "eoi")]
 
 
-class Discovered:
-    """`family` and `sites` are guesses until `confirm` has seen a sample with an image."""
+def discover(model: Any, paths: Mapping[str, str], geometries: dict[Any, Any]) -> Structure:
+    """Guess a model's structure from its modules. The first batch that it is `refined` with confirms or refutes that.
 
-    def __init__(self, model: Any, paths: Mapping[str, str]) -> None:
-        self.model = model
-        vision, llm = guess_towers(model, paths)
+    `geometries` is where the family keeps what it measures.
+    """
+    vision, llm = guess_towers(model, paths)
+    family = Family(
+        geometry=lambda _: [],
+        vision=vision,
+        projector=paths.get("projector"),
+        llm=llm,
+        markers=_markers(model.config),
         # A processor for learned queries puts their placeholders in by itself.
-        marks: Any = {
-            "markers": _markers(model.config),
-            "placeholder": "" if hasattr(model.config, "num_query_tokens") else None,
-        }
-        self.family = Family(self.geometry, vision, paths.get("projector"), llm, **marks)
-        self.sites = find_sites(model, self.family)
-        self.placeholders: list[int] = []
-        self.confirmed = self.bypassed = self.has_seen_video = False
-        self.is_causal, self.first_fork = False, 0
-        """Whether the LLM's tokens attend only to earlier ones, and from which of its sites the stream is untouched
-        between blocks."""
-        self.has_lens = False
-        """Whether its final norm and its head alone make the logits."""
-        self.earned: dict[Any, frozenset[str]] = {}
-        """The shortcuts that trials have confirmed."""
-        self._tuples: dict[str, int] = {}
-        self._measured: dict[Any, list[ImageTokens]] = {}
-        self._by_chart: dict[str, list[tuple[Chart, list[ImageTokens]]]] = {}
+        placeholder="" if hasattr(model.config, "num_query_tokens") else None,
+        placeholder_ids=(),
+        plain_blocks=False,
+        has_lens=False,
+        has_usual_wiring=False,
+        is_measured=True,
+        needs_trial=True,
+    )
+    guess = Structure(family, find_sites(model, family))
+    return replace(guess, refined=partial(_confirmed, model, guess, geometries))
 
-    def confirm(self, batch: Processed) -> None:
-        first, second = batch.with_noise(0), batch.with_noise(1)
-        blocks = [site for site in self.sites.values() if site.name == site.block]
-        points = [*map(point_of, self.sites.values()), *((path, "output") for path in self._other_modules())]
+
+def _confirmed(model: Any, guess: Structure, geometries: dict[Any, Any], batch: Processed) -> Structure:
+    if not has_images(batch.inputs):
+        raise ValueError("A model with no family is confirmed on its first input, which must have an image.")
+    confirmation = _Confirmation(model, guess, batch)
+    confirmation.run()
+    geometry = MeasuredGeometry(model, confirmation.family, confirmation.sites, confirmation.tuple_lengths, geometries)
+    return _after_batch(geometry, batch)
+
+
+def _after_batch(geometry: MeasuredGeometry, batch: Processed) -> Structure:
+    """Return the structure that has that geometry. The first batch with a clip also shows a clip's placeholders."""
+    if batch.times:
+        family = replace(geometry.family, placeholder_ids=_with_video_placeholders(geometry, batch))
+        return Structure(replace(family, geometry=replace(geometry, family=family)), geometry.sites)
+    return Structure(replace(geometry.family, geometry=geometry), geometry.sites, partial(_after_batch, geometry))
+
+
+def _with_video_placeholders(geometry: MeasuredGeometry, batch: Processed) -> tuple[int, ...]:
+    """Return the placeholders of pictures and clips, once a clip is known to take a picture's way through the model."""
+    inputs = [batch.with_noise(0), batch.with_noise(1)]
+    sites = entries(geometry.sites)
+    points = [point_of(site) for site in sites]
+    pair = Pair.of(geometry.model, inputs, points, until=points[-1])
+    for site in sites:
+        if not (pair.runs_once(site) and pair.moved(site).any()):
+            raise ValueError(
+                f"This {geometry.model.config.model_type!r} model does not take a video through {site.name} once, as "
+                "it does a picture, so its tokens cannot be followed. Give the frames as pictures."
+            )
+    is_visual = pair.moved(geometry.sites["llm.embed"])
+    of_video = inputs[0]["input_ids"][0].numpy()[is_visual].tolist()
+    return tuple(sorted({*(geometry.family.placeholder_ids or ()), *of_video}))
+
+
+class _Confirmation:
+    """The tests of one guess. Each step of `run` corrects `family` and `sites`, or refutes the guess."""
+
+    def __init__(self, model: Any, guess: Structure, batch: Processed) -> None:
+        self.family = guess.family
+        self.sites = dict(guess.sites)
+        self.tuple_lengths: dict[str, int] = {}
+        self._model = model
+        self._inputs = batch.with_noise(0)
+        self._other_inputs = batch.with_noise(1)
+        self._pair = self._watch_everything()
+
+    def run(self) -> None:
+        self._confirm_vision()
+        if self.family.llm:
+            self._confirm_llm()
+            self._confirm_logits()
+            self._find_projector()
+        self._keep_confirmed_sites()
+        if self.family.llm:
+            self._mark_unused()
+            self._measure_stream()
+        self._find_hidden_route()
+        self._propose_shortcuts()
+
+    def _watch_everything(self) -> Pair:
+        blocks = [site for site in self.sites.values() if site.is_block]
+        points = [point_of(site) for site in self.sites.values()]
+        points += [(path, "output") for path in self._modules_outside_blocks()]
         points += [(block.path, "input") for block in blocks]
+
+        def note_form(path: str, module: torch.nn.Module, args: Any, output: Any) -> None:
+            self.tuple_lengths[path] = tuple_length(output)
+
         with ExitStack() as stack:
-            for path in (block.path for block in blocks if block.space == "vision"):
-                stack.enter_context(self.model.get_submodule(path).register_forward_hook(partial(self._note, path)))
-            seen, other = (observe(self.model, inputs, points) for inputs in (first, second))
-        self._require(_once(seen, self.sites["vision.embed"]), "the vision blocks do not run exactly once")
-        self._require(_moved(seen, other, self.sites["vision.embed"]).any(), "the vision blocks do not see the pixels")
-        block = self.model.get_submodule(self.sites["vision.embed"].path)
+            for block in blocks:
+                if block.space == "vision":
+                    module = self._model.get_submodule(block.path)
+                    stack.enter_context(module.register_forward_hook(partial(note_form, block.path)))
+            return Pair.of(self._model, [self._inputs, self._other_inputs], points)
+
+    def _modules_outside_blocks(self) -> list[str]:
+        """Return the paths of what might be the projector, or hold the logits."""
+        if self.family.llm is None:
+            return []
+        stacks = tuple(tower.blocks[0] for tower in (self.family.vision, self.family.llm) if tower)
+        return [path for path, _ in self._model.named_modules() if not path.startswith(stacks)]
+
+    def _confirm_vision(self) -> None:
+        embed = self.sites["vision.embed"]
+        self._require(self._pair.runs_once(embed), "the vision blocks do not run exactly once")
+        self._require(self._pair.moved(embed).any(), "the vision blocks do not see the pixels")
+        block = self._model.get_submodule(embed.path)
         widths = {weight.shape[-1] for weight in block.parameters() if weight.ndim <= 2}
-        self._require(
-            _width(seen, self.sites["vision.embed"]) in widths, "the vision blocks' last axis is not features"
-        )
-        if self.family.llm:
-            self._confirm_llm(first, seen, other)
+        self._require(self._width(embed) in widths, "the vision blocks' last axis is not features")
 
-        order = list(seen)
-        kept = [replace(s, width=_width(seen, s)) for s in self.sites.values() if self._behaves(s, seen)]
-        self.sites = {site.name: site for site in sorted(kept, key=lambda site: order.index(point_of(site)))}
-        parts = {name: site for name, site in self.sites.items() if site.block is None or site.block in self.sites}
-        wrong = refuted_parts(self.model, parts, first, seen)
-        self.sites = {name: site for name, site in parts.items() if name not in wrong}
-        self._mark_unused(first)
-        if self.family.llm:
-            self._confirm_stream(first, seen)
-        if "projector" in self.sites:
-            cut = {point_of(self.sites["projector"]): torch.zeros_like}
-            self.bypassed = not torch.equal(self._output(first, cut), self._output(second, cut))
-        self.confirmed = True
-
-    def geometry(self, batch: Processed) -> list[ImageTokens]:
-        """Measured one sample at a time, and once for all sizes of picture that the processor makes the same of."""
-        if batch.sizes is None or batch.alone is None:
-            if len(batch.inputs.get("input_ids" if self.family.llm else "pixel_values", ())) > 1:
-                raise ValueError(
-                    "A model with no family runs one sample at a time. Pass vs.Samples, or a batch of one."
-                )
-            reason = "a processor's output no longer shows where its pixels came from. Use vs.Samples"
-            return [ImageTokens(**self._unplaced(list(map(batch.with_noise, (0, 1))), reason), whole=False)]
-        images = []
-        settings = image_settings(batch.processor)
-        for row, sizes in enumerate(batch.sizes):
-            span = (
-                frames_per_token(batch.processor)
-                if batch.times and any(one is not None for one in batch.times[row])
-                else 0
-            )
-            if sizes and (settings, sizes, span) not in self._measured:
-                self._measured[settings, sizes, span] = self._recall_or_measure(partial(batch.alone, row), sizes, span)
-            images += self._measured[settings, sizes, span] if sizes else []
-        return images
-
-    def confirm_video(self, batch: Processed) -> None:
-        """Find the placeholders of a clip, and require that it takes a picture's way through the model."""
-        first, second = batch.with_noise(0), batch.with_noise(1)
-        points = list(map(point_of, self._entries()))
-        seen, other = (observe(self.model, inputs, points, until=points[-1]) for inputs in (first, second))
-        for site in self._entries():
-            if not (_once(seen, site) and _moved(seen, other, site).any()):
-                raise ValueError(
-                    f"This {self.model.config.model_type!r} model does not take a video through {site.name} once, as "
-                    "it does a picture, so its tokens cannot be followed. Give the frames as pictures."
-                )
-        visual = _moved(seen, other, self.sites["llm.embed"])
-        self.placeholders = np.union1d(self.placeholders, first["input_ids"][0].numpy()[visual]).tolist()
-        self.has_seen_video = True
-
-    def forget_geometry(self) -> None:
-        self._measured.clear()
-        self._by_chart.clear()
-
-    def _recall_or_measure(self, process: Process, sizes: tuple[Size, ...], span: int) -> list[ImageTokens]:
-        """`span` is how many frames share their tokens, or 0 for still pictures."""
-        chart = chart_of(process, sizes)
-        alike = self._by_chart.setdefault(f"{chart.shapes} {span}", [])
-        for known, images in alike:
-            if chart.matches(known):
-                return images
-        images = [replace(image, frames=span) for image in self._measure(process, sizes, max(span, 1))]
-        # What could not be measured on one size, as on a thumbnail, may well be on another.
-        if not images[0].vision.unplaced:
-            alike.append((chart, images))
-        return images
-
-    def _measure(self, process: Process, sizes: tuple[Size, ...], span: int) -> list[ImageTokens]:
-        first, *others = self._entries()
-        blocks = [site for site in self.sites.values() if site.name == site.block and site.space == "vision"]
-        try:
-            by_space = measure(self.model, [first, *blocks[-1:], *others], blocks, self._tuples, process, sizes, span)
-        except (ValueError, RuntimeError, TypeError, IndexError, KeyError, AttributeError) as error:
-            if OUT_OF_MEMORY.search(str(error)):
-                raise
-            fault = f"it does not run with its vision blocks passed over ({type(error).__name__}: {error})"
-            by_space = dict.fromkeys((site.space for site in self._entries()), fault)
-        noise = [with_pixels_in(self.model.dtype, process([noise_image(size, n) for size in sizes])) for n in (0, 1)]
-        llm = by_space.get("llm")
-        if isinstance(llm, Measured):
-            slots = np.isin(noise[0]["input_ids"][0], self.placeholders)
-            by_space["llm"] = Measured(llm.run[slots], llm.image[slots])
-
-        placed = {space: measured for space, measured in by_space.items() if isinstance(measured, Measured)}
-        if len(placed) == len(by_space) and all((np.diff(measured.image) >= 0).all() for measured in placed.values()):
-            return [
-                ImageTokens(**{space: measured.run[measured.image == number] for space, measured in placed.items()})  # type: ignore[arg-type]
-                for number in range(0, len(sizes), span)
-            ]
-        reason = next(
-            (outcome for outcome in by_space.values() if isinstance(outcome, str)),
-            "the tokens of its pictures are mixed",
-        )
-        runs: Any = self._unplaced(noise, reason) | (
-            {space: measured.run for space, measured in placed.items()} if not sizes[span:] else {}
-        )
-        return [ImageTokens(**runs, whole=not sizes[span:])]
-
-    def _entries(self) -> list[Site]:
-        return [self.sites[name] for name in ("vision.embed", "projector", "llm.embed") if name in self.sites]
-
-    def _unplaced(self, inputs: list[Any], reason: str) -> dict[str, Any]:
-        """By space, which tokens depend on the pixels, from two passes with different ones."""
-        points = list(map(point_of, self._entries()))
-        seen, other = (observe(self.model, batch, points, until=points[-1]) for batch in inputs)
-        reason = f"this {self.model.config.model_type!r} model's tokens have no known place, since {reason}."
-        runs = {}
-        for site in self._entries():
-            # A site is a module's first call, so no later call may see the pixels.
-            later = zip(
-                seen.get(point_of(site), [None] * 2)[1:], other.get(point_of(site), [None] * 2)[1:], strict=True
-            )
-            self._require(all(_equal([a], [b]) for a, b in later), f"with these images {site.name} does not run once")
-            moved = _moved(seen, other, site)
-            first = seen[point_of(site)][0]
-            if site.space == "llm":
-                moved = moved[np.isin(inputs[0]["input_ids"][0], self.placeholders)]
-            rows = len(first) if first.ndim > 2 and site.space == "vision" else 1
-            window = np.arange(rows).repeat(len(moved) // rows)
-            kinds = np.where(moved, "visual", "filler")
-            nowhere = np.full((len(moved), 4), np.nan)
-            runs[site.space] = Run(kinds, np.full(len(moved), -1), window, nowhere, f"{reason} tokens.visual works.")
-        return runs
-
-    def _confirm_llm(self, inputs: Mapping[str, Any], seen: Seen, other: Seen) -> None:
+    def _confirm_llm(self) -> None:
         embed = self.sites["llm.embed"]
-        ids = inputs["input_ids"]
-        order = list(seen)
-        self._require(_once(seen, embed), "the LLM's blocks do not run exactly once")
+        ids = self._inputs["input_ids"]
+        self._require(self._pair.runs_once(embed), "the LLM's blocks do not run exactly once")
+        self._require(self._turn(self.sites["vision.embed"]) < self._turn(embed), "the LLM runs first")
         self._require(
-            order.index(point_of(self.sites["vision.embed"])) < order.index(point_of(embed)), "the LLM runs first"
+            self._pair.activation(embed).shape[:-1] == ids.shape, "the LLM's tokens are not those of input_ids"
         )
-        self._require(seen[point_of(embed)][0].shape[:-1] == ids.shape, "the LLM's tokens are not those of input_ids")
-        visual = _moved(seen, other, embed)
-        self.placeholders = np.unique(ids[0].numpy()[visual]).tolist()
-        self._require(len(self.placeholders) < max(2, visual.sum() / 4), "the image has no placeholder tokens")
 
-        if "logits" in self.sites:
-            logits = self.sites["logits"]
-            self._require(_once(seen, logits) and _moved(seen, other, logits).any(), "its logits ignore the image")
-            # A model's own generate may call an inner language model and never the outer forward.
-            heads = [
-                p for p, _ in seen if embed.path.startswith(f"{p}.") and _equal(seen[p, "output"], seen["", "output"])
-            ]
-            self.sites["logits"] = replace(logits, path=max(heads, key=len, default=""))
-        named = self.family.projector
-        between = order[order.index(point_of(self.sites["vision.embed"])) : order.index(point_of(embed))]
-        # Some models add the features to an embedding, which the difference between the two passes leaves out.
-        arrived = _change(seen, other, point_of(embed))
-        outputs = (point for point in between if point[1] == "output")
-        assert arrived is not None
-        feeding = [point[0] for point in outputs if _feeds(_change(seen, other, point), arrived[0, visual])]
-        if named is not None:
+        is_visual = self._pair.moved(embed)
+        placeholders = np.unique(ids[0].numpy()[is_visual]).tolist()
+        self._require(len(placeholders) < max(2, is_visual.sum() / 4), "the image has no placeholder tokens")
+        self.family = replace(self.family, placeholder_ids=tuple(placeholders))
+
+    def _confirm_logits(self) -> None:
+        logits = self.sites.get("logits")
+        if logits is None:
+            return
+        self._require(self._pair.runs_once(logits) and self._pair.moved(logits).any(), "its logits ignore the image")
+        # A model's own generate may call an inner language model and never the outer forward.
+        seen = self._pair.first
+        around_llm = [path for path, _ in seen if self.sites["llm.embed"].path.startswith(f"{path}.")]
+        with_logits = [path for path in around_llm if are_equal(seen[path, "output"][0], seen["", "output"][0])]
+        self.sites["logits"] = replace(logits, path=max(with_logits, key=len, default=""))
+
+    def _find_projector(self) -> None:
+        """Confirm the projector that the user has named, or take the last module whose output the LLM gets."""
+        embed = self.sites["llm.embed"]
+        between = list(self._pair.first)[self._turn(self.sites["vision.embed"]) : self._turn(embed)]
+        if self.family.projector is not None:
             site = self.sites["projector"]
-            self._require(point_of(site) in between and _moved(seen, other, site).any(), f"{named} is no projector")
-        elif feeding:
-            self.sites["projector"] = Site("projector", "projector", feeding[-1], "output")
+            is_projector = point_of(site) in between and self._pair.moved(site).any()
+            self._require(is_projector, f"{self.family.projector} is no projector")
+            return
 
-    def _confirm_stream(self, inputs: Mapping[str, Any], seen: Seen) -> None:
-        """Some models add the image between blocks. Some let its tokens attend both ways, as a change to the last of
-        them shows."""
-        embed = self.sites["llm.embed"]
-        blocks = [s for s in self.sites.values() if s.name == s.block and s.space == "llm"]
-        gaps = [n for n, (a, b) in enumerate(pairwise(blocks)) if not _equal(seen[point_of(a)], seen[b.path, "input"])]
-        self.first_fork = max(gaps, default=-2) + 2
-        if "logits" in self.sites:
-            ends = [seen[point_of(site)][0] for site in (blocks[-1], self.sites["logits"])]
-            self.has_lens = gives_logits(self.model, self.sites, *ends)
-        columns = np.flatnonzero(np.isin(inputs["input_ids"][0], self.placeholders))
-        if len(columns):
-            column = int(columns[-1])
-            end = point_of(blocks[-1])
-            change = {point_of(embed): lambda hidden: hidden[:, column].neg_()}
-            changed = observe(self.model, inputs, [end], change, end)[end][0][:, :column]
-            plain = seen[end][0][:, :column]
-            # A mixture of experts batches the tokens anew, which changes their rounding.
-            error = (changed.float() - plain).norm(dim=-1) / plain.float().norm(dim=-1)
-            self.is_causal = bool(error.max() < 1e-5)
+        # Some models add the features to an embedding, which the difference between the two passes leaves out.
+        arrived = self._pair.difference(point_of(embed))
+        assert arrived is not None
+        visual_tokens = arrived[0, self._pair.moved(embed)]
+        for path, side in reversed(between):
+            if side == "output" and _feeds(self._pair.difference((path, side)), visual_tokens):
+                self.sites["projector"] = Site("projector", "projector", path, "output")
+                return
 
-    def _note(self, path: str, module: Any, args: Any, output: Any) -> None:
-        self._tuples[path] = tuple_length(output)
+    def _keep_confirmed_sites(self) -> None:
+        """Drop the sites that are not what their modules' names suggest, and sort the rest as they ran."""
+        behaving = [replace(site, width=self._width(site)) for site in self.sites.values() if self._behaves(site)]
+        in_order = {site.name: site for site in sorted(behaving, key=self._turn)}
+        sites = {name: site for name, site in in_order.items() if site.block is None or site.block in in_order}
+        refuted = refuted_parts(self._model, sites, self._inputs, self._pair.first)
+        self.sites = {name: site for name, site in sites.items() if name not in refuted}
 
-    def _other_modules(self) -> list[str]:
-        """Everything outside the blocks: what might be the projector, or hold the logits."""
-        stacks = [tower.blocks[0] for tower in (self.family.vision, self.family.llm) if tower]
-        paths = [path for path, _ in self.model.named_modules()]
-        return [path for path in paths if self.family.llm and not path.startswith(tuple(stacks))]
-
-    def _behaves(self, site: Site, seen: Seen) -> bool:
-        """Whether a site runs once, on as many tokens as its tower's first."""
+    def _behaves(self, site: Site) -> bool:
+        """Say whether a site runs once, on as many tokens as its tower's first."""
         if site.space == "projector":
             return True
-        tokens = seen[point_of(self.sites[f"{site.space}.embed"])][0].shape[:-1].numel()
-        return _once(seen, site) and seen[point_of(site)][0].shape[:-1].numel() == tokens
+        if not self._pair.runs_once(site):
+            return False
+        embed = self.sites[f"{site.space}.embed"]
+        return self._pair.activation(site).shape[:-1].numel() == self._pair.activation(embed).shape[:-1].numel()
 
-    def _mark_unused(self, inputs: Mapping[str, Any]) -> None:
+    def _mark_unused(self) -> None:
         """Disturb the vision tower from its end backwards, until the output moves."""
-        if not self.family.llm:
-            return
-        plain = self._output(inputs)
+        plain = self._output(self._inputs)
         vision = [site for site in self.sites.values() if site.space == "vision"]
-        ends = [site for site in vision if site.name.count(".") == 1 and site.kind == "output"]
-        used = next(
-            (s for s in ends[::-1] if not torch.equal(plain, self._output(inputs, {point_of(s): _reversed}))), None
-        )
-        self._require(used is not None, "the vision blocks have no effect on the output")
-        assert used is not None
-        reason = f"this model takes its image features from {used.name}. Edit that site or an earlier one"
-        self.sites |= {site.name: replace(site, unused=reason) for site in vision[vision.index(used) + 1 :]}
+        stream = [site for site in vision if site.name.count(".") == 1 and site.kind == "output"]
+        for site in reversed(stream):
+            disturbed = self._output(self._inputs, {point_of(site): _with_features_reversed})
+            if not torch.equal(plain, disturbed):
+                reason = f"this model takes its image features from {site.name}. Edit that site or an earlier one"
+                for later in vision[vision.index(site) + 1 :]:
+                    self.sites[later.name] = replace(later, unused=reason)
+                return
+        raise refutation(self._model, self.family, "the vision blocks have no effect on the output")
 
-    def _output(self, inputs: Mapping[str, Any], change: Any = None) -> Tensor:
+    def _measure_stream(self) -> None:
+        """Find where the model adds the image between the LLM's blocks, what makes its logits, and if it is causal."""
+        assert self.family.llm is not None
+        blocks = [site for site in self.sites.values() if site.is_block and site.space == "llm"]
+        joined_blocks = 0
+        for number, (block, following) in enumerate(pairwise(blocks), start=1):
+            if not are_equal(self._pair.activation(block), self._pair.first[following.path, "input"][0]):
+                joined_blocks = number
+
+        has_lens = False
+        if "logits" in self.sites:
+            hidden = self._pair.activation(blocks[-1])
+            has_lens = gives_logits(self._model, self.sites, hidden, self._pair.activation(self.sites["logits"]))
+        llm = replace(self.family.llm, joined_blocks=joined_blocks)
+        self.family = replace(self.family, llm=llm, has_lens=has_lens, causal=self._is_causal(blocks[-1]))
+
+    def _is_causal(self, last_block: Site) -> bool:
+        """Say whether a change to the image's last token leaves all earlier tokens as they were."""
+        columns = np.flatnonzero(np.isin(self._inputs["input_ids"][0], self.family.placeholder_ids or ()))
+        if not len(columns):
+            return False
+        column = int(columns[-1])
+        end = point_of(last_block)
+        change = {point_of(self.sites["llm.embed"]): lambda hidden: hidden[:, column].neg_()}
+        changed = observe(self._model, self._inputs, [end], change, until=end)[end][0][:, :column]
+        plain = self._pair.activation(last_block)[:, :column].float()
+        error = (changed.float() - plain).norm(dim=-1) / plain.norm(dim=-1)
+        return bool(error.max() < tolerances.CAUSAL)
+
+    def _find_hidden_route(self) -> None:
+        """See whether the output still depends on the pixels when the projector gives nothing."""
+        if "projector" not in self.sites:
+            return
+        cut = {point_of(self.sites["projector"]): torch.zeros_like}
+        is_cut_off = torch.equal(self._output(self._inputs, cut), self._output(self._other_inputs, cut))
+        self.family = replace(self.family, has_hidden_route=not is_cut_off)
+
+    def _propose_shortcuts(self) -> None:
+        """Allow every shortcut that could hold. A trial decides on each before it is taken."""
+        family = self.family
+        if "mm_encoder_outputs" in inspect.signature(type(self._model).forward).parameters:
+            family = replace(family, features=(*POOLED, "deepstack_features") if family.has_hidden_route else POOLED)
+        if family.llm:
+            family = replace(family, llm=replace(family.llm, stackable=True))
+        elif family.vision:
+            family = replace(family, vision=replace(family.vision, stackable=True))
+        self.family = family
+
+    def _turn(self, site: Site) -> int:
+        """Return the site's place in the order in which the pass reached the points."""
+        return list(self._pair.first).index(point_of(site))
+
+    def _width(self, site: Site) -> int:
+        if site.in_kernel or site.kind in ("pattern", "result"):
+            return site.width  # No hook sees these.
+        return self._pair.activation(site).shape[-1] // (site.heads or 1)
+
+    def _output(
+        self, inputs: Mapping[str, Any], change: Mapping[Point, Callable[[Tensor], Tensor]] | None = None
+    ) -> Float[Tensor, "... d"]:
         last = point_of(list(self.sites.values())[-1])
-        return observe(self.model, inputs, [last], change)[last][0]
+        return observe(self._model, inputs, [last], change)[last][0]
 
-    def _require(self, holds: Any, fault: str) -> None:
+    def _require(self, holds: object, fault: str) -> None:
         if not holds:
-            towers = {"vision": self.family.vision, "llm": self.family.llm}
-            paths = {name: tower.blocks[0] for name, tower in towers.items() if tower}
-            raise ValueError(
-                f"A forward pass refutes {paths} for this {self.model.config.model_type!r} model: {fault}. {PATHS_HELP}"
-            )
+            raise refutation(self._model, self.family, fault)
 
 
 def _markers(config: Any) -> tuple[str | None, str | None]:
-    pairs = [("vision_start", "vision_end"), ("image_start", "image_end"), ("boi", "eoi")]
-    named = ((f"{start}_token_id", f"{end}_token_id") for start, end in pairs)
-    return next((pair for pair in named if all(getattr(config, name, None) for name in pair)), (None, None))
-
-
-def _once(seen: Seen, site: Site) -> bool:
-    calls = seen.get(point_of(site), [])
-    return len(calls) == 1 and calls[0] is not None and calls[0].ndim > 1
-
-
-def _width(seen: Seen, site: Site) -> int:
-    return (
-        site.width
-        if site.in_kernel or site.kind in ("pattern", "result")
-        else seen[point_of(site)][0].shape[-1] // (site.heads or 1)
-    )
-
-
-def _moved(seen: Seen, other: Seen, site: Site) -> Bool[np.ndarray, " token"]:
-    """Which tokens depend on the pixels."""
-    first, second = seen[point_of(site)][0], other[point_of(site)][0]
-    if first.shape != second.shape:
-        raise ValueError(f"How many tokens {site.name} has depends on the pixels, so there is no fixed token table.")
-    return (first != second).any(-1).flatten().numpy()
-
-
-def _equal(first: list[Any], second: list[Any]) -> bool:
-    return first[0] is not None and torch.equal(first[0], second[0])
-
-
-def _change(seen: Seen, other: Seen, point: Point) -> Tensor | None:
-    first, second = seen[point][0], other.get(point, [None])[0]
-    return None if first is None or getattr(second, "shape", None) != first.shape else first.float() - second
+    """Return the configuration's attributes for the tokens that open and close an image, if it has such."""
+    for start, end in _MARKER_NAMES:
+        names = (f"{start}_token_id", f"{end}_token_id")
+        if all(getattr(config, name, None) for name in names):
+            return names
+    return None, None
 
 
 def _feeds(output: Float[Tensor, "... d"] | None, arrived: Float[Tensor, "token d"]) -> bool:
-    """Whether each of the LLM's visual tokens is, up to scale, a row of a module's output."""
+    """Say whether each of the LLM's visual tokens is, up to scale, a row of a module's output."""
     if output is None or not len(arrived) or output.ndim < 2 or output.shape[-1] != arrived.shape[-1]:
         return False
-    rows, arrived = (torch.nn.functional.normalize(t.flatten(0, -2).float(), dim=-1) for t in (output, arrived))
-    return bool(((arrived @ rows.T).amax(-1) > 0.999).all())
+    cosines = normalize(arrived.float(), dim=-1) @ normalize(output.flatten(0, -2).float(), dim=-1).T
+    return bool((cosines.amax(-1) > tolerances.SAME_DIRECTION).all())
 
 
-def _reversed(hidden: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
+def _with_features_reversed(hidden: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
     return hidden.flip(-1)

@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 
+from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.family import Size
 from vlmscope.anatomy.inputs.prompts import pixels_of, without_text
 
@@ -26,12 +27,10 @@ _DARK, _LIGHT = 24, 232
 """Resampling overshoots, and must not be clipped."""
 _CHART_CYCLES = 4
 _CHART_VALUES = 8192
-_CHART_TOLERANCE = 0.02
-"""Of the values' spread. A shift by a thousandth of the picture comes near it, and rounding to 8 bits to a quarter."""
 
 
 class Places(NamedTuple):
-    """Of all the values of the inputs `names`, flattened and joined."""
+    """Where each value of the inputs `names` comes from, with those flattened and joined."""
 
     names: list[str]
     image: Int[Tensor, " value"]
@@ -53,7 +52,7 @@ class Chart(NamedTuple):
     """Some of the pixels, spread over them all."""
 
     def matches(self, other: Chart) -> bool:
-        return bool((self.values - other.values).abs().mean() <= _CHART_TOLERANCE * other.values.std())
+        return bool((self.values - other.values).abs().mean() <= tolerances.CHART * other.values.std())
 
 
 def chart_of(process: Process, sizes: Sequence[Size]) -> Chart:
@@ -79,7 +78,10 @@ def chart_of(process: Process, sizes: Sequence[Size]) -> Chart:
 
 def input_places(process: Process, sizes: Sequence[Size]) -> Places:
     def painted(level: Callable[[int, np.ndarray], Any], axis: int = 0) -> Mapping[str, Any]:
-        """`level` gives a grey from 0 to 1, for a picture's number and the places along one of its axes."""
+        """Process grey pictures.
+
+        `level` gives a grey from 0 to 1, for a picture's number and the places along `axis`.
+        """
         pictures = []
         for number, size in enumerate(sizes):
             places = (np.arange(size[axis]) + 0.5) / size[axis]

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.discovery.coordinates import Places, Process, input_places
 from vlmscope.anatomy.family import Size
 from vlmscope.anatomy.geometry import Run
@@ -30,8 +31,6 @@ from vlmscope.data.images import noise_image
 
 _FACTORS = torch.cat([2.0 ** torch.arange(-4, 4), -(2.0 ** torch.arange(-4, 4))])
 """They stand for the digits of a token's number. A power of two scales a gradient exactly, in any dtype."""
-_STRAYS = 0.02
-"""The share of values that rounding may leave unreadable."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def measure(
     sizes: Sequence[Size],
     span: int,
 ) -> dict[str, Measured | str]:
-    """For each of the sites' spaces, its tokens, or why they have no place.
+    """Return for each of the sites' spaces its tokens, or the reason why they have no place.
 
     The first site is `vision.embed`, and a later one of the same space only confirms it. `tuple_lengths` has the form
     of the output of each of the vision `blocks`. A token may cover `span` neighbouring pictures, which are frames.
@@ -60,43 +59,64 @@ def measure(
     pictures = [noise_image(size, number) for number, size in enumerate(sizes)]
     with torch.inference_mode(False), frozen(model), passing_over(model, blocks, tuple_lengths):
         places = input_places(process, sizes)
+        # Frames that share their tokens count as the first of them.
         places = places._replace(image=places.image.where(places.image < 0, places.image // span * span))
         run = partial(_activations, model, sites, places.names, process)
         pixels, plain = run(pictures)
-        by_space: dict[str, Measured | str] = {}
-        owners = {site.space: _owners(plain[site], pixels) for site in {s.space: s for s in sites[::-1]}.values()}
+        by_space = _by_gradients(pixels, plain, places, sizes)
         plain = {site: hidden.detach() for site, hidden in plain.items()}
-        vision = owners["vision"]
-        if isinstance(vision, str):
-            return dict.fromkeys(owners, vision)
-        rows = len(plain[sites[0]]) if plain[sites[0]].ndim > 2 else 1
-        row_of = vision // (plain[sites[0]].shape[:-1].numel() // rows)
-        for site in (site for site in sites if site.space not in by_space):
-            owner = owners[site.space]
-            count = plain[site].shape[:-1].numel()
-            by_space[site.space] = owner if isinstance(owner, str) else _tokens(owner, count, places, row_of, sizes)
-        if isinstance(by_space["vision"], Measured):
-            by_space["vision"] = _by_row(by_space["vision"], rows, vision)
+        if not any(isinstance(tokens, Measured) for tokens in by_space.values()):
+            return by_space
 
         for turn in range(len(REGIONS)):
             # Each picture gets another region, so that tokens in the wrong picture show too.
-            pairs = (inverted(picture, REGIONS[(turn + n // span) % 2]) for n, picture in enumerate(pictures))
-            changed, regions = zip(*pairs, strict=True)
-            for site, hidden in run(list(changed))[1].items():
+            pairs = [inverted(picture, REGIONS[(turn + n // span) % 2]) for n, picture in enumerate(pictures)]
+            _, changed = run([picture for picture, _ in pairs])
+            regions = np.array([region for _, region in pairs])
+            for site, hidden in changed.items():
                 tokens = by_space[site.space]
-                if isinstance(tokens, Measured):
-                    moved = (hidden != plain[site]).any(-1).flatten().cpu().numpy()
-                    boxes = tokens.run.box * np.tile(sizes, 2)[tokens.image]
-                    groups = 1000 * tokens.image + tokens.run.tile
-                    if misplaced(boxes, groups, moved, np.array(regions)[tokens.image]):
-                        by_space[site.space] = "the boxes that were measured fail the test of changing their pixels"
+                if isinstance(tokens, Measured) and _has_misplaced(tokens, hidden != plain[site], regions, sizes):
+                    by_space[site.space] = "the boxes that were measured fail the test of changing their pixels"
     return by_space
+
+
+def _by_gradients(
+    pixels: list[Tensor], activations: dict[Site, Tensor], places: Places, sizes: Sequence[Size]
+) -> dict[str, Measured | str]:
+    """Place each space's tokens by the gradients that lead from its first site back to the pixels."""
+    firsts: dict[str, Tensor] = {}
+    for site, hidden in activations.items():
+        firsts.setdefault(site.space, hidden)
+    owners = {space: _owners(hidden, pixels) for space, hidden in firsts.items()}
+    vision_owner = owners["vision"]
+    if isinstance(vision_owner, str):
+        return dict.fromkeys(owners, vision_owner)
+
+    counts = {space: hidden.shape[:-1].numel() for space, hidden in firsts.items()}
+    rows = len(firsts["vision"]) if firsts["vision"].ndim > 2 else 1
+    row_of = vision_owner // (counts["vision"] // rows)
+    by_space: dict[str, Measured | str] = {}
+    for space, owner in owners.items():
+        by_space[space] = owner if isinstance(owner, str) else _tokens(owner, counts[space], places, row_of, sizes)
+    if isinstance(by_space["vision"], Measured):
+        by_space["vision"] = _by_row(by_space["vision"], rows, vision_owner)
+    return by_space
+
+
+def _has_misplaced(
+    tokens: Measured, differs: Bool[Tensor, "... d"], regions: Int[np.ndarray, "picture 4"], sizes: Sequence[Size]
+) -> bool:
+    """Say whether other tokens have changed than those whose boxes meet their picture's inverted region."""
+    moved = differs.any(-1).flatten().cpu().numpy()
+    boxes = tokens.run.box * np.tile(sizes, 2)[tokens.image]
+    tiles = 1000 * tokens.image + tokens.run.tile
+    return misplaced(boxes, tiles, moved, regions[tokens.image]) > 0
 
 
 def _activations(
     model: Any, sites: list[Site], names: list[str], process: Process, pictures: list[Any]
 ) -> tuple[list[Tensor], dict[Site, Tensor]]:
-    """The pixels, and what the sites make of them. A site is its module's first call."""
+    """Return the pixels, and what the sites make of them. A site is its module's first call."""
     inputs = with_pixels_in(model.dtype, process(pictures))
     points = list(map(point_of, sites))
     pixels = [inputs[name].float().requires_grad_() for name in names]
@@ -108,9 +128,10 @@ def _activations(
 
 
 def _owners(hidden: Float[Tensor, "... d"], pixels: list[Tensor]) -> Int[Tensor, " value"] | str:
-    """For each input value the token that it reaches, or -1.
+    """Return for each input value the token that it reaches or -1, or the reason why that cannot be told.
 
-    Where a value reaches one token, scaling that token's part of a backward pass scales its gradient alike.
+    Where a value reaches one token, scaling that token's part of a backward pass scales its gradient alike. So each
+    backward pass reads one digit of the token's number.
     """
     if not hidden.requires_grad:
         return "no gradient leads from its tokens back to the pixels"
@@ -130,12 +151,14 @@ def _owners(hidden: Float[Tensor, "... d"], pixels: list[Tensor]) -> Int[Tensor,
     owner = torch.zeros(len(plain), dtype=torch.long)
     is_exact = is_reached.clone()
     for place in range(max(math.ceil(math.log(len(tokens), base)), 1)):
-        ratio = (gradient(_FACTORS[torch.arange(len(tokens)) // base**place % base]) / plain).nan_to_num(1, 1, 1)
+        digits = torch.arange(len(tokens)) // base**place % base
+        ratio = (gradient(_FACTORS[digits]) / plain).nan_to_num(1, 1, 1)
+        # This inverts `_FACTORS`: the exponent gives three bits of the digit, and the sign the fourth.
         digit = (ratio.abs().log2().round() + 4).clamp(0, 7).long() + 8 * (ratio < 0)
         owner = owner + digit * base**place
-        is_exact = is_exact & ((ratio / _FACTORS[digit] - 1).abs() < 0.02)
+        is_exact = is_exact & ((ratio / _FACTORS[digit] - 1).abs() < tolerances.SCALED_GRADIENT)
     is_exact = is_exact & (owner < len(tokens))
-    if is_exact.sum() < (1 - _STRAYS) * is_reached.sum():
+    if is_exact.sum() < (1 - tolerances.STRAY_PIXELS) * is_reached.sum():
         return "each pixel reaches several of its tokens, as with a resampler or overlapping convolutions"
     return owner.where(is_exact, -1)
 
@@ -143,7 +166,7 @@ def _owners(hidden: Float[Tensor, "... d"], pixels: list[Tensor]) -> Int[Tensor,
 def _tokens(
     owner: Int[Tensor, " value"], count: int, places: Places, row_of: Int[Tensor, " value"], sizes: Sequence[Size]
 ) -> Measured | str:
-    """Each token's box, from the values that reach it. Its tile is the vision tower's row that they pass through."""
+    """Make each token's box of the values that reach it. Its tile is the vision tower's row that they pass through."""
     is_own = (owner >= 0) & (places.image >= 0) & (row_of >= 0)
     index = owner[is_own]
 
@@ -179,7 +202,10 @@ def _tokens(
 
 
 def _by_row(tokens: Measured, rows: int, owner: Int[Tensor, " value"]) -> Measured:
-    """In the vision tower each row attends within itself, and a token that no value reaches is a CLS or a register."""
+    """Mark the vision tower's windows and special tokens.
+
+    Each row attends within itself, and a token that no value reaches is a CLS or a register.
+    """
     count = len(tokens.run)
     row = np.arange(count) // (count // rows)
     is_reached = np.isin(np.arange(count), owner.unique()).reshape(rows, -1)

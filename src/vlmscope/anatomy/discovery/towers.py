@@ -21,7 +21,7 @@ _NORMS = (
 
 
 def guess_towers(model: Any, paths: Mapping[str, str]) -> tuple[Tower, Tower | None]:
-    """The vision tower and the LLM: the longest list of blocks in each part that transformers points to."""
+    """Return the vision tower and the LLM: the longest list of blocks in each part that transformers points to."""
     modules = dict(model.named_modules())
     _check_paths(paths, modules)
     kind = model.config.model_type
@@ -34,7 +34,8 @@ def guess_towers(model: Any, paths: Mapping[str, str]) -> tuple[Tower, Tower | N
     vision = paths.get("vision") or (None if encoder in (model, None) else _longest_list(modules, encoder, ""))
     tower = _tower(modules, "vision", vision, kind)
     outside = next((name for name, module in modules.items() if module is encoder and name), tower.blocks[0])
-    return tower, _tower(modules, "llm", paths.get("llm") or _longest_list(modules, model.get_decoder(), outside), kind)
+    llm = paths.get("llm") or _longest_list(modules, model.get_decoder(), outside)
+    return tower, _tower(modules, "llm", llm, kind)
 
 
 def _check_paths(paths: Mapping[str, str], modules: dict[str, Any]) -> None:
@@ -52,17 +53,21 @@ def _check_paths(paths: Mapping[str, str], modules: dict[str, Any]) -> None:
 
 
 def _longest_list(modules: dict[str, Any], within: Any, outside: str) -> str | None:
+    """Return the path of the longest list of blocks in the module `within`, leaving out those under `outside`."""
     members = set(within.modules())
-    lists = [
-        name
-        for name, module in modules.items()
-        if isinstance(module, nn.ModuleList)
-        and module in members
-        and not (outside and f"{name}.".startswith(f"{outside}."))
-        if len(module) and all(block._modules and not isinstance(block, nn.ModuleList) for block in module)
-        if "expert" not in name and not any(part.isdigit() for part in name.split("."))
-    ]
+    lists = []
+    for name, module in modules.items():
+        is_excluded = bool(outside) and f"{name}.".startswith(f"{outside}.")
+        if module in members and not is_excluded and _is_list_of_blocks(name, module):
+            lists.append(name)
     return max(lists, key=lambda name: len(modules[name]), default=None)
+
+
+def _is_list_of_blocks(name: str, module: nn.Module) -> bool:
+    if not isinstance(module, nn.ModuleList) or not len(module):
+        return False
+    is_inside_block = "expert" in name or any(part.isdigit() for part in name.split("."))
+    return not is_inside_block and all(block._modules and not isinstance(block, nn.ModuleList) for block in module)
 
 
 def _tower(modules: dict[str, Any], part: str, blocks: str | None, kind: str) -> Tower:
@@ -71,5 +76,6 @@ def _tower(modules: dict[str, Any], part: str, blocks: str | None, kind: str) ->
         raise ValueError(f"vlmscope finds no {what} made of a list of blocks in this {kind!r} model. {PATHS_HELP}")
     parent = blocks.rpartition(".")[0]
     owners = [parent, parent.rpartition(".")[0]] if part == "vision" else [parent]
-    norm = next((path for owner in owners for name in _NORMS if (path := join_path(owner, name)) in modules), None)
+    candidates = (join_path(owner, name) for owner in owners for name in _NORMS)
+    norm = next((path for path in candidates if path in modules), None)
     return Tower("", (blocks,), norm)

@@ -94,7 +94,7 @@ class Feed:
         return len(self._whole if self.samples is None else self.samples)
 
     def coordinates(self) -> dict[str, np.ndarray]:
-        """The data's columns, and the ids by which a split keeps copies of a picture or a video together."""
+        """Return the data's columns, and the ids by which a split keeps copies of a picture or a video together."""
         if self.samples is None:
             return {}
         ids = [self.samples.picture_id(row, self._name) for row in range(len(self))]
@@ -121,7 +121,7 @@ class Feed:
         return self.samples is not None and any(self.samples.columns.get("response", ()))
 
     def picture_counts(self, row: int) -> tuple[int, int]:
-        """How many pictures and frames the row has in all, and how many of them are frames."""
+        """Return how many pictures and frames the row has in all, and how many of them are frames."""
         assert self.samples is not None
         return len(self._sizes[row]), len(self.samples.frame_times(row))
 
@@ -133,9 +133,7 @@ class Feed:
 
     @property
     def placeholders(self) -> list[int]:
-        """With no clip, a video's own placeholder is a token like any other."""
-        every = self.anatomy.placeholders
-        return every if self.has_clips or self.anatomy.discovered else every[:1]
+        return self.anatomy.placeholders(self.has_clips)
 
     @cached_property
     def calls_tower_twice(self) -> bool:
@@ -162,11 +160,14 @@ class Feed:
         return [("frames", *names[start : start + span], grid) for start in range(0, len(names), span)]
 
     def pixel_count(self, row: int) -> int:
-        """Of the row's pictures as they are decoded, before the processor shrinks them."""
+        """Count the pixels of the row's pictures as they are decoded, before the processor shrinks them."""
         return 0 if self.samples is None else sum(width * height for width, height in self._sizes[row])
 
     def pictures(self, row: int) -> tuple[Any, ...]:
-        """Equal for rows with the same images, and empty for a row with none. Processed images all differ."""
+        """Return a key that is equal for rows with the same images, and empty for a row with none.
+
+        Images that the user has processed all count as different.
+        """
         if self.samples is None:
             return ((id(self), row),) if self._whole.slots["vision"] else ()
         # A model may be told the times by positions, which no token shows.
@@ -204,7 +205,7 @@ class Feed:
         return encoded
 
     def encode_text(self, rows: list[int]) -> dict[str, Any]:
-        """The same inputs without the pixels, for which no picture is opened."""
+        """Return the inputs of `encode` without the pixels, so that no picture is opened."""
         if self.samples is None:
             return _without_pixels(self.encode(rows).inputs)
         return prompts.stacked([self.prompt(row).inputs for row in rows], self.anatomy.processor.tokenizer.pad_token_id)
@@ -223,7 +224,7 @@ class Feed:
         return prompts.continued(inputs, dropped, added, pad, self.anatomy.family.response_type)
 
     def prompt_key(self, row: int) -> Any:
-        """Equal for rows with the same `prompt`."""
+        """Return a key that is equal for rows with the same `prompt`."""
         if self.samples is None:
             return self._whole.table_key(row)
         return self._sizes[row], self._timing(row), self.samples.texts(row) if self.anatomy.family.llm else ()
@@ -234,19 +235,19 @@ class Feed:
         if prompt is None:
             if len(self._prompts) == _REMEMBERED:
                 del self._prompts[next(iter(self._prompts))]
-            prompt = self._prompts[key] = (
-                self._new_prompt(row) if self.samples else Prompt(self._whole.layouts[row], {})
-            )
+            prompt = self._new_prompt(row) if self.samples else Prompt(self._whole.layouts[row], {})
+            self._prompts[key] = prompt
         return prompt
 
     def layouts(self, row: int) -> dict[str, Layout]:
-        """One sample's token tables."""
+        """Return one sample's token table in each space."""
         return {space: replace(layout, source=self.source(row)) for space, layout in self.prompt(row).layouts.items()}
 
     def source(self, row: int) -> tuple[Samples, int] | None:
         return None if self.samples is None else (self.data, self.rows[row])
 
     def _repeated(self, copies: int) -> Encoded:
+        """Return a processor's output as one batch of so many copies."""
         if copies == 1:
             return self._whole
         if not self.repeats:
@@ -261,23 +262,26 @@ class Feed:
     def _new_prompt(self, row: int) -> Prompt:
         assert self.samples is not None
         limit = self._context
-        if limit and (length := len(str(self.samples.texts(row)))) > _LONGEST_TOKEN * limit:
+        length = len(str(self.samples.texts(row)))
+        if limit and length > _LONGEST_TOKEN * limit:
             raise ValueError(f"Sample {row} has {length:,} characters, past this model's context of {limit} tokens.")
-        # A discovered model's sites are confirmed on real pixels, and a language model has none to spare.
-        if self.anatomy.discovered or self.anatomy.family.vision is None:
+        # A geometry is measured on real pixels, and a language model has none to spare.
+        if self.anatomy.family.is_measured or self.anatomy.family.vision is None:
             self._latest = [row], self.encode([row])
             encoded = self._latest[1]
         else:
             encoded = self._encode_by_size(row)
-        if limit and (length := len(encoded.layouts[0]["llm"])) > limit:
-            raise ValueError(f"Sample {row} makes {length} tokens, past this model's context of {limit}.")
-        return Prompt(encoded.layouts[0], _without_pixels(encoded.inputs))
+        layouts = encoded.layouts[0]
+        if limit and len(layouts["llm"]) > limit:
+            raise ValueError(f"Sample {row} makes {len(layouts['llm'])} tokens, past this model's context of {limit}.")
+        return Prompt(layouts, _without_pixels(encoded.inputs))
 
     def _encode_by_size(self, row: int) -> Encoded:
+        """Encode one row, and process its pictures only if none of their sizes have been seen before."""
         assert self.samples is not None
         remembering = RememberingProcessor(
             self.anatomy.processor,
-            self.anatomy.processed_shapes,
+            self.anatomy.observations.processed_shapes,
             self._sizes[row],
             self.samples.frame_span(row),
             self._settings,
@@ -301,7 +305,10 @@ class Feed:
         return list(map(open_image, self.samples.pictures(row)))
 
     def _noise_maker(self, rows: list[int]) -> Callable[[int], dict[str, Any]]:
-        """It does not refer to the feed, whose batches would then keep their pixels until the next collection."""
+        """Return a function from a seed to those rows with noise for pictures.
+
+        It does not refer to the feed, whose batches would then keep their pixels until the next collection.
+        """
         return partial(_with_noise, self.anatomy, self.samples, rows, [self._sizes[row] for row in rows])
 
     def _with_token_tables(
@@ -309,20 +316,21 @@ class Feed:
         inputs: dict[str, Any],
         rows: list[int] | None,
         responses: list[int],
-        with_noise: Any,
+        with_noise: Callable[[int], Mapping[str, Any]],
         like: Encoded | None = None,
-        alone: Any = None,
+        alone: Callable[[int, list[Any]], Mapping[str, Any]] | None = None,
     ) -> Encoded:
         """Return processed inputs as a batch that has its token tables. `rows` is None for a processor's output."""
         sizes = None if rows is None else [self._sizes[row] for row in rows]
         times = [_times_of(self.samples, row) for row in rows] if rows is not None and self.has_clips else None
         config = self.anatomy.model.config
         processed = Processed(inputs, config, self.anatomy.processor, sizes, with_noise, alone, times)
-        self.anatomy.confirm(processed)
+        self.anatomy.learn_from(processed)
         return Encoded(self.anatomy.family, processed, self.placeholders, responses, like)
 
 
 def _times_of(samples: Any, row: int) -> tuple[float | None, ...]:
+    """Return the time of each of a row's pictures and frames in the prompt's order, with None for a still picture."""
     times: list[float | None] = [None] * len(samples.stills(row))
     before = samples.frame_span(row).start
     return (*times[:before], *samples.frame_times(row), *times[before:])
@@ -331,7 +339,7 @@ def _times_of(samples: Any, row: int) -> tuple[float | None, ...]:
 def _processed(
     anatomy: Anatomy, samples: Any, processor: Any, rows: list[int], images: list[list[Any]]
 ) -> tuple[dict[str, Any], list[int]]:
-    """The inputs, and the length of each row's response."""
+    """Return the model's inputs for some rows, and the length of each row's response."""
     family = anatomy.family
     if family.llm is None:
         return prompts.encode_images(processor, rows, images), []
@@ -344,6 +352,7 @@ def _with_noise(anatomy: Anatomy, samples: Any, rows: list[int], sizes: list[Any
 
 
 def _alone(anatomy: Anatomy, samples: Any, rows: list[int], place: int, pictures: list[Any]) -> dict[str, Any]:
+    """Return the inputs of the batch's row at `place`, with other pictures."""
     return _processed(anatomy, samples, anatomy.processor, [rows[place]], [pictures])[0]
 
 
@@ -354,6 +363,7 @@ def _without_pixels(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _jittered(inputs: dict[str, Any], seed: int) -> dict[str, Any]:
+    """Return the inputs with noise added to their pixels."""
     generator = torch.Generator().manual_seed(seed)
     noisy = {
         name: value + torch.randn(value.shape, generator=generator).to(value)

@@ -19,9 +19,11 @@ _SHORT_CLIP = 16
 
 
 def video_processor_of(anatomy: Anatomy) -> Any:
-    """Return None for a model that takes no video."""
-    has_family = anatomy.family.video is not None or anatomy.discovered
-    return getattr(anatomy.processor, "video_processor", None) if has_family and anatomy.family.llm else None
+    """Return the processor's part for videos, or None for a model that takes none."""
+    family = anatomy.family
+    # A family that is measured finds out on the first clip.
+    may_take_video = family.llm is not None and (family.video is not None or family.is_measured)
+    return getattr(anatomy.processor, "video_processor", None) if may_take_video else None
 
 
 def with_frames(anatomy: Anatomy, data: Samples, progress: bool) -> Samples:
@@ -45,7 +47,7 @@ def with_frames(anatomy: Anatomy, data: Samples, progress: bool) -> Samples:
 
 
 def _own_sampling(videos: Any, count: int, duration: float, size: tuple[int, int]) -> Int[np.ndarray, " taken"]:
-    """A checkpoint that names neither a number of frames nor a rate takes every frame."""
+    """Choose frames as the video processor would. One that names neither a number nor a rate takes every frame."""
     has_rule = videos.do_sample_frames or getattr(videos, "num_frames", None) or getattr(videos, "fps", None)
     # Some processors refuse a video with fewer frames than they would take.
     is_short = not getattr(videos, "fps", None) and count <= (getattr(videos, "num_frames", None) or 0)
@@ -56,14 +58,17 @@ def _own_sampling(videos: Any, count: int, duration: float, size: tuple[int, int
 
 
 def _refuse_long(anatomy: Anatomy, clip: Clip, row: int) -> None:
-    """This comes before any frame is decoded, since an hour of them would not fit the memory."""
+    """Refuse a clip that is past the context. This comes before decoding, as an hour would not fit the memory."""
     try:
         frames = clip.frames
     except (OSError, ValueError):
         return  # That is reported with the other rows' faults.
     count = len(frames.times)
     limit = anatomy.context
-    if limit and count > _SHORT_CLIP and (tokens := _least_tokens(anatomy, count, frames.size)) > limit:
+    if not limit or count <= _SHORT_CLIP:
+        return
+    tokens = _least_tokens(anatomy, count, frames.size)
+    if tokens > limit:
         raise ValueError(
             f"The {count:,} frames of sample {row} make at least {tokens:,} tokens, past this model's context of "
             f"{limit:,}. Take fewer, as vs.Clip(path, count=8) does."
@@ -71,20 +76,22 @@ def _refuse_long(anatomy: Anatomy, clip: Clip, row: int) -> None:
 
 
 def _least_tokens(anatomy: Anatomy, count: int, size: tuple[int, int]) -> int:
+    """Return a lower bound on the tokens that so many frames of that size make."""
     videos = video_processor_of(anatomy)
     if hasattr(videos, "get_num_of_video_patches") and hasattr(videos, "merge_size"):
         # The more frames there are, the smaller these may make each.
         return videos.get_num_of_video_patches(count, size[1], size[0], {}) // videos.merge_size**2
-    if anatomy.discovered:
+    if anatomy.family.is_measured:
         return count // frames_per_token(anatomy.processor)
 
+    remembered = anatomy.observations.processed_shapes
     key = ("tokens of a frame", repr(vars(videos)), size)
-    if key not in anatomy.processed_shapes:
+    if key not in remembered:
         pictures = [Image.new("RGB", size)] * 2
         clips = as_videos([Clip(pictures, fps=1).frames], [pictures], 1)
         ids = anatomy.processor(text=[anatomy.processor.video_token], return_tensors="pt", **clips)["input_ids"]
-        anatomy.processed_shapes[key] = int(np.isin(ids, anatomy.placeholders).sum()) // 2
-    return count * anatomy.processed_shapes[key]
+        remembered[key] = int(np.isin(ids, anatomy.placeholders()).sum()) // len(pictures)
+    return count * remembered[key]
 
 
 def _refuse_pictures_beside(anatomy: Anatomy, data: Samples, row: int) -> None:

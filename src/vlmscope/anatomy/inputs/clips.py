@@ -29,7 +29,7 @@ def frames_per_token(processor: Any) -> int:
 
 
 def _as_array(frames: list[Image.Image]) -> np.ndarray:
-    """The channels go first, since a processor would have to guess their axis in a frame that is 3 pixels high."""
+    """Stack frames with their channels first, as a processor would have to guess that axis in a frame 3 pixels high."""
     if all(frame is frames[0] for frame in frames):
         return np.array(frames[0]).transpose(2, 0, 1)[None].repeat(len(frames), 0)
     return np.stack([np.asarray(frame).transpose(2, 0, 1) for frame in frames])

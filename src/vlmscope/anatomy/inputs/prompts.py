@@ -20,7 +20,7 @@ from vlmscope.ops import Tokens
 
 
 def encode_images(processor: Any, rows: list[int], images: list[list[Image.Image]]) -> dict[str, Any]:
-    """For a plain encoder, which ignores any prompt."""
+    """Process one picture for each row, for a plain encoder, which ignores any prompt."""
     for row, pictures in zip(rows, images, strict=True):
         if len(pictures) != 1:
             raise ValueError(f"An image encoder takes one image per sample, and sample {row} has {len(pictures)}.")
@@ -35,7 +35,7 @@ def encode_chats(
     placeholder: str | None = None,
     response_type: int = 0,
 ) -> tuple[dict[str, Any], list[int]]:
-    """The left-padded inputs, and how many tokens at the end of each row are its response."""
+    """Return the left-padded inputs, and how many tokens at the end of each row are its response."""
     keys = [(data.texts(row), len(data.stills(row)), data.clip(row) is None) for row in rows]
     templated: dict[Any, tuple[str, list[int]]] = {}
     for row, key in zip(rows, keys, strict=True):
@@ -74,7 +74,7 @@ def _pictures_and_clips(
 
 
 def pad_left(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With all padding on the left, where generation needs it."""
+    """Move all padding to the left, where generation needs it."""
     inputs = {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in given.items()}
     if "input_ids" not in inputs:
         return inputs
@@ -84,9 +84,9 @@ def pad_left(given: Mapping[str, Any]) -> dict[str, Any]:
     order = mask.long().argsort(dim=1, stable=True)
     moved = {name: inputs[name][rows, order] for name in _per_token(inputs)}
     if "position_ids" in inputs:
-        moved["position_ids"] = inputs["position_ids"].expand(*inputs["position_ids"].shape[:-2], *mask.shape)[
-            ..., rows, order
-        ]
+        # Positions may have an axis for time, height and width in front, and one row for all.
+        positions = inputs["position_ids"]
+        moved["position_ids"] = positions.expand(*positions.shape[:-2], *mask.shape)[..., rows, order]
     return inputs | moved
 
 
@@ -103,7 +103,7 @@ def continued(
 
 
 def stacked(rows: list[dict[str, Any]], pad: int) -> dict[str, Any]:
-    """Batches of one as a left-padded batch. What is not per token counts rows or images along its first axis."""
+    """Join batches of one into a left-padded batch. What is not per token is joined along its first axis."""
     per_token = _per_token(rows[0])
     inputs: dict[str, Any] = {}
     width = max(row["input_ids"].shape[1] for row in rows)
@@ -140,14 +140,14 @@ def with_pixels_in(dtype: torch.dtype, inputs: Mapping[str, Any]) -> dict[str, A
 
 
 def _per_token(inputs: dict[str, Any]) -> list[str]:
-    tensors = {
-        name: value for name, value in inputs.items() if name.endswith(("_ids", "_mask")) and "pixel" not in name
-    }
-    return [name for name, value in tensors.items() if getattr(value, "shape", ())[:2] == inputs["input_ids"].shape]
+    """Return the names of the inputs that have a value for each token."""
+    shape = inputs["input_ids"].shape
+    names = [name for name in inputs if name.endswith(("_ids", "_mask")) and "pixel" not in name]
+    return [name for name in names if getattr(inputs[name], "shape", ())[:2] == shape]
 
 
 def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_type: int) -> dict[str, Any]:
-    """Any other per-token input says of a response what it says of the prompt's last token."""
+    """Append each row's response. Any other per-token input says of that what it says of the prompt's last token."""
     ids = pad_sequence([torch.tensor(response, dtype=torch.long) for response in responses], True, pad)
     mask = (torch.arange(ids.shape[1]) < torch.tensor(list(map(len, responses)))[:, None]).long()
     tails = {name: inputs[name][:, -1:].repeat_interleave(ids.shape[1], 1) for name in _per_token(inputs)}
@@ -158,7 +158,7 @@ def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_t
 
 
 def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> tuple[str, list[int]]:
-    """A row's prompt in its template, and the token ids of its response."""
+    """Return a row's prompt in its template, and the token ids of its response."""
     history, prompt, _ = data.texts(row)
     count = len(data.stills(row))
     has_video = data.clip(row) is not None
@@ -166,7 +166,8 @@ def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> t
     response = cell if isinstance(cell, Tokens) else data.text("response", row)
     if not (prompt or count or has_video):
         raise ValueError(f"Sample {row} has neither an image nor a prompt.")
-    if processor.chat_template and (asked := as_templated(processor, prompt, count, row)) is not None:
+    asked = as_templated(processor, prompt, count, row) if processor.chat_template else None
+    if asked is not None:
         if history or has_video:
             extra = "history" if history else "video"
             raise ValueError(f"The prompt of sample {row} holds the chat template, so no {extra} can go before it.")
@@ -200,7 +201,7 @@ def _response_ids(processor: Any, chat: list[dict[str, Any]], response: str | To
 
 
 def _as_reply(processor: Any, chat: list[dict[str, Any]], text: str) -> list[int] | None:
-    """The text is spaced as the template would space it, which decides its first token."""
+    """Tokenise a text as the template would space it in a reply, which decides its first token."""
     if not (text and processor.chat_template):
         return None
     reply = {"role": "assistant", "content": [{"type": "text", "text": text}]}
@@ -219,6 +220,7 @@ def _ids(processor: Any, text: str) -> list[int]:
 
 
 def _content(text: str, has_video: bool = False) -> list[dict[str, str]]:
+    """Split a turn's text at its marks of pictures and clips, into the parts that a chat template takes."""
     marks = {IMAGE: "image"} | ({VIDEO: "video"} if has_video else {})
     parts = filter(None, re.split(f"({'|'.join(marks)})", text))
     return [{"type": marks[part]} if part in marks else {"type": "text", "text": part} for part in parts]

@@ -31,8 +31,10 @@ class RememberingProcessor:
             if own
         }
         self.has_real_pixels = not parts or any(part.known is None for part in parts.values())
-        for part in parts.values() if self.has_real_pixels else ():
-            part.known = None
+        if self.has_real_pixels:
+            # The batch may then be run, so none of its pixels may be made up.
+            for part in parts.values():
+                part.known = None
         self.processor: Any = parts.get("image_processor", whole)
         if hasattr(whole, "image_processor"):
             self.processor = copy.copy(whole)
@@ -46,7 +48,7 @@ class RememberingProcessor:
 
 
 class _RememberingPart:
-    """Stands in for the image processor or the video processor."""
+    """A stand-in for the image processor or the video processor."""
 
     def __init__(self, original: Any, remembered: dict[Any, Any], key: tuple[str, str, Sizes]) -> None:
         self._original = original
@@ -74,7 +76,7 @@ class _RememberingPart:
 
 
 def image_settings(processor: Any) -> str:
-    """All that decides what is made of a picture or a clip."""
+    """Return a text of all the settings that decide what is made of a picture or a clip."""
     settings = {
         name: value for name, value in vars(processor).items() if isinstance(value, int | float | dict | list | tuple)
     }
@@ -83,7 +85,7 @@ def image_settings(processor: Any) -> str:
 
 
 def _without_pixels(name: str, value: Any) -> Any:
-    """Pixels become ones, since a model takes zeros for padding. Neither they nor a full mask take any memory."""
+    """Replace pixels by ones, as a model takes zeros for padding. Neither those nor a full mask take any memory."""
     if not (torch.is_tensor(value) and "pixel" in name):
         return value
     return value.new_ones(()).expand(value.shape) if value.is_floating_point() or value.all() else value

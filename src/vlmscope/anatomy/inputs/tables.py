@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
+from torch import Tensor
 
 from vlmscope.anatomy.family import Family, Processed
 from vlmscope.anatomy.geometry import ImageTokens, Run, join, special
@@ -66,14 +68,16 @@ class Encoded:
         return len(self.inputs["input_ids"] if self._family.llm else self._images_by_sample)
 
     def table_key(self, row: int) -> Any:
-        """Equal for samples whose token tables differ only in where they lie in the batch."""
+        """Return a key that is equal for samples whose token tables differ only in where they lie in the batch."""
         return row if self._family.llm else id(self._images_by_sample[row][0])
 
     @cached_property
     def layouts(self) -> list[dict[str, Layout]]:
         """For each sample, its token table in each space."""
         samples = [dict(layouts) for layouts in self._outside_llm[0]]
-        for row, images in enumerate(self._images_by_sample if self._family.llm else ()):
+        if self._family.llm is None:
+            return samples
+        for row, images in enumerate(self._images_by_sample):
             layout = _prompt_layout(self._family, self._batch, row, images, self._placeholders, self._pictures[row])
             samples[row]["llm"] = layout
             layout.kind[len(layout) - self._responses[row] :] = "response"
@@ -118,7 +122,7 @@ class Encoded:
 
     @cached_property
     def _outside_llm(self) -> tuple[list[dict[str, Layout]], Counter[str]]:
-        """There a batch is taken as one row of all its tokens."""
+        """Each sample's tables outside the LLM, and each space's slots. There a batch counts as one row of tokens."""
         samples: list[dict[str, Layout]] = []
         slots: Counter[str] = Counter()
         known: dict[Any, dict[str, tuple[Layout, int]]] = {}
@@ -144,12 +148,13 @@ class Encoded:
         return {space: (_flat_layout(images, runs, pictures), sum(map(len, runs))) for space, runs in spaces.items()}
 
 
-def has_images(inputs: Any) -> bool:
-    return any(getattr(value, "is_floating_point", bool)() for value in inputs.values())
+def has_images(inputs: Mapping[str, Any]) -> bool:
+    """Say whether the inputs have pixels, which are their only floating-point tensors."""
+    return any(isinstance(value, Tensor) and value.is_floating_point() for value in inputs.values())
 
 
 def _assign_to_samples(images: list[ImageTokens], batch: Processed, placeholders: list[int]) -> list[list[ImageTokens]]:
-    """Each sample takes images, in order, until its placeholders are filled."""
+    """Give each sample the next images, until its placeholders are filled."""
     wanted = np.isin(batch.inputs["input_ids"], placeholders).sum(-1)
     ends = np.cumsum([0, *(len(image.in_prompt()) for image in images)])
     if wanted.sum() != ends[-1] or not np.isin(wanted.cumsum(), ends).all():
@@ -162,13 +167,14 @@ def _assign_to_samples(images: list[ImageTokens], batch: Processed, placeholders
 
 
 def _as_the_model_saw(images: list[ImageTokens]) -> Pictures:
-    """A processor's output has lost its pictures' sizes and its frames' times."""
+    """Describe the pictures of a processor's output, which has lost their sizes and their frames' times."""
     each = [image for image in images for _ in range(max(image.frames, 1))]
     sizes = tuple(image.size or (np.nan, np.nan) for image in each)
     return Pictures(sizes, tuple(np.nan if image.frames else None for image in each))
 
 
 def _flat_layout(images: list[ImageTokens], runs: list[Run], pictures: Pictures) -> Layout:
+    """Make one sample's table in a space outside the LLM, of one run for each of its images."""
     run = join(runs)
     owners = np.repeat([n if image.whole else -1 for n, image in enumerate(images)], list(map(len, runs))).astype(int)
     real = np.flatnonzero(run.kind != "padding")
@@ -192,7 +198,10 @@ def _moved(layout: Layout, offset: int) -> Layout:
 def _prompt_layout(
     family: Family, batch: Processed, row: int, images: list[ImageTokens], placeholders: list[int], pictures: Pictures
 ) -> Layout:
-    """The images' tokens fill the placeholders in order. What else lies within an image is its markers."""
+    """Make a row's table in the LLM. The images' tokens fill the placeholders in order.
+
+    Whatever else lies within an image is its markers.
+    """
     columns = np.flatnonzero(batch.inputs["attention_mask"][row])
     ids: Int[np.ndarray, " token"] = batch.inputs["input_ids"][row].numpy()[columns]
     kind = np.full(len(ids), "text", dtype="U9")
@@ -207,8 +216,13 @@ def _prompt_layout(
         taken = slots[: len(run)]
         slots = slots[len(run) :]
         if image.whole and len(taken):
-            start = max(end + np.flatnonzero(ids[end : taken[0]] == opening), default=taken[0])
-            end = taken[-1] + 1 + max(np.flatnonzero(ids[taken[-1] + 1 :][:2] == closing)[:1] + 1, default=0)
+            # An image starts at the last opening since the one before, and may close within two tokens of its end.
+            openings = end + np.flatnonzero(ids[end : taken[0]] == opening)
+            start = max(openings, default=taken[0])
+            end = taken[-1] + 1
+            closings = np.flatnonzero(ids[end : end + 2] == closing)
+            if len(closings):
+                end += closings[0] + 1
             kind[start:end] = "marker"
             number[start:end] = n
         kind[taken] = run.kind
@@ -229,7 +243,12 @@ def _prompt_layout(
 
 
 def _token_id(marker: str | None, batch: Processed) -> int | None:
-    if marker is None or hasattr(batch.config, marker):
-        return getattr(batch.config, marker or "", None)
-    number = batch.tokenizer and batch.tokenizer.convert_tokens_to_ids(marker)
-    return None if number == getattr(batch.tokenizer, "unk_token_id", None) else number
+    """Return a marker's id. The marker is a token, or the attribute of the configuration that holds the id."""
+    if marker is None:
+        return None
+    if hasattr(batch.config, marker):
+        return getattr(batch.config, marker)
+    if batch.tokenizer is None:
+        return None
+    number = batch.tokenizer.convert_tokens_to_ids(marker)
+    return None if number == batch.tokenizer.unk_token_id else number

@@ -47,7 +47,7 @@ def with_options(processor: Any, options: dict[str, Any]) -> Any:
 
 
 def as_templated(processor: Any, prompt: str, images: int, row: int) -> str | None:
-    """The text for the processor if the prompt is in this model's own template, and None if it is bare."""
+    """Return the text for the processor if the prompt is in this model's own template, and None if it is bare."""
     if not _ANY_TEMPLATE.search(prompt.replace(IMAGE, "")):
         return None
     head, tail = _around_question(processor)
@@ -74,11 +74,14 @@ def as_templated(processor: Any, prompt: str, images: int, row: int) -> str | No
     if images and mark not in prompt:
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _QUESTION}]}]
         with_image = processor.apply_chat_template(chat, add_generation_prompt=True).partition(_QUESTION)[0]
-        prompt = prompt.replace(IMAGE, with_image.removeprefix(head.rstrip()).removeprefix(head[len(head.rstrip()) :]))
+        # What the template writes for a picture is what a picture adds to its head, whose spacing may then differ.
+        spacing = head[len(head.rstrip()) :]
+        prompt = prompt.replace(IMAGE, with_image.removeprefix(head.rstrip()).removeprefix(spacing))
     # A table's cell has lost the line break that ends many templates.
     if prompt.rstrip().endswith(tail.strip()):
         prompt = prompt.rstrip() + tail[len(tail.rstrip()) :]
-    return bos * head.startswith(bos) + prompt.removeprefix(bos)
+    bare = prompt.removeprefix(bos)
+    return bos + bare if head.startswith(bos) else bare
 
 
 def preamble_of(processor: Any) -> str:
@@ -90,6 +93,7 @@ def preamble_of(processor: Any) -> str:
 
 
 def _around_question(processor: Any) -> tuple[str, str]:
+    """Return what the template writes before a first question, and after it."""
     chat = [{"role": "user", "content": [{"type": "text", "text": _QUESTION}]}]
     head, _, tail = processor.apply_chat_template(chat, add_generation_prompt=True).partition(_QUESTION)
     return head, tail

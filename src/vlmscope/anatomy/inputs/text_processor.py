@@ -21,7 +21,7 @@ class TextProcessor:
         return self.tokenizer(text, return_token_type_ids=False, **options)
 
     def apply_chat_template(self, chat: list[dict[str, Any]], tokenize: bool = False, **options: Any) -> Any:
-        """A language model's template takes each turn as one text."""
+        """Lay out a chat. A language model's template takes each turn as one text."""
         turns = [turn | {"content": _as_text(turn["content"])} for turn in chat]
         template = self.chat_template["default"] if isinstance(self.chat_template, dict) else self.chat_template
         return self.tokenizer.apply_chat_template(turns, chat_template=template, tokenize=tokenize, **options)

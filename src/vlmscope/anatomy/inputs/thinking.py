@@ -12,7 +12,7 @@ RECENT_CHARACTERS = 40
 
 
 def can_think(processor: Any) -> bool:
-    """Whether the chat template or the vocabulary has a mark that opens a thought."""
+    """Say whether the chat template or the vocabulary has a mark that opens a thought."""
     template = str(getattr(processor, "chat_template", ""))
     added_tokens = getattr(getattr(processor, "tokenizer", None), "added_tokens_encoder", {})
     return any(mark in template or mark in added_tokens for mark in OPENINGS)

@@ -42,10 +42,10 @@ def load_checkpoint(
     processor_kwargs: dict[str, Any],
     kwargs: dict[str, Any],
 ) -> tuple[Any, Any, str | None]:
-    """The model, its processor and its commit. What can be refused is refused before the weights are read."""
+    """Return the model, its processor and its commit. What can be refused is refused before the weights are read."""
     if "device_map" in kwargs and device is not None:
         raise ValueError("Give device or device_map, not both.")
-    devices = accelerators() or [torch.device("cpu")] if "device_map" in kwargs else [_checked_device(device)]
+    devices = (accelerators() or [torch.device("cpu")]) if "device_map" in kwargs else [_checked_device(device)]
     where = {key: kwargs[key] for key in (*_HUB_KEYWORDS, "revision", "subfolder") if key in kwargs}
     adapter = find_adapter(_expanded(name), where)
     if adapter:
@@ -67,9 +67,8 @@ def load_checkpoint(
     if quantization:
         kwargs = kwargs | {"quantization_config": _quantization(quantization, dtype, config, kwargs)}
     # The weights go straight to the device, so the host needs no room for them.
-    placement = (
-        {} if devices[0].type == "cpu" and "quantization_config" not in kwargs else {"device_map": {"": devices[0]}}
-    )
+    needs_map = devices[0].type != "cpu" or "quantization_config" in kwargs
+    placement = {"device_map": {"": devices[0]}} if needs_map else {}
     # A head that the checkpoint lacks is initialised at random, which must not move the user's random state.
     with torch.random.fork_rng(devices=[]), _blaming_remote_code(name, config):
         # transformers may swap in kernels from the Hub by itself, and some of those have no backward.
@@ -86,7 +85,7 @@ def _expanded(name: str | Path) -> str:
 
 
 def task_of(name: str | Path, kwargs: dict[str, Any]) -> str:
-    """The key in `TASKS` under which a server would hold that checkpoint whole."""
+    """Return the key in `TASKS` under which a server would hold that checkpoint whole."""
     config = _find(name, kwargs)[1]
     if _is_language_model(config):
         return "text-generation"
@@ -101,7 +100,7 @@ def task_of(name: str | Path, kwargs: dict[str, Any]) -> str:
 def load_structure(
     name: str | Path, task: str, processor_kwargs: dict[str, Any], kwargs: dict[str, Any]
 ) -> tuple[Any, Any, str | None]:
-    """As `load_checkpoint`, with no weights, and as the class that a server loads for `task`."""
+    """Do as `load_checkpoint` does, with no weights, and with the class that a server loads for `task`."""
     unknown = kwargs.keys() - {*_HUB_KEYWORDS, "revision", "attn_implementation"}
     if unknown:
         raise ValueError(f"The server has loaded the model its own way, so {min(unknown)}= cannot apply.")
@@ -117,13 +116,14 @@ def load_structure(
 
 
 def _find(name: str | Path, kwargs: dict[str, Any]) -> tuple[str, Any, dict[str, Any]]:
-    """The checkpoint's name, its config, and the keywords that fetch its other files from the same commit."""
+    """Return the checkpoint's name, its config, and the keywords that fetch its other files from the same commit."""
     name = _expanded(name)
     hub = {key: kwargs[key] for key in _HUB_KEYWORDS if key in kwargs}
     revision = resolve_revision(name, kwargs.get("revision"), **hub)
     # Left unset, transformers would ask at the terminal whether to run a checkpoint's code.
     source = hub | {"revision": revision, "trust_remote_code": kwargs.get("trust_remote_code", False)}
-    source |= {"subfolder": kwargs["subfolder"]} if "subfolder" in kwargs else {}
+    if "subfolder" in kwargs:
+        source["subfolder"] = kwargs["subfolder"]
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)
     except ValueError as error:
@@ -146,6 +146,7 @@ def _find(name: str | Path, kwargs: dict[str, Any]) -> tuple[str, Any, dict[str,
 
 @contextmanager
 def _blaming_remote_code(name: str, config: Any) -> Iterator[None]:
+    """Turn a failure of a checkpoint's own code into an error that says so."""
     try:
         yield
     except (AttributeError, ImportError, TypeError, RuntimeError) as error:
@@ -162,14 +163,15 @@ def _commit(source: dict[str, Any]) -> str | None:
 
 
 def _checked_device(given: Any) -> torch.device:
-    """By default the accelerator, of which each process that a launcher starts takes its own."""
+    """Return the device that was asked for, or by default the accelerator."""
     present = accelerators()
     if given is None:
-        if present and "LOCAL_RANK" in os.environ:
+        if not present:
+            return torch.device("cpu")
+        # Each process that a launcher starts takes its own.
+        if "LOCAL_RANK" in os.environ:
             return present[int(os.environ["LOCAL_RANK"]) % len(present)]
-        return (
-            present[torch.accelerator.current_device_index() if present[1:] else 0] if present else torch.device("cpu")
-        )
+        return present[torch.accelerator.current_device_index()] if len(present) > 1 else present[0]
     with suppress(RuntimeError):
         device = torch.device(given)
         if device.type == "cpu" or torch.device(device.type, device.index or 0) in present:
@@ -185,15 +187,13 @@ def _checked_dtype(given: Any) -> Any:
 
 
 def _default_dtype(auto: Any, config: Any, devices: list[torch.device], source: dict[str, Any]) -> Any:
-    """It goes by all the memory and not by what is free, so that it is the same every time."""
+    """Choose a dtype by all the memory and not by what is free, so that it is the same every time."""
     dtype = torch.float32 if devices[0].type == "cpu" else config.dtype or "auto"
     if dtype != torch.float32:
         return dtype
-    build = (
-        partial(auto.from_config, trust_remote_code=source["trust_remote_code"])
-        if hasattr(auto, "from_config")
-        else auto
-    )
+    build = auto
+    if hasattr(auto, "from_config"):
+        build = partial(auto.from_config, trust_remote_code=source["trust_remote_code"])
     with torch.device("meta"):
         size = 4 * build(copy.deepcopy(config)).num_parameters()
     if size <= ROOM_FOR_WEIGHTS * sum(memory_of(device).total for device in devices):
@@ -261,12 +261,12 @@ def _load_processor(name: str, config: Any, settings: dict[str, Any], source: di
     processor = auto.from_pretrained(name, **source, **settings)
     # transformers ignores a setting that it does not know, and the study would then run on other pixels.
     parts = [processor, *(getattr(processor, part, None) for part in ("image_processor", "tokenizer"))]
-    images = parts[1] or processor
+    parts = [part for part in parts if part is not None]
+    images = getattr(processor, "image_processor", None) or processor
     declared = getattr(getattr(images, "valid_kwargs", None), "__annotations__", {})
     for key in settings:
-        if key not in (*declared, "backend", "use_fast") and not any(
-            hasattr(part, key) for part in parts if part is not None
-        ):
+        is_known = key in (*declared, "backend", "use_fast") or any(hasattr(part, key) for part in parts)
+        if not is_known:
             raise ValueError(
                 f"The processor has no setting {key!r}. Its image settings are {', '.join(images.to_dict())}."
             )

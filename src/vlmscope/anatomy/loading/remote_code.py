@@ -33,12 +33,11 @@ class FunctionProcessor:
             if not (isinstance(inputs, Mapping) and getattr(inputs.get("input_ids"), "shape", ())[:-1] == (1,)):
                 raise TypeError("encode must return the model's inputs as a dict, with input_ids of shape [1, token].")
             rows.append({"attention_mask": torch.ones_like(inputs["input_ids"])} | _on_host(inputs))
-        return stacked(rows, self.tokenizer.pad_token_id) if rows[1:] else rows[0]
+        return stacked(rows, self.tokenizer.pad_token_id) if len(rows) > 1 else rows[0]
 
     def to_dict(self) -> dict[str, str]:
-        return {
-            "encode": getattr(getattr(self.encode, "func", self.encode), "__qualname__", type(self.encode).__name__)
-        }
+        function = self.encode.func if isinstance(self.encode, partial) else self.encode
+        return {"encode": getattr(function, "__qualname__", type(self.encode).__name__)}
 
 
 def _on_host(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,9 +56,11 @@ class RemoteCode:
 
 
 def processor_for(model: Any, processor: Any, encode: Encode | None) -> Any:
-    """Around the user's function, or a known checkpoint's. With neither, the processor as it is."""
+    """Return a processor around the user's function or a known checkpoint's. With neither, return the given one."""
     tokenizer = processor if hasattr(processor, "convert_tokens_to_ids") else getattr(processor, "tokenizer", None)
-    if encode is None and tokenizer is processor is not None and (known := known_code(model)):
+    has_only_tokenizer = processor is not None and tokenizer is processor
+    known = known_code(model)
+    if encode is None and has_only_tokenizer and known:
         encode = partial(known.encode, model, tokenizer)
     if encode is not None and tokenizer is None:
         raise ValueError(
@@ -73,7 +74,7 @@ def known_code(model: Any) -> RemoteCode | None:
 
 
 def native_version(name: str, model_type: str) -> str:
-    """A sentence on the checkpoint's port to transformers' own classes, if it has one."""
+    """Return a sentence on the checkpoint's port to transformers' own classes, if it has one."""
     if model_type != "internvl_chat":
         return ""
     port = f"{name}-HF" if "InternVL3_5" in name else f"{name}-hf" if "InternVL3" in name else None
@@ -91,7 +92,7 @@ def _ovis_generate(model: Any, input_ids: Any, pixel_values: Any, grid_thws: Any
 
 
 def _internvl_inputs(model: Any, tokenizer: Any, image: Image.Image | None, prompt: str) -> dict[str, Any]:
-    """The tiling of its model card, which transformers has as GOT-OCR2's."""
+    """Tile the picture as InternVL's model card does, which transformers has as GOT-OCR2's way."""
     config = model.config
     edge = config.force_image_size or config.vision_config.image_size
     tiler = transformers.GotOcr2ImageProcessor(

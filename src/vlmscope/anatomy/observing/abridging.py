@@ -77,12 +77,12 @@ def standing_in(model: Any, blocks: Iterable[Site], stand_in: Callable[[BlockCal
 
 
 def passing_over(model: Any, blocks: Iterable[Site], tuple_lengths: dict[str, int]) -> Any:
-    """A context in which those blocks do nothing. `tuple_lengths` has the form of each one's output, by its path."""
+    """Return a context in which those blocks do nothing. `tuple_lengths` has the form of each one's output."""
     return standing_in(model, blocks, lambda call: call.passed_over(tuple_lengths[call.block.path]))
 
 
 def _shortened(argument: Any, name: str, count: int) -> Any:
-    """`count` is the number of tokens, by which their axes are recognised."""
+    """Cut one of a block's arguments down to the first few of `count` tokens, whose axes are known by their size."""
     if type(argument) in (tuple, list):
         return type(argument)(_shortened(part, name, count) for part in argument)
     if not isinstance(argument, Tensor) or not argument.ndim:

@@ -23,18 +23,18 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """A device's memory in bytes."""
 
     free: float
     total: float
 
 
 def memory_of(device: torch.device) -> Memory:
-    """What torch has reserved and does not use counts as free. A device that does not say has no limit."""
+    """Measure a device's memory. What torch has reserved and does not use counts as free."""
     if device.type == "cpu":
         machine = psutil.virtual_memory()
         limits = [Memory(machine.available, machine.total), *map(_cgroup_memory, _limit_files(_CGROUPS, _OWN_CGROUPS))]
-        return Memory(*map(min, zip(*limits, strict=True)))
+        return Memory(min(limit.free for limit in limits), min(limit.total for limit in limits))
     module = torch.get_device_module(device)
     if device.type == "mps":
         total = module.recommended_max_memory()
@@ -47,16 +47,16 @@ def memory_of(device: torch.device) -> Memory:
 
 def accelerators() -> list[torch.device]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return (
-        [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
-        if accelerator
-        else []
-    )
+    if not accelerator:
+        return []
+    return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
 
 
 def place(model: Any, near: torch.device, blocks: list[str]) -> None:
-    """Move a second model to the accelerator with the most room. If that is too little, its blocks stay on the host,
-    and each goes to the device only while it runs."""
+    """Move a second model to the accelerator with the most room.
+
+    If that is too little, its blocks stay on the host, and each goes to the device only while it runs.
+    """
     device = max([near, *accelerators()], key=lambda device: memory_of(device).free)
     if model.get_memory_footprint() < ROOM_FOR_WEIGHTS * memory_of(device).free:
         model.to(device)
@@ -70,18 +70,22 @@ def place(model: Any, near: torch.device, blocks: list[str]) -> None:
 
 @cache
 def _limit_files(root: Path, membership: Path) -> list[Path]:
-    """A container or a cluster's job has less than the machine, by a limit on its cgroup or on one above that."""
+    """Return the files of the cgroups' memory limits, by which a container or a job has less than the machine."""
+    if not membership.exists():
+        return []
     files = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
+        # Version 2 of cgroups names no controller.
         if controllers in ("", "memory"):
             name = "memory.limit_in_bytes" if controllers else "memory.max"
-            files += [root / controllers / folder / name for folder in (Path(path[1:]), *Path(path[1:]).parents)]
+            own = Path(path.removeprefix("/"))
+            files += [root / controllers / folder / name for folder in (own, *own.parents)]
     return [file for file in files if file.exists()]
 
 
 def _cgroup_memory(file: Path) -> Memory:
-    """Cached files count against the limit too, but the kernel drops them as needed."""
+    """Measure a cgroup's memory. Cached files count as free, since the kernel drops them as needed."""
     limit = float(file.read_text().replace("max", "inf"))
     used = re.search(r"(?m)^(?:anon|total_rss) (\d+)", file.with_name("memory.stat").read_text())
     return Memory(limit - (int(used[1]) if used else 0), limit)

@@ -25,7 +25,7 @@ class Done(BaseException):
 
 
 def point_of(site: Site) -> Point:
-    """Where a hook sees a site. What lies inside attention is seen as that module's input, which comes just before."""
+    """Return where a hook sees a site. What lies inside attention is seen as that module's input, just before."""
     return site.path, "output" if site.kind in ("output", "result", "router", "experts", "logits") else "input"
 
 
@@ -37,9 +37,10 @@ def observe(
     until: Point | None = None,
     differentiable: bool = False,
 ) -> Seen:
-    """The tensor at each point on each call, or None if it gave none, in order of first call.
+    """Run the model, and return the tensor at each point on each call, or None where it gave none.
 
-    `change` replaces an output, and may change an input in place. The pass ends at `until`.
+    The points are in the order of their first calls. `change` replaces an output, and may change an input in place. The
+    pass ends at `until`.
     """
     seen: Seen = {}
 
@@ -78,13 +79,14 @@ def on_input_device(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def main_tensor(value: Any) -> Float[Tensor, "..."] | None:
+    """Return the activation in a module's output, or None if it has none."""
     value = getattr(value, "logits", value)
     value = value[0] if isinstance(value, tuple) and value else value
     return value if isinstance(value, Tensor) and value.is_floating_point() else None
 
 
 def input_device(model: Any) -> torch.device:
-    """An offloaded model's weights are on the meta device, and accelerate's hooks say where it runs."""
+    """Return where the inputs go. An offloaded model's weights are on the meta device, so its hooks must say."""
     if model.device.type != "meta":
         return model.device
     named = (getattr(vars(module).get("_hf_hook"), "execution_device", None) for module in model.modules())
@@ -92,13 +94,13 @@ def input_device(model: Any) -> torch.device:
 
 
 def repacking_modules(model: torch.nn.Module) -> list[Any]:
-    """The 4-bit layers that would rewrite their weights on first use, for a CPU kernel that has no gradient."""
+    """Return the 4-bit layers that would rewrite their weights on first use, for a CPU kernel with no gradient."""
     return [one for one in model.modules() if getattr(one, REPACKS, False) and one.get_parameter("weight").is_cpu]
 
 
 @contextmanager
 def frozen(model: torch.nn.Module) -> Iterator[None]:
-    """No weight asks for a gradient, so autograd records nothing before the first site that does."""
+    """Have no weight ask for a gradient, so that autograd records nothing before the first site that does."""
     if repacking_modules(model):
         raise ValueError("bitsandbytes' kernel for this CPU has no gradients. Load the model with vs.load instead.")
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -113,7 +115,7 @@ def frozen(model: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Dropout is off, whatever mode the model was given in."""
+    """Turn dropout off, whatever mode the model was given in."""
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:

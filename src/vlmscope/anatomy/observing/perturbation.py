@@ -11,7 +11,7 @@ REGIONS = [(0.27, 0.08, 0.45, 0.42), (0.58, 0.55, 0.95, 0.93)]
 
 
 def inverted(picture: Image.Image, region: tuple[float, ...]) -> tuple[Image.Image, tuple[int, ...]]:
-    """A copy with that region inverted, and the region in pixels."""
+    """Return a copy of the picture with that region inverted, and the region in pixels."""
     box = tuple(np.round(np.multiply(region, picture.size * 2)).astype(int).tolist())
     changed = picture.copy()
     changed.paste(ImageOps.invert(picture.crop(box)), box)
@@ -24,7 +24,7 @@ def misplaced(
     changed: Bool[np.ndarray, " token"],
     region: Float[np.ndarray, "*token 4"] | tuple[int, ...],
 ) -> int:
-    """How many tokens belie their boxes, which are in pixels, and NaN for a token with no place."""
+    """Count the tokens that changed and should not have, or the reverse. A token with no place has a box of NaN."""
     edges = np.broadcast_to(region, boxes.shape)
     overlap = np.minimum(boxes[:, 2:], edges[:, 2:]) - np.maximum(boxes[:, :2], edges[:, :2])
     size = pd.DataFrame(boxes[:, 2:] - boxes[:, :2]).groupby(tiles).transform("max").to_numpy()

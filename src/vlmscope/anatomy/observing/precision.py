@@ -19,14 +19,14 @@ _LOOKUPS = {"embedding", "__getitem__"}
 
 
 def autocast_dtype(model: Any) -> torch.dtype | None:
-    """The dtype that autocast has the model compute in, if it is on."""
+    """Return the dtype that autocast has the model compute in, if it is on."""
     kind = input_device(model).type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def rounding_of(model: Any) -> float:
-    """The relative spacing of the numbers that the model now computes with."""
+    """Return the relative spacing of the numbers that the model now computes with."""
     spacing = torch.finfo(autocast_dtype(model) or model.dtype).eps
     # TF32 has the ten bits of float16.
     return max(spacing, torch.finfo(torch.float16).eps) if rounds_float32() else spacing
@@ -34,7 +34,7 @@ def rounding_of(model: Any) -> float:
 
 @contextmanager
 def in_float32(model: Any) -> Iterator[None]:
-    """Each weight is widened as it is used, so the model is not copied. A kernel that needs 16 bits raises an error."""
+    """Widen each weight as it is used, so that the model is not copied. A kernel that needs 16 bits raises an error."""
     with ExitStack() as stack:
         if autocast_dtype(model):
             stack.enter_context(torch.autocast(input_device(model).type, enabled=False))

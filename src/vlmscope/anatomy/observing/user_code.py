@@ -22,19 +22,19 @@ _KERNEL_FOLDERS = (HF_HUB_CACHE, os.environ.get("KERNELS_CACHE") or HF_HUB_CACHE
 
 
 def is_installed(module: str | None) -> bool:
-    """Whether the module belongs to a library, or to a kernel from the Hugging Face Hub."""
+    """Say whether the module belongs to a library, or to a kernel from the Hugging Face Hub."""
     package = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     return package in LIBRARIES or module in LIBRARIES or "-packages" in file or file.startswith(_KERNEL_FOLDERS)
 
 
 def is_users_function(value: Any) -> bool:
-    """A decorator copies `__module__` from the function that it wraps, so the function's globals decide."""
+    """Say whether a value is the user's function. Its globals decide, since a decorator copies `__module__`."""
     return isinstance(value, FunctionType) and _is_users_code(value.__code__, value.__globals__)
 
 
 def is_hooked(module: torch.nn.Module) -> bool:
-    """Whether a PyTorch hook of the user's runs with the module."""
+    """Say whether a PyTorch hook of the user's runs with the module."""
     everywhere = torch.nn.modules.module
     tables = [module._forward_hooks, module._forward_pre_hooks]
     tables += [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
@@ -42,12 +42,12 @@ def is_hooked(module: torch.nn.Module) -> bool:
 
 
 def is_users_hook(hook: Any) -> bool:
-    """Any is, other than those by which transformers collects outputs."""
+    """Say whether a hook is the user's, as any is but those by which transformers collects outputs."""
     return not getattr(hook, "__module__", "").startswith("transformers.")
 
 
 def is_patched(module: torch.nn.Module) -> bool:
-    """Whether the module's `forward` is the user's, on its class or on the instance."""
+    """Say whether the module's `forward` is the user's, on its class or on the instance."""
     forward = module.forward
     while isinstance(forward, partial):
         forward = forward.func

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
+from types import CodeType
 from typing import Any, Literal
 
 from vlmscope.anatomy.structure.site import Gain, Routing, Site
@@ -59,20 +60,32 @@ class BlockSite:
 
 
 def unwrapped(module: Any) -> Any:
-    """A TransformerLens bridge puts the model's modules inside its own, which take their places and names."""
+    """Return the model's own module, where a TransformerLens bridge has put one of its own in that place."""
     return getattr(module, "_modules", {}).get("_original_component", module)
 
 
 def eager_attention(module: Any) -> Any:
-    """The model's own function that returns attention probabilities, if the module goes through such a function."""
+    """Return the model's own function for attention probabilities, if the module goes through such a function."""
     code = inspect.unwrap(type(module).forward).__code__
-    if "attention_interface" in code.co_varnames + code.co_cellvars:
+    if "ALL_ATTENTION_FUNCTIONS" in code.co_names:
         return getattr(inspect.getmodule(type(module)), "eager_attention_forward", None)
     return None
 
 
+def is_packed(attention: Any) -> bool:
+    """Say whether an attention module takes several images as one sequence, and splits that for its kernel."""
+    code = inspect.unwrap(type(attention).forward).__code__
+    return "cu_seqlens" in code.co_varnames + code.co_cellvars and "split" in _names_in(code)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Return the names that a function uses. Before Python 3.12, a comprehension is a function of its own."""
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*inner)
+
+
 def block_sites(model: Any, name: str, space: str, path: str) -> list[Site]:
-    """In the order in which the model reaches them, which ends in the block's output."""
+    """Return a block's sites in the order in which the model reaches them, which ends in the block's output."""
     block = model.get_submodule(path)
     attention_name = _child(block, _ATTENTION)
     attention = getattr(block, attention_name or "", None)
@@ -98,7 +111,26 @@ def block_sites(model: Any, name: str, space: str, path: str) -> list[Site]:
 
 @cache
 def added_kinds() -> dict[str, Callable[[Any], BlockSite | None]]:
+    """Load the kinds of site that other packages add, by name."""
     return {plugin.name: plugin.load() for plugin in entry_points(group="vlmscope.sites")}
+
+
+def _kernel_sites(attention: Any, name: str, heads: int, width: int, part: MakePart) -> Iterator[Site]:
+    """Yield the sites at the call of the attention kernel. `width` is that of one head."""
+    groups = heads // getattr(attention, "num_key_value_groups", 1)
+    for kind, count in [("q", heads), ("k", groups), ("v", groups)]:
+        yield part(kind, name, kind=kind, width=width, heads=count)
+    yield part("scores", name, kind="scores", width=0, heads=heads)
+    yield part("pattern", name, kind="pattern", width=0, heads=heads)
+
+
+def _bridged_pattern(attention: Any, name: str, heads: int, space: str, part: MakePart) -> Iterator[Site]:
+    """Yield the pattern of a bridge's attention, if it is known where that can be had."""
+    defining_class = inspect.getattr_static(type(attention), "forward").__qualname__.partition(".")[0]
+    suffix = _BRIDGED_PATTERN.get(defining_class)
+    is_output = suffix == ".hook_pattern"
+    if suffix is not None and not (is_output and space == "vision"):
+        yield part("pattern", name + suffix, kind="pattern", width=0, heads=heads, is_output=is_output)
 
 
 def _attention_sites(block: Any, name: str, whole: Site, part: MakePart) -> Iterator[Site]:
@@ -110,15 +142,9 @@ def _attention_sites(block: Any, name: str, whole: Site, part: MakePart) -> Iter
     # Cross-attention's keys are another table's tokens.
     if heads and eager_attention(unwrapped(attention)) and not whole.needs_image:
         if unwrapped(attention) is attention:
-            groups = heads // getattr(attention, "num_key_value_groups", 1)
-            for kind, count in [("q", heads), ("k", groups), ("v", groups)]:
-                yield part(kind, name, kind=kind, width=inner // heads, heads=count)
-            yield part("scores", name, kind="scores", width=0, heads=heads)
-        runs = inspect.getattr_static(type(attention), "forward").__qualname__.partition(".")[0]
-        suffix = "" if unwrapped(attention) is attention else _BRIDGED_PATTERN.get(runs)
-        is_output = suffix == ".hook_pattern"
-        if suffix is not None and not (is_output and whole.space == "vision"):
-            yield part("pattern", name + suffix, kind="pattern", width=0, heads=heads, is_output=is_output)
+            yield from _kernel_sites(attention, name, heads, inner // heads, part)
+        else:
+            yield from _bridged_pattern(attention, name, heads, whole.space, part)
 
     after = _after_attention(block)
     if heads and inner and inner % heads == 0:
@@ -137,9 +163,8 @@ def _mlp_sites(block: Any, part: MakePart) -> Iterator[Site]:
         return
     norm = _child(block, _NORM_BEFORE_MLP)
     after = _child(block, _AFTER_MLP)
-    is_post_norm = (norm is not None and norm == _after_attention(block)) or not getattr(
-        unwrapped(block), "do_layer_norm_before", True
-    )
+    follows_attention = norm is not None and norm == _after_attention(block)
+    is_post_norm = follows_attention or not getattr(unwrapped(block), "do_layer_norm_before", True)
     if norm and not is_post_norm and unwrapped(block) is block:
         yield part("mid", norm, kind="mid")
     # OPT has the MLP's two layers in the block itself.
@@ -170,14 +195,15 @@ def _router_sites(owner: Any, prefix: str, part: MakePart) -> Iterator[Site]:
 
 
 def _after_attention(block: Any) -> str | None:
-    """The norm or scale between attention and the residual stream. In most models, one of these names is the MLP's."""
+    """Return the name of the norm or scale between attention and the residual stream, if there is one."""
+    names = ("post_self_attn_layernorm", "layer_scale1")
+    # Unless the MLP has a norm after it too, `post_attention_layernorm` is the one before the MLP.
     is_sandwich = _child(block, ("post_feedforward_layernorm",))
-    return _child(
-        block, ("post_self_attn_layernorm", "layer_scale1", *(["post_attention_layernorm"] if is_sandwich else []))
-    )
+    return _child(block, (*names, "post_attention_layernorm") if is_sandwich else names)
 
 
 def _gain(block: Any, path: str) -> Gain | None:
+    """Say how a block scales its attention's output, if it does."""
     name = _after_attention(block)
     after = block.get_submodule(name) if name else None
     kind = type(after).__name__
@@ -199,9 +225,10 @@ def _head_count(attention: Any) -> int | None:
 
 
 def _linear(module: Any) -> Any:
-    """Gemma 4 wraps each projection in a module that clips it."""
+    """Return a projection's linear layer. Gemma 4 wraps each in a module that clips it."""
     return getattr(module, "linear", module)
 
 
 def _child(module: Any, names: tuple[str, ...]) -> str | None:
+    """Return the first of the names that the module has a child of."""
     return next((name for name in names if getattr(unwrapped(module), "_modules", {}).get(name) is not None), None)

@@ -30,7 +30,7 @@ _NORMS_AFTER = ("post_feedforward_layernorm", "post_mlp_layernorm", "layer_scale
 
 
 def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[str, list[str]]:
-    """For each site, the hooks that hold exactly its activation. The first is the one that a bridge registers."""
+    """Return for each site the hooks that hold exactly its activation. A bridge registers the first of them."""
     packed = family.vision is not None and family.vision.blocks == ("blocks",)
     stacks = {"llm": "blocks", "vision": f"vision_encoder.{'blocks' if packed else 'encoder_layers'}"}
     names = {"llm.norm": ["ln_final.hook_out"], "vision.norm": ["vision_encoder.post_layernorm.hook_out"]}
@@ -40,31 +40,39 @@ def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[st
         stacks["vision"] = "blocks"
         names["vision.norm"] = names["llm.norm"]
 
-    for name in sites:
+    for name, site in sites.items():
         match = re.fullmatch(r"(vision|llm)\.(\d+)\.?(\w*)", name)
-        if match:
-            tower = match[1]
-            number = int(match[2])
-            part = match[3]
-            block = f"{stacks[tower]}.{number}"
-            hooks = _PARTS.get(part, [])
-            if part in ("q", "k"):
-                hooks = _before_scores(model.get_submodule(sites[name].path), part, tower)
-            if not hooks or sites[name].gain:
-                continue
-            # Where a norm or a scale follows a sub-block, the short names stand for what comes after that.
-            children = unwrapped(model.get_submodule(sites[f"{tower}.{number}"].path))
-            differs = part in ("attn", "mlp") and any(hasattr(children, norm) for norm in _NORMS_AFTER)
-            names[name] = [f"{block}.{hook}" for hook in (hooks[:1] if differs else hooks)]
-            # Deepstack adds the image between the first blocks.
-            if not part and not (tower == "llm" and 0 < number <= len(family.routes)):
-                before = f"{tower}.{number - 1 if number else 'embed'}"
-                names.setdefault(before, []).extend([f"{block}.hook_in", f"{block}.hook_resid_pre"])
+        if not match or site.gain:
+            continue
+        tower = match[1]
+        number = int(match[2])
+        part = match[3]
+        hooks = _PARTS.get(part, [])
+        if part in ("q", "k"):
+            hooks = _before_scores(model.get_submodule(site.path), part, tower)
+        if not hooks:
+            continue
+
+        # Where a norm or a scale follows a sub-block, the short names stand for what comes after that.
+        module = unwrapped(model.get_submodule(sites[f"{tower}.{number}"].path))
+        if part in ("attn", "mlp") and any(hasattr(module, norm) for norm in _NORMS_AFTER):
+            hooks = hooks[:1]
+        block = f"{stacks[tower]}.{number}"
+        names[name] = [f"{block}.{hook}" for hook in hooks]
+
+        # A block's input is the site before it, unless deepstack adds the image in between.
+        is_joined = tower == "llm" and 0 < number <= len(family.routes)
+        if not part and not is_joined:
+            before = f"{tower}.{number - 1 if number else 'embed'}"
+            names.setdefault(before, []).extend([f"{block}.hook_in", f"{block}.hook_resid_pre"])
     return {name: names[name] for name in sites if name in names}
 
 
 def _before_scores(attention: Any, part: str, tower: str) -> list[str]:
-    """`hook_q` and `hook_k` come before any rotation, norm or scale."""
+    """Return the hooks of the queries or keys as they enter the kernel.
+
+    `hook_q` and `hook_k` come before any rotation, norm or scale, and so serve only where there is none.
+    """
     if "position_embeddings" in inspect.signature(type(attention).forward).parameters:
         return [f"attn.hook_rot_{part}"]
     is_plain = tower == "vision" and not hasattr(attention, "q_norm")
@@ -85,6 +93,7 @@ def sites_of_hook(hook: str, names: Mapping[str, list[str]], sites: Collection[s
     if match:
         part = (match[2] or "").replace("self_", "")
         towers = ["vision"] if "vis" in hook else ["llm", "vision"]
-        return [name for tower in towers if (name := f"{tower}.{match[1]}{part}") in sites]
+        candidates = [f"{tower}.{match[1]}{part}" for tower in towers]
+        return [name for name in candidates if name in sites]
     wanted = {hook, f"vision_encoder.{hook}", f"vision_encoder.{hook.replace('blocks.', 'encoder_layers.')}"}
     return [site for site, hooks in reversed(list(names.items())) if wanted.intersection(hooks)]

@@ -54,6 +54,11 @@ class Site:
     routing: Routing | None = None
 
     @property
+    def is_block(self) -> bool:
+        """Whether it is the output of a whole block."""
+        return self.name == self.block
+
+    @property
     def unit(self) -> str | None:
         """The keyword that picks some of its features, if those are components of the model."""
         return FEATURE_UNITS.get(self.kind)

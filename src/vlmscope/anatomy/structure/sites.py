@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from vlmscope.anatomy.family import Family, Tower, join_path
+from vlmscope.anatomy.family import Family, Processed, Tower, join_path
 from vlmscope.anatomy.structure.blocks import BASIC_PARTS, block_sites
 from vlmscope.anatomy.structure.site import Site
 
 
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """A model's family, and its sites in the order in which it reaches them."""
+
+    family: Family
+    sites: dict[str, Site]
+    refined: Callable[[Processed], Structure] | None = None
+    """Gives the structure as it is known after a batch, if a batch can still show something new."""
+
+
 def is_basic(site: Site) -> bool:
-    """Whether it is one of the sites that every model has, as far as they can be found."""
+    """Say whether a site is one of those that every model has, as far as they can be found."""
     if site.kind == "pixels":
         return False
     is_part = site.block not in (None, site.name)
@@ -21,6 +31,7 @@ def is_basic(site: Site) -> bool:
 
 
 def find_sites(model: Any, family: Family) -> dict[str, Site]:
+    """Return all of a model's sites by name, in the order in which it reaches them."""
     vision = _with_tail(list(_tower_sites(model, "vision", family.vision))) if family.vision else []
     if family.llm is None:
         classes = getattr(getattr(model, "classifier", None), "out_features", 0)

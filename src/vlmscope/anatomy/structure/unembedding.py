@@ -8,10 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.structure.site import Site
-
-_TOLERANCE = 0.02
-"""A share of the logits' spread, which rounding in 16 bits stays under."""
 
 
 def scale_and_cap(model: Any) -> tuple[float, float | None]:
@@ -42,4 +40,4 @@ def gives_logits(
         return False  # The head takes another width, so something lies in between.
     made = cap * (made / cap).tanh() if cap else made
     expected = logits[:, -1].float()
-    return made.shape == expected.shape and bool((made - expected).norm() <= _TOLERANCE * expected.norm())
+    return made.shape == expected.shape and bool((made - expected).norm() <= tolerances.LENS * expected.norm())

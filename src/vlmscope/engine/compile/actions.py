@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from vlmscope.anatomy import Site
-from vlmscope.engine.compile.arguments import kinds_of_row, varying
 from vlmscope.engine.compile.draws import Draw
 from vlmscope.engine.compile.selection import Selection
 from vlmscope.graph.nodes import Node
@@ -62,8 +61,10 @@ class Action:
 
     @property
     def turn(self) -> int:
-        """At one site the edits come first, and then gradients, so that a read there can be their outcome."""
-        return 0 if self.is_edit else 2 if self.outcome is None else 1
+        """Its rank at its site: edits come first, and then gradients, so that a read there can be their outcome."""
+        if self.is_edit:
+            return 0
+        return 2 if self.outcome is None else 1
 
     @property
     def width(self) -> int:
@@ -116,6 +117,7 @@ Point = list[Action]
 
 @contextmanager
 def blamed_on(label: str) -> Iterator[None]:
+    """Begin the message of any ValueError with the label."""
     try:
         yield
     except ValueError as error:
@@ -123,12 +125,12 @@ def blamed_on(label: str) -> Iterator[None]:
 
 
 def last_edit(actions: Point) -> str:
-    """Its key, which stands for all the edits."""
+    """Return the key of a point's last edit, which stands for all its edits."""
     return next((action.key for action in reversed(actions) if action.is_edit), "")
 
 
 def signature(action: Action) -> tuple[Any, ...]:
-    """Equal for actions whose ops can run as one, with their differing arguments stacked."""
+    """Return a key that is equal for actions whose ops can run as one, with their differing arguments stacked."""
 
     def of_argument(step: Step, name: str, value: Any) -> Any:
         if isinstance(value, ByRow):
@@ -186,3 +188,28 @@ def _rehearse(action: Action, steps: list[Step]) -> None:
         axes = applied["axes"]
     if action.is_edit and value.shape != stand_in.shape:
         raise ValueError(f"an edit must keep the activation's shape, and {action.node.op} is a readout. Use vs.Read.")
+
+
+def varying(steps: list[Step]) -> list[ByRow]:
+    """Return the steps' arguments that differ by row."""
+    return [value for step in steps for value in step["args"].values() if isinstance(value, ByRow)]
+
+
+def kinds_of_row(steps: list[Step]) -> dict[int, list[Step]]:
+    """Return the steps of one row for each way in which the arguments' shapes or settings differ."""
+    arguments = varying(steps)
+    if not arguments:
+        return {0: steps}
+    amounts = {id(step["args"].get(name)) for step in steps for name in step["amounts"]}
+    forms = [argument.map(_form) for argument in arguments if id(argument) not in amounts]
+    rows = {tuple(form.at(row) for form in forms): row for row in reversed(range(len(arguments[0].index)))}
+    return {row: [_at_row(step, row) for step in steps] for row in sorted(rows.values())}
+
+
+def _at_row(step: Step, row: int) -> Step:
+    args = {name: value.at(row) if isinstance(value, ByRow) else value for name, value in step["args"].items()}
+    return {**step, "args": args}
+
+
+def _form(value: Any) -> Any:
+    return value.shape if isinstance(value, torch.Tensor) else repr(value)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from vlmscope.anatomy import Feed
+from vlmscope.engine.compile.actions import Action
 from vlmscope.ops.rows import Aligned, ByRow, for_each_row
 from vlmscope.ops.steps import Step
 from vlmscope.values import Column, is_missing
-
-if TYPE_CHECKING:
-    from vlmscope.engine.compile.actions import Action
 
 
 class Arguments:
@@ -21,6 +19,7 @@ class Arguments:
         self._known: dict[Any, Any] = {}
 
     def value_of(self, part: Any, action: Action) -> Any:
+        """Return what an argument stands for in an action: a column's cells, an array's values there, or itself."""
         if isinstance(part, Column):
             return self.column(part.name)
         if not isinstance(part, Aligned):
@@ -50,7 +49,7 @@ class Arguments:
 
 
 def narrowed(step: Step, action: Action) -> Step:
-    """An argument that has a vector for every head, or a number for every neuron, keeps those of the chosen ones."""
+    """Cut each argument that has a vector for every head, or a number for every neuron, down to the chosen ones."""
     site = action.site
     axis, chosen, size = (-1, action.neurons, site.width) if action.neurons else (-3, action.heads, site.heads)
     per_token = {name: arg for name, arg in step["args"].items() if name in step["per_token"]}
@@ -69,23 +68,8 @@ def narrowed(step: Step, action: Action) -> Step:
     return {**step, "args": step["args"] | args}
 
 
-def varying(steps: list[Step]) -> list[ByRow]:
-    return [value for step in steps for value in step["args"].values() if isinstance(value, ByRow)]
-
-
-def kinds_of_row(steps: list[Step]) -> dict[int, list[Step]]:
-    """The steps as some rows have them: one row for each way in which the arguments' shapes or settings differ."""
-    arguments = varying(steps)
-    if not arguments:
-        return {0: steps}
-    amounts = {id(step["args"].get(name)) for step in steps for name in step["amounts"]}
-    forms = [argument.map(_form) for argument in arguments if id(argument) not in amounts]
-    rows = {tuple(form.at(row) for form in forms): row for row in reversed(range(len(arguments[0].index)))}
-    return {row: [_at_row(step, row) for step in steps] for row in sorted(rows.values())}
-
-
 def _chosen_units(array: Aligned, action: Action) -> tuple[int, ...]:
-    """Return those that the array's own numbers are to be matched with. Where they differ by row, that is all."""
+    """Return the heads or neurons that the array's own are matched with. Where they differ by row, that is all."""
     site = action.site
     is_by_row = action.selection.units is not None
     if array.units is None:
@@ -95,15 +79,6 @@ def _chosen_units(array: Aligned, action: Action) -> tuple[int, ...]:
     if site.unit is None:
         return ()
     return action.neurons if action.neurons and not is_by_row else tuple(range(site.width))
-
-
-def _at_row(step: Step, row: int) -> Step:
-    args = {name: value.at(row) if isinstance(value, ByRow) else value for name, value in step["args"].items()}
-    return {**step, "args": args}
-
-
-def _form(value: Any) -> Any:
-    return value.shape if isinstance(value, torch.Tensor) else repr(value)
 
 
 def _has_all(value: Any, axis: int, size: int | None) -> bool:

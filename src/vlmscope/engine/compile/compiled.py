@@ -129,7 +129,7 @@ def compile_graph(
 
 def bare_actions(context: Context, graph: Graph) -> list[Action]:
     """Return the distinct actions of a call's graph and of its model's edits, with their selections and no ops."""
-    layers = context.feed.anatomy.edit_layers
+    layers = context.feed.anatomy.options.edit_layers
     compiler = Compiler(context, [], context.feed, layers)
     standing = compiler.standing_actions(with_ops=False)
     graph = context.prepared(graph, context.feed, layers)

@@ -56,7 +56,7 @@ class Origin:
 
 
 class Compiler:
-    """One run of a job. `donors` is where all the job's other runs are kept. A donor has a `recipient`."""
+    """The compiler of one run. `donors` is where all the job's other runs are kept, and a donor has a `recipient`."""
 
     def __init__(
         self,
@@ -70,7 +70,8 @@ class Compiler:
         self.follows = follows
         """Whether it is a donor that edits need at generated tokens, which makes no other reads."""
         self.feed = feed
-        self.anatomy = anatomy = feed.anatomy
+        anatomy = feed.anatomy
+        self.anatomy = anatomy
         self.layers = layers
         self.recipient = feed if recipient is None else recipient
         self.order = {name: position for position, name in enumerate(anatomy.sites)}
@@ -164,7 +165,9 @@ class Compiler:
             scores_generated = self._foresight.generates and not self.feed.has_responses
             selector = tokens.generated if scores_generated else tokens.response
         keys = (All() if node.keys is None else node.keys) if site.has_keys else None
-        role: Role = "gradient" if isinstance(node, Grad) else "step" if origin.is_step else "read"
+        role: Role = "step" if origin.is_step else "read"
+        if isinstance(node, Grad):
+            role = "gradient"
 
         finds_words = role != "step" and site.space == "llm"
         takes_generated = site.space == "llm" and self._foresight.takes_generated(selector, finds_words)
@@ -189,6 +192,7 @@ class Compiler:
         return self.context.selection(selection)
 
     def _with_steps(self, origin: Origin, action: Action) -> Action:
+        """Compile an action's op, and try it on a stand-in so that a wrong shape is refused before the model runs."""
         if action.node.op is None:
             return action
         with blamed_on(action.label):
@@ -218,6 +222,7 @@ class Compiler:
         return steps + self._steps_of(Chain(later), origin, replace(action, site=self.anatomy.sites["logits"]))
 
     def _steps_of(self, op: Op, origin: Origin, action: Action, vocabulary: int = 0) -> list[Step]:
+        """Compile an op, with each of its placeholders replaced by a value or by a reference to another run's read."""
         site = action.site
         record = partial(self._donor_read, origin, action)
 
@@ -272,6 +277,7 @@ class Compiler:
         return Ref(donor.requests[request].key)
 
     def _baseline(self, origin: Origin, action: Action, baseline: Baseline) -> Ref:
+        """Ask the run without this layer's edits for a Baseline's read."""
         if baseline.read is None:
             return self._donor_read(origin, action, Run())
         # Where the read has no generated tokens, its one value serves every step.
@@ -307,6 +313,7 @@ class Compiler:
         return self.requests[read, is_step]
 
     def _as_request(self, read: Action) -> Action:
+        """Give a read the name and the key under which another run finds it."""
         number = next(self.context.numbers)
         return replace(read, read=f"donors {number}", key=f"donors {number}@", number=number, is_donor=True)
 
@@ -318,7 +325,7 @@ class Compiler:
             layers = self.layers[:layer]
         else:
             anatomy = self.context.others[id(run.model)]
-            layers = anatomy.edit_layers
+            layers = anatomy.options.edit_layers
         if run.graph is not None and run.graph.edits:
             layers = (*layers, edits_alone(run.graph, "the run's {}"))
         feed = self.context.feed_of(anatomy, self.feed.data if run.data is None else run.data)
@@ -337,7 +344,9 @@ def named_nodes(graph: Graph) -> list[tuple[str | None, Node]]:
 
 def _split_at_lens(op: Op | None) -> tuple[tuple[Op, ...], tuple[Op, ...]]:
     """Return the ops up to and including a lens, which are none if there is no lens, and the rest."""
-    ops = op.ops if isinstance(op, Chain) else () if op is None else (op,)
+    if op is None:
+        return (), ()
+    ops = op.ops if isinstance(op, Chain) else (op,)
     end = next((number + 1 for number, one in enumerate(ops) if isinstance(one, Lens)), 0)
     return ops[:end], ops[end:]
 

@@ -18,7 +18,7 @@ def blocks_after(site: Site, anatomy: Anatomy) -> list[Site]:
     """Return the LLM's later blocks, less those that attend only to the picture."""
     sites = list(anatomy.sites.values())
     later = sites[sites.index(site) + 1 :]
-    return [one for one in later if one.name == one.block and one.space == "llm" and not one.needs_image]
+    return [one for one in later if one.is_block and one.space == "llm" and not one.needs_image]
 
 
 def refuse_drop(action: Action, anatomy: Anatomy) -> None:

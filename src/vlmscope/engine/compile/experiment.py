@@ -50,7 +50,7 @@ class Scope:
 
 
 class Experiment:
-    """Making one raises every error that can be known without running the model.
+    """A compiled graph on its samples. Making one raises every error that can be known without running the model.
 
     `declared` is the graph as the user wrote it. One that is `part_of` another gives some of that one's results.
     """
@@ -99,8 +99,9 @@ class Experiment:
             ]
         self.loss = next((read.actions[0].key for read in self.reads if read.name == scope.loss), None)
         outcomes = {self.loss, *(action.outcome for action in self.tracked)}
-        for read in (read for read in self.reads if any(action.key in outcomes for action in read.actions)):
-            require_one_number(read)
+        for read in self.reads:
+            if any(action.key in outcomes for action in read.actions):
+                require_one_number(read)
         self.result_bytes = len(self) * sum(read.bytes_per_sample for read in self.reads)
         """Of the reads whose size can be known ahead."""
         if self.generation:
@@ -150,7 +151,10 @@ class Experiment:
     def _require_context(self, generation: Generation) -> None:
         lengths = [keys.shape.tokens["llm"] for keys in self.runs[-1].samples.values()]
         context = self.anatomy.context
-        if context and (room := context - max(lengths)) < generation.steps:
+        if not context:
+            return
+        room = context - max(lengths)
+        if room < generation.steps:
             raise ValueError(
                 f"Sample {np.argmax(lengths)} has {max(lengths)} tokens, and {generation.steps + 1} new ones would run "
                 f"past this model's context of {context}. Pass max_new_tokens={room + 1} or fewer."
@@ -158,7 +162,7 @@ class Experiment:
 
 
 def horizon_of(compiled: Compiled, is_strict: bool) -> Horizon:
-    """In `run`, the tokens of an answer stand for generated ones, so an edit of those alone makes sense with one."""
+    """Return how far a run goes past the prompt. In `run`, an answer's tokens stand for generated ones."""
     selections = {action.selection for action in compiled.actions if action.selection.role == "answer"}
     answer_steps = max((longest(selection.answers) - 1 for selection in selections), default=0)
     return replace(compiled.context.horizon, answer_steps=answer_steps, is_lenient=bool(answer_steps) or not is_strict)

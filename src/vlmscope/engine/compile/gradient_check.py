@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from vlmscope.anatomy import Anatomy
 from vlmscope.anatomy.checks.derivatives import Stretch, check_derivatives
-from vlmscope.anatomy.checks.rerun import Rerun
 from vlmscope.anatomy.observing.memory import OUT_OF_MEMORY
+from vlmscope.anatomy.observing.reruns import RerunResults
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
 from vlmscope.engine.sameness.model_state import behaviour_of
@@ -17,7 +17,7 @@ _LARGEST_BATCH = 8
 
 def checked_stretches(anatomy: Anatomy) -> list[Stretch]:
     """Test the model's backward pass, unless that was done and its rerun shows that the same code still runs."""
-    rerun = anatomy.rerun
+    rerun = anatomy.options.rerun
     if anatomy.hosting or rerun is None:
         return []
     brief = rerun.brief
@@ -27,13 +27,13 @@ def checked_stretches(anatomy: Anatomy) -> list[Stretch]:
     # A kernel with no backward can give the very same numbers, so the functions that ran count too.
     behaviour = behaviour_of(anatomy)
     code = set(brief.all_code.values())
-    known = anatomy.checked_derivatives
+    known = anatomy.observations.checked_derivatives
     if known.get("behaviour") != behaviour or not code <= known["code"]:
         known.update(behaviour=behaviour, code=code, stretches=check_derivatives(anatomy, rerun.some_inputs))
     return known["stretches"]
 
 
-def _checked_with_users_code(anatomy: Anatomy, rerun: Rerun) -> list[Stretch]:
+def _checked_with_users_code(anatomy: Anatomy, rerun: RerunResults) -> list[Stretch]:
     """Such code is written for the user's own samples, and may hold a tensor that fits only a whole batch of them."""
     patched = [tower for tower in anatomy.towers if rerun.brief and rerun.brief.user_code[tower]]
     with suppress(IndexError, RuntimeError):

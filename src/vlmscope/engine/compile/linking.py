@@ -13,7 +13,7 @@ from vlmscope.ops.steps import BUILT_IN, Reference, Step
 
 
 class Linker:
-    """Of one run. `requests` has the reads that runs make for one another, by key."""
+    """The linker of one run. `requests` has the reads that runs make for one another, by key."""
 
     def __init__(self, context: Context, requests: Mapping[str, Action]) -> None:
         self._context = context
@@ -29,7 +29,7 @@ class Linker:
         return self.linked(actions, apart=apart, mark=last_edit(linked)) if apart else linked
 
     def linked(self, actions: Point, history: str = "", apart: Collection[Action] = (), mark: str = "") -> Point:
-        """`history` sets all the keys apart, and `mark` those of the actions in `apart`."""
+        """Link a point's actions. `history` sets all the keys apart, and `mark` those of the actions in `apart`."""
         linked: Point = []
         for action in actions:
             names = [name for name in action.references if name not in BUILT_IN]
@@ -51,7 +51,7 @@ class Linker:
         return self._renamed(replace(action, steps=steps), list(sources.values()))
 
     def _with_outcome(self, gradient: Action, point: Point) -> Action:
-        """A gradient also depends on every edit up to its outcome, whose key stands for those."""
+        """Tie a gradient to its outcome, whose key stands for every edit that the gradient also depends on."""
         outcome = _outcome_of(gradient, point)
         identity = (gradient.key, outcome.key)
         if identity not in self._known:
@@ -68,6 +68,7 @@ class Linker:
         return replace(action, key=key, selection=selection)
 
     def _source(self, name: str, action: Action, actions: Point, earlier: Point) -> Action:
+        """Return the read that a Ref names, which must be among the `earlier` actions or another run's."""
         if name in self._requests:
             return self._requests[name]
         places = [place for place, other in enumerate(actions) if other.read == name]

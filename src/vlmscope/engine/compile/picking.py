@@ -129,11 +129,8 @@ class Picker:
             return self._as_itself.step_picks(selection)
         own = next(iter(self.pieces(selection)), None)
         horizon = self._horizon
-        if (
-            selection.is_relative
-            or not (horizon.answer_steps and selection.takes_generated)
-            or not self._has_units(selection)
-        ):
+        takes_answer = horizon.answer_steps and selection.takes_generated and not selection.is_relative
+        if not (takes_answer and self._has_units(selection)):
             return own
         # The sample's own tokens are picked as without the answer, whose length must not move a random draw.
         layout = self._layout_for(selection, horizon.answer_steps)
@@ -178,7 +175,7 @@ class Picker:
         return self._with_room(max(self._horizon.steps, IMAGINED_STEPS))["llm"]
 
     def predicts_reply(self, selection: Selection) -> bool:
-        """Whether the selection picks the prompt's last token or a later one, whose logits choose the reply."""
+        """Say whether the selection picks the prompt's last token or a later one, whose logits choose the reply."""
         if selection.space != "llm" or selection.waits or any(isinstance(one, Pending) for one in selection.values):
             return True
         layout = self.imagined()
@@ -216,12 +213,14 @@ class Picker:
 
     @cached_property
     def _as_itself(self) -> Picker:
+        """The same sample with its own columns, and not its recipient's."""
         return Picker(self._feed, self.place, self._known)
 
     def _with_room(self, steps: int) -> dict[str, Layout]:
         return self._given | {"llm": self._given["llm"].extended(steps)} if steps else self._given
 
     def _layout_for(self, selection: Selection, answer_steps: int = 0) -> Layout:
+        """Return the token table as a selection's role lets it see that."""
         if selection.space != "llm":
             return self._given[selection.space]
         if selection.role == "step" and selection.sees_stages and self.reply is not None:
@@ -247,6 +246,7 @@ class Picker:
         return picked
 
     def _cell(self, part: Any, source: tuple[Samples, int] | None = None) -> Any:
+        """Replace a Column in a selector by this sample's cell. A selector that follows its donor takes the donor's."""
         own_source = self._feed.source(self.place)
         usual_source = self._recipient.source(self.place)
         if isinstance(part, Selector) and part.follows_donor and source is None:
@@ -299,6 +299,7 @@ class Picker:
             return []
 
     def _may_be_empty(self, selection: Selection) -> bool:
+        """Say whether a selection that has no token in this sample is passed over, and not refused."""
         horizon = self._horizon
         if selection.is_lenient and not self._given[selection.space].sizes and self._takes_picture(selection):
             return True
@@ -313,13 +314,17 @@ class Picker:
         return all(map(len, picks)) and any("generated" in layout.kind[picked] for picked in picks)
 
     def _takes_picture(self, selection: Selection) -> bool:
-        """Whether the selection may be empty for want of a picture. A word that the prompt lacks has another cause."""
+        """Say whether the selection may be empty for want of a picture.
+
+        A word that the prompt lacks has another cause.
+        """
         if selection.space != "llm" or selection.needs_image:
             return True
         words = [part for part in walk([selection.tokens, selection.keys]) if isinstance(part, word)]
         return all(len(self.picked(self._given["llm"], one)) for one in words)
 
     def _required_pieces(self, selection: Selection) -> list[Piece]:
+        """Return a selection's pieces, or raise an error that says why it has none."""
         space = selection.space
         layout = self._layout_for(selection)
         if selection.needs_image and not layout.sizes:

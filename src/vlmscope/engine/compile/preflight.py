@@ -57,7 +57,10 @@ class _Checked:
 
 
 class Preflight:
-    """With `decodes`, the recipient generates. Unless it is `strict`, an edit need not reach a read."""
+    """The checks of one experiment.
+
+    With `decodes` the recipient generates. If `strict`, every edit must reach a read.
+    """
 
     def __init__(
         self, points: list[Point], feed: Feed, donors: list[Donor], known: Known, decodes: bool, strict: bool
@@ -74,10 +77,8 @@ class Preflight:
         self.runs.append(_tables(feed, feed, points, known, is_donor=False, decodes=decodes))
         self._settle_sequences()
         # The parts of an experiment have been checked as a whole.
-        for run in self.runs[:-1] if not known.replies else ():
-            is_fed = run.branches or (run.is_continued and known.horizon.generates)
-            if is_fed or any(action.is_donor and action.has_logits for action in run.actions):
-                refuse_other_vocabulary(run.feed.anatomy, feed.anatomy)
+        if not known.replies:
+            self._require_one_vocabulary(known.horizon.generates)
 
         self._known = known
         self._pointless = Pointless(points, self.runs[-1].labels, feed, known.horizon, strict)
@@ -103,11 +104,20 @@ class Preflight:
         self._pointless.refuse_idle_actions()
 
     def _check(self, place: int) -> _Checked:
+        """Check one sample, unless another with the same token tables has been checked."""
         prompts = (run.feed.prompt_key(place) for run in self.runs)
         key = place if self._by_row else (self._pointless.lacks_question(place), *prompts)
         if key not in self._checked:
             self._checked[key] = self._check_tables(place)
         return self._checked[key]
+
+    def _require_one_vocabulary(self, generates: bool) -> None:
+        """Refuse a donor with other token ids than the recipient's, if it is fed those or gives its logits."""
+        *donors, recipient = self.runs
+        for run in donors:
+            is_fed = run.branches or (run.is_continued and generates)
+            if is_fed or any(action.is_donor and action.has_logits for action in run.actions):
+                refuse_other_vocabulary(run.feed.anatomy, recipient.feed.anatomy)
 
     def _settle_sequences(self) -> None:
         """Decide which runs are fed what follows the prompt. A donor that needs none of it can serve many samples."""
@@ -127,8 +137,9 @@ class Preflight:
         """Return the donors' reads that must line up with the run's own tokens, one for each selection."""
         mirrors = {}
         for donor in self.runs[:-1]:
-            is_same = donor.feed is run.feed
-            for read in donor.actions if not is_same else ():
+            if donor.feed is run.feed:
+                continue
+            for read in donor.actions:
                 if read.mirrors and read.key in run.keys.references and read.selection in donor.labels:
                     mirrors[donor, read.selection] = donor, read
         return list(mirrors.values())
@@ -143,6 +154,7 @@ class Preflight:
         return groups
 
     def _add(self, place: int, checked: _Checked, encoders: Encoders) -> None:
+        """Number a sample's sequences, and give each its keys for sharing in every run."""
         start = self.rows[-1].stop if self.rows else 0
         rows = range(start, start + checked.count)
         self.rows.append(rows)
@@ -159,6 +171,7 @@ class Preflight:
                 run.samples[row] = run.keys.sample(shape, pictures, frames, place, row, donors)
 
     def _check_tables(self, place: int) -> _Checked:
+        """Evaluate every selection on one sample, and work out which sequences its answers need."""
         pickers = {run: run.sequences.sample_picker(place) for run in self.runs}
         recipient = pickers[self.runs[-1]]
         for run in reversed(self.runs):
@@ -178,12 +191,17 @@ class Preflight:
                 wanted |= wanted_tails(pickers[run], selection)
         own = own_tail(recipient)
         every = fewest_tails(own, wanted)
+        # Where all samples need equally many sequences, the first is repeated.
         every = every[:1] * (self._least_count - len(every)) + every
-        tails = [every if run.branches else (own if run.is_continued else Tail(None, ()),) for run in self.runs]
+        tails = []
+        for run in self.runs:
+            single = own if run.is_continued else Tail(None, ())
+            tails.append(every if run.branches else (single,))
         shapes = [self._shapes(run, pickers[run], of_run) for run, of_run in zip(self.runs, tails, strict=True)]
         return _Checked(len(every), tails, shapes)
 
     def _measure(self, selection: Selection, picker: Picker) -> None:
+        """Widen the selection's extents to hold this sample's pieces."""
         for piece in picker.pieces(selection):
             most = self.extents.get(selection, (0, 0, 0))
             sizes = (piece.tile + 1, len(piece.tokens), 0 if piece.keys is None else len(piece.keys))
@@ -234,7 +252,7 @@ def _key_of(donor: Sample, in_llm: bool) -> str:
 
 
 def _refuse_cut_pieces(actions: list[Action], picker: SequencePicker) -> None:
-    """An op that mixes tokens would give another result on those that are left of the response."""
+    """Refuse an op that mixes tokens, if it would give another result on those that are left of the response."""
     for action in actions:
         if action.selection.role != "step" or not action.in_llm or treats_tokens_alone(action):
             continue

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vlmscope.engine.compile.actions import Action, Point, signature
-from vlmscope.engine.compile.arguments import kinds_of_row
+from vlmscope.engine.compile.actions import Action, Point, kinds_of_row, signature
 from vlmscope.engine.compile.compiled import Compiled
 from vlmscope.engine.compile.preflight import Preflight
 from vlmscope.graph import Sweep

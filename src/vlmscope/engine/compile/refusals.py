@@ -163,7 +163,7 @@ def refuse_idle_edits(edits: list[Action], anatomy: Anatomy) -> None:
         if edit.site.name != "projector" or not any(step["overwrites"] for step in edit.steps):
             continue
         routes = [name for name in anatomy.sites if name.startswith("deepstack")]
-        if anatomy.discovered and anatomy.discovered.bypassed:
+        if anatomy.family.has_hidden_route:
             routes = ["another route, which the vision sites feed"]
         open_routes = [route for route in routes if all(other.site.name != route for other in edits)]
         if open_routes:

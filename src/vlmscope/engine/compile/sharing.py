@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vlmscope.engine.compile.actions import Action
-from vlmscope.engine.compile.arguments import varying
+from vlmscope.engine.compile.actions import Action, varying
 from vlmscope.engine.compile.selection import Selection
 from vlmscope.engine.compile.sequences import SequencePicker
 from vlmscope.ops.rows import ByRow

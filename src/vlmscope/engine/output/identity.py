@@ -34,7 +34,7 @@ def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
         (anatomy.name, anatomy.revision) if elsewhere else None,
         processor_settings(anatomy),
         site_paths(anatomy),
-        [anatomy.edits, anatomy.zero_shot],
+        [anatomy.edits, anatomy.options.zero_shot],
     ]
     others = experiment.compiled.context.others.values()
     model += [[other.edits, processor_settings(other), site_paths(other)] for other in others]
@@ -47,7 +47,7 @@ def identity(experiment: Experiment, digester: Digester) -> dict[str, str]:
 
 def _patches(anatomies: list[Anatomy], digester: Digester) -> str:
     """Digest the user's functions that the small reruns have met. Their numbers alone may not show a change."""
-    briefs = [anatomy.rerun.brief for anatomy in anatomies if anatomy.rerun]
+    briefs = [anatomy.options.rerun.brief for anatomy in anatomies if anatomy.options.rerun]
     patches = [patch for brief in briefs if brief for patch in brief.patches.values()]
     return digester.digest(patches) if patches else ""
 
@@ -65,7 +65,7 @@ def stored_behaviour(experiment: Experiment, has_user_code: bool) -> str | None:
         return None
     if anatomy.hosting:
         return "the server's"
-    brief = anatomy.rerun and anatomy.rerun.brief
+    brief = anatomy.options.brief
     return behaviour_of(anatomy) if brief and not any(brief.user_code.values()) else None
 
 
@@ -92,7 +92,7 @@ def processor_settings(anatomy: Anatomy) -> list[Any]:
     processor = anatomy.processor
     parts: list[Any] = [processor, getattr(processor, "image_processor", None), model.config]
     parts.append(getattr(model, "generation_config", None))
-    parts += [processor.video_processor] if anatomy.rerun and anatomy.rerun.clip else []
+    parts += [processor.video_processor] if anatomy.options.has_clips else []
     settings = [_essential(part.to_dict()) for part in parts if hasattr(part, "to_dict")]
     texts = [getattr(processor, name, None) for name in ("chat_template", "images_kwargs")]
     texts += [processor.encode] if isinstance(processor, FunctionProcessor) and not anatomy.own_generate else []

@@ -107,7 +107,7 @@ def model_digest(experiment: Experiment) -> str:
     adapters = [(layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)) for layer in adapted]
     weights = [(anatomy.name, anatomy.revision) if one.is_meta else _checksum(one) for one in model.parameters()]
     # No store of that version was made by an edited model or with texts for classes, and so none may match.
-    sites = site_paths(anatomy) + (["later"] if anatomy.edits.edits or anatomy.zero_shot else [])
+    sites = site_paths(anatomy) + (["later"] if anatomy.edits.edits or anatomy.options.zero_shot else [])
     return Version1().digest([*processor_settings(anatomy), adapters, str(model.dtype), weights, sites])
 
 

@@ -48,7 +48,7 @@ def fitting_tokens(
     if anatomy.hosting:
         free = _SERVER_SHARE * anatomy.model.num_parameters() * anatomy.model.dtype.itemsize + _SERVER_BYTES
     else:
-        blocks = (site.path for site in anatomy.sites.values() if site.name == site.block)
+        blocks = (site.path for site in anatomy.sites.values() if site.is_block)
         devices = {next(anatomy.model.get_submodule(path).parameters()).device for path in blocks}
         devices = {device for device in devices if device.type != "meta"} or {input_device(anatomy.model)}
         free = min(memory_of(device).free for device in devices) + cached
@@ -69,7 +69,7 @@ def _token_bytes(anatomy: Anatomy, tower: str, length: int, differentiates: bool
     """Roughly: what one block needs as it runs, and what every block leaves behind."""
     sites = anatomy.sites
     model = anatomy.model
-    blocks = sum(site.name == site.block and site.space == tower for site in sites.values())
+    blocks = sum(site.is_block and site.space == tower for site in sites.values())
     width = sites[f"{tower}.0"].width or _USUAL_WIDTH
     neurons = sites.get(f"{tower}.0.neurons")
     running = 10 * width + 3 * (neurons.width if neurons else 4 * width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -30,6 +31,7 @@ from vlmscope.engine.runtime.job import (
     Loop,
     Pass,
     SiteVisit,
+    Tap,
     Trunk,
     Unembedding,
     Visit,
@@ -50,6 +52,8 @@ def build_job(strategy: Strategy, batch: Batch) -> Job:
 
 
 class _Passes:
+    """The passes of one task, which is one stage of one run on some of a batch's samples."""
+
     def __init__(self, strategy: Strategy, task: Task, batch_rows: list[int]) -> None:
         run = task.run
         self.task = task
@@ -85,8 +89,8 @@ class _Passes:
         return passes
 
     def _pass(self, plan: PassPlan, trunk: Trunk, releases: bool) -> Pass:
+        """Write one pass. With `releases` it is the last that needs the trunk."""
         branches = plan.branches
-        stage = self.task.stage
         generates = plan.until is TEXT
         start = 0
         if all(branch.tail for branch in branches):
@@ -96,28 +100,9 @@ class _Passes:
         placed += self._after_drops(plan, start, placed)
         visits = _one_for_each_kernel([visit for _, visit in sorted(placed, key=lambda pair: pair[0])])
 
+        # Branches that fork get their rows from the checkpoint, but `generate` needs a prompt for each.
         copies = branches[:1] if branches[0].fork and not generates else branches
-        call: Any = "__call__"
-        inputs = self.inputs
-        options = self._savings(visits, start)
-        if stage.images_only:
-            call = f"encode {self._modality}"
-            options = {"return_dict": True}
-            if self.task.frames and (video := self.anatomy.family.video):
-                inputs = video.frames(inputs, list(self.task.frames.values()))
-            keywords = self.anatomy.encoder_keywords(ENCODERS[call])
-            inputs = {name: value for name, value in inputs.items() if name in keywords}
-        # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
-        elif self.generation and (generates or not stage.from_pixels):
-            call = self.anatomy.own_generate or "generate"
-            options = self.generation.options
-            if self.task.run.takes_earlier_logits and "logits_to_keep" in self._accepted:
-                options = options | {"logits_to_keep": 0}
-            elif self._drops_tokens:
-                options = options | {"logits_to_keep": [-1]}
-        elif self._needs_positions():
-            positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0) + self.anatomy.family.first_position
-            inputs = inputs | {"position_ids": positions}
+        call, inputs, options = self._call(generates, self._savings(visits, start))
         return {
             "kind": "pass",
             "model": self.task.run.model,
@@ -146,27 +131,57 @@ class _Passes:
             "unembedding": self._unembedding(),
         }
 
+    def _call(self, generates: bool, savings: dict[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """Return which method of the model a pass calls, with its inputs and its further keywords."""
+        stage = self.task.stage
+        inputs = self.inputs
+        if stage.images_only:
+            call = f"encode {self._modality}"
+            video = self.anatomy.family.video
+            if self.task.frames and video:
+                inputs = video.frames(inputs, list(self.task.frames.values()))
+            keywords = self.anatomy.encoder_keywords(ENCODERS[call])
+            return call, {name: value for name, value in inputs.items() if name in keywords}, {"return_dict": True}
+
+        # A trunk goes through generate too, which gives padded prompts other positions than a forward pass does.
+        if self.generation and (generates or not stage.from_pixels):
+            options = self.generation.options
+            if self.task.run.takes_earlier_logits and "logits_to_keep" in self._accepted:
+                options = options | {"logits_to_keep": 0}
+            elif self._drops_tokens:
+                options = options | {"logits_to_keep": [-1]}
+            return self.anatomy.own_generate or "generate", inputs, options
+
+        if self._needs_positions():
+            positions = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0) + self.anatomy.family.first_position
+            inputs = inputs | {"position_ids": positions}
+        return "__call__", inputs, savings
+
     @property
     def _modality(self) -> Literal["image", "video"]:
         return "video" if "pixel_values_videos" in self.inputs else "image"
 
     @property
     def _drops_tokens(self) -> bool:
-        """Given a number of logits to keep, Gemma 4 drops all other tokens before the blocks that share their keys."""
+        """Whether the model drops tokens if told how many logits to keep, as Gemma 4 does before its last blocks."""
         return bool(getattr(self.anatomy.model.config.get_text_config(), "num_kv_shared_layers", 0))
 
     def _outcomes(self, plan: PassPlan) -> list[list[str]]:
-        """For each branch, the keys of the reads whose gradients it takes."""
-        keys = ((self._loss if a.learns else a.outcome for a in branch.actions) for branch in plan.branches)
-        return [list(dict.fromkeys(filter(None, of_branch))) for of_branch in keys]
+        """Return for each branch the keys of the reads whose gradients it takes."""
+        outcomes = []
+        for branch in plan.branches:
+            keys = [self._loss if action.learns else action.outcome for action in branch.actions]
+            outcomes.append([key for key in dict.fromkeys(keys) if key])
+        return outcomes
 
     def _needs_positions(self) -> bool:
-        """Most models count padding, which would turn queries and keys by a row's batch. Qwen's and OPT do not."""
+        """Say whether the model must be given positions. Most would count the padding, and Qwen's and OPT do not."""
         counts_padding = "position_ids" in self._accepted and not hasattr(self.anatomy.model.base_model, "rope_deltas")
         mask = self.inputs.get("attention_mask")
         return counts_padding and mask is not None and "position_ids" not in self.inputs and not mask.all()
 
     def _at_sites(self, plan: PassPlan) -> Placed:
+        """Visit each site that has actions, where branches join, or whose activation the trunk keeps."""
         order = self.planner.order
         branches = plan.branches
         forks = [branch.fork for branch in branches if branch.fork]
@@ -198,6 +213,7 @@ class _Passes:
         return placed
 
     def _at_blocks(self, plan: PassPlan, start: int) -> Placed:
+        """Visit each block that is skipped, or that gets other rows or tokens than the model would give it."""
         fork = plan.branches[0].fork
         packing = self.task.packing
         sites = self.anatomy.sites
@@ -209,7 +225,8 @@ class _Passes:
         if self.task.stage.images_only and not fork and self.anatomy.model.dtype == torch.float32:
             kinds += [(block, "compact") for block in blocks[:1]]
         joins = bool(fork) and len(plan.branches) > 1 and plan.until is not TEXT
-        kinds += [(b, "enter") for b in blocks if start or joins or packing or (plan.records and b.space == "llm")]
+        has_other_rows = bool(start or joins or packing)
+        kinds += [(block, "enter") for block in blocks if has_other_rows or (plan.records and block.space == "llm")]
 
         placed: Placed = [(self.planner.blocks[block], _block_visit(block, kind)) for block, kind in kinds]
         if packing and not fork:
@@ -233,7 +250,7 @@ class _Passes:
 
         # A site inside a block expects all the tokens.
         sites = [self.anatomy.sites[visit["site"]] for _, visit in others if visit["kind"] == "site"]
-        entered = {site.block for site in sites if site.name != site.block}
+        entered = {site.block for site in sites if not site.is_block}
         placed: Placed = []
         for block in gone.keys() & set(self.planner.blocks_run(None, plan.until)):
             attention = self.anatomy.sites[f"{block.name}.pattern"].path
@@ -243,7 +260,7 @@ class _Passes:
                 "path": block.path,
                 "in_llm": True,
                 "gone": gone[block],
-                "is_flash": "flash" in self.task.run.kernels[attention],
+                "is_flash": "flash" in self.task.run.kernels[attention].kind,
                 "is_causal": getattr(self.anatomy.model.get_submodule(attention), "is_causal", True),
                 "shortens": self.shortcuts.prefix and not (start or plan.records or block.name in entered),
             }
@@ -251,10 +268,11 @@ class _Passes:
         return placed
 
     def _drop_position(self, block: str) -> float:
-        """It comes once the block's arguments have been fitted to the pass's rows."""
+        """Return a drop's place in the model's order, just after its block's arguments have been fitted to the rows."""
         return self.planner.blocks[self.anatomy.sites[block]] + 0.05
 
-    def _blocks_before(self, forks: Any) -> list[Site]:
+    def _blocks_before(self, forks: Iterable[Site]) -> list[Site]:
+        """Return the stage's blocks that lie before the last of some sites."""
         last = max(forks, key=lambda fork: self.planner.order[fork.name], default=None)
         return self._of_stage(self.planner.blocks_run(None, last)) if last else []
 
@@ -266,9 +284,9 @@ class _Passes:
         if self.task.frames:
             layout = self.placer.pickers[0].sample.prompt.layouts["llm"]
             is_visual = layout.kind == "visual"
-            counts = [int(np.sum(is_visual & (layout.frame == 0)))] * len(self.task.frames) + [
-                counts[0] - int(is_visual.sum())
-            ]
+            per_frame = int(np.sum(is_visual & (layout.frame == 0)))
+            after_frames = counts[0] - int(is_visual.sum())
+            counts = [per_frame] * len(self.task.frames) + [after_frames]
         # A sweep in the vision tower can make more of them than a device holds.
         on_host = keys != [UNEDITED]
         return {
@@ -281,50 +299,53 @@ class _Passes:
         }
 
     def _site(self, site: Site, members: list[Member], branches: int, outcomes: list[list[str]]) -> SiteVisit:
-        """`branches` is how many of them the activation holds."""
+        """Write the visit of a site, whose activation holds so many `branches`."""
         packed = not (self.generation and site.kind == "logits")
         rows, length = self.placer.shape(site.space, packed)
         in_llm = site.space == "llm"
-        taps: dict[str, Any] = {"heads": "input", "neurons": "input", "scores": "attention"}
-        taps |= {
-            "pattern": "probabilities" if site.is_output else "attention",
-            "logits": "logits" if in_llm else "classes",
-        }
         operations = self.merger.operations(members, self.placer, packed, outcomes)
         visit: SiteVisit = {
             "kind": "site",
             "site": site.name,
             "path": site.path,
-            "tap": taps.get(site.kind, site.kind),
+            "tap": _tap_of(site),
             "in_llm": in_llm,
             "heads": site.heads,
             "rows": rows * branches if in_llm else 1,
             "length": length if in_llm else length * branches,
             "columns": None,
             "is_flash": False,
+            "is_packed": False,
+            "by_interface": False,
             "patches": self.placer.patches() if site.kind == "pixels" else None,
             "operations": [] if site.kind == "scores" else operations,
             "on_scores": operations if site.kind == "scores" else [],
             # transformers collects a bridged block's hidden state from the block within.
-            "in_place": site.space == "vision" and site.name == site.block and self.anatomy.is_bridged,
+            "in_place": site.space == "vision" and site.is_block and self.anatomy.is_bridged,
             "gain": site.gain and (site.gain.kind, site.gain.path, site.gain.eps, site.gain.offset),
             "routing": site.routing,
             "head": self._plain_head() if site.kind == "logits" else None,
-            "zero_shot": self.anatomy.zero_shot if site.kind == "logits" else {},
+            "zero_shot": self.anatomy.options.zero_shot if site.kind == "logits" else {},
             "joining": 0,
             "starts_from_checkpoint": False,
             "keeps": False,
             "is_source": False,
             "keeps_output": False,
         }
-        if visit["tap"] in ("attention", "q", "k", "v"):
-            kind = self.task.run.kernels[site.path]
-            visit["is_flash"] = "flash" in kind
-            if visit["tap"] == "attention" and kind not in ("sdpa", "eager") and not visit["is_flash"]:
-                raise ValueError(f"{site.name} needs sdpa, flash or eager attention, and this model uses {kind!r}.")
+        if site.in_kernel:
+            kernel = self.task.run.kernels[site.path]
+            visit["is_flash"] = "flash" in kernel.kind
+            visit["is_packed"] = kernel.is_packed
+            # A packed tower's kernel gets one window at a time, and an op on its inputs needs a whole image.
+            visit["by_interface"] = kernel.takes_stand_in and (site.has_keys or not kernel.is_packed)
+            if site.has_keys and kernel.kind not in ("sdpa", "eager") and not visit["is_flash"]:
+                raise ValueError(
+                    f"{site.name} needs sdpa, flash or eager attention, and this model uses {kernel.kind!r}."
+                )
         return visit
 
     def _head(self) -> Head | None:
+        """Say how the logits are made, or return None if the model has no layer for that."""
         anatomy = self.anatomy
         model = self.anatomy.model
         linear: Any = getattr(model, "classifier", None)
@@ -401,15 +422,15 @@ class _Passes:
         }
 
     def _savings(self, visits: list[Visit], start: int) -> dict[str, Any]:
-        """What a forward pass can leave out: the KV cache, and the logits that nothing reads."""
+        """Return the keywords by which a forward pass leaves out the KV cache, and the logits that nothing reads."""
         if "llm" not in self.anatomy.towers:
             return {}
         # BLIP-2 does not name the keyword, and hands it on to its language model.
-        options: dict[str, Any] = (
-            {"use_cache": False} if "use_cache" in self._accepted or not self.anatomy.discovered else {}
-        )
+        takes_keyword = "use_cache" in self._accepted or self.anatomy.family.has_usual_wiring
+        options: dict[str, Any] = {"use_cache": False} if takes_keyword else {}
         columns = _logit_columns(visits if "logits_to_keep" in self._accepted and not self.generation else [])
-        if len(columns) and (last := visits[-1])["kind"] == "site":
+        last = visits[-1] if len(columns) else None
+        if last is not None and last["kind"] == "site":
             # A tensor would be moved to the model's first device, and the head may be on another.
             are_last = not self._drops_tokens and columns[0] == self.placer.shape("llm", packed=True)[1] - len(columns)
             last["columns"] = columns
@@ -417,8 +438,21 @@ class _Passes:
         return options
 
 
+def _tap_of(site: Site) -> Tap:
+    """Say how the interpreter gets at a site's activation."""
+    match site.kind:
+        case "heads" | "neurons":
+            return "input"
+        case "scores" | "pattern":
+            return "probabilities" if site.is_output else "attention"
+        case "logits":
+            return "logits" if site.space == "llm" else "classes"
+        case kind:
+            return kind
+
+
 def _one_for_each_kernel(visits: list[Visit]) -> list[Visit]:
-    """Scores and pattern come from the same call of the attention kernel."""
+    """Merge the visits of a module's scores and its pattern, which come from the same call of the kernel."""
     merged: dict[object, Visit] = {}
     for number, visit in enumerate(visits):
         if visit["kind"] == "site" and visit["tap"] == "attention":
@@ -438,6 +472,7 @@ def _block_visit(site: Site, kind: Any) -> BlockVisit:
 
 
 def _logit_columns(visits: list[Visit]) -> np.ndarray:
+    """Return the columns whose logits some operation takes."""
     at_logits = (visit for visit in visits if visit["kind"] == "site" and visit["tap"] == "logits")
     columns = [operation["pieces"]["columns"].ravel() for visit in at_logits for operation in visit["operations"]]
     return np.setdiff1d(np.concatenate([[-1], *columns]), [-1])

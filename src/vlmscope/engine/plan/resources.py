@@ -13,7 +13,7 @@ from vlmscope.engine.sameness.model_state import ModelState
 
 
 class Resources:
-    """`models` has each anatomy with its trace, the call's own first. The cache is that one's, and serves them all."""
+    """What one call works with. `models` has each anatomy with its trace, and the first one's cache serves all."""
 
     def __init__(
         self, models: Sequence[tuple[Anatomy, Any]], model_cache: Cache, batch_size: int | None = None
@@ -49,7 +49,7 @@ class Resources:
 
     @cached_property
     def encoders(self) -> Encoders:
-        """Models whose vision towers have the same weights and settings share their image features."""
+        """A mark for each further model that cannot share the first one's image features, by its anatomy's id."""
         own, *others = self._anatomies
         encoders = {}
         for number, other in enumerate(others, start=1):

@@ -17,12 +17,12 @@ from vlmscope.engine.runtime.job import ENCODERS, Pass
 
 
 def whole_call(anatomy: Anatomy) -> str:
-    """The name of a forward pass on the server's own wrapper of the whole model."""
+    """Return the name of a forward pass on the server's own wrapper of the whole model."""
     return "_call" if anatomy.dual_encoder is None else "get_image_features"
 
 
 def for_sandbox(plan: Pass, anatomy: Anatomy, later: list[Site]) -> Pass:
-    """`later` is the blocks after the pass's last site that can be skipped."""
+    """Return the pass as a sandbox can make it. `later` is the blocks after its last site that can be skipped."""
     call = (ENCODERS | {"__call__": whole_call(anatomy)}).get(plan["call"], plan["call"])
     visits = list(map(_inside_eager, plan["visits"]))
     options = dict(plan["options"])

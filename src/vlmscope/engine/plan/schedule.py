@@ -73,6 +73,8 @@ def new_trunk() -> Trunk:
 
 
 class Schedule:
+    """The batches of an experiment, each with the work that no earlier batch or call has done."""
+
     def __init__(self, strategy: Strategy, samples: list[int], budget: Budget) -> None:
         self.strategy = strategy
         self.experiment = strategy.experiment
@@ -89,6 +91,7 @@ class Schedule:
         """In a job, a frame that is encoded alone is a sample with a number that no sequence has."""
 
     def __iter__(self) -> Iterator[Batch]:
+        """Yield each batch, and with it the values that the interpreter can forget once it has run."""
         keys_by_batch = [self._sample_keys(samples) for samples in self.batches]
         uses: dict[str, deque[int]] = {}
         for number, keys in enumerate(keys_by_batch):
@@ -102,9 +105,10 @@ class Schedule:
                 uses[key].popleft()
                 carried.pop(key, None)
                 size = len(self._memo.get(key, ())) * self.strategy.largest_activation
-                needed = uses[key] and not self.experiment.anatomy.hosting  # A server keeps nothing between jobs.
-                if needed and (uses[key][0] == number + 1 or sum(carried.values()) + size <= _CARRIED_BYTES):
-                    carried |= {key: size} if size else {}
+                is_needed = uses[key] and not self.experiment.anatomy.hosting  # A server keeps nothing between jobs.
+                if is_needed and (uses[key][0] == number + 1 or sum(carried.values()) + size <= _CARRIED_BYTES):
+                    if size:
+                        carried[key] = size
                 elif self._memo.pop(key, None):
                     batch.forget.append(key)
             yield batch
@@ -128,7 +132,9 @@ class Schedule:
             return [list(range(len(experiment)))] if samples else []
         # Some processors refuse rows with different numbers of images, and in Mllama they would affect each other.
         alike: dict[object, list[int]] = {}
-        for sample in experiment.by_picture(samples) if self.strategy.recipient.shortcuts.shares else samples:
+        if self.strategy.recipient.shortcuts.shares:
+            samples = experiment.by_picture(samples)
+        for sample in samples:
             place = experiment.scope.places[sample]
             alike.setdefault(tuple(run.tables.feed.picture_counts(place) for run in runs), []).append(sample)
         if self.budget.is_fixed:
@@ -158,6 +164,7 @@ class Schedule:
         return np.concatenate(loads)
 
     def _row_load(self, run: RunPlan, row: int, previous: int | None) -> np.ndarray:
+        """Return what a sequence adds to a batch's loads, given that it shares what it can with the one before."""
         sample = run.tables.samples[row]
         tokens = sample.shape.tokens
         if not run.shortcuts.features and sample.pictures:
@@ -175,6 +182,7 @@ class Schedule:
         return np.array([tokens["llm"] - shared, tokens["llm"] / _PASSES_PER_BATCH, pictures / _PASSES_PER_BATCH])
 
     def _batch(self, samples: list[int]) -> Batch:
+        """List a batch's work: the donors' runs, and then the recipient's."""
         rows = [row for sample in samples for row in self._rows[sample]]
         ends = np.cumsum([len(self._rows[sample]) for sample in samples])
         batch = Batch(samples, rows, mains=(ends - 1).tolist())
@@ -195,9 +203,14 @@ class Schedule:
         return batch
 
     def _add_stages(self, batch: Batch, run: RunPlan, chosen: list[int]) -> None:
+        """Add a run's tasks for those of the `chosen` sequences whose values are not held, and share out the rest."""
+        if not chosen:
+            return
         samples = {number: run.tables.samples[batch.rows[number]] for number in chosen}
-        for stage in run.stages[bool(samples[chosen[0]].pictures)] if chosen else ():
-            if stage.images_only and stage.keys == [UNEDITED] and samples[chosen[0]].frames:
+        # All of a batch's samples have equally many pictures and frames.
+        first = samples[chosen[0]]
+        for stage in run.stages[bool(first.pictures)]:
+            if stage.images_only and stage.keys == [UNEDITED] and first.frames:
                 self._add_frames(batch, run, stage, samples)
                 continue
             sample_keys: dict[str, dict[int, str]] = {}
@@ -238,6 +251,7 @@ class Schedule:
         batch.features.append((run, share))
 
     def _split_into_tasks(self, batch: Batch, run: RunPlan, stage: Stage, numbers: list[int]) -> list[list[int]]:
+        """Split a stage's sequences into groups that each fit one pass."""
         if run.tables.feed.samples is None:
             return _whole_batches(batch, run, numbers, together=run.is_tracked and not stage.images_only)
         rows = [batch.rows[number] for number in numbers]
@@ -255,6 +269,7 @@ class Schedule:
         return self._filled(numbers, load_of, 1 if run.is_solitary else len(numbers))
 
     def _task(self, batch: Batch, run: RunPlan, stage: Stage, numbers: list[int]) -> Task:
+        """Plan a stage's passes for some sequences, on top of whatever the cache has of their trunk."""
         rows = [batch.rows[number] for number in numbers]
         samples = [run.tables.samples[row] for row in rows]
         packing = self._packing(run, rows, samples) if run.packs and not stage.from_pixels else None
@@ -290,6 +305,7 @@ class Schedule:
         return pack(samples, mains, [picker.marked_ids for picker in run.sequences.pickers(rows)])
 
     def _cached_features(self, run: RunPlan, pictures: dict[int, str]) -> Memo:
+        """Fetch from the model's cache the features of those pictures that the interpreter does not hold yet."""
         cached: Memo = {}
         if not (run.tables.feed.samples and run.features_stamp):
             return cached
@@ -313,7 +329,8 @@ class Schedule:
         coming: set[tuple[str, str]] = set()
         for sample in samples:
             wanted = [(key, keys[sample]) for key, keys in sample_keys.items() if sample in keys]
-            lacking = {pair for pair in wanted if pair[0] not in self._memo.get(pair[1], ())} - coming
+            lacking = {(key, sample_key) for key, sample_key in wanted if key not in self._memo.get(sample_key, ())}
+            lacking -= coming
             if lacking or len(wanted) < len(sample_keys):
                 fresh.append(sample)
                 coming |= lacking
@@ -322,6 +339,7 @@ class Schedule:
     def _share(
         self, batch: Batch, run: RunPlan, sample_keys: dict[str, dict[int, str]], fresh: list[int], cached: Memo
     ) -> None:
+        """Have the interpreter remember the `fresh` sequences' values, and give them to those that are equal."""
         sample_keys = {key: keys for key, keys in sample_keys.items() if keys}
         if not (sample_keys and run.shortcuts.shares):
             return
@@ -342,7 +360,7 @@ class Schedule:
 
 
 def _whole_batches(batch: Batch, run: RunPlan, numbers: list[int], together: bool) -> list[list[int]]:
-    """A processor's output runs as a whole: every sample's first sequence, then every sample's second, and so on."""
+    """Group a processor's output, which runs as a whole: every sample's first sequence, then the second, and so on."""
     before_main = {run.sequences.main_of(batch.rows[number]) - batch.rows[number] for number in numbers}
     wholes = [[main - distance for main in batch.mains] for distance in sorted(before_main, reverse=True)]
     return [[number for whole in wholes for number in whole]] if together else wholes

@@ -49,7 +49,7 @@ class Placer:
         self._placed: dict[Any, Pieces] = {}
 
     def shape(self, space: str, packed: bool) -> tuple[int, int]:
-        """The rows and columns that one branch takes."""
+        """Return the rows and columns that one branch takes."""
         if space != "llm":
             assert self._encoded is not None
             return 1, self._encoded.slots[space]
@@ -62,7 +62,7 @@ class Placer:
         return self._encoded.patches
 
     def first_column(self, selections: set[Selection]) -> int:
-        """The first that a pass must compute, so that it has the selected tokens and all that follow them."""
+        """Return the first column that a pass must compute, so that it has the selected tokens and all that follow."""
         firsts = []
         for row, picker in enumerate(self.pickers):
             padding = self._width - picker.length
@@ -77,11 +77,11 @@ class Placer:
         return not any(picker.pieces(selection) for picker in self.pickers)
 
     def has_generated(self, selection: Selection, packed: bool) -> bool:
-        """Whether some of its tokens are still to be decoded."""
+        """Say whether some of a selection's tokens are still to be decoded."""
         return self._of_selection(selection, packed)["generated"] is not None
 
     def row_values(self, argument: ByRow, stacks: bool) -> RowValues:
-        """With `stacks`, samples whose values have one shape are a group, and otherwise those with one value."""
+        """Group the samples by an argument: by its shape if the op `stacks` its values, and otherwise by its value."""
         if (argument, stacks) not in self._by_row:
             groups: dict[Any, list[int]] = {}
             for sample, row in zip(self.samples.tolist(), self._places, strict=True):
@@ -100,6 +100,7 @@ class Placer:
         return self._by_row[argument, stacks]
 
     def pieces(self, members: Sequence[Member], packed: bool) -> Pieces:
+        """Return where some actions' tokens lie in the activation, each in its own branch's rows."""
         first = members[0][0]
         counts_once = first.is_edit or first.outcome is not None
         key = (packed, counts_once, *((one.selection, one.heads, one.neurons, branch) for one, branch in members))
@@ -137,6 +138,7 @@ class Placer:
         return {**pieces, "heads": units} if action.heads else {**pieces, "neurons": units}
 
     def _of_selection(self, selection: Selection, packed: bool) -> Pieces:
+        """Return where a selection's tokens lie in one branch."""
         key = (selection, packed)
         if key in self._placed:
             return self._placed[key]
@@ -164,10 +166,13 @@ class Placer:
         if selection.predicts:
             ids = ragged([picker.sample.ids for picker in self.pickers])
             pieces["targets"] = _mapped(ids[rows], pieces["positions"])
-        if selection.space == "llm" and (later := pieces["columns"] >= self._width).any():
-            pieces["generated"] = generated = np.zeros((len(rows), self.pickers[0].sample.steps), bool)
-            generated[np.nonzero(later)[0], pieces["columns"][later] - self._width] = True
-            columns = np.where(later, -1, pieces["columns"])
+        is_later = pieces["columns"] >= self._width
+        if selection.space == "llm" and is_later.any():
+            # Tokens past the prompt have no column yet, and are listed by their step.
+            generated = np.zeros((len(rows), self.pickers[0].sample.steps), bool)
+            generated[np.nonzero(is_later)[0], pieces["columns"][is_later] - self._width] = True
+            pieces["generated"] = generated
+            columns = np.where(is_later, -1, pieces["columns"])
             pieces["columns"] = columns[:, : (columns >= 0).sum(1).max(initial=1)]
         if selection.space == "llm" and packed and self._packing:
             slots = self._packing["slots"]
@@ -191,9 +196,10 @@ def stacked(values: list[Any]) -> torch.Tensor:
 
 
 def _without_repeats(pieces: Pieces) -> Pieces:
-    """In a pack, one sample's sequences share tokens, which must be edited once and give their gradient once.
+    """Drop the pieces that repeat another's tokens, as a sample's sequences do in a pack.
 
-    Of the pieces that begin at the same token, the longest has all the others' tokens.
+    Shared tokens must be edited once and give their gradient once. Of the pieces that begin at the same token, the
+    longest has all the others' tokens.
     """
     starts = np.stack([pieces["member"], pieces["main"], pieces["row"], pieces["columns"][:, 0]], axis=1)
     # Among equally long ones the last wins, which is the main sequence's if that is among them.
@@ -203,6 +209,7 @@ def _without_repeats(pieces: Pieces) -> Pieces:
 
 
 def ragged(rows: Sequence[Any]) -> Int[np.ndarray, "row longest"]:
+    """Stack rows of any lengths, and pad them with -1."""
     lengths = set(map(len, rows))
     if len(lengths) == 1:
         return np.array(rows, int)
@@ -213,6 +220,7 @@ def ragged(rows: Sequence[Any]) -> Int[np.ndarray, "row longest"]:
 
 
 def joined(tables: list[np.ndarray | None]) -> np.ndarray | None:
+    """Concatenate tables, and pad the narrower ones with -1."""
     filled = [table for table in tables if table is not None]
     if len(filled) < 2:
         return tables[0]

@@ -105,7 +105,7 @@ def lower(call: Call) -> Program:
         context = _context(call, [row for row in context.feed.rows if row not in left_out])
 
     feed = context.feed
-    layers = call.anatomy.edit_layers
+    layers = call.anatomy.options.edit_layers
     graph = context.prepared(call.graph, feed, layers)
     sweeps = context.value_runs.sweeps_of(graph)
     if call.generation:
@@ -153,7 +153,7 @@ def lower(call: Call) -> Program:
 def standing_actions(feed: Feed) -> list[Action]:
     """Compile the edits of a feed's own model, in the order in which they are made."""
     context = Context(feed, Horizon(), {}, shares=True, progress=False)
-    compiler = Compiler(context, [], feed, feed.anatomy.edit_layers)
+    compiler = Compiler(context, [], feed, feed.anatomy.options.edit_layers)
     return [action for action in compiler.in_order(compiler.standing_actions()) if action.is_edit]
 
 

@@ -49,7 +49,7 @@ def load_remote(
         )
     hosting = Hosting(facts["dtype"] is None, facts["versions"])
     anatomy = Anatomy(model, processor, revision, hosting=hosting, chat_options=chat_options)
-    if anatomy.discovered:
+    if anatomy.family.is_measured:
         raise ValueError(
             f"{name} has no family in vlmscope, and discovering its parts takes its weights. Run it locally."
         )

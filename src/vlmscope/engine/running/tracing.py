@@ -42,7 +42,7 @@ class Traced(NNsight):
 
 @contextmanager
 def attached(traced: Any) -> Iterator[None]:
-    """A context in which the model can be traced. A remote model always can."""
+    """Put nnsight's controllers in place, so that the model can be traced. A remote model always can."""
     if not isinstance(traced, Traced) or traced._is_attached:
         yield
         return
@@ -71,7 +71,7 @@ def _install(envoy: Any) -> None:
 
 @contextmanager
 def _restoring_forwards(model: torch.nn.Module) -> Iterator[None]:
-    """Controllers that were there before belong to the user's own `NNsight`, and stay."""
+    """Take the controllers out again afterwards. Those that were there belong to the user's own `NNsight`."""
     untraced = [(vars(module), vars(module).get("forward")) for module in model.modules() if STATE not in vars(module)]
     try:
         yield

@@ -40,7 +40,7 @@ Recording = list[tuple[Pieces, Calls]]
 def edit(
     operation: Operation, pieces: Pieces, activation: Tensor, state: State, recording: Recording | None = None
 ) -> None:
-    """In place."""
+    """Make an edit in place, and add its calls to the `recording` if there is one."""
     for bucket, references in _buckets(operation, pieces, state):
         taken = take(activation, bucket, state)
         calls: Calls = []
@@ -68,6 +68,7 @@ def repeat_edit(recording: Recording, is_whole: bool, activation: Tensor, state:
 
 
 def read(operation: Operation, pieces: Pieces, activation: Tensor, state: State, checked: bool = True) -> None:
+    """Apply a read's op to its pieces, and file what it gives."""
     for bucket, references in _buckets(operation, pieces, state):
         taken = take(activation, bucket, state)
         if checked:
@@ -110,7 +111,7 @@ def references_of(operation: Operation, pieces: Pieces, state: State) -> Referen
 
 
 def _note_outcome(operation: Operation, backward: int, pieces: Pieces, value: Tensor, state: State) -> None:
-    """No sample's outcome depends on another's activations, so the gradient of their sum is each one's own."""
+    """Keep the sum of a read for a backward pass. As samples do not mix, its gradient is each one's own."""
     if value[0].numel() != 1:
         raise ValueError(
             f"{operation['label']} must give one number for each sample to be differentiated, and gives "
@@ -124,13 +125,13 @@ def _note_outcome(operation: Operation, backward: int, pieces: Pieces, value: Te
 
 
 def check_finite(operation: Operation, taken: Taken, state: State) -> None:
-    """NaN in a result means padding, so an overflow must not get there."""
+    """Have the job fail if the values hold NaN or infinity, since NaN in a result means padding."""
     fault = f"{operation['label']} met NaN or infinity. {overflow_advice(taken.dtype)}"
     state["checks"].append((_finite_if_sound(operation, taken), fault))
 
 
 def _finite_if_sound(operation: Operation, values: Taken) -> Tensor:
-    """A logit or a score of minus infinity rules a token out. Some token's logit must be left."""
+    """Return a number that is finite if the values are sound. Minus infinity may rule out some logits or scores."""
     if operation["holds"] == "logits":
         return total(values.detach().amax(-1))
     if operation["holds"] == "scores":
@@ -139,7 +140,7 @@ def _finite_if_sound(operation: Operation, values: Taken) -> Tensor:
 
 
 def _buckets(operation: Operation, pieces: Pieces, state: State) -> list[tuple[Pieces, References]]:
-    """The pieces that can run together: all of them, unless a step cannot do with padding or takes one at a time."""
+    """Group the pieces that can run together: all, unless a step cannot do with padding or takes one at a time."""
     steps = operation["steps"]
     size = len(pieces["row"])
     references = references_of(operation, pieces, state)
@@ -160,7 +161,7 @@ def _buckets(operation: Operation, pieces: Pieces, state: State) -> list[tuple[P
 
 
 def _unpadded_sizes(steps: list[Step], pieces: Pieces, references: References) -> Int[np.ndarray, "piece size"]:
-    """The sizes that must be equal within a bucket."""
+    """Return for each piece the sizes that must be equal within a bucket."""
     keys = pieces["keys"]
     sizes = {"token": counts(pieces["columns"])} | ({} if keys is None else {"key": counts(keys)})
     exact = {axis for axis in sizes if any(axis not in step["padding"] for step in steps)}
@@ -192,6 +193,7 @@ def apply_operation(
     state: State,
     calls: Calls | None = None,
 ) -> Applied:
+    """Run an operation's steps on one bucket of pieces, which have been `taken` out of the activation."""
     is_real = pieces["columns"] >= 0
     try:
         by_piece = [
@@ -232,7 +234,7 @@ def _check_same(operation: Operation, first: Tensor, second: Tensor, state: Stat
 
 
 def _with_shared_values(step: Step, sample: int, state: State) -> Step:
-    """With the by-row arguments that all samples of a bucket have in common, and the learned ones."""
+    """Return the step with its learned arguments, and the by-row ones that a bucket's samples have in common."""
     shared = {name: rows for name, rows in step["by_row"].items() if rows["places"] is None}
     values = {name: rows["values"][rows["groups"][sample]] for name, rows in shared.items()}
     for name, learned in step["learned"].items():
@@ -246,7 +248,7 @@ def _with_shared_values(step: Step, sample: int, state: State) -> Step:
 def _arguments(
     operation: Operation, number: int, pieces: Pieces, references: References, taken: Taken, state: State
 ) -> dict[str, Tensor]:
-    """Those of a step that have a value for each piece."""
+    """Return those arguments of step `number` that have a value for each piece."""
     step = operation["steps"][number]
     arguments = {}
     for name, table in step["varying"].items():
@@ -277,6 +279,7 @@ def _arguments(
 
 
 def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
+    """Record what a read's op gave, with each piece's own shape and positions."""
     value = applied["value"]
     index = applied["index"]
     axes = applied["axes"]
@@ -317,7 +320,7 @@ def _reading(operation: Operation, pieces: Pieces, applied: Applied) -> Reading:
 
 
 def _to_host(tensor: Any) -> Tensor | None:
-    """The copy is whole once the job's checks have come back."""
+    """Begin a copy to the host, which is whole once the job's checks have come back."""
     if tensor is None:
         return None
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4

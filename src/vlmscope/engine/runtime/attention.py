@@ -25,7 +25,7 @@ _QKV = ("query", "key", "value")
 
 
 def attentions_of(args: tuple[Any, ...], kwargs: dict[str, Any], returned: tuple[Mixed, Any]) -> list[Attention]:
-    """From one call of an attention kernel. Flash attention takes all the windows of a packed tower in one call."""
+    """Describe one call of a kernel, with one entry for each window that flash attention has taken together."""
     module, query, key, value, *rest = args
     output, weights = returned
     kind = module.config._attn_implementation
@@ -67,7 +67,7 @@ def attentions_of(args: tuple[Any, ...], kwargs: dict[str, Any], returned: tuple
 def narrowed(
     attention: Attention, rows: np.ndarray | None, heads: np.ndarray | None, queries: np.ndarray | None, state: State
 ) -> Attention:
-    """With only those rows, heads and queries. None stands for all."""
+    """Return the attention with only those rows, heads and queries. None stands for all."""
     count = attention["query"].shape[1]
     groups = None if heads is None else heads // (count // attention["key"].shape[1])
     picks = {
@@ -81,8 +81,10 @@ def narrowed(
     }
     fields: Any = dict(attention)
     for name, indices in picks.items():
+        if fields[name] is None:
+            continue
         # The queries go first, since nothing else is as large with all of them.
-        for axis, index in reversed(list(enumerate(indices))) if fields[name] is not None else ():
+        for axis, index in reversed(list(enumerate(indices))):
             if index is None or (fields[name].shape[axis] == 1 and name == "mask"):
                 continue
             if len(index) and (np.diff(index) == 1).all():  # A copy for every chunk would fragment the host's heap.
@@ -94,7 +96,7 @@ def narrowed(
 
 
 def scores_of(attention: Attention) -> Pattern:
-    """q . k, scaled and perhaps capped, before the mask."""
+    """Return q . k, scaled and perhaps capped, before the mask."""
     # Under autocast, the kernel has rounded its inputs to the dtype of its output.
     query, key = (tensor.to(attention["output"].dtype) for tensor in (attention["query"], attention["key"]))
     grouped = rearrange(_widened(query) * attention["scaling"], "row (g n) q d -> row g n q d", g=key.shape[1])
@@ -104,7 +106,7 @@ def scores_of(attention: Attention) -> Pattern:
 
 
 def normalised(scores: Pattern, attention: Attention, state: State) -> Pattern:
-    """The mask and the softmax. A masked key stays so, however low the other scores are."""
+    """Apply the mask and the softmax. A masked key stays so, however low the other scores are."""
     mask = attention["mask"]
     if mask is not None and mask.is_floating_point():
         scores = scores + mask
@@ -115,7 +117,7 @@ def normalised(scores: Pattern, attention: Attention, state: State) -> Pattern:
 
 
 def require_a_key(scores: Pattern, attention: Attention, state: State) -> None:
-    """A query whose every key has the score minus infinity would attend to the masked ones."""
+    """Refuse scores that are minus infinity at all of a query's keys, as it would then attend to the masked ones."""
     is_ruled_out = scores.detach().isneginf()
     allowed = _allowed(attention, state)
     is_blind = is_ruled_out.all(-1) if allowed is None else (is_ruled_out | ~allowed).all(-1) & allowed.any(-1)
@@ -124,7 +126,7 @@ def require_a_key(scores: Pattern, attention: Attention, state: State) -> None:
 
 
 def pattern_of(attention: Attention, scores: Pattern | None, state: State) -> Pattern:
-    """Eager attention returns its own. Whatever is recomputed is checked against the kernel's output."""
+    """Return the probabilities. Eager attention gives its own, and any others are checked against its output."""
     weights = attention["weights"]
     output = attention["output"]
     if weights is not None and scores is None:
@@ -136,10 +138,12 @@ def pattern_of(attention: Attention, scores: Pattern | None, state: State) -> Pa
         # Kernels disagree about padding, and about a query that may see no key.
         allowed = _allowed(attention, state)
         real = attention["real"]
-        for counts in (allowed if allowed is None else allowed.any(-1).mT, real if real is None else real[..., None]):
-            if counts is not None:
-                recomputed = recomputed.where(counts[..., None], 0)
-                expected = expected.where(counts[..., None], 0)
+        has_key = None if allowed is None else allowed.any(-1).mT
+        is_real = None if real is None else real[..., None]
+        for is_compared in (has_key, is_real):
+            if is_compared is not None:
+                recomputed = recomputed.where(is_compared[..., None], 0)
+                expected = expected.where(is_compared[..., None], 0)
         error = (recomputed - expected).norm() / expected.norm().clamp(min=1e-20)
     if torch.finfo(output.dtype).bits > 16:
         tolerance = 0.05 if rounds_float32() else 1e-3
@@ -159,9 +163,10 @@ def pattern_of(attention: Attention, scores: Pattern | None, state: State) -> Pa
 
 
 def remixed(attention: Attention, before: Pattern, after: Pattern) -> Mixed:
-    """Untouched rows, and a dose of 0, stay exactly as the model's own kernel made them.
+    """Return the kernel's output for an edited pattern.
 
-    The others are mixed anew. Adding only the change would leave a trace of what was knocked out in the rounding.
+    Untouched rows, and a dose of 0, stay exactly as the model's own kernel made them. The others are mixed anew, since
+    adding only the change would leave a trace of what was knocked out in the rounding.
     """
     changed = rearrange((after != before).any(-1), "row head q -> row q head 1")
     output = attention["output"]
@@ -169,7 +174,7 @@ def remixed(attention: Attention, before: Pattern, after: Pattern) -> Mixed:
 
 
 def where_changed(is_changed: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    """The values of `old` wherever an edit changed nothing, with the gradient of `new` everywhere."""
+    """Return the values of `old` wherever an edit changed nothing, with the gradient of `new` everywhere."""
     return torch.where(is_changed, new, old.detach() + (new - new.detach()) if new.requires_grad else old)
 
 
@@ -180,7 +185,7 @@ def _mixed(pattern: Pattern, value: Float[Tensor, "row group key d"]) -> Mixed:
 
 
 def _allowed(attention: Attention, state: State) -> Tensor | None:
-    """Which keys each query may see, `[row, head, query, key]` or broadcast to that. None stands for all."""
+    """Say which keys each query may see, `[row, head, query, key]` or broadcast to that. None stands for all."""
     mask = attention["mask"]
     key = attention["key"]
     allowed = mask > torch.finfo(mask.dtype).min / 2 if mask is not None and mask.is_floating_point() else mask

@@ -23,7 +23,7 @@ _FIELDS = {"head": "heads", "token": "columns"}
 def read_in_chunks(
     operation: Operation, pieces: Pieces, keys: int, take: Callable[[Pieces], Taken], state: State
 ) -> None:
-    """`take` computes one piece, whose queries each have so many `keys`."""
+    """Make a read one piece at a time. `take` computes a piece, whose queries each have so many `keys`."""
     for number in range(len(pieces["row"])):
         piece = subset(pieces, np.array([number]))
         references = references_of(operation, piece, state)
@@ -33,6 +33,7 @@ def read_in_chunks(
 def _evaluated(
     operation: Operation, piece: Any, references: References, keys: int, take: Callable[[Pieces], Taken], state: State
 ) -> Applied:
+    """Apply the op to one piece. If that is too large, split it along the axis that most steps treat apart."""
     sizes = {axis: piece[field].shape[1] for axis, field in _FIELDS.items()}
     steps = operation["steps"]
     size = keys * sizes["head"] * sizes["token"]
@@ -58,7 +59,7 @@ def _evaluated(
 
 
 def _filled(whole: Tensor | None, part: Tensor | None, dim: int, start: int, size: int) -> Tensor | None:
-    """Joining the parts at the end would hold them twice."""
+    """Write a part into the whole, since joining the parts at the end would hold them twice."""
     if part is None:
         return None
     whole = part.new_empty(*part.shape[:dim], size, *part.shape[dim + 1 :]) if whole is None else whole

@@ -77,7 +77,9 @@ def _one_token_at_a_time(recipient: Stream, streams: list[Stream], decoding: Dec
         scores, is_finite = scores_of(logits, held, ids, state)
         scores = recipient["processors"](ids, scores)
         # Dividing the probabilities by exponential noise, and taking the largest, is a draw from them.
-        best, tokens = (scores if noise is None else scores.softmax(-1).div_(redrawn(noise, state))).max(-1)
+        if noise is not None:
+            scores = scores.softmax(-1).div_(redrawn(noise, state))
+        best, tokens = scores.max(-1)
         faults = soundness(is_finite, best, is_done)
         tokens = tokens.masked_fill(is_done, decoding["pad"])
         ids = torch.cat([ids, tokens[:, None]], dim=1)
@@ -104,7 +106,7 @@ def _one_token_at_a_time(recipient: Stream, streams: list[Stream], decoding: Dec
 
 
 def _by_transformers(inputs: dict[str, Tensor], decoding: Decoding, state: State) -> list[list[int]]:
-    """In a sandbox the model is in another process, where only transformers' own loop can run."""
+    """Decode with transformers' own loop, which alone can run in a sandbox, where the model is in another process."""
     ids = trace_generate(inputs, decoding, state).cpu().numpy()
     prompts = inputs["input_ids"].numpy()
     # A generate that works from embeddings returns the new tokens alone.
@@ -114,7 +116,9 @@ def _by_transformers(inputs: dict[str, Tensor], decoding: Decoding, state: State
 
 
 def _until_finished(ids: Int[np.ndarray, " token"], decoding: Decoding) -> list[int]:
-    """Through the end token; or, after another stopping rule, up to the padding."""
+    """Cut a row after its end token, or where another rule has stopped it, before the padding."""
     ends = np.flatnonzero(np.isin(ids, decoding["ends"]))
-    real = np.flatnonzero(ids != decoding["pad"])
-    return ids[: ends[0] + 1 if len(ends) else real[-1] + 1 if len(real) else 1].tolist()
+    if len(ends):
+        return ids[: ends[0] + 1].tolist()
+    last_real = np.flatnonzero(ids != decoding["pad"]).max(initial=0)
+    return ids[: last_real + 1].tolist()

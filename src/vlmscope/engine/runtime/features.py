@@ -31,7 +31,10 @@ def file_features(visit: FeaturesVisit, output: Any, state: State) -> None:
         is_layered = not isinstance(field, Tensor) and not isinstance(field[0], Tensor)
         layers = [_flat(layer) for layer in (field if is_layered else [field])]
         features["fields"][name] = [layer.cpu() for layer in layers] if visit["on_host"] else layers
-        features["forms"][name] = field.shape[1:] if isinstance(field, Tensor) else "layers" if is_layered else "tuple"
+        if isinstance(field, Tensor):
+            features["forms"][name] = field.shape[1:]
+        else:
+            features["forms"][name] = "layers" if is_layered else "tuple"
     samples = np.array(plan["samples"])
     for key in visit["keys"]:
         file(state["values"], [key], features, 0 * samples, samples)
@@ -41,7 +44,7 @@ def file_features(visit: FeaturesVisit, output: Any, state: State) -> None:
 
 
 def model_inputs(state: State) -> dict[str, Any]:
-    """Whatever an input's first axis counts, whether rows, images or patches, it repeats along that."""
+    """Return a pass's inputs. Each is repeated along its first axis, whether that counts rows, images or patches."""
     plan = state["plan"]
     inputs = dict(plan["inputs"])
     if plan["copies"] > 1:
@@ -53,6 +56,7 @@ def model_inputs(state: State) -> dict[str, Any]:
 
 
 def _encoder_outputs(state: State) -> dict[str, Any]:
+    """Put the filed features of the pass's rows together, in the form that the image encoder returns."""
     plan = state["plan"]
     tables = {key: by_sample(state["values"][key]) for key in dict.fromkeys(plan["features"])}
     of_rows = [tables[key][sample] for key in plan["features"] for sample in plan["samples"]]
@@ -82,7 +86,7 @@ def _encoder_outputs(state: State) -> dict[str, Any]:
 
 
 def _flat(field: Any) -> Float[Tensor, "vector d"]:
-    """From one tensor, or one for each image."""
+    """Join the vectors of one tensor, or of one tensor for each image."""
     if isinstance(field, Tensor):
         return field.flatten(0, -2)
     return torch.cat([image.flatten(0, -2) for image in field])

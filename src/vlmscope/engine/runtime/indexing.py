@@ -32,7 +32,7 @@ def counts(indices: Int[np.ndarray, "piece n"]) -> Int[np.ndarray, " piece"]:
 
 
 def subset(pieces: Pieces, chosen: np.ndarray) -> Pieces:
-    """Those pieces, with no more padding than they need."""
+    """Return those pieces, with no more padding than they need."""
     fields: Any = {name: array if array is None else array[chosen] for name, array in pieces.items()}  # type: ignore[index]
     for name in ("columns", "keys", "heads", "neurons"):
         if fields[name] is not None:
@@ -56,12 +56,11 @@ def take_keys(taken: Taken, keys: Int[np.ndarray, "piece key"] | None, state: St
 
 
 def put(activation: Tensor, pieces: Pieces, values: Taken, state: State) -> None:
-    """In place, into a contiguous activation."""
+    """Write values to the pieces' places in a contiguous activation."""
     slots = _slots(activation, pieces)
     if pieces["neurons"] is not None:
-        values = _vectors(activation, slots, state).scatter(
-            -1, _for_each_token(pieces["neurons"], values, state), values
-        )
+        neurons = _for_each_token(pieces["neurons"], values, state)
+        values = _vectors(activation, slots, state).scatter(-1, neurons, values)
     keys = pieces["keys"]
     if keys is not None and not _are_all(keys, activation):
         # Padding keys write to an extra column.
@@ -78,7 +77,7 @@ def put(activation: Tensor, pieces: Pieces, values: Taken, state: State) -> None
 
 
 def take_attended(pieces: Pieces, state: State) -> Float[Tensor, "piece head key d"]:
-    """The values that each piece's keys offer to its heads."""
+    """Return the values that each piece's keys offer to its heads."""
     assert state["attended"] is not None and pieces["heads"] is not None and pieces["keys"] is not None
     values, heads = state["attended"]
     _, groups, keys, _ = values.shape
@@ -89,7 +88,7 @@ def take_attended(pieces: Pieces, state: State) -> Float[Tensor, "piece head key
 def collect(
     sources: list[Tensor], which: Int[np.ndarray, " n"], rows: Int[np.ndarray, " n"], device: torch.device, state: State
 ) -> Shaped[Tensor, "n ..."]:
-    """`sources[which[i]][rows[i]]` for each i, with one copy from each source."""
+    """Return `sources[which[i]][rows[i]]` for each i, with one copy from each source."""
     parts = [
         source.index_select(0, on_device(rows[which == number], source.device, state))
         for number, source in enumerate(sources)
@@ -101,7 +100,7 @@ def collect(
 
 
 def _slots(activation: Tensor, pieces: Pieces) -> Int[np.ndarray, "piece *head token"]:
-    """Of the pieces' vectors, among all of the activation's."""
+    """Return the numbers of the pieces' vectors among all of the activation's."""
     row = pieces["row"][:, None]
     columns = pieces["columns"]
     heads = pieces["heads"]

@@ -25,7 +25,7 @@ Tick = Callable[[float], None]
 
 
 def run_job(models: list[Any], job: Job, values: Values, memo: Memo, tick: Tick | None = None) -> Iterator[None]:
-    """Fills `values`, which are whole once this ends. It yields after each entry of the job."""
+    """Run a job and fill `values`, which are whole once this ends. It yields after each entry of the job."""
     checks: list[tuple[Tensor, str]] = []
     for entry in job:
         if entry["kind"] == "share":

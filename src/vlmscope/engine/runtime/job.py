@@ -136,6 +136,10 @@ class SiteVisit(TypedDict):
     columns: Int[np.ndarray, " kept"] | None
     """The columns that logits are computed for, if not the last ones."""
     is_flash: bool
+    is_packed: bool
+    """Whether its attention module takes several images as one sequence."""
+    by_interface: bool
+    """Whether it is made at the attention kernel by a stand-in in transformers' interface, and not in a trace."""
     patches: Int[np.ndarray, " patch"] | None
     """At the pixels, the token that each patch becomes, or -1."""
     operations: list[Operation]
@@ -312,12 +316,10 @@ class Pass(TypedDict):
 
 
 class Direct(TypedDict):
-    """A visit that needs no trace."""
+    """Visits to one module that need no trace."""
 
-    visit: SiteVisit
+    visits: list[SiteVisit]
     module: Any
-    attributes: dict[str, Any]
-    """The module's."""
     config: Any
     """At an attention module, a copy of its configuration that names our stand-in as the kernel."""
 

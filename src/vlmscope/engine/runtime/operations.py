@@ -27,7 +27,7 @@ Present = Int[np.ndarray, " token"]
 
 
 def present_columns(visit: SiteVisit, tokens: int, state: State) -> tuple[Present, int]:
-    """The columns that an activation of so many tokens holds, and the step, once it is seen to fit the token table."""
+    """Return the columns that an activation of so many tokens holds, and the step. It must fit the token table."""
     step = state["step"] if visit["in_llm"] else 0
     end = visit["length"] + step
     if tokens not in (end, end - state["plan"]["start"]) and not (step and tokens == 1):
@@ -36,7 +36,7 @@ def present_columns(visit: SiteVisit, tokens: int, state: State) -> tuple[Presen
 
 
 def needed_columns(operations: list[Operation], present: Present, step: int) -> Present:
-    """Those that the operations take, for a site whose activation is computed only for them."""
+    """Return the columns that the operations take, for a site whose activation is computed only for them."""
     wanted = np.concatenate([present[-1:], *(operation["pieces"]["columns"].ravel() for operation in operations)])
     return present if step else np.intersect1d(present, wanted)
 
@@ -44,7 +44,10 @@ def needed_columns(operations: list[Operation], present: Present, step: int) -> 
 def apply_operations(
     operations: list[Operation], activation: Tensor, present: Present, prompt: int, step: int, state: State
 ) -> Tensor | None:
-    """Returns the edited copy, if there was an edit. The input ends at the column `prompt`."""
+    """Apply a site's operations in order, and return the edited copy if there was an edit.
+
+    The input ends at the column `prompt`.
+    """
     if step and len(present) == 1:
         return apply_at_step(operations, activation, prompt, state)
     edited = False
@@ -79,7 +82,7 @@ def apply_operations(
 
 
 def apply_at_step(operations: list[Operation], activation: Tensor, prompt: int, state: State) -> Tensor | None:
-    """The same for an activation that holds one generated token in each row."""
+    """Do as `apply_operations` does, for an activation that holds one generated token in each row."""
     current = activation
     for operation in operations:
         planned = state["planned"].get(id(operation))
@@ -99,7 +102,7 @@ def waits(operation: Operation) -> bool:
 
 
 def keep_chunk(operation: Operation, taken: Tensor, state: State) -> None:
-    """An operation that has been fitted to other rows has the same list of keys."""
+    """Keep a waiting read's tokens. It goes by the list of keys, which an operation keeps when its rows change."""
     state["waiting"][id(operation["result_keys"])][1].append(taken)
 
 
@@ -125,6 +128,7 @@ def _last_alike(pieces: Pieces, prompt: int, step: int) -> float:
 
 
 def _step_function(operation: Operation, rows: int, prompt: int, state: State) -> Callable[[Tensor], Tensor]:
+    """Plan what an operation makes of the activation at this step."""
     pieces = operation["pieces"]
     step = state["step"]
     present = np.array([prompt + step - 1])
@@ -163,7 +167,7 @@ def _read_step(operation: Operation, pieces: Pieces, state: State, activation: T
 def _edit_step(
     operation: Operation, pieces: Pieces, recording: Recording | None, is_whole: bool, state: State, activation: Tensor
 ) -> Tensor:
-    """The first step checks the op and records its calls. Any later overflow shows in the logits."""
+    """Edit one step. The first checks the op and records its calls, and any later overflow shows in the logits."""
     if recording:
         return repeat_edit(recording, is_whole, activation, state)
     edited = activation.clone(memory_format=torch.contiguous_format)
@@ -199,9 +203,9 @@ def finish_reads(lengths: Int[np.ndarray, " row"], prompt: int, state: State) ->
 
         # Rows of attention grow as generation goes on.
         width = chunks[-1].shape[-1]
-        for number in range(len(chunks) if pieces["keys"] is not None else 0):
-            if chunks[number].shape[-1] != width:
-                chunks[number] = torch.nn.functional.pad(chunks[number], (0, width - chunks[number].shape[-1]))
+        for number, chunk in enumerate(chunks):
+            if chunk.shape[-1] != width:
+                chunks[number] = torch.nn.functional.pad(chunk, (0, width - chunk.shape[-1]))
         activation = torch.cat([*chunks, torch.full_like(chunks[-1][..., :1, :], torch.nan)], dim=-2)
         chunks.clear()
         check_finite(operation, activation[..., :-1, :], state)
@@ -223,6 +227,7 @@ def _renumbered(units: Int[np.ndarray, "piece unit"] | None) -> Int[np.ndarray, 
 
 
 def _step_by_step(pieces: Pieces, present: Present, prompt: int, only_newest: bool = False) -> list[Pieces]:
+    """Split the pieces into the prompt's tokens together and each generated token alone, leaving out empty ones."""
     groups = [of_prompt(pieces, present, prompt)] if present[0] < prompt and not only_newest else []
     if pieces["generated"] is not None and present[-1] >= prompt:
         steps = present[present >= (present[-1] if only_newest else prompt)] - prompt
@@ -239,7 +244,7 @@ def _step_by_step(pieces: Pieces, present: Present, prompt: int, only_newest: bo
 
 
 def of_prompt(pieces: Pieces, present: Present, prompt: int) -> Pieces:
-    """With their columns counted among those present."""
+    """Return the pieces' tokens and keys in the prompt, with their columns counted among those present."""
     columns = pieces["columns"]
     keys = pieces["keys"]
     is_range = present[-1] - present[0] == len(present) - 1
@@ -252,7 +257,7 @@ def of_prompt(pieces: Pieces, present: Present, prompt: int) -> Pieces:
 
 
 def _generated(pieces: Pieces, chosen: np.ndarray, steps: np.ndarray, present: Present, prompt: int) -> Pieces:
-    """A piece of one token for each of the `chosen` pieces and its step."""
+    """Return a piece of one token for each of the `chosen` pieces and its step."""
     located: Pieces = {**subset(pieces, chosen), "columns": (prompt + steps - present[0])[:, None]}
     located["row"] = located["decoding_row"]
     located["step"] = steps + 1

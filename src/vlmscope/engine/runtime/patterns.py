@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from functools import partial
 from typing import Any
 
@@ -40,18 +42,23 @@ _MOST_DEFERRED = 64
 """So many steps' attention is computed at once."""
 
 
-def last_call(caller: Any, function: str, back: int = 1) -> Any:
-    """Earlier entries of that name are assignments, or other branches."""
-    source = caller.source
-    return getattr(source, [name for name in source.names if name.startswith(function)][-back])
+def last_call(caller: Any, prefix: str, visit: SiteVisit, back: int = 1) -> Any:
+    """Find a call or a variable in a function's source by its name. Earlier ones of that name are in other branches."""
+    names = [name for name in caller.source.names if re.fullmatch(rf"{prefix}_\d+", name)]
+    if len(names) < back:
+        raise ValueError(
+            f"{visit['site']} is found by the name {prefix!r} in the source of the model's attention, and this one has "
+            "no such name. With attn_implementation='sdpa' and no patch of its forward, most sites need none."
+        )
+    return getattr(caller.source, names[-back])
 
 
 def kernel_call(module: Any, visit: SiteVisit, state: State) -> Any:
-    """Some towers call the kernel in one place for flash attention, and in a later one otherwise."""
+    """Find the kernel's call in a module's source. Some towers have one for flash attention, and a later one."""
     key = (id(module), "kernel")
     if key not in state["modules"]:
         has_branch = visit["is_flash"] and any(name.startswith("is_flash_attention") for name in module.source.names)
-        state["modules"][key] = last_call(module, "attention_interface", 1 + has_branch)
+        state["modules"][key] = last_call(module, "attention_interface", visit, 1 + has_branch)
     return state["modules"][key]
 
 
@@ -62,7 +69,7 @@ def read_deferred(state: State) -> None:
 
 
 def visit_attention(call: Any, tracer: Any, visit: SiteVisit, state: State) -> None:
-    """A tower that packs its images may call the kernel once for each image or window."""
+    """Visit each call of the kernel. A tower that packs its images may make one for each image or window."""
     visit_call = _visit_eager if visit["tap"] == "eager_attention" else visit_kernel
     done = visit_call(call, visit, 0, state)
     if not visit["in_llm"] and done < visit["length"]:
@@ -73,14 +80,14 @@ def visit_attention(call: Any, tracer: Any, visit: SiteVisit, state: State) -> N
 
 
 def visit_whole_pattern(visit: SiteVisit, pattern: Pattern, start: int, state: State) -> Pattern | None:
-    """For a pattern that the model itself has computed. Returns what replaces it, if anything does."""
+    """Visit a pattern that the model itself has computed, and return what replaces it, if anything does."""
     visit, present, step = _localised(visit, pattern.shape, start, state)
     return _apply(visit, visit["operations"], pattern, present, step, state)
 
 
 def _visit_eager(call: Any, visit: SiteVisit, start: int, state: State) -> int:
-    """Eager attention ends in the product of the probabilities and the values, which are plain tensors."""
-    mix = last_call(call, "torch_matmul")
+    """Visit the pattern where eager attention multiplies it by the values, which are plain tensors there."""
+    mix = last_call(call, "torch_matmul", visit)
     (pattern, attended), kwargs = mix.inputs
     state["attended"] = _all_values(attended, visit, state), pattern.shape[1]
     edited = visit_whole_pattern(visit, pattern, start, state)
@@ -90,7 +97,7 @@ def _visit_eager(call: Any, visit: SiteVisit, start: int, state: State) -> int:
 
 
 def visit_kernel(call: Any, visit: SiteVisit, start: int, state: State) -> int:
-    """Returns how many of the batch's tokens have been queries by the end of this call."""
+    """Visit one call of the kernel, and return how many of the batch's tokens have been queries by its end."""
     args, kwargs = call.inputs
     returned = call.output
     outputs = []
@@ -127,7 +134,10 @@ def _defer(args: Any, kwargs: dict[str, Any], returned: Any, visit: SiteVisit, s
 
 
 def _read_steps(deferred: Deferred, state: State) -> None:
-    """The last step's keys and mask serve the earlier steps too, with the keys that came after them hidden."""
+    """Compute the patterns of the steps that were put off.
+
+    The last step's keys and mask serve the earlier steps too, with the keys that came after them hidden.
+    """
     (attention,) = attentions_of(*deferred["call"])
     steps = len(deferred["queries"])
     keys = attention["key"].shape[2]
@@ -150,7 +160,7 @@ def _read_steps(deferred: Deferred, state: State) -> None:
 
 
 def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: State) -> Mixed:
-    """Returns the kernel's output, with any edit."""
+    """Visit the attention of one call or window, and return the kernel's output with any edit."""
     rows, heads, queries = attention["query"].shape[:3]
     keys = attention["key"].shape[2]
     output = attention["output"]
@@ -165,7 +175,8 @@ def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: Sta
         attention = narrowed(attention, used, None, None, state)
     state["attended"] = _all_values(attention["value"], visit, state), heads
     parts = [needed_columns(operations, present, step)]
-    count = -(-len(used) * heads * len(parts[0]) * keys // state["plan"]["chunk"])
+    probabilities = len(used) * heads * len(parts[0]) * keys
+    count = math.ceil(probabilities / state["plan"]["chunk"])
 
     if count > 1 and not step and all(map(_is_plain_read, operations)):
         for is_scores, listed in [(True, visit["on_scores"]), (False, visit["operations"])]:
@@ -176,7 +187,7 @@ def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: Sta
     if count > 1 and not step and all(map(_edits_each_query, operations)):
         parts = np.array_split(parts[0], min(count, len(parts[0])))
     for part in parts:
-        own_visit = _with_pieces(visit, partial(_among_columns, part)) if parts[1:] else visit
+        own_visit = _with_pieces(visit, partial(_among_columns, part)) if len(parts) > 1 else visit
         some = narrowed(attention, None, None, part - present[0], state)
         mixed = _visit_queries(some, own_visit, part, step, state)
         if mixed is not None:
@@ -186,9 +197,11 @@ def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: Sta
 
 
 def _visit_queries(attention: Attention, visit: SiteVisit, present: Present, step: int, state: State) -> Mixed | None:
+    """Visit the scores and the pattern of some queries, and return their new output if either was edited."""
     scores = scores_of(attention) if visit["on_scores"] else None
     edited = pattern = pattern_of(attention, scores, state)
-    if scores is not None and (changed := _apply(visit, visit["on_scores"], scores, present, step, state)) is not None:
+    changed = None if scores is None else _apply(visit, visit["on_scores"], scores, present, step, state)
+    if scores is not None and changed is not None:
         is_changed = (changed != scores).any(-1, keepdim=True)
         require_a_key(changed, attention, state)
         edited = where_changed(is_changed, normalised(changed, attention, state), pattern)
@@ -235,7 +248,7 @@ def _edits_each_query(operation: Operation) -> bool:
 
 
 def _localised(visit: SiteVisit, shape: Any, start: int, state: State) -> tuple[SiteVisit, Present, int]:
-    """The visit as it applies to one call's matrices, the columns of their queries, and the step."""
+    """Return the visit as it applies to one call's matrices, the columns of their queries, and the step."""
     if visit["in_llm"]:
         return visit, *present_columns(visit, shape[2], state)
     within = _with_pieces(visit, partial(_within_call, visit["site"], shape, start))
@@ -243,7 +256,7 @@ def _localised(visit: SiteVisit, shape: Any, start: int, state: State) -> tuple[
 
 
 def _with_pieces(visit: SiteVisit, change: Any) -> SiteVisit:
-    """An operation that is left with no piece is dropped."""
+    """Change the pieces of each of a visit's operations, and drop any that is left with none."""
     lists: Any = {}
     for name, operations in [("on_scores", visit["on_scores"]), ("operations", visit["operations"])]:
         changed = ({**operation, "pieces": change(operation["pieces"])} for operation in operations)

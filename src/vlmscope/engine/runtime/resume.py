@@ -42,6 +42,7 @@ def visit_block(module: Any, visit: BlockVisit, state: State) -> None:
 
 
 def joined(visit: SiteVisit, hidden: Float[Tensor, "... d"], state: State) -> Float[Tensor, "... d"]:
+    """Return the activation with a copy of the checkpoint for each branch that begins here."""
     checkpoint = state["plan"]["trunk"]["checkpoints"][visit["site"]]
     start = state["plan"]["start"]
     rows = [checkpoint[:, start:] if start else checkpoint] * visit["joining"]
@@ -49,7 +50,7 @@ def joined(visit: SiteVisit, hidden: Float[Tensor, "... d"], state: State) -> Fl
 
 
 def _fitted(inputs: Any, site: str, state: State) -> Any:
-    """A block's arguments, for the rows of all the branches so far and the tokens from `start` on."""
+    """Return a block's arguments for the rows of all the branches so far, and for the tokens from `start` on."""
     hidden, *others = inputs[0]
     kwargs = dict(inputs[1])
     plan = state["plan"]
@@ -101,7 +102,7 @@ def _fitted_positions(positions: Shaped[Tensor, "... row token d"], rows: int, s
 def _update(
     site: str, cache: Any, state: State, keys: Cached, values: Cached, *args: Any, **kwargs: Any
 ) -> tuple[Cached, Cached]:
-    """Stands in for a KV cache's `update`. In generation, the model's own `cache` gets all the keys."""
+    """Stand in for a KV cache's `update`. In generation, the model's own `cache` gets all the keys."""
     plan = state["plan"]
     if plan["records"]:
         plan["trunk"]["kv_cache"][site] = keys, values, args
@@ -117,7 +118,7 @@ def _update(
 
 
 def _fill_cache(kwargs: dict[str, Any], site: str, state: State) -> None:
-    """The tokens to come attend to the prompt in the blocks that it skips, too."""
+    """Give the model's cache the keys of a block that is skipped, as the tokens to come attend to the prompt there."""
     plan = state["plan"]
     keys, values, args = plan["trunk"]["kv_cache"][site]
     copies = (torch.cat([_unpacked(kept, state)] * plan["copies"]) for kept in (keys, values))

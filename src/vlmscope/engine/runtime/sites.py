@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,7 @@ from vlmscope.engine.runtime.operations import (
     needed_columns,
     present_columns,
 )
-from vlmscope.engine.runtime.patterns import kernel_call, visit_attention, visit_whole_pattern
+from vlmscope.engine.runtime.patterns import kernel_call, last_call, visit_attention, visit_whole_pattern
 from vlmscope.engine.runtime.pixels import by_token, with_tokens
 from vlmscope.engine.runtime.resume import joined
 from vlmscope.engine.runtime.routing import visit_experts, visit_router
@@ -102,7 +101,7 @@ def visit_output(visit: SiteVisit, output: Any, state: State) -> Any:
 
 
 def open_modules(visits: list[Visit], state: State) -> None:
-    """nnsight can look at a module, or inside its forward, only if it is asked before that forward starts."""
+    """Prepare the visits' modules, as nnsight can look at one or into its forward only if asked before it starts."""
     for visit in visits:
         if visit["kind"] == "features":
             continue
@@ -133,6 +132,7 @@ def _visit_logits(module: Any, visit: SiteVisit, state: State) -> None:
 
 
 def visit_hidden(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | None:
+    """Apply a visit's operations to an activation of any shape, and return the edited copy if there is one."""
     if not (visit["operations"] or visit["is_source"]):
         return None
     is_plain_step = state["step"] and hidden.shape[:-1] == (visit["rows"], 1) and visit["in_llm"]
@@ -153,16 +153,22 @@ def visit_hidden(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | Non
 
 
 def _visit_qkv(module: Any, visit: SiteVisit, state: State) -> None:
-    """A KV cache keeps the keys and values unedited, so at each step they are all edited again."""
-    variables = [name for name in module.source.names if re.fullmatch(rf"{_QKV[visit['tap']]}_states_\d+", name)]
-    # A tower that packs its images calls the kernel for each, on parts of these variables.
-    if any(name.startswith("torch_split") for name in module.source.names):
-        variable = getattr(module.source, variables[-1])
-        edited = _visit_by_head(visit, variable.output, state)
-        if edited is not None:
-            variable.output = edited
+    """Visit the queries, keys or values in the module's source."""
+    if not visit["is_packed"]:
+        visit_kernel_input(kernel_call(module, visit, state), visit, state)
         return
-    call = kernel_call(module, visit, state)
+    # The kernel is called for each image, on parts of these variables.
+    variable = last_call(module, f"{_QKV[visit['tap']]}_states", visit)
+    edited = _visit_by_head(visit, variable.output, state)
+    if edited is not None:
+        variable.output = edited
+
+
+def visit_kernel_input(call: Any, visit: SiteVisit, state: State) -> None:
+    """Visit the queries, keys or values that a call of the attention kernel is given.
+
+    A KV cache keeps the keys and values unedited, so at each step they are all edited again.
+    """
     place = 1 + list(_QKV).index(visit["tap"])
     args, kwargs = call.inputs
     edited = _visit_by_head(visit, args[place], state)
@@ -171,6 +177,7 @@ def _visit_qkv(module: Any, visit: SiteVisit, state: State) -> None:
 
 
 def _visit_by_head(visit: SiteVisit, states: Float[Tensor, "row head token d"], state: State) -> Tensor | None:
+    """Visit queries, keys or values in the kernel's layout, and return the edited copy if there is one."""
     if states.ndim != 4 or states.shape[1] != visit["heads"]:
         raise ValueError(f"{visit['site']} should have {visit['heads']} heads, and has the shape {list(states.shape)}.")
     is_cached = visit["in_llm"] and visit["tap"] != "q"
@@ -192,7 +199,7 @@ def _visit_by_head(visit: SiteVisit, states: Float[Tensor, "row head token d"], 
 
 
 def _visit_result(model: Any, projection: Any, visit: SiteVisit, state: State) -> None:
-    """The contributions are as large as all heads' outputs together, so they exist only for the selected tokens."""
+    """Visit the heads' contributions. Those are as large as all heads together, so only selected tokens get them."""
     heads = projection.input
     whole = projection.output
     heads, output = (tensor.reshape(visit["rows"], -1, tensor.shape[-1]) for tensor in (heads, whole))
@@ -218,7 +225,7 @@ def _zero_shot_logits(output: Any, zero_shot: dict[str, Tensor], state: State) -
 
 
 def visit_stream(visit: SiteVisit, hidden: Hidden, state: State) -> Hidden | None:
-    """Returns what replaces the activation, if anything does."""
+    """Visit an activation at which branches may join or a checkpoint be kept. Return what replaces it, if anything."""
     current = joined(visit, hidden, state) if visit["joining"] else hidden
     edited = visit_hidden(visit, current, state)
     current = current if edited is None else edited

@@ -25,7 +25,6 @@ from vlmscope.engine.runtime.sites import open_modules
 from vlmscope.engine.runtime.tracing import trace_generate, trace_step, trace_uncached_step
 from vlmscope.ops.steps import copied_to
 
-_DIRECT = ("input", "output", "attention")
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
 
 
@@ -33,8 +32,7 @@ def open_stream(inputs: dict[str, Any], decoding: Decoding, state: State) -> Str
     """Run the prompts, with the pass's visits."""
     opened: list[Stream] = []
     plan = state["plan"]
-    # Once a trace has looked inside an attention module, that stays slow for all the steps.
-    direct, traced = split_visits(plan["visits"], ("attention",) if _loop_of(plan)["is_plain"] else (), state)
+    direct, traced = split_visits(plan["visits"], False, state)
     state["plan"] = {**plan, "visits": traced}
     inputs = inputs | {"custom_generate": partial(_prefill, opened, state)}
     with_direct(direct, partial(trace_generate, inputs, decoding, state), state)
@@ -42,8 +40,11 @@ def open_stream(inputs: dict[str, Any], decoding: Decoding, state: State) -> Str
 
 
 def in_step(donors: list[Stream], recipient: Stream, copies: int) -> list[Stream]:
-    """Return the streams in the order in which each step runs them, with so many lanes for each of the recipient's
-    rows. The donors' own streams stay as they are, for the recipient's other passes."""
+    """Return the streams in the order in which each step runs them.
+
+    Each of the recipient's rows gets so many `copies` as lanes. The donors' own streams stay as they are, for the
+    recipient's other passes.
+    """
     lanes = np.arange(len(recipient["lanes"]) * copies)
     samples = _samples_of(recipient)[lanes // copies]
     streams = [_with_rows(recipient, lanes // copies, lanes)]
@@ -56,7 +57,10 @@ def in_step(donors: list[Stream], recipient: Stream, copies: int) -> list[Stream
 
     joined = streams[:1]
     for stream in streams[1:]:
-        joined[-1:] = [_joined(joined[-1], stream)] if _can_join(joined[-1], stream) else [joined[-1], stream]
+        if _can_join(joined[-1], stream):
+            joined[-1] = _joined(joined[-1], stream)
+        else:
+            joined.append(stream)
     for stream in joined:
         stream["visits"] = visits_of(stream)
     return joined
@@ -116,8 +120,8 @@ def advance(streams: list[Stream], tokens: Int[Tensor, " lane"], step: int, stat
 
 
 def _split(stream: Stream, state: State) -> tuple[list[Direct], list[Visit]]:
-    taps = _DIRECT if _loop_of(state["plan"])["is_plain"] else ()
-    direct, traced = stream["split"] = split_visits(stream["visits"], taps, state)
+    direct, traced = split_visits(stream["visits"], _loop_of(state["plan"])["is_plain"], state)
+    stream["split"] = direct, traced
     open_modules(traced, state)
     return direct, traced
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from nnsight.intervention.interleaver import EarlyStopException, OutOfOrderError
 
+from vlmscope.engine.runtime.direct import is_pending, split_visits, with_direct
 from vlmscope.engine.runtime.dropping import visit_drop
 from vlmscope.engine.runtime.features import file_features
 from vlmscope.engine.runtime.job import Decoding, State, Visit
@@ -15,22 +17,43 @@ from vlmscope.engine.runtime.sites import module_of, open_modules, visit_site
 
 
 def trace_forward(call: Any, inputs: dict[str, Any], state: State) -> Any:
-    """Return the call's output, if the pass asks for that."""
-    model = state["model"]
+    """Make one forward pass with its visits. Return the call's output, if the pass asks for that."""
+    visits = state["plan"]["visits"]
+    direct, traced = split_visits(visits, False, state)
+    # A pass that stops early must first wait for a visit that the trace does not make.
+    last = visits[-1] if visits else None
+    awaited = last["path"] if last and last["kind"] == "site" and last["by_interface"] else None
+    return with_direct(direct, partial(_trace_visits, call, inputs, traced, awaited, state), state)
+
+
+def _trace_visits(call: Any, inputs: dict[str, Any], visits: list[Visit], awaited: str | None, state: State) -> Any:
     plan = state["plan"]
     stop = EarlyStopException()
     returned = [None]
-    with model.trace(**inputs, fn=call) as tracer:
-        open_modules(plan["visits"], state)
-        for visit in plan["visits"]:
+    with state["model"].trace(**inputs, fn=call) as tracer:
+        open_modules(visits, state)
+        last_attention = module_of(awaited, state) if awaited else None
+        for visit in visits:
             _visit(tracer, visit, state)
         if plan["stops"]:
+            if last_attention is not None:
+                _wait_for_kernel(last_attention, tracer)
             raise stop
         if plan["returns"]:
             returned.append(tracer.result)
     # This is `tracer.stop()`, less the traceback, whose frames would hold every activation until the next collection.
     stop.__traceback__ = stop.__context__ = stop.__intervention_tb__ = None
     return returned.pop()
+
+
+def _wait_for_kernel(attention: Any, tracer: Any) -> None:
+    """Wait until an attention module has made its direct visits, which may take several calls of its tower."""
+    attention.output  # noqa: B018 - waits for the call
+    if is_pending(attention._module):
+        for _ in tracer.iter[1:]:
+            attention.output  # noqa: B018
+            if not is_pending(attention._module):
+                break
 
 
 def trace_generate(inputs: dict[str, Any], decoding: Decoding, state: State) -> Any:
@@ -59,7 +82,7 @@ def trace_step(call: Any, inputs: dict[str, Any], visits: list[Visit], state: St
 
 
 def trace_uncached_step(call: Any, inputs: dict[str, Any], visits: list[Visit], state: State) -> Any:
-    """The same with no KV cache, where the model may encode the image again."""
+    """Make one step of decoding with no KV cache, in which the model may encode the image again."""
     decoding = state["plan"]["decoding"]
     assert decoding is not None
     returned = []
@@ -85,6 +108,7 @@ def _visit(tracer: Any, visit: Visit, state: State) -> None:
 
 
 def _follow_llm(tracer: Any, decoding: Decoding, state: State) -> None:
+    """Make the LLM's visits on the prompt, and at each step that transformers' own loop takes."""
     visits = [visit for visit in state["plan"]["visits"] if visit["in_llm"]]
     later = [visit for _, visit in decoding["visits"]] if decoding["loop"] is None else []
     open_modules(visits, state)
@@ -104,7 +128,7 @@ def _follow_llm(tracer: Any, decoding: Decoding, state: State) -> None:
 
 
 def _follow_image(tracer: Any, decoding: Decoding, state: State) -> None:
-    """Most models encode the image once, but without the cache some do so at every step."""
+    """Make the vision tower's visits. Most models encode the image once, but with no cache some do at every step."""
     visits = [visit for visit in state["plan"]["visits"] if not visit["in_llm"]]
     if not visits or decoding["vision"] is None:
         return

@@ -17,7 +17,7 @@ Located = list[tuple[Reading, int]]
 
 
 def file(values: Values, keys: list[str], source: Any, members: np.ndarray, samples: np.ndarray) -> None:
-    """The source's pieces are in the order of their members."""
+    """File a source's pieces under their members' keys. The pieces are in the order of their members."""
     bounds = np.searchsorted(members, np.arange(len(keys) + 1))
     for member in np.flatnonzero(np.diff(bounds)):
         pieces = np.arange(bounds[member], bounds[member + 1])
@@ -25,7 +25,7 @@ def file(values: Values, keys: list[str], source: Any, members: np.ndarray, samp
 
 
 def by_sample(parts: list[Part]) -> dict[int, list[tuple[Any, int]]]:
-    """Each sample's sources and pieces."""
+    """Return each sample's sources and pieces."""
     entries: dict[int, list[tuple[Any, int]]] = {}
     for part in parts:
         for sample, piece in zip(part["samples"].tolist(), part["pieces"].tolist(), strict=True):
@@ -92,7 +92,7 @@ def shapes_of(located: Located) -> Int[np.ndarray, "piece axis"]:
 
 
 def recall(located: Located, device: torch.device, state: State) -> Float[Tensor, "piece ..."]:
-    """The values, padded with zeros to the largest of them."""
+    """Return the located values on the device, padded with zeros to the largest of them."""
     readings = {id(reading): reading for reading, _ in located}
     numbers = {name: number for number, name in enumerate(readings)}
     shape = shapes_of(located).max(0).tolist()
@@ -109,6 +109,7 @@ def _resized(value: Any, shape: list[int]) -> Float[Tensor, "piece ..."]:
 
 
 def share(step: Share, values: Values, memo: Memo) -> None:
+    """Remember the values of the samples that were computed, and give those to the samples that equal them."""
     for sample_key, cached in step["cached"].items():
         memo.setdefault(sample_key, {}).update(cached)
     fresh = set(step["fresh"])

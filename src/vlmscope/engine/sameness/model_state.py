@@ -29,7 +29,7 @@ class ModelState:
         anatomy = self._anatomy
         model = anatomy.model
         processor = anatomy.processor
-        unused = ["tokenizer"] if anatomy.rerun and anatomy.rerun.clip else ["tokenizer", "video_processor"]
+        unused = ["tokenizer"] if anatomy.options.has_clips else ["tokenizer", "video_processor"]
         settings = {name: part for name, part in vars(processor).items() if name not in unused}
         modes = [precision_of(anatomy), input_device(model), torch.is_inference_mode_enabled()]
         left_out = anatomy.llm_parts
@@ -44,7 +44,7 @@ class ModelState:
         return self._digest("llm", [self.vision, llm], left_out=head)
 
     def _digest(self, tower: str, parts: list[Any], left_out: list[Any]) -> str | None:
-        rerun = self._anatomy.rerun
+        rerun = self._anatomy.options.rerun
         if rerun is None or rerun.brief is None or rerun.brief.user_code[tower]:
             return None
         if tower == "llm" and tower not in rerun.towers:
@@ -59,7 +59,7 @@ class ModelState:
 
 def behaviour_of(anatomy: Anatomy) -> str | None:
     """A digest of the numbers that the model's brief rerun gives, or None if it cannot be rerun."""
-    brief = anatomy.rerun and anatomy.rerun.brief
+    brief = anatomy.options.brief
     return digest(brief.tensors) if brief else None
 
 

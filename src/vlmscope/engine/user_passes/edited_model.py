@@ -35,7 +35,10 @@ _CACHES = ("past_key_values", "cache", "inputs_embeds", "mm_encoder_outputs")
 
 
 class Carrier:
-    """`current` returns the model's anatomy and trace as they are then, since it may change inside the block."""
+    """The context in which a model carries its edits.
+
+    `current` returns the model's anatomy and trace as they are then, since it may change inside the block.
+    """
 
     def __init__(self, anatomy: Anatomy, current: Callable[[], tuple[Anatomy, Any]]) -> None:
         if anatomy.hosting:
@@ -98,7 +101,7 @@ class Carrier:
 
 @contextmanager
 def suspended(anatomy: Anatomy) -> Iterator[None]:
-    """The model as it is without the edits that it may be carrying."""
+    """Take off the edits that the model may be carrying, for the length of a block."""
     with ExitStack() as stack:
         carrier = _CARRIERS.get(anatomy.model)
         if carrier:
@@ -108,7 +111,7 @@ def suspended(anatomy: Anatomy) -> Iterator[None]:
 
 
 def _generation(anatomy: Anatomy, given: dict[str, Any]) -> Generation:
-    """With transformers' defaults, since the call is the caller's own."""
+    """Describe the caller's own call of `generate`, which has transformers' defaults."""
     configs = [anatomy.model.generation_config, given.get("generation_config")]
     settings = {name: value for config in configs if config for name, value in config.to_diff_dict().items()}
     settings |= {name: value for name, value in given.items() if value is not None}
@@ -120,7 +123,7 @@ def _generation(anatomy: Anatomy, given: dict[str, Any]) -> Generation:
 
 
 def _with_padding_as_given(plan: Pass, inputs: dict[str, Any]) -> Pass:
-    """A pass is planned for padding on the left."""
+    """Move a pass's columns to where the caller's padding puts them. It was planned for padding on the left."""
     mask = inputs.get("attention_mask")
     if mask is None or (mask.diff() >= 0).all():
         return plan

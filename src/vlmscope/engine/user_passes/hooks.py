@@ -21,7 +21,7 @@ from vlmscope.engine.program.lowering import Call, lower
 from vlmscope.engine.running.batches import run_alone
 from vlmscope.engine.runtime.checks import raise_failed
 from vlmscope.engine.runtime.interpreter import new_state
-from vlmscope.engine.runtime.job import Pass, SiteVisit, State, Visit
+from vlmscope.engine.runtime.job import Operation, Pass, SiteVisit, State, Visit
 from vlmscope.engine.runtime.lanes import has_work
 from vlmscope.engine.runtime.patterns import visit_whole_pattern
 from vlmscope.engine.runtime.sites import visit_hidden
@@ -33,7 +33,7 @@ Hook = Callable[[Float[Tensor, "..."]], Float[Tensor, "..."] | None]
 
 
 def as_hooks(call: Call, resources: Resources) -> list[tuple[Site, Hook]]:
-    """Each site in order, with its function, for the samples as one batch. Donors run now."""
+    """Return each site in order with its function, for the samples as one batch. Donors run now."""
     anatomy = call.anatomy
     graph = call.graph
     if graph.sweeps:
@@ -89,7 +89,7 @@ def one_pass(call: Call, resources: Resources) -> State:
         if visit["kind"] == "drop":
             visits.append(visit)
         elif visit["kind"] == "site":
-            operations = [one for one in visit["operations"] if not (one["result_keys"] or [""])[0].startswith(_END)]
+            operations = [one for one in visit["operations"] if not _reads_the_end(one)]
             # The caller decides which tokens get logits.
             of_edits: SiteVisit = {**visit, "operations": operations, "columns": None}
             if has_work(of_edits):
@@ -97,6 +97,10 @@ def one_pass(call: Call, resources: Resources) -> State:
     values = run_alone(resources, donors, experiment.runs[-1].keys.references) if donors else {}
     whole: Pass = {**plan, "visits": visits, "stops": False, "returns": True}
     return new_state(resources.traces[0], whole, values, [])
+
+
+def _reads_the_end(operation: Operation) -> bool:
+    return any(key.startswith(_END) for key in operation["result_keys"])
 
 
 def _apply(visit: SiteVisit, state: State, tensor: Float[Tensor, "..."]) -> Float[Tensor, "..."] | None:

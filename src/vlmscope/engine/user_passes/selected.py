@@ -33,9 +33,8 @@ class Selected:
         feed = Feed(anatomy, data)
         if self.site.heads:
             raise ValueError(f"{site} has an axis of heads. Select in a block's output, or use a graph.")
-        if self.site.kind in ("pixels", "mid", "router", "experts") or (
-            self.site.kind == "logits" and anatomy.zero_shot
-        ):
+        is_zero_shot = self.site.kind == "logits" and anatomy.options.zero_shot
+        if is_zero_shot or self.site.kind in ("pixels", "mid", "router", "experts"):
             raise ValueError(f"{site} is no one module's input or output. Use a graph.")
         self.path = self.site.path
         batch = feed.encode(list(range(len(feed))))
@@ -103,7 +102,7 @@ class Selected:
         return edited.reshape(hidden.shape)
 
     def scattered(self, values: Float[np.ndarray, "sample token d"]) -> Float[Tensor, "row token d"]:
-        """A read of these tokens, laid out as the batch's activation is. Every other token is zero."""
+        """Lay out a read of these tokens as the batch's activation is. Every other token is zero."""
         whole = torch.zeros(self._slots, values.shape[-1])
         for index, vectors in zip(self._indices, values, strict=True):
             whole[index] = torch.from_numpy(vectors[: len(index)]).float()
