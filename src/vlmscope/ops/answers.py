@@ -21,7 +21,10 @@ class _OnLogits(Op):
             )
 
     def scoring_step(self, place: Place, fn: Any, of_forms: Any, answers: Any, **details: Any) -> list[Step]:
-        """`fn` takes the logits. Where an answer has several tokens, `of_forms` takes each form's log-probability."""
+        """Make the step that scores some answers.
+
+        `fn` takes the logits. Where an answer has several tokens, `of_forms` takes each form's log-probability.
+        """
         self.require_logits(place)
         forms: Forms | ByRow = forms_of(answers, place)
         if longest(forms) > 1:

@@ -185,7 +185,10 @@ def change_latents(
     directions: Float[Tensor, "latent d"] | None,
     source: Hidden | None = None,
 ) -> Hidden:
-    """With `directions`, which an affine decoder has, nothing needs decoding, and steering needs no encoding."""
+    """Change some latents, and add what that does to the decoding.
+
+    With `directions`, which an affine decoder has, nothing needs decoding, and steering needs no encoding.
+    """
     source = hidden if source is None else source
     if how == "steer":
         change = amount * hidden.new_ones(*hidden.shape[:-1], len(latents))
@@ -210,7 +213,7 @@ def on_joined_heads(
 
 
 def _require_own_hook(autoencoder: Autoencoder, place: Place) -> None:
-    """Any site of the right width would give latents that look real."""
+    """Refuse a site that the autoencoder was not trained at, where it would give latents that look real."""
     hook = autoencoder.setting("hook_name")
     if hook is None or place.sites_of_hook is None:
         return
@@ -224,7 +227,7 @@ def _require_own_hook(autoencoder: Autoencoder, place: Place) -> None:
 
 
 def _joins_heads(autoencoder: Autoencoder, place: Place) -> bool:
-    """Whether it takes all heads side by side, and not each one alone."""
+    """Say whether the autoencoder takes all heads side by side, and not each one alone."""
     if place.head_count < 2 or not place.width:
         return False
     try:
@@ -238,7 +241,7 @@ def _joins_heads(autoencoder: Autoencoder, place: Place) -> bool:
 
 
 def _encoded(hidden: Hidden, sae: Any) -> Float[Tensor, "token latent"]:
-    """On the SAE's own device and in its own dtype."""
+    """Encode tokens on the SAE's own device and in its own dtype."""
     weights = [*sae.parameters(), *sae.buffers()] if isinstance(sae, torch.nn.Module) else vars(sae).values()
     like = next((one for one in weights if isinstance(one, Tensor) and one.is_floating_point()), hidden)
     tokens = hidden.reshape(-1, hidden.shape[-1]).to(like)
@@ -264,7 +267,7 @@ def _trial(width: int) -> Float[Tensor, "4 d"]:
 
 @torch.no_grad()
 def _count_of_latents(sae: Any, width: int) -> int:
-    """Once the SAE is seen to take this site's tokens, and each by itself."""
+    """Count the SAE's latents, once it is seen to take this site's tokens, and each by itself."""
     try:
         together, alone = (read_latents(tokens, sae, None) for tokens in (_trial(width), _trial(width)[:1]))
     except RuntimeError as error:
@@ -279,7 +282,7 @@ def _count_of_latents(sae: Any, width: int) -> int:
 
 @torch.no_grad()
 def _fixed_directions(sae: Any, latents: tuple[int, ...], width: int) -> Float[Tensor, "latent d"] | None:
-    """What a unit of each latent adds to the activation, if that is the same for any activation and amount."""
+    """Return what a unit of each latent adds to the activation, if that is the same for any activation and amount."""
     # The first row stays zero, for the decoder's bias. A large value keeps the difference clear of rounding.
     encoded = torch.zeros_like(_encoded(torch.zeros(1 + len(latents), width), sae))
     encoded[1:].scatter_(-1, _index(latents, encoded)[:, None], 1024.0)

@@ -148,7 +148,7 @@ class Op(Value):
         raise NotImplementedError
 
     def bare_steps(self, place: Place) -> list[Step]:
-        """For use outside a graph."""
+        """Return the op's steps for use outside a graph."""
         op = substitute(self, _by_position)
         if any(isinstance(part, Placeholder) for part in walk(op)):
             raise ValueError(f"{self} holds a Sweep, Ref or other argument that has a value only while a graph runs.")
@@ -176,7 +176,7 @@ class Op(Value):
         prepare: Mapping[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] | None = None,
         **details: Any,
     ) -> list[Step]:
-        """One step of this op, with `details` for the other fields of `Step`.
+        """Make one step of this op, with `details` for the other fields of `Step`.
 
         `prepare` has two conversions for an argument: of a value that is known now, and of the pieces of a Ref.
         """
@@ -237,7 +237,7 @@ class Chain(Op):
 
 
 def as_op(op: Any) -> Any:
-    """The op itself, or a Sweep that stands for one."""
+    """Return an op, or a Sweep that stands for one, and refuse anything else."""
     if isinstance(op, Op | Placeholder) and not isinstance(op, Ref | Baseline | Run | Column | Learn):
         return op
     if isinstance(op, type) and issubclass(op, Op):
@@ -246,7 +246,7 @@ def as_op(op: Any) -> Any:
 
 
 def _by_position(part: Any) -> Any:
-    """A bare tensor's heads and neurons have no numbers to go by."""
+    """Drop an array's labels, since a bare tensor's heads and neurons have no numbers to go by."""
     return part.array if isinstance(part, Aligned) and not {"sample", "site"} & set(part.array.dims) else part
 
 
@@ -263,13 +263,13 @@ def _plain(argument: Any, place: Place) -> Any:
 
 
 def is_trainable(value: Any) -> bool:
-    """An op holds such a tensor itself, and no copy, so that it gets its gradients and follows an optimiser's steps."""
+    """Say whether a value asks for gradients. An op holds such a tensor itself, to follow an optimiser's steps."""
     return isinstance(value, Tensor) and value.requires_grad
 
 
 @for_each_row
 def direction_argument(value: Any) -> Any:
-    """A checked private copy of a vector or a `[rank, d]` subspace."""
+    """Return a checked private copy of a vector or a `[rank, d]` subspace."""
     if isinstance(value, Direction):
         return value
     copy = Direction(unquoted(value)).vector
@@ -281,7 +281,7 @@ def are_probes(value: Any) -> bool:
 
 
 def of_site(value: Any, place: Place, part: str = "direction") -> Any:
-    """Probes stand for the direction, or the center, of whichever site is being edited."""
+    """Replace probes by their direction, or their center, at the site that is being edited."""
     if not are_probes(value):
         return value
     check_same_model("These probes", value, place)
@@ -290,7 +290,7 @@ def of_site(value: Any, place: Place, part: str = "direction") -> Any:
 
 @for_each_row
 def tensor_argument(value: Any, name: str) -> Any:
-    """A checked private copy of a tensor that may be zero."""
+    """Return a checked private copy of a tensor that may be zero."""
     if isinstance(value, Direction):
         return value
     copy = as_tensor(unquoted(value), name)
@@ -299,7 +299,7 @@ def tensor_argument(value: Any, name: str) -> Any:
 
 @for_each_row
 def activation_argument(value: Any, name: str) -> Any:
-    """The same for a tensor that stands beside the activations, with any dimensions' names followed."""
+    """Return a checked copy of a tensor that stands beside the activations, with any named axes in order."""
     return tensor_argument(by_name(value, name, per_token=True), name)
 
 

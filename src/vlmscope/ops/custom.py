@@ -103,7 +103,7 @@ class Custom(Op):
         )
 
     def saved_fields(self) -> dict[str, Any]:
-        """A file holds only the function's name, so the name must identify it."""
+        """Return the fields with the function as its name, which is all that a file holds, and so must identify it."""
         if id(_DEFINED[_name(self.fn)]) != id(self.fn):
             raise ValueError(f"Cannot save the op {self.fn.__name__}: it has been redefined. Build the graph again.")
         captured = inspect.unwrap(self.fn).__code__.co_freevars

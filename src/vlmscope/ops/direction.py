@@ -57,7 +57,7 @@ class Direction(Saveable):
         return self * -1
 
     def __add__(self, other: Direction) -> Direction:
-        """It keeps its site only if both have that one."""
+        """Add two directions. The sum keeps their site only if both have that one."""
         if not isinstance(other, Direction):
             return NotImplemented
         check_same_model("The other direction", other, self)
@@ -71,7 +71,7 @@ class Direction(Saveable):
         )
 
     def __radd__(self, other: int) -> Direction:
-        """So that `sum` works."""
+        """Add to the 0 that `sum` starts from."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __sub__(self, other: Direction) -> Direction:
@@ -91,7 +91,7 @@ class Direction(Saveable):
 
 
 def as_tensor(value: Any, name: str) -> Float[Tensor, "..."]:
-    """A finite copy on the CPU, in float32 or better, that later changes to the original cannot reach."""
+    """Return a finite copy on the CPU, in float32 or better, that later changes to the original cannot reach."""
     if not isinstance(value, Tensor):
         array = np.array(value)
         if array.dtype.kind not in "biuf":
@@ -104,7 +104,7 @@ def as_tensor(value: Any, name: str) -> Float[Tensor, "..."]:
 
 
 def by_name(value: Any, name: str, per_token: bool) -> Any:
-    """A labelled array with its axes where an op expects them: `[head, token, feature]` or `[rank, feature]`.
+    """Put a labelled array's axes where an op expects them: `[head, token, feature]` or `[rank, feature]`.
 
     Any other value, and an array whose dimensions xarray has merely numbered, is taken as it lies.
     """
@@ -136,9 +136,10 @@ def by_name(value: Any, name: str, per_token: bool) -> Any:
 
 
 def is_same_model(*models: tuple[str | None, str | None]) -> bool:
-    """Of two names with their fingerprints. Weights decide, since one model can have many names and one name many.
+    """Say whether two pairs of a name and a fingerprint mean one model.
 
-    The name has to do where weights are on a server, or differ because they are quantised.
+    Weights decide, since one model can have many names and one name many. The name has to do where weights are on a
+    server, or differ because they are quantised.
     """
     (name, weights), (other_name, other_weights) = models
     if weights and other_weights and (weights == other_weights or QUANTISED not in weights + other_weights):

@@ -219,7 +219,8 @@ class Erase(Op):
     eraser: Any
 
     def __post_init__(self) -> None:
-        if not isinstance(self.eraser, Value) and (parts := _eraser_parts(self.eraser)):
+        parts = None if isinstance(self.eraser, Value) else _eraser_parts(self.eraser)
+        if parts:
             self._set(eraser=parts)
         elif not (callable(self.eraser) or isinstance(self.eraser, dict | Placeholder)):
             raise TypeError("Erase needs a fitted eraser that can be called. To remove a direction, use ProjectOut.")
@@ -295,7 +296,7 @@ def _score_argument(value: Any, name: str) -> Any:
 
 @for_each_row
 def _vector(value: Any) -> Any:
-    """One vector, or one for each head or token. The last keeps its labels, which tell it from a subspace."""
+    """Check one vector, or one for each head or token. The last keeps its labels, which tell it from a subspace."""
     if _is_by_token(value):
         return xr.DataArray(activation_argument(value, "vector").numpy(), dims=("token", "feature"))
     if isinstance(value, Tensor | np.ndarray) and value.ndim == 1 and (value == -torch.inf).any():
@@ -318,7 +319,7 @@ def donor_argument(donors: Any) -> Any:
 
 
 def recorded(donors: Any, place: Place, site: Any = None) -> Any:
-    """The donors' activations, or a Ref to them if they are data."""
+    """Return the donors' activations, or a Ref to them if the donors are data."""
     refuse_by_row(site, "The donors' site")
     if not _is_data(donors):
         if site is not None:

@@ -48,7 +48,7 @@ def _is_causal(matrix: Float[Tensor, "batch n n"]) -> bool:
 
 
 def block_bounds(matrix: Float[Tensor, "batch n n"]) -> list[int]:
-    """The places that no earlier token attends past."""
+    """Return the places that no earlier token attends past."""
     side = matrix.shape[-1]
     if matrix[:, 0, -1].any():
         return [0, side]
@@ -73,7 +73,7 @@ def _of_block(matrix: Float[Tensor, "batch n n"], k: int) -> Float[Tensor, "batc
 
 
 def _by_powers(matrix: Float[Tensor, "batch n n"], k: int) -> Float[Tensor, "batch k"]:
-    """NaN where it has not converged.
+    """Return the top moduli, with NaN where they have not converged.
 
     A head that copies from one place has many eigenvalues near the unit circle. A power of it draws them apart.
     """
@@ -137,7 +137,7 @@ def _by_krylov(matrix: Float[Tensor, "batch n n"], k: int, power: int) -> Float[
 def _ritz(
     basis: Float[Tensor, "batch m n"], images: Float[Tensor, "batch m n"], k: int, power: int
 ) -> tuple[Float[Tensor, "batch k"], Bool[Tensor, " batch"]]:
-    """The `power`-th roots of the k largest Ritz moduli, and whether they can be trusted."""
+    """Return the top moduli within a basis, and whether each matrix's can be trusted."""
     projected = einsum(basis, images, "batch i n, batch j n -> batch i j")
     try:
         values, vectors = torch.linalg.eig(projected)

@@ -113,7 +113,7 @@ def of_each_row(forms: Forms | ByRow) -> Sequence[Forms]:
 
 
 def longest(forms: Forms | ByRow) -> int:
-    """How many tokens the longest form has."""
+    """Count the tokens of the longest form."""
     return max(len(form) for answers in of_each_row(forms) for answer in answers for form in answer)
 
 
@@ -144,7 +144,7 @@ def _cell(cells: dict[ByRow, Any], part: Any) -> Any:
 
 
 def _as_text(cell: Any) -> Any:
-    """A number in a column is a count or a label, and not a token id."""
+    """Read a column's answer as text, since a number there is a count or a label, and not a token id."""
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, list | tuple) and cell:
         return tuple(map(_as_text, cell))
@@ -197,7 +197,7 @@ def _forms(answer: Any, place: Place) -> set[Ids]:
 
 
 def _class_number(name: str, classes: tuple[str, ...]) -> int:
-    """ImageNet gives a class several names, with commas between them."""
+    """Find a class by its name, or by one of the names that ImageNet joins with commas."""
     wanted = name.strip().casefold()
     whole = [number for number, text in enumerate(classes) if text.casefold() == wanted]
     matching = whole or [number for number, text in enumerate(classes) if wanted in text.casefold().split(", ")]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def orthonormal(direction: Float[Tensor, "*given d"]) -> Float[Tensor, "rank d"]:
-    """An orthonormal basis of the span of one vector or of a matrix's rows."""
+    """Return an orthonormal basis of the span of one vector or of a matrix's rows."""
     rows = torch.atleast_2d(direction).cpu().double()
     lengths = rows.norm(dim=-1, keepdim=True)
     if not (lengths.isfinite().all() and lengths.all()):
@@ -24,7 +24,7 @@ def orthonormal(direction: Float[Tensor, "*given d"]) -> Float[Tensor, "rank d"]
 
 
 def orthonormal_pieces(directions: Float[Tensor, "piece *given d"]) -> Float[Tensor, "piece rank d"]:
-    """The same for each piece, on its device. A dependent row becomes zero, and a zero row makes all NaN."""
+    """Return a basis for each piece, on its device. A dependent row becomes zero, and a zero row makes all NaN."""
     rows = rearrange(directions, "piece ... d -> piece (...) d")
     rows = rows / rows.norm(dim=-1, keepdim=True)
     if rows.shape[1] == 1:
@@ -35,7 +35,7 @@ def orthonormal_pieces(directions: Float[Tensor, "piece *given d"]) -> Float[Ten
 
 
 def component(hidden: Float[Tensor, "*batch d"], basis: Float[Tensor, "rank d"]) -> Float[Tensor, "*batch d"]:
-    """The part of `hidden` that lies in an orthonormal `basis`: B^T B h."""
+    """Return the part of `hidden` that lies in an orthonormal `basis`: B^T B h."""
     coordinates = einsum(hidden, basis, "... d, rank d -> ... rank")
     return einsum(coordinates, basis, "... rank, rank d -> ... d")
 
@@ -172,7 +172,7 @@ def affine(
 def answer_logits(
     logits: Float[Tensor, "*batch vocab"], answers: Int[Tensor, "answer form"]
 ) -> Float[Tensor, "*batch answer"]:
-    """Each answer's logit, with the probabilities of its token ids added up. An id of -1 is padding."""
+    """Return each answer's logit, with the probabilities of its token ids added up. An id of -1 is padding."""
     forms = logits.index_select(-1, rearrange(answers.clamp(min=0), "answer form -> (answer form)"))
     forms = rearrange(forms, "... (answer form) -> ... answer form", answer=len(answers))
     return forms.where(answers >= 0, -torch.inf).logsumexp(-1)
@@ -201,7 +201,7 @@ def log_likelihood(logits: Float[Tensor, "token vocab"], ids: Int[Tensor, " toke
 
 
 def kl(logits: Float[Tensor, "*batch vocab"], reference: Float[Tensor, "... vocab"]) -> Float[Tensor, "*batch"]:
-    """sum p log(p / q), where `reference` gives p. A token that p rules out adds nothing."""
+    """Return sum p log(p / q), where `reference` gives p. A token that p rules out adds nothing."""
     log_p = reference.log_softmax(-1)
     log_q = logits.log_softmax(-1)
     terms = torch.where(log_p > -torch.inf, log_p.exp() * (log_p - log_q), 0)

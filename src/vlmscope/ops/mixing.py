@@ -44,12 +44,12 @@ def entropy(shares: Float[Tensor, "*batch key"]) -> Float[Tensor, "*batch"]:
 
 
 def stationary(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch key"]:
-    """pi with pi A = pi. Where there are several, the one that a walk from a uniform start settles to."""
+    """Return pi with pi A = pi. Where there are several, it is the one that a walk from a uniform start settles to."""
     return reduce(principal(matrix), "... query key -> ... key", "mean")
 
 
 def principal(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batch query key"]:
-    """The projector onto the eigenvalue 1. It is 1 pi^T, unless some tokens never reach the others."""
+    """Return the projector onto the eigenvalue 1. It is 1 pi^T, unless some tokens never reach the others."""
     _require_square(matrix)
     # It is solved on the host in float64, which not every device has.
     matrices = rearrange(matrix.cpu(), "... query key -> (...) query key")
@@ -59,7 +59,7 @@ def principal(matrix: Float[Tensor, "*batch query key"]) -> Float[Tensor, "*batc
 
 
 def _limit_of_walks(matrix: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
-    """For each token, where a walk from it ends up."""
+    """Return for each token where a walk from it ends up."""
     # Tokens that all attend back, as under a causal mask, drain into the first block however slowly.
     first = block_bounds(matrix[None])[1]
     side = first if matrix[first:].tril(first - 1).any(-1).all() else len(matrix)
@@ -89,7 +89,7 @@ def remove_principal(
 def alignment(
     matrix: Float[Tensor, "*batch query key"], values: Float[Tensor, "*batch key d"]
 ) -> Float[Tensor, "*batch 6"]:
-    """In the order of `ALIGNMENTS`."""
+    """Return the cosines that `ALIGNMENTS` names, of a head's outputs and of its values."""
     if matrix.ndim != values.ndim:
         raise ValueError("Each head has its own values, so the mean head has no alignment. Average the result instead.")
     settled = _mixed(principal(matrix), values)

@@ -37,7 +37,7 @@ class ByRow(Placeholder):
 
     @classmethod
     def together(cls, parts: Sequence[Any]) -> ByRow:
-        """Each row's tuple of the parts, of which some are the same for all rows."""
+        """Make each row's tuple of the parts, of which some are the same for all rows."""
         varying = [part for part in parts if isinstance(part, ByRow)]
         _, firsts, index = np.unique([part.index for part in varying], return_index=True, return_inverse=True, axis=1)
         values = tuple(tuple(part.at(row) if isinstance(part, ByRow) else part for part in parts) for row in firsts)
@@ -51,7 +51,7 @@ class ByRow(Placeholder):
         return self.values[self.index[row]]
 
     def map(self, convert: Callable[..., Any], *args: Hashable) -> ByRow:
-        """It is worked out once for all sites and sweep points, and an error names the row."""
+        """Convert each distinct value, once for all sites and sweep points. An error names the row."""
         known = vars(self).setdefault("_mapped", {})
         if (convert, args) not in known:
             values = []
@@ -89,7 +89,7 @@ class Aligned(Placeholder):
     atomic: ClassVar[bool] = True
 
     def at(self, site: str, chosen: tuple[int, ...], count: int, rows: Sequence[int], total: int) -> Any:
-        """For the `chosen` of a site's `count` heads or neurons, in some `rows` of data that has `total` of them."""
+        """Return the values for the `chosen` of a site's `count` heads or neurons, in some `rows` of `total`."""
         array = self.array
         units = self.units
         if self.sites:
@@ -106,9 +106,9 @@ class Aligned(Placeholder):
                     f"its array has nothing for head or neuron {absent[0]}. To go by position, pass .values."
                 )
             # All of them stay in the model's order, from which any argument is narrowed.
-            array = array.isel(
-                {units.dims[0]: [numbers.index(n) for n in (sorted(chosen) if len(chosen) == count else chosen)]}
-            )
+            # An argument that has all the units is taken to have them in the model's order.
+            wanted = sorted(chosen) if len(chosen) == count else chosen
+            array = array.isel({units.dims[0]: [numbers.index(unit) for unit in wanted]})
         if "sample" not in array.dims:
             return array if array.ndim else array.item()
         places = places_of_rows(self.rows, array.sizes["sample"], total)
@@ -129,7 +129,7 @@ class Aligned(Placeholder):
 
 
 def aligned(value: Any) -> Any:
-    """An `Aligned` for a labelled array that needs one. One sample or site serves all."""
+    """Wrap a labelled array that must be matched to samples, sites or units. A lone sample or site serves all."""
     if not isinstance(value, xr.DataArray):
         return value
     alone = [dim for dim in ("sample", "site") if value.sizes.get(dim) == 1]
@@ -160,7 +160,7 @@ def row_labels(array: xr.DataArray) -> tuple[int, ...]:
 
 
 def places_of_rows(labels: tuple[int, ...], size: int, total: int) -> Int[np.ndarray, " row"]:
-    """Where an array has each row of the data, or -1. One that has fewer goes by its labels, as after `skip_empty`."""
+    """Return where an array has each row of the data, or -1. One with fewer rows goes by its labels."""
     places = np.arange(total) if size == total else np.full(total, -1)
     if size < total and max(labels, default=total) < total:
         places[list(labels)] = np.arange(size)

@@ -91,7 +91,7 @@ def _is_autoencoder(thing: Any) -> bool:
 
 
 def _described(value: Any) -> Any:
-    """Tensors and plain values as they are, and each module by its class and attributes."""
+    """Describe a value for a file: tensors and plain values as they are, and a module by its class and attributes."""
     if isinstance(value, torch.nn.Module) or _is_autoencoder(value):
         if any(getattr(value, hooks, None) for hooks in ("_forward_hooks", "_forward_pre_hooks")):
             raise ValueError("Cannot save an autoencoder that has hooks, since a file holds no code.")

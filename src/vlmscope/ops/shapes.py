@@ -84,7 +84,7 @@ def _einsum(hidden: Float[Tensor, "..."], pattern: str, **operands: Float[Tensor
 
 
 def _sides(pattern: str) -> list[list[str]]:
-    """The axes of the first input and of the output; a group such as `(head d)` counts as one axis, `head_d`."""
+    """Return the axes of the first input and of the output. A group such as `(head d)` counts as one, `head_d`."""
     refuse_by_row(pattern, "An einops pattern")
     left, arrow, right = pattern.partition("->")
     if not arrow:

@@ -117,10 +117,13 @@ def apply_steps(
     by_head: Collection[tuple[int, str]] = (),
     calls: Calls | None = None,
 ) -> Applied:
-    """`by_piece` is each step's arguments that have a leading axis of pieces, and `counted` the tokens that are not
-    padding. `moved` keeps the other arguments once they are on the device. `by_head` has the step's number and the
-    name of those in `by_piece` that have a value for each head, and none for each token. The steps' calls are
-    added to `calls`."""
+    """Run an op's steps on some pieces, in float32 or better.
+
+    `by_piece` has each step's arguments with a leading axis of pieces, and `counted` marks the tokens that are not
+    padding. `moved` keeps the other arguments once they are on the device. `by_head` has the step's number and the name
+    of those in `by_piece` that have a value for each head, and none for each token. The steps' calls are added to
+    `calls`.
+    """
     value = pieces.to(torch.promote_types(pieces.dtype, torch.float32))
     index = None
     for number, step in enumerate(steps):
@@ -132,7 +135,9 @@ def apply_steps(
                 calls.append((None, call))
             with without_autocast(value):
                 result = call(value)
-            value, axes, index = result, _infer_axes(step, axes, value.shape[1:], result.shape[1:]), None
+            axes = _infer_axes(step, axes, value.shape[1:], result.shape[1:])
+            value = result
+            index = None
             continue
 
         missing = [axis for axis in step["takes"] if axis not in axes]
@@ -141,8 +146,8 @@ def apply_steps(
         kept = [axis for axis in axes if axis not in step["takes"]]
         order = [0, *(1 + axes.index(axis) for axis in kept + step["takes"])]
         value = value.permute(order)
-        for name in step["per_token"] + step["amounts"] if kept[:2] == ["head", "token"] else ():
-            if (number, name) in by_head:
+        for name in step["per_token"] + step["amounts"]:
+            if (number, name) in by_head and kept[:2] == ["head", "token"]:
                 # Broadcasting would line its heads up with the tokens.
                 pooled = of_pieces[name]
                 of_pieces[name] = pooled.unsqueeze(2).expand(-1, -1, value.shape[2], *pooled.shape[2:])
@@ -174,7 +179,7 @@ def repeat_calls(calls: Calls, pieces: Float[Tensor, "piece ..."]) -> Float[Tens
 
 
 def without_autocast(tensor: Tensor) -> Any:
-    """A context in which float32 stays float32. NDIF runs every job under autocast, and so may a user."""
+    """Return a context in which float32 stays float32. NDIF runs every job under autocast, and so may a user."""
     kind = tensor.device.type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if is_on else nullcontext()
@@ -185,7 +190,7 @@ def matmul_backends() -> list[Any]:
 
 
 def rounds_float32() -> bool:
-    """Whether torch may multiply float32 matrices with fewer bits, as TF32 does."""
+    """Say whether torch may multiply float32 matrices with fewer bits, as TF32 does."""
     return any(backend.fp32_precision in ("tf32", "bf16") for backend in matmul_backends())
 
 
@@ -198,7 +203,7 @@ def copied_to(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def steps_apart(steps: list[Step], axes: list[str], axis: str) -> int:
-    """How many of the first steps treat each entry along `axis` alone, and so can be given a few at a time."""
+    """Count the first steps that treat each entry along `axis` alone, and so can be given a few at a time."""
     known: list[str] | None = axes
     for number, step in enumerate(steps):
         tensors = {name: arg.ndim for name, arg in step["args"].items() if isinstance(arg, Tensor)}
@@ -223,7 +228,7 @@ def steps_apart(steps: list[Step], axes: list[str], axis: str) -> int:
 
 
 def beside(arg: Any, value: Float[Tensor, "..."], moved: dict[Any, Any]) -> Any:
-    """A tensor on the value's device, and if it holds floats, in the dtype that ops compute in there."""
+    """Move a tensor to the value's device, and if it holds floats, to the dtype that ops compute in there."""
     if not isinstance(arg, Tensor):
         return arg
     dtype = torch.promote_types(value.dtype, torch.float32) if arg.is_floating_point() else arg.dtype
@@ -327,7 +332,7 @@ def _infer_axes(step: Step, axes: list[str], before: torch.Size, after: torch.Si
 
 
 def _axes_by_pattern(axes: list[str], left: list[str], right: list[str]) -> list[str]:
-    """An axis that passes through an einops pattern keeps its name, whatever the pattern calls it."""
+    """Name the axes after an einops pattern. One that passes through keeps its name, whatever the pattern calls it."""
     start = left.index("...") if "..." in left else len(left)
     stop = len(axes) - len(left[start + 1 :])
     known = {"...": axes[start:stop]}

@@ -25,8 +25,10 @@ from vlmscope.studies.probing.token_probes import explore_probes
 from vlmscope.studies.verdicts import verdicts_of
 
 MOST_TESTED = 128
-PAIRS, SHOWN = 6, 4
-"""How many test pairs are patched, and how many test samples are steered and shown."""
+PAIRS = 6
+"""How many test pairs are patched."""
+SHOWN = 4
+"""How many test samples are steered and shown."""
 _SPECTRA = 2
 STRENGTHS = (-2, -1, 1, 2)
 _CANDIDATES = {"visual": 4, "last": 3}
@@ -83,7 +85,8 @@ def concept_study(
     say(f"Probing every site on {len(data)} samples")
     # Near copies may yet change the groups, and then a split that was made here is made anew.
     unsplit = data if is_split else data.assign(split=None)
-    fixed: Any = within is not False and ["within"] * ("within" in data)
+    held_columns = ["within"] if "within" in data else []
+    fixed: tk.Within = False if within is False else held_columns
     flow = concept_flow(
         model, unsplit, "contrast" if regresses else "label", by, seed=seed, within=fixed, **flow_options
     )
@@ -112,7 +115,7 @@ def concept_study(
 
 
 def prepare(data: vs.Samples, label: str, seed: int = 0, by: str | None = None) -> vs.Samples:
-    """With `label`, `group`, `split` and `contrast` columns. It needs no model, so faults in the data show early."""
+    """Add the columns `label`, `group`, `split` and `contrast`. It needs no model, so faults in the data show early."""
     target = data[label]
     tk.require_pictures(data)
     groups = tk.linked_groups(data, label)
@@ -225,7 +228,7 @@ class _Interventions:
         return acts
 
     def _varies(self, site: str, where: str) -> bool:
-        """Tokens that nothing of the picture has reached have no direction."""
+        """Say whether a site's tokens have a direction, which those that the picture has not reached lack."""
         return bool(self._probes(where).affine(site)[0].any())
 
     def _concept(self, site: str, where: str) -> Concept:
@@ -254,7 +257,7 @@ def _spectra(model: vs.Model, data: vs.Samples) -> tk.Finding:
 
 
 def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
-    """If every control has to run. An edit of the visual tokens reruns most of the LLM, or half of an encoder."""
+    """Say how long the study takes if every control runs. An edit reruns most of the LLM, or half of an encoder."""
     validated = min(np.sum(data["split"] == "val"), most // 2)
     tested = min(np.sum(data["split"] == "test"), most)
     # Too few samples allow no test, so that only the first controls run.
@@ -295,7 +298,7 @@ class ConceptStudy(tk.Study):
         return verdicts_of(self.findings, self.skipped, self.flow)
 
     def summary(self) -> dict[str, Any]:
-        """The verdicts, and each finding's sentence and numbers."""
+        """Return the verdicts, and each finding's sentence and numbers."""
         site = self.dose.site if self.dose else None
         facts = {
             "nuisances": vars(self.flow.nuisances),

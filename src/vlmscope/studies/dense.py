@@ -77,7 +77,7 @@ def dense_study(
 
 
 def _duration(model: vs.Model, data: vs.Samples, count: int) -> str:
-    """An edit reruns half of its tower on average."""
+    """Say how long the study takes. An edit reruns half of its tower on average."""
     vision = len(model.sites("vision.*"))
     llm = len(model.sites("llm.*")) if model.can_generate else 0
     ablations = _ARMS * (1 if llm else vision) / 2

@@ -37,7 +37,7 @@ class Finding:
         return " ".join(self.statements())
 
     def statements(self) -> Iterator[str]:
-        """The parts of `sentence`, for a finding that has several things to say."""
+        """Yield the parts of `sentence`, for a finding that has several things to say."""
         raise NotImplementedError
 
     def summary(self) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class Test(Finding):
         return bool(self.p <= ALPHA)
 
     def judged(self, claim: str, otherwise: str) -> str:
-        """One of two clauses, with the p-value."""
+        """Return the clause that the test supports, with the p-value."""
         return f"{claim if self.significant else otherwise} (p = {self.p:.2g})"
 
     def summary(self) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class Study:
 def run_sections(
     findings: dict[str, Any], sections: Mapping[str, tuple[str, Callable[[], Any]]], say: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, str], Explorer | None]:
-    """A study's findings and what it skipped. Each section is announced, and one that fails loses no other."""
+    """Announce and run each section, and return the findings and what was skipped. One that fails loses no other."""
     findings = dict(findings)
     skipped = {}
     for name, (doing, section) in sections.items():

@@ -26,7 +26,7 @@ def family(model: Any) -> Family:
 
 
 def geometry(batch: Processed) -> list[ImageTokens]:
-    """Pictures of one size get the very same object, by which their tables are made only once."""
+    """Place each picture's tokens. Pictures of one size get the very same object, so their tables are made once."""
     sizes: list[Size | None] = [None] * len(batch.inputs["pixel_values"])
     if batch.sizes:
         sizes = [size for of_row in batch.sizes for size in of_row]
@@ -36,13 +36,13 @@ def geometry(batch: Processed) -> list[ImageTokens]:
 
 
 def tower_of(model: Any) -> Tower | None:
-    """A VLM's `vision_tower`, if it is one of these encoders."""
+    """Describe a VLM's `vision_tower`, if it is one of these encoders."""
     tower = TYPES.get(model.config.vision_config.model_type)
     return tower and replace(tower, path=base_path(model, "vision_tower"), used=blocks_used(model.config))
 
 
 def blocks_used(config: Any) -> int | None:
-    """`vision_feature_layer` indexes the hidden states, of which the first is block 0's input."""
+    """Count the blocks before `vision_feature_layer`, which indexes the hidden states from block 0's input on."""
     layers = getattr(config, "vision_feature_layer", None)
     if layers is None:
         return None
@@ -56,7 +56,7 @@ def special_tokens(config: Any) -> list[str]:
 
 
 def features(run: Run, config: Any) -> Run:
-    """One tile's tokens as the projector gets them: the default strategy drops the first, whatever it is."""
+    """Return one tile's tokens as the projector gets them. The default strategy drops the first, whatever it is."""
     return run[1:] if getattr(config, "vision_feature_select_strategy", "full") == "default" else run
 
 
@@ -83,7 +83,7 @@ def squared(size: Size) -> Box:
 
 
 def _frame(processor: Any, size: Size | None, canvas: Size) -> Box | None:
-    """The part of the original that the input covers. With no original, the picture is what the model saw."""
+    """Return the part of the original that the input covers, or None if the processor's way is not known."""
     if size is None:
         return WHOLE
     outer: Box = WHOLE

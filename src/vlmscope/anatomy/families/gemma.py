@@ -42,7 +42,7 @@ def geometry(batch: Processed) -> list[ImageTokens]:
 
 
 def _crops(batch: Processed, size: Size) -> list[Box]:
-    """The processor crops a picture of its own coordinates, which shows where the crops lie."""
+    """Find where the crops lie, by having the processor crop a picture of its own coordinates."""
     width, height = size
     coordinates = torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy"))
     limits = [

@@ -50,7 +50,7 @@ def _quadrants(size: Size) -> list[Box]:
 
 
 def _padded(mask: np.ndarray, patch: int, box: Box, tile: int) -> Run:
-    """A patch counts only if all its pixels are real."""
+    """Make the tokens of a padded tile, in which a patch counts only if all its pixels are real."""
     width, height = int(mask[0].sum()), int(mask[:, 0].sum())
     real = patches(width, height, patch, box, tile)
     slots = np.full((mask.shape[0] // patch, mask.shape[1] // patch), len(real))

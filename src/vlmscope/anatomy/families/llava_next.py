@@ -41,7 +41,7 @@ def _images(batch: Processed) -> list[ImageTokens]:
 
 
 def _clip(config: Any, count: int) -> list[ImageTokens]:
-    """OneVision squashes each frame, resamples its raster to half the side, and ends the clip with one newline."""
+    """Place a clip's tokens. OneVision squashes each frame, halves its raster's side, and ends with one newline."""
     vision, (projected,) = _tiles(config, [WHOLE])
     edge = config.vision_config.image_size
     side = math.ceil(edge // config.vision_config.patch_size / 2)
@@ -55,7 +55,7 @@ def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
 
 
 def _tiles(config: Any, boxes: list[Box]) -> tuple[Run, list[Run]]:
-    """The tower's tokens, and each tile's projected ones."""
+    """Return the tower's tokens, and each tile's projected ones."""
     tower = config.vision_config
     vision = tiled(boxes, tower.image_size, tower.patch_size, encoders.special_tokens(tower))
     return vision, [encoders.features(vision[vision.tile == tile], config) for tile in range(len(boxes))]
@@ -80,7 +80,8 @@ def _tiled(config: Any, size: Size) -> ImageTokens:
     grid = projected[kept.ravel()]
     rows, columns = kept.shape
     budget = int(getattr(config, "vision_aspect_ratio", "0").removeprefix("anyres_max_"))
-    if budget and (ratio := math.sqrt(rows * columns / (budget * side**2))) > 1.1:
+    ratio = math.sqrt(rows * columns / (budget * side**2)) if budget else 1
+    if ratio > 1.1:
         # Over its budget OneVision resamples the raster, so its tokens no longer belong to one tile.
         top, left = (np.array(stitched.shape[1:]) - kept.shape) // 2
         height, width = stitched.shape[1:]

@@ -38,7 +38,7 @@ def family(model: Any) -> Family:
 
 
 def qwen3_5(model: Any) -> Family:
-    """Most of its LLM's blocks have linear attention, which keeps a state and no keys. The others gate their heads."""
+    """Describe Qwen3.5, most of whose blocks have linear attention, with a state and no keys. The others gate heads."""
     llm = replace(decoder(model), stackable=True, reuses_keys=False)
     return replace(family(model), llm=llm, plain_blocks=False)
 

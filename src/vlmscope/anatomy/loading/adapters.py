@@ -100,7 +100,7 @@ def without_adapters(model: Any) -> Any:
 
 
 def _setting_that_changes_base(config: Any) -> str | None:
-    """PiSSA, OLoRA, LoftQ and their like take the adapter's first values out of the model's own weights."""
+    """Name any setting by which an adapter changes the model's own weights, as PiSSA, OLoRA and LoftQ do."""
     starts = [True, "gaussian", "eva", "orthogonal"]
     usual: dict[str, list[Any]] = {"bias": ["none"], "layer_replication": [], "init_lora_weights": starts}
     for name, values in usual.items():
@@ -115,6 +115,6 @@ def _plain_module(adapted: Any) -> Any:
 
 
 def _is_adapted(module: Any) -> bool:
-    """A module is either wrapped in an adapter, or kept beside a trained copy of itself or of some of its rows."""
+    """Say whether PEFT has wrapped a module in an adapter, or keeps it beside a trained copy."""
     wraps = "base_layer" in module._modules or "original_module" in module._modules
     return wraps and type(module).__module__.startswith("peft.")

@@ -218,7 +218,7 @@ def _quantization(kind: str, dtype: Any, config: Any, kwargs: dict[str, Any]) ->
 def _model_class(config: Any) -> Any:
     if type(config).__module__.startswith("transformers_modules"):
         offered = [auto for auto in ("AutoModelForImageTextToText", "AutoModelForCausalLM") if auto in config.auto_map]
-        return getattr(transformers, [*offered, "AutoModel"][0])
+        return getattr(transformers, offered[0] if offered else "AutoModel")
     if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return transformers.AutoModelForImageTextToText
     if _is_language_model(config):

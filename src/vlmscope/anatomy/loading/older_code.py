@@ -22,7 +22,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 
 def needs_updating(config: Any) -> bool:
-    """transformers' own port has the same model type, and a configuration in another form."""
+    """Say whether this is Ovis2.5's own code. transformers' port has the same type, and another configuration."""
     return config.model_type == "ovis2_5" and hasattr(config, "llm_config")
 
 
@@ -77,7 +77,7 @@ def restore_buffers(model: Any) -> None:
 
 @contextmanager
 def _flash_attention_or_stand_in() -> Iterator[None]:
-    """A context in which the two functions of flash-attn that the code imports can be imported."""
+    """Let the code import its two functions of flash-attn, whether or not that is installed."""
     if importlib.util.find_spec("flash_attn"):
         yield
         return
@@ -105,7 +105,7 @@ def attend_within_windows(
     longest_query: int,
     longest_key: int,
 ) -> Float[Tensor, "token head d"]:
-    """Self-attention within each window of a packed sequence, with the arguments of `flash_attn_varlen_func`."""
+    """Attend within each window of a packed sequence, with the arguments of `flash_attn_varlen_func`."""
     lengths = query_bounds.diff().tolist()
     by_head = [rearrange(tensor, "token head d -> 1 head token d") for tensor in (queries, keys, values)]
     windows = [

@@ -77,8 +77,10 @@ def native_version(name: str, model_type: str) -> str:
     """Return a sentence on the checkpoint's port to transformers' own classes, if it has one."""
     if model_type != "internvl_chat":
         return ""
-    port = f"{name}-HF" if "InternVL3_5" in name else f"{name}-hf" if "InternVL3" in name else None
-    return f" Load {port or 'its -HF version, if there is one'} instead: it needs no code, and has full support."
+    port = "its -HF version, if there is one"
+    if "InternVL3" in name:
+        port = f"{name}-HF" if "InternVL3_5" in name else f"{name}-hf"
+    return f" Load {port} instead: it needs no code, and has full support."
 
 
 def _ovis_inputs(model: Any, tokenizer: Any, image: Image.Image | None, prompt: str) -> dict[str, Any]:

@@ -38,9 +38,10 @@ def in_float32(model: Any) -> Iterator[None]:
     with ExitStack() as stack:
         if autocast_dtype(model):
             stack.enter_context(torch.autocast(input_device(model).type, enabled=False))
-        for backend in matmul_backends() if rounds_float32() else []:
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
+        if rounds_float32():
+            for backend in matmul_backends():
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
         if model.dtype in _NARROW:
             stack.enter_context(_Widening())
         yield

@@ -171,7 +171,8 @@ def _rehearse(action: Action, steps: list[Step]) -> None:
     axes = action.site.axes
     # A step that takes the heads together may need them all.
     heads = [len(action.heads) if any("of_joined" in step["args"] for step in steps) else 1] if site.heads else []
-    stand_in = value = torch.eye(2, action.width or 2).expand(1, *heads, -1, -1)
+    stand_in = torch.eye(2, action.width or 2).expand(1, *heads, -1, -1)
+    value = stand_in
     for step in steps:
         shapes = {name: arg.shape for name, arg in step["args"].items() if isinstance(arg, torch.Tensor)}
         if step["vocabulary"]:

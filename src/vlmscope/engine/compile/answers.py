@@ -47,7 +47,7 @@ class AnswerTree:
 
 
 def own_tail(picker: Picker) -> Tail:
-    """The final generated token is never fed back."""
+    """Return the sample's own tokens after its prompt, less the final generated one, which is never fed back."""
     return Tail(None, () if picker.reply is None else picker.reply[:-1])
 
 

@@ -168,7 +168,7 @@ def _points(
 
 
 def _with_steps_apart(graph: Graph, context: Context, feed: Feed) -> Graph:
-    """In generation an edit sees a read step by step, and the result has it whole, so such a read is made twice."""
+    """Make a read twice where an edit sees it step by step in generation, and the result has it whole."""
     if not context.horizon.generates:
         return graph
     for read in graph.needed_by(graph.edits).values():

@@ -164,7 +164,9 @@ class Compiler:
         if predicts and isinstance(selector, All):
             scores_generated = self._foresight.generates and not self.feed.has_responses
             selector = tokens.generated if scores_generated else tokens.response
-        keys = (All() if node.keys is None else node.keys) if site.has_keys else None
+        keys = None
+        if site.has_keys:
+            keys = All() if node.keys is None else node.keys
         role: Role = "step" if origin.is_step else "read"
         if isinstance(node, Grad):
             role = "gradient"

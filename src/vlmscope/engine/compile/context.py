@@ -47,7 +47,7 @@ class Context:
         return self.value_runs.split(with_baselines(graph), feed, layers, self.foresight(feed))
 
     def feed_of(self, anatomy: Anatomy, data: Any) -> Feed:
-        """Donors pair with the samples by row, or one serves all."""
+        """Return the feed of some donors, which pair with the samples by row, or of which one serves all."""
         key = (id(anatomy), id(data))
         if key not in self._feeds:
             total = len(self.feed.data if self.feed.samples else self.feed)
@@ -81,5 +81,5 @@ class Context:
 
 
 def after_prefill(graph: Graph) -> Graph:
-    """In `generate` a response is part of the prompt, so its last token predicts the first new token."""
+    """Move `tokens.last` to the input's end, since in `generate` a response is part of the prompt."""
     return substitute(graph, lambda part: tokens.at(-1) if isinstance(part, Last) else part)

@@ -65,7 +65,7 @@ def uses_after_drops(points: list[Point]) -> list[Use]:
 
 
 def _leaves_keys_out(action: Action) -> bool:
-    """A dropped key gets no attention. Its score, its value and its gradient mean nothing."""
+    """Say whether an action can pass over a dropped key, whose score, value and gradient mean nothing."""
     if action.is_edit:
         return isinstance(action.node.op, Scale | Zero)
     return action.site.kind == "pattern" and action.outcome is None and ATTENDED not in action.references

@@ -25,7 +25,10 @@ class Foresight:
         self._answers: dict[Selector, bool] = {}
 
     def takes_generated(self, selector: Selector, finds_words: bool) -> bool:
-        """With `finds_words`, the selector will see the text that was generated, as a read's does."""
+        """Say whether a selector may take generated tokens.
+
+        With `finds_words` it will see their text, as a read's does.
+        """
         is_open = self._is_open(selector, finds_words)
         match selector:
             case Both(a, b):
@@ -39,20 +42,22 @@ class Foresight:
         return is_open or self._picks_any(selector & tokens.generated)
 
     def waits(self, selector: Selector, finds_words: bool) -> bool:
-        """Whether its tokens are known only once the text has been generated."""
+        """Say whether a selector's tokens are known only once the text has been generated."""
         if any(isinstance(part, Pending) and part.waits for part in walk(selector)):
             return True
         return self._is_open(selector, finds_words) and self.takes_generated(selector, finds_words)
 
     def takes_earlier(self, selector: Selector) -> bool:
-        """Whether it can take a token before the last of the input."""
+        """Say whether a selector can take a token before the last of the input."""
         if any(isinstance(part, Pending) for part in walk(selector)):
             return True
         return self._picks_any(selector & ~tokens.at(-1) & ~tokens.generated)
 
     def _is_open(self, selector: Selector, finds_words: bool) -> bool:
-        """Whether some part of it goes by the generated text."""
-        for part in walk(selector) if self.generates else ():
+        """Say whether some part of a selector goes by the generated text."""
+        if not self.generates:
+            return False
+        for part in walk(selector):
             reads_text = isinstance(part, Stage) or (finds_words and isinstance(part, tokens.word))
             if reads_text or (isinstance(part, Pending) and part.waits):
                 return True
@@ -76,7 +81,7 @@ class Foresight:
 
 
 def _varies(part: Any) -> bool:
-    """Whether it may take generated tokens in one row and none in another."""
+    """Say whether a selector may take generated tokens in one row and none in another."""
     if isinstance(part, tokens.at):
         return not isinstance(part.i, int) or part.i > 0
     is_users = isinstance(part, Selector) and not type(part).__module__.startswith("vlmscope.")

@@ -83,7 +83,8 @@ class Generation:
         pads = [given.get("pad_token_id"), defaults.pad_token_id, getattr(self.tokenizer, "pad_token_id", None)]
         self.ends: list[int] = [] if ends is None else np.atleast_1d(ends).tolist()
         self.pad: int = next(token for token in [*pads, *self.ends, 0] if token is not None)
-        shipped = {name: value for name in _OF_SAMPLING if (value := getattr(defaults, name, None)) is not None}
+        shipped = {name: getattr(defaults, name, None) for name in _OF_SAMPLING}
+        shipped = {name: value for name, value in shipped.items() if value is not None}
         overruled = {name: value for name, value in _NEUTRAL.items() if shipped.get(name, value) != value}
         self.inherited = shipped if given.get("do_sample") else {}
         """The checkpoint's own settings that apply where the user gives none."""
@@ -154,7 +155,10 @@ class Generation:
         return options | _PLAIN_CACHE if self.beams > 1 else options
 
     def seed_for(self, row: int, draw: int = 0) -> int:
-        """Every sweep point of a sample draws the same random numbers, so that only the edit differs."""
+        """Return the seed of one of a sample's texts.
+
+        It is the same at every sweep point, so that only the edit differs.
+        """
         return int(np.random.SeedSequence([self.seed, row, draw]).generate_state(1)[0])
 
     def settings(self) -> dict[str, Any]:
@@ -192,7 +196,7 @@ def _refuse_settings(given: dict[str, Any], has_own_loop: bool) -> None:
 
 
 def without_compiling(settings: dict[str, Any]) -> dict[str, Any]:
-    """With a static cache on a GPU, `generate` compiles the model, and Dynamo cannot follow a trace's interventions."""
+    """Keep `generate` from compiling the model, as it does with a static cache. Dynamo cannot follow a trace."""
     config = settings.get("generation_config")
     if config is None:
         return settings | {"disable_compile": True}

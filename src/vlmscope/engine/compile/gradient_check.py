@@ -34,7 +34,7 @@ def checked_stretches(anatomy: Anatomy) -> list[Stretch]:
 
 
 def _checked_with_users_code(anatomy: Anatomy, rerun: RerunResults) -> list[Stretch]:
-    """Such code is written for the user's own samples, and may hold a tensor that fits only a whole batch of them."""
+    """Check on the user's own samples, since their code may hold a tensor that fits only a whole batch of those."""
     patched = [tower for tower in anatomy.towers if rerun.brief and rerun.brief.user_code[tower]]
     with suppress(IndexError, RuntimeError):
         return check_derivatives(anatomy, rerun.own_inputs(1), patched)

@@ -39,12 +39,12 @@ class Pointless:
             self._require_no_question(picker)
 
     def refuse_idle_actions(self) -> None:
-        """One site, sweep point or sample where an edit matters is enough: a sweep may have one where it does not."""
+        """Refuse an edit that matters nowhere. One site, sweep point or sample where it does is enough."""
         if self._without_effect:
             raise ValueError(next(iter(self._without_effect.values())))
 
     def lacks_question(self, place: int) -> bool:
-        """Whether the sample was read from a file that has none for it."""
+        """Say whether the sample was read from a file that has no question for it."""
         data = self._feed.samples
         if data is None or data.root is None or not self._feed.anatomy.family.llm:
             return False
@@ -101,7 +101,7 @@ class Pointless:
                 raise thinking_error(anatomy.name, mark)
 
     def _require_no_question(self, picker: Picker) -> None:
-        """What comes before the question does not need one."""
+        """Refuse a sample with no question, unless all that is selected comes before where one would be."""
         selections = [one for one in self._known if one.space == "llm" and not one.has_own_columns]
         ends = [end for one in selections for end in picker.tokens(one)[-1:]]
         if self._horizon.generates or any(picker.layouts["llm"].kind[end] in ("text", "response") for end in ends):
@@ -113,7 +113,7 @@ class Pointless:
 
 
 def reads_first_answer(action: Action) -> bool:
-    """Whether it scores a given answer, which means nothing if the model begins a thought there."""
+    """Say whether an action scores a given answer, which means nothing if the model begins a thought there."""
     selection = action.selection
     if selection.waits or (selection.predicts and selection.takes_generated):
         return False

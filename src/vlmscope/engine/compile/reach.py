@@ -11,7 +11,7 @@ from vlmscope.engine.compile.selection import Positions
 
 
 def why_no_effect(edit: Action, later: list[Action], picker: Picker, anatomy: Anatomy, generating: bool) -> str | None:
-    """None if the edit can reach the generated text or one of the `later` reads, at its site or after it."""
+    """Say why an edit reaches neither the generated text nor any of the `later` reads, or return None if it does."""
     site = edit.site
     causal = anatomy.family.causal and edit.site.space == "llm"
     edited = picker.tokens(edit.selection)

@@ -40,7 +40,9 @@ class CompiledRead:
                 f"The keys of the read {name!r} go by the query's frame only at some points. Use two reads."
             )
         by_tile = preflight.tiled and any(one.site.has_keys and not one.in_llm for one in self.actions)
-        self.piece_dim = "frame" if by_frame.pop() else "tile" if by_tile else None
+        self.piece_dim = "tile" if by_tile else None
+        if by_frame.pop():
+            self.piece_dim = "frame"
         """The dimension along which a sample has several attention matrices, if it has."""
         self.single = name in compiled.single_reads
         """Whether it takes one token at every point, and so needs no token axis."""
@@ -56,7 +58,7 @@ class CompiledRead:
         return 0 if self.sizes is None else 4 * math.prod(self.sizes.values())
 
     def front(self, tiles: int) -> dict[str, int]:
-        """The dimensions between `sample` and those that the op leaves."""
+        """Return the sizes of the dimensions between `sample` and those that the op leaves."""
         sizes = {sweep.name: len(sweep.values) for sweep in self.sweeps}
         return (
             sizes

@@ -105,8 +105,9 @@ def refuse_foresight(selection: Selection, runs: list[ValueRun]) -> None:
     """Refuse an edit whose tokens are chosen by tokens that come after them."""
     if selection.role != "step":
         return
-    for selector in (selection.tokens, selection.keys) if selection.waits and selection.sees_stages else ():
-        if selector is not None and _looks_ahead(selector):
+    goes_by_stages = selection.waits and selection.sees_stages
+    for selector in (selection.tokens, selection.keys):
+        if goes_by_stages and selector is not None and _looks_ahead(selector):
             raise ValueError(
                 f"{_NOT_YET_WRITTEN}, and {selector} goes by tokens that come later. An edit can join tokens.thought "
                 "and tokens.answer with positions, by &, |, ~, tokens.first and tokens.after."

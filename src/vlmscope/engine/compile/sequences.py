@@ -70,7 +70,7 @@ class Sequences:
         return inputs, encoded
 
     def tree(self, picker: Picker, selection: Selection, tails: tuple[Tail, ...]) -> AnswerTree:
-        """Samples with one prompt and the same answers have the same tree."""
+        """Return the tree of a sample's answers, which is shared by samples with one prompt and the same answers."""
         is_own = selection.by_row or picker.reply is not None
         key = (selection, tails, picker.place if is_own else self.feed.prompt_key(picker.place))
         if key not in self._trees:

@@ -88,7 +88,7 @@ class Keys:
     def sample(
         self, shape: Shape, pictures: str, frames: tuple[str, ...], place: int, row: int, donors: list[list[str]]
     ) -> Sample:
-        """`donors` has the keys of those that are patched in before the LLM, and of all."""
+        """Make a sequence's keys. `donors` has the keys of those that are patched in before the LLM, and of all."""
         early, overall = (
             place if arguments is None else [int(one.index[place]) for one in arguments] for arguments in self._by_row
         )
@@ -115,7 +115,7 @@ class Keys:
 
 
 def pictures_key(pictures: tuple[Any, ...], encoder: str) -> str:
-    """`encoder` is equal for models that make the same features of a picture, and empty for the call's own."""
+    """Name some pictures' features. `encoder` is equal for models that make the same, and empty for the call's own."""
     return encoder + _digest(pictures) if pictures else ""
 
 

@@ -53,7 +53,7 @@ def acting_sites(node: Node, site: Site, anatomy: Anatomy) -> tuple[Site, Site |
 
 
 def _default_target(site: Site, anatomy: Anatomy) -> str:
-    """The MLP's output, for a transcoder that does not say. Where a norm follows that, either may be meant."""
+    """Return the MLP's output, for a transcoder that names no target. If a norm follows that, the user must say."""
     before_norm = f"{site.block}.mlp"
     after_norm = f"{site.block}.mlp_out"
     if after_norm not in anatomy.sites:

@@ -106,7 +106,7 @@ def _of_rows(by_site: ByRow, name: str, site: Site) -> Units | None:
 
 
 def _as_units(cell: Any) -> Any:
-    """A table may hold a list as text, and a whole number as a float."""
+    """Read heads or neurons from a cell, which may hold a list as text, and a whole number as a float."""
     cell = unquoted(cell)
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, list | tuple):

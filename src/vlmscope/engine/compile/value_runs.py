@@ -79,7 +79,9 @@ class ValueRuns:
         """Return the sweeps that some nodes depend on, in order of first use, those of their pending values too."""
         by_name: dict[str, Sweep] = {}
         for part in walk(nodes):
-            used = self.runs[part.run].sweeps if isinstance(part, Pending) else [part] * isinstance(part, Sweep)
+            used = [part] if isinstance(part, Sweep) else []
+            if isinstance(part, Pending):
+                used = list(self.runs[part.run].sweeps)
             for sweep in used:
                 by_name.setdefault(sweep.name, sweep)
         return list(by_name.values())
@@ -106,7 +108,7 @@ def at_point(node: Any, choice: dict[str, int]) -> Any:
 
 
 def _may_go_by_text(first: Graph, layers: tuple[Graph, ...]) -> bool:
-    """Whether some edit of the run may choose its tokens by values that are read in the generated text."""
+    """Say whether some edit of the run may choose its tokens by values that are read in the generated text."""
     others = [part for part in walk([first, layers]) if isinstance(part, Run)]
     edits_of_others = [model.anatomy.edits for run in others for model in alternatives(run.model) if model]
     if any(isinstance(part, ByValue | Stage) for part in walk([layers, others, edits_of_others])):
@@ -157,7 +159,7 @@ def _filled(source: Ref | Baseline, pending: Pending, part: Any) -> Any:
 
 
 def _replaced(values: Any, source: Ref | Baseline, pending: Pending) -> Any:
-    """A sweep itself stays as it is, since another node may use it too."""
+    """Put `pending` in the place of `source`. A sweep itself stays as it is, since another node may use it too."""
     if not isinstance(values, Sweep | Linked):
         return pending if values == source else values
     sweep = values if isinstance(values, Sweep) else values.sweep

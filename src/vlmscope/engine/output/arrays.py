@@ -80,7 +80,7 @@ def gathered(experiment: Experiment, places: list[int], outputs: Sequence[Output
 def routes(
     read: CompiledRead, outputs: Sequence[Output], positions: Mapping[int, int], points: Mapping[int, int]
 ) -> list[tuple[Reading, Int[np.ndarray, "4 piece"]]]:
-    """For each reading, say which of its pieces goes to which sample, point and site."""
+    """Say for each reading which of its pieces goes to which sample, point and site."""
     by_reading: dict[int, tuple[Reading, list[Any]]] = {}
     sites = {name: number * read.plural for number, name in enumerate(read.sites)}
     for output in outputs:
@@ -153,7 +153,7 @@ def _token_ids(
 
 
 def _unpadded(reading: Reading, field: str) -> np.ndarray | None:
-    """With NaN in place of whatever an op has made of padding."""
+    """Return one field of a reading, with NaN in place of whatever an op has made of padding."""
     if field in ("position", "key_position"):
         return reading["positions"] if field == "position" else reading["key_positions"]
     tensor = reading["value"] if field == "value" else reading["index"]
@@ -175,7 +175,7 @@ def clashing_axes(name: str, first: Sequence[Any], second: Sequence[Any]) -> str
 
 
 def by_point(values: np.ndarray, sweeps: list[Sweep]) -> xr.Variable:
-    """From `[sample, point]`."""
+    """Unfold the points of `[sample, point]` into one dimension for each sweep."""
     shape = (len(values), *(len(sweep.values) for sweep in sweeps))
     return xr.Variable(("sample", *(sweep.name for sweep in sweeps)), values.reshape(shape))
 

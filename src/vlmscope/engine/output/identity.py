@@ -87,15 +87,17 @@ def graph_and_data(experiment: Experiment, digester: Digester) -> dict[str, str]
 
 
 def processor_settings(anatomy: Anatomy) -> list[Any]:
-    """The settings of the processor and the model, the processor's templates, and the tokenizer's rules."""
+    """Return the settings of the processor and the model, the processor's templates, and the tokenizer's rules."""
     model = anatomy.model
     processor = anatomy.processor
     parts: list[Any] = [processor, getattr(processor, "image_processor", None), model.config]
     parts.append(getattr(model, "generation_config", None))
-    parts += [processor.video_processor] if anatomy.options.has_clips else []
+    if anatomy.options.has_clips:
+        parts.append(processor.video_processor)
     settings = [_essential(part.to_dict()) for part in parts if hasattr(part, "to_dict")]
     texts = [getattr(processor, name, None) for name in ("chat_template", "images_kwargs")]
-    texts += [processor.encode] if isinstance(processor, FunctionProcessor) and not anatomy.own_generate else []
+    if isinstance(processor, FunctionProcessor) and not anatomy.own_generate:
+        texts.append(processor.encode)
     return [settings, texts, _tokenizer(anatomy.tokenizer)]
 
 

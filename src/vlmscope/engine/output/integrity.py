@@ -35,7 +35,7 @@ def record_checksums(root: Any, rows: list[int], fields: Fields) -> None:
 
 
 def files_checksum(folder: Path, names: list[str]) -> int:
-    """Of all the files of some small arrays."""
+    """Return one checksum of all the files of some small arrays."""
     total = 0
     for file in sorted(file for name in names for file in (folder / name).rglob("*") if file.is_file()):
         total = zlib.crc32(file.relative_to(folder).as_posix().encode() + file.read_bytes(), total)
@@ -64,10 +64,10 @@ class Audit:
 
         if root.attrs["vlmscope"]["version"] == 1:
             self.whole = self.marked & ~self._lack_chunks
-        elif (recorded := self._read(_CHECKSUMS) if (path / _CHECKSUMS).exists() else None) is None:
-            self.whole = np.zeros(samples, bool)
         else:
-            self.whole = self.marked & (recorded == self.checksums).all((1, 2))
+            recorded = self._read(_CHECKSUMS) if (path / _CHECKSUMS).exists() else None
+            is_intact = np.zeros(samples, bool) if recorded is None else (recorded == self.checksums).all((1, 2))
+            self.whole = self.marked & is_intact
         coordinates, checksum = root.attrs.get("coordinate_files", ([], 0))
         if root.attrs["complete"] and files_checksum(path, coordinates) != checksum:
             self.broken += [path / name for name in coordinates]

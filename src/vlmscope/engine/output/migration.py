@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
@@ -24,7 +25,7 @@ from vlmscope.fit import Probes
 from vlmscope.graph import Edit, Read
 from vlmscope.ops import Patch
 from vlmscope.ops.custom import Custom
-from vlmscope.ops.rows import ByRow
+from vlmscope.ops.forms import of_each_row
 from vlmscope.tokens.positions import Last
 from vlmscope.values import Column, Value, walk
 
@@ -72,15 +73,16 @@ def differing(
 
 
 def _lacks_spellings(experiment: Experiment) -> bool:
-    """Those versions dropped a word's longer spellings if it had one of one token, and had no "Fire Hydrant"."""
+    """Say whether an earlier format scored fewer spellings of some answer.
+
+    It dropped a word's longer spellings if that had one of one token, and had no "Fire Hydrant".
+    """
     tokenizer = experiment.anatomy.tokenizer
     for action in long_answers(experiment):
         if not any(isinstance(part, str | Column) for part in walk(action.node.op)):
             continue  # Its answers are given as tokens.
         forms = action.selection.answers
-        for answer in (
-            answer for of_row in (forms.values if isinstance(forms, ByRow) else [forms]) for answer in of_row
-        ):
+        for answer in chain.from_iterable(of_each_row(forms)):
             lengths = [len(ids) for ids in answer]
             texts = {tokenizer.decode(ids).strip() for ids in answer}
             has_new_case = any(" " in text or (text.isupper() and len(text) > 1) for text in texts)

@@ -44,7 +44,7 @@ class Results(dict[str, xr.DataArray]):
 
 
 def labelled(experiment: Experiment, fields: Fields) -> dict[str, xr.DataArray]:
-    """From all samples' fields. The values are not touched, so those of a store stay on disk."""
+    """Make labelled arrays of all samples' fields. The values are not touched, so those of a store stay on disk."""
     arrays = {read.name: _array(read, fields[read.name], experiment) for read in experiment.reads}
     if experiment.generation:
         arrays["text"] = swept(fields["text"]["value"].astype(object), experiment.sweeps).rename("text")
@@ -55,7 +55,7 @@ def labelled(experiment: Experiment, fields: Fields) -> dict[str, xr.DataArray]:
 
 
 def provenance(experiment: Experiment) -> dict[str, str]:
-    """All text, so that any file format can hold it."""
+    """Describe the model and the settings, all as text, so that any file format can hold it."""
     anatomy = experiment.anatomy
     images = getattr(anatomy.processor, "image_processor", anatomy.processor)
     settings = "" if images is None else f"{type(images).__name__} {json.dumps(images.to_dict(), default=str)}"
@@ -122,14 +122,16 @@ def _labels(read: CompiledRead, array: xr.DataArray, places: list[int]) -> dict[
         del candidates["feature" if read.actions[0].neurons and _keeps_features(read.actions[0]) else "head"]
     labels: dict[str, Any] = {}
     for dim, options in candidates.items():
-        if len(options) == 1 and len(only := options.pop()) == array.sizes.get(dim):
-            labels[dim] = list(only)
+        if len(options) == 1:
+            (names,) = options
+            if len(names) == array.sizes.get(dim):
+                labels[dim] = list(names)
     labels |= _unit_numbers(read, array, places if is_by_row else None)
     if read.plural:
         return labels
     # One site per point: a coordinate along whichever sweeps move it.
-    names = by_point(np.array([[point[0].site.name for point in read.by_point]]), read.sweeps)[0]
-    site = _collapsed(names, names.dims)
+    site_names = by_point(np.array([[point[0].site.name for point in read.by_point]]), read.sweeps)[0]
+    site = _collapsed(site_names, site_names.dims)
     if "site" not in array.dims:
         return labels | {"site": site}
     return labels if site.dims == ("site",) and np.array_equal(site, array["site"]) else labels | {"read_site": site}
@@ -177,19 +179,19 @@ def swept(values: xr.Variable, sweeps: list[Sweep]) -> xr.DataArray:
 
 
 def with_columns(array: xr.DataArray, columns: dict[str, np.ndarray]) -> xr.DataArray:
-    """A column whose name the array needs for itself, such as `site`, gets a trailing underscore."""
+    """Add the data's columns as coordinates. One whose name is taken, such as `site`, gets a trailing underscore."""
     taken = {*array.dims, *array.coords}
     names = {name: f"{name}_" if name in taken else name for name in columns}
     return array.assign_coords({names[name]: ("sample", cells) for name, cells in columns.items()})
 
 
 def _collapsed(values: xr.Variable, dims: Sequence[Any]) -> xr.Variable:
-    """Without those of `dims` along which it is constant."""
+    """Drop those of `dims` along which the values are constant."""
     return values.isel({dim: 0 for dim in dims if (values == values.isel({dim: 0})).all()})
 
 
 def _feature_labels(action: Action) -> tuple[Any, ...]:
-    """What the last step that made the feature axis calls its entries."""
+    """Return the names that the last step which made the feature axis gives its entries."""
     makers = _feature_makers(action)
     return tuple(makers[-1]["labels"] or ()) if makers else action.neurons
 

@@ -16,7 +16,7 @@ from vlmscope.engine.output.results import labelled
 
 class Sink(Protocol):
     def shares(self) -> Generator[list[int]]:
-        """Parts of the samples, each of which this process may work on until it asks for the next."""
+        """Yield parts of the samples, each of which this process may work on until it asks for the next."""
 
     def unfinished(self, rows: list[int]) -> list[int]: ...
 
@@ -26,7 +26,7 @@ class Sink(Protocol):
 
 
 def sink_for(experiment: Experiment, store: str | Path | None, folder: Path | None, recompute: Recompute) -> Sink:
-    """With only a `folder`, the store is named for the experiment."""
+    """Return where the results go: to memory, to `store`, or to a store in `folder` named for the experiment."""
     if store is None and folder is None:
         return Memory(experiment)
     from vlmscope.engine.output.store import Store  # Zarr takes a while to import.
@@ -49,7 +49,8 @@ class Memory:
         return [row for row in rows if row not in finished]
 
     def put(self, rows: list[int], fields: Fields) -> None:
-        for name, first in self._batches[0][1].items() if self._batches else ():
+        first_fields = self._batches[0][1] if self._batches else {}
+        for name, first in first_fields.items():
             if first["value"].dims != fields[name]["value"].dims:
                 raise ValueError(clashing_axes(name, first["value"].dims, fields[name]["value"].dims))
         # What a user's op returns is known only now.

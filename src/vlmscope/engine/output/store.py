@@ -56,7 +56,8 @@ class Store:
         self.identity = identity(experiment, digester)
         self._met_user_code = digester.met_user_code
         self._behaviour = stored_behaviour(experiment, digester.met_user_code)
-        for candidate in self._candidates(Path(folder or "").expanduser()) if path is None else [Path(path)]:
+        candidates = self._candidates(Path(folder or "").expanduser()) if path is None else [Path(path)]
+        for candidate in candidates:
             self.path = candidate.expanduser().resolve()
             fault = self._open()
             if fault is None:
@@ -67,7 +68,7 @@ class Store:
         )
 
     def shares(self) -> Generator[list[int]]:
-        """This process's share first. Then each other's, once its owner is done with it or dead."""
+        """Yield this process's share of the samples, and then each other's, once its owner is done with it or dead."""
         rank = int(os.environ.get("RANK", 0))
         processes = int(os.environ.get("WORLD_SIZE", 1))
         rows = self.experiment.by_picture(list(range(self.samples)))
@@ -130,7 +131,7 @@ class Store:
         return migration.identity_in_version_1(self.experiment)
 
     def _candidates(self, folder: Path) -> Iterator[Path]:
-        """The stores that have this experiment's digests, and then new names."""
+        """Yield the folder's stores that have this experiment's digests, and then new names."""
         present = {path: _attributes(path) for path in sorted(folder.glob("*.zarr"))}
         for path, attributes in present.items():
             if attributes and not self._differing(attributes):
@@ -189,7 +190,7 @@ class Store:
         return None
 
     def _reproduces(self, finished: list[int]) -> bool:
-        """Whether some samples that are computed again have the stored values, up to the model's rounding."""
+        """Say whether some samples that are computed again have the stored values, up to the model's rounding."""
         left = _varied(finished, self.experiment.feed.samples)
         while left:
             rows, fields = self._recompute(left, False)
@@ -226,7 +227,8 @@ class Store:
         # Not every kernel computes in float32, and a text that comes out otherwise there has other tokens to read.
         with suppress(Exception):
             exact_rows, exact = self._recompute(rows, True) if not anatomy.hosting else ([], {})
-            for read in exact if exact_rows == rows else ():
+            comparable = exact if exact_rows == rows else {}
+            for read in comparable:
                 rounded = fields[read]["value"].data
                 widened = exact[read]["value"].data
                 if rounded.dtype.kind == "f" and rounded.shape == widened.shape:
@@ -234,7 +236,7 @@ class Store:
         return noise
 
     def _create(self) -> None:
-        """Beside its place and then moved there, so that of several processes one succeeds."""
+        """Create the store beside its place and then move it there, so that of several processes one succeeds."""
         draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
         try:
             attributes = {"vlmscope": self._stamp, "complete": False}
@@ -318,7 +320,7 @@ def _attributes(path: Path) -> dict[str, Any] | None:
 
 
 def _varied(rows: list[int], data: Samples | None) -> list[int]:
-    """A change may affect only some kinds of sample. So these are the extremes, and others from all over the store."""
+    """Choose rows to compute again: the extremes, and some from all over, as a change may affect only some kinds."""
     spread = [rows[place] for place in np.linspace(0, len(rows) - 1, _CHECKED_SAMPLES).astype(int)]
     if data is None:
         return sorted(set(spread))

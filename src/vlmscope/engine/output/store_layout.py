@@ -43,7 +43,7 @@ class Names:
 
 
 def chunk_shape(sizes: dict[str, int], itemsize: int) -> tuple[int, ...]:
-    """One site to a chunk, since that is how probes read."""
+    """Choose a chunk's shape. It has one site, since that is how probes read."""
     chunk = sizes | {dim: 1 for dim in ("sample", "site") if dim in sizes}
     for dim in sizes:
         chunk[dim] = max(min(chunk[dim], chunk[dim] * _CHUNK_BYTES[1] // (itemsize * math.prod(chunk.values()))), 1)
@@ -52,7 +52,7 @@ def chunk_shape(sizes: dict[str, int], itemsize: int) -> tuple[int, ...]:
 
 
 def write_coordinates(root: Any, names: Names, arrays: dict[str, xr.DataArray]) -> list[str]:
-    """For plain xarray. Those along `sample` and the sweeps are the same in every read. Returns their names."""
+    """Write the coordinates for plain xarray, and return their names. All reads share those of samples and sweeps."""
     written: dict[tuple[str, str], str] = {}
     for read, array in arrays.items():
         dims = names.dims[read]

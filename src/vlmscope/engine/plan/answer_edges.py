@@ -13,7 +13,7 @@ from vlmscope.engine.runtime.job import CERTAIN, IMPOSSIBLE, Answers, Pieces
 
 
 def answers_of(members: Sequence[Member], placer: Placer) -> Answers:
-    """The nodes are numbered as `placer` orders their pieces: by member, then by sequence, and then by position."""
+    """List the edges of some actions' answers. The nodes go by member, then by sequence, and then by position."""
     edge_nodes = []
     edge_tokens = []
     trees = []

@@ -13,7 +13,8 @@ TOKENS_PER_PASS = {"cpu": 2_400, "accelerator": 32_000}
 """More would be no faster. On a CPU, larger activations fall out of the cache and make each token slower."""
 _USUAL_WIDTH = 576
 """On a CPU, a narrower model takes more tokens in proportion."""
-_SERVER_SHARE, _SERVER_BYTES = 0.15, 500 * 2**20
+_SERVER_SHARE = 0.15
+_SERVER_BYTES = 500 * 2**20
 """By default, NDIF lets a job use this share of its model's size, and so many bytes more."""
 _OF_FREE = 0.5
 _BYTES_PER_LOGIT = 16
@@ -43,8 +44,11 @@ def fastest_tokens(anatomy: Anatomy, width: int, differentiates: bool) -> int:
 def fitting_tokens(
     anatomy: Anatomy, width: int, length: int, logits_share: float, differentiates: bool, cached: int
 ) -> int:
-    """`length` is the longest prompt, and `logits_share` the share of its tokens whose logits are read. `cached` is the
-    bytes that the model's cache would give up."""
+    """Return how many tokens a pass can hold in the free memory.
+
+    `length` is the longest prompt, and `logits_share` the share of its tokens whose logits are read. `cached` is the
+    bytes that the model's cache would give up.
+    """
     if anatomy.hosting:
         free = _SERVER_SHARE * anatomy.model.num_parameters() * anatomy.model.dtype.itemsize + _SERVER_BYTES
     else:
@@ -73,7 +77,8 @@ def _token_bytes(anatomy: Anatomy, tower: str, length: int, differentiates: bool
     width = sites[f"{tower}.0"].width or _USUAL_WIDTH
     neurons = sites.get(f"{tower}.0.neurons")
     running = 10 * width + 3 * (neurons.width if neurons else 4 * width)
-    if model.config._attn_implementation == "eager" and (heads := sites.get(f"{tower}.0.heads")):
+    heads = sites.get(f"{tower}.0.heads")
+    if heads and model.config._attn_implementation == "eager":
         running += 5 * (heads.heads or 0) * length
     # A backward pass needs all of every block's activations. Otherwise a trunk keeps its keys, values and checkpoint.
     return model.dtype.itemsize * (running + blocks * (running if differentiates else 1.5 * width))

@@ -77,7 +77,8 @@ class Cache:
             entry = self._entries.pop((kind, key), None)
             if entry is None:
                 return None
-            entry.call, self._entries[kind, key] = self._call, entry
+            entry.call = self._call
+            self._entries[kind, key] = entry
             return entry.value
 
     def put(self, kind: Kind, key: str, value: Any) -> None:

@@ -40,7 +40,7 @@ class Merger:
     def operations(
         self, members: list[Member], placer: Placer, packed: bool, outcomes: list[list[str]]
     ) -> list[Operation]:
-        """In the order of the graph's nodes, which is that of each branch's own actions.
+        """Merge a site's actions into operations, in the order of the graph's nodes.
 
         `outcomes` has, for each branch, the key of the read that each backward pass starts from.
         """

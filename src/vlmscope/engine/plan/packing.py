@@ -15,7 +15,7 @@ _ROOM = 1024
 
 
 def opening_of(sample: Sample) -> tuple[str, str] | None:
-    """Equal for samples whose tokens through their last image have the same activations."""
+    """Return a key that is equal for samples whose tokens through their last image have the same activations."""
     return None if sample.shape.opening is None else (sample.vision, sample.shape.opening)
 
 
@@ -46,7 +46,7 @@ def pack(samples: list[Sample], mains: list[int], prompts: list[Ids]) -> Packing
 
 
 def _tries(samples: list[Sample], mains: list[int], prompts: list[Ids]) -> list[dict[int, Ids]]:
-    """For each pack, the node of each token of each of its rows."""
+    """Group the rows into packs, and return for each pack the node of each token of each of its rows."""
     groups: dict[object, list[int]] = {}
     first_of: dict[int, list[int]] = {}
     for row, (sample, main) in enumerate(zip(samples, mains, strict=True)):

@@ -335,7 +335,7 @@ class Planner:
             return branch.tail or self.length
 
         def row_cost(longest: Branch) -> float:
-            """Every row is padded to the longest, and also holds the keys of the tokens that it leaves out."""
+            """Return a row's cost in tokens. It is padded to the longest, and holds the keys of those it leaves out."""
             if generation:
                 return self.length + generation.steps
             return token_count(longest) + (self.length - token_count(longest)) / _KEYS_PER_TOKEN

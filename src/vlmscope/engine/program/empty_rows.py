@@ -42,8 +42,10 @@ def empty_rows(feed: Feed, actions: Iterable[Action], known: Known, progress: bo
     """Return the reason for each such row, by its number in the data."""
     labels = {action.selection: action.label for action in actions if not action.selection.needs_text}
     empty: dict[int, str] = {}
+    if not labels:
+        return empty
     with progress_bar("Selecting", len(feed), progress) as bar:
-        for place in range(len(feed)) if labels else ():
+        for place in range(len(feed)):
             picker = Picker(feed, place, known)
             for selection, label in labels.items():
                 with blamed_on(label):

@@ -282,7 +282,8 @@ def _with_given_text(
         outputs = _outputs_on_texts(experiment, texts, places, resources, meter)
         fields = gathered(experiment, places, outputs)
         # Where all these texts are too short for a read, its NaN take their axes from a longer one.
-        for other in () if all(fields.values()) else _longest_first(experiment, texts, places):
+        helpers = [] if all(fields.values()) else _longest_first(experiment, texts, places)
+        for other in helpers:
             outputs += _outputs_on_texts(experiment, texts, [other], resources, Meter())
             places.append(other)
             fields = gathered(experiment, places, outputs)

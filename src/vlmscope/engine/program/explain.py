@@ -138,7 +138,8 @@ def _shared(strategy: Strategy, tasks: list[Task]) -> list[str]:
     shown = sum(len(sample.frames) for run in strategy.runs for sample in run.tables.samples.values())
     if shown:
         alone = sum(len(task.frames or ()) for task in tasks)
-        lines += [f"{_counted(alone, 'frame encoding')} for the {shown:,} in the clips"] if alone else []
+        if alone:
+            lines.append(f"{_counted(alone, 'frame encoding')} for the {shown:,} in the clips")
     for donor in strategy.runs[:-1]:
         ends = {stages[-1] for stages in donor.stages.values()}
         runs = sum(len(task.samples) for task in tasks if task.run is donor and task.stage in ends)
@@ -165,7 +166,7 @@ def _shared(strategy: Strategy, tasks: list[Task]) -> list[str]:
 
 
 def _cached(strategy: Strategy, batches: list[Batch]) -> list[str]:
-    """What this run would take from earlier calls."""
+    """Say what this run would take from earlier calls."""
     shares = [entry for batch in batches for entry in batch.work if not isinstance(entry, Task)]
     trunks = [task.trunk for batch in batches for task in batch.tasks]
     held = {site for trunk in trunks for site in trunk["checkpoints"]}
@@ -194,7 +195,7 @@ def _planned_blocks(tasks: list[Task]) -> Counter[str]:
 
 
 def _plain_blocks(strategy: Strategy) -> Counter[str]:
-    """With one whole forward pass for each sequence of each point and each donor."""
+    """Count the blocks that would run with one whole pass for each sequence of each point and each donor."""
     counts: Counter[str] = Counter()
     for run in strategy.runs:
         times = len(strategy.experiment.points) if run is strategy.recipient else 1

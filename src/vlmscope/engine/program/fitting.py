@@ -185,7 +185,7 @@ def _split_into_batches(rows: list[int], size: int) -> list[list[int]]:
 
 
 def _scales(training: Training, experiment: Experiment, call: Call, resources: Resources) -> dict[str, float]:
-    """Adam's steps have a size whatever the gradient, so each argument needs a unit."""
+    """Return a unit for each learned argument, since Adam's steps have a size whatever the gradient."""
     scales = {name: float(value.square().mean().sqrt()) or 1.0 for name, value in training.start.items()}
     beside: dict[str, Action] = {}
     for action in experiment.tracked:
@@ -201,9 +201,8 @@ def _scales(training: Training, experiment: Experiment, call: Call, resources: R
     for name, action in beside.items():
         selection = action.selection
         # Tokens that another run chooses, or that only an answer has, give way to all of the site's.
-        is_plain = not (
-            selection.values or (selection.takes_generated and selection not in experiment.preflight.extents)
-        )
+        is_of_answer = selection.takes_generated and selection not in experiment.preflight.extents
+        is_plain = not (selection.values or is_of_answer)
         where = {"tokens": action.node.tokens, "keys": action.node.keys} if is_plain else {}
         norms[name] = Read(action.site.name, op=ops.Norm() >> ops.Mean(), **where)
     unedited = replace(call, graph=Graph(**norms), rows=training.train[:_ROWS_FOR_SCALE], progress=False)
@@ -228,16 +227,20 @@ class _Losses:
         self._budget = strategy.budget
 
     def of(self, rows: list[int], arguments: Arguments, differentiates: bool) -> tuple[float, Arguments]:
-        """The sum of the rows' losses, and its gradients."""
-        while isinstance(batches := self._attempt(rows, arguments, differentiates), Budget):
+        """Return the sum of the rows' losses, and its gradients."""
+        batches = self._attempt(rows, arguments, differentiates)
+        while isinstance(batches, Budget):
             self._budget = batches
             gc.collect()
+            batches = self._attempt(rows, arguments, differentiates)
         self._strategy.remember(self._budget)
         experiment = self._strategy.experiment
         fields = gathered(experiment, [experiment.scope.places[row] for row in rows], batches)
         loss = float(fields[cast(str, experiment.scope.loss)]["value"].data.sum())
+        if not differentiates:
+            return loss, {}
         gradients = {}
-        for name in arguments if differentiates else ():
+        for name in arguments:
             terms = [part["source"] for output in batches for part in output.values.get(GRADIENT + name, ())]
             terms = [gradient for gradient in terms if gradient is not None]
             if not terms:
@@ -251,7 +254,7 @@ class _Losses:
         return loss, gradients
 
     def _attempt(self, rows: list[int], arguments: Arguments, differentiates: bool) -> list[Output] | Budget:
-        """The values of each batch that the rows take; or if memory runs out, the budget to go on with."""
+        """Return the values of each batch that the rows take, or if memory runs out, the budget to go on with."""
         batches: list[Output] = []
         for batch_rows in Schedule(self._strategy, rows, self._budget).batches:
             schedule = Schedule(self._strategy, batch_rows, self._budget)

@@ -196,7 +196,7 @@ def _value_runs(
 
 
 def _needs_whole_text(read: Action, compiled: Compiled) -> bool:
-    """Whether a read cannot be made while the text is decoded, one token after another."""
+    """Say whether a read cannot be made while the text is decoded, one token after another."""
     selection = read.selection
     if read.outcome is not None or selection.role == "answer" or selection.predicts or selection.waits:
         return True

@@ -44,10 +44,7 @@ class Connection:
         self.packages: Collection[str] = ()
 
     def deployments(self) -> tuple[list[str], list[str]]:
-        """The keys of the deployed models, and the names of the cold ones, which the server deploys on request.
-
-        A replica's name ends in its key, and the rest of its entry may be missing.
-        """
+        """Return the keys of the deployed models, and the names of the cold ones, which are deployed on request."""
 
         def fetch() -> Any:
             return httpx.get(f"{self.host}/status", timeout=90).raise_for_status().json()["deployments"]
@@ -57,13 +54,18 @@ class Connection:
             cold = [name for name, entry in replicas.items() if entry.get("deployment_level") == "COLD"]
         except (AttributeError, KeyError, TypeError, ValueError):
             raise RemoteError(f"{self.host} answers, but not as an NDIF server does.") from None
-        return [key for name in replicas if (key := name.partition("ModelActor:")[2])], cold
+        # A replica's name ends in its key, and the rest of its entry may be missing.
+        keys = [name.partition("ModelActor:")[2] for name in replicas]
+        return [key for key in keys if key], cold
 
     def backend(self, model_key: str, env: dict[str, str], report: Report = lambda _: None) -> Backend:
         return Backend(self, model_key, env, report)
 
     def retried(self, attempt: Callable[[], T], waits: Sequence[float], report: Report = lambda _: None) -> T:
-        """A job changes nothing on the server, so sending it again is safe."""
+        """Make the attempt again after each wait, while its fault may pass.
+
+        That is safe, as a job changes no server.
+        """
         for wait in [*waits, None]:
             try:
                 return attempt()
@@ -77,7 +79,7 @@ class Connection:
         raise fault
 
     def _explained(self, error: Exception) -> tuple[RemoteError, bool]:
-        """The error to raise, and whether it may pass."""
+        """Return the error to raise for a failed request, and whether the fault may pass."""
         key = (nnsight.CONFIG.API.APIKEY or "").strip()
         text = (str(error).replace(key, "<key>") if key else str(error)).strip() or type(error).__name__
         answer = getattr(error.__cause__ or error, "response", error)

@@ -30,7 +30,7 @@ def load_remote(
     chat_options: dict[str, Any] | None,
     kwargs: dict[str, Any],
 ) -> tuple[Anatomy, Remote]:
-    """One small job tries the key and the deployment, and reports how the server holds the model."""
+    """Connect to a deployed model. One small job tries the key, and reports how the server holds the model."""
     connection = Connection(host)
     deployment = _deployment(connection, str(name), kwargs)
     key = deployment["model_key"]
@@ -42,7 +42,9 @@ def load_remote(
     connection.packages = facts["packages"]
 
     model, processor, revision = load_structure(name, deployment["task"], processor_kwargs, kwargs)
-    if facts["modules"] and (unknown := [path for path, _ in model.named_modules() if path not in facts["modules"]]):
+    # A sandbox shows no modules.
+    unknown = [path for path, _ in model.named_modules() if facts["modules"] and path not in facts["modules"]]
+    if unknown:
         raise RemoteError(
             f"The server's {name} has no module {unknown[0]}. It runs transformers {facts['versions']['transformers']} "
             f"and this is {metadata.version('transformers')}: install the server's version."
@@ -80,7 +82,7 @@ def _deployment(connection: Connection, name: str, kwargs: dict[str, Any]) -> di
 
 
 def _inspect(model: Any) -> dict[str, Any]:
-    """Runs on the server. In its sandbox, the model is missing or has no weights."""
+    """Describe the model on the server. In a sandbox, it is missing or has no weights."""
     has_weights = model is not None and model.device.type != "meta"
     return {
         "dtype": str(model.dtype) if has_weights else None,
@@ -91,7 +93,7 @@ def _inspect(model: Any) -> dict[str, Any]:
 
 
 def _observe(model: Any, call: str, inputs: dict[str, Any], path: str) -> str:
-    """Runs on the server."""
+    """Return the dtype of one module's input, from a pass on the server."""
     seen = []
     with model.trace(**inputs, fn=call):
         seen.append(str(model.get(path).input.dtype))
@@ -109,9 +111,10 @@ class Remote:
         self.traced = self.root if anatomy.model is model else self.root.vision_model
 
     def observed_dtype(self, anatomy: Anatomy) -> str:
-        """Of the activations in one pass, for a sandbox, which shows no weights."""
+        """Return the dtype of the activations in one pass, for a sandbox, which shows no weights."""
         inputs = Feed(anatomy, anatomy.example((224, 224))).encode([0]).inputs
-        inputs |= {"use_cache": False} if anatomy.family.llm else {}
+        if anatomy.family.llm:
+            inputs["use_cache"] = False
         model = self.traced
         call = whole_call(anatomy)
         path = anatomy.sites[f"{anatomy.towers[-1]}.embed"].path
@@ -121,7 +124,10 @@ class Remote:
         return backend.result["dtype"]
 
     def run_job(self, job: Job, keys: Collection[str], report: Report) -> Values:
-        """The values of `keys`. Donors, image features and trunks stay on the server, and go with the job's end."""
+        """Run a job on the server, and return the values of `keys`.
+
+        All others stay there, and go with the job's end.
+        """
         # The setting outlasts a request, so each states its own.
         eager = any(entry["kind"] == "pass" and entry["needs_eager"] for entry in job)
         backend = self.connection.backend(

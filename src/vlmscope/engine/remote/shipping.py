@@ -29,7 +29,7 @@ ASSURED = frozenset({"cloudpickle", "nnsight", "numpy", "torch", "transformers"}
 
 
 def dumps(payload: Any, packages: Collection[str]) -> bytes:
-    """`packages` is what the server can import."""
+    """Serialise a payload for a server that can import those `packages`."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, packages)
     try:
@@ -41,12 +41,22 @@ def dumps(payload: Any, packages: Collection[str]) -> bytes:
 
 @cache
 def _installed() -> set[str]:
-    """A user's own `utils.py` is not the server's package of that name."""
+    """Return the installed packages' names. A user's own `utils.py` is not the server's package of that name."""
     return set(packages_distributions()) - {"vlmscope"}
 
 
+def _modules_imported(source: str) -> list[str]:
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names.append(node.module or ".")
+    return names
+
+
 def _is_stale(code: CodeType) -> bool:
-    """What travels is the file's text, which must still be what runs here."""
+    """Say whether a function's file has changed since its import. What travels is the file's text."""
     file = Path(code.co_filename)
     if not file.is_file() or file.stat().st_mtime < psutil.Process().create_time() - 2:
         return False
@@ -100,12 +110,11 @@ class _Pickler(CustomCloudPickler):
             source = textwrap.dedent(inspect.getsource(function))
         except OSError:
             raise self.refusal("has no source that Python can find. Define it in a file or a notebook cell") from None
-        for node in ast.walk(ast.parse(source)) if function.__name__ != "<lambda>" else ():
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module or "."] if isinstance(node, ast.ImportFrom) else []
-            missing = [name for name in names if self.is_missing(name)]
-            if missing:
-                raise self.refusal(f"imports {missing[0]}, which the server lacks. Import its functions at the top")
+        # A lambda's source may be part of a line, and can hold no import.
+        imported = [] if function.__name__ == "<lambda>" else _modules_imported(source)
+        missing = [name for name in imported if self.is_missing(name)]
+        if missing:
+            raise self.refusal(f"imports {missing[0]}, which the server lacks. Import its functions at the top")
         load, (source, name, defaults, keywords, _, *origin), named, *rest = self._dynamic_function_reduce(function)
         # Annotations are left behind, and with them jaxtyping and whatever else only they name.
         used = {step.argval for step in instructions(function.__code__) if isinstance(step.argval, str)}

@@ -58,7 +58,7 @@ def outputs_of(strategy: Strategy, samples: list[int], meter: Meter) -> Generato
 
 
 def kept_attached(resources: Resources) -> AbstractContextManager[None]:
-    """A lone model can stay traced from one job to the next. Several may have modules in common, and take turns."""
+    """Keep a lone model traced from one job to the next. Several may have modules in common, and take turns."""
     return attached(resources.traces[0]) if len(resources.traces) == 1 else nullcontext()
 
 
@@ -71,7 +71,9 @@ def run_here(
         with ExitStack() as stack:
             if entry["kind"] == "pass":
                 # A pass that decodes also takes the steps of its donors, which may be other models.
-                for traced in resources.traces if entry["decoding"] else [resources.traces[entry["model"]]]:
+                # A pass that decodes also takes the steps of its donors, on their own models.
+                traces = resources.traces if entry["decoding"] else [resources.traces[entry["model"]]]
+                for traced in traces:
                     stack.enter_context(attached(traced))
             next(entries)
         if entry["kind"] == "pass":
@@ -94,7 +96,7 @@ def run_alone(resources: Resources, job: Job, keys: set[str]) -> Values:
 
 
 def budget_after(error: Exception, schedule: Schedule, batch: Batch) -> Budget:
-    """The budget to try next, if the error is a lack of memory and there is one. Otherwise the error is raised."""
+    """Return the budget to try after a lack of memory. Raise the error if it is another, or if nothing can shrink."""
     is_known = isinstance(error, torch.OutOfMemoryError | MemoryError | TooLargeError)
     if not (is_known or OUT_OF_MEMORY.search(str(error))):
         raise error
@@ -146,7 +148,7 @@ def _halved(schedule: Schedule, batch: Batch) -> Budget | None:
 
 
 def _ahead(schedule: Schedule) -> Generator[tuple[Batch, Job]]:
-    """Each batch with its job. Another thread decodes and processes the images of the one after."""
+    """Yield each batch with its job, while another thread decodes and processes the images of the one after."""
     jobs = ((batch, build_job(schedule.strategy, batch)) for batch in schedule)
     job = next(jobs, None)
     with ThreadPoolExecutor(1, initializer=_one_core if schedule.strategy.on_cpu else None) as pool:
@@ -157,7 +159,10 @@ def _ahead(schedule: Schedule) -> Generator[tuple[Batch, Job]]:
 
 
 def _one_core() -> None:
-    """For the calling thread alone. A second team of OpenMP threads would make the model's team sleep between ops."""
+    """Limit the calling thread to one core.
+
+    A second team of OpenMP threads would make the model's sleep between ops.
+    """
     torch.get_num_threads()  # torch sets a thread's number on first use, which must not come later.
     _openmp().limit(limits=1)
 

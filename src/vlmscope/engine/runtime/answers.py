@@ -49,7 +49,7 @@ def _edge_log_probs(
 def _form_log_probs(
     keys: list[str], answers: Answers, scored: Pieces, device: torch.device, state: State
 ) -> Float[Tensor, "piece token form"]:
-    """What goes on to be a longer form, as "1" may to "10", is not the shorter one."""
+    """Add up each form's edges. What goes on to be a longer form, as "1" may to "10", is not the shorter one."""
     tables = {member: by_sample(state["values"][keys[member]]) for member in set(scored["member"].tolist())}
     by_piece = [tables[member][main] for member, main in np.stack([scored["member"], scored["main"]], 1).tolist()]
     entries = [entry for of_piece in by_piece for entry in of_piece]

@@ -22,7 +22,7 @@ def raise_failed(checks: list[tuple[Tensor, str]]) -> None:
 
 
 def total(tensor: Tensor) -> Tensor:
-    """A number that is finite if all of the tensor's are."""
+    """Return a number that is finite if all of the tensor's are."""
     return tensor.detach().sum(dtype=torch.float32)
 
 

@@ -44,7 +44,7 @@ def raise_if_stuck(flags: np.ndarray, decoding: Decoding, state: State) -> None:
 
 
 def new_noise(seeds: list[int], size: int, device: torch.device) -> Noise:
-    """Rows with one seed get the same numbers, which are drawn once."""
+    """Make the generators for sampling. Rows with one seed get the same numbers, which are drawn once."""
     distinct, sources = np.unique(seeds, return_inverse=True)
     generators = [torch.Generator(device).manual_seed(seed) for seed in distinct.tolist()]
     values = torch.empty(len(distinct), size, dtype=torch.float32, device=device)

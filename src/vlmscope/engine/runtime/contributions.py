@@ -15,7 +15,7 @@ from vlmscope.ops.steps import without_autocast
 def contributions(
     heads: Float[Tensor, "row token inner"], weight: Float[Tensor, "d inner"], count: int
 ) -> Float[Tensor, "row token head d"]:
-    """W_O z for each head, without the bias, which belongs to no head."""
+    """Return W_O z for each head, without the bias, which belongs to no head."""
     by_head = rearrange(heads, "row token (head n) -> row token head n", head=count)
     matrices = rearrange(weight, "d (head n) -> head n d", head=count)
     dtype = torch.promote_types(weight.dtype, torch.float32)
@@ -24,7 +24,7 @@ def contributions(
 
 
 def gain_of(model: Any, gain: tuple[str, str, float, float] | None, output: Float[Tensor, "row token d"]) -> Tensor:
-    """By what the block multiplies each number of its attention's output."""
+    """Return what the block multiplies each number of its attention's output by."""
     if gain is None:
         return output.new_ones(1, dtype=torch.float32)
     kind, path, eps, offset = gain

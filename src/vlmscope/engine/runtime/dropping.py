@@ -57,7 +57,7 @@ def visit_drop(module: Any, visit: DropVisit, state: State) -> None:
 
 
 def _remembered(make: Any, mask: Any, gone: np.ndarray, hidden: Tensor, visit: DropVisit, state: State) -> Any:
-    """Most blocks get the same mask. Holding on to the original keeps its id taken."""
+    """Make a mask once for all the blocks that get the same one. Holding on to the original keeps its id taken."""
     key = (make, id(mask), gone.tobytes(), hidden.device)
     if key not in state["masks"]:
         state["masks"][key] = mask, make(mask, gone, hidden, visit, state)

@@ -41,7 +41,7 @@ def subset(pieces: Pieces, chosen: np.ndarray) -> Pieces:
 
 
 def take(activation: Tensor, pieces: Pieces, state: State) -> Taken:
-    """A copy. A padding token repeats a real one, and a padding key is 0."""
+    """Copy the pieces out of an activation. A padding token repeats a real one, and a padding key is 0."""
     taken = _vectors(activation, _slots(activation, pieces), state)
     if pieces["neurons"] is not None:
         return taken.gather(-1, _for_each_token(pieces["neurons"], taken, state))

@@ -19,7 +19,7 @@ _ROOM = 512
 
 
 def cache_name(kwargs: dict[str, Any]) -> str:
-    """It depends on the version of transformers."""
+    """Return the keyword of the KV cache, which depends on the version of transformers."""
     return "cache" if "cache" in kwargs else "past_key_values"
 
 
@@ -50,7 +50,9 @@ def left_padded(tensors: list[Tensor], rows: int, tokens: int) -> Tensor:
 
 def write_in_place(cache: Any, steps: int) -> None:
     """Make the cache write each new token into room that it has, where it would copy all the earlier ones."""
-    for layer in () if getattr(cache, "offloading", False) else getattr(cache, "layers", ()):
+    if getattr(cache, "offloading", False):
+        return
+    for layer in getattr(cache, "layers", ()):
         if type(layer) is DynamicLayer and layer.is_initialized and layer.keys.numel() >= _WORTH_A_BUFFER:
             # A cycle would hold the device's memory until the next collection.
             layer.update = partial(_append, weakref.proxy(layer), {}, layer.keys.shape[-2] + steps)

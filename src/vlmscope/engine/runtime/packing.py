@@ -33,7 +33,7 @@ def packed_positions(positions: Shaped[Tensor, "... row column d"], packing: Pac
 def packed_mask(
     mask: Tensor | None, packing: Packing, start: int, device: torch.device, state: State
 ) -> Shaped[Tensor, "pack 1 query key"]:
-    """For the queries from `start` on. A key is visible if it lies on the query's own prompt, and `mask` lets it be."""
+    """Make the mask of the queries from `start` on. A key is visible on the query's own prompt, if `mask` allows."""
     slots, rows, columns, padding = (
         on_device(array, device, state)
         for array in (packing["slots"], packing["rows"], packing["columns"], packing["padding"])
@@ -55,7 +55,7 @@ def packed_mask(
 def unpacked_keys(
     keys: Float[Tensor, "pack group length d"], packing: Packing, state: State
 ) -> Float[Tensor, "row group column d"]:
-    """For the model's own KV cache, from which each prompt is continued apart."""
+    """Lay packed keys out by prompt, for the model's own KV cache, from which each prompt is continued apart."""
     by_branch = rearrange(keys, "(branch pack) g length d -> branch g (pack length) d", pack=len(packing["rows"]))
     taken = by_branch.index_select(2, on_device(packing["slots"].ravel(), keys.device, state))
     return rearrange(taken, "branch g (row column) d -> (branch row) g column d", row=len(packing["slots"]))

@@ -199,7 +199,8 @@ def _visit_window(attention: Attention, visit: SiteVisit, start: int, state: Sta
 def _visit_queries(attention: Attention, visit: SiteVisit, present: Present, step: int, state: State) -> Mixed | None:
     """Visit the scores and the pattern of some queries, and return their new output if either was edited."""
     scores = scores_of(attention) if visit["on_scores"] else None
-    edited = pattern = pattern_of(attention, scores, state)
+    pattern = pattern_of(attention, scores, state)
+    edited = pattern
     changed = None if scores is None else _apply(visit, visit["on_scores"], scores, present, step, state)
     if scores is not None and changed is not None:
         is_changed = (changed != scores).any(-1, keepdim=True)

@@ -17,7 +17,7 @@ Slots = Int[np.ndarray, " patch"]
 def by_token(
     pixels: Pixels, size: tuple[int, int], slots: Slots, tokens: int, state: State
 ) -> Float[Tensor, "token d"]:
-    """A token that is made of no patch, as CLS is, gets zeros."""
+    """Return each token's pixels. One that is made of no patch, as CLS is, gets zeros."""
     patches = _patches(pixels, size).flatten(0, 2).flatten(1)
     if len(patches) != len(slots):
         raise ValueError(f"The pixels make {len(patches)} patches where the token table has {len(slots)}.")
@@ -28,7 +28,8 @@ def by_token(
 def with_tokens(
     pixels: Pixels, size: tuple[int, int], slots: Slots, edited: Float[Tensor, "token d"], state: State
 ) -> Pixels:
-    pixels, (used, targets) = pixels.clone(), _routes(slots, pixels, state)
+    used, targets = _routes(slots, pixels, state)
+    pixels = pixels.clone()
     view = _patches(pixels, size)
     patches = view.flatten(0, 2).flatten(1).index_copy(0, used, edited.index_select(0, targets))
     view.copy_(patches.view(view.shape))
@@ -36,7 +37,7 @@ def with_tokens(
 
 
 def _patches(pixels: Pixels, size: tuple[int, int]) -> Float[Tensor, "tile row column ... y x"]:
-    """A view. Pixels that are left over at the right and bottom belong to no patch."""
+    """Return a view of the pixels by patch. Those left over at the right and bottom belong to none."""
     height, width = (length - length % edge for length, edge in zip(pixels.shape[-2:], size, strict=True))
     pattern = "tile ... (row y) (column x) -> tile row column ... y x"
     return rearrange(pixels[..., :height, :width], pattern, y=size[0], x=size[1])

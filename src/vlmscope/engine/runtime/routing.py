@@ -32,7 +32,8 @@ DECISIVE_LOGIT = 50.0
 def visit_router(router: Any, visit: SiteVisit, apply: Apply, state: State) -> None:
     output = router.output
     rule = visit["routing"]
-    logits = output if rule == "own" else output[1] if rule == "gated input" else output[0]
+    place = 1 if rule == "gated input" else 0
+    logits = output if rule == "own" else output[place]
     edited = apply(logits)
     if edited is None:
         return
@@ -109,7 +110,7 @@ def _chosen(router: Any, rule: str | None, logits: ByExpert, unedited: ByExpert)
 
 
 def _by_groups(router: Any, logits: ByExpert, unedited: ByExpert) -> Choice:
-    """GLM's rule. A bias takes part in the choice and not in the weights, and only the best groups are open."""
+    """Route by GLM's rule: a bias affects the choice and not the weights, and only the best groups are open."""
     scores = logits.sigmoid()
     # A sigmoid stays within 0 and 1, so the bias alone could keep a banned expert in, or a forced one out.
     is_decided = (logits != unedited) & (logits.abs() > DECISIVE_LOGIT)

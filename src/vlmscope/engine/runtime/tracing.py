@@ -111,8 +111,10 @@ def _follow_llm(tracer: Any, decoding: Decoding, state: State) -> None:
     """Make the LLM's visits on the prompt, and at each step that transformers' own loop takes."""
     visits = [visit for visit in state["plan"]["visits"] if visit["in_llm"]]
     later = [visit for _, visit in decoding["visits"]] if decoding["loop"] is None else []
+    if not visits:
+        return
     open_modules(visits, state)
-    for step in tracer.iter[:] if visits else ():
+    for step in tracer.iter[:]:
         state["step"] = step
         state["masks"].clear()
         for number, visit in enumerate(later if step else visits):

@@ -21,7 +21,7 @@ Bytes = UInt8[Tensor, " byte"]
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[str]:
-    """The host waits for each device once, however many tensors lie there."""
+    """Return each tensor's checksum. The host waits for each device once, however many tensors lie there."""
     contents = list(map(_bytes, tensors))
     by_device = {}
     for device in {content.device for content in contents}:
@@ -31,7 +31,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[str]:
 
 
 def signature(content: Bytes) -> Int[Tensor, ""]:
-    """A sum of the words, each times a random factor for its place, which a device can compute by itself."""
+    """Sum the words, each times a random factor for its place. A device can compute that by itself."""
     by_column, by_row = _factors(content.device)
     total = by_row.new_zeros(())
     # One weight can take 4 GB, so whatever has to be copied is copied a part at a time.
@@ -73,7 +73,7 @@ def _on_accelerator(contents: list[Bytes]) -> list[str]:
 
 
 def _joined(bundle: list[Bytes]) -> Bytes:
-    """A tensor that is larger than a bundle is alone in its own, and is not copied."""
+    """Join a bundle's tensors. One that is larger than a bundle is alone in its own, and is not copied."""
     return torch.cat(bundle) if len(bundle) > 1 else bundle[0]
 
 

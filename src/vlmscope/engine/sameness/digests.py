@@ -68,8 +68,9 @@ class Digester:
         self._known: dict[int, tuple[Any, str]] = {}
 
     def digest(self, value: Any) -> str:
-        """Tensors are summed together at the end, so that a device is waited for once."""
-        self._tensors, self._known = [], dict(self._left_out)
+        """Digest a value. Its tensors are summed together at the end, so that a device is waited for once."""
+        self._tensors = []
+        self._known = dict(self._left_out)
         return _hashed([self._text(value), *checksums(self._tensors)])
 
     def _text(self, value: Any) -> str:
@@ -92,7 +93,10 @@ class Digester:
         return self._known[id(value)][1]
 
     def _tensor(self, tensor: torch.Tensor) -> str:
-        """A quantised weight keeps its scales in attributes."""
+        """Describe a tensor, with any attributes, in which a quantised weight keeps its scales.
+
+        Its values are summed later.
+        """
         extra = [_if_knowable(part) for name, part in vars(tensor).items() if name not in _INCIDENTAL]
         self.met_absent_weights |= tensor.is_meta
         if not (tensor.is_meta or hasattr(tensor, "__tensor_flatten__")):
@@ -100,7 +104,7 @@ class Digester:
         return f"{tensor.dtype} {tuple(tensor.shape)} {extra and self._text(extra)}"
 
     def inside(self, value: Any) -> list[Any]:
-        """What decides a value's effect."""
+        """Return the parts of a value that decide its effect."""
         match value:
             case torch.nn.Module():
                 return self._module(value)
@@ -162,7 +166,7 @@ class Digester:
         ]
 
     def _class(self, kind: type) -> list[Any]:
-        """Of a user's class, its methods and constants too."""
+        """Return a class's name, and for a user's class its methods and constants too."""
         members: dict[str, Any] = {}
         for base in reversed(kind.__mro__):
             if not is_installed(base.__module__):
@@ -194,7 +198,7 @@ def globals_of(function: FunctionType) -> list[Any]:
 
 
 def pickled_state(value: Any) -> list[Any]:
-    """As pickle would see it."""
+    """Return a value's state as pickle would see it."""
     if isinstance(value, np.ufunc) or (inspect.isroutine(value) and is_installed(getattr(value, "__module__", None))):
         return [value.__name__]
     try:
@@ -219,7 +223,7 @@ def _hashed(texts: list[str]) -> str:
 
 
 def _settings(owner: Any, ignored: frozenset[str]) -> list[Any]:
-    """Most are plain, and those come as one text, since a model has thousands."""
+    """Return an object's attributes. The plain ones come as one text, since a model has thousands."""
     attributes = vars(owner)
     pairs = [(name, attributes[name]) for name in sorted(attributes.keys() - ignored)]
     plain = [pair for pair in pairs if type(pair[1]) in _COMMONEST]
@@ -227,12 +231,12 @@ def _settings(owner: Any, ignored: frozenset[str]) -> list[Any]:
 
 
 def _is_capturing(hook: Any) -> bool:
-    """transformers adds such hooks on a model's first pass."""
+    """Say whether a hook is one of those that transformers adds on a model's first pass."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
 def _is_written(name: str, member: Any) -> bool:
-    """Whether a class's author wrote it, and not Python or `dataclass`."""
+    """Say whether a class's author wrote a member, and not Python or `dataclass`."""
     function = _underlying(member)
     if isinstance(function, FunctionType) and name.startswith("__"):
         return Path(function.__code__.co_filename).name not in ("<string>", "dataclasses.py", "reprlib.py")
@@ -254,7 +258,7 @@ def _if_knowable(value: Any) -> Any:
 
 
 def _if_simple(value: Any) -> Any:
-    """A library's decorator also captures its own machinery, which may differ from one process to the next."""
+    """Return a simple value, or else its type's name. A library's machinery may differ from one process to the next."""
     if type(value) in (list, tuple):
         return list(map(_if_simple, value))
     is_simple = isinstance(value, (*PLAIN, FunctionType, MethodType, torch.Tensor, torch.nn.Module, np.ndarray))

@@ -58,13 +58,13 @@ class ModelState:
 
 
 def behaviour_of(anatomy: Anatomy) -> str | None:
-    """A digest of the numbers that the model's brief rerun gives, or None if it cannot be rerun."""
+    """Digest the numbers that the model's brief rerun gives, or return None if it cannot be rerun."""
     brief = anatomy.options.brief
     return digest(brief.tensors) if brief else None
 
 
 def precision_of(anatomy: Anatomy) -> str:
-    """The settings outside the model that change how it rounds. A server has its own."""
+    """Name the settings outside the model that change how it rounds. A server has its own."""
     if anatomy.hosting:
         return ""
     dtype = autocast_dtype(anatomy.model)

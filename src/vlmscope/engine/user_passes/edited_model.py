@@ -88,9 +88,9 @@ class Carrier:
             if any(isinstance(part, Run) and part.model is not None for part in walk(anatomy.edits)):
                 raise ValueError("hf_model cannot carry an edit that runs another model. Use the edited model itself.")
             state = one_pass(Call(anatomy, Graph(), inputs, generation), Resources([(anatomy, traced)], Cache()))
-            state["plan"] = plan = _with_padding_as_given(state["plan"], inputs)
+            state["plan"] = _with_padding_as_given(state["plan"], inputs)
             with attached(traced):
-                decoding = plan["decoding"]
+                decoding = state["plan"]["decoding"]
                 if decoding:
                     output = trace_generate(without_compiling(given), decoding, state)
                 else:

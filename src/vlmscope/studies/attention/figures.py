@@ -23,7 +23,7 @@ def curves(ax: Axes, tables: dict[str, pd.DataFrame]) -> None:
 
 
 def gaps(ax: Axes, trends: dict[str, tuple[pd.DataFrame, tk.Estimate]]) -> None:
-    """Each curve with its fitted line."""
+    """Draw each curve of gaps with its fitted line."""
     curves(ax, {name: table for name, (table, _) in trends.items()})
     for (table, slope), colour in zip(trends.values(), tk.PALETTE, strict=False):
         line = table["value"].mean() + slope.value * (table.index - np.mean(table.index))
@@ -52,7 +52,7 @@ def alignment(measures: xr.Dataset, ax: Any) -> Figure:
 
 
 def maps(read: xr.DataArray, ax: Any) -> Figure:
-    """From `[site, token, feature]`."""
+    """Draw one attention matrix for each site of `[site, token, feature]`."""
     with tk.canvas(ax, (1, len(read)), (9, 0.6 + 8 / max(len(read), 3))) as axes:
         for ax, pattern in zip(axes, read, strict=True):
             image = ax.imshow(pattern.dropna("token", how="all").dropna("feature", how="all"), norm=LogNorm(1e-4, 1))

@@ -22,12 +22,12 @@ _UNIFORM = {"vision": ("uniform attention", 1.0), "llm": ("uniform causal attent
 
 
 def causal_eigenvalues(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head query"]:
-    """The diagonal, for as long as no token has looked ahead, and 0 after. Those entries are eigenvalues."""
+    """Return the diagonal for as long as no token has looked ahead, where it holds eigenvalues, and 0 after."""
     return pattern.diagonal(dim1=-2, dim2=-1) * (pattern.triu(1).sum(-1).cumsum(-1) == 0)
 
 
 def matrices(model: vs.Model, data: vs.Samples) -> dict[str, tuple[list[str], tokens.Selector]]:
-    """For each tower that has patterns, their sites and the queries of whole matrices."""
+    """Return for each tower that has patterns their sites, and the queries that make whole matrices."""
     patterns = {tower: tk.pattern_sites(model, tower) for tower in _UNIFORM}
     # A tile is a whole matrix only where tiles are known, and none is filled out as Mllama's are.
     vision = model.token_table("vision.embed", data)
@@ -37,7 +37,7 @@ def matrices(model: vs.Model, data: vs.Samples) -> dict[str, tuple[list[str], to
 
 
 def image_starts(table: pd.DataFrame) -> pd.Series:
-    """Each sample's first position of an image in the LLM, which under cross-attention is that of its marker."""
+    """Return each sample's first position of an image in the LLM, or under cross-attention that of its marker."""
     image = table[table["kind"] == ("visual" if "visual" in table["kind"].values else "marker")]
     return image.groupby("sample")["position"].min()
 

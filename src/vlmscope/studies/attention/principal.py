@@ -133,4 +133,7 @@ class PrincipalAblation(tk.Finding):
                 tk.band(ax, rows["dose"], rows, colour, label)
             ax.plot(rows["dose"], rows["null"], ":", color="black", label="shuffled labels")
             ax.set(title=title, xlabel="dose", ylabel=f"test {self.metric} at {self.probed}")
-            ax.sharey(axes[0]) if ax is not axes[0] else ax.legend()
+            if ax is axes[0]:
+                ax.legend()
+            else:
+                ax.sharey(axes[0])

@@ -29,7 +29,7 @@ _SUMMARIES = ["singular value 1", "singular value 2", "effective rank", "entropy
 
 @ops.op(axes="... rank", across="token feature")
 def summaries(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head 5"]:
-    """In the order of `_SUMMARIES`, from one decomposition."""
+    """Return the measures that `_SUMMARIES` names, from one decomposition."""
     singular = torch.linalg.svdvals(pattern)
     top = torch.nn.functional.pad(singular, (0, 1), value=torch.nan)[..., :2].unbind(-1)
     return torch.stack([*top, effective_count(singular), entropy(pattern).mean(-1), pattern[..., 0].mean(-1)], -1)
@@ -37,7 +37,7 @@ def summaries(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head
 
 @ops.op(axes="... rank", across="token feature")
 def gap_token(pattern: Float[Tensor, "*head query key"]) -> Float[Tensor, "*head 2"]:
-    """Of the eigenvalues that lie on the diagonal, the largest after the first, and its token's position."""
+    """Return the largest eigenvalue on the diagonal after the first, and its token's position."""
     value, index = causal_eigenvalues(pattern)[..., 1:].max(-1)
     return torch.stack([value, index + 1], -1)
 
@@ -85,14 +85,14 @@ def attention_spectra(model: vs.Model, data: vs.Samples, k: int = 3, seed: int =
 
 
 def _masses(model: vs.Model, data: vs.Samples) -> dict[str, tokens.Selector]:
-    """The keys that every sample has. An LLM with cross-attention has no visual tokens."""
+    """Return the kinds of key that every sample has. An LLM with cross-attention has no visual tokens."""
     having = model.token_table("llm.0", data).groupby("kind")["sample"].nunique()
     keys = {"image": tokens.visual, "text": tokens.text}
     return {name: selector for name, selector in keys.items() if having.get(selector.kind) == len(data)}
 
 
 def _dataset(reads: dict[str, xr.DataArray]) -> xr.Dataset:
-    """A variable `[sample, site]`, or `[sample, site, head]`, for each measure."""
+    """Gather a variable `[sample, site]`, or `[sample, site, head]`, for each measure."""
     moduli = reads["eigenvalue"]
     measures = {f"eigenvalue {n + 1}": moduli.isel(rank=n) for n in range(moduli.sizes["rank"])}
     measures["gap"] = measures["eigenvalue 1"] - measures["eigenvalue 2"]
@@ -183,7 +183,10 @@ class AttentionSpectra(tk.Finding):
 
     def _by_block(self, tower: str, measure: str, of: str, head: int | None) -> xr.DataArray:
         read = self.measures[tower, of if head is None else HEADS][measure]
-        read = read.sel(head=head) if head is not None else read.mean("head") if "head" in read.dims else read
+        if head is not None:
+            read = read.sel(head=head)
+        elif "head" in read.dims:
+            read = read.mean("head")
         return read.assign_coords(block=("site", [tk.block_of(site) for site in read["site"].values]))
 
     def statements(self) -> Iterator[str]:
@@ -195,7 +198,8 @@ class AttentionSpectra(tk.Finding):
                 f"The heads' outputs have a cosine of {shares['principal of output']:.2f} with their principal "
                 f"component, against {shares['principal of values']:.2f} for the values before attention."
             )
-        if "llm" in self.towers and len(setters := self.gap_tokens()):
+        setters = self.gap_tokens() if "llm" in self.towers else pd.DataFrame()
+        if len(setters):
             blind = setters["before_image"].sum() / self.measures["llm", MEAN_HEAD]["gap"].size
             yield f"A token before the image sets {blind:.0%} of the LLM's gaps, which then cannot depend on it."
 
@@ -264,7 +268,7 @@ class AttentionSpectra(tk.Finding):
 
 
 def _by_position(read: xr.DataArray) -> xr.DataArray:
-    """The tokens of all windows in one row."""
+    """Lay the tokens of all windows out in one row, each as log2 of its share relative to an even one."""
     relative = np.log2((read * read.count("token")).values.clip(1e-9))
     position = read["position"].broadcast_like(read).transpose(*read.dims).values.reshape(len(read), -1)
     coords = {"position": (("sample", "token"), position)}

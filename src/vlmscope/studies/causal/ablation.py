@@ -134,7 +134,8 @@ def ablate(
     later = [s for s in tk.blocks_after(model, concept.site) if s in fitted.probes.sites]
     pooled = ops.Mean() >> ops.Score(fitted.probes)
     reads = {f"probe at {later[-1]}": vs.Read(later[-1], TOKENS[concept.where], pooled)} if later else {}
-    reads |= {"answer": tk.answer_read(answer)} if answer else {}
+    if answer:
+        reads["answer"] = tk.answer_read(answer)
     if not reads:
         raise ValueError(f"Nothing after {concept.site} could show a loss. Give an answer, or probes at later blocks.")
 
@@ -161,7 +162,10 @@ def ablate(
 def judge_removal(
     design: tk.Design, concept: Concept, before: Outcomes, removed: Mapping[str, Outcomes], run: Run, controls: int
 ) -> DoseResponse:
-    """The outcome must follow the label, and the loss must hold over the samples and beyond the direction's error."""
+    """Judge whether a concept is used.
+
+    The outcome must follow the label, and the loss must hold over the samples and beyond the direction's error.
+    """
     if controls < 2:
         raise ValueError(f"It takes at least two controls to measure the direction's error, not {controls}.")
     follows = concept.follows or Following.of(design, before)
@@ -220,7 +224,7 @@ def checked_doses(given: Sequence[float]) -> list[float]:
 
 
 def _probe_scores(fitted: Fitted, concept: Concept, dose: float) -> Iterator[Any]:
-    """The same probe's test score, and a new one's. The edit is affine, so it can follow the pooling."""
+    """Yield the same probe's test score, and a new one's. The edit is affine, so it can follow the pooling."""
     probes, acts, labels, groups = fitted
     acts = (acts.sel(site=concept.site) if "site" in acts.dims else acts).dropna("feature")
     split = np.array(probes.split)

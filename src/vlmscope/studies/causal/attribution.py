@@ -134,7 +134,7 @@ def about_verification(ranked: pd.DataFrame, verified: int, rounding: float) -> 
 def estimated(
     pairs: Pairs, sites: list[str], groups: Any, edit: vs.Edit | None = None, weights: Any = None
 ) -> pd.DataFrame:
-    """`site, tokens, unit, value`. With an `edit`, a weighted sum over its doses."""
+    """Estimate the effects, as `site, tokens, unit, value`. With an `edit`, they are a weighted sum over its doses."""
     where = vs.Sweep("tokens", list(groups.values()))
     grads = {}
     for kind, of_kind in pd.Series(sites).groupby(lambda n: re.sub(r"\d+", "", sites[n]), sort=False):

@@ -82,7 +82,7 @@ class Pairs:
             )
 
     def answers(self, *edits: vs.Edit, data: vs.Samples | None = None) -> Float[np.ndarray, "pair *sweeps"]:
-        """By default, for the counterfactuals."""
+        """Return the answers under some edits, by default for the counterfactuals."""
         graph = vs.Graph(*edits, answer=self.outcome)
         read = self.model.run(graph, data or self.counterfactual)["answer"]
         dims = 1 + len(graph.sweeps)
@@ -91,25 +91,27 @@ class Pairs:
         return read.values.astype(float).reshape(read.shape[:dims])
 
     def share(self, effects: Float[np.ndarray, "pair ..."]) -> Float[np.ndarray, "..."]:
-        """Of each pair's own difference, whichever its sign. A ratio of sums, which small differences cannot upset."""
+        """Return the effects' share of the pairs' differences, as a ratio of sums, which small differences cannot
+        upset.
+        """
         return np.tensordot(np.sign(self.difference), effects, 1) / np.abs(self.difference).sum()
 
     def shares(self, effects: Float[np.ndarray, "pair ..."]) -> pd.DataFrame:
-        """The same with intervals, in a row for each effect."""
+        """Return each effect's share as a row, with its interval."""
         signed = np.sign(self.difference) * effects.reshape(len(effects), -1).T
         return pd.DataFrame([self.bootstrap.ratio(terms, np.abs(self.difference)) for terms in signed])
 
     def effects(
         self, cases: Sequence[Case], *always: vs.Edit, on_clean: bool = False
     ) -> Float[np.ndarray, "pair case"]:
-        """How far each case moves the answer, by default the counterfactual's."""
+        """Return how far each case moves the answer, by default the counterfactual's."""
         answers = partial(self.answers, *always, data=self.clean if on_clean else None)
         if self.model.rounding:
             return against_own_baseline(answers, cases)
         return answers(*swept(cases)) - (self.high if on_clean else self.low)[:, None]
 
     def rounding(self, cases: Sequence[Case]) -> float:
-        """The share below which an effect cannot be told from rounding, as measured at the earliest site."""
+        """Return the share below which an effect cannot be told from rounding, as measured at the earliest site."""
         if not self.model.rounding:
             return 0.0
         sites = {site for case in cases for site in np.atleast_1d(case[0].site).tolist()}
@@ -143,7 +145,7 @@ def require_question(data: vs.Samples) -> None:
 
 
 def agreement(exact: Any, estimated: Any) -> dict[str, float]:
-    """Correlations, and the slope of the estimates on the exact effects. Empty if there are too few to tell."""
+    """Return the correlations and the slope of the estimates on the exact effects, or nothing if there are too few."""
     exact = pd.Series(np.ravel(exact))
     estimated = pd.Series(np.ravel(estimated))
     if len(exact) < 3 or not (exact.var() > 0 and estimated.var() > 0):

@@ -70,7 +70,7 @@ class Concept:
 
     @classmethod
     def of(cls, acts: np.ndarray, design: tk.Design, probes: vs.Probes, site: str, where: str = "visual") -> Concept:
-        """From the training samples' pooled activations."""
+        """Estimate the concept's directions from the training samples' pooled activations."""
         if not design.comparable:
             raise ValueError("No training samples of the two classes agree in what is held fixed. Pass within=False.")
         probe = probes.direction(site).unit()
@@ -101,7 +101,7 @@ class Concept:
 def choose_concept(
     model: vs.Model, data: vs.Samples, design: tk.Design, candidates: list[Concept], answer: ops.Op, sign: float
 ) -> Concept:
-    """On validation data, the site and tokens where removing the difference of means costs the answer most.
+    """Choose, on validation data, the site and tokens where removing the difference of means costs the answer most.
 
     A site counts only if its tokens still reach the answer: replacing them with their mean must lose at least half as
     much as anywhere. Visual tokens go first if a direction there takes a third of that, because late in the LLM the

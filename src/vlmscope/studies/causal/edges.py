@@ -69,7 +69,9 @@ def edge_attribution(
     if steps is not None and steps < 1:
         raise ValueError(f"steps is a number of gradients, from 1 on, or None, and not {steps}.")
     present = [tower for tower in ("vision", "llm") if f"{tower}.embed" in model.sites()]
-    wanted = present[-1:] if towers is None else [towers] if isinstance(towers, str) else list(towers)
+    if towers is None:
+        towers = present[-1:]
+    wanted = [towers] if isinstance(towers, str) else list(towers)
     if not wanted or not set(wanted) <= set(present):
         raise ValueError(f"This model's towers are {present}, and not {towers!r}.")
     by_tower = {

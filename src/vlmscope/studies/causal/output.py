@@ -32,7 +32,7 @@ class Output:
             self.measure = f"cosine distance of the final {'CLS' if has_cls else 'mean'} token"
 
     def vectors(self, values: Float[np.ndarray, "..."], dims: int) -> Outputs:
-        """With one axis after the first `dims`. Logits are centred, since a shift of them all means nothing."""
+        """Flatten the outputs after their first `dims`. Logits are centred, since a shift of them all means nothing."""
         values = values.reshape(*values.shape[:dims], -1).astype(float)
         return values - values.mean(-1, keepdims=True) if self.speaks and not self.answers else values
 

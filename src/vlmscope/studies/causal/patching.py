@@ -120,7 +120,7 @@ class Patcher:
         return cls(model, data[pairs[:, 0]], data[pairs[:, 1]], design.groups[pairs[:, 0]], where, design.seed)
 
     def pooled(self, probes: vs.Probes, u: vs.Direction, residuals: Any) -> Retention:
-        """For probes on the mean of the patched tokens."""
+        """Measure and judge the retention of a patch, with probes on the mean of the patched tokens."""
         site = str(u.site)
         later = [block for block in tk.blocks_after(self.model, site) if block in probes.sites]
         if not later:
@@ -130,7 +130,7 @@ class Patcher:
     def table(
         self, sources: Directions, parts: dict[str, list[str]], probes: vs.Probes, each: Any = None, answer: Any = None
     ) -> pd.DataFrame:
-        """Every site is read along its part's probes and the patched directions, so one run gives all measures.
+        """Measure each patch at every site, along that part's probes and the patched directions, all in one run.
 
         The tokens in `each` are read one by one. By default the mean of the patched tokens is read.
         """
@@ -171,7 +171,7 @@ class Patcher:
             return np.nan_to_num(change.values.astype(float)).reshape(len(self.groups), -1)
 
         def measures(moved: Change, whole: Change) -> dict[str, tuple[Change, Change]]:
-            """The numerator and the denominator of each."""
+            """Return the numerator and the denominator of each measure of retention."""
             return {"observed": (abs(moved), abs(whole)), "signed": (moved * whole, whole**2)}
 
         swapped = {name: target[name] - base[name].values for name in base}
@@ -206,7 +206,7 @@ class Patcher:
 def judge_carry(
     sizes: Callable[[Any], np.ndarray], u: Any, residuals: Any, seed: int, too_few: bool = False
 ) -> tuple[Any, ...]:
-    """p, and the size that a change along `u` and each control's come to have, over the controls' median.
+    """Return p, and the size that a change along `u` and each control's come to have, over the controls' median.
 
     A size is the same under any rotation, and a rescaling is the same for all directions, so neither can pass.
     """

@@ -72,7 +72,9 @@ def probe_steering(
     """
     if flow.answers is None:
         raise ValueError("An image encoder gives no answer to steer.")
-    grid = sorted({0.0, *((RELATIVE if relative else RAW) if strengths is None else strengths)})
+    if strengths is None:
+        strengths = RELATIVE if relative else RAW
+    grid = sorted({0.0, *strengths})
     if grid[0] < 0 or len(grid) < 2 or pictures < 1:
         raise ValueError("Give strengths above 0, and at least one picture. To steer back, swap toward and against.")
     site, where = _place(flow, site, where)
@@ -147,7 +149,7 @@ def _place(flow: ConceptFlow, site: str | None, where: str | None) -> tuple[str,
 def _chosen(
     flow: ConceptFlow, answers: np.ndarray, toward: Any, against: Any, pictures: int
 ) -> tuple[Any, Any, vs.Samples]:
-    """Pictures for which `against` is also the right answer come first."""
+    """Choose the two classes and the pictures to steer. Those for which `against` is also right come first."""
     classes = flow.classes
     test = flow.rows(flow.subsets[0], "test")
     unknown = [label for label in (toward, against) if label is not None and label not in classes]

@@ -103,7 +103,7 @@ def _words(name: str, data: vs.Samples, label: str, answers: Mapping[Any, Any]) 
 
 
 def _default_words(classes: list[Any]) -> tk.Words:
-    """A set of controls may well have only one class, or spell one in several ways."""
+    """Choose the words of each class. A set of controls may have only one class, or spell one in several ways."""
     words = tk.words_for(classes, None)
     truths = {label: tk.truth_of(label) for label in classes}
     if not all(truths.values()):
@@ -202,9 +202,8 @@ class SideEffects(tk.Finding):
             yield f"On {which}, {changes}, and the KL divergence is {rows['KL'].value:.2g}."
             change = rows.get("change in accuracy")
             if change:
-                verb = (
-                    "is not shown to change" if not change.excludes_zero else "rises" if change.value > 0 else "falls"
-                )
+                direction = "rises" if change.value > 0 else "falls"
+                verb = direction if change.excludes_zero else "is not shown to change"
                 counts = f"{samples['was_right'].sum()} right before and {samples['is_right'].sum()} after"
                 points = tk.Estimate(*(100 * number for number in change))
                 yield f"Accuracy {verb}: {counts}, a change in points of {points:+.0f}."

@@ -34,12 +34,12 @@ _LEAST_MOVE = 0.05
 
 @ops.op(batched=True)
 def push(hidden: Float[Tensor, "*batch d"], vector: Float[Tensor, " d"], strength: float) -> Float[Tensor, "*batch d"]:
-    """h + strength * |h| * vector / |vector|."""
+    """Return h + strength * |h| * vector / |vector|."""
     return hidden + strength * hidden.norm(dim=-1, keepdim=True) * vector / vector.norm()
 
 
 def steering_op(vector: Any, strength: Any, relative: bool = False) -> ops.Op:
-    """Every study steers with this. A strength is a multiple of the vector, or if `relative` a share of the norm."""
+    """Return the op that every study steers with. A strength multiplies the vector, or if `relative` the norm."""
     return push(vector, strength) if relative else ops.Add(vector, strength)
 
 
@@ -61,10 +61,10 @@ class Steerer:
     def against_random(
         cls, site: str, where: str, direction: vs.Direction, residuals: Residuals, seed: int, relative: bool
     ) -> Steerer:
-        """A difference of means lies where the tokens vary most, and a probe where they vary little.
+        """Set a direction beside random ones that are as likely to have an effect.
 
-        So half of the controls are drawn from their covariance, and half have the direction's own sizes along their
-        principal axes.
+        A difference of means lies where the tokens vary most, and a probe where they vary little. So half of the
+        controls are drawn from their covariance, and half have the direction's own sizes along their principal axes.
         """
         vector = direction.vector.cpu().double().numpy()
         axes = linalg.orth(residuals.T.astype(float)).T
@@ -88,7 +88,7 @@ class Steerer:
         return steering_op(vector, strength, self.relative)
 
     def graph(self, numbers: Sequence[int], strengths: Sequence[float]) -> vs.Graph:
-        """With the sweep `arm`, in which the strength varies fastest."""
+        """Return the edits of those directions and strengths, as the sweep `arm`, in which strength varies fastest."""
         arms = [{part: self.op(part, n, s) for part in self.directions} for n in numbers for s in strengths]
         arm = vs.Sweep("arm", arms)
         return vs.Graph(*(vs.Edit(self.site, STEERED[part], arm[part]) for part in self.directions))
@@ -168,7 +168,7 @@ def steering(
 def judge_steering(
     steered: np.ndarray, grid: list[float], answers: Callable[..., Any], most: int, kinds: int = 1
 ) -> tuple[Any, ...]:
-    """p, and the slopes between the two end strengths: the direction's and the controls'. Either sign counts."""
+    """Return p, and the slopes between the end strengths: the direction's and the controls'. Either sign counts."""
     move = float(np.mean(steered[:, -1] - steered[:, 0]))
     span = grid[-1] - grid[0]
     slopes: list[float] = []

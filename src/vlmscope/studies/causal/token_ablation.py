@@ -105,7 +105,7 @@ def dense_ablation(
 
 
 def _row(arm: Arm, statistic: Any, bootstrap: tk.Bootstrap) -> tuple[float, ...]:
-    """Controls need no interval, since their spread is what the effect is judged by."""
+    """Return an arm's row of the table. Controls need no interval, since their spread is what judges the effect."""
     with np.errstate(divide="ignore", invalid="ignore"):
         estimate = (statistic(bootstrap.weights[:1])[0], np.nan, np.nan) if arm[0] else bootstrap.estimate(statistic)
     return (*arm, *estimate)
@@ -131,7 +131,7 @@ class _Scorer:
 
 
 def _probe_scores(profile: DenseProfile, site: str, arms: list[Arm], along: list[Any]) -> list[tuple[Any, ...]]:
-    """The same probe and a refitted one, on the recorded activations."""
+    """Score the same probe and a refitted one, on the recorded activations."""
     probes = profile.probes
     acts = profile.at(site)
     test = profile.data["split"] == "test"

@@ -95,7 +95,7 @@ def _default_groups(model: vs.Model, data: vs.Samples) -> dict[str, tokens.Selec
 
 
 def _unrelated(clean: vs.Samples, others: vs.Samples) -> dict[str, vs.Samples]:
-    """For each pair, another's counterfactual that is no clean picture and not its own; if all pairs have one."""
+    """Find for each pair another's counterfactual that is no clean picture and not its own, if all have one."""
     theirs = tk.picture_digests(others)
     cleans = set(tk.picture_digests(clean))
     # Some models are told the frames' times in words, so those decide the tokens too.

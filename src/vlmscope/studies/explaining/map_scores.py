@@ -61,7 +61,10 @@ def score_maps(
         raise ValueError(f"Give at least one map, none of them named {RANDOM!r}, and shares between 0 and 1.")
     data = tk.answered(model, model.sample_frames(data), **generate_kwargs)
     for name, given in named.items():
-        factors_of(given) if isinstance(given, str) else _require_of_data(name, given, data)
+        if isinstance(given, str):
+            factors_of(given)
+        else:
+            _require_of_data(name, given, data)
 
     generator = np.random.default_rng(seed)
     shares = sorted(set(shares))

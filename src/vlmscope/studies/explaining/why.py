@@ -296,7 +296,9 @@ class Why(tk.Finding):
         values = self.maps[word].clip(0)
         picture = self.sample.pictures(0)[row["image"]]
         time = self.visual["t0"][is_shown].iloc[0]
-        which = f", at {time:.3g} s" if time >= 0 else f", picture {row['image']}" * (not is_shown.all())
+        which = "" if is_shown.all() else f", picture {row['image']}"
+        if time >= 0:
+            which = f", at {time:.3g} s"
 
         with tk.canvas(ax, (1, 1), (4.2, 3.4)) as (ax,):
             style = {"cmap": _GLOW, "vmin": 0, "vmax": values.max(), "alpha": 1.0, "colorbar": False}

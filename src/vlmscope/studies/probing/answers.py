@@ -53,7 +53,7 @@ def model_answers(
 
 
 def ask(model: vs.Model, data: vs.Samples, also: vs.Graph, max_new_tokens: int = NEW_TOKENS) -> dict[str, xr.DataArray]:
-    """The `text`, the last token's `logits`, and the reads in `also`."""
+    """Return the model's `text`, the last token's `logits`, and the reads in `also`."""
     silent = [row for row in range(len(data)) if not data.text("prompt", row)]
     if silent:
         raise ValueError(f"Sample {silent[0]} has no question. Give --prompt, or a 'prompt' column.")

@@ -73,7 +73,8 @@ def concept_flow(
     data, nuisances = tk.holding_fixed(data, label, within, groups, ignored=by)
     given = data.assign(response=None)
     has_groups = "group" in data
-    data, features = given.assign(split=split), Features.of(model, data, pooling, at)
+    features = Features.of(model, data, pooling, at)
+    data = given.assign(split=split)
     design = tk.design_of(data, label, groups, seed)
 
     model = tk.without_thinking(model, data)
@@ -239,7 +240,7 @@ class ConceptFlow(tk.Finding):
         return np.flatnonzero((self.subset_of == subset) & np.isin(self.data["split"], parts))
 
     def predicted(self, subset: Any, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
-        """What a probe makes of its test samples."""
+        """Return the classes that a probe gives its test samples."""
         probes = self.probes[subset, pooling]
         rows = self.rows(subset, "test")
         return tk.metrics.predicted_class(self.features.output(probes, self.reads, pooling, site, rows))

@@ -63,7 +63,7 @@ def diagnose(model: vs.Model, flow: ConceptFlow, good: float = GOOD) -> Diagnosi
 
 
 def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes] | None = None) -> list[Verdict]:
-    """`others` has the answers of further readers, by their names in `Verdict.scores`."""
+    """Diagnose each subset. `others` has the answers of further readers, by their names in `Verdict.scores`."""
     if flow.answers is None:
         raise ValueError("An image encoder gives no answer, so there is no failure to diagnose.")
     if not 0 < good <= 1:
@@ -101,7 +101,7 @@ def judge(
     good: float = GOOD,
     comparisons: int = 1,
 ) -> Verdict:
-    """From the features of the `last_token` and the whole `probe`, and each reader's answers to the tested rows."""
+    """Diagnose one subset, from the features of the `last_token` and the whole `probe`, and each reader's answers."""
     tested = design[folds >= 0]
     by_reader = dict(answers)
     ceilings = []
@@ -160,7 +160,7 @@ def _ceiling(design: tk.Design, folds: np.ndarray, outputs: np.ndarray, width: i
 
 
 def _ceiling_of_pairs(design: tk.Design, folds: np.ndarray, features: np.ndarray) -> float:
-    """No probe tells a class from all the others better than from the one that is most like it."""
+    """Bound any probe's score. None tells a class from all others better than from the one that is most like it."""
     count = len(design.classes)
     right = np.ones((count, count))
     for first, second in combinations(range(count), 2):
@@ -178,7 +178,7 @@ def _ceiling_of_pairs(design: tk.Design, folds: np.ndarray, features: np.ndarray
 
 
 def _lost_in(table: pd.DataFrame, subset: str) -> str:
-    """The part that passes on the least of what it is given. The picture itself counts as a perfect score."""
+    """Name the part that passes on the least of what it is given. The picture itself counts as a perfect score."""
     rows = table[table["subset"] == subset]
     scores = rows["value"].where(rows["p"] <= tk.ALPHA, 0).groupby(rows["site"], sort=False).max()
     # A probe that fails at one site says little if a later one succeeds.

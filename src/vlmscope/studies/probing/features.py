@@ -43,19 +43,20 @@ class Features:
 
     def graph(self) -> vs.Graph:
         regions: dict[str, tokens.Selector] = {"visual": tokens.visual}
-        regions |= {"left": tokens.left(self.at), "right": tokens.right(self.at)} if "sides" in self.poolings else {}
+        if "sides" in self.poolings:
+            regions |= {"left": tokens.left(self.at), "right": tokens.right(self.at)}
         reads = {part: vs.Read(self.visual, region, ops.Mean()) for part, region in regions.items()}
         return vs.Graph(**reads | ({"last": vs.Read(self.llm, tokens.last)} if self.llm else {}))
 
     def parts(self, pooling: str, site: str) -> list[str]:
-        """In the order in which they are joined. They are equally wide."""
+        """Return the equally wide parts of a pooling at a site, in the order in which they are joined."""
         return [part for part in POOLINGS[pooling] if site in (self.llm if part == "last" else self.visual)]
 
     def at_site(self, reads: Reads, pooling: str, site: str, rows: Any = ...) -> Float[np.ndarray, "sample d"]:
         return np.hstack([tk.at_site(reads[part], site)[rows] for part in self.parts(pooling, site)])
 
     def joined(self, reads: Reads, pooling: str, site: str, rows: Any) -> xr.DataArray:
-        """One site's features, as `fit_probes` takes them."""
+        """Return one site's features, as `fit_probes` takes them."""
         values = self.at_site(reads, pooling, site, rows)
         return xr.DataArray(values, {"site": site}, ("sample", "feature"), attrs=reads["visual"].attrs)
 

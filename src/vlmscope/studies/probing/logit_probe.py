@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 64
 
 
 def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
-    """L1 logistic regression on the raw logits of a few training samples, drawn from all subsets together."""
+    """Fit an L1 logistic regression on the raw logits of a few training samples, drawn from all subsets together."""
     rng = np.random.default_rng(flow.seed)
     truth = flow.design.truth
     logits = flow.reads["logits"]

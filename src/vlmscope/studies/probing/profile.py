@@ -97,7 +97,10 @@ def profile_of(
     subset_of: np.ndarray,
     nuisances: tk.Nuisances = tk.Nuisances(),  # noqa: B008 - it is frozen
 ) -> LayerProfile:
-    """Each subset is one test over its sites and poolings, and the subsets share the level."""
+    """Test where the concept is readable.
+
+    Each subset is one test over its sites and poolings, and all share the level.
+    """
     sites = [site for site in sites if not (design.is_confounded and tk.part_of(site) == "llm")]
     tables = {}
     subsets = list(dict.fromkeys(subset for subset, _ in curves))
@@ -107,7 +110,9 @@ def profile_of(
         features = (((pooling, site), curves[subset, pooling](site)[rows]) for pooling in poolings for site in sites)
         tables[subset] = tk.readability(features, design[rows], folds[rows], comparisons=len(subsets))
     table = pd.concat(tables, names=["subset", "pooling", "site"]).reset_index()
-    questions = "confounded" if design.is_confounded else "several" if design.has_several_questions else "one"
+    questions = "several" if design.has_several_questions else "one"
+    if design.is_confounded:
+        questions = "confounded"
     table = table.assign(p=1.0) if nuisances.inseparable else table
     tested = design[folds >= 0]
     return LayerProfile(table["p"].min(), table, len(tested), tested.independent, questions, nuisances)
@@ -165,7 +170,8 @@ class LayerProfile(tk.Test):
             passing = rows["site"][rows["p"] <= tk.ALPHA].unique()
             first = min(passing, key=list(rows["site"]).index, default=None)
             claim = f"is readable at {len(passing)} of {rows['site'].nunique()} sites, first at {first}"
-            claim += ", by at least one way of pooling" if rows["pooling"].nunique() > 1 else ""
+            if rows["pooling"].nunique() > 1:
+                claim += ", by at least one way of pooling"
             yield (
                 f"In {subset}, the concept {claim if first else 'is not shown to be readable'} (p = {best['p']:.2g}). "
                 f"The best site, {best['site']}, scores {tk.Estimate.of(best):.2f}, where with "

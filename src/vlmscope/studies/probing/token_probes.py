@@ -70,7 +70,8 @@ def dense_profile(
     labels = {part: model.token_labels(sites[0], data, target, reduce, invalid) for part, sites in parts.items()}
     groups = tk.linked_groups(data)
     split = tk.split_of(data, tk.by_amount(labels["vision"].values), groups, seed, "regression")
-    data, chosen = data.assign(split=split, group=groups), tokens.some(max(most_tokens // len(data), 1), seed)
+    data = data.assign(split=split, group=groups)
+    chosen = tokens.some(max(most_tokens // len(data), 1), seed)
     scratch = None if store else tempfile.TemporaryDirectory(prefix="vlmscope-")
     folder = Path(store or scratch.name)  # type: ignore[union-attr]
     graph = vs.Graph(**{part: vs.Read(sites, chosen) for part, sites in parts.items()})
@@ -98,7 +99,7 @@ def dense_profile(
 
 
 def probed_sites(model: vs.Model, data: vs.Samples) -> dict[str, list[str]]:
-    """The residual stream of each part of the model in which tokens have a place in the picture."""
+    """Return the residual stream's sites in each part of the model whose tokens have a place in the picture."""
     parts: dict[str, list[str]] = {}
     for site in model.sites():
         if re.fullmatch(r"(vision|llm)\.(\d+|embed)|projector", site):
@@ -110,14 +111,14 @@ def probed_sites(model: vs.Model, data: vs.Samples) -> dict[str, list[str]]:
 def explore_probes(
     model: vs.Model, data: vs.Samples, probes: vs.Probes, sites: list[str], **also: vs.Read
 ) -> vs.Explorer:
-    """What the probes make of each visual token, with a map for each part of the model."""
+    """Show what the probes make of each visual token, with a map for each part of the model."""
     parts = {f"probe in the {tk.PARTS[part]}": list(members) for part, members in groupby(sites, tk.part_of)}
     reads = {name: vs.Read(members, tokens.visual, ops.Score(probes)) for name, members in parts.items()}
     return vs.explore(model, data, model.run(vs.Graph(**reads, **also), data), lens=False, title="Token by token")
 
 
 def _places(model: vs.Model, data: vs.Samples, read: xr.DataArray) -> xr.DataArray:
-    """Each token's size, and bumps on a grid around its centre, so that any prior over places can be fitted."""
+    """Return each token's size, and bumps on a grid around its centre, which can fit any prior over places."""
     site = str(read["site"].values[0])
     table = model.token_table(site, data).query("kind == 'visual'")
     sizes = data.image_sizes()
@@ -202,13 +203,13 @@ class DenseProfile(tk.Finding):
         return ((table["value"] - chance) / ((self.metric != "mae") - chance))[among or self.probes.sites].idxmax()
 
     def beats(self, control: str, site: str) -> bool:
-        """Whether the linear probe's interval lies clear of the control's at every site of that part."""
+        """Say whether the linear probe's interval lies clear of the control's at every site of that part."""
         linear = self.score("linear", site)
         others = self.curve(control).groupby(tk.part_of).get_group(tk.part_of(site))
         return bool(linear.high < others["low"].min() if self.metric == "mae" else linear.low > others["high"].max())
 
     def fit(self, acts: xr.DataArray) -> tk.Estimate:
-        """The test score of a new probe on a changed copy of one site's activations, with that site's penalty."""
+        """Return a new probe's test score on a changed copy of one site's activations, with that site's penalty."""
         probes = self._refitted(acts, self.labels[tk.part_of(acts["site"].item())])
         return tk.Estimate.of(probes.scores.set_index("metric").loc[self.metric])
 
@@ -234,7 +235,7 @@ class DenseProfile(tk.Finding):
         return vs.fit_probes(acts, labels, split, groups, task=task, penalty=penalty, shuffles=0, seed=self.seed)
 
     def editable(self, sites: Any = None) -> list[str]:
-        """Those of the `sites` that an intervention can follow, by default all that have a probe after them."""
+        """Return those of the `sites` that an intervention can follow, by default all that have a probe after them."""
         if self.probes.task == "multiclass":
             raise ValueError("This follows one direction, and a probe for several classes has several. Use a mask.")
         possible = self.model.sites(self.probes.sites[:-1], used=True)
@@ -248,14 +249,14 @@ class DenseProfile(tk.Finding):
         return {part: read["site"].values.tolist() for part, read in self.acts.items()}
 
     def independent_tests(self) -> np.ndarray:
-        """One test sample of each group, in a seeded order. Those with one label throughout come last."""
+        """Return one test sample of each group, in a seeded order. Those with one label throughout come last."""
         rows = np.random.default_rng(self.seed).permutation(np.flatnonzero(self.data["split"] == "test"))
         labels = self.labels["vision"][rows]
         rows = rows[np.argsort(~(labels.max("token") > labels.min("token")).values, kind="stable")]
         return rows[np.sort(np.unique(self.data["group"][rows], return_index=True)[1])]
 
     def residuals(self, site: str) -> Float[np.ndarray, "token d"]:
-        """Some training tokens' activations, less what their labels explain, for drawing controls."""
+        """Return some training tokens' activations, less what their labels explain, for drawing controls."""
         acts = self.acts[tk.part_of(site)].sel(site=site)[self.data["split"] == "train"][:_PICTURES_FOR_CONTROLS]
         labels = tk.aligned(self.labels[tk.part_of(site)].sel(sample=acts["sample"].values), acts)
         hidden = acts.values[~np.isnan(labels)]
@@ -263,7 +264,7 @@ class DenseProfile(tk.Finding):
         return hidden - known @ np.linalg.lstsq(known, hidden)[0]
 
     def at(self, site: str) -> xr.DataArray:
-        """One site's activations, in memory."""
+        """Load one site's activations into memory."""
         if site not in self.probes.sites:
             raise ValueError(f"No probe was fitted at {site}. There are probes at {', '.join(self.probes.sites)}.")
         return self.acts[tk.part_of(site)].sel(site=site).load()

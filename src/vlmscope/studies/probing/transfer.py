@@ -57,7 +57,7 @@ def concept_cosines(
 
 
 def _directions(flow: ConceptFlow, site: str, part: str, seed: int) -> Float[np.ndarray, "probe d"]:
-    """The probe's own, and then those for shuffled labels."""
+    """Return the probe's own direction, and then those of probes for shuffled labels."""
     is_plain = len(flow.classes) == 2 or {1, 2} <= set(flow.classes)
     pair = () if is_plain else flow.classes[1::-1]
     vectors = [flow.direction(site, part, *pair).vector]
@@ -125,7 +125,7 @@ def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | Conce
 
 
 def unseen_rows(flow: ConceptFlow, other: ConceptFlow) -> Int[np.ndarray, " row"]:
-    """The other's test samples, less those whose pictures this flow's probes were fitted on."""
+    """Return the other's test samples, less those whose pictures this flow's probes were fitted on."""
     rows = other.rows(other.subsets[0], "test")
     return rows[~_were_fitted(flow, other.data[rows])]
 

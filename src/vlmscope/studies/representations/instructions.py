@@ -46,7 +46,7 @@ def instructed(data: vs.Samples, instruction: str) -> vs.Samples:
 
 
 def joined(first: vs.Samples, second: vs.Samples) -> vs.Samples:
-    """One after the other, so that one run serves both and encodes their common pictures once."""
+    """Put two sets of samples one after the other, so that one run encodes their common pictures once."""
     rows = [(data, row) for data in (first, second) for row in range(len(data))]
     texts: dict[str, list[Any]] = {"history": [data.history(row) or None for data, row in rows]}
     texts |= {column: [data.text(column, row) or None for data, row in rows] for column in ("prompt", "response")}

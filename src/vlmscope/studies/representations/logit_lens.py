@@ -169,7 +169,7 @@ class LogitLens(tk.Finding):
         axes[0].figure.colorbar(axes[0].images[-1], ax=axes, shrink=0.8, pad=0.01, label=label)
 
     def _write(self, ax: Axes, site: str) -> None:
-        """The surest words, as far as they do not cover one another."""
+        """Write the surest words on the picture, as far as they do not cover one another."""
         words = self.table.assign(word=self.word[0].sel(site=site), sure=self.log_prob[0].sel(site=site))
         words = words[self.is_new.sel(site=site).values].dropna(subset="x0").sort_values("sure", ascending=False)
         apart = max(tk.open_image(self._picture).size) * np.array([0.12, 0.04])

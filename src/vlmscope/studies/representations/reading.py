@@ -96,7 +96,7 @@ def _read(sites: list[str], data: vs.Samples) -> vs.Read:
 def scored(
     positive: np.ndarray, negative: np.ndarray, split: np.ndarray, groups: np.ndarray, seed: int
 ) -> dict[str, float]:
-    """From projections `[sample, token, direction]`, of which the first direction is the reading vector."""
+    """Score projections `[sample, token, direction]`, of which the first direction is the reading vector."""
     if np.any(np.isnan(positive) != np.isnan(negative)):
         raise ValueError("The two sides of a pair must have the same response, or responses of one length.")
     owner = np.nonzero(~np.isnan(positive[..., 0]))[0]

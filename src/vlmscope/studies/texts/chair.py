@@ -73,7 +73,7 @@ def _plurals(phrase: str) -> list[str]:
 
 
 def _listed(names: Any) -> list[str]:
-    """An empty cell is a picture with none of the objects."""
+    """Read the objects in a cell. An empty one is a picture with none of them."""
     if pd.api.types.is_scalar(names) and pd.isna(names):
         return []
     if isinstance(names, Mapping):

@@ -91,5 +91,5 @@ def named(text: str, words: Words) -> int:
 
 
 def instruction_for(words: Words) -> str:
-    """The standard instruction that benchmarks put after a question."""
+    """Return the standard instruction that benchmarks put after a question."""
     return "Answer yes or no." if set(words.values()) == YES_AND_NO else "Answer with a single word."

@@ -16,14 +16,14 @@ from vlmscope.studies.toolkit.answer_words import YES_AND_NO, Words
 
 
 def answer_read(answer: ops.Op | Read | None) -> Read:
-    """A read as it is, or an op as a read of the last token's logits."""
+    """Return a read as it is, and an op as a read of the last token's logits."""
     return answer if isinstance(answer, Read) else Read("logits", tokens.last, answer)
 
 
 def matched_words(
     model: Model, data: Samples, words: Words, logits: xr.DataArray, design: Design, rows: np.ndarray
 ) -> Words:
-    """No and Yes in place of two classes' own names, if the model answers so: whichever way round fits those rows."""
+    """Replace two classes' names by No and Yes if the model answers so, whichever way round fits those rows."""
     if len(words) > 2 or set(words.values()) == YES_AND_NO:
         return words
     log_probs = answer_log_probs(model, data, dict(enumerate(sorted(YES_AND_NO))), logits=logits).values[rows]
@@ -63,7 +63,7 @@ def answer_log_probs(
 
 
 def spellings(model: Model, words: Words) -> list[list[ops.Tokens]]:
-    """For each class, every spelling of its words, whether that is one token or several."""
+    """Return for each class every spelling of its words, whether that is one token or several."""
     by_class: list[list[ops.Tokens]] = []
     taken: set[forms.Ids] = set()
     for synonyms in words.values():

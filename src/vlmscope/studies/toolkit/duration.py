@@ -23,7 +23,7 @@ _TIMED_SIDE = 1024
 def duration(
     model: Model, data: Samples, encodings: float, passes: float, decoding_steps: int = 0, spectra: int = 0
 ) -> str:
-    """A sentence on the time for so many pictures encoded, prompts run, steps decoded and spectra taken."""
+    """Say how long it takes to encode so many pictures, run so many prompts and steps, and take so many spectra."""
     data = model.sample_frames(data)
     some = data[:: max(len(data) // 8, 1)]
     vision = model.token_table("vision.0", some)

@@ -15,7 +15,8 @@ from vlmscope.fit.design import Design
 from vlmscope.fit.splits import sides_of
 from vlmscope.fit.stats import FEWEST_GROUPS
 
-_NEAR, _ALIKE = 0.25, 0.2
+_NEAR = 0.25
+_ALIKE = 0.2
 """A near copy lies within a quarter of the distance that takes in a fifth of all pictures."""
 _NEIGHBOURS = 5
 _FAR_APART = range(6, 11)
@@ -49,7 +50,7 @@ def with_near_copies(features: list[Float[np.ndarray, "sample d"]], design: Desi
 
 
 def _is_sequence(rows: np.ndarray, nearest: np.ndarray, groups: np.ndarray) -> bool:
-    """Whether the pictures on both sides of a border between groups are too often among each other's nearest."""
+    """Say whether the pictures on both sides of a border between groups are too often among each other's nearest."""
 
     def pairs(is_chosen: np.ndarray) -> int:
         return len(set(np.minimum(rows, nearest)[is_chosen].tolist()))

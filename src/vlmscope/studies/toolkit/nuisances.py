@@ -86,7 +86,9 @@ def find_nuisances(
     if within is False:
         return Nuisances()
     plain = design_with(None)
-    named = [] if isinstance(within, bool | None) else [within] if isinstance(within, str) else list(within)
+    if isinstance(within, str):
+        within = [within]
+    named = [] if isinstance(within, bool | None) else list(within)
     for name in named:
         if name == label:
             raise ValueError(f"{label!r} is the label, so it cannot be held fixed.")
@@ -116,7 +118,7 @@ def strata_of(columns: Columns, samples: int) -> list[str] | None:
 
 
 def has_twins(design: Design) -> bool:
-    """Whether most samples have a twin of another class."""
+    """Say whether most samples have a twin of another class."""
     differs = pd.Series(design.truth).groupby(design.twins).transform("nunique") > 1
     return bool(np.mean(differs & (design.twins >= 0)) > 0.9)
 
@@ -130,7 +132,7 @@ def _candidates(columns: Columns, ignored: list[Any]) -> Iterator[tuple[str, np.
 
 
 def _names_the_rows(cells: np.ndarray) -> bool:
-    """Names and serial numbers follow the label wherever the rows are sorted by it."""
+    """Say whether a column holds names or serial numbers, which follow the label wherever rows are sorted by it."""
     distinct = pd.unique(cells)
     if 2 * len(distinct) <= len(cells):
         return False

@@ -83,9 +83,10 @@ def legend_below(axes: list[Axes], columns: int = 5) -> None:
 
 
 def mark_parts(ax: Axes, sites: list[str], most: int) -> None:
-    """Ticks for the sites of a whole model, with its parts named if it has several."""
+    """Set ticks for the sites of a whole model, and name its parts if it has several."""
     parts = {part: list(span) for part, span in groupby(range(len(sites)), key=lambda n: part_of(sites[n]))}
-    for part, span in parts.items() if len(parts) > 1 else ():
+    named = parts if len(parts) > 1 else {}
+    for part, span in named.items():
         middle = (span[0] + span[-1]) / 2
         ax.text(middle, 1.01, PARTS[part], transform=ax.get_xaxis_transform(), ha="center", weight="bold")
         if part == "projector":

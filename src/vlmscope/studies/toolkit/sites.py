@@ -14,12 +14,12 @@ PARTS = {"vision": "vision tower", "projector": "projector", "llm": "LLM"}
 
 
 def part_of(site: str) -> str:
-    """Its key in `PARTS`."""
+    """Return the key in `PARTS` of the part that a site is in."""
     return site.partition(".")[0]
 
 
 def block_of(site: str) -> int:
-    """The number of its block."""
+    """Return the number of a site's block."""
     return int(site.split(".")[1])
 
 
@@ -29,19 +29,19 @@ def spaced(sites: list[str], most: int) -> list[str]:
 
 
 def blocks_after(model: vs.Model, site: str) -> list[str]:
-    """The later blocks of the residual stream that a site writes to."""
+    """Return the later blocks of the residual stream that a site writes to."""
     order = model.sites()
     stream = model.sites("vision.*" if site.startswith("vision") else "llm.*")
     return [block for block in stream if order.index(block) > order.index(model.sites(site)[0])]
 
 
 def pattern_sites(model: vs.Model, tower: str = "") -> list[str]:
-    """The attention patterns of one tower or of both. A model may have none."""
+    """Return the attention patterns of one tower or of both. A model may have none."""
     return [site for site in model.sites() if site.startswith(tower) and site.endswith("pattern")]
 
 
 def visual_sites(model: vs.Model, data: vs.Samples) -> list[str]:
-    """The embedding, the blocks, the norms and the projector, where they have visual tokens."""
+    """Return the embedding, the blocks, the norms and the projector, where they have visual tokens."""
     sites = [site for site in model.sites() if re.fullmatch(r"(vision|llm)\.(\d+|norm)|vision.embed|projector", site)]
     # CLIP's final norm sees only its CLS token, and an LLM with cross-attention has no visual tokens at all.
     doubtful = {"vision.norm", "llm.0"} & set(sites)
@@ -50,5 +50,5 @@ def visual_sites(model: vs.Model, data: vs.Samples) -> list[str]:
 
 
 def at_site(read: xr.DataArray, site: str) -> Float[np.ndarray, "... d"]:
-    """One site's values, without the NaN that pads it to the widest site of its read."""
+    """Return one site's values, without the NaN that pads it to the widest site of its read."""
     return (read.sel(site=site) if "site" in read.dims else read).dropna("feature", how="all").values

@@ -80,7 +80,7 @@ def require_pictures(data: Samples) -> None:
 
 
 def picture_digests(data: Samples) -> list[tuple[str, ...]]:
-    """Equal for rows whose pictures and clips have the same pixels."""
+    """Return a key for each row, which is equal for rows whose pictures and clips have the same pixels."""
     digests = []
     for row in range(len(data)):
         clip = data.clip(row)
@@ -144,7 +144,7 @@ def folds_in_turn(data: Samples, groups: np.ndarray, are_given: bool, seed: int)
 
 
 def subsets_of(data: Samples, by: str | None) -> Shaped[np.ndarray, " sample"]:
-    """Each row's value of the column `by`, or "all"."""
+    """Return each row's value of the column `by`, or "all"."""
     if by is None:
         return np.full(len(data), "all")
     require_filled(data[by], by)
@@ -152,8 +152,9 @@ def subsets_of(data: Samples, by: str | None) -> Shaped[np.ndarray, " sample"]:
 
 
 def classes_of(data: Samples, label: str) -> list[Any]:
-    """In sorted order. A column of amounts is refused."""
-    if task_of(data[label], label) == "regression" and (count := len(set(data[label]))) > _MOST_CLASSES:
+    """Return a label's classes in sorted order. A column of amounts is refused."""
+    count = len(set(data[label])) if task_of(data[label], label) == "regression" else 0
+    if count > _MOST_CLASSES:
         raise ValueError(f"This study tells classes apart, and {label!r} holds {count} different numbers.")
     return np.unique(data[label]).tolist()
 
