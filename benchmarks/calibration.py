@@ -19,6 +19,9 @@ from threadpoolctl import threadpool_limits
 
 import vlmscope as vs
 from vlmscope import ops
+from vlmscope.fit.readability import held_out_outputs
+from vlmscope.fit.significance import CONTROLS
+from vlmscope.fit.splits import plan_split
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.ablation import ERRORS, judge_removal
 from vlmscope.studies.causal.directions import MEANS, WHOLE, Concept, Following
@@ -80,7 +83,7 @@ class World:
         return unit(drawn - (drawn @ self.u) * self.u)
 
     def concept(self) -> tuple[Concept, np.ndarray]:
-        split = tk.plan_split(self.labels, None, self.groups, self.seed, validate=True)
+        split = plan_split(self.labels, None, self.groups, self.seed, validate=True)
         probes, train = vs.fit_probes(self.acts, self.labels, split, self.groups, shuffles=0), split == "train"
         return Concept.of(self.acts[train], self.design[train], probes, "0"), split
 
@@ -157,14 +160,14 @@ def used(size: int, seed: int, is_used: bool, noisy: bool = False, denies: bool 
 def steerable(size: int, seed: int, is_used: bool, **planted: Any) -> bool:
     world = World(size, seed, **planted)
     reader, (concept, _) = world.u if is_used else world.blind_reader(), world.concept()
-    errors = concept.errors(tk.CONTROLS)
+    errors = concept.errors(CONTROLS)
     steerer = Steerer("0", {"visual": vs.Direction(concept.difference)}, lambda _, number: errors[number], "errors")
 
     def answers(numbers: list[int], strengths: list[float]) -> np.ndarray:
         steered = [[edited(world.acts[:4], steerer.op("visual", n, s)) @ reader for s in strengths] for n in numbers]
         return np.moveaxis(steered, -1, 0)
 
-    return judge_steering(answers([0], [-2, 2])[:, 0], [-2, 2], answers, tk.CONTROLS)[0] <= LEVEL
+    return judge_steering(answers([0], [-2, 2])[:, 0], [-2, 2], answers, CONTROLS)[0] <= LEVEL
 
 
 def carried(size: int, seed: int, blocks: str) -> bool:
@@ -218,7 +221,7 @@ def faintly_present(size: int, seed: int) -> bool:
 def reading_vector(size: int, seed: int, distance: float) -> bool:
     world = World(size, seed, distance, twins=True)
     negative, positive = world.acts[::2], world.acts[1::2]
-    split = tk.plan_split(np.arange(size / 2), seed=seed, task="regression", validate=True)
+    split = plan_split(np.arange(size / 2), seed=seed, task="regression", validate=True)
     train = split == "train"
     vector = vs.reading_vector(positive[train], negative[train]).vector
     seen = np.vstack([side[train] - side[train].mean(0) for side in (positive, negative)])
@@ -264,7 +267,7 @@ def score_interval(size: int, seed: int) -> bool:
     world = World(size, seed, distance=1.5)
     labels = np.r_[world.labels, np.arange(2000) % 2]
     fresh = world.noise(2000) + 1.5 * world.deviation * np.outer(labels[size:] - 0.5, world.u)
-    outputs = tk.held_out_outputs(np.vstack([world.acts, fresh]), 1.0 * labels, np.r_[[-1] * size, [0] * 2000])
+    outputs = held_out_outputs(np.vstack([world.acts, fresh]), 1.0 * labels, np.r_[[-1] * size, [0] * 2000])
     truth = 2 * stats.mannwhitneyu(outputs[1::2], outputs[::2]).statistic / 1000**2 - 1
     found = tk.readability([("site", world.acts)], world.design, tk.folds_of(world.groups, None, seed), 1)
     return covers(tk.Estimate(*found.iloc[0][["value", "low", "high"]]), truth)

@@ -126,7 +126,7 @@ def contrastive_decoding() -> Contenders:
 
 
 def _from_features(model: vs.Model, graph: vs.Graph, data: vs.Samples) -> Any:
-    model.cache.forget("trunk")
+    model.cache._forget("trunk")
     return model.generate(graph, data, progress=False, max_new_tokens=NEW_TOKENS)["text"]
 
 

@@ -23,6 +23,7 @@ import vlmscope as vs
 from recipe_pages import PAGES, recipe
 from vlmscope import tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.sites import block_of
 
 ANSWER, CHANGE = "log-odds of Yes", "change in the log-odds of Yes"
 COLOURS = [tk.EFFECT, tk.CONTROL, tk.SECOND, tk.THIRD]
@@ -90,7 +91,7 @@ def apart(values: xr.DataArray, dim: str) -> dict[str, xr.DataArray]:
 
 
 def numbered(values: xr.DataArray, dim: str) -> xr.DataArray:
-    return values.assign_coords({dim: [tk.block_of(site) for site in values[dim].values]})
+    return values.assign_coords({dim: [block_of(site) for site in values[dim].values]})
 
 
 def object_ablation(code: Any, model: vs.Model, data: vs.Samples, axes: list[Axes]) -> None:

@@ -14,8 +14,10 @@ import xarray as xr
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing.profile import near_copies
+from vlmscope.studies.toolkit.sites import at_site
 
 FRAMES_IN_A_GROUP, STEPS = 10, (1, 4, 8)
 
@@ -25,9 +27,9 @@ def outcome(acts: xr.DataArray, labels: np.ndarray, groups: np.ndarray, joins: b
     design = tk.Design(labels, groups, seed=seed)
     if joins:
         design = tk.Design(labels, near_copies([acts], design), seed=seed)
-    if design.independent < tk.FEWEST_GROUPS:
+    if design.independent < FEWEST_GROUPS:
         return "refused"
-    features = ((site, tk.at_site(acts, site)) for site in acts["site"].values)
+    features = ((site, at_site(acts, site)) for site in acts["site"].values)
     p = tk.readability(features, design, tk.folds_of(design.groups, None, seed))["p"].min()
     return "readable" if p <= tk.ALPHA else "not shown"
 

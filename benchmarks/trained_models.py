@@ -22,7 +22,9 @@ from threadpoolctl import threadpool_limits
 import vlmscope as vs
 from known_truths import TRUTHS, clips, samples, tinted, trained, untrained, watching, with_circuit
 from vlmscope import ops, studies, tokens
+from vlmscope.fit.significance import CONTROLS
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.sites import block_of
 
 MODELS, SIZE, SITE = 4, 80, "llm.0"
 ANSWER = ops.LogitDiff("Yes", "No")
@@ -67,7 +69,7 @@ def steering(truth: str, seed: int) -> bool:
     model, data = trained(seed % MODELS), samples(truth, SIZE, seed)
     acts, design = probed(model, data, seed)[1].sel(site=SITE).values, tk.design_of(data, "label", seed=seed)
     direction = vs.Direction(torch.tensor(design.difference(acts)).float(), site=SITE)
-    controls = design.errors(acts, tk.CONTROLS)
+    controls = design.errors(acts, CONTROLS)
     return studies.steering(model, data[:4], direction, ANSWER, controls=controls, max_new_tokens=1).significant
 
 
@@ -199,7 +201,7 @@ def circuit_scores(seed: int) -> dict[str, float]:
     clean, other = tinted(rng, [True] * 8), tinted(rng, [False] * 8)
 
     def of_heads(found: Any) -> float:
-        heads = zip(found.table["site"].map(tk.block_of), found.table["unit"], strict=True)
+        heads = zip(found.table["site"].map(block_of), found.table["unit"], strict=True)
         return roc_auc_score([head in planted for head in heads], found.table["value"].abs())
 
     def of_sources(steps: int | None) -> float:
@@ -207,7 +209,7 @@ def circuit_scores(seed: int) -> dict[str, float]:
         table = studies.edge_attribution(model, clean, other, ANSWER, steps=steps, verify=0).table
         edges = table[table["source"].str.endswith("heads")]
         return roc_auc_score(
-            [(tk.block_of(site), unit) in planted for site, unit in edges.groupby(["source", "source_unit"]).groups],
+            [(block_of(site), unit) in planted for site, unit in edges.groupby(["source", "source_unit"]).groups],
             edges["value"].abs().groupby([edges["source"], edges["source_unit"]]).max(),
         )
 

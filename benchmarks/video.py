@@ -89,7 +89,7 @@ def looped(source: Path, target: Path, seconds: float) -> None:
 
 
 def reading(path: Path) -> tuple[float, float]:
-    return watched(vs.Samples(video=vs.Clip(path, count=8), prompt="?").check_clips)
+    return watched(vs.Samples(video=vs.Clip(path, count=8), prompt="?")._check_clips)
 
 
 def attention(path: Path, count: int, reads_pattern: bool) -> tuple[int, float]:

@@ -73,7 +73,7 @@ def frame_patching() -> Contenders:
         return torch.cat(logits)
 
     def declared() -> Any:
-        model.cache.forget("trunk")
+        model.cache._forget("trunk")
         return model.run(graph, recipient, progress=False)["x"].transpose("sample", "layer", "frame", ...)
 
     return {OURS: declared, EXPERT: hooked}
@@ -83,7 +83,7 @@ def orders() -> Contenders:
     """Both sides start from the frames."""
     sample = vs.scenes.crossings("direction", twins=1, frames=FRAMES)[0]
     data = vs.scenes.shuffled(sample[[0] * 6].assign(twin=None))
-    places = [list(clip.frames.places) for clip in data["video"]]
+    places = [list(clip._frames.places) for clip in data["video"]]
 
     def hooked() -> Any:
         inputs = processed(sample)

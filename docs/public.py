@@ -26,45 +26,6 @@ RETURNED = (
     *(vs.Circuit, export.Export, toolkit.Finding, toolkit.Study, toolkit.Estimate, *FAMILY_TYPES),
 )
 """Their constructors are not documented, since users get them from a call, or each field has its own docstring."""
-PLUMBING = {
-    "Value": "type_name from_fields fields saved_fields",
-    "Op": "steps bare_steps step matrix_step scoring_step require_logits sae_step change",
-    "Selector": "single by_row has_columns",
-    "Model": "hooks tensors current_anatomy unit_counts planner_error checked_derivatives require_answer_first",
-    "Graph": "learned needed_by",
-    "Learn": "start",
-    "Processed": "image_processor tokenizer text_around_images unplaced_tiles",
-    "ImageTokens": "in_prompt without_boxes",
-    "Run": "without_boxes",
-    "Samples": """cells name_of text texts history image_sizes picture_ids maps coordinates check_clips clip film_ids
-        for_each_picture frame_span has_clips has_picture picture_id stills turns with_frames""",
-    "Clip": "changed columns frames identity is_settled name settled size sources",
-    "_OfFrames": "frames",
-    "Selected": "scattered",
-    "Cache": "forget begin_call get put",
-    "Finding": "draw grid size panels png judged statements",
-    "Study": "summarised",
-    "ConceptFlow": "shuffled_at folds_in_turn profile_for name rows predicted classes",
-    "FlowComparison": "columns named",
-    "ModelAnswers": "of",
-    "DenseProfile": "metric score beats fit editable parts independent_tests residuals at shuffled_direction",
-    "AttentionSpectra": "towers",
-    "Estimate": "excludes_zero of",
-    "Design": "comparable exceptions rarest columns weights centred permuted ranking ranking_interval",
-    "toolkit": """aligned answer_read as_png at_site block_of blocks_after by_amount ceiling check_solver classes_of
-        decided duration effective_count entropy folds_in_turn held_out_outputs instruction_for is_same_model mark_parts
-        matched_words nearest_class open_image part_of picture_digests plan_split principal printable run_sections
-        spaced spellings subsets_of require_pictures task_of visual_sites pattern_sites weighted_mean wilson
-        Nuisances Within has_twins holding_fixed regrouped with_near_copies groups_for find_nuisances strata_of
-        answered counted truth_of effective_groups paired_change
-        Arrow Edges direct_effects draw_graph component_name for_kind kind_of unit_keyword""",
-}
-"""By class, with its subclasses, or by module: names without an underscore that are only for vlmscope's own use."""
-
-
-def is_plumbing(owner: Any, name: str) -> bool:
-    bases = [base.__name__.rpartition(".")[2] for base in getattr(owner, "__mro__", [owner])]
-    return name.startswith("_") or any(name in PLUMBING.get(base, "").split() for base in bases)
 
 
 def members(owner: type) -> dict[str, Any]:
@@ -72,7 +33,7 @@ def members(owner: type) -> dict[str, Any]:
     bases = [base for base in owner.__mro__ if base.__module__.startswith("vlmscope")]
     listed = [base for base in bases[1:] if base in (vs.tokens.Selector, toolkit.Finding, toolkit.Study)]
     names = {name for base in bases for name in vars(base) if base is owner or base.__name__ == "Saveable"}
-    found = {name: inspect.getattr_static(owner, name) for name in sorted(names) if not is_plumbing(owner, name)}
+    found = {name: inspect.getattr_static(owner, name) for name in sorted(names) if not name.startswith("_")}
     found = {name: getattr(member, "__func__", member) for name, member in found.items()}
     return {
         name: member
@@ -85,7 +46,7 @@ def members(owner: type) -> dict[str, Any]:
 
 def objects() -> dict[str, Any]:
     """Every public function, class, method and property, by its qualified name."""
-    exported = [getattr(module, name) for module in MODULES for name in module.__all__ if not is_plumbing(module, name)]
+    exported = [getattr(module, name) for module in MODULES for name in module.__all__]
     found = {}
     for value in [*exported, *OTHERS]:
         if inspect.isfunction(value) or inspect.isclass(value):

@@ -59,7 +59,7 @@ def test_the_trial_fails_on_each_broken_shortcut(breakage, dtype):
     hf, processor = tiny.idefics3()
     model = vs.wrap(hf.to(dtype), processor)
     with BREAKAGES[breakage]():
-        error, allowed = model.planner_error()
+        error, allowed = model._planner_error()
     assert error > 3 * allowed
 
 

@@ -49,7 +49,7 @@ def prompted(model: vs.Model, data: vs.Samples) -> tuple[vs.Samples, str]:
 def decodings(model: vs.Model, flow: studies.ConceptFlow) -> dict[str, float]:
     """The paper's Table 5, at the nearest distance: test accuracies, with those of AdamW's ten runs."""
     near, row = flow.subsets[0], {}
-    test, rows = flow.data[flow.rows(near, "test")], flow.rows(near, "train", "val", "test")
+    test, rows = flow.data[flow._rows(near, "test")], flow._rows(near, "train", "val", "test")
     for prompt in ("instruction", "question"):
         accuracy = studies.model_answers(model, test.assign(prompt=test[prompt])).accuracy
         row |= {f"{prompt}, {decoding}": estimate.value for decoding, estimate in accuracy.items()}
@@ -68,7 +68,7 @@ def steered(log: Log, model: vs.Model, flow: studies.ConceptFlow, category: str)
     scores = (
         flow.at(near).scores.query("pooling == 'average'").set_index("site")["validation"][blocks[: len(blocks) // 2]]
     )
-    site, test = (scores >= scores.max() - 0.05).idxmax(), flow.rows(near, "test")
+    site, test = (scores >= scores.max() - 0.05).idxmax(), flow._rows(near, "test")
     data = flow.data[test[flow.data["label"][test] == against][:STEERED]].assign(prompt=DESCRIBE)
     steerer = probe_steerer(flow, site, "visual", toward, against)
 

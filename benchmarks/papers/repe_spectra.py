@@ -17,7 +17,9 @@ from torch import Tensor
 import vlmscope as vs
 from reporting import Log
 from vlmscope import ops, studies, tokens
+from vlmscope.ops.mixing import principal
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.sites import spaced
 
 MODEL, PROMPT = "HuggingFaceTB/SmolVLM-256M-Instruct", "Describe this picture in one sentence."
 UNRELATED = (
@@ -33,9 +35,9 @@ def output_parts(
     pattern: Float[Tensor, "head query key"], values: Float[Tensor, "head key d"], pooled: bool
 ) -> Float[Tensor, "head 2 d"]:
     """The principal component of the mean query's output, or of the last query's, and the rest of that output."""
-    principal = tk.principal(pattern)
+    component = principal(pattern)
     parts = torch.stack(
-        [part.mean(-2) if pooled else part[..., -1, :] for part in (principal, pattern - principal)], -2
+        [part.mean(-2) if pooled else part[..., -1, :] for part in (component, pattern - component)], -2
     )
     return parts @ values
 
@@ -84,7 +86,7 @@ def subdominant(log: Log, model: vs.Model, photos: vs.Samples, turned: vs.Sample
         graph = vs.Graph()
         for tower in towers:
             queries = tokens.tile(-1) if tower == "vision" else tokens.all
-            sites = tk.spaced(model.sites(f"{tower}.*.pattern", used=True), 3)
+            sites = spaced(model.sites(f"{tower}.*.pattern", used=True), 3)
             graph += vs.Graph(
                 **{site: vs.Read(site, queries, output_parts(ops.VALUES, tower == "vision")) for site in sites}
             )

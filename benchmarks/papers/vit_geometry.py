@@ -15,6 +15,7 @@ import dense_data
 import vlmscope as vs
 from reporting import Log
 from vlmscope import ops, studies
+from vlmscope.fit.rows import TOKEN_DRAWS, aligned
 from vlmscope.studies import toolkit as tk
 
 MODEL = "google/vit-base-patch16-224-in21k"
@@ -42,10 +43,10 @@ def probed(log: Log, profile: studies.DenseProfile) -> pd.DataFrame:
     log.figure(f"vit-{target}-predictions", profile.plot_predictions())
 
     test, draws, removals = profile.data["split"] == "test", {}, {}
-    bootstrap, noise = tk.Bootstrap(profile.data["group"][test], draws=tk.TOKEN_DRAWS), torch.Generator().manual_seed(0)
+    bootstrap, noise = tk.Bootstrap(profile.data["group"][test], draws=TOKEN_DRAWS), torch.Generator().manual_seed(0)
     for site in LAYERS:
         acts = profile.at(site)[test]
-        labels = tk.aligned(profile.labels["vision"][test], acts)
+        labels = aligned(profile.labels["vision"][test], acts)
         known = ~np.isnan(labels)
         hidden, weights = torch.from_numpy(acts.values[known]), bootstrap.weights[:, np.nonzero(known)[0]]
         score = partial(getattr(tk.metrics, metric), labels[known])

@@ -235,12 +235,12 @@ def _only_those_change(model: Model, data: Samples, regions: Any) -> tuple[bool 
 
 def _planner_agrees(model: Model) -> tuple[bool, str]:
     with _one_tile(model):
-        error, allowed = model.planner_error()
+        error, allowed = model._planner_error()
     return error <= allowed, f"within {error:.1e}"
 
 
 def _gradients_agree(model: Model, data: Samples) -> tuple[bool, str]:
-    stretches = model.checked_derivatives(data)
+    stretches = model._checked_derivatives(data)
     faults = [stretch for stretch in stretches if not stretch.is_sound]
     if faults:
         return False, describe_faults(faults)

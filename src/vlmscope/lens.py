@@ -36,7 +36,7 @@ def fwd_hooks(model: Model, graph: Graph, data: Any) -> list[tuple[str, Callable
     """
     _library()
     hooks: list[tuple[str, Callable[..., Any]]] = []
-    for site, apply in model.hooks(graph, data):
+    for site, apply in model._hooks(graph, data):
         if site.kind == "pattern" and not site.is_output:
             known = "as here" if model.bridge is not None else "and only vs.wrap(bridge) can tell where that is"
             raise ValueError(

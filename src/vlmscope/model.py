@@ -239,7 +239,14 @@ class Model:
         return [name for name in names if not (used and anatomy.sites[name].unused)]
 
     def unit_counts(self, spec: Any) -> dict[str, int | None]:
-        """Count each site's heads, neurons or experts, in the model's order. A site with none of those has None."""
+        """Count the heads, neurons or experts of some sites.
+
+        Args:
+            spec: The sites, such as "llm.*.heads".
+
+        Returns:
+            Each site's count, in the model's order, or None if it has no such units.
+        """
         anatomy = self._anatomy_for(spec)
         named = set(anatomy.expand(spec))
         sites = (site for name, site in anatomy.sites.items() if name in named)
@@ -379,11 +386,11 @@ class Model:
             with self._prepared(engine.Call(self.anatomy, training.graph, data, progress=progress)) as prepared:
                 return engine.fit(training, *prepared)
 
-        if not (isinstance(graph, Graph) and graph.sweeps and graph.learned):
+        if not (isinstance(graph, Graph) and graph.sweeps and graph._learned):
             return fitted(graph)
         if isinstance(loss, Read) and any(isinstance(part, Sweep) for part in walk(loss)):
             raise ValueError("A loss that has a sweep must be one of the graph's reads, and be given by its name.")
-        points = [fitted(point) if point.learned else None for point in graph.points()]
+        points = [fitted(point) if point._learned else None for point in graph.points()]
         return engine.joined_fits(graph, points)
 
     @_in_turn
@@ -574,7 +581,9 @@ class Model:
         """
         selected = {site: self.select(site, All(), data) for site in self.sites(sites)}
         reads = {
-            "outcome": outcome.from_fields(**outcome.fields() | {"op": outcome.op >> Sum() if outcome.op else Sum()})
+            "outcome": outcome._from_fields(
+                **outcome._field_values() | {"op": outcome.op >> Sum() if outcome.op else Sum()}
+            )
         }
         for site in selected:
             reads |= {site: Read(site), f"gradient at {site}": Grad(site, of="outcome")}
@@ -583,24 +592,24 @@ class Model:
         arrays = self._results(call, None, None)
         results = {name: read.values for name, read in arrays.items()}
         return {
-            site: (selection.scattered(results[site]), selection.scattered(results[f"gradient at {site}"]))
+            site: (selection._scattered(results[site]), selection._scattered(results[f"gradient at {site}"]))
             for site, selection in selected.items()
         }
 
     @_in_turn
-    def tensors(self, graph: Graph, data: Samples) -> engine.Tensors:
+    def _tensors(self, graph: Graph, data: Samples) -> engine.Tensors:
         """Run a graph on a local model, and leave its reads on the device. A gradient that is bound to be zero is."""
         call = engine.Call(self.anatomy, graph, data, is_strict=False, progress=True, on_device=True)
         with self._prepared(call) as (call, resources):
             return engine.Execution(engine.lower(call), resources).tensors()
 
     @_in_turn
-    def current_anatomy(self) -> Anatomy:
+    def _current_anatomy(self) -> Anatomy:
         """Return the anatomy of the model as it is now, after whatever has been done to it."""
         return self.anatomy
 
     @_in_turn
-    def hooks(self, graph: Graph, data: Any) -> list[Any]:
+    def _hooks(self, graph: Graph, data: Any) -> list[Any]:
         """What `vs.lens.fwd_hooks` names and exports: each site, with a function of its activation."""
         with self._prepared(engine.Call(self.anatomy, graph, data, planned=False)) as prepared:
             return engine.as_hooks(*prepared)
@@ -676,7 +685,7 @@ class Model:
         return base
 
     @_in_turn
-    def planner_error(self) -> tuple[float, float]:
+    def _planner_error(self) -> tuple[float, float]:
         """How far planned runs are from plain ones in a short trial, and how far rounding may take them."""
         verdicts = []
         for generates in [False, True] if self.can_generate else [False]:
@@ -689,19 +698,19 @@ class Model:
         return max(verdicts, key=lambda verdict: verdict[0] / verdict[1])
 
     @_in_turn
-    def checked_derivatives(self, data: Samples) -> list[Stretch]:
+    def _checked_derivatives(self, data: Samples) -> list[Stretch]:
         """How each part's backward pass compares with a finite difference."""
         with calls.running(self.anatomy):
             return engine.checked_stretches(self._subject.with_rerun(data, generates=False))
 
     @_in_turn
-    def require_answer_first(self, data: Samples) -> None:
+    def _require_answer_first(self, data: Samples) -> None:
         """Refuse a model whose reply to the first sample opens with a thought. It is asked once for each prompt."""
         anatomy = self.anatomy
         if not (self.can_generate and thinking.can_think(anatomy.processor)):
             return
         sample = data[0].assign(response=None)
-        question = repr([anatomy.processor.chat_template, sample.texts(0)])
+        question = repr([anatomy.processor.chat_template, sample._texts(0)])
         if question not in anatomy.observations.first_thoughts:
             unstored = copy.copy(self)
             unstored._stores = None
@@ -771,7 +780,7 @@ class Model:
         with self._prepared(call, batch_size) as (call, resources):
             program = engine.lower(call)
             if program.could_answer_in_thought:
-                self.require_answer_first(call.data)
+                self._require_answer_first(call.data)
             return engine.Results(engine.Execution(program, resources, self._stores).results(store))
 
     @contextmanager

@@ -111,8 +111,8 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         case Image.Image():
             return {"image": _encode(np.asarray(value), tensors)}
         case Value():
-            fields = {name: _encode(field, tensors) for name, field in value.saved_fields().items()}
-            return {"value": [value.type_name(), fields]}
+            fields = {name: _encode(field, tensors) for name, field in value._saved_fields().items()}
+            return {"value": [value._type_name(), fields]}
     raise TypeError(f"Cannot save {value!r}: only numbers, text, tensors and functions marked @vs.op can be saved.")
 
 
@@ -137,5 +137,5 @@ def _decode(tree: Any, tensors: dict[str, torch.Tensor]) -> Any:
         case {"value": [name, fields]}:
             if name not in TYPES:
                 raise ValueError(f"The file holds a {name}, which is not defined. Import its module before loading.")
-            return TYPES[name].from_fields(**{key: _decode(field, tensors) for key, field in fields.items()})
+            return TYPES[name]._from_fields(**{key: _decode(field, tensors) for key, field in fields.items()})
     return tree

@@ -29,29 +29,29 @@ class Value:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         cls._names = tuple(field.name for field in dataclasses.fields(cls))  # type: ignore[arg-type]
-        TYPES[cls.type_name()] = cls
+        TYPES[cls._type_name()] = cls
 
     def __post_init__(self) -> None:
         """Check and normalise the fields."""
 
     @classmethod
-    def type_name(cls) -> str:
+    def _type_name(cls) -> str:
         # Our own names carry no module, so that saved files survive a move within the package.
         return cls.__name__ if cls.__module__.startswith("vlmscope.") else f"{cls.__module__}.{cls.__qualname__}"
 
     @classmethod
-    def from_fields(cls, **fields: Any) -> Self:
+    def _from_fields(cls, **fields: Any) -> Self:
         value = object.__new__(cls)
         value._set(**fields)
         value.__post_init__()
         return value
 
-    def fields(self) -> dict[str, Any]:
+    def _field_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}
 
-    def saved_fields(self) -> dict[str, Any]:
-        """The fields as they go into a file; `from_fields` must accept them."""
-        return self.fields()
+    def _saved_fields(self) -> dict[str, Any]:
+        """Return the fields as they go into a file. `_from_fields` must accept them."""
+        return self._field_values()
 
     def _set(self, **fields: Any) -> None:
         for name, value in fields.items():
@@ -59,16 +59,16 @@ class Value:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, Value) and type(self) is type(other) and same(self.fields(), other.fields())
+            isinstance(other, Value) and type(self) is type(other) and same(self._field_values(), other._field_values())
         )
 
     def __hash__(self) -> int:
-        return hash((type(self), *map(_hashable, self.fields().values())))
+        return hash((type(self), *map(_hashable, self._field_values().values())))
 
     def __repr__(self) -> str:
         shown = [
             brief(value) if field.default is dataclasses.MISSING else f"{field.name}={brief(value)}"
-            for field, value in zip(dataclasses.fields(self), self.fields().values(), strict=True)  # type: ignore[arg-type]
+            for field, value in zip(dataclasses.fields(self), self._field_values().values(), strict=True)  # type: ignore[arg-type]
             if not same(value, field.default)
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
@@ -136,13 +136,13 @@ def substitute(value: Any, replace: Callable[[Any], Any], in_scope: bool = False
     if all(new[key] is old[key] for key in old):
         return value
     if isinstance(value, Value):
-        return value.from_fields(**new)
+        return value._from_fields(**new)
     return new if isinstance(value, Mapping) else type(value)(new.values())
 
 
 def _children(value: Any, in_scope: bool) -> Mapping[Any, Any]:
     if isinstance(value, Value):
-        return {} if value.atomic or (in_scope and value.is_scope) else value.fields()
+        return {} if value.atomic or (in_scope and value.is_scope) else value._field_values()
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, Mapping) else {}

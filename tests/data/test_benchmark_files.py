@@ -191,7 +191,7 @@ def test_every_json_layout_of_pandas_reads_alike(folder, orient):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
 def test_excels_encodings_give_the_same_text(folder, encoding):
-    assert read(folder, "a.txt", "image\tprompt\r\n0.png\tOù est l’été, à 5 €?\r\n".encode(encoding)).texts(0)[1] == (  # noqa: RUF001
+    assert read(folder, "a.txt", "image\tprompt\r\n0.png\tOù est l’été, à 5 €?\r\n".encode(encoding))._texts(0)[1] == (  # noqa: RUF001
         "Où est l’été, à 5 €?"  # noqa: RUF001
     )
 

@@ -120,7 +120,7 @@ def test_an_array_a_list_and_a_folder_give_the_same_frames(tmp_path):
 )
 def test_frames_that_the_video_lacks_are_refused(film, options, message):
     with pytest.raises(ValueError, match=message):
-        Samples(video=Clip(film, **options), prompt="?").check_clips()
+        Samples(video=Clip(film, **options), prompt="?")._check_clips()
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "fast.mp4", "a.mkv", "a.avi"])
@@ -130,7 +130,7 @@ def test_a_download_that_broke_off_is_refused(tmp_path, name):
     path = write(tmp_path / name, noise, options=options, codec="mpeg4")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(ValueError, match=r"cut short|Cannot read"):
-        Samples(video=Clip(path, count=4), prompt="?").check_clips()
+        Samples(video=Clip(path, count=4), prompt="?")._check_clips()
 
 
 def test_every_bad_video_is_reported_at_once(tmp_path, film):
@@ -141,13 +141,13 @@ def test_every_bad_video_is_reported_at_once(tmp_path, film):
     (tmp_path / "text.mp4").write_text("<html>Not found</html>")
     clips = [Clip(path, fps=10) for path in [tmp_path / "damaged.mp4", film, tmp_path / "text.mp4", "absent.mp4"]]
     with pytest.raises((ValueError, OSError), match=r"(?s)damaged\.mp4.*text\.mp4.*absent\.mp4"):
-        Samples(video=clips, prompt="?").check_clips()
+        Samples(video=clips, prompt="?")._check_clips()
 
 
 def test_the_error_without_pyav_names_the_extra(tmp_path, film, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ImportError, match=r"vlmscope\[video\]"):
-        Samples(video=Clip(shutil.copy(film, tmp_path), count=2), prompt="?").check_clips()
+        Samples(video=Clip(shutil.copy(film, tmp_path), count=2), prompt="?")._check_clips()
 
 
 @pytest.mark.parametrize("column", ["video", "Video Path", "video_name", "file_name"])
@@ -218,7 +218,7 @@ def test_a_shuffle_is_never_the_original_and_twins_get_the_same(film):
 def test_clips_of_one_video_are_one_group(tmp_path, film):
     copy, other = shutil.copy(film, tmp_path / "copy.mp4"), write(tmp_path / "other.mp4", 30)
     frames = Clip([numbered(1), numbered(2)], fps=1)
-    clips = [Clip(film, count=2), Clip(copy, start=3), Clip(other), frames, frames.changed("frozen")]
+    clips = [Clip(film, count=2), Clip(copy, start=3), Clip(other), frames, frames._changed("frozen")]
     assert tk.linked_groups(Samples(video=clips, prompt="?")).tolist() == [0, 0, 2, 3, 3]
     # Where one video is all there is, its clips are what can be told apart.
     assert tk.linked_groups(Samples(video=[*clips[:2], clips[0]], prompt="?")).tolist() == [0, 1, 0]
@@ -229,7 +229,7 @@ def test_crossing_twins_differ_exactly_where_the_pedestrian_is(tmp_path):
     data = scenes.crossings(twins=2, frames=4, maps=True, folder=tmp_path)
     for row in (1, 3):
         empty, crossed = (np.stack(list(map(open_image, data.pictures(n)))) for n in (row - 1, row))
-        masks = np.stack(data.maps("mask", row, data.image_sizes()[row]))
+        masks = np.stack(data._maps("mask", row, data.image_sizes()[row]))
         differs = (empty != crossed).any(-1)
         assert not differs[~masks].any()
         assert differs[masks].mean() > 0.9
@@ -240,7 +240,7 @@ def test_only_the_order_tells_the_direction_and_a_mirror_swaps_it():
     data = scenes.mirrored(scenes.crossings("direction", twins=1, frames=3, maps=True))
     assert data["label"].tolist() == ["left", "right", "right", "left"]
     for row, label in enumerate(data["label"]):
-        centres = [np.nonzero(mask)[1].mean() for mask in data.maps("mask", row, data.image_sizes()[row])]
+        centres = [np.nonzero(mask)[1].mean() for mask in data._maps("mask", row, data.image_sizes()[row])]
         assert np.all(np.diff(centres) > 0) if label == "right" else np.all(np.diff(centres) < 0)
     assert data.pictures(0) == data.pictures(2)[::-1]
     np.testing.assert_array_equal(data.pictures(1)[0], np.asarray(data.pictures(0)[0])[:, ::-1])

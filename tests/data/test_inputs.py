@@ -112,7 +112,7 @@ def test_the_common_chat_files_read_alike(files, tmp_path):
         if "conversations" in row:
             pd.DataFrame([row | {"image": str(tmp_path / "0.png"), "label": "a"}]).to_parquet(tmp_path / "c.parquet")
             assert vs.Samples.read(pd.read_parquet(tmp_path / "c.parquet")).columns == data.columns
-        assert pixels(data) == pixels(files[0]) and data.texts(0) == ((), "<image>What?", "Yes") and "label" in data
+        assert pixels(data) == pixels(files[0]) and data._texts(0) == ((), "<image>What?", "Yes") and "label" in data
 
 
 @pytest.mark.parametrize(

@@ -265,7 +265,7 @@ def test_probes_keep_the_clips_of_one_video_on_one_side(tmp_path):
 
 def test_one_track_for_all_rows_follows_each_rows_order():
     model, clip = shared("smolvlm").model, Clip(frames(3), fps=1)
-    data = watching([clip, clip.changed("reversed")])
+    data = watching([clip, clip._changed("reversed")])
     selector = tokens.box([[0, 0, 30, 20], None, [30, 20, 60, 40]], format="xyxy")
     together = model.run(Graph(x=Read("llm.0", selector, ops.Norm())), data)["x"]["position"].values.tolist()
     assert together == [positions(model, selector, data[row]) for row in (0, 1)]

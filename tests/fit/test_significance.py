@@ -34,13 +34,13 @@ def test_scores_are_the_usual_ones():
     truth, said, output = RNG(0).random(90) < 0.2, RNG(1).integers(2, size=90), RNG(2).normal(size=90)
     design = Design(truth, np.arange(90))
     assert design.accuracy(said).value == pytest.approx(balanced_accuracy_score(truth, said, adjusted=True))
-    assert design.ranking(design.truth[:, None], output[:, None, None]) == pytest.approx(
+    assert design._ranking(design.truth[:, None], output[:, None, None]) == pytest.approx(
         2 * roc_auc_score(truth, output) - 1
     )
     assert design.contrast(output).value == pytest.approx(output[truth].mean() - output[~truth].mean())
     amounts = Design(output, np.arange(90), regresses=True)
     noisy = output + RNG(3).normal(size=90)
-    assert amounts.ranking(amounts.truth[:, None], noisy[:, None, None]) == pytest.approx(
+    assert amounts._ranking(amounts.truth[:, None], noisy[:, None, None]) == pytest.approx(
         stats.spearmanr(output, noisy)[0]
     )
 

@@ -9,8 +9,11 @@ import trained_models
 import vlmscope as vs
 from known_truths import samples, trained
 from vlmscope import ops, studies, tokens
+from vlmscope.fit.readability import held_out_outputs, nearest_class
 from vlmscope.report import write_report
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.near_copies import with_near_copies
+from vlmscope.studies.toolkit.nuisances import Nuisances
 
 
 def words(study):
@@ -70,7 +73,7 @@ def test_a_diagnosis_leaves_out_each_town_in_turn():
     data = samples("uses", 60, 0).assign(town=towns).split_by("town", test=0, val=1)
     flow = studies.concept_flow(model, data)
     assert flow.profile.samples == 10 and studies.diagnose(model, flow).verdicts[0].samples == 60
-    assert len(set(zip(towns, flow.folds_in_turn, strict=True))) == len(set(flow.folds_in_turn)) == 6
+    assert len(set(zip(towns, flow._folds_in_turn, strict=True))) == len(set(flow._folds_in_turn)) == 6
     # Without the column, nothing shows which of the training samples are of one town.
     assert studies.concept_study(model, data.assign(town=None)).diagnosis.verdicts[0].samples == 10
 
@@ -79,8 +82,8 @@ def test_the_middle_counts_are_read_where_all_lie_along_one_direction():
     rng, counts = np.random.default_rng(0), np.arange(100) % 5
     features = rng.normal(size=(100, 20)) + 4 * np.outer(counts, rng.normal(size=20))
     design, folds = tk.Design(counts, np.arange(100)), tk.folds_of(np.arange(100))
-    outputs = tk.held_out_outputs(features, design.columns(counts), folds)
-    assert np.mean(outputs.argmax(1) == counts) < 0.7 and np.mean(tk.nearest_class(outputs, design) == counts) > 0.95
+    outputs = held_out_outputs(features, design._columns(counts), folds)
+    assert np.mean(outputs.argmax(1) == counts) < 0.7 and np.mean(nearest_class(outputs, design) == counts) > 0.95
     assert tk.readability([("site", features)], design, folds, 19)["value"].item() > 0.9
 
 
@@ -134,12 +137,12 @@ def test_ordinary_columns_and_rare_questions_change_nothing():
         ratio=np.r_[np.inf, rng.random(79)],
     )
     profile = studies.layer_profile(trained(0), data, within=True)
-    assert profile.nuisances == tk.Nuisances() and profile.significant
+    assert profile.nuisances == Nuisances() and profile.significant
 
 
 def test_a_film_is_joined_and_a_table_that_is_sorted_by_source_is_not():
     rng, design = np.random.default_rng(0), tk.Design(np.arange(80) % 2, np.arange(80))
     sources = rng.normal(size=(80, 30)) + rng.normal(size=(4, 30)).repeat(20, 0)
     film = rng.normal(size=(80, 30)) + rng.normal(size=(80, 30)).cumsum(0)
-    assert len(set(tk.with_near_copies([sources], design))) == 80
-    assert len(set(tk.with_near_copies([film], design))) < 10
+    assert len(set(with_near_copies([sources], design))) == 80
+    assert len(set(with_near_copies([film], design))) < 10

@@ -13,6 +13,7 @@ from support import tiny
 from support.oracle import picture
 from support.planted import copying_model, lit
 from vlmscope import ops, studies
+from vlmscope.fit.significance import FIRST_CONTROLS
 from vlmscope.report import write_report
 from vlmscope.studies import concept, toolkit
 from vlmscope.studies.causal.directions import MEANS, PROBE
@@ -65,7 +66,7 @@ def test_a_question_that_gives_the_label_away_makes_nothing_readable(vlm):
             vlm.model, vs.Samples(image=images, prompt=prompts, label=labels), pooling="average"
         )
         # With no regard to the questions, the same features would pass.
-        ignoring = flow.profile_for(toolkit.Design(labels, np.arange(40)))
+        ignoring = flow._profile_for(toolkit.Design(labels, np.arange(40)))
         assert slips or ignoring.significant
         assert not flow.profile.significant and caveat in flow.sentence
 
@@ -91,7 +92,7 @@ def test_an_answer_that_reads_the_concept_elsewhere_survives_and_costs_few_contr
     planted.answer_along(ops.ProjectOut(both)(planted.difference("test")))
     result = planted.dose_response()
     assert result.follows_p < 0.05 and result.share == pytest.approx(0, abs=1e-3)
-    assert not result.significant and len(result.random) == toolkit.FIRST_CONTROLS
+    assert not result.significant and len(result.random) == FIRST_CONTROLS
 
 
 def test_the_losses_are_those_that_algebra_gives(planted):
@@ -139,7 +140,7 @@ def test_steering_measures_the_planted_slope(planted):
     assert result.slope == pytest.approx(1.5, abs=1e-3) and result.significant and len(result.random) == 38
     planted.answer_along(ops.ProjectOut(planted.u)(torch.ones(32)))
     result = studies.steering(planted.model, planted.test[:2], planted.u, ANSWER, max_new_tokens=2)
-    assert not result.significant and len(result.random) == 2 * toolkit.FIRST_CONTROLS
+    assert not result.significant and len(result.random) == 2 * FIRST_CONTROLS
 
 
 def test_uniform_attention_has_the_gaps_that_theory_gives(planted):

@@ -46,7 +46,7 @@ class Oracle:
         self.is_vlm = "llm" in paths
 
     def encode(self, data, rows, unpadded=True, **options):
-        images = [data.stills(row) for row in rows]
+        images = [data._stills(row) for row in rows]
         clips = [data.clip(row) for row in rows if data.clip(row)]
         if clips:
             # These have their frames in memory, at an even rate.

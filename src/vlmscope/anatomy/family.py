@@ -62,10 +62,12 @@ class Processed:
 
     @property
     def image_processor(self) -> Any:
+        """The part of the processor that handles pictures."""
         return getattr(self.processor, "image_processor", self.processor)
 
     @property
     def tokenizer(self) -> Any:
+        """The processor's tokenizer, or None for an encoder."""
         return getattr(self.processor, "tokenizer", None)
 
     def setting(self, name: str) -> Any:
@@ -125,12 +127,24 @@ class Processed:
         return [both[number] for number in np.argsort(starts)]
 
     def text_around_images(self) -> str:
-        """Decode all the prompts, without their placeholders."""
+        """Decode all the prompts, without their placeholders.
+
+        Returns:
+            One text, in which a family can find the marks that its processor puts around tiles.
+        """
         ids = self.inputs["input_ids"]
         return self.tokenizer.decode(ids[ids != self.config.image_token_id])
 
     def unplaced_tiles(self, image: Callable[[list[Any]], ImageTokens], reason: str) -> list[ImageTokens]:
-        """Take each sample's tiles as one unit, for when only their number is known. `image` takes the tiles' boxes."""
+        """Take each sample's tiles as one unit, for when only their number is known.
+
+        Args:
+            image: It makes one image's tokens from its tiles' boxes.
+            reason: What the user is told who selects a region.
+
+        Returns:
+            The tokens of each sample that has a picture, with no boxes.
+        """
         placeholders = (self.inputs["input_ids"] == self.config.image_token_id).sum(-1).tolist()
         counts = [count // len(image([WHOLE]).in_prompt()) for count in placeholders if count]
         return [

@@ -36,6 +36,14 @@ class Run:
         return replace(self, **{name: getattr(self, name)[index] for name in _PER_TOKEN})
 
     def without_boxes(self, reason: str) -> Run:
+        """Drop the tokens' places, so that regions are refused and not guessed.
+
+        Args:
+            reason: What the user is told who selects a region.
+
+        Returns:
+            The same tokens, with no boxes.
+        """
         return replace(self, box=np.full_like(self.box, np.nan), unplaced=reason)
 
 
@@ -60,12 +68,24 @@ class ImageTokens:
     """How many frames of a video each of them covers, or 0 for a still picture."""
 
     def in_prompt(self) -> Run:
-        """Return the tokens that fill the image's placeholders."""
+        """Find the tokens that fill the image's placeholders.
+
+        Returns:
+            Those of the LLM, or else the projector's.
+        """
         run = self.projector if self.llm is None else self.llm
         assert run is not None
         return run
 
     def without_boxes(self, reason: str) -> ImageTokens:
+        """Drop the tokens' places, so that regions are refused and not guessed.
+
+        Args:
+            reason: What the user is told who selects a region.
+
+        Returns:
+            The same tokens, with no boxes.
+        """
         runs = {space: getattr(self, space) for space in ("vision", "projector", "llm")}
         return replace(self, **{space: run.without_boxes(reason) for space, run in runs.items() if run is not None})
 

@@ -54,7 +54,7 @@ class ManifestRequest:
             column, _, value = (part.strip() for part in condition.partition("="))
             if not value:
                 raise ValueError(f"--where takes COLUMN=VALUE, not {condition!r}.")
-            wanted.setdefault(data.name_of(column), set()).add(value.casefold())
+            wanted.setdefault(data._name_of(column), set()).add(value.casefold())
         for column, values in wanted.items():
             cells = [str(cell).strip().casefold() for cell in data.cells(column)]
             absent = values - set(cells)

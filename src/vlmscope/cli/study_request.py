@@ -70,7 +70,7 @@ class Request:
             raise ValueError(f"--reduce and --invalid are for a column of masks or maps, and {label!r} is not one.")
 
         by = self._by(data, label, self.by)
-        within = False if self.within == ["none"] else list(map(data.name_of, self.within)) if self.within else None
+        within = False if self.within == ["none"] else list(map(data._name_of, self.within)) if self.within else None
         others = {name: self._data(name, say, main=False) for name in self.also or ()}
         shared: dict[str, Any] = {"seed": self.seed, "at": self.at, "solver": check_solver(self.solver)}
         flow_options: dict[str, Any] = shared | {"answers": self._answers(data, label)}
@@ -160,7 +160,7 @@ def _related_findings(
     model: vs.Model, flow: ConceptFlow, other_data: Mapping[str, ConceptFlow], other_models: Mapping[str, ConceptFlow]
 ) -> dict[str, Finding]:
     """The cosines between all the model's directions, the first's transfer to the rest, and the models side by side."""
-    subsets = {flow.name(subset): flow.at(subset) for subset in flow.subsets if len(flow.subsets) > 1 or other_data}
+    subsets = {flow._name(subset): flow.at(subset) for subset in flow.subsets if len(flow.subsets) > 1 or other_data}
     findings: dict[str, Finding] = {}
     if subsets and "average" in flow.features.poolings:
         findings["cosines"] = vs.studies.concept_cosines(subsets | dict(other_data))

@@ -86,7 +86,7 @@ class Clip(Value):
     atomic: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if self.columns:
+        if self._columns:
             return  # Each row's clip is checked when it is made.
         self._set(path=_as_source(self.path), times=None if self.times is None else _as_times(self.times))
         for name in ("fps", "count", "start", "end"):
@@ -105,17 +105,17 @@ class Clip(Value):
             raise ValueError(_NO_RATE)
 
     @property
-    def columns(self) -> dict[str, Column]:
-        return {name: value for name, value in self.fields().items() if isinstance(value, Column)}
+    def _columns(self) -> dict[str, Column]:
+        return {name: value for name, value in self._field_values().items() if isinstance(value, Column)}
 
     @property
-    def is_settled(self) -> bool:
+    def _is_settled(self) -> bool:
         """Whether its frames are known without a model."""
         return any(choice is not None for choice in (self.times, self.fps, self.count))
 
-    def settled(self, sampler: Sampler) -> Clip:
+    def _settled(self, sampler: Sampler) -> Clip:
         """Return a clip with the times that a model's own sampling takes, unless it has chosen its frames itself."""
-        if self.is_settled:
+        if self._is_settled:
             return self
         film = film_at(self.path)
         start, end = self._window(film.duration)
@@ -126,21 +126,23 @@ class Clip(Value):
         times = np.unique(within[taken]).tolist()
         return replace(self, times=times, changes=((PACED, (end - start) / len(times)), *self.changes))
 
-    def changed(self, kind: str, argument: Any = None) -> Clip:
+    def _changed(self, kind: str, argument: Any = None) -> Clip:
         return replace(self, changes=(*self.changes, (kind, argument)))
 
     @property
     def name(self) -> str:
+        """The file's path, or a description of a list of frames."""
         return str(self.path) if isinstance(self.path, str) else f"the clip of {len(self.path)} frames"
 
     @property
     def size(self) -> tuple[int, int]:
+        """A frame's width and height in pixels."""
         return film_at(self.path).size if self._is_file else image_size(self._stills[0])
 
     @property
-    def frames(self) -> Frames:
+    def _frames(self) -> Frames:
         """No frame of a file is decoded for this."""
-        if not self.is_settled:
+        if not self._is_settled:
             raise ValueError(
                 f"Which frames of {self.name} are taken depends on the model. Choose them with vs.Clip(path, count=8), "
                 "or take the model's own with model.sample_frames(data)."
@@ -152,34 +154,36 @@ class Clip(Value):
             known = vars(self)["_frames"] = source, self._take_frames(source)
         return known[1]
 
-    def identity(self) -> list[Any]:
+    def _identity(self) -> list[Any]:
         """Return what is equal for clips that show the same."""
-        if self.is_settled:
-            frames = self.frames
+        if self._is_settled:
+            frames = self._frames
             return [list(map(fingerprint, frames.pictures)), frames.times, frames.duration, frames.numbers, frames.gap]
         film = film_at(self.path)
         return [film.digest, film.times.tobytes(), film.size, self.start, self.end, self.changes]
 
-    def sources(self, name_of: Callable[[Picture], str]) -> set[str]:
+    def _sources(self, name_of: Callable[[Picture], str]) -> set[str]:
         """Return names of which clips of one video share some, whichever frames they take and in whatever order."""
         if self._is_file:
             return {film_at(self.path).digest}
         if isinstance(self.path, str):
             return {str(Path(self.path).resolve())}
         # Frames that were not taken are never opened, so a list is known by those that were.
-        taken = replace(self, changes=()).frames.numbers if self.changes else self.frames.numbers
+        taken = replace(self, changes=())._frames.numbers if self.changes else self._frames.numbers
         return {name_of(self._stills[number]) for number in taken}
 
-    def saved_fields(self) -> dict[str, Any]:
+    def _saved_fields(self) -> dict[str, Any]:
         if isinstance(self.path, np.ndarray):
-            return self.fields()
+            return self._field_values()
         if isinstance(self.path, str):
-            return self.fields() | {"path": portable(self.path)}
-        return self.fields() | {"path": tuple(map(portable, self.path))}
+            return self._field_values() | {"path": portable(self.path)}
+        return self._field_values() | {"path": tuple(map(portable, self.path))}
 
     def __repr__(self) -> str:
         source = brief(self.path) if isinstance(self.path, str | Column) else f"{len(self.path)} frames"
-        options = {name: value for name, value in self.fields().items() if name != "path" and value not in (None, ())}
+        options = {
+            name: value for name, value in self._field_values().items() if name != "path" and value not in (None, ())
+        }
         return f"Clip({', '.join([source, *(f'{name}={brief(value)}' for name, value in options.items())])})"
 
     @cached_property
@@ -261,7 +265,7 @@ class Clip(Value):
 
 def film_ids(clips: Sequence[Clip | None], name_of: Callable[[Picture], str]) -> list[str]:
     """Return a name for each clip's video. Clips of frames have one if they share a frame, or cut up one array."""
-    names = {row: clip.sources(name_of) for row, clip in enumerate(clips) if clip}
+    names = {row: clip._sources(name_of) for row, clip in enumerate(clips) if clip}
     distinct = {frozenset(own) for own in names.values()}
     counts = Counter(name for own in distinct for name in own)
     films = DisjointSet(names)
@@ -280,10 +284,10 @@ def require_readable(clip: Clip | None) -> None:
     """Decode the frames, which shows any damage. Of a clip that waits for a model, only list them."""
     if clip is None:
         return
-    if not clip.is_settled:
+    if not clip._is_settled:
         clip._window(film_at(clip.path).duration)
         return
-    frames = clip.frames
+    frames = clip._frames
     size = 3 * math.prod(frames.size) * len(frames.times)
     if size > _MOST_DECODED_BYTES:
         raise ValueError(

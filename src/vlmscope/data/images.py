@@ -159,7 +159,15 @@ def upright(picture: Picture) -> Image.Image:
 
 
 def open_image(picture: Picture, bits: int | None = None) -> Image.Image:
-    """Transparent parts become white, and deep values are scaled to 8 bits. The result may be `picture` itself."""
+    """Open a picture as a model is given it: upright, in 8-bit RGB, and white where it was transparent.
+
+    Args:
+        picture: Such as an entry of `Samples.pictures`.
+        bits: How many of a 16-bit picture's bits are in use.
+
+    Returns:
+        The image, which may be `picture` itself.
+    """
     if isinstance(picture, LazyPicture):
         return picture.open()
     if isinstance(picture, Image.Image) and _is_plain(picture):

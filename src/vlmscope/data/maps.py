@@ -26,7 +26,7 @@ def maps_in(data: Any, column: str, row: int, sizes: Any, what: str) -> list[Sha
     """A cell's upright map for each of its row's pictures, whose upright sizes are given."""
     cell = data.cells(column)[row]
     if data.clip(row) and cell is not None:
-        track = data.for_each_picture(row, cell if getattr(cell, "ndim", 0) == 3 else listed(cell), f"{what}s")
+        track = data._for_each_picture(row, cell if getattr(cell, "ndim", 0) == 3 else listed(cell), f"{what}s")
         # The object is not in a frame that has no entry.
         maps = [
             np.zeros(size[::-1], bool) if one is None else open_map(one, data.root)

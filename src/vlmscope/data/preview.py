@@ -38,7 +38,7 @@ class Table(Protocol):
 
     def text(self, name: str, row: int, /) -> str: ...
 
-    def stills(self, row: int, /) -> Sequence[Picture]: ...
+    def _stills(self, row: int, /) -> Sequence[Picture]: ...
 
     def clip(self, row: int, /) -> Clip | None: ...
 
@@ -57,7 +57,7 @@ def as_html(data: Table) -> str:
         cells = []
         for name in names:
             if name == "image":
-                cells.append("".join(map(_thumbnail, first.stills(row)[:_MOST_PICTURES])) or "no picture")
+                cells.append("".join(map(_thumbnail, first._stills(row)[:_MOST_PICTURES])) or "no picture")
             elif name == "video":
                 cells.append(_strip(first.clip(row)))
             else:
@@ -75,7 +75,7 @@ def as_text(data: Table, label: str) -> str:
     for row in range(min(len(data), _ROWS_IN_TERMINAL)):
         clip = data.clip(row)
         videos = ["{} ({} x {})".format(Path(clip.name).name, *clip.size)] if clip else []
-        pictures = ", ".join([*map(_described, data.stills(row)), *videos]) or "no picture"
+        pictures = ", ".join([*map(_described, data._stills(row)), *videos]) or "no picture"
         cell = data.cells(label)[row]
         lines.append(f"  {pictures} | {_shortened(data.text('prompt', row))!r} | {_shortened(cell)!r}")
     return "\n".join(lines)
@@ -97,10 +97,10 @@ def _described(picture: Picture) -> str:
 
 
 def _strip(clip: Clip | None) -> str:
-    if clip is None or not clip.is_settled:
+    if clip is None or not clip._is_settled:
         return html.escape(repr(clip)) if clip else "no video"
     try:
-        frames = clip.frames
+        frames = clip._frames
     except (OSError, ValueError, ImportError) as error:
         return html.escape(str(error))
     caption = f"{len(frames.times)} frames, from {frames.times[0]:g} to {frames.times[-1]:g} s"

@@ -119,7 +119,7 @@ def given_cells(name: str, value: Any, table: Table) -> Any:
     """Return the cells of the column that a `Column` names, or of a prompt's template. Any other value stands."""
     if name == "prompt" and isinstance(value, str):
         return filled(value, table)
-    if isinstance(value, Clip) and value.columns:
+    if isinstance(value, Clip) and value._columns:
         return filled_clips(value, table)
     if not isinstance(value, Column):
         return value
@@ -185,7 +185,7 @@ def _take_videos(
     wanted = given.get("video", ...)
     if wanted is None:
         return None, None
-    if isinstance(wanted, Clip) and wanted.columns:
+    if isinstance(wanted, Clip) and wanted._columns:
         clips = filled_clips(wanted, table, folder)
         name = column_key(wanted.path.name) if isinstance(wanted.path, Column) else None
     elif wanted is ... or isinstance(wanted, Column):
@@ -296,7 +296,7 @@ def _unused_pictures(name: str) -> str:
 
 def _columns_in(value: Any) -> list[Column]:
     if isinstance(value, Clip):
-        return list(value.columns.values())
+        return list(value._columns.values())
     return [part for part in (value if isinstance(value, list | tuple) else [value]) if isinstance(part, Column)]
 
 

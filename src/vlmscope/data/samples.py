@@ -113,19 +113,19 @@ class Samples(Value):
         Returns:
             The samples, with their columns' names in lower case.
         """
-        arguments = [value.columns if isinstance(value, Clip) else value for value in columns.values()]
+        arguments = [value._columns if isinstance(value, Clip) else value for value in columns.values()]
         wanted = [column_key(part.name) for part in walk(arguments) if isinstance(part, Column)]
         table, folder = read_table(path, wanted, names, encoding)
         pictures = root_of(root, folder or Path.cwd())
         by_role, origins = roles.with_roles(table, columns, pictures, is_root=root is not None)
-        samples = cls.from_fields(columns=_columns(by_role), root=str(folder or pictures))._from(origins)
+        samples = cls._from_fields(columns=_columns(by_role), root=str(folder or pictures))._from(origins)
         roles.refuse_other_media(samples.columns)
         if columns.get("image", ...) is None and "video" not in samples.columns:
             return samples
         shown = [samples.columns.get(name, [None] * len(samples)) for name in ("image", "video")]
         samples = samples[rows_to_keep([video or image for image, video in zip(*shown, strict=True)], without_picture)]
         if "video" in samples.columns:
-            samples.check_clips()
+            samples._check_clips()
             return samples._with_stills_read(bits, download_to, pictures, folder) if "image" in samples else samples
         samples = samples._with_stills_read(bits, download_to, pictures, folder)
         sizes = samples.image_sizes(progress=False)
@@ -139,7 +139,7 @@ class Samples(Value):
             samples = samples._with_pictures(partial(download, folder=Path(download_to).expanduser().absolute()))
         try:
             samples = samples._with_pictures(partial(in_eight_bits, bits=bits)) if bits else samples
-            for_each_row(len(samples), lambda row: sizes_of(samples.stills(row)), "Images")
+            for_each_row(len(samples), lambda row: sizes_of(samples._stills(row)), "Images")
         except FileNotFoundError as error:
             advice = advice_on_missing(samples.columns["image"], pictures, folder or pictures)
             raise FileNotFoundError(f"{error}{advice}") from None
@@ -200,14 +200,14 @@ class Samples(Value):
             A changed copy.
         """
         # `label=` replaces a column `Label`, which would otherwise stay beside it.
-        given = {self.name_of(name) if name in self else name: cells for name, cells in columns.items()}
+        given = {self._name_of(name) if name in self else name: cells for name, cells in columns.items()}
         given = {name: roles.given_cells(name, cells, self.columns) for name, cells in given.items()}
         # Boxes need not be in the format of those that they replace.
         given = {format_column(name): None for name in given if format_column(name) in self.columns} | given
         merged = _columns({name: cells for name, cells in (self.columns | given).items() if cells is not None})
         roles.refuse_other_media({name: cells for name, cells in merged.items() if name in {*given, "image", "video"}})
         origins = {name: origin for name, origin in self.origins.items() if name not in given}
-        return self.from_fields(columns=merged, root=self.root)._from(origins)
+        return self._from_fields(columns=merged, root=self.root)._from(origins)
 
     def split_by(self, column: str, test: Any, val: Any = ()) -> Samples:
         """Split the rows by a column, so that each town, scene or patient stays on one side.
@@ -243,13 +243,20 @@ class Samples(Value):
             return _array(self.cells(key))
         rows = np.atleast_1d(np.arange(len(self))[key if isinstance(key, slice) else np.asarray(key)])
         columns = {name: tuple(cells[row] for row in rows) for name, cells in self.columns.items()}
-        return self.from_fields(columns=columns, root=self.root)._from(self.origins)
+        return self._from_fields(columns=columns, root=self.root)._from(self.origins)
 
     def cells(self, name: str) -> tuple[Any, ...]:
-        """One column, whatever the letter case of its name."""
-        return self.columns[self.name_of(name)]
+        """Get one column as it is held, with no conversion to an array.
 
-    def name_of(self, name: str) -> str:
+        Args:
+            name: The column's name, in any letter case.
+
+        Returns:
+            A cell for each row.
+        """
+        return self.columns[self._name_of(name)]
+
+    def _name_of(self, name: str) -> str:
         """A column's name as the data spells it."""
         for candidate in [name, *self.columns]:
             if candidate in self.columns and column_key(candidate) == column_key(name):
@@ -266,12 +273,12 @@ class Samples(Value):
             The pictures as they were given and its clip's frames, in the prompt's order and not yet opened. The token
             table's `image` counts them.
         """
-        stills = self.stills(row)
+        stills = self._stills(row)
         clip = self.clip(row)
         if clip is None:
             return stills
-        before = self.frame_span(row).start
-        return [*stills[:before], *clip.frames.pictures, *stills[before:]]
+        before = self._frame_span(row).start
+        return [*stills[:before], *clip._frames.pictures, *stills[before:]]
 
     def frame_times(self, row: int) -> tuple[float, ...]:
         """Get the times of one row's frames.
@@ -283,29 +290,38 @@ class Samples(Value):
             The seconds of each, and nothing for a row with no video.
         """
         clip = self.clip(row)
-        return clip.frames.times if clip else ()
+        return clip._frames.times if clip else ()
 
     def clip(self, row: int) -> Clip | None:
+        """Get a row's video.
+
+        Args:
+            row: The row's number.
+
+        Returns:
+            Its clip, or None.
+        """
         return self.columns["video"][row] if "video" in self.columns else None
 
     @property
     def has_clips(self) -> bool:
+        """Whether any row has a video."""
         return any(self.columns.get("video", ()))
 
-    def frame_span(self, row: int) -> slice:
+    def _frame_span(self, row: int) -> slice:
         """Where a row's frames lie among its pictures."""
         clip = self.clip(row)
         if clip is None:
             return slice(0, 0)
-        text = "".join(text for _, text in self.turns(row))
+        text = "".join(text for _, text in self._turns(row))
         before = text.partition(VIDEO)[0].count(IMAGE)
-        return slice(before, before + len(clip.frames.times))
+        return slice(before, before + len(clip._frames.times))
 
-    def turns(self, row: int) -> list[tuple[str, str]]:
+    def _turns(self, row: int) -> list[tuple[str, str]]:
         """A row's history and prompt, with a mark for each image and for the video. Unmarked ones open the prompt."""
-        history = self.history(row)
+        history = self._history(row)
         prompt = self.text("prompt", row)
-        counts = ({VIDEO: 1} if self.clip(row) else {}) | {IMAGE: len(self.stills(row))}
+        counts = ({VIDEO: 1} if self.clip(row) else {}) | {IMAGE: len(self._stills(row))}
         for mark, count in counts.items():
             marked = sum(text.count(mark) for _, text in history) + prompt.count(mark)
             if marked not in (0, count):
@@ -313,26 +329,26 @@ class Samples(Value):
             prompt = prompt if marked else mark * count + prompt
         return [*history, ("user", prompt)]
 
-    def with_frames(self, sampler: Sampler) -> Samples:
+    def _with_frames(self, sampler: Sampler) -> Samples:
         """Return the samples with each clip's frames settled, by a model's own sampling where none was chosen."""
         clips = self.columns.get("video", ())
-        if all(clip is None or clip.is_settled for clip in clips):
+        if all(clip is None or clip._is_settled for clip in clips):
             return self
-        settled = for_each_row(len(self), lambda row: clips[row] and clips[row].settled(sampler), "Videos", False)
-        return self.from_fields(columns=self.columns | {"video": tuple(settled)}, root=self.root)._from(self.origins)
+        settled = for_each_row(len(self), lambda row: clips[row] and clips[row]._settled(sampler), "Videos", False)
+        return self._from_fields(columns=self.columns | {"video": tuple(settled)}, root=self.root)._from(self.origins)
 
-    def check_clips(self, progress: bool = True) -> None:
+    def _check_clips(self, progress: bool = True) -> None:
         """Report every missing or damaged video at once."""
         for_each_row(len(self), lambda row: require_readable(self.clip(row)), "Videos", progress)
 
-    def for_each_picture(self, row: int, cell: Any, what: str) -> list[Any]:
+    def _for_each_picture(self, row: int, cell: Any, what: str) -> list[Any]:
         """Return an entry for each picture of a row with a clip, from a track or from one entry for all.
 
         A track has an entry for each sampled frame or for each of the whole video, and is reordered as the frames are.
         """
-        frames, span = self.clip(row).frames, self.frame_span(row)  # type: ignore[union-attr]
+        frames, span = self.clip(row)._frames, self._frame_span(row)  # type: ignore[union-attr]
         entries = list(cell)
-        count = len(frames.times) + len(self.stills(row))
+        count = len(frames.times) + len(self._stills(row))
         if len(entries) == 1:
             return entries * count
         if len(entries) == count == frames.total and frames.numbers != frames.places:
@@ -340,14 +356,14 @@ class Samples(Value):
         if len(entries) == count:
             track = [entries[span][place] for place in frames.places]
             return [*entries[: span.start], *track, *entries[span.stop :]]
-        if len(entries) == frames.total and not self.stills(row):
+        if len(entries) == frames.total and not self._stills(row):
             return [entries[number] for number in frames.numbers]
         raise ValueError(
             f"a list of {what} is a track, with an entry for each of the {count} frames and pictures, and this has "
             f"{len(entries)}."
         )
 
-    def stills(self, row: int) -> list[Picture]:
+    def _stills(self, row: int) -> list[Picture]:
         """A row's pictures that are no frames."""
         cell = self.columns["image"][row] if "image" in self.columns else None
         pictures = [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
@@ -357,48 +373,74 @@ class Samples(Value):
         return pictures
 
     def text(self, column: str, row: int) -> str:
-        """A row's prompt or response; empty if it has none."""
+        """Get a row's prompt or response.
+
+        Args:
+            column: "prompt" or "response".
+            row: The row's number.
+
+        Returns:
+            The text, which is empty if the row has none.
+        """
         cell = self.columns[column][row] if column in self.columns else None
         if isinstance(cell, list | tuple | Mapping):
             raise TypeError(f"The {column} of sample {row} is not text. Read chat messages with vs.Samples.read.")
         return "" if cell is None or cell != cell else str(cell)
 
-    def history(self, row: int) -> tuple[tuple[str, str], ...]:
+    def _history(self, row: int) -> tuple[tuple[str, str], ...]:
         """The (role, text) of each turn before a row's prompt."""
         cell = self.columns["history"][row] if "history" in self.columns else None
         return turns_of(cell) if isinstance(cell, list | tuple) else ()
 
-    def texts(self, row: int) -> tuple[Any, ...]:
+    def _texts(self, row: int) -> tuple[Any, ...]:
         """All that a row says to the model."""
-        return self.history(row), self.text("prompt", row), self.text("response", row)
+        return self._history(row), self.text("prompt", row), self.text("response", row)
 
     def image_sizes(self, progress: bool = True) -> list[tuple[tuple[int, int], ...]]:
-        """Each row's (width, height) pairs. Every missing or unreadable image is reported at once."""
+        """Read the pictures' sizes, and report every missing or unreadable one at once.
+
+        Args:
+            progress: Whether to show a progress bar.
+
+        Returns:
+            For each row, the width and height of each picture and frame.
+        """
         return for_each_row(len(self), lambda row: sizes_of(self.pictures(row)), "Images", progress)
 
     def picture_ids(self) -> np.ndarray:
-        """Equal for rows with copies of the same pictures, and empty for a row with none."""
-        return np.array([self.picture_id(row, fingerprint) for row in range(len(self))])
+        """Identify each row's pictures by their content.
 
-    def picture_id(self, row: int, name_of: Callable[[Picture], str]) -> str:
+        Returns:
+            A text for each row, which is equal for copies and empty for a row with no picture.
+        """
+        return np.array([self._picture_id(row, fingerprint) for row in range(len(self))])
+
+    def _picture_id(self, row: int, name_of: Callable[[Picture], str]) -> str:
         """A clip counts as one picture."""
         names = list(map(name_of, self.pictures(row)))
-        frames = names[self.frame_span(row)]
+        frames = names[self._frame_span(row)]
         if frames:
-            names[self.frame_span(row)] = [short_digest(frames)]
+            names[self._frame_span(row)] = [short_digest(frames)]
         return picture_id(names)
 
-    def film_ids(self, name_of: Callable[[Picture], str] = fingerprint) -> dict[str, np.ndarray]:
+    def _film_ids(self, name_of: Callable[[Picture], str] = fingerprint) -> dict[str, np.ndarray]:
         """Return the column `film_id`, which is equal for clips of one video. Without clips, there is none."""
         if not self.has_clips:
             return {}
         return {"film_id": np.array(film_ids(self.columns["video"], name_of))}
 
     def has_picture(self, row: int) -> bool:
-        """A clip counts, even before its frames are chosen."""
-        return bool(self.clip(row) or self.stills(row))
+        """Say whether a row shows the model anything.
 
-    def maps(self, column: str, row: int, sizes: Any, what: str = "map") -> list[np.ndarray]:
+        Args:
+            row: The row's number.
+
+        Returns:
+            True if it has a picture or a clip.
+        """
+        return bool(self.clip(row) or self._stills(row))
+
+    def _maps(self, column: str, row: int, sizes: Any, what: str = "map") -> list[np.ndarray]:
         """A row's upright masks or maps, for pictures of those sizes. A column's first use checks all its files."""
         checked = vars(self).setdefault("_checked", set())
         if column not in checked:
@@ -407,7 +449,11 @@ class Samples(Value):
         return maps_in(self, column, row, sizes, what)
 
     def coordinates(self) -> dict[str, np.ndarray]:
-        """The columns that results carry on their `sample` dimension. Lists become JSON, and arrays are left out."""
+        """Gather the columns that results carry on their `sample` dimension.
+
+        Returns:
+            An array for each. Lists become JSON, and columns of arrays are left out.
+        """
         plain_columns = {
             name: _array([str(cell) if isinstance(cell, Path) else cell for cell in cells])
             for name, cells in self.columns.items()
@@ -427,12 +473,12 @@ class Samples(Value):
                     columns[name] = np.array(texts, dtype=object)
         return columns
 
-    def saved_fields(self) -> dict[str, Any]:
+    def _saved_fields(self) -> dict[str, Any]:
         if "image" not in self.columns:
-            return self.fields()
-        images = [[portable(picture) for picture in self.stills(row)] for row in range(len(self))]
+            return self._field_values()
+        images = [[portable(picture) for picture in self._stills(row)] for row in range(len(self))]
         cells = [row[0] if len(row) == 1 else row or None for row in images]
-        return self.fields() | {"columns": self.columns | {"image": cells}}
+        return self._field_values() | {"columns": self.columns | {"image": cells}}
 
     def _repr_html_(self) -> str:
         return preview.as_html(self)

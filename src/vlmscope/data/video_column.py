@@ -50,7 +50,7 @@ def clips_of(table: Table) -> tuple[Clip | None, ...]:
 def filled_clips(template: Clip, table: Table, folder: Path | None = None) -> list[Clip | None]:
     """Return a clip for each row, with each `Column` among its arguments replaced by the row's cell."""
     columns = {}
-    for argument, column in template.columns.items():
+    for argument, column in template._columns.items():
         name = first_of([column_key(column.name)], table)
         if name is None:
             raise ValueError(f"The data has no column {column.name!r}. Its columns are {list(table)}.")
@@ -61,7 +61,7 @@ def filled_clips(template: Clip, table: Table, folder: Path | None = None) -> li
     clips: list[Clip | None] = []
     rate_column = first_of(_RATE_COLUMNS, table)
     for row, cells in enumerate(zip(*columns.values(), strict=True)):
-        wanted = template.fields()
+        wanted = template._field_values()
         wanted |= {name: None if is_missing(cell) else plain(cell) for name, cell in zip(columns, cells, strict=True)}
         wanted["times"] = unquoted(wanted["times"])
         source = wanted["path"]
@@ -104,7 +104,7 @@ def _sampled_anew(earlier: Clip, wanted: dict[str, Any]) -> Clip:
         raise ValueError("Frames that have times and no rate cannot be sampled anew. Give only those that you want.")
     if wanted["fps"] is not None:
         # The `fps` of frames is their own rate, so another is given as times.
-        end = wanted["end"] or earlier.frames.duration
+        end = wanted["end"] or earlier._frames.duration
         wanted["times"] = np.arange(wanted["start"] or 0, end - 1e-6, 1 / wanted["fps"])
     return Clip(**wanted | {"fps": earlier.fps})
 

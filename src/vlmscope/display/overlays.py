@@ -154,9 +154,9 @@ def _frames_by_time(clip: Clip, tokens: pd.DataFrame) -> dict[float, Picture]:
     times = np.unique(tokens[["t0", "t1"]])
     if np.isnan(times).any():
         raise ValueError("This table has no times, since it was made from a processor's output. Use vs.Samples.")
-    if not clip.is_settled and clip.changes:
+    if not clip._is_settled and clip.changes:
         raise ValueError("This clip's frames are not chosen yet. Take it from model.sample_frames(data).")
-    frames = (clip if clip.is_settled else replace(clip, times=times)).frames
+    frames = (clip if clip._is_settled else replace(clip, times=times))._frames
     pictures = dict(zip(frames.times, frames.pictures, strict=True))
     absent = [time for time in times if time not in pictures]
     if absent:

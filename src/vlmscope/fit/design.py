@@ -88,7 +88,7 @@ class Design:
         counts = pd.Series(self.groups).groupby(self.truth).nunique()
         return self.independent // 2 if self.regresses else int(counts.min())
 
-    def columns(self, labels: Int[np.ndarray, "sample ..."]) -> Float[np.ndarray, "sample ... column"]:
+    def _columns(self, labels: Int[np.ndarray, "sample ..."]) -> Float[np.ndarray, "sample ... column"]:
         """Class numbers as numbers to regress on: one column for two classes or an amount, else one for each class.
 
         A class number of -1, for no answer, is none of the classes, and with two of them lies halfway.
@@ -100,10 +100,10 @@ class Design:
 
     @cached_property
     def weights(self) -> Float[np.ndarray, "sample column"]:
-        """The target's columns, less their mean for each question."""
-        return self.centred(self.columns(self.truth))
+        """The target as columns to regress on, less their mean for each question."""
+        return self._centred(self._columns(self.truth))
 
-    def centred(self, values: Values) -> Values:
+    def _centred(self, values: Values) -> Values:
         flat = pd.DataFrame(np.reshape(values, (len(self), -1)), dtype=float)
         return (flat - flat.groupby(self.strata).transform("mean")).to_numpy().reshape(np.shape(values))
 
@@ -128,7 +128,7 @@ class Design:
         Returns:
             What is left, of the same shape.
         """
-        centred = self.centred(values)
+        centred = self._centred(values)
         return centred - self.weights @ np.linalg.lstsq(self.weights, centred)[0]
 
     def errors(self, values: Float[np.ndarray, "sample d"], count: int) -> Float[np.ndarray, "count d"]:
@@ -171,7 +171,7 @@ class Design:
         Returns:
             The difference, with its interval.
         """
-        centred = self.centred(np.reshape(values, self.weights.shape))
+        centred = self._centred(np.reshape(values, self.weights.shape))
         squares = np.square(self.weights).sum(-1)
         if not squares.any():
             return Estimate(np.nan, np.nan, np.nan)
@@ -193,7 +193,7 @@ class Design:
         Returns:
             The score, with an interval in which a perfect one stays uncertain.
         """
-        value, low, high = self.contrast(self.columns(answers))
+        value, low, high = self.contrast(self._columns(answers))
         chance = 1 / len(self.classes)
         counts = np.bincount(self.truth, minlength=len(self.classes)).clip(1)
         trials = min(self.independent, len(counts) ** 2 / np.sum(1 / counts))
@@ -209,7 +209,7 @@ class Design:
         Returns:
             The one-sided p-value.
         """
-        leads = (self.weights * self.centred(np.reshape(values, self.weights.shape))).sum(-1)
+        leads = (self.weights * self._centred(np.reshape(values, self.weights.shape))).sum(-1)
         return sign_test(leads, self.groups, self.seed)
 
     def differs(self, values: Float[np.ndarray, " sample"]) -> float:
@@ -221,16 +221,21 @@ class Design:
         Returns:
             The two-sided p-value.
         """
-        sizes = np.abs(self.centred(values) @ self.permuted(4 * PERMUTATIONS + 3))
+        sizes = np.abs(self._centred(values) @ self.permuted(4 * PERMUTATIONS + 3))
         return float(np.mean(sizes >= sizes[0] * (1 - 1e-9))) if self.independent >= FEWEST_GROUPS else 1.0
 
     def permuted(self, count: int = PERMUTATIONS) -> Int[np.ndarray, "sample draw"]:
-        """The class numbers as they are, and then `count` times as they might be if they had nothing to do with the
-        pictures.
+        """Draw the labels as they might be if they had nothing to do with the pictures.
 
         Labels stay in their stratum. Those of twins are shuffled among them. Other groups trade their labels whole,
         and in the same order in all strata, in case several questions ask the same thing. A shuffle within a clip would
         not do, since its neighbouring frames are alike and so are their labels.
+
+        Args:
+            count: How many draws to make.
+
+        Returns:
+            The class numbers as they are in the first column, and a draw in each further one.
         """
         rng = np.random.default_rng(self.seed)
         by_group, by_picture = (rng.random((count, names.max() + 1)) for names in (self.groups, self.pictures))
@@ -269,7 +274,7 @@ class Design:
         is_matched = (classes == sizes) & (sizes > 1) & (sizes <= (2 if self.regresses else _MOST_MATCHED))
         return np.where(is_twin, twins, np.where(is_matched, len(self) + cells, -1))
 
-    def ranking(
+    def _ranking(
         self, labels: Int[np.ndarray, "sample draw"], outputs: Float[np.ndarray, "sample draw column"]
     ) -> Float[np.ndarray, " draw"]:
         """How well outputs order the labels, from 0 by chance to 1.
@@ -280,13 +285,15 @@ class Design:
         reached, possible = np.zeros((2, labels.shape[1]))
         for stratum in np.unique(self.strata):
             members = self.strata == stratum
-            wanted, given = (stats.rankdata(part, axis=0) for part in (self.columns(labels[members]), outputs[members]))
+            wanted, given = (
+                stats.rankdata(part, axis=0) for part in (self._columns(labels[members]), outputs[members])
+            )
             weights = (wanted - wanted.mean(0)) / members.sum() ** 2
             reached = reached + (weights * given).sum((0, 2))
             possible = possible + (weights * wanted).sum((0, 2))
         return np.divide(reached, possible, out=np.zeros_like(reached), where=possible > 0)
 
-    def ranking_interval(self, score: float, inflation: float = 1) -> Estimate:
+    def _ranking_interval(self, score: float, inflation: float = 1) -> Estimate:
         """Wilson's for the AUC, whose variance is at most that of a proportion of the rarest class."""
         low, high = wilson(np.clip((1 + score) / 2, 0, 1), self.rarest / inflation) if self.rarest else (np.nan, np.nan)
         return Estimate(score, *((2 * low - 1, 2 * high - 1) if self.independent >= FEWEST_GROUPS else (np.nan,) * 2))

@@ -107,7 +107,7 @@ class Probes(Saveable):
         if shared:
             raise ValueError(f"Both have a probe at {min(shared)}.")
         results = {part: rows + other.results[part] for part, rows in self.results.items()}
-        return self.from_fields(**self.fields() | {"fits": self.fits | other.fits, "results": results})
+        return self._from_fields(**self._field_values() | {"fits": self.fits | other.fits, "results": results})
 
     def _site(self, site: str | None) -> str:
         if site is None and len(self.fits) == 1:

@@ -102,16 +102,16 @@ def readability(
     labels[folds >= 0] = tested.permuted(permutations)
     scores = {}
     for name, values in features:
-        outputs = held_out_outputs(values, design.columns(labels), folds)
-        scores[name] = tested.ranking(labels[folds >= 0], outputs)
+        outputs = held_out_outputs(values, design._columns(labels), folds)
+        scores[name] = tested._ranking(labels[folds >= 0], outputs)
         # With few samples the classes' means are noisy, so the better reading counts, for the permutations too.
         if outputs.shape[-1] > 2:
-            margins = _margins(outputs, tested.columns(labels[folds >= 0]), tested.groups)
-            scores[name] = np.maximum(scores[name], tested.ranking(labels[folds >= 0], margins))
+            margins = _margins(outputs, tested._columns(labels[folds >= 0]), tested.groups)
+            scores[name] = np.maximum(scores[name], tested._ranking(labels[folds >= 0], margins))
     best = np.max(list(scores.values()), axis=0)
     inflation = _SHARED_TRAINING if folds.max() > 0 else 1
     table = pd.DataFrame(
-        [tested.ranking_interval(draws[0], inflation) for draws in scores.values()], pd.Index(list(scores))
+        [tested._ranking_interval(draws[0], inflation) for draws in scores.values()], pd.Index(list(scores))
     )
     p = (comparisons * np.mean(best >= table[["value"]].to_numpy() - 1e-12, axis=1)).clip(max=1)
     null = np.sort(best)[-1 - int(ALPHA * len(best) / comparisons)]

@@ -32,11 +32,19 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of(cls, row: Any) -> Estimate:
-        """From a table's row that has the entries `value`, `low` and `high`."""
+        """Take an estimate from a finding's table.
+
+        Args:
+            row: A row with the entries `value`, `low` and `high`.
+
+        Returns:
+            The estimate.
+        """
         return cls(*(row[name] for name in cls._fields))
 
     @property
     def excludes_zero(self) -> bool:
+        """Whether the whole interval lies on one side of zero."""
         return self.low > 0 or self.high < 0
 
     def __format__(self, spec: str) -> str:

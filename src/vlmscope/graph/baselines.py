@@ -47,7 +47,7 @@ def _with_named_refs(graph: Graph) -> Graph:
 def _with_baselines(node: Any, reads: dict[str, Read], within: tuple[str, ...] = (), is_baseline: bool = False) -> Any:
     def spelt_out(part: Any) -> Any:
         if is_baseline and isinstance(part, Grad) and any(isinstance(name, str) for name in alternatives(part.of)):
-            return part.from_fields(**part.fields() | {"of": _as_baselines(part.of)})
+            return part._from_fields(**part._field_values() | {"of": _as_baselines(part.of)})
         is_ref = is_baseline and isinstance(part, Ref) and part.name not in BUILT_IN
         source = part.name if is_ref else part.read if isinstance(part, Baseline) else None
         if source is None:

@@ -19,7 +19,7 @@ def standing_edits(graph: Graph, earlier: int) -> Graph:
     kept = edits_alone(graph, f"the model's {{}} ({earlier})")
     if kept.sweeps:
         raise ValueError(f"An edited model is one model, and this sweeps {kept.sweeps[0].name!r}. Use graph.points().")
-    if kept.learned:
+    if kept._learned:
         raise ValueError("The graph has vs.Learn arguments. Train them first: model.edited(model.fit(graph, ...)).")
     for part in walk(kept):
         if _rows_of(part) > 1:
@@ -33,7 +33,7 @@ def standing_edits(graph: Graph, earlier: int) -> Graph:
 def edits_alone(graph: Graph, new_name: str = "{}") -> Graph:
     """Return the edits and the reads that they refer to. Those are renamed, so that they clash with no other's."""
     graph = with_baselines(graph)
-    reads = graph.needed_by(graph.edits)
+    reads = graph._needed_by(graph.edits)
     names = {name: new_name.format(name) for name in reads if new_name.format(name) != name}
 
     def renamed(part: Any) -> Any:

@@ -72,7 +72,7 @@ class Graph(Saveable):
         return list(by_name.values())
 
     @property
-    def learned(self) -> dict[str, Learn]:
+    def _learned(self) -> dict[str, Learn]:
         """The arguments that `model.fit` would train, by name."""
         by_name: dict[str, Learn] = {}
         for part in walk(self):
@@ -89,7 +89,7 @@ class Graph(Saveable):
         for choice, is_unedited in choices(self.sweeps):
             yield chosen(Graph(**self.reads) if is_unedited else self, choice)
 
-    def needed_by(self, nodes: Any) -> dict[str, Read]:
+    def _needed_by(self, nodes: Any) -> dict[str, Read]:
         """The reads that some edits or reads refer to, directly or through one another."""
         reads = self.reads
         needed: dict[str, Read] = {}

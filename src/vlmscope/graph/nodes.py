@@ -32,13 +32,15 @@ class Node(Value):
     experts: Any = field(default=None, kw_only=True)
     """At a router or experts site: which of them, likewise."""
 
-    def fields(self) -> dict[str, Any]:
+    def _field_values(self) -> dict[str, Any]:
         # A graph that names no experts has the same file, and finds the same store, in every release.
-        return {name: value for name, value in super().fields().items() if name != "experts" or value is not None}
+        return {
+            name: value for name, value in super()._field_values().items() if name != "experts" or value is not None
+        }
 
     @classmethod
-    def from_fields(cls, **fields: Any) -> Self:
-        node = super().from_fields(**fields)
+    def _from_fields(cls, **fields: Any) -> Self:
+        node = super()._from_fields(**fields)
         # What a sweep's tuples mean was settled when the node was first made.
         node._set(**{name: fields[name] for name in UNITS if isinstance(fields.get(name), Sweep)})
         return node

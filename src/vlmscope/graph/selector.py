@@ -44,19 +44,19 @@ class Selector(Value):
         return self
 
     @property
-    def single(self) -> bool:
+    def _single(self) -> bool:
         """Whether it names one token per sample, so that results need no `token` dimension."""
         return False
 
     @property
-    def by_row(self) -> bool:
+    def _by_row(self) -> bool:
         """Whether it may pick other tokens in two rows that have the same token table, as one of a user's may."""
-        parts = self.fields().values()
+        parts = self._field_values().values()
         is_ours = type(self).__module__.startswith("vlmscope.")
-        return not is_ours or self.has_columns or any(part.by_row for part in parts if isinstance(part, Selector))
+        return not is_ours or self._has_columns or any(part._by_row for part in parts if isinstance(part, Selector))
 
     @cached_property
-    def has_columns(self) -> bool:
+    def _has_columns(self) -> bool:
         return any(isinstance(part, Column) for part in walk(self))
 
     def __and__(self, other: Any) -> Selector:
@@ -91,8 +91,8 @@ class Both(Selector):
         return self.a.pick(layout) & self.b.pick(layout)
 
     @property
-    def single(self) -> bool:
-        return self.a.single or self.b.single
+    def _single(self) -> bool:
+        return self.a._single or self.b._single
 
     def __repr__(self) -> str:
         return f"({self.a} & {self.b})"
@@ -123,10 +123,10 @@ class Called(Selector):
     """A selector with arguments, shown as it is typed."""
 
     def __repr__(self) -> str:
-        return f"tokens.{type(self).__name__}({', '.join(map(brief, self.fields().values()))})"
+        return f"tokens.{type(self).__name__}({', '.join(map(brief, self._field_values().values()))})"
 
     def _check(self, is_valid: Any, expected: str) -> None:
-        values = self.fields().values()
+        values = self._field_values().values()
         if not any(isinstance(value, Placeholder) for value in values) and not is_valid(*values):
             raise ValueError(f"{self} is not valid: {expected}.")
 

@@ -14,23 +14,23 @@ from vlmscope.values import Placeholder
 
 
 class _OnLogits(Op):
-    def require_logits(self, place: Place) -> None:
+    def _require_logits(self, place: Place) -> None:
         if place.site not in (None, "logits"):
             raise ValueError(
                 "Answers are read at the site 'logits' or after ops.Lens(); these features are not tokens."
             )
 
-    def scoring_step(self, place: Place, fn: Any, of_forms: Any, answers: Any, **details: Any) -> list[Step]:
+    def _scoring_step(self, place: Place, fn: Any, of_forms: Any, answers: Any, **details: Any) -> list[Step]:
         """Make the step that scores some answers.
 
         `fn` takes the logits. Where an answer has several tokens, `of_forms` takes each form's log-probability.
         """
-        self.require_logits(place)
+        self._require_logits(place)
         forms: Forms | ByRow = forms_of(answers, place)
         if longest(forms) > 1:
-            return self.step(place, of_forms, {"answers": form_numbers(forms)}, forms=forms, **details)
+            return self._step(place, of_forms, {"answers": form_numbers(forms)}, forms=forms, **details)
         args = {"answers": first_tokens(forms)}
-        return self.step(place, fn, args, forms=forms, largest_id=largest_id(forms), **details)
+        return self._step(place, fn, args, forms=forms, largest_id=largest_id(forms), **details)
 
 
 class LogitDiff(_OnLogits):
@@ -56,8 +56,8 @@ class LogitDiff(_OnLogits):
     def __post_init__(self) -> None:
         self._set(a=answer_argument(self.a), b=answer_argument(self.b))
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.scoring_step(place, kernels.logit_diff, kernels.logit_diff, (self.a, self.b), gives=[])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._scoring_step(place, kernels.logit_diff, kernels.logit_diff, (self.a, self.b), gives=[])
 
 
 class LogProbs(_OnLogits):
@@ -73,9 +73,9 @@ class LogProbs(_OnLogits):
         answers = answer_argument(self.answers)
         self._set(answers=answers if isinstance(answers, tuple | Placeholder) else (answers,))
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         labels = None if isinstance(self.answers, ByRow) else list(map(_label, self.answers))
-        return self.scoring_step(place, kernels.log_probs, kernels.answer_logits, self.answers, labels=labels)
+        return self._scoring_step(place, kernels.log_probs, kernels.answer_logits, self.answers, labels=labels)
 
 
 class LogLikelihood(_OnLogits):
@@ -84,17 +84,17 @@ class LogLikelihood(_OnLogits):
     In `generate` it also scores `tokens.generated`, the final one included.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        self.require_logits(place)
-        return self.step(place, kernels.log_likelihood, {"ids": Ref(TARGETS)}, gives=[])
+    def _steps(self, place: Place) -> list[Step]:
+        self._require_logits(place)
+        return self._step(place, kernels.log_likelihood, {"ids": Ref(TARGETS)}, gives=[])
 
 
 class LogSoftmax(_OnLogits):
     """Turn logits into the log-probabilities of the whole vocabulary, as before `TopK`."""
 
-    def steps(self, place: Place) -> list[Step]:
-        self.require_logits(place)
-        return self.step(place, kernels.log_softmax)
+    def _steps(self, place: Place) -> list[Step]:
+        self._require_logits(place)
+        return self._step(place, kernels.log_softmax)
 
 
 class KL(_OnLogits):
@@ -107,10 +107,10 @@ class KL(_OnLogits):
 
     reference: Any = Baseline()
 
-    def steps(self, place: Place) -> list[Step]:
-        self.require_logits(place)
+    def _steps(self, place: Place) -> list[Step]:
+        self._require_logits(place)
         args = {"reference": recorded(self.reference, place)}
-        return self.step(place, kernels.kl, args, gives=[], along=["reference"], per_token=["reference"])
+        return self._step(place, kernels.kl, args, gives=[], along=["reference"], per_token=["reference"])
 
 
 class TopK(Op):
@@ -127,8 +127,8 @@ class TopK(Op):
     def __post_init__(self) -> None:
         self._set(k=count_argument(self.k, "k"))
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.top_k, self.fields(), gives=["rank"])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(place, kernels.top_k, self._field_values(), gives=["rank"])
 
 
 def _label(answer: Any) -> str | int:

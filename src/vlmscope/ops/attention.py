@@ -14,13 +14,13 @@ from vlmscope.ops.steps import Step
 
 
 class _OnMatrices(Op):
-    def matrix_step(self, place: Place, fn: Callable[..., Any], gives: list[str], **details: Any) -> list[Step]:
+    def _matrix_step(self, place: Place, fn: Callable[..., Any], gives: list[str], **details: Any) -> list[Step]:
         if place.site is not None and not place.site.endswith(".pattern"):
             raise ValueError(f"{self} needs attention probabilities: use a site that ends in .pattern.")
-        args = details.pop("args", self.fields())
+        args = details.pop("args", self._field_values())
         # These functions branch on their values, so they cannot be mapped over pieces.
         details["batching"] = "none" if isinstance(args.get("dose"), Ref) else "leading"
-        return self.step(place, fn, args, takes=details.pop("takes", ["token", "feature"]), gives=gives, **details)
+        return self._step(place, fn, args, takes=details.pop("takes", ["token", "feature"]), gives=gives, **details)
 
 
 class _Largest(_OnMatrices):
@@ -40,8 +40,8 @@ class _Dosed(_OnMatrices):
 class MeanHead(Op):
     """The mean over the attention heads, from `[head, token, feature]` to `[token, feature]`."""
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.mean, takes=["head"], gives=[], padding=ANY_PADDING)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(place, kernels.mean, takes=["head"], gives=[], padding=ANY_PADDING)
 
 
 class Spectrum(_Largest):
@@ -51,8 +51,8 @@ class Spectrum(_Largest):
         k: How many.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.spectrum, ["rank"])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(place, mixing.spectrum, ["rank"])
 
 
 class SpectralGap(_OnMatrices):
@@ -61,8 +61,8 @@ class SpectralGap(_OnMatrices):
     Under a causal mask this is `1 - max(A[i, i], i > 0)`, so one token's attention to itself decides it.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.spectral_gap, [])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(place, mixing.spectral_gap, [])
 
 
 class SingularValues(_Largest):
@@ -74,8 +74,8 @@ class SingularValues(_Largest):
         k: How many.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.singular_values, ["rank"])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(place, mixing.singular_values, ["rank"])
 
 
 class EffectiveRank(_OnMatrices):
@@ -85,15 +85,15 @@ class EffectiveRank(_OnMatrices):
     identity.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.effective_rank, [])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(place, mixing.effective_rank, [])
 
 
 class Entropy(_OnMatrices):
     """The Shannon entropy of each query's attention distribution, `-sum(A log A)`, in nats."""
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.entropy, [], takes=["feature"], padding=ANY_PADDING)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(place, mixing.entropy, [], takes=["feature"], padding=ANY_PADDING)
 
 
 class Stationary(_OnMatrices):
@@ -102,8 +102,8 @@ class Stationary(_OnMatrices):
     Of several, it is the one that a uniform start leads to. Under a causal mask it lies on the first token.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.stationary, ["token"])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(place, mixing.stationary, ["token"])
 
 
 class Alignment(_OnMatrices):
@@ -116,8 +116,10 @@ class Alignment(_OnMatrices):
     Each is given for the output and, as its null, for the values before attention, along `feature`.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.alignment, ["feature"], args={"values": VALUES}, labels=mixing.ALIGNMENTS)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(
+            place, mixing.alignment, ["feature"], args={"values": VALUES}, labels=mixing.ALIGNMENTS
+        )
 
 
 class KeepPrincipal(_Dosed):
@@ -129,8 +131,8 @@ class KeepPrincipal(_Dosed):
         dose: How much of the edit to make, from 0 for none to 1 for all.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.keep_principal, ["token", "feature"], amounts=["dose"])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(place, mixing.keep_principal, ["token", "feature"], amounts=["dose"])
 
 
 class RemovePrincipal(_Dosed):
@@ -142,5 +144,5 @@ class RemovePrincipal(_Dosed):
         dose: How much of the edit to make, from 0 for none to 1 for all.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.matrix_step(place, mixing.remove_principal, ["token", "feature"], amounts=["dose"])
+    def _steps(self, place: Place) -> list[Step]:
+        return self._matrix_step(place, mixing.remove_principal, ["token", "feature"], amounts=["dose"])

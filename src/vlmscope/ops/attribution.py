@@ -16,9 +16,9 @@ class TimesActivation(Op):
     Its sum is a first-order estimate of what `Zero` there would lose.
     """
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         args = {"hidden": _activation(self, place)}
-        return self.step(place, kernels.times_activation, args, padding=ANY_PADDING)
+        return self._step(place, kernels.times_activation, args, padding=ANY_PADDING)
 
 
 class Attribution(Op):
@@ -36,10 +36,10 @@ class Attribution(Op):
     def __post_init__(self) -> None:
         self._set(donors=donor_argument(self.donors))
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         args = {"hidden": _activation(self, place), "donor": recorded(self.donors, place)}
         details: Any = {"padding": ANY_PADDING} if isinstance(args["donor"], Ref) else {}
-        return self.step(place, kernels.attribution, args, per_token=["donor"], **details)
+        return self._step(place, kernels.attribution, args, per_token=["donor"], **details)
 
 
 def _activation(op: Op, place: Place) -> Ref:

@@ -34,7 +34,7 @@ class _WithSae(Op):
     def __post_init__(self) -> None:
         self._set(sae=sae_argument(self.sae))
 
-    def sae_step(self, place: Place, fn: Callable[..., Any], args: dict[str, Any], **details: Any) -> list[Step]:
+    def _sae_step(self, place: Place, fn: Callable[..., Any], args: dict[str, Any], **details: Any) -> list[Step]:
         refuse_by_row(self.sae, "The autoencoder")
         _require_own_hook(self.sae, place)
         joins_heads = _joins_heads(self.sae, place)
@@ -55,7 +55,7 @@ class _WithSae(Op):
             fn = on_joined_heads
         # An SAE may keep state between encode and decode, so it cannot be mapped over pieces.
         batching = "none" if isinstance(args.get("amount"), Ref) else "leading"
-        return self.step(place, fn, args, batching=batching, **details)
+        return self._step(place, fn, args, batching=batching, **details)
 
 
 class Latents(_WithSae):
@@ -71,9 +71,9 @@ class Latents(_WithSae):
     def __post_init__(self) -> None:
         self._set(sae=sae_argument(self.sae), latents=None if self.latents is None else _latents(self.latents))
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         labels = list(self.latents) if isinstance(self.latents, tuple) else None
-        return self.sae_step(place, read_latents, {"latents": self.latents}, labels=labels)
+        return self._sae_step(place, read_latents, {"latents": self.latents}, labels=labels)
 
 
 class Reconstruct(_WithSae):
@@ -85,8 +85,8 @@ class Reconstruct(_WithSae):
         sae: Any object with dense `encode` and `decode`, such as one from `vs.load_sae`.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.sae_step(place, reconstruct, {})
+    def _steps(self, place: Place) -> list[Step]:
+        return self._sae_step(place, reconstruct, {})
 
 
 class _OnLatents(_WithSae):
@@ -96,9 +96,9 @@ class _OnLatents(_WithSae):
         amounts = {name: number_argument(getattr(self, name), name) for name in self._names[2:]}
         self._set(sae=sae_argument(self.sae), latents=_latents(self.latents), **amounts)
 
-    def change(self, place: Place, how: str, amount: Any) -> list[Step]:
+    def _change(self, place: Place, how: str, amount: Any) -> list[Step]:
         args = {"latents": self.latents, "how": how, "amount": amount}
-        steps = self.sae_step(place, change_latents, args | {"directions": None}, amounts=["amount"])
+        steps = self._sae_step(place, change_latents, args | {"directions": None}, amounts=["amount"])
         if self.sae.is_transcoder and not place.source:
             raise ValueError("A transcoder's edit reads one site and changes another, so it works only in a graph.")
         if place.width and isinstance(self.latents, tuple):
@@ -118,8 +118,8 @@ class AblateLatents(_OnLatents):
 
     dose: Any = 1.0
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.change(place, "ablate", self.dose)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._change(place, "ablate", self.dose)
 
 
 class ClampLatents(_OnLatents):
@@ -133,8 +133,8 @@ class ClampLatents(_OnLatents):
 
     value: Any
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.change(place, "clamp", self.value)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._change(place, "clamp", self.value)
 
 
 class SteerLatents(_OnLatents):
@@ -148,8 +148,8 @@ class SteerLatents(_OnLatents):
 
     amount: Any
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.change(place, "steer", self.amount)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._change(place, "steer", self.amount)
 
 
 def transcoder_of(op: Any) -> Autoencoder | None:

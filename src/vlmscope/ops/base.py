@@ -78,10 +78,10 @@ class Run(Placeholder):
         if any(isinstance(part, Learn) for part in walk(self.graph)):
             raise ValueError("A Run is a fixed point of comparison, so it cannot learn. Fit its graph first.")
 
-    def saved_fields(self) -> dict[str, Any]:
+    def _saved_fields(self) -> dict[str, Any]:
         if self.model is not None:
             raise TypeError("Cannot save a Run of another model, since a graph's file holds no weights.")
-        return self.fields()
+        return self._field_values()
 
     def __repr__(self) -> str:
         shown = {
@@ -144,19 +144,19 @@ class Op(Value):
         tensor(5.)
     """
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         raise NotImplementedError
 
-    def bare_steps(self, place: Place) -> list[Step]:
+    def _bare_steps(self, place: Place) -> list[Step]:
         """Return the op's steps for use outside a graph."""
         op = substitute(self, _by_position)
         if any(isinstance(part, Placeholder) for part in walk(op)):
             raise ValueError(f"{self} holds a Sweep, Ref or other argument that has a value only while a graph runs.")
-        return op.steps(place)
+        return op._steps(place)
 
     def __call__(self, hidden: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
         axes = [*(f"axis_{i}" for i in range(hidden.ndim - 2)), *["token", "feature"][-hidden.ndim :]]
-        value = apply_steps(self.bare_steps(Place()), hidden[None], axes)["value"][0]
+        value = apply_steps(self._bare_steps(Place()), hidden[None], axes)["value"][0]
         return value.to(hidden.dtype) if value.is_floating_point() and hidden.is_floating_point() else value
 
     def __rshift__(self, then: Op | Placeholder) -> Op:
@@ -165,7 +165,7 @@ class Op(Value):
     def __rrshift__(self, first: Placeholder) -> Op:
         return Chain((first, self))
 
-    def step(
+    def _step(
         self,
         place: Place,
         fn: Callable[..., Any],
@@ -187,7 +187,7 @@ class Op(Value):
             convert, convert_pieces = (prepare or {}).get(name, (None, None))
             if isinstance(arg, Learn):
                 learned[name] = {"name": arg.name, "prepare": convert}
-                arg = arg.start(seed=0)
+                arg = arg._start(seed=0)
             arg = arg if isinstance(arg, Ref) else _plain(arg, Place(None, place.model, place.fingerprint))
             if isinstance(arg, Ref):
                 refs[name] = {"keys": [arg.name], "prepare": convert_pieces}
@@ -229,8 +229,8 @@ class Chain(Op):
         ops = [as_op(op) for op in self.ops]
         self._set(ops=tuple(link for op in ops for link in (op.ops if isinstance(op, Chain) else [op])))
 
-    def steps(self, place: Place) -> list[Step]:
-        return [step for op in self.ops for step in op.steps(place)]
+    def _steps(self, place: Place) -> list[Step]:
+        return [step for op in self.ops for step in op._steps(place)]
 
     def __repr__(self) -> str:
         return " >> ".join(map(repr, self.ops))

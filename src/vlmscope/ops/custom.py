@@ -86,7 +86,7 @@ class Custom(Op):
                 named |= named.pop(name, {})
         return named
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         arguments = self._bind() if self.arguments is None else self.arguments
         arguments = dict(arguments)
         for name, value in list(arguments.items()):
@@ -98,18 +98,18 @@ class Custom(Op):
                 raise ValueError(f"A Column, Ref or Learn must be a whole argument, and not a part of {name}.")
         gives = None if self.axes is None else self.axes.split()
         details: Any = {"name": self.fn.__name__, "batching": "leading" if self.batched else "none", "custom": True}
-        return self.step(
+        return self._step(
             place, self.fn, arguments, takes=None, gives=gives, across=self.across and self.across.split(), **details
         )
 
-    def saved_fields(self) -> dict[str, Any]:
+    def _saved_fields(self) -> dict[str, Any]:
         """Return the fields with the function as its name, which is all that a file holds, and so must identify it."""
         if id(_DEFINED[_name(self.fn)]) != id(self.fn):
             raise ValueError(f"Cannot save the op {self.fn.__name__}: it has been redefined. Build the graph again.")
         captured = inspect.unwrap(self.fn).__code__.co_freevars
         if captured:
             raise ValueError(f"Cannot save the op {self.fn.__name__}: it captures {captured}. Pass them as arguments.")
-        return self.fields() | {"fn": _name(self.fn)}
+        return self._field_values() | {"fn": _name(self.fn)}
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={brief(value)}" for name, value in (self.arguments or {}).items())

@@ -58,9 +58,9 @@ class Add(Op):
                 "probes.direction(site, toward=..., against=...)."
             )
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         args = {"vector": _unlabelled(self.vector), "scale": self.scale}
-        return self.step(place, kernels.add, args, along=["vector"], per_token=["vector"], amounts=["scale"])
+        return self._step(place, kernels.add, args, along=["vector"], per_token=["vector"], amounts=["scale"])
 
 
 class Scale(Op):
@@ -77,8 +77,8 @@ class Scale(Op):
     def __post_init__(self) -> None:
         self._set(factor=number_argument(self.factor, "factor"))
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.scale, self.fields(), amounts=["factor"], padding=ANY_PADDING)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(place, kernels.scale, self._field_values(), amounts=["factor"], padding=ANY_PADDING)
 
 
 class ProjectOut(Op):
@@ -111,8 +111,8 @@ class ProjectOut(Op):
         )
         self._set(direction=_direction(self.direction), dose=number_argument(self.dose, "dose"), center=center)
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(
             place,
             kernels.project_out,
             {
@@ -158,10 +158,10 @@ class Patch(Op):
             dose=number_argument(self.dose, "dose"),
         )
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         donor = recorded(self.donors, place, self.site)
         details: Any = {"padding": ANY_PADDING} if self.direction is None and isinstance(donor, Ref) else {}
-        return self.step(
+        return self._step(
             place,
             kernels.patch,
             {"donor": donor, "basis": of_site(self.direction, place), "dose": self.dose},
@@ -195,8 +195,8 @@ class Displace(Op):
         self._set(direction=direction_argument(self.direction), along=direction_argument(self.along))
         self._set(toward=donor_argument(self.toward), dose=number_argument(self.dose, "dose"))
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(
             place,
             kernels.displace,
             {"toward": recorded(self.toward, place), "basis": self.direction, "along": self.along, "dose": self.dose},
@@ -225,16 +225,16 @@ class Erase(Op):
         elif not (callable(self.eraser) or isinstance(self.eraser, dict | Placeholder)):
             raise TypeError("Erase needs a fitted eraser that can be called. To remove a direction, use ProjectOut.")
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         refuse_by_row(self.eraser, "The eraser")
         if isinstance(self.eraser, Op):
-            return self.eraser.steps(place)
+            return self.eraser._steps(place)
         if hasattr(self.eraser, "fingerprint"):
             check_same_model("The eraser", self.eraser, place)
         parts = self.eraser if isinstance(self.eraser, dict) else _eraser_parts(self.eraser)
         if parts:
-            return self.step(place, kernels.erase, parts, along=["read", "center"])
-        return self.step(place, self.eraser, takes=None, gives=None, batching="none", custom=True)
+            return self._step(place, kernels.erase, parts, along=["read", "center"])
+        return self._step(place, self.eraser, takes=None, gives=None, batching="none", custom=True)
 
 
 class Replace(Op):
@@ -250,8 +250,8 @@ class Replace(Op):
     def __post_init__(self) -> None:
         self._set(value=_score_argument(self.value, "value"))
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.replace, self.fields(), per_token=["value"], overwrites=True)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(place, kernels.replace, self._field_values(), per_token=["value"], overwrites=True)
 
 
 class Zero(Op):
@@ -261,8 +261,8 @@ class Zero(Op):
     mean ablation.
     """
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.replace, {"value": 0.0}, padding=ANY_PADDING, overwrites=True)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(place, kernels.replace, {"value": 0.0}, padding=ANY_PADDING, overwrites=True)
 
 
 class Drop(Op):
@@ -277,10 +277,10 @@ class Drop(Op):
         (2, 2)
     """
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         if place.site is None:
             raise ValueError("Drop changes what later blocks see, so it works only in a graph.")
-        return self.step(place, kernels.scale, {"factor": 1.0})
+        return self._step(place, kernels.scale, {"factor": 1.0})
 
 
 @for_each_row

@@ -42,7 +42,7 @@ class Learn(Placeholder):
             self._set(shape=tuple(torch.Size([self.shape] if isinstance(self.shape, int) else self.shape)))
         self._set(name=self.name or f"#{uuid.uuid4().hex}")
 
-    def start(self, seed: int) -> Float[Tensor, "..."]:
+    def _start(self, seed: int) -> Float[Tensor, "..."]:
         if self.initial is not None:
             return self.initial.clone()
         noise = torch.randn(self.shape, generator=torch.Generator().manual_seed(seed), device="cpu")

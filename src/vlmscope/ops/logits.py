@@ -35,11 +35,11 @@ class Contrast(Op):
         self._set(other=donor_argument(self.other), dose=number_argument(self.dose, "dose"))
         self._set(cutoff=_share(number_argument(self.cutoff, "cutoff")))
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         if place.site not in (None, "logits"):
             raise ValueError("Contrast works on logits. Edit the site 'logits', or read with ops.Lens() before it.")
         args = {"other": recorded(self.other, place), "dose": self.dose, "cutoff": self.cutoff}
-        return self.step(
+        return self._step(
             place, kernels.contrast, args, along=["other"], per_token=["other"], amounts=["dose", "cutoff"]
         )
 
@@ -67,16 +67,18 @@ class Lens(Op):
     bias: Any = None
 
     def __post_init__(self) -> None:
-        given = {name: value for name, value in self.fields().items() if value is not None}
+        given = {name: value for name, value in self._field_values().items() if value is not None}
         self._set(**{name: tensor_argument(value, name) for name, value in given.items()})
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         if not place.vocabulary:
             raise ValueError("Lens reads the LLM's residual stream in a graph, at llm.embed, llm.N or llm.N.mid.")
         steps = []
         if self.weight is not None or self.bias is not None:
-            steps = self.step(place, kernels.translate, self.fields(), along=["weight", "bias"], per_token=["bias"])
-        return steps + self.step(place, kernels.lens, vocabulary=place.vocabulary)
+            steps = self._step(
+                place, kernels.translate, self._field_values(), along=["weight", "bias"], per_token=["bias"]
+            )
+        return steps + self._step(place, kernels.lens, vocabulary=place.vocabulary)
 
 
 @for_each_row

@@ -16,8 +16,8 @@ from vlmscope.values import Placeholder
 class Mean(Op):
     """Mean pooling over the selected tokens, from `[token, feature]` to `[feature]`."""
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.mean, takes=["token"], gives=[], padding=ANY_PADDING)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(place, kernels.mean, takes=["token"], gives=[], padding=ANY_PADDING)
 
 
 class Sum(Op):
@@ -34,12 +34,12 @@ class Sum(Op):
             raise TypeError(f"Sum takes the names of axes, such as 'token' and 'feature', not {axes}.")
         self._set(axes=axes)
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         if not self.axes:
-            return Reduce("... ->", "sum").steps(place)
+            return Reduce("... ->", "sum")._steps(place)
         # Features go first, which leaves the least to mask where tokens are padded.
         ordered = sorted(self.axes, key=lambda axis: axis != "feature")
-        return [self.step(place, kernels.total, takes=[axis], gives=[], padding=ANY_PADDING)[0] for axis in ordered]
+        return [self._step(place, kernels.total, takes=[axis], gives=[], padding=ANY_PADDING)[0] for axis in ordered]
 
     def __repr__(self) -> str:
         return f"Sum({', '.join(map(repr, self.axes))})"
@@ -48,8 +48,8 @@ class Sum(Op):
 class Norm(Op):
     """The Euclidean norm of each token's vector, from `[token, feature]` to `[token]`."""
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.norm, gives=[], padding=ANY_PADDING)
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(place, kernels.norm, gives=[], padding=ANY_PADDING)
 
 
 class Dot(Op):
@@ -64,9 +64,9 @@ class Dot(Op):
     def __post_init__(self) -> None:
         self._set(direction=direction_argument(self.direction))
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         args = {"weight": self.direction, "bias": 0.0}
-        return self.step(place, kernels.affine, args, gives=["rank"], along=["weight"])
+        return self._step(place, kernels.affine, args, gives=["rank"], along=["weight"])
 
 
 class Score(Op):
@@ -86,10 +86,10 @@ class Score(Op):
         if not (are_probes(self.probes) or isinstance(self.probes, Placeholder)):
             raise TypeError("Score needs what vs.fit_probes returned. To read along one direction, use Dot.")
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         refuse_by_row(self.probes, "The probes")
         refuse_by_row(self.site, "The probe's site")
         check_same_model("These probes", self.probes, place)
         weight, bias = self.probes.affine(self.site or place.site)
         labels = list(self.probes.classes) if weight.ndim == 2 else None
-        return self.step(place, kernels.affine, {"weight": weight, "bias": bias}, along=["weight"], labels=labels)
+        return self._step(place, kernels.affine, {"weight": weight, "bias": bias}, along=["weight"], labels=labels)

@@ -48,7 +48,7 @@ class Autoencoder(Value):
         if not _is_autoencoder(self.sae):
             raise TypeError(f"A sparse autoencoder needs the methods encode and decode, and this is {self.sae!r:.80}.")
 
-    def saved_fields(self) -> dict[str, Any]:
+    def _saved_fields(self) -> dict[str, Any]:
         if type(self.sae).__module__.startswith("sae_lens.") and hasattr(self.sae, "cfg"):
             config = self.sae.cfg.to_dict() | {"device": "cpu"}
             is_training = isinstance(self.sae, _sae_lens().TrainingSAE)
@@ -73,7 +73,7 @@ class Autoencoder(Value):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Autoencoder):
             return False
-        return self.sae is other.sae or same(self.saved_fields(), other.saved_fields())
+        return self.sae is other.sae or same(self._saved_fields(), other._saved_fields())
 
     def __hash__(self) -> int:
         return hash(type(self.sae))

@@ -28,9 +28,9 @@ class Rearrange(Op):
     def __init__(self, pattern: str, **sizes: Any) -> None:
         self._set(pattern=pattern, sizes=sizes)
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         args = {"pattern": self.pattern, **self.sizes}
-        return self.step(place, einops.rearrange, args, takes=None, gives=None, pattern=_sides(self.pattern))
+        return self._step(place, einops.rearrange, args, takes=None, gives=None, pattern=_sides(self.pattern))
 
 
 class Reduce(Op):
@@ -49,9 +49,9 @@ class Reduce(Op):
     def __init__(self, pattern: str, how: str, **sizes: Any) -> None:
         self._set(pattern=pattern, how=how, sizes=sizes)
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         args = {"pattern": self.pattern, "reduction": self.how, **self.sizes}
-        return self.step(place, einops.reduce, args, takes=None, gives=None, pattern=_sides(self.pattern))
+        return self._step(place, einops.reduce, args, takes=None, gives=None, pattern=_sides(self.pattern))
 
 
 class Einsum(Op):
@@ -73,9 +73,9 @@ class Einsum(Op):
     def __post_init__(self) -> None:
         self._set(operands=tuple(tensor_argument(operand, "operand") for operand in self.operands))
 
-    def steps(self, place: Place) -> list[Step]:
+    def _steps(self, place: Place) -> list[Step]:
         args = {"pattern": self.pattern} | {f"operand_{i}": operand for i, operand in enumerate(self.operands)}
-        return self.step(place, _einsum, args, takes=None, gives=None, pattern=_sides(self.pattern))
+        return self._step(place, _einsum, args, takes=None, gives=None, pattern=_sides(self.pattern))
 
 
 def _einsum(hidden: Float[Tensor, "..."], pattern: str, **operands: Float[Tensor, "..."]) -> Float[Tensor, "..."]:

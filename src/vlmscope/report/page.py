@@ -14,7 +14,8 @@ from vlmscope.data import Samples
 from vlmscope.data.images import open_image
 from vlmscope.display.figures import as_png, data_uri, thumbnail_uri
 from vlmscope.report.files import plain, rendered, write_beside
-from vlmscope.studies import ConceptStudy, DenseStudy, toolkit
+from vlmscope.studies import ConceptStudy, DenseStudy
+from vlmscope.studies.toolkit.nuisances import has_twins
 
 SUMMARY_VERSION = 3
 _THUMBNAIL_SIDE = 240
@@ -39,7 +40,7 @@ def write_report(study: ConceptStudy | DenseStudy, folder: str | Path, say: Call
         "summary.json",
         study=study,
         split=Counter(row["split"] for row in summary["samples"]),
-        plots={name: data_uri("png", finding.png()) for name, finding in study.findings.items()},
+        plots={name: data_uri("png", finding._png()) for name, finding in study.findings.items()},
         **contents,
     )
     return write_beside(Path(folder), "report.html", page, "summary.json", summary, say)
@@ -50,7 +51,7 @@ def _concept(study: ConceptStudy) -> dict[str, Any]:
     contrast = study.data["contrast"]
     return {
         "prompts": list(dict.fromkeys(data.cells("prompt"))) if study.answers else [],
-        "is_controlled": bool(study.flow.nuisances.held) or toolkit.has_twins(study.flow.design),
+        "is_controlled": bool(study.flow.nuisances.held) or has_twins(study.flow.design),
         "examples": {label: _thumbnails(data[contrast == label][:6]) for label in study.contrast},
         "steered": list(zip(_thumbnails(study.shown), study.shown.cells("label"), strict=True)),
     }
@@ -69,7 +70,7 @@ def _cover(data: Samples, row: int) -> Image.Image:
     clip = data.clip(row)
     if clip is None:
         return open_image(data.pictures(row)[0])
-    frames = clip.frames.pictures
+    frames = clip._frames.pictures
     side = _THUMBNAIL_SIDE // 2
     sheet = Image.new("RGB", (2 * side, 2 * side), "white")
     for place, number in enumerate(np.unique(np.linspace(0, len(frames) - 1, 4).round().astype(int))):

@@ -29,7 +29,7 @@ def direct_effects(model: Model, data: Samples, answer: Op) -> tuple[pd.DataFram
     The answer is linear in the final norm's output `y` but for a rest, which is `answer - gradient . y`. With the
     norm's deviation held at its real value, `y` is in turn linear in the stream.
     """
-    anatomy = model.current_anatomy()
+    anatomy = model._current_anatomy()
     if not (anatomy.has_lens and "llm.norm" in anatomy.sites):
         raise ValueError("Direct attribution takes an LLM whose last block leads through a norm and a head alone.")
     stream = Stream(anatomy, "llm")
@@ -37,7 +37,7 @@ def direct_effects(model: Model, data: Samples, answer: Op) -> tuple[pd.DataFram
     reads["normed"] = Read("llm.norm", tokens.last)
     reads["answer"] = Read("logits", tokens.last, answer)
     reads["gradient"] = Grad("llm.norm", tokens.last, of="answer")
-    tensors = model.tensors(Graph(**reads), data)
+    tensors = model._tensors(Graph(**reads), data)
     device = input_device(anatomy.model)
 
     @cache

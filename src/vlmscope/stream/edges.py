@@ -44,7 +44,7 @@ class Edges:
 
     def __init__(self, model: Model, tower: str, groups: Mapping[str, Any], steps: int | None) -> None:
         self._model = model
-        self._stream = stream = Stream(model.current_anatomy(), tower)
+        self._stream = stream = Stream(model._current_anatomy(), tower)
         self._groups = {name: selector & OWN for name, selector in groups.items()}
         self._device = input_device(stream.anatomy.model)
         doses, weights = ([0.0], [1.0]) if steps is None else roots_sh_legendre(steps)
@@ -81,7 +81,7 @@ class Edges:
     def add(self, clean: Samples, counterfactual: Samples, outcome: Read, signs: Float[np.ndarray, " pair"]) -> None:
         """Add some pairs' scores to the sums, each times its sign."""
         ends = self._ends(self._stream.writers, clean, counterfactual)
-        path = self._model.tensors(self._path(clean, outcome), counterfactual)
+        path = self._model._tensors(self._path(clean, outcome), counterfactual)
         places, groups, samples = self._tokens_by_group(ends)
         signs_by_token = copied_to(torch.from_numpy(signs[samples]).float(), self._device)
         places_on_device = copied_to(torch.from_numpy(places), self._device)
@@ -167,7 +167,7 @@ class Edges:
             reads[f"clean {kind}"] = Read(sites, OWN, ops.Patch(clean))
         for number, selector in enumerate([*self._groups.values(), OWN]):
             reads[f"group {number}"] = Read(f"{self._stream.tower}.embed", selector, ops.Norm())
-        return self._model.tensors(Graph(**reads), counterfactual)
+        return self._model._tensors(Graph(**reads), counterfactual)
 
     def _tokens_by_group(self, ends: Tensors) -> tuple[Int[np.ndarray, " token"], ...]:
         """Return each group's tokens in turn: their places among all samples' tokens, their group and their sample."""

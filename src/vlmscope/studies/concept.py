@@ -15,13 +15,22 @@ import xarray as xr
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.significance import CONTROLS, FIRST_CONTROLS
+from vlmscope.fit.splits import plan_split, task_of
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.attention.gaps import spectral_gaps
 from vlmscope.studies.causal import ablation, patching, steering
 from vlmscope.studies.causal.directions import MEANS, TOKENS, Concept, Following, choose_concept
+from vlmscope.studies.finding import run_sections
 from vlmscope.studies.probing.concept_flow import ConceptFlow, concept_flow
 from vlmscope.studies.probing.diagnosis import diagnose
 from vlmscope.studies.probing.token_probes import explore_probes
+from vlmscope.studies.toolkit.answers import spellings
+from vlmscope.studies.toolkit.duration import MOST_FOR_SPECTRA, duration
+from vlmscope.studies.toolkit.nuisances import Nuisances, Within, holding_fixed
+from vlmscope.studies.toolkit.sites import at_site, part_of, pattern_sites, spaced
+from vlmscope.studies.toolkit.splits import require_pictures
 from vlmscope.studies.verdicts import verdicts_of
 
 MOST_TESTED = 128
@@ -43,7 +52,7 @@ def concept_study(
     say: Callable[[str], None] = lambda _: None,
     store: str | Path | None = None,
     by: str | None = None,
-    within: tk.Within = None,
+    within: Within = None,
     **flow_options: Any,
 ) -> ConceptStudy:
     """Ask whether a model sees a concept, uses it, carries it and can be steered by it, and why it fails.
@@ -72,12 +81,12 @@ def concept_study(
     data = model.sample_frames(data)
     if model.can_generate and not all(data.text("prompt", row) for row in range(len(data))):
         raise ValueError("The study needs a question for every picture. Give --prompt, or a 'prompt' column.")
-    regresses = tk.task_of(data[label], label) == "regression"
+    regresses = task_of(data[label], label) == "regression"
     is_split = "split" in data
     given = data
     data = prepare(data, label, seed, by)
     # The label has been copied under its usual name, so the search for nuisances is of the data as it was given.
-    held, nuisances = tk.holding_fixed(given, label, within, data["group"], regresses, by)
+    held, nuisances = holding_fixed(given, label, within, data["group"], regresses, by)
     data = data.assign(within=held.columns.get("within"))
     model = tk.without_thinking(model, data)
     say(_duration(model, data, causal_samples))
@@ -86,14 +95,14 @@ def concept_study(
     # Near copies may yet change the groups, and then a split that was made here is made anew.
     unsplit = data if is_split else data.assign(split=None)
     held_columns = ["within"] if "within" in data else []
-    fixed: tk.Within = False if within is False else held_columns
+    fixed: Within = False if within is False else held_columns
     flow = concept_flow(
         model, unsplit, "contrast" if regresses else "label", by, seed=seed, within=fixed, **flow_options
     )
     flow = replace(flow, nuisances=replace(nuisances, regrouped=flow.nuisances.regrouped), has_groups="group" in given)
     data = flow.data
     amounts = tk.design_of(data, "label", flow.design.groups, seed, regresses=True) if regresses else None
-    profile = flow.profile_for(amounts) if amounts else flow.profile
+    profile = flow._profile_for(amounts) if amounts else flow.profile
 
     steps = _Interventions(model, flow, causal_samples)
     sections: dict[str, tuple[str, Callable[[], Any]]] = {
@@ -106,20 +115,20 @@ def concept_study(
     if nuisances.inseparable:
         # Their tests would be of that column as much as of the concept.
         sections = {name: section for name, section in sections.items() if name == "diagnosis"}
-    if tk.pattern_sites(model):
+    if pattern_sites(model):
         sections["spectra"] = "Taking attention spectra", partial(_spectra, model, steps.shown[:_SPECTRA])
     sections["explorer"] = "Mapping the probes and the attention over some pictures", steps.explorer
     findings = {"profile": profile} | ({"answers": flow.answers} if flow.answers else {})
     contrast = tuple(steps.design.classes.tolist())
-    return ConceptStudy(*tk.run_sections(findings, sections, say), data, steps.shown, label, seed, contrast, flow)
+    return ConceptStudy(*run_sections(findings, sections, say), data, steps.shown, label, seed, contrast, flow)
 
 
 def prepare(data: vs.Samples, label: str, seed: int = 0, by: str | None = None) -> vs.Samples:
     """Add the columns `label`, `group`, `split` and `contrast`. It needs no model, so faults in the data show early."""
     target = data[label]
-    tk.require_pictures(data)
+    require_pictures(data)
     groups = tk.linked_groups(data, label)
-    kind = tk.task_of(target, label)
+    kind = task_of(target, label)
     split = tk.split_of(data, target, groups, seed, kind, by=None if kind == "regression" else by)
     if kind == "regression":
         known = target[split == "train"]
@@ -130,7 +139,7 @@ def prepare(data: vs.Samples, label: str, seed: int = 0, by: str | None = None) 
         common = pd.Series(target).value_counts().index[:2]
         contrast = np.array([cell if cell in common else None for cell in target.tolist()], dtype=object)
     kept = pd.notna(contrast)
-    tk.plan_split(contrast[kept], split[kept], groups[kept], seed, validate=True)
+    plan_split(contrast[kept], split[kept], groups[kept], seed, validate=True)
     return data.assign(label=target, group=groups, split=split, contrast=contrast, response=None)
 
 
@@ -154,7 +163,7 @@ class _Interventions:
         acts = self._acts[concept.where]
         fitted = ablation.Fitted(self._probes(concept.where), acts, self.data["contrast"])
         found = ablation.ablate(self.model, *tested, concept, fitted, self._answer, [0.5], ablation.ERRORS)
-        return replace(found, nuisances=tk.Nuisances(self.flow.nuisances.held))
+        return replace(found, nuisances=Nuisances(self.flow.nuisances.held))
 
     def patching(self) -> patching.Retention:
         concept = self._chosen
@@ -165,16 +174,16 @@ class _Interventions:
     def steering(self) -> steering.Steering:
         concept = self._chosen
         step = {concept.where: replace(self._direction, vector=concept.difference)}
-        errors = concept.errors(tk.CONTROLS)
+        errors = concept.errors(CONTROLS)
         steerer = steering.Steerer(concept.site, step, lambda _, number: errors[number], "errors of its estimate")
-        return steerer.test(self.model, self.shown, self._answer, STRENGTHS, tk.CONTROLS, steering.NEW_TOKENS)
+        return steerer.test(self.model, self.shown, self._answer, STRENGTHS, CONTROLS, steering.NEW_TOKENS)
 
     def explorer(self) -> vs.Explorer:
         probes = self._probes("visual")
-        patterns = tk.pattern_sites(self.model, "llm")
-        sites = [site for _, part in groupby(probes.sites, tk.part_of) for site in tk.spaced(list(part), 7)]
+        patterns = pattern_sites(self.model, "llm")
+        sites = [site for _, part in groupby(probes.sites, part_of) for site in spaced(list(part), 7)]
         reads = {}
-        if patterns and tk.part_of(sites[-1]) == "llm":
+        if patterns and part_of(sites[-1]) == "llm":
             reads["attention of the last token"] = vs.Read(patterns, tokens.last, ops.MeanHead(), keys=tokens.visual)
         return explore_probes(self.model, self.shown, probes, sites, **reads)
 
@@ -186,7 +195,7 @@ class _Interventions:
     def _answer(self) -> Any:
         if self.flow.answers is None:
             return None
-        forms = dict(zip(self.flow.classes, tk.spellings(self.model, self.flow.answers.words), strict=True))
+        forms = dict(zip(self.flow.classes, spellings(self.model, self.flow.answers.words), strict=True))
         return ops.LogitDiff(*(forms[label] for label in self.design.classes[::-1]))
 
     @cached_property
@@ -205,7 +214,7 @@ class _Interventions:
         candidates = [
             self._concept(site, where)
             for where in (["visual"] if self.design.is_confounded else ["visual", "last"])
-            for site in tk.spaced([s for s in sites[where] if self._varies(s, where)], _CANDIDATES[where])
+            for site in spaced([s for s in sites[where] if self._varies(s, where)], _CANDIDATES[where])
         ]
         if not candidates:
             raise ValueError("The activations are the same for both classes, so there is no direction to remove.")
@@ -233,7 +242,7 @@ class _Interventions:
 
     def _concept(self, site: str, where: str) -> Concept:
         train = self.data["split"] == "train"
-        acts = tk.at_site(self._acts[where], site)[train]
+        acts = at_site(self._acts[where], site)[train]
         return Concept.of(acts, self.design[train], self._probes(where), site, where)
 
     def _probes(self, where: str) -> vs.Probes:
@@ -251,7 +260,7 @@ class _Interventions:
 
 def _spectra(model: vs.Model, data: vs.Samples) -> tk.Finding:
     side = model.token_table("vision.0", data).groupby(["sample", "image", "tile"]).size().max()
-    if side > tk.MOST_FOR_SPECTRA:
+    if side > MOST_FOR_SPECTRA:
         raise ValueError(f"A picture's attention matrix would take {4e-9 * side**2:.1f} GB. Use smaller pictures.")
     return spectral_gaps(model, data)
 
@@ -261,13 +270,13 @@ def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
     validated = min(np.sum(data["split"] == "val"), most // 2)
     tested = min(np.sum(data["split"] == "test"), most)
     # Too few samples allow no test, so that only the first controls run.
-    controls = tk.CONTROLS if tested >= tk.FEWEST_GROUPS else tk.FIRST_CONTROLS
+    controls = CONTROLS if tested >= FEWEST_GROUPS else FIRST_CONTROLS
     shown = min(SHOWN, tested)
     edits = tested * (11 + ablation.ERRORS) + min(PAIRS, tested // 2) * (5 + 2 * controls)
     if not model.can_generate:
-        return tk.duration(model, data, len(data) + edits / 2, 0, spectra=_SPECTRA)
+        return duration(model, data, len(data) + edits / 2, 0, spectra=_SPECTRA)
     passes = 2 * len(data) + 0.8 * (edits + 8 * validated + shown * 2 * (len(STRENGTHS) + controls))
-    return tk.duration(model, data, len(set(data.picture_ids())) + shown, passes, 3 * len(data), _SPECTRA)
+    return duration(model, data, len(set(data.picture_ids())) + shown, passes, 3 * len(data), _SPECTRA)
 
 
 @dataclass(frozen=True, repr=False)
@@ -307,7 +316,7 @@ class ConceptStudy(tk.Study):
             "site": site,
             "contrast": self.contrast,
         }
-        return self.summarised(self.flow.reads["visual"], self.data, facts | self.verdicts | {"skipped": self.skipped})
+        return self._summarised(self.flow.reads["visual"], self.data, facts | self.verdicts | {"skipped": self.skipped})
 
     def __repr__(self) -> str:
         lines = [f"{name.capitalize()}? {entry['verdict']}. {entry['reason']}" for name, entry in self.verdicts.items()]

@@ -14,7 +14,10 @@ from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.erasure import erasure
 from vlmscope.studies.causal.patching import retention
 from vlmscope.studies.causal.token_ablation import dense_ablation
+from vlmscope.studies.finding import run_sections
 from vlmscope.studies.probing.token_probes import dense_profile
+from vlmscope.studies.toolkit.duration import duration
+from vlmscope.studies.toolkit.sites import part_of
 
 PROMPT = "Describe this picture."
 _ARMS = 10
@@ -63,8 +66,8 @@ def dense_study(
     resumable = replace(profile, model=model.storing(store)) if store else profile
 
     def ablation() -> tk.Finding:
-        sites = profile.editable()
-        best = [profile.best(list(members)) for _, members in groupby(sites, tk.part_of)]
+        sites = profile._editable()
+        best = [profile.best(list(members)) for _, members in groupby(sites, part_of)]
         return dense_ablation(resumable, best if speaks else sites, samples=causal_samples)
 
     sections: dict[str, Any] = {
@@ -73,7 +76,7 @@ def dense_study(
         "retention": ("Patching it at every site", partial(retention, resumable, pairs=causal_samples)),
         "explorer": ("Mapping the probes over some pictures", profile.explore),
     }
-    return DenseStudy(*tk.run_sections({"profile": profile}, sections, say))
+    return DenseStudy(*run_sections({"profile": profile}, sections, say))
 
 
 def _duration(model: vs.Model, data: vs.Samples, count: int) -> str:
@@ -83,7 +86,7 @@ def _duration(model: vs.Model, data: vs.Samples, count: int) -> str:
     ablations = _ARMS * (1 if llm else vision) / 2
     encodings = 2 * len(data) + count * (ablations + vision + 5)
     passes = 2 * len(data) + count * (2.5 * _ARMS + 2 * vision + llm + 5)
-    return f"{tk.duration(model, data, encodings, passes)} Fitting the probes comes on top."
+    return f"{duration(model, data, encodings, passes)} Fitting the probes comes on top."
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,7 +101,7 @@ class DenseStudy(tk.Study):
     def summary(self) -> dict[str, Any]:
         profile = self.profile
         facts = {"study": "dense", "target": profile.target, "seed": profile.seed, "skipped": self.skipped}
-        return self.summarised(profile.acts["vision"], profile.data, facts)
+        return self._summarised(profile.acts["vision"], profile.data, facts)
 
     def __repr__(self) -> str:
         return "\n\n".join(finding.sentence for finding in self.findings.values())

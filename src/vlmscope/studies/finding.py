@@ -37,7 +37,11 @@ class Finding:
         return " ".join(self.statements())
 
     def statements(self) -> Iterator[str]:
-        """Yield the parts of `sentence`, for a finding that has several things to say."""
+        """Say what the numbers show. A subclass defines either this or `sentence`.
+
+        Yields:
+            Each whole sentence of `sentence`.
+        """
         raise NotImplementedError
 
     def summary(self) -> dict[str, Any]:
@@ -56,15 +60,20 @@ class Finding:
 
     @property
     def size(self) -> tuple[float, float]:
-        """Of its own figure, in inches."""
+        """The width and height of its own figure, in inches."""
         return 9, 0.6 + 2.6 * self.grid[0]
 
     @property
     def panels(self) -> int:
-        """How many it has, if they make one row."""
+        """The number of its panels, if they make one row."""
         return 1
 
     def draw(self, axes: list[Axes]) -> None:
+        """Draw the panels. A subclass defines this, and users call `plot`.
+
+        Args:
+            axes: One for each panel of `grid`.
+        """
         raise NotImplementedError
 
     def plot(self, ax: Any = None) -> Figure:
@@ -80,11 +89,11 @@ class Finding:
             self.draw(axes)
         return axes[0].figure
 
-    def png(self) -> bytes:
+    def _png(self) -> bytes:
         return as_png(self.plot())
 
     def _repr_html_(self) -> str:
-        picture = f'<img width="765" src="data:image/png;base64,{base64.b64encode(self.png()).decode()}">'
+        picture = f'<img width="765" src="data:image/png;base64,{base64.b64encode(self._png()).decode()}">'
         return f"<h4>{self.title}</h4>{picture}<p>{html.escape(self.sentence)}</p>"
 
     def __repr__(self) -> str:
@@ -109,7 +118,15 @@ class Test(Finding):
         return bool(self.p <= ALPHA)
 
     def judged(self, claim: str, otherwise: str) -> str:
-        """Return the clause that the test supports, with the p-value."""
+        """Choose the wording that the test supports.
+
+        Args:
+            claim: The clause for a significant result.
+            otherwise: The clause for any other.
+
+        Returns:
+            That clause, followed by the p-value.
+        """
         return f"{claim if self.significant else otherwise} (p = {self.p:.2g})"
 
     def summary(self) -> dict[str, Any]:
@@ -143,7 +160,7 @@ class Study:
         """
         raise NotImplementedError
 
-    def summarised(self, read: xr.DataArray, data: Samples, facts: dict[str, Any]) -> dict[str, Any]:
+    def _summarised(self, read: xr.DataArray, data: Samples, facts: dict[str, Any]) -> dict[str, Any]:
         origin = {name: value for name, value in read.attrs.items() if name != "graph"}
         sections = {name: {"sentence": finding.sentence} | finding.summary() for name, finding in self.findings.items()}
         return origin | facts | sections | {"samples": pd.DataFrame(data.coordinates()).to_dict("records")}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.ablation import DoseResponse
 from vlmscope.studies.causal.directions import WHERE
@@ -39,7 +40,7 @@ def verdicts_of(findings: Mapping[str, Any], skipped: Mapping[str, str], flow: C
             card = Card("Not tested", skipped.get(section, "An image encoder gives no answer."), is_tested=False)
         elif (
             question == "steerable"
-            and (groups := flow.design[flow.data["split"] == "train"].independent) < tk.FEWEST_GROUPS
+            and (groups := flow.design[flow.data["split"] == "train"].independent) < FEWEST_GROUPS
         ):
             card = _too_few(groups, "training samples")
         else:
@@ -60,12 +61,12 @@ def verdicts_of(findings: Mapping[str, Any], skipped: Mapping[str, str], flow: C
 
 
 def _too_few(count: int, what: str) -> Card:
-    effect = f"A test takes {tk.FEWEST_GROUPS} independent {what}, and there are {count}."
+    effect = f"A test takes {FEWEST_GROUPS} independent {what}, and there are {count}."
     return Card("Not tested", effect, "Add samples.", is_tested=False)
 
 
 def _readable(profile: LayerProfile) -> Card:
-    if profile.test_groups < tk.FEWEST_GROUPS:
+    if profile.test_groups < FEWEST_GROUPS:
         return _too_few(profile.test_groups, "test samples")
     best = profile.table.loc[profile.table["value"].idxmax()]
     effect = f"The best probe, at {best['site']}, scores {tk.Estimate.of(best):.2f}, where chance is 0."
@@ -73,7 +74,7 @@ def _readable(profile: LayerProfile) -> Card:
 
 
 def _used(dose: DoseResponse) -> Card:
-    if dose.groups < tk.FEWEST_GROUPS:
+    if dose.groups < FEWEST_GROUPS:
         return _too_few(dose.groups, "test samples")
     effect = next(dose.statements())
     if dose.ignores_label:
@@ -90,7 +91,7 @@ def _used(dose: DoseResponse) -> Card:
 
 
 def _carried(carry: Retention) -> Card:
-    if carry.groups < tk.FEWEST_GROUPS:
+    if carry.groups < FEWEST_GROUPS:
         return _too_few(carry.groups, "test pairs")
     effect = f"At {carry.last}, a change along the direction is {carry.gain:.2f} times the size of a random one."
     if carry.significant:

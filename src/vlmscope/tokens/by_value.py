@@ -115,7 +115,7 @@ class TokenValues(Value):
 class ByValue(Called):
     values: Any
 
-    by_row = True
+    _by_row = True
 
     def __post_init__(self) -> None:
         if isinstance(self.values, xr.DataArray):

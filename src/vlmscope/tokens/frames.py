@@ -24,10 +24,10 @@ class _OfFrames(Called):
         if not layout.times:
             return np.zeros(len(layout), dtype=bool)
         # The extra last entry is where frame -1 points.
-        is_chosen = np.append(self.frames(np.array(layout.times)), False)
+        is_chosen = np.append(self._frames(np.array(layout.times)), False)
         return visual.pick(layout) & (is_chosen[layout.frame] | is_chosen[layout.last_frame])
 
-    def frames(self, times: np.ndarray) -> Bool[np.ndarray, " frame"]:
+    def _frames(self, times: np.ndarray) -> Bool[np.ndarray, " frame"]:
         raise NotImplementedError
 
 
@@ -49,7 +49,7 @@ class frame(_OfFrames):
         if not any(isinstance(part, Placeholder) for part in walk(self.i)):
             self._check(lambda i: np.asarray(i).dtype.kind == "i", "give a whole number, or a list of them")
 
-    def frames(self, times: np.ndarray) -> Bool[np.ndarray, " frame"]:
+    def _frames(self, times: np.ndarray) -> Bool[np.ndarray, " frame"]:
         wanted = np.ravel(self.i)
         return np.isin(np.arange(len(times)), np.where(wanted < 0, wanted + len(times), wanted))
 
@@ -71,7 +71,7 @@ class during(_OfFrames):
             "give a start and a later end, in seconds",
         )
 
-    def frames(self, times: np.ndarray) -> Bool[np.ndarray, " frame"]:
+    def _frames(self, times: np.ndarray) -> Bool[np.ndarray, " frame"]:
         if np.isnan(times).any():
             raise ValueError(f"{self} needs the frames' times, which a processor's output lacks. Use vs.Samples.")
         return (times >= self.start - _ROUNDING) & (times < self.end - _ROUNDING)

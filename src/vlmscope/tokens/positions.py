@@ -21,7 +21,7 @@ class Kind(Selector):
 
 
 class Last(Selector):
-    single = True
+    _single = True
 
     def pick(self, layout: Layout) -> Picked:
         if layout.kind.tolist() != ["pooled"]:
@@ -49,7 +49,7 @@ class at(_Indexed):
         i: Its position in the token table. Negative positions count back from the end of the input.
     """
 
-    single = True
+    _single = True
 
     def pick(self, layout: Layout) -> Picked:
         return np.arange(len(layout)) == (self.i if self.i >= 0 else np.sum(layout.kind != "generated") + self.i)
@@ -109,7 +109,7 @@ class first(Called):
 
     other: Any
 
-    single = True
+    _single = True
 
     def __post_init__(self) -> None:
         self._set(other=as_selector(self.other))
@@ -132,8 +132,8 @@ class predicting(Called):
         self._set(other=as_selector(self.other))
 
     @property
-    def single(self) -> bool:
-        return isinstance(self.other, Selector) and self.other.single
+    def _single(self) -> bool:
+        return isinstance(self.other, Selector) and self.other._single
 
     def pick(self, layout: Layout) -> Picked:
         require_llm(self, layout)

@@ -23,7 +23,7 @@ class some(Called):
     count: Any
     seed: Any = 0
 
-    by_row = True
+    _by_row = True
 
     def __post_init__(self) -> None:
         self._check(
@@ -51,7 +51,7 @@ class matched(Called):
     other: Any
     seed: Any = 0
 
-    by_row = True
+    _by_row = True
 
     def __post_init__(self) -> None:
         self._set(other=as_selector(self.other))

@@ -101,14 +101,14 @@ class Boxes(Called):
             self._set(boxes=_entries(self.boxes))
 
     @property
-    def by_row(self) -> bool:
+    def _by_row(self) -> bool:
         # Several boxes may be a track, which follows each row's own order of frames.
-        return super().by_row or not isinstance(self.boxes, tuple) or len(self.boxes) > 1
+        return super()._by_row or not isinstance(self.boxes, tuple) or len(self.boxes) > 1
 
-    def fields(self) -> dict[str, Any]:
+    def _field_values(self) -> dict[str, Any]:
         # Stores know a selector by its fields, and those that are left out here came later.
         later = {name for name in ("format", "scale") if getattr(self, name) is None}
-        return {name: value for name, value in super().fields().items() if name not in later}
+        return {name: value for name, value in super()._field_values().items() if name not in later}
 
     def for_data(self, data: Any) -> Selector:
         """Settle what the numbers mean, by the whole column."""
@@ -120,7 +120,7 @@ class Boxes(Called):
         return settled[self]
 
     def _resolve_format(self, data: Any) -> _SettledBoxes:
-        name = data.name_of(self.boxes.name)
+        name = data._name_of(self.boxes.name)
         format = "xyxy" if self.corners else self.format
         if format is None and format_column(name) in data:
             recorded = set(data.cells(format_column(name))) - {None}
@@ -163,7 +163,7 @@ class _SettledBoxes(Selector):
         by_picture = [every_box] * len(sizes)
         if layout.times and layout.source:
             data, row = layout.source
-            by_picture = list(map(_as_boxes, data.for_each_picture(row, _entries(self.boxes), "boxes")))
+            by_picture = list(map(_as_boxes, data._for_each_picture(row, _entries(self.boxes), "boxes")))
         for number, (size, boxes) in enumerate(zip(sizes, by_picture, strict=True)):
             for given, corners in zip(boxes, corners_of(boxes, np.array([size]), self.format, self.scale), strict=True):
                 if (corners[2:] <= corners[:2]).any():
@@ -246,7 +246,7 @@ class mask(Called):
     column: Any
     cover: Any = 0.5
 
-    by_row = True
+    _by_row = True
 
     def __post_init__(self) -> None:
         self._set(column=self.column.name if isinstance(self.column, Column) else self.column)
@@ -259,7 +259,7 @@ class mask(Called):
         if layout.source is None:
             raise ValueError(f"{self} reads a column, and a processor's output has none. Use vs.Samples.")
         data, row = layout.source
-        covered = _covered(self, layout, data.maps(self.column, row, layout.sizes, "mask"))
+        covered = _covered(self, layout, data._maps(self.column, row, layout.sizes, "mask"))
         return (covered > 1e-9) & (covered >= self.cover - 1e-9)
 
 

@@ -180,7 +180,7 @@ def test_an_oversized_grid_is_refused_before_it_is_compiled(idle):
         first, second = (ops.Add(torch.ones(32), vs.Sweep(name, range(size))) for name in "ab")
         return vs.Graph(vs.Edit("llm.1", tokens.last, first >> second), x=vs.Read("llm.*"))
 
-    with mock.patch.object(ops.Add, "steps", autospec=True, side_effect=ops.Add.steps) as compiled:
+    with mock.patch.object(ops.Add, "_steps", autospec=True, side_effect=ops.Add._steps) as compiled:
         with pytest.raises(ValueError, match=r"1,002,001 points, and the limit is 1,000,000"):
             idle.model.run(grid(1001), idle.data)
         with pytest.raises(ValueError, match=r"would take .* [GT]B"):

@@ -9,7 +9,7 @@ import vlmscope as vs
 from support import tiny
 from support.oracle import picture
 from vlmscope import Edit, Graph, Read, ops, studies, tokens
-from vlmscope.studies import toolkit as tk
+from vlmscope.fit.stats import paired_change
 
 DATA = vs.Samples(image=[picture(40, 40, seed) for seed in range(6)], prompt="What is this?")
 
@@ -81,7 +81,7 @@ def test_classifiers_are_compared_by_their_likeliest_class():
 def test_the_interval_of_a_change_covers_the_truth(sizes, gains, losses):
     groups = np.repeat(np.arange(len(sizes)), sizes)
     draws = np.random.default_rng(0).choice([1, -1, 0], (400, len(sizes)), p=[gains, losses, 1 - gains - losses])
-    intervals = np.array([tk.paired_change(draw[groups], groups) for draw in draws])
+    intervals = np.array([paired_change(draw[groups], groups) for draw in draws])
     assert np.mean((intervals[:, 1] <= gains - losses) & (gains - losses <= intervals[:, 2])) > 0.92
 
 

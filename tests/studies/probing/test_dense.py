@@ -69,7 +69,7 @@ def test_a_concept_in_one_direction_is_told_from_one_held_redundantly(single, re
 def test_the_curves_of_an_ablation_equal_edits_made_by_hand(redundant):
     model, probes, test = redundant.model, redundant.probes, redundant.data[redundant.data["split"] == "test"]
     table = studies.dense_ablation(redundant, "vision.0", samples=1000).table.set_index(["curve", "control", "dose"])
-    along = control_directions(redundant.residuals("vision.0"), 2, 0)[1]
+    along = control_directions(redundant._residuals("vision.0"), 2, 0)[1]
     control = ops.Displace(probes.direction("vision.0"), along, probes.center("vision.0"))
     for number, dose, op in [(0, 0.75, ops.ProjectOut(probes, 0.75, probes)), (2, 1.0, control)]:
         graph = Graph(Edit("vision.0", tokens.visual, op), x=Read("vision.*", tokens.visual, ops.Score(probes)))
@@ -108,21 +108,21 @@ def test_a_change_that_a_block_overwrites_falls_below_its_null():
 
 
 def test_the_controls_tell_what_position_and_random_weights_give(single):
-    assert single.beats("position", "vision.0") and single.score("position", "vision.0").value < 0.6
+    assert single._beats("position", "vision.0") and single._score("position", "vision.0").value < 0.6
     prior = studies.dense_profile(shared("vit").model, marked_patches(fixed=True), "mask")
-    assert prior.score("position", "vision.0").value > 0.9
+    assert prior._score("position", "vision.0").value > 0.9
     assert "do not show that the model adds anything" in prior.sentence and "to position" in prior.sentence
 
 
 def test_the_best_site_is_judged_against_its_own_parts_chance(single):
     rows = [("vision.0", "ap", 0.8, 0, 1, 0.4), ("llm.0", "ap", 0.94, 0, 1, 0.9)]
-    probes = single.probes.from_fields(**single.probes.fields() | {"results": {"val": rows}})
+    probes = single.probes._from_fields(**single.probes._field_values() | {"results": {"val": rows}})
     assert replace(single, probes=probes).best(["vision.0", "llm.0"]) == "vision.0"
 
 
 def test_interventions_prefer_pictures_with_something_marked(single):
     empty = single.labels["vision"].where(single.labels["vision"]["sample"] % 4 == 0, 0)
-    assert all(replace(single, labels={"vision": empty}).independent_tests()[:3] % 4 == 0)
+    assert all(replace(single, labels={"vision": empty})._independent_tests()[:3] % 4 == 0)
 
 
 def test_depth_is_read_from_rendered_scenes_with_twins_kept_together():

@@ -273,7 +273,7 @@ def test_directions_agree_and_transfer_where_the_concept_is_the_same():
         assert scores.query("site == 'llm.norm' and metric == 'accuracy'")["value"].item() == accuracy
     with pytest.raises(ValueError, match="probes were fitted on"):
         studies.probe_transfer(planted.model, flow, flow.data)
-    assert studies.probe_transfer(planted.model, flow, flow).samples == len(flow.rows("all", "test"))
+    assert studies.probe_transfer(planted.model, flow, flow).samples == len(flow._rows("all", "test"))
     with pytest.raises(ValueError, match="another model's"):
         studies.probe_transfer(shared("idefics3").model.randomised(), flow, again.data[:2])
 

@@ -97,8 +97,8 @@ class Feed:
         """Return the data's columns, and the ids by which a split keeps copies of a picture or a video together."""
         if self.samples is None:
             return {}
-        ids = [self.samples.picture_id(row, self._name) for row in range(len(self))]
-        return {"picture_id": np.array(ids)} | self.samples.film_ids(self._name) | self.samples.coordinates()
+        ids = [self.samples._picture_id(row, self._name) for row in range(len(self))]
+        return {"picture_id": np.array(ids)} | self.samples._film_ids(self._name) | self.samples.coordinates()
 
     def text_columns(self) -> set[str]:
         columns = self.samples.columns if self.samples else {}
@@ -143,14 +143,14 @@ class Feed:
             return False
         if self.samples is None:
             return "pixel_values" in self._whole.inputs
-        return any(self.samples.clip(row) and self.samples.stills(row) for row in range(len(self)))
+        return any(self.samples.clip(row) and self.samples._stills(row) for row in range(len(self)))
 
     def frame_names(self, row: int) -> list[tuple[Any, ...]]:
         """Return a name for each frame of a row that has only a clip, or for each group of frames that share tokens.
 
         Two with the same name have the same features, in whichever clips and places they stand.
         """
-        if self.samples is None or not self.samples.clip(row) or self.samples.stills(row):
+        if self.samples is None or not self.samples.clip(row) or self.samples._stills(row):
             return []
         names = list(map(self._name, self.samples.pictures(row)))
         span = frames_per_token(self.anatomy.processor)
@@ -177,7 +177,7 @@ class Feed:
     def _timing(self, row: int) -> Any:
         """Return all that a prompt's tokens and their table take from a clip, beside the size of its frames."""
         clip = self.samples and self.samples.clip(row)
-        return clip and (_times_of(self.samples, row), clip.frames.duration, clip.frames.gap)
+        return clip and (_times_of(self.samples, row), clip._frames.duration, clip._frames.gap)
 
     def _name(self, picture: Picture) -> str:
         if isinstance(picture, LazyPicture):
@@ -227,7 +227,7 @@ class Feed:
         """Return a key that is equal for rows with the same `prompt`."""
         if self.samples is None:
             return self._whole.table_key(row)
-        return self._sizes[row], self._timing(row), self.samples.texts(row) if self.anatomy.family.llm else ()
+        return self._sizes[row], self._timing(row), self.samples._texts(row) if self.anatomy.family.llm else ()
 
     def prompt(self, row: int) -> Prompt:
         key = self.prompt_key(row)
@@ -262,7 +262,7 @@ class Feed:
     def _new_prompt(self, row: int) -> Prompt:
         assert self.samples is not None
         limit = self._context
-        length = len(str(self.samples.texts(row)))
+        length = len(str(self.samples._texts(row)))
         if limit and length > _LONGEST_TOKEN * limit:
             raise ValueError(f"Sample {row} has {length:,} characters, past this model's context of {limit} tokens.")
         # A geometry is measured on real pixels, and a language model has none to spare.
@@ -283,7 +283,7 @@ class Feed:
             self.anatomy.processor,
             self.anatomy.observations.processed_shapes,
             self._sizes[row],
-            self.samples.frame_span(row),
+            self.samples._frame_span(row),
             self._settings,
         )
         pictures = remembering.pictures(partial(self._opened, row))
@@ -331,8 +331,8 @@ class Feed:
 
 def _times_of(samples: Any, row: int) -> tuple[float | None, ...]:
     """Return the time of each of a row's pictures and frames in the prompt's order, with None for a still picture."""
-    times: list[float | None] = [None] * len(samples.stills(row))
-    before = samples.frame_span(row).start
+    times: list[float | None] = [None] * len(samples._stills(row))
+    before = samples._frame_span(row).start
     return (*times[:before], *samples.frame_times(row), *times[before:])
 
 

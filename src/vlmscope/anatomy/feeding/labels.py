@@ -46,7 +46,7 @@ def _labels(
         raise ValueError(f"the tokens cannot be placed: {layout.unplaced}")
     positions = np.flatnonzero(layout.kind == "visual")
     labels = np.full(len(positions), np.nan)
-    maps = data.maps(column, row, layout.sizes)
+    maps = data._maps(column, row, layout.sizes)
     for number in np.unique(layout.image[positions]):
         in_image = layout.image[positions] == number
         boxes = layout.box[positions[in_image]]

@@ -36,13 +36,13 @@ def with_frames(anatomy: Anatomy, data: Samples, progress: bool) -> Samples:
             f"{anatomy.name} takes no video. To show it frames as pictures, give those as image=. To run without the "
             "video, use data.assign(video=None)."
         )
-    data = data.with_frames(partial(_own_sampling, videos))
+    data = data._with_frames(partial(_own_sampling, videos))
     for row in range(len(data)):
         clip = data.clip(row)
         if clip is not None:
             _refuse_long(anatomy, clip, row)
             _refuse_pictures_beside(anatomy, data, row)
-    data.check_clips(progress)
+    data._check_clips(progress)
     return data
 
 
@@ -60,7 +60,7 @@ def _own_sampling(videos: Any, count: int, duration: float, size: tuple[int, int
 def _refuse_long(anatomy: Anatomy, clip: Clip, row: int) -> None:
     """Refuse a clip that is past the context. This comes before decoding, as an hour would not fit the memory."""
     try:
-        frames = clip.frames
+        frames = clip._frames
     except (OSError, ValueError):
         return  # That is reported with the other rows' faults.
     count = len(frames.times)
@@ -88,7 +88,7 @@ def _least_tokens(anatomy: Anatomy, count: int, size: tuple[int, int]) -> int:
     key = ("tokens of a frame", repr(vars(videos)), size)
     if key not in remembered:
         pictures = [Image.new("RGB", size)] * 2
-        clips = as_videos([Clip(pictures, fps=1).frames], [pictures], 1)
+        clips = as_videos([Clip(pictures, fps=1)._frames], [pictures], 1)
         ids = anatomy.processor(text=[anatomy.processor.video_token], return_tensors="pt", **clips)["input_ids"]
         remembered[key] = int(np.isin(ids, anatomy.placeholders()).sum()) // len(pictures)
     return count * remembered[key]
@@ -96,7 +96,7 @@ def _least_tokens(anatomy: Anatomy, count: int, size: tuple[int, int]) -> int:
 
 def _refuse_pictures_beside(anatomy: Anatomy, data: Samples, row: int) -> None:
     video = anatomy.family.video
-    if data.stills(row) and not (video and video.joins_pictures):
+    if data._stills(row) and not (video and video.joins_pictures):
         raise ValueError(
             f"Sample {row} has both pictures and a video, and {anatomy.name} takes only one of the two in a prompt. "
             "Give the frames as further pictures."

@@ -36,7 +36,7 @@ def encode_chats(
     response_type: int = 0,
 ) -> tuple[dict[str, Any], list[int]]:
     """Return the left-padded inputs, and how many tokens at the end of each row are its response."""
-    keys = [(data.texts(row), len(data.stills(row)), data.clip(row) is None) for row in rows]
+    keys = [(data._texts(row), len(data._stills(row)), data.clip(row) is None) for row in rows]
     templated: dict[Any, tuple[str, list[int]]] = {}
     for row, key in zip(rows, keys, strict=True):
         if key not in templated:
@@ -63,11 +63,11 @@ def _pictures_and_clips(
     clips = []
     frames = []
     for row, pictures in zip(rows, images, strict=True):
-        span = data.frame_span(row)
+        span = data._frame_span(row)
         stills.append([*pictures[: span.start], *pictures[span.stop :]])
         clip = data.clip(row)
         if clip:
-            clips.append(clip.frames)
+            clips.append(clip._frames)
             frames.append(pictures[span])
     videos = as_videos(clips, frames, frames_per_token(processor)) if clips else {}
     return {"images": stills if any(stills) else None} | videos
@@ -159,8 +159,8 @@ def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_t
 
 def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> tuple[str, list[int]]:
     """Return a row's prompt in its template, and the token ids of its response."""
-    history, prompt, _ = data.texts(row)
-    count = len(data.stills(row))
+    history, prompt, _ = data._texts(row)
+    count = len(data._stills(row))
     has_video = data.clip(row) is not None
     cell = data.columns["response"][row] if "response" in data.columns else None
     response = cell if isinstance(cell, Tokens) else data.text("response", row)
@@ -173,7 +173,7 @@ def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> t
             raise ValueError(f"The prompt of sample {row} holds the chat template, so no {extra} can go before it.")
         return asked, _response_ids(processor, [{"role": "user", "content": _content(IMAGE * count + "?")}], response)
 
-    turns = data.turns(row)
+    turns = data._turns(row)
     if not processor.chat_template:
         if history:
             raise ValueError(f"Sample {row} has earlier turns, and this model has no chat template to lay them out.")

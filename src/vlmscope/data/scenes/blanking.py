@@ -37,7 +37,7 @@ def blanked(data: Samples, frames: int | Sequence[int] | None = None) -> Samples
         image.getexif()[ExifTags.Base.Orientation] = tag
         return image
 
-    rows = map(data.stills, range(len(data)))
+    rows = map(data._stills, range(len(data)))
     return data.assign(
         image=[[grey(image_size(picture), orientation(picture)) for picture in pictures] for pictures in rows]
     )

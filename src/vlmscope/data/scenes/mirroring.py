@@ -41,7 +41,7 @@ def mirrored(
     """
     pairs = dict(_SIDES if swap is None else swap)
     pairs |= {after: before for before, after in pairs.items()}
-    swapped = {name: data.cells(name) for name in [data.name_of(label), *{"response"} & set(data.columns)]}
+    swapped = {name: data.cells(name) for name in [data._name_of(label), *{"response"} & set(data.columns)]}
     sizes = data.image_sizes()
     for name, cells in swapped.items():
         unknown = [cell for cell in cells if cell not in pairs]
@@ -57,9 +57,9 @@ def mirrored(
 
     def flipped() -> Iterator[Row]:
         for row in range(len(data)):
-            cells = {"image": list(map(_mirrored, data.stills(row)))} if "image" in data else {}
+            cells = {"image": list(map(_mirrored, data._stills(row)))} if "image" in data else {}
             cells |= {
-                name: [*map(_flipped, data.maps(name, row, sizes[row]))]
+                name: [*map(_flipped, data._maps(name, row, sizes[row]))]
                 for name in maps
                 if data.cells(name)[row] is not None
             }
@@ -87,7 +87,7 @@ def mirrored(
             for name, cells in changed.items()
         }
     )
-    twin = data.name_of("twin") if "twin" in data else "twin"
+    twin = data._name_of("twin") if "twin" in data else "twin"
     given = both.columns.get(twin, np.arange(len(both)) // 2)
     twins = [f"row {n // 2}" if pd.isna(cell) else cell for n, cell in enumerate(given)]
     return both.assign(**{twin: twins}, mirrored=[False, True] * len(data))
@@ -104,7 +104,7 @@ def _mirrored(picture: Picture) -> Image.Image:
 def _mirrored_clip(clip: Clip | None) -> Clip | None:
     if clip is None:
         return None
-    frames = clip.frames
+    frames = clip._frames
     return Clip(list(map(_mirrored, frames.pictures)), times=frames.times, end=frames.duration)
 
 

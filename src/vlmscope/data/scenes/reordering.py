@@ -56,5 +56,5 @@ def with_changed_clips(data: Samples, kind: str, arguments: Sequence[Any]) -> Sa
     if not data.has_clips:
         raise ValueError(f"Only a video's frames can be {kind}, and these samples have no video.")
     clips = map(data.clip, range(len(data)))
-    changed = [clip and clip.changed(kind, argument) for clip, argument in zip(clips, arguments, strict=True)]
+    changed = [clip and clip._changed(kind, argument) for clip, argument in zip(clips, arguments, strict=True)]
     return data.assign(video=changed)

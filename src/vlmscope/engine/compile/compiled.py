@@ -66,7 +66,7 @@ class Compiled:
     def single_reads(self) -> set[str]:
         """The reads that take one token at every point, and so need no token axis."""
         reads = {(action.read, action.selection) for action in self.actions if action.read and not action.is_donor}
-        several = {name for name, selection in reads if not (selection.tokens.single or selection.space == "pooled")}
+        several = {name for name, selection in reads if not (selection.tokens._single or selection.space == "pooled")}
         return {name for name, _ in reads} - several
 
     def point_numbers(self, fixed: Mapping[str, int]) -> list[int]:
@@ -146,7 +146,7 @@ def _points(
 ) -> list[Point]:
     nodes = named_nodes(graph)
     used = [sorted(sweep.name for sweep in compiler.context.value_runs.sweeps_of(node)) for _, node in nodes]
-    for_edits = graph.needed_by(graph.edits)
+    for_edits = graph._needed_by(graph.edits)
     variants: dict[tuple[int, ...], list[Action]] = {}
     points = []
     for choice, is_unedited in choices(sweeps):
@@ -171,13 +171,13 @@ def _with_steps_apart(graph: Graph, context: Context, feed: Feed) -> Graph:
     """Make a read twice where an edit sees it step by step in generation, and the result has it whole."""
     if not context.horizon.generates:
         return graph
-    for read in graph.needed_by(graph.edits).values():
+    for read in graph._needed_by(graph.edits).values():
         is_swept = bool(context.value_runs.sweeps_of(read.tokens))
         if is_swept or context.foresight(feed).takes_generated(read.tokens, finds_words=True):
             stepwise = edits_alone(graph, "{} at each step")
             # A read that only a Ref holds is among no results.
             returned = {name: read for name, read in graph.named_reads if not name.startswith(UNNAMED)}
-            wanted = returned | graph.needed_by(list(returned.values()))
+            wanted = returned | graph._needed_by(list(returned.values()))
             whole = {name: read for name, read in graph.named_reads if name in wanted}
             return Graph(*stepwise.edits, **whole, **stepwise.reads)
     return graph

@@ -116,7 +116,7 @@ class Compiler:
             # It has come out of its graph with its outcome inside it.
             name = f"the outcome of {origin.name}"
             outcomes = self.actions(replace(origin, name=name, variant=(*origin.variant, -1)), node.of.read)
-            node = node.from_fields(**node.fields() | {"of": name})
+            node = node._from_fields(**node._field_values() | {"of": name})
         actions = [self._with_steps(origin, action) for action in self.bare_actions(origin, node)]
         return [*outcomes, *actions]
 
@@ -135,7 +135,7 @@ class Compiler:
         with blamed_on(label_of(origin.name, named)):
             site, source = acting_sites(node, named, self.anatomy)
             if site is not named:
-                node = node.from_fields(**node.fields() | {"site": site.name})
+                node = node._from_fields(**node._field_values() | {"site": site.name})
             refuse_unreachable(site, origin.name is None, self.anatomy)
             if node.keys is not None and not site.has_keys:
                 raise ValueError("keys= applies only to sites that end in .pattern or .scores.")
@@ -233,7 +233,7 @@ class Compiler:
                 return self._baseline(origin, action, part)
             if isinstance(part, Patch) and isinstance(part.donors, Run):
                 donors = record(part.donors, part.site)
-                return part.from_fields(**part.fields() | {"donors": donors, "site": None})
+                return part._from_fields(**part._field_values() | {"donors": donors, "site": None})
             if isinstance(part, Run):
                 return record(part)
             return self._arguments.value_of(part, action)
@@ -249,7 +249,7 @@ class Compiler:
             source=action.source.name if action.source else None,
             predicts_reply=partial(self._predicts_reply, action.selection),
         )
-        steps = substitute(op, value_of, in_scope=True).steps(place)
+        steps = substitute(op, value_of, in_scope=True)._steps(place)
         return [narrowed(step, action) for step in steps]
 
     def _donor_read(self, origin: Origin, action: Action, donors: Any, elsewhere: str | None = None) -> Ref:
@@ -295,7 +295,7 @@ class Compiler:
         read_alone = read
         if isinstance(read, Grad):
             outcome = self._requested(read.of.read, is_step=False)
-            read_alone = read.from_fields(**read.fields() | {"of": outcome.key})
+            read_alone = read._from_fields(**read._field_values() | {"of": outcome.key})
         origin = Origin((0,), "of the Baseline", len(self.layers), is_step)
         action, *others = self.actions(origin, read_alone)
         if others:
@@ -310,7 +310,7 @@ class Compiler:
             sources = [one.selection for one in self.requests.values() if one.key in keys and not one.mirrors]
             if sources and not is_step:
                 action = replace(action, selection=self.context.selection(action.selection, requires=tuple(sources)))
-        is_single = action.selection.tokens.single or action.site.space == "pooled"
+        is_single = action.selection.tokens._single or action.site.space == "pooled"
         self.requests[read, is_step] = self._as_request(replace(action, squeezed=is_single))
         return self.requests[read, is_step]
 

@@ -19,8 +19,8 @@ class Draw(Op):
     number: Any
     """Of the random stream, or of the text among the best that beam search finds."""
 
-    def steps(self, place: Place) -> list[Step]:
-        return self.step(place, kernels.scale, {"factor": 1.0})
+    def _steps(self, place: Place) -> list[Step]:
+        return self._step(place, kernels.scale, {"factor": 1.0})
 
 
 def with_draws(graph: Graph, count: int) -> Graph:

@@ -77,7 +77,7 @@ class Foresight:
         with suppress(ValueError):  # The checks before the run will raise it again, and name the action.
             return bool(len(picker.picked(picker.imagined(), selector)))
         # Such a row tells nothing, as where the column of a box is empty.
-        return any(part in (tokens.generated, tokens.all) for part in walk(selector.fields()["a"]))
+        return any(part in (tokens.generated, tokens.all) for part in walk(selector._field_values()["a"]))
 
 
 def _varies(part: Any) -> bool:

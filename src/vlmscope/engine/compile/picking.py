@@ -151,8 +151,8 @@ class Picker:
     def picked(self, layout: Layout, selector: Selector, space: str = "llm") -> Positions:
         """Return what a selector picks in one of this sample's tables, which may be nothing."""
         try:
-            resolved = substitute(selector, self._cell) if selector.has_columns else selector
-            if selector.by_row:
+            resolved = substitute(selector, self._cell) if selector._has_columns else selector
+            if selector._by_row:
                 resolved = substitute(resolved, partial(self._values, space))
             if any(isinstance(part, Placeholder) for part in walk(resolved)):
                 raise ValueError(f"{selector} has an argument that has no value here.")
@@ -164,10 +164,10 @@ class Picker:
                 )
             return np.flatnonzero(resolved.pick(layout))
         except (ValueError, TypeError) as error:
-            if isinstance(error, TypeError) and not selector.has_columns:
+            if isinstance(error, TypeError) and not selector._has_columns:
                 raise
             kind = EmptySelectionError if isinstance(error, EmptySelectionError) else ValueError
-            subject = f"for {selector}: " if selector.has_columns else ""
+            subject = f"for {selector}: " if selector._has_columns else ""
             raise kind(f"in sample {self.row}, {subject}{error}") from None
 
     def imagined(self) -> Layout:

@@ -127,7 +127,7 @@ def refuse_foresight(selection: Selection, runs: list[ValueRun]) -> None:
 def _looks_ahead(selector: Selector) -> bool:
     """Say whether a selector that is shown the generated text may go by tokens after the one that it picks."""
     if isinstance(selector, Both | Either | Not | tokens.first | tokens.after):
-        return any(map(_looks_ahead, selector.fields().values()))
+        return any(map(_looks_ahead, selector._field_values().values()))
     return not isinstance(selector, Stage) and any(isinstance(part, Stage | tokens.word) for part in walk(selector))
 
 

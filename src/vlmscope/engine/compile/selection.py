@@ -99,7 +99,7 @@ class Selection:
         selectors = [self.tokens] if self.keys is None else [self.tokens, self.keys]
         if self.units is not None or isinstance(self.answers, ByRow):
             return True
-        return any(one.by_row for one in selectors) or any(one.by_row for one in self.requires)
+        return any(one._by_row for one in selectors) or any(one.by_row for one in self.requires)
 
 
 class EmptySelectionError(ValueError):

@@ -52,14 +52,14 @@ class ValueRuns:
             source = min(sources, key=lambda one: (isinstance(one, Ref), max(places(_read_of(one, graph)))))
             read = _read_of(source, graph)
             is_ref = isinstance(source, Ref)
-            if source in _sources([read, graph.needed_by(read)]):
+            if source in _sources([read, graph._needed_by(read)]):
                 raise ValueError(f"{source} chooses the tokens of its own read.")
             if is_ref and isinstance(read, Grad):
                 raise ValueError(f"{source} is a gradient, which exists only after the pass. Use vs.Baseline.")
             edits = [edit for edit in graph.edits if is_ref and min(places(edit)) <= max(places(read))]
             edits = [edit for edit in edits if source not in _sources(edit)]
-            first = Graph(*edits, **graph.needed_by([read, edits]), **{VALUES: read})
-            if first.learned:
+            first = Graph(*edits, **graph._needed_by([read, edits]), **{VALUES: read})
+            if first._learned:
                 raise ValueError(
                     f"Tokens are chosen once, and {source} would change as the graph learns. Use vs.Baseline."
                 )
@@ -68,7 +68,7 @@ class ValueRuns:
                 # At vs.UNEDITED those edits are not made, whichever sweep has that value.
                 names = [sweep.name for sweep in sweeps]
                 sweeps += [one for one in self.sweeps_of(graph) if _has_unedited(one) and one.name not in names]
-            reads_text = foresight.generates and _reads_text([read, graph.needed_by(read)], sweeps, feed, foresight)
+            reads_text = foresight.generates and _reads_text([read, graph._needed_by(read)], sweeps, feed, foresight)
             waits = reads_text or (foresight.generates and _may_go_by_text(first, layers))
             pending = Pending(len(self.runs), tuple(sweep.name for sweep in sweeps), _shown(source), waits)
             pending = self._added(ValueRun(feed, layers, first, sweeps, is_ref, reads_text, pending))
@@ -102,7 +102,7 @@ def at_point(node: Any, choice: dict[str, int]) -> Any:
     def placed(part: Any) -> Any:
         if not isinstance(part, Pending) or part.point or not part.sweeps:
             return part
-        return part.from_fields(**part.fields() | {"point": tuple(choice[name] for name in part.sweeps)})
+        return part._from_fields(**part._field_values() | {"point": tuple(choice[name] for name in part.sweeps)})
 
     return substitute(chosen(node, choice), placed)
 
@@ -155,7 +155,7 @@ def _read_of(source: Ref | Baseline, graph: Graph) -> Read:
 def _filled(source: Ref | Baseline, pending: Pending, part: Any) -> Any:
     if not (isinstance(part, ByValue) and source in alternatives(part.values)):
         return part
-    return part.from_fields(**part.fields() | {"values": _replaced(part.values, source, pending)})
+    return part._from_fields(**part._field_values() | {"values": _replaced(part.values, source, pending)})
 
 
 def _replaced(values: Any, source: Ref | Baseline, pending: Pending) -> Any:

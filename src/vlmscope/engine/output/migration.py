@@ -145,7 +145,10 @@ class Version1(Digester):
             case ModuleType():
                 return [value.__name__]
             case Value() if type(value) in _LATER_FIELDS:
-                return [type(value), *(v for name, v in value.fields().items() if name != _LATER_FIELDS[type(value)])]
+                return [
+                    type(value),
+                    *(v for name, v in value._field_values().items() if name != _LATER_FIELDS[type(value)]),
+                ]
         return super().inside(value)
 
     def _module(self, module: torch.nn.Module) -> list[Any]:

@@ -325,6 +325,6 @@ def _varied(rows: list[int], data: Samples | None) -> list[int]:
     if data is None:
         return sorted(set(spread))
     sizes = [own[0] if own else (0, 1) for own in data.image_sizes()]
-    traits = np.array([[len(str(data.texts(row))), np.prod(sizes[row]), np.divide(*sizes[row])] for row in rows])
+    traits = np.array([[len(str(data._texts(row))), np.prod(sizes[row]), np.divide(*sizes[row])] for row in rows])
     extremes = [rows[place] for place in (*traits.argmax(0), *traits.argmin(0))]
     return sorted(list(dict.fromkeys(extremes + spread))[:_CHECKED_SAMPLES])

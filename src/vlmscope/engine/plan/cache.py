@@ -59,20 +59,20 @@ class Cache:
         """The bytes that it holds now."""
         return self._size
 
-    def forget(self, *kinds: Kind) -> None:
+    def _forget(self, *kinds: Kind) -> None:
         with self._lock:
             for key in [key for key in self._entries if key[0] in kinds]:
                 self._remove(key)
 
     def clear(self) -> None:
         """Free the memory, and forget everything, also that passes had to be made smaller."""
-        self.forget(*get_args(Kind))
+        self._forget(*get_args(Kind))
         self.fitting_tokens.clear()
 
-    def begin_call(self) -> None:
+    def _begin_call(self) -> None:
         self._call += 1
 
-    def get(self, kind: Kind, key: str) -> Any:
+    def _get(self, kind: Kind, key: str) -> Any:
         with self._lock:
             entry = self._entries.pop((kind, key), None)
             if entry is None:
@@ -81,7 +81,7 @@ class Cache:
             self._entries[kind, key] = entry
             return entry.value
 
-    def put(self, kind: Kind, key: str, value: Any) -> None:
+    def _put(self, kind: Kind, key: str, value: Any) -> None:
         storages = [tensor.untyped_storage() for tensor in _tensors(value)]
         entry = _Entry(value, {(one.device, one._cdata): one.nbytes() for one in storages}, self._call)
         with self._lock:

@@ -120,10 +120,10 @@ class Schedule:
             if not run.features_stamp:
                 continue
             for pictures in (share["sample_keys"][UNEDITED][sample] for sample in share["fresh"]):
-                cache.put("features", run.features_stamp + pictures, {UNEDITED: memo[pictures][UNEDITED]})
+                cache._put("features", run.features_stamp + pictures, {UNEDITED: memo[pictures][UNEDITED]})
         for task in batch.tasks:
             if task.trunk_key and any(plan.keeps or plan.records for plan in task.passes):
-                cache.put("trunk", task.trunk_key, task.trunk)
+                cache._put("trunk", task.trunk_key, task.trunk)
 
     def _split_into_batches(self, samples: list[int]) -> list[list[int]]:
         experiment = self.experiment
@@ -283,7 +283,7 @@ class Schedule:
             inputs = [(one.pictures, "" if stage.images_only else one.shape.prompt) for one in samples]
             text = repr([stamp, stage.images_only, stage.generation is not None, inputs])
             key = hashlib.sha256(text.encode() + (packing["slots"].tobytes() if packing else b"")).hexdigest()
-            saved = self.strategy.cache.get("trunk", key) or trunk
+            saved = self.strategy.cache._get("trunk", key) or trunk
             trunk = {
                 "checkpoints": {**saved["checkpoints"]},
                 "outputs": {**saved["outputs"]},
@@ -312,7 +312,7 @@ class Schedule:
         for key in dict.fromkeys(pictures.values()):
             if UNEDITED in self._memo.get(key, ()):
                 continue
-            values = self.strategy.cache.get("features", run.features_stamp + key)
+            values = self.strategy.cache._get("features", run.features_stamp + key)
             if values:
                 cached[key] = values
                 self._memo.setdefault(key, set()).add(UNEDITED)

@@ -174,7 +174,7 @@ class Strategy:
         """Free the cache's memory, and use it no more in this call. Return whether that changes anything."""
         has_stamps = any(run.features_stamp or run.trunk_stamps for run in self.runs)
         was_used = self.uses_cache and bool(self.cache.size or has_stamps)
-        self.cache.forget("features", "trunk", "replay")
+        self.cache._forget("features", "trunk", "replay")
         self.uses_cache = False
         for run in self.runs:
             run.features_stamp = None

@@ -59,12 +59,12 @@ class Execution:
 
     def experiment(self) -> Experiment:
         """Make the runs that the last one's checks depend on, and return that one's experiment."""
-        self._resources.cache.begin_call()
+        self._resources.cache._begin_call()
         with self._progress([run for run in self._program.runs[:-1] if run.continuation == "none"]):
             return self._prepared()
 
     def results(self, store: str | Path | None) -> dict[str, xr.DataArray]:
-        self._resources.cache.begin_call()
+        self._resources.cache._begin_call()
         with self._progress(self._program.runs):
             experiment = self._prepared()
             last = self._program.runs[-1]
@@ -87,7 +87,7 @@ class Execution:
 
     def tensors(self) -> Tensors:
         """Make a program that generates nothing, and leave its reads on the model's device."""
-        self._resources.cache.begin_call()
+        self._resources.cache._begin_call()
         with self._progress(self._program.runs):
             experiment = self._prepared()
             require_true_gradients(experiment)
@@ -101,7 +101,7 @@ class Execution:
         fixed = {sweep.name: 0 for sweep in experiment.sweeps if sweep.name not in decoded}
         decoding = experiment.varied(reads=(), fixed=fixed, generation=experiment.generation.as_ids())
         graph = self._call.graph
-        decoding.declared = Graph(*graph.edits, **graph.needed_by(graph.edits))
+        decoding.declared = Graph(*graph.edits, **graph._needed_by(graph.edits))
         return decoding
 
     @contextmanager

@@ -65,7 +65,7 @@ class Training:
     ) -> None:
         if not (isinstance(graph, Graph) and isinstance(data, Samples)):
             raise TypeError("fit takes a vs.Graph and then vs.Samples, which it divides into batches.")
-        if not graph.learned:
+        if not graph._learned:
             raise ValueError("The graph has nothing to train. Give an op a vs.Learn(...) as its argument.")
         read = graph.reads.get(loss) if isinstance(loss, str) else loss
         if not isinstance(read, Read) or isinstance(read, Grad):
@@ -75,8 +75,8 @@ class Training:
         self.declared = graph
         self.data = data
         self.loss = loss if isinstance(loss, str) else "the loss"
-        self.graph = Graph(*graph.edits, **graph.needed_by([graph.edits, read]) | {self.loss: read})
-        idle = [learn for name, learn in graph.learned.items() if name not in self.graph.learned]
+        self.graph = Graph(*graph.edits, **graph._needed_by([graph.edits, read]) | {self.loss: read})
+        idle = [learn for name, learn in graph._learned.items() if name not in self.graph._learned]
         if idle:
             raise ValueError(f"{idle[0]} is in a read that the loss does not use, so it cannot be trained.")
         self.sign = -1 if maximize else 1
@@ -85,7 +85,9 @@ class Training:
         self.learning_rate = learning_rate
         self.patience = patience
         self.random = np.random.default_rng(seed)
-        self.start = {name: learn.start(int(self.random.integers(2**62))) for name, learn in self.graph.learned.items()}
+        self.start = {
+            name: learn._start(int(self.random.integers(2**62))) for name, learn in self.graph._learned.items()
+        }
         # An op that would refuse the trained values must do so now. They will hardly be zero, which some ops refuse.
         self.fitted({name: value + (value == 0) for name, value in self.start.items()})
         self.train, self.validation = self._rows()
@@ -102,7 +104,7 @@ class Training:
         if "train" not in sides:
             raise ValueError("The data's split has no training rows.")
         if "val" not in sides:
-            ties = {name: data[name] for name in TIES if name in data} | data.film_ids()
+            ties = {name: data[name] for name in TIES if name in data} | data._film_ids()
             groups = tied_groups(ties, data.picture_ids())
             names = self.random.permutation(np.unique(groups[sides == "train"]))
             spared = np.isin(groups, names[: int(_VALIDATION_SHARE * len(names))])
@@ -131,7 +133,7 @@ def fit(training: Training, call: Call, resources: Resources) -> Graph:
     losses = _Losses(Strategy(experiment, resources))
     history: list[tuple[float, float]] = []
     best = arguments
-    cache.begin_call()
+    cache._begin_call()
     try:
         with progress_bar("Fitting", training.epochs * len(steps), call.progress) as bar, kept_attached(resources):
             for epoch in range(training.epochs):
@@ -151,7 +153,7 @@ def fit(training: Training, call: Call, resources: Resources) -> Graph:
                 if since_best >= training.patience:
                     break
     finally:
-        cache.forget("replay")
+        cache._forget("replay")
     fitted = training.fitted(best)
     table = pd.DataFrame(history, pd.RangeIndex(1, len(history) + 1, name="epoch"), ["train", "validation"])
     fitted._set(training=table if training.validation else table.assign(validation=np.nan), fitted_arguments=best)
@@ -244,7 +246,7 @@ class _Losses:
             terms = [part["source"] for output in batches for part in output.values.get(GRADIENT + name, ())]
             terms = [gradient for gradient in terms if gradient is not None]
             if not terms:
-                learn = experiment.declared.learned[name]
+                learn = experiment.declared._learned[name]
                 raise ValueError(f"The loss does not depend on {learn} in a way that autograd can follow.")
             gradients[name] = torch.stack(terms).sum(0)
             if not (gradients[name].isfinite().all() and math.isfinite(loss)):
@@ -267,12 +269,12 @@ class _Losses:
     def _run(self, schedule: Schedule, arguments: Arguments, differentiates: bool) -> Output:
         strategy = self._strategy
         key = repr(schedule.batches)
-        replay = strategy.cache.get("replay", key)
+        replay = strategy.cache._get("replay", key)
         if replay is None:
             (batch,) = schedule
             replay = self._prepared(schedule, batch)
             if strategy.uses_cache:
-                strategy.cache.put("replay", key, replay)
+                strategy.cache._put("replay", key, replay)
         changes = {"learned": arguments, "differentiates": differentiates, "releases": False}
         job = [cast(Pass, entry | changes) if _learns(entry) else entry for entry in replay["job"]]
         keys = strategy.keys | {GRADIENT + name for name in arguments}

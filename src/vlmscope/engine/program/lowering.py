@@ -80,7 +80,7 @@ class Program:
         """Those that the generated text depends on."""
         compiled = self.runs[-1].compiled
         graph = compiled.graph
-        used = compiled.context.value_runs.sweeps_of([graph.edits, graph.needed_by(graph.edits)])
+        used = compiled.context.value_runs.sweeps_of([graph.edits, graph._needed_by(graph.edits)])
         names = {sweep.name for sweep in used}
         return [sweep for sweep in compiled.sweeps if sweep.name in names]
 
@@ -159,7 +159,7 @@ def standing_actions(feed: Feed) -> list[Action]:
 
 def _refuse_wrong_call(call: Call) -> None:
     graph = call.graph
-    if graph.learned and call.loss is None:
+    if graph._learned and call.loss is None:
         raise ValueError("The graph has vs.Learn arguments, which have no value yet. Train them with model.fit.")
     if call.generation and "text" in graph.reads:
         raise ValueError("generate returns its own 'text'. Give that read another name.")

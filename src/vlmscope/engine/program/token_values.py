@@ -28,6 +28,6 @@ def token_values(run: ValueRun, experiment: Experiment, places: list[int], read:
     for point, (action, *others) in zip(points, experiment.reads[0].by_point, strict=True):
         at_point = read.isel(dict(zip(run.pending.sweeps, point, strict=True)))
         at_point = at_point if others else at_point.assign_coords(site=action.site.name)
-        pending = run.pending.from_fields(**run.pending.fields() | {"point": point})
+        pending = run.pending._from_fields(**run.pending._field_values() | {"point": point})
         found[pending] = TokenValues.of(at_point, run.is_ref)
     return found

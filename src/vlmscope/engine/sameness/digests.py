@@ -109,12 +109,12 @@ class Digester:
             case torch.nn.Module():
                 return self._module(value)
             case Samples():
-                pictures = [list(map(fingerprint, value.stills(row))) for row in range(len(value))]
+                pictures = [list(map(fingerprint, value._stills(row))) for row in range(len(value))]
                 return [pictures, {name: cells for name, cells in value.columns.items() if name != "image"}]
             case Clip():
-                return value.identity()
+                return value._identity()
             case Value():
-                return [type(value), *value.fields().values()]
+                return [type(value), *value._field_values().values()]
             case Mapping():
                 return list(value.items())
             case list() | tuple():

@@ -66,7 +66,7 @@ def one_pass(call: Call, resources: Resources) -> State:
     if "logits" in edited and not anatomy.family.llm:
         raise ValueError("A classifier's logits can be edited in a graph, and not in a call of the model itself.")
     last_sites = {site.space: name for name, site in anatomy.sites.items() if site.space in spaces}
-    reads = graph.needed_by(graph.edits)
+    reads = graph._needed_by(graph.edits)
     if not call.generation:
         reads[_END] = Read(list(last_sites.values()), tokens.all)
     program = lower(replace(call, graph=Graph(*graph.edits, **reads), planned=False))

@@ -101,7 +101,7 @@ class Selected:
             edited[index] = value.to(hidden)
         return edited.reshape(hidden.shape)
 
-    def scattered(self, values: Float[np.ndarray, "sample token d"]) -> Float[Tensor, "row token d"]:
+    def _scattered(self, values: Float[np.ndarray, "sample token d"]) -> Float[Tensor, "row token d"]:
         """Lay out a read of these tokens as the batch's activation is. Every other token is zero."""
         whole = torch.zeros(self._slots, values.shape[-1])
         for index, vectors in zip(self._indices, values, strict=True):
@@ -110,7 +110,7 @@ class Selected:
         return whole.unflatten(0, (len(values) if is_by_sample and not self._slots % len(values) else 1, -1))
 
     def _applied(self, hidden: Hidden, op: Op | None) -> Iterator[tuple[Int[Tensor, " token"], Float[Tensor, "..."]]]:
-        steps = [] if op is None else as_op(op).bare_steps(self._place)
+        steps = [] if op is None else as_op(op)._bare_steps(self._place)
         for index in self._indices:
             yield index, apply_steps(steps, self._flat(hidden)[index][None], ["token", "feature"])["value"][0]
 

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
+from vlmscope.ops.mixing import ALIGNMENTS
 from vlmscope.studies import toolkit as tk
 
 
@@ -38,7 +39,7 @@ def alignment(measures: xr.Dataset, ax: Any) -> Figure:
     with tk.canvas(ax, (1, 3), (9, 3.6), subplot_kw={"projection": "polar"}) as axes:
         if any(ax.name != "polar" for ax in axes):
             raise ValueError("This plot needs polar axes: plt.subplots(1, 3, subplot_kw={'projection': 'polar'}).")
-        for ax, of_output, of_values in zip(axes, tk.ALIGNMENTS[::2], tk.ALIGNMENTS[1::2], strict=True):
+        for ax, of_output, of_values in zip(axes, ALIGNMENTS[::2], ALIGNMENTS[1::2], strict=True):
             output = measures[of_output].values[around]
             null = measures[of_values].values[around]
             ax.plot(angles, null, "--", color=tk.CONTROL, label="values before attention (null)")

@@ -16,6 +16,7 @@ from torch import Tensor
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.sites import PARTS, block_of, pattern_sites
 
 # Uniform attention has rank 1, or under a causal mask the eigenvalues 1, 1/2, 1/3, ...
 _UNIFORM = {"vision": ("uniform attention", 1.0), "llm": ("uniform causal attention", 0.5)}
@@ -28,7 +29,7 @@ def causal_eigenvalues(pattern: Float[Tensor, "*head query key"]) -> Float[Tenso
 
 def matrices(model: vs.Model, data: vs.Samples) -> dict[str, tuple[list[str], tokens.Selector]]:
     """Return for each tower that has patterns their sites, and the queries that make whole matrices."""
-    patterns = {tower: tk.pattern_sites(model, tower) for tower in _UNIFORM}
+    patterns = {tower: pattern_sites(model, tower) for tower in _UNIFORM}
     # A tile is a whole matrix only where tiles are known, and none is filled out as Mllama's are.
     vision = model.token_table("vision.embed", data)
     tiled = (vision["tile"] >= 0).all() and "filler" not in vision["kind"].values
@@ -93,7 +94,7 @@ class SpectralGaps(tk.Finding):
             blocks = _blocks(gap)
             half = len(mean) // 2
             yield (
-                f"In the {tk.PARTS[tower]} the gap runs from {mean.min():.2f} (block {blocks[mean.argmin()]}) to "
+                f"In the {PARTS[tower]} the gap runs from {mean.min():.2f} (block {blocks[mean.argmin()]}) to "
                 f"{mean.max():.2f} (block {blocks[mean.argmax()]}), and averages {mean[:half].mean():.2f} over the "
                 f"first half of the blocks and {mean[half:].mean():.2f} over the second."
             )
@@ -115,11 +116,11 @@ class SpectralGaps(tk.Finding):
             if tower == "llm" and self.blind is not None and self.blind.any():
                 hollow: Any = {"color": tk.EFFECT, "markerfacecolor": "white", "markersize": 5}
                 ax.plot(x[self.blind], spread[self.blind, 0], "o", label="set before the image", **hollow)
-            ax.set(title=f"The {tk.PARTS[tower]}", xlabel="block", ylabel="spectral gap of the mean head")
+            ax.set(title=f"The {PARTS[tower]}", xlabel="block", ylabel="spectral gap of the mean head")
             ax.set_ylim(0, 1.04)
             ax.locator_params(axis="x", integer=True)
             ax.legend()
 
 
 def _blocks(gap: xr.DataArray) -> np.ndarray:
-    return np.array([tk.block_of(site) for site in gap["site"].values])
+    return np.array([block_of(site) for site in gap["site"].values])

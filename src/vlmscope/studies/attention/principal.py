@@ -15,9 +15,11 @@ from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.splits import task_of
+from vlmscope.ops.mixing import principal
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.ablation import checked_doses
-from vlmscope.studies.toolkit import principal
+from vlmscope.studies.toolkit.sites import part_of
 
 EDITS = {"keep": ops.KeepPrincipal, "remove": ops.RemovePrincipal}
 
@@ -61,10 +63,10 @@ def principal_ablation(
     """
     data = model.sample_frames(data)
     sites = model.sites(sites or ("llm.*.pattern" if model.can_generate else "vision.*.pattern"))
-    tower = tk.part_of(sites[-1])
+    tower = part_of(sites[-1])
     doses = checked_doses(doses)
     groups = tk.linked_groups(data, label)
-    kind = tk.task_of(data[label], label)
+    kind = task_of(data[label], label)
     split = tk.split_of(data, data[label], groups, seed, kind)
 
     arms: dict[tuple[str, bool, float], ops.Op] = {("none", False, 0.0): ops.KeepPrincipal(0)}

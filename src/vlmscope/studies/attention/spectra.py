@@ -17,10 +17,11 @@ from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.ops.mixing import effective_count, entropy
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.attention import figures
 from vlmscope.studies.attention.gaps import causal_eigenvalues, image_starts, matrices
-from vlmscope.studies.toolkit import effective_count, entropy
+from vlmscope.studies.toolkit.sites import PARTS, block_of, spaced
 
 HEADS = "mean of the heads"
 MEAN_HEAD = "mean head"
@@ -128,6 +129,7 @@ class AttentionSpectra(tk.Finding):
 
     @property
     def towers(self) -> list[str]:
+        """The towers whose attention was read."""
         return list(self.stationary)
 
     @property
@@ -187,14 +189,14 @@ class AttentionSpectra(tk.Finding):
             read = read.sel(head=head)
         elif "head" in read.dims:
             read = read.mean("head")
-        return read.assign_coords(block=("site", [tk.block_of(site) for site in read["site"].values]))
+        return read.assign_coords(block=("site", [block_of(site) for site in read["site"].values]))
 
     def statements(self) -> Iterator[str]:
         for tower in self.towers:
             slope = self.trend(tower)
             shares = self.measures[tower, HEADS].mean()
             yield (
-                f"In the {tk.PARTS[tower]} a line through the mean head's gaps has a slope of {slope:+.4f} per block. "
+                f"In the {PARTS[tower]} a line through the mean head's gaps has a slope of {slope:+.4f} per block. "
                 f"The heads' outputs have a cosine of {shares['principal of output']:.2f} with their principal "
                 f"component, against {shares['principal of values']:.2f} for the values before attention."
             )
@@ -214,7 +216,7 @@ class AttentionSpectra(tk.Finding):
                 figures.curves(ax, {name: self.curve(tower, name) for name in names if name.startswith(start)})
             trends = {of: (self.curve(tower, "gap", of), self.trend(tower, of)) for of in (MEAN_HEAD, HEADS)}
             figures.gaps(row[1], trends)
-            row[0].set(title=f"The {tk.PARTS[tower]}", ylabel="modulus, mean head", ylim=(0, 1.04))
+            row[0].set(title=f"The {PARTS[tower]}", ylabel="modulus, mean head", ylim=(0, 1.04))
             row[2].set(ylabel="share of attention, mean head")
         for ax in row:
             ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22))
@@ -244,7 +246,7 @@ class AttentionSpectra(tk.Finding):
             The figure.
         """
         sites, queries = matrices(self.model, self.data[sample])[tower or self.towers[-1]]
-        shown = tk.spaced(sites, count)
+        shown = spaced(sites, count)
         read = self.model.run(vs.Graph(maps=vs.Read(shown, queries, ops.MeanHead())), self.data[sample])["maps"][0]
         return figures.maps(read.dropna("tile", how="all").isel(tile=0) if "tile" in read.dims else read, ax)
 

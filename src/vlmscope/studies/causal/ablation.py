@@ -16,8 +16,14 @@ from scipy import stats
 
 import vlmscope as vs
 from vlmscope import ops
+from vlmscope.fit.columns import groups_for
+from vlmscope.fit.significance import FIRST_CONTROLS
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, WHERE, WHOLE, Concept, Following, Run
+from vlmscope.studies.toolkit.answers import answer_read
+from vlmscope.studies.toolkit.nuisances import Nuisances, Within, find_nuisances, strata_of
+from vlmscope.studies.toolkit.sites import at_site, blocks_after
 
 Outcomes = Float[np.ndarray, " sample"]
 
@@ -41,7 +47,7 @@ def dose_response(
     doses: Sequence[float] = DOSES,
     controls: int = ERRORS,
     seed: int = 0,
-    within: tk.Within = None,
+    within: Within = None,
 ) -> DoseResponse:
     """Directional ablation: remove a concept's direction by degrees, and measure what the answer loses.
 
@@ -71,7 +77,7 @@ def dose_response(
     data = model.sample_frames(data)
     labels = acts[label].values
     prompts = acts["prompt"].values if "prompt" in acts.coords else None
-    members = tk.groups_for(acts, groups, labels)
+    members = groups_for(acts, groups, labels)
     twins = acts["twin"].values if "twin" in acts.coords else None
 
     def design_with(strata: Any) -> tk.Design:
@@ -80,20 +86,20 @@ def dose_response(
     data = tk.held_out(data, probes, label)
     columns = {str(name): cells.values for name, cells in acts.coords.items() if cells.dims == ("sample",)}
     if within in (None, True) and "within" in columns:
-        nuisances = tk.Nuisances(tuple(acts.attrs.get("held", "within").split(", ")))
+        nuisances = Nuisances(tuple(acts.attrs.get("held", "within").split(", ")))
         held = {"within": columns["within"]}
     else:
-        nuisances = tk.find_nuisances(columns, label, within, design_with, groups)
+        nuisances = find_nuisances(columns, label, within, design_with, groups)
         nuisances.require_separable()
         held = {name: columns[name] for name in nuisances.held}
     # One set of bins serves the training samples and the tested ones.
     both = {name: np.concatenate([cells, _of_the_samples(data, name, columns)]) for name, cells in held.items()}
-    strata = tk.strata_of(both, len(labels))
+    strata = strata_of(both, len(labels))
     data = data.assign(within=strata and strata[len(labels) :])
 
     train = np.array(probes.split) == "train"
     training = design_with(strata and strata[: len(labels)])[train]
-    concept = Concept.of(tk.at_site(acts, site)[train], training, probes, site)
+    concept = Concept.of(at_site(acts, site)[train], training, probes, site)
 
     design = tk.design_of(data, label, groups, seed)
     model = tk.without_thinking(model, data) if answer else model
@@ -131,11 +137,11 @@ def ablate(
     controls: int,
 ) -> DoseResponse:
     doses = checked_doses(doses)
-    later = [s for s in tk.blocks_after(model, concept.site) if s in fitted.probes.sites]
+    later = [s for s in blocks_after(model, concept.site) if s in fitted.probes.sites]
     pooled = ops.Mean() >> ops.Score(fitted.probes)
     reads = {f"probe at {later[-1]}": vs.Read(later[-1], TOKENS[concept.where], pooled)} if later else {}
     if answer:
-        reads["answer"] = tk.answer_read(answer)
+        reads["answer"] = answer_read(answer)
     if not reads:
         raise ValueError(f"Nothing after {concept.site} could show a loss. Give an answer, or probes at later blocks.")
 
@@ -178,7 +184,7 @@ def judge_removal(
     length = float(concept.difference.norm())
     # The ablation moves a token by a multiple of the estimate, of which the same multiple of its error is a part.
     errors = [ops.Displace(u, e, concept.center, float(e.norm()) / length) for e in concept.errors(controls) if e.any()]
-    drawn = tk.control_directions(concept.residuals, tk.FIRST_CONTROLS, design.seed)
+    drawn = tk.control_directions(concept.residuals, FIRST_CONTROLS, design.seed)
     stretched = [ops.Displace(u, r, concept.center) for r in drawn]
     # The controls have a baseline in their own run, as the direction has. In 16 bits each run rounds differently.
     outcomes = run([ops.ProjectOut(u, 0), *stretched, *errors])
@@ -278,7 +284,7 @@ class DoseResponse(tk.Test):
     candidates: pd.DataFrame | None
     table: pd.DataFrame = field(default_factory=pd.DataFrame)
     outcome: str = "answer"
-    nuisances: tk.Nuisances = field(default_factory=tk.Nuisances)
+    nuisances: Nuisances = field(default_factory=Nuisances)
 
     title = "Removing the concept's direction"
 
@@ -292,7 +298,7 @@ class DoseResponse(tk.Test):
         yield from self.nuisances.statements()
 
     def _about_the_loss(self) -> Iterator[str]:
-        if self.groups < tk.FEWEST_GROUPS:
+        if self.groups < FEWEST_GROUPS:
             yield f"With {self.groups} independent test samples, a loss in the {self.outcome} cannot be judged."
             return
         if self.ignores_label:

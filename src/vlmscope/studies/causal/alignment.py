@@ -15,8 +15,12 @@ from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.stats import wilson
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import MEANS, PROBE, WHOLE, Concept
+from vlmscope.studies.toolkit.answers import answer_read
+from vlmscope.studies.toolkit.nuisances import Nuisances, Within, holding_fixed
+from vlmscope.studies.toolkit.splits import classes_of
 
 LEARNED = "learned subspace"
 NOTHING = "no patch"
@@ -37,7 +41,7 @@ def alignment_search(
     label: str = "label",
     ranks: Sequence[int] = (1, 2, 4, 8),
     seed: int = 0,
-    within: tk.Within = None,
+    within: Within = None,
     **fit_options: Any,
 ) -> AlignmentSearch:
     """Distributed alignment search (DAS; Geiger et al., 2023): learn the subspace whose patching changes the answer.
@@ -69,12 +73,12 @@ def alignment_search(
         Held-out interchange accuracy by rank, and the subspaces.
     """
     data = model.sample_frames(data)
-    if len(tk.classes_of(data, label)) != 2 or min(ranks, default=0) < 1:
+    if len(classes_of(data, label)) != 2 or min(ranks, default=0) < 1:
         raise ValueError(f"Alignment search takes ranks of at least 1, and two classes in {label!r}.")
-    data, nuisances = tk.holding_fixed(data, label, within, None)
+    data, nuisances = holding_fixed(data, label, within, None)
     nuisances.require_separable()
     design = tk.design_of(data, label, seed=seed)
-    outcome = tk.answer_read(answer)
+    outcome = answer_read(answer)
     model = tk.without_thinking(model, data)
     split = tk.split_of(data, data[label], design.groups, seed)
     reads = model.run(vs.Graph(answer=outcome, acts=vs.Read(site, tokens, ops.Mean())), data)
@@ -113,7 +117,7 @@ def alignment_search(
 
     test = split[rows] == "test"
     groups = design.groups[pairs[:, 0]].repeat(2)[test]
-    table[["low", "high"]] = [tk.wilson(share, len(set(groups))) for share in table["value"]]
+    table[["low", "high"]] = [wilson(share, len(set(groups))) for share in table["value"]]
     rank = int(table["validation"][LEARNED].idxmax())
     p = tk.sign_test(right[LEARNED, rank].to_numpy()[test] - _CHANCE, groups, seed)
     return AlignmentSearch(p, table, site, rank, int(test.sum()), subspaces, concept.directions, nuisances)
@@ -137,7 +141,7 @@ class AlignmentSearch(tk.Test):
     samples: int
     subspaces: dict[int, vs.Direction]
     directions: dict[str, vs.Direction]
-    nuisances: tk.Nuisances
+    nuisances: Nuisances
 
     title = "Distributed alignment search"
 

@@ -19,7 +19,7 @@ from scipy.special import roots_sh_legendre
 
 import vlmscope as vs
 from vlmscope import ops, tokens
-from vlmscope.studies import toolkit as tk
+from vlmscope.graph.components import unit_keyword
 from vlmscope.studies.causal.counterfactuals import OWN, Pairs, agreement, beyond, draw_agreement
 from vlmscope.studies.causal.ranking import Components, mark, names_of
 from vlmscope.studies.causal.regions import cells, draw_cells
@@ -96,7 +96,7 @@ def attribution(
     cases = []
     whole_patch = ops.Patch(clean)
     for site, name, unit in table.loc[rows, ["site", "tokens", "unit"]].replace({np.nan: None}).to_numpy():
-        units = {tk.unit_keyword(site): None if pd.isna(unit) else int(unit)}
+        units = {unit_keyword(site): None if pd.isna(unit) else int(unit)}
         cases.append([vs.Edit(site, groups[name], whole_patch, **units)])
     exact = pd.DataFrame(columns=["value", "low", "high"], dtype=float)
     rounding = 0.0
@@ -138,7 +138,7 @@ def estimated(
     where = vs.Sweep("tokens", list(groups.values()))
     grads = {}
     for kind, of_kind in pd.Series(sites).groupby(lambda n: re.sub(r"\d+", "", sites[n]), sort=False):
-        total = ops.Sum("token", "feature") if tk.unit_keyword(kind) == "heads" else ops.Sum("token")
+        total = ops.Sum("token", "feature") if unit_keyword(kind) == "heads" else ops.Sum("token")
         grads[kind] = vs.Grad(list(of_kind), where, ops.Attribution(pairs.clean) >> total, of="answer")
     results = pairs.model.run(vs.Graph(*filter(None, [edit]), answer=pairs.outcome, **grads), pairs.counterfactual)
     tables = []

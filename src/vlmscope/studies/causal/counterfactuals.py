@@ -16,8 +16,10 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.rounding import Case, against_own_baseline, largest_by_rounding, swept
+from vlmscope.studies.toolkit.answers import answer_read
 
 QUESTION = tokens.text & tokens.after(tokens.visual) & ~tokens.last
 """The prompt between the image and its last token."""
@@ -40,7 +42,7 @@ class Pairs:
         self.model = tk.without_thinking(model, clean)
         self.clean = clean
         self.counterfactual = counterfactual
-        self.outcome = tk.answer_read(answer)
+        self.outcome = answer_read(answer)
         self.high = self.answers(data=clean)
         self.low = self.answers()
         self.difference = self.high - self.low
@@ -75,7 +77,7 @@ class Pairs:
     def caveats(self) -> Iterator[str]:
         """Say so if the pairs are not shown to have a difference in common."""
         if self.differs_p > tk.ALPHA and len(set(np.sign(self.difference))) > 1:
-            test = f" (p = {self.differs_p:.2g})" if self.bootstrap.groups >= tk.FEWEST_GROUPS else ""
+            test = f" (p = {self.differs_p:.2g})" if self.bootstrap.groups >= FEWEST_GROUPS else ""
             yield (
                 f"The answers are not shown to differ the same way across the pairs{test}, so what follows is about "
                 "whatever sets each pair apart, and not about a property that they share."

@@ -11,8 +11,10 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope import ops
+from vlmscope.stream import direct_effects
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.ranking import draw_bars, largest, names_of, top_circuit
+from vlmscope.studies.toolkit.sites import block_of
 
 _BARS = 12
 _ROWS_AT_ONCE = 256
@@ -60,7 +62,7 @@ def direct_attribution(
 
 def _parts(model: vs.Model, data: vs.Samples, answer: ops.Op) -> tuple[pd.DataFrame, pd.Series]:
     starts = range(0, len(data), _ROWS_AT_ONCE)
-    pieces = [tk.direct_effects(model, data[start : start + _ROWS_AT_ONCE], answer) for start in starts]
+    pieces = [direct_effects(model, data[start : start + _ROWS_AT_ONCE], answer) for start in starts]
     parts, answers = zip(*pieces, strict=True)
     return pd.concat(parts, axis=1, ignore_index=True), pd.concat(answers, ignore_index=True)
 
@@ -133,7 +135,7 @@ class DirectAttribution(tk.Finding):
 
         rows = self._in_blocks
         kinds = np.where(rows["site"].str.endswith(".mlp"), "MLP", "attention")
-        sums = rows.groupby([rows["site"].map(tk.block_of), kinds])["value"].sum().unstack()
+        sums = rows.groupby([rows["site"].map(block_of), kinds])["value"].sum().unstack()
         for kind, colour in [("attention", tk.THIRD), ("MLP", tk.FOURTH)]:
             by_block.plot(sums.index, sums[kind], "o-", color=colour, label=kind)
         by_block.axhline(0, color="black", linewidth=0.6)

@@ -16,6 +16,7 @@ from torch import Tensor
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.answers import answer_read
 
 TOKENS = {"visual": tokens.visual, "last": tokens.last}
 WHERE = {"visual": "the visual tokens", "last": "the last token", "both": "the visual and last tokens"}
@@ -42,7 +43,7 @@ class Following(NamedTuple):
     @classmethod
     def of(cls, design: tk.Design, answers: Float[np.ndarray, " sample"]) -> Following:
         difference = design.contrast(answers)
-        margin = max(_NEGLIGIBLE_DEVIATIONS * float(design.centred(answers).std()), _NEGLIGIBLE_LOGITS)
+        margin = max(_NEGLIGIBLE_DEVIATIONS * float(design._centred(answers).std()), _NEGLIGIBLE_LOGITS)
         # Two one-sided tests at 5% take the 90% interval.
         reach = abs(difference.value) + (difference.high - difference.value) * stats.norm.ppf(0.95) / stats.norm.ppf(
             0.975
@@ -110,7 +111,7 @@ def choose_concept(
     arms: list[tuple[Concept, ops.Op]] = [(candidates[0], ops.ProjectOut(candidates[0].difference, 0))]
     arms += [(one, op) for one in candidates for op in (one.removals()[MEANS], ops.Replace(one.center))]
     site, where, op = vs.Sweep("arm", [(one.site, TOKENS[one.where], op) for one, op in arms])
-    graph = vs.Graph(vs.Edit(site, where, op), answer=tk.answer_read(answer))
+    graph = vs.Graph(vs.Edit(site, where, op), answer=answer_read(answer))
     before, *after = sign * design.difference(model.run(graph, data)["answer"].values.astype(float))
 
     table = pd.DataFrame([{"site": one.site, "where": one.where} for one in candidates])

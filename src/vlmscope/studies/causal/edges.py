@@ -14,6 +14,9 @@ from matplotlib.figure import Figure
 
 import vlmscope as vs
 from vlmscope import tokens
+from vlmscope.display.circuits import Arrow, draw_graph
+from vlmscope.graph.components import name_of as component_name
+from vlmscope.stream import Edges
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.attribution import about_verification, to_verify
 from vlmscope.studies.causal.counterfactuals import Pairs, about_rounding, agreement, draw_agreement
@@ -75,7 +78,7 @@ def edge_attribution(
     if not wanted or not set(wanted) <= set(present):
         raise ValueError(f"This model's towers are {present}, and not {towers!r}.")
     by_tower = {
-        tower: tk.Edges(model, tower, _groups_in(tower, model, clean, groups), steps)
+        tower: Edges(model, tower, _groups_in(tower, model, clean, groups), steps)
         for tower in present
         if tower in wanted
     }
@@ -207,10 +210,10 @@ class EdgeAttribution(tk.Finding):
     def _names(self, edges: pd.DataFrame) -> list[str]:
         names = []
         for edge in edges.itertuples():
-            source = tk.component_name(edge.source, _number(edge.source_unit))
+            source = component_name(edge.source, _number(edge.source_unit))
             block, _, part = edge.target.rpartition(".")
             is_head = part in ("q", "k", "v")
-            target = f"{block} {part} {edge.target_unit}" if is_head else tk.component_name(edge.target, None)
+            target = f"{block} {part} {edge.target_unit}" if is_head else component_name(edge.target, None)
             names.append(f"{source} → {target} ({edge.tokens})")
         return names
 
@@ -257,5 +260,5 @@ class EdgeAttribution(tk.Finding):
             part = edge.target.rpartition(".")[2]
             source = (edge.source, (_number(edge.source_unit),))
             target = (readers[0][0], tuple(unit for _, unit in readers))
-            arrows.append(tk.Arrow(source, target, part if part in ("q", "k", "v") else "", edge.tokens, edge.value))
-        return tk.draw_graph(arrows, f"The {len(arrows)} largest edges by {self.method}", ax)
+            arrows.append(Arrow(source, target, part if part in ("q", "k", "v") else "", edge.tokens, edge.value))
+        return draw_graph(arrows, f"The {len(arrows)} largest edges by {self.method}", ax)

@@ -14,6 +14,7 @@ import vlmscope as vs
 from vlmscope import ops
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing.token_probes import NAMES, DenseProfile
+from vlmscope.studies.toolkit.sites import part_of
 
 _METHODS = {"mean": "covariance with the target", "leace": "LEACE", "iterated": "iterated projection"}
 
@@ -35,7 +36,7 @@ def erasure(profile: DenseProfile, site: str | None = None) -> Erasure:
     site = site or profile.best()
     probes = profile.probes
     acts = profile.at(site)
-    given = (profile.labels[tk.part_of(site)], profile.data["split"], profile.data["group"])
+    given = (profile.labels[part_of(site)], profile.data["split"], profile.data["group"])
     erasers = {method: vs.fit_eraser(acts, *given, method=method, seed=profile.seed) for method in _METHODS}
     direction = probes.direction(site)
     center = probes.center(site)
@@ -49,8 +50,8 @@ def erasure(profile: DenseProfile, site: str | None = None) -> Erasure:
         edits["random directions"] = rank, ops.ProjectOut(random, center=center)
 
     hidden = torch.from_numpy(acts.values)
-    rows = [("nothing", 0, *profile.score("linear", site))]
-    rows += [(name, n, *profile.fit(acts.copy(data=edit(hidden).numpy()))) for name, (n, edit) in edits.items()]
+    rows = [("nothing", 0, *profile._score("linear", site))]
+    rows += [(name, n, *profile._fit(acts.copy(data=edit(hidden).numpy()))) for name, (n, edit) in edits.items()]
     table = pd.DataFrame(rows, columns=["removed", "rank", "value", "low", "high"]).set_index("removed")
     return Erasure(site, table, profile.metric, profile.curve("linear")["null"][site], len(center), erasers)
 

@@ -15,9 +15,12 @@ from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.significance import FIRST_CONTROLS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.output import Output
 from vlmscope.studies.causal.ranking import names_of, top_circuit
+from vlmscope.studies.toolkit.sites import block_of
+from vlmscope.studies.toolkit.splits import require_pictures
 
 _SIGNS = {"picture": 1, "text": -1}
 
@@ -32,7 +35,7 @@ def expert_usage(
     data: vs.Samples,
     answer: ops.Op | None = None,
     counts: Sequence[int] | None = None,
-    controls: int = tk.FIRST_CONTROLS,
+    controls: int = FIRST_CONTROLS,
     seed: int = 0,
 ) -> ExpertUsage:
     """Count how often each expert is chosen for the picture's tokens and for the text's, and ban those that lean most.
@@ -57,7 +60,7 @@ def expert_usage(
     if not sites:
         raise ValueError(f"{model.name} has no site llm.N.experts, so it is no mixture of experts that vlmscope knows.")
     data = model.sample_frames(data)
-    tk.require_pictures(data)
+    require_pictures(data)
     bootstrap = tk.Bootstrap(tk.linked_groups(data), seed)
 
     output = Output(tk.without_thinking(model, data), data, answer)
@@ -97,7 +100,7 @@ def expert_usage(
 def _bans(sites: list[str], ranks: Float[np.ndarray, "order block expert"], counts: list[int]) -> vs.Edit:
     """Return one sweep that bans, for each order of the experts, the first so many of each block."""
     routers = [f"{site.rpartition('.')[0]}.router" for site in sites]
-    blocks = [tk.block_of(site) for site in sites]
+    blocks = [block_of(site) for site in sites]
     chosen = [np.argwhere(order < count).tolist() for order in ranks for count in counts]
     pairs = [[(blocks[place], expert) for place, expert in places] for places in chosen]
     sweep = vs.Sweep("banned", dict(enumerate(pairs)))

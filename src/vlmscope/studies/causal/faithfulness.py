@@ -16,6 +16,8 @@ from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.significance import CONTROLS
+from vlmscope.graph.components import for_kind, kind_of
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.counterfactuals import Pairs
 from vlmscope.studies.causal.ranking import Components
@@ -26,7 +28,7 @@ def circuit_faithfulness(
     clean: vs.Samples,
     counterfactual: vs.Samples,
     sizes: Sequence[int] | None = None,
-    controls: int = tk.CONTROLS,
+    controls: int = CONTROLS,
     seed: int = 0,
 ) -> Faithfulness:
     """Test whether the top-ranked components form a faithful circuit, against random circuits (Wang et al., 2022).
@@ -67,7 +69,7 @@ def evaluate_circuit(
     counterfactual: vs.Samples,
     answer: Any,
     tokens: Any = tokens.all,
-    controls: int = tk.CONTROLS,
+    controls: int = CONTROLS,
     seed: int = 0,
 ) -> CircuitEvaluation:
     """Test whether a circuit is enough for a difference in the answer, and whether it is needed (Wang et al., 2022).
@@ -151,10 +153,10 @@ def _patches(circuits: list[vs.Circuit], where: Any, donors: vs.Samples) -> list
     """
     alike: dict[tuple[str, int | None], list[str]] = {}
     for site, size in circuits[0].sizes.items():
-        alike.setdefault((tk.kind_of(site), size), []).append(site)
+        alike.setdefault((kind_of(site), size), []).append(site)
     masks = vs.Sweep("circuit", [tuple(_mask(circuit, sites) for sites in alike.values()) for circuit in circuits])
     return [
-        vs.Edit(sites, tk.for_kind(where, kind, "tokens"), patch_units(vs.Run(donors), mask))
+        vs.Edit(sites, for_kind(where, kind, "tokens"), patch_units(vs.Run(donors), mask))
         for ((kind, _), sites), mask in zip(alike.items(), masks, strict=True)
     ]
 

@@ -14,7 +14,10 @@ from scipy.special import softmax
 
 import vlmscope as vs
 from vlmscope import ops
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.answers import answer_read
+from vlmscope.studies.toolkit.splits import classes_of
 
 _SINGLE_FRAMES = {"first frame": 0, "middle frame": None, "last frame": -1}
 _DRAWS = 1999
@@ -71,11 +74,11 @@ def frame_order(
     together = data[np.arange(len(data)).repeat(len(versions))].assign(video=clips)
 
     if answer is None:
-        words = tk.words_for(tk.classes_of(data, label), answers)
+        words = tk.words_for(classes_of(data, label), answers)
         log_probs = tk.answer_log_probs(model, together, words).values.reshape(len(data), len(versions), -1)
         measures = _against_labels(log_probs, np.array([list(words).index(cell) for cell in data[label]]))
     else:
-        scores = model.run(vs.Graph(answer=tk.answer_read(answer)), together)["answer"].values
+        scores = model.run(vs.Graph(answer=answer_read(answer)), together)["answer"].values
         if scores.size != len(together):
             raise ValueError("The answer must be one number for each sample, as ops.LogitDiff gives.")
         measures = {"score": scores.astype(float).reshape(len(data), -1)}
@@ -83,7 +86,7 @@ def frame_order(
     names = [name for name, _ in versions]
     by_sample = {name: pd.DataFrame(values.T).groupby(names, sort=False).mean().T for name, values in measures.items()}
     tested = next(iter(measures))
-    orders = [[version.cells("video")[row].frames.places for version in [data, *mixed]] for row in range(len(data))]
+    orders = [[version.cells("video")[row]._frames.places for version in [data, *mixed]] for row in range(len(data))]
     p_order = order_test(measures[tested][:, : 1 + shuffles], orders, groups, seed)
     leads = (by_sample[tested]["original"] - by_sample[tested][name] for name in _SINGLE_FRAMES)
     p_frames = max(tk.sign_test(lead.to_numpy(), groups, seed) for lead in leads)
@@ -100,7 +103,7 @@ def order_test(
     signs against the shuffles' mean would not do, since that difference is skewed.
     """
     names = pd.unique(groups)
-    if len(names) < tk.FEWEST_GROUPS:
+    if len(names) < FEWEST_GROUPS:
         return 1.0
     rng = np.random.default_rng(seed)
     drawn = np.zeros(_DRAWS)
@@ -169,8 +172,8 @@ class FrameOrder(tk.Test):
             yield f"Shuffling changes {of['changed', 'mean', 'shuffled'].value:.0%} of the answers."
         name = "right answer's probability" if tested == "probability" else tested
         yield f"Shuffling costs the {name} {of[tested, 'loss', 'shuffled']:+.2g}."
-        if self.groups < tk.FEWEST_GROUPS:
-            yield f"A test takes {tk.FEWEST_GROUPS} independent clips, and the data has {self.groups}."
+        if self.groups < FEWEST_GROUPS:
+            yield f"A test takes {FEWEST_GROUPS} independent clips, and the data has {self.groups}."
             return
         yield f"Over {self.samples} clips, the order {self.judged('helps', 'is not shown to help')}."
         verdict = "does" if self.p_frames <= tk.ALPHA else "is not shown to do"

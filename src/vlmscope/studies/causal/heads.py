@@ -9,9 +9,9 @@ import pandas as pd
 
 import vlmscope as vs
 from vlmscope import ops, tokens
-from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.counterfactuals import OWN, Pairs
 from vlmscope.studies.causal.ranking import Components
+from vlmscope.studies.toolkit.sites import block_of, part_of
 
 
 def head_patching(
@@ -92,9 +92,9 @@ def path_patching(
         Each sender's share of the difference in the answer.
     """
     block, _, into = model.sites(receiver)[0].rpartition(".")
-    if into not in ("q", "k", "v") or not tk.block_of(block):
+    if into not in ("q", "k", "v") or not block_of(block):
         raise ValueError(f"The receiver is a site that ends in q, k or v, after the first block, and not {receiver}.")
-    earlier = model.sites(f"{tk.part_of(block)}.:{tk.block_of(block)}.heads")
+    earlier = model.sites(f"{part_of(block)}.:{block_of(block)}.heads")
     late = [site for site in model.sites(senders or earlier) if site not in earlier]
     if late:
         raise ValueError(f"A sender is a heads site in a block before {block}, and {late[0]} is not.")

@@ -17,6 +17,7 @@ import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.counterfactuals import QUESTION, Pairs, about_rounding, require_question
+from vlmscope.studies.toolkit.sites import block_of, pattern_sites
 
 ROUTES = {
     "image to question": (tokens.visual, QUESTION),
@@ -64,7 +65,7 @@ def attention_knockout(
     Returns:
         The share that is lost, for each route and window.
     """
-    blocks = tk.pattern_sites(model, "llm")
+    blocks = pattern_sites(model, "llm")
     if not blocks:
         raise ValueError("A knockout cuts an LLM's attention, and this model has no llm pattern sites.")
     window = max(len(blocks) // 5, 1) if window is None else window
@@ -83,7 +84,7 @@ def attention_knockout(
     zero = ops.Zero()
     for name, (source, target) in routes.items():
         cases += [[vs.Edit(span, target, zero, keys=source), vs.Edit(span, target, renormalise)] for span in windows]
-        rows += [{"route": name, "first": tk.block_of(span[0]), "last": tk.block_of(span[-1])} for span in windows]
+        rows += [{"route": name, "first": block_of(span[0]), "last": block_of(span[-1])} for span in windows]
     ours = pairs.effects(cases, on_clean=True)
     theirs = pairs.effects(cases)
     moved = np.abs(theirs).sum(0) / np.abs(pairs.difference).sum()
@@ -99,7 +100,7 @@ def _default_routes(model: vs.Model, data: vs.Samples) -> dict[str, tuple[tokens
     routes = {"within a frame": (tokens.same_frame, _FRAMES)}
     if table.groupby("sample")["frame"].nunique().min() > 1:
         routes["across frames"] = tokens.other_frames, _FRAMES
-    if any(map(data.stills, range(len(data)))):
+    if any(map(data._stills, range(len(data)))):
         return routes | {name.replace("image", "video and image"): route for name, route in ROUTES.items()}
     return routes | {name.replace("image", "video"): route for name, route in ROUTES.items()}
 

@@ -15,13 +15,16 @@ from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.significance import CONTROLS, FIRST_CONTROLS
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.output import TOKENS_READ, Output
 from vlmscope.studies.probing.token_probes import DenseProfile
+from vlmscope.studies.toolkit.sites import blocks_after
 
 Change = Float[np.ndarray, "pair token"]
 Directions = dict[str, vs.Direction]
-CONTROLS = 2 * tk.CONTROLS + 1
+_TWO_SIDED_CONTROLS = 2 * CONTROLS + 1
 MARGIN = 1.25
 """By this factor a change must outgrow its controls, or they it. An untrained block treats directions a little
 differently too."""
@@ -87,17 +90,17 @@ def retention(
         The retention for each patched site and each later one.
     """
     model = tk.without_thinking(profile.model, profile.data) if answer else profile.model
-    rows = profile.independent_tests()
+    rows = profile._independent_tests()
     # With deepstack, the projector is not all of the image, and cannot be swapped whole.
-    sites = [site for site in profile.editable(sites) if site != "projector" or "deepstack.0" not in model.sites()]
+    sites = [site for site in profile._editable(sites) if site != "projector" or "deepstack.0" not in model.sites()]
     firsts = [part[0] for part in profile.parts.values()]
     recipients, donors = rows[tk.paired(model, profile.data[rows], firsts)[:pairs]].T
     patcher = Patcher(model, profile.data[recipients], profile.data[donors], recipients, tokens.visual, profile.seed)
     directions = {site: profile.probes.direction(site) for site in sites}
     best = profile.best(sites)
     table = patcher.table(directions, profile.parts, profile.probes, tokens.some(TOKENS_READ, profile.seed), answer)
-    last = model.sites([best, *tk.blocks_after(model, best)], used=True)[-1]
-    return patcher.judged(table, directions[best], last, profile.residuals(best))
+    last = model.sites([best, *blocks_after(model, best)], used=True)[-1]
+    return patcher.judged(table, directions[best], last, profile._residuals(best))
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ class Patcher:
     def pooled(self, probes: vs.Probes, u: vs.Direction, residuals: Any) -> Retention:
         """Measure and judge the retention of a patch, with probes on the mean of the patched tokens."""
         site = str(u.site)
-        later = [block for block in tk.blocks_after(self.model, site) if block in probes.sites]
+        later = [block for block in blocks_after(self.model, site) if block in probes.sites]
         if not later:
             raise ValueError(f"No later block has a probe that could read a change made at {site}.")
         return self.judged(self.table({site: u}, {"stream": [site, *later]}, probes), u, later[-1], residuals)
@@ -199,7 +202,7 @@ class Patcher:
             return np.sqrt(self.model.run(vs.Graph(edit, size=size), self.recipients)["size"].sum("sample").values)
 
         independent = len(set(self.groups))
-        p, gain, random = judge_carry(sizes, u, residuals, self.seed, independent < tk.FEWEST_GROUPS)
+        p, gain, random = judge_carry(sizes, u, residuals, self.seed, independent < FEWEST_GROUPS)
         return Retention(p, table, str(u.site), last, len(self.groups), gain, tuple(random.tolist()), independent)
 
 
@@ -210,14 +213,16 @@ def judge_carry(
 
     A size is the same under any rotation, and a rescaling is the same for all directions, so neither can pass.
     """
-    drawn = tk.control_directions(residuals, CONTROLS, seed)
-    effect, *first = np.log(sizes([u, *drawn[: tk.FIRST_CONTROLS]]) + 1e-30)
+    drawn = tk.control_directions(residuals, _TWO_SIDED_CONTROLS, seed)
+    effect, *first = np.log(sizes([u, *drawn[:FIRST_CONTROLS]]) + 1e-30)
     sign = 1 if effect > np.median(first) else -1
 
     def controls(numbers: range) -> np.ndarray:
         return sign * (np.log(sizes(drawn[numbers.start : numbers.stop]) + 1e-30) if numbers.start else np.array(first))
 
-    p, random = tk.rank_test(sign * effect - np.log(MARGIN), controls, CONTROLS, comparisons=2, is_settled=too_few)
+    p, random = tk.rank_test(
+        sign * effect - np.log(MARGIN), controls, _TWO_SIDED_CONTROLS, comparisons=2, is_settled=too_few
+    )
     middle = np.median(sign * random)
     return 1.0 if too_few else p, float(np.exp(effect - middle)), np.exp(sign * random - middle)
 
@@ -289,8 +294,8 @@ class Retention(tk.Test):
         claim = f"the blocks {'amplify' if self.gain > 1 else 'suppress'} this direction"
         judged = self.judged(claim, "the blocks are not shown to treat this direction specially")
         conclusion = f"A claim takes a factor of {MARGIN} beyond them, so {judged}."
-        if self.groups < tk.FEWEST_GROUPS:
-            conclusion = f"A test takes {tk.FEWEST_GROUPS} independent pairs, and there are {self.groups}."
+        if self.groups < FEWEST_GROUPS:
+            conclusion = f"A test takes {FEWEST_GROUPS} independent pairs, and there are {self.groups}."
         return (
             f"In {self.pairs} pair{'s' if self.pairs > 1 else ''}, a change made at {self.source} {fate} along its own "
             f"direction. The probe at {end} sees {observed[end]:.2f} of the pairs' difference swapped, "

@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.significance import CONTROLS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import WHERE
 from vlmscope.studies.causal.steering import STEERED, Steerer
@@ -39,7 +40,7 @@ def probe_steering(
     relative: bool = True,
     strengths: Sequence[float] | None = None,
     pictures: int = PICTURES,
-    controls: int = tk.CONTROLS,
+    controls: int = CONTROLS,
     describe: str = DESCRIBE,
     unrelated: str = UNRELATED,
     max_new_tokens: int = NEW_TOKENS,
@@ -79,7 +80,7 @@ def probe_steering(
         raise ValueError("Give strengths above 0, and at least one picture. To steer back, swap toward and against.")
     site, where = _place(flow, site, where)
     model = tk.without_thinking(model, flow.data)
-    decoding = "greedy" if (flow.answers.greedy[flow.rows(flow.subsets[0], "test")] >= 0).any() else "constrained"
+    decoding = "greedy" if (flow.answers.greedy[flow._rows(flow.subsets[0], "test")] >= 0).any() else "constrained"
     toward, against, data = _chosen(flow, getattr(flow.answers, decoding), toward, against, pictures)
     words = flow.answers.words
     shown = data[:SHOWN]
@@ -118,7 +119,7 @@ def probe_steerer(
 ) -> Steerer:
     """Steer by a flow's probe, with probes of shuffled labels at the same length as the controls."""
     vectors = {part: flow.direction(site, part, toward, against) for part in (STEERED if where == "both" else [where])}
-    shuffled = cache(partial(flow.shuffled_at, site))
+    shuffled = cache(partial(flow._shuffled_at, site))
 
     def control(part: str, number: int) -> Any:
         return shuffled(number).direction(site, part, toward, against).unit().vector * vectors[part].vector.norm()
@@ -151,7 +152,7 @@ def _chosen(
 ) -> tuple[Any, Any, vs.Samples]:
     """Choose the two classes and the pictures to steer. Those for which `against` is also right come first."""
     classes = flow.classes
-    test = flow.rows(flow.subsets[0], "test")
+    test = flow._rows(flow.subsets[0], "test")
     unknown = [label for label in (toward, against) if label is not None and label not in classes]
     if unknown:
         raise ValueError(f"{unknown[0]!r} is not one of the classes, {list(classes)}.")

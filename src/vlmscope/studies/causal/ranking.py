@@ -12,6 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
 import vlmscope as vs
+from vlmscope.graph.components import name_of as component_name
+from vlmscope.graph.components import unit_keyword
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.counterfactuals import Pairs, about_rounding, beyond
 
@@ -50,7 +52,7 @@ def names_of(rows: pd.DataFrame) -> list[str]:
     """Name each row's component, with its region if it has one."""
     names = []
     for row in rows.to_dict("records"):
-        name = tk.component_name(row["site"], None if pd.isna(row["unit"]) else int(row["unit"]))
+        name = component_name(row["site"], None if pd.isna(row["unit"]) else int(row["unit"]))
         names.append(f"{name} in {row['tokens']}" if pd.notna(row.get("tokens")) else name)
     return names
 
@@ -138,7 +140,7 @@ class Components(tk.Finding):
         shown = ax.imshow(grid, cmap="RdBu", norm=CenteredNorm(), aspect="auto")
         tk.label_sites(ax, sites, 16 // self.panels)
 
-        across = {"unit": tk.unit_keyword(sites[0]).removesuffix("s"), "tokens": "region"}
+        across = {"unit": unit_keyword(sites[0]).removesuffix("s"), "tokens": "region"}
         varying = [word for key, word in across.items() if key in self.table and self.table[key].nunique() > 1]
         ax.set_ylabel(" and ".join(varying))
         ax.locator_params(axis="y", integer=True)

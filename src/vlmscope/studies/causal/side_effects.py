@@ -13,7 +13,10 @@ from matplotlib.ticker import PercentFormatter
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.display.figures import printable
+from vlmscope.fit.stats import effective_groups, paired_change, wilson
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.answer_words import truth_of
 
 TARGET = "target"
 _WORD = r"-?\d+(?:[.,]\d+)*|[^\W_]+|[^\w\s.,;:!?'\"*-]"
@@ -105,7 +108,7 @@ def _words(name: str, data: vs.Samples, label: str, answers: Mapping[Any, Any]) 
 def _default_words(classes: list[Any]) -> tk.Words:
     """Choose the words of each class. A set of controls may have only one class, or spell one in several ways."""
     words = tk.words_for(classes, None)
-    truths = {label: tk.truth_of(label) for label in classes}
+    truths = {label: truth_of(label) for label in classes}
     if not all(truths.values()):
         return words
     # A label of 0 or 1 may be a count as well as a truth.
@@ -160,7 +163,7 @@ def _names(text: str, label: Any, words: tk.Words) -> bool:
 def _measures(samples: pd.DataFrame, groups: np.ndarray, seed: int) -> dict[str, tk.Estimate]:
     def share(column: str) -> tk.Estimate:
         value = samples[column].mean()
-        return tk.Estimate(value, *tk.wilson(value, tk.effective_groups(groups)))
+        return tk.Estimate(value, *wilson(value, effective_groups(groups)))
 
     measures = {}
     if samples["label"].notna().all():
@@ -168,7 +171,7 @@ def _measures(samples: pd.DataFrame, groups: np.ndarray, seed: int) -> dict[str,
         measures = {
             "original accuracy": share("was_right"),
             "edited accuracy": share("is_right"),
-            "change in accuracy": tk.paired_change(change, groups),
+            "change in accuracy": paired_change(change, groups),
         }
     kl = tk.Bootstrap(groups, seed).mean(samples["kl"].to_numpy(float))
     return measures | {"changed answers": share("changed"), "KL": kl._replace(low=max(kl.low, 0.0))}
@@ -222,7 +225,7 @@ class SideEffects(tk.Finding):
             ax.hlines(places, rows["low"], rows["high"], color=colour)
             ax.plot(rows["value"], places, "o", ms=5, color=colour, label=legend, clip_on=False)
         for ax, label in zip(axes, ["accuracy", "changed answers", "KL divergence (nats per token)"], strict=True):
-            ax.set_yticks(range(len(names)), list(map(tk.printable, names)) if ax is axes[0] else [])
+            ax.set_yticks(range(len(names)), list(map(printable, names)) if ax is axes[0] else [])
             ax.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
         for ax in axes[:2]:
             ax.set_xlim(-0.03, 1.03)

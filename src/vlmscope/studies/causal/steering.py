@@ -18,8 +18,10 @@ from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.significance import CONTROLS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import WHERE
+from vlmscope.studies.toolkit.answers import answer_read
 
 Residuals = Float[np.ndarray, "token d"]
 STRENGTHS = (-4.0, -2.0, 0.0, 2.0, 4.0)
@@ -101,7 +103,7 @@ class Steerer:
             raise ValueError("Give at least one strength that is not 0.")
 
         def answers(numbers: Sequence[int], at: Sequence[float]) -> Float[np.ndarray, "sample direction strength"]:
-            graph = self.graph(numbers, at) + vs.Graph(answer=tk.answer_read(answer))
+            graph = self.graph(numbers, at) + vs.Graph(answer=answer_read(answer))
             return model.run(graph, data)["answer"].values.reshape(len(data), len(numbers), len(at))
 
         texts = model.generate(self.graph([0], grid), data, max_new_tokens=length)["text"].values
@@ -119,7 +121,7 @@ def steering(
     direction: vs.Direction,
     answer: ops.Op,
     strengths: Sequence[float] = STRENGTHS,
-    controls: int | Sequence[Any] = tk.CONTROLS,
+    controls: int | Sequence[Any] = CONTROLS,
     max_new_tokens: int = NEW_TOKENS,
     seed: int = 0,
     where: str = "visual",

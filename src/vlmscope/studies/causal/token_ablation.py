@@ -16,10 +16,14 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.rows import TOKEN_DRAWS, aligned
+from vlmscope.fit.significance import CONTROLS, FIRST_CONTROLS
+from vlmscope.fit.stats import FEWEST_GROUPS, weighted_mean
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.ablation import DOSES, checked_doses
 from vlmscope.studies.causal.output import TOKENS_READ, Output
 from vlmscope.studies.probing.token_probes import NAMES, DenseProfile
+from vlmscope.studies.toolkit.sites import part_of
 
 Arm = tuple[int, float]
 """A direction, of which 0 is the probe's, and a dose."""
@@ -30,7 +34,7 @@ def dense_ablation(
     sites: list[str] | str | None = None,
     doses: Sequence[float] = DOSES,
     samples: int = 16,
-    controls: int = tk.CONTROLS,
+    controls: int = CONTROLS,
     answer: ops.Op | None = None,
 ) -> DenseAblation:
     """Directional ablation of a dense probe: remove its direction from every visual token, by site and dose.
@@ -54,24 +58,24 @@ def dense_ablation(
     Returns:
         Four curves: the same probe, a refitted probe, later probes and the output.
     """
-    sites = profile.editable(sites)
+    sites = profile._editable(sites)
     doses = checked_doses(doses)
     probes = profile.probes
-    rows = profile.independent_tests()[:samples]
+    rows = profile._independent_tests()[:samples]
     best = profile.best(sites)
     model = tk.without_thinking(profile.model, profile.data) if answer else profile.model
     output = Output(model, profile.data, answer)
-    bootstrap = tk.Bootstrap(rows, profile.seed, tk.TOKEN_DRAWS)
+    bootstrap = tk.Bootstrap(rows, profile.seed, TOKEN_DRAWS)
     chosen = tokens.some(TOKENS_READ, profile.seed)
     reads = vs.Graph(**{part: vs.Read(members, chosen, ops.Score(probes)) for part, members in profile.parts.items()})
 
     def moved(site: str, along: Any, dose: float = 1.0) -> ops.Op:
         return ops.Displace(probes.direction(site), along, probes.center(site), dose)
 
-    arms = [(0, dose) for dose in doses] + [(1 + number, 1.0) for number in range(tk.FIRST_CONTROLS)]
+    arms = [(0, dose) for dose in doses] + [(1 + number, 1.0) for number in range(FIRST_CONTROLS)]
     along = {}
     for site in sites:
-        random = tk.control_directions(profile.residuals(site), tk.FIRST_CONTROLS, profile.seed)
+        random = tk.control_directions(profile._residuals(site), FIRST_CONTROLS, profile.seed)
         along[site] = [probes.direction(site).unit().vector, *random]
     cases = [(site, n, dose) for site in sites for n, dose in arms]
     where, op = vs.Sweep("arm", [(site, moved(site, along[site][n], dose)) for site, n, dose in cases])
@@ -82,23 +86,23 @@ def dense_ablation(
     records: list[tuple[Any, ...]] = []
     for number, (site, n, dose) in enumerate(cases):
         later = probes.sites[probes.sites.index(site) + 1 :]
-        part = tk.part_of(later[0])
-        said = result[part].isel(arm=number).sel(site=[one for one in later if tk.part_of(one) == part])
+        part = part_of(later[0])
+        said = result[part].isel(arm=number).sel(site=[one for one in later if part_of(one) == part])
         change = output.distance(outputs[:, cases.index((site, 0, 0.0))], outputs[:, number])
         records.append((site, "later probes", *_row((n, dose), partial(scorers[part].mean, said), bootstrap)))
-        records.append((site, "output", *_row((n, dose), partial(tk.weighted_mean, change), bootstrap)))
+        records.append((site, "output", *_row((n, dose), partial(weighted_mean, change), bootstrap)))
     records += [(site, *row) for site in sites for row in _probe_scores(profile, site, arms, along[site])]
     table = pd.DataFrame(records, columns=["site", "curve", "control", "dose", "value", "low", "high"])
 
     def changes(numbers: range) -> np.ndarray:
         # The controls have a baseline in their own run. In 16 bits each run rounds differently.
-        edits = [moved(best, along[best][0], 0), *(moved(best, profile.shuffled_direction(best, n)) for n in numbers)]
+        edits = [moved(best, along[best][0], 0), *(moved(best, profile._shuffled_direction(best, n)) for n in numbers)]
         graph = vs.Graph(vs.Edit(best, tokens.visual, vs.Sweep("arm", edits)), output=output.read)
         vectors = output.vectors(model.run(graph, profile.data[rows])["output"].values, 2)
         return output.distance(vectors[:, :1], vectors[:, 1:]).mean(0)
 
     effect = table.query("site == @best and curve == 'output' and control == 0 and dose == 1")["value"].item()
-    is_too_few = len(rows) < tk.FEWEST_GROUPS
+    is_too_few = len(rows) < FEWEST_GROUPS
     p, shuffled = tk.rank_test(effect, changes, controls, is_settled=is_too_few)
     p = 1.0 if is_too_few else p
     return DenseAblation(p, table, best, profile.metric, output.measure, len(rows), tuple(shuffled.tolist()))
@@ -115,7 +119,7 @@ class _Scorer:
     """The profile's metric on the labelled tokens of a read, for weights of its samples."""
 
     def __init__(self, profile: DenseProfile, read: xr.DataArray, part: str) -> None:
-        labels = tk.aligned(profile.labels[part].sel(sample=read["sample"].values), read)
+        labels = aligned(profile.labels[part].sel(sample=read["sample"].values), read)
         self.labelled = ~np.isnan(labels)
         self.metric = getattr(tk.metrics, profile.metric)
         self.owner = np.nonzero(self.labelled)[0]
@@ -135,8 +139,8 @@ def _probe_scores(profile: DenseProfile, site: str, arms: list[Arm], along: list
     probes = profile.probes
     acts = profile.at(site)
     test = profile.data["split"] == "test"
-    scorer = _Scorer(profile, acts[test], tk.part_of(site))
-    bootstrap = tk.Bootstrap(profile.data["group"][test], profile.seed, tk.TOKEN_DRAWS)
+    scorer = _Scorer(profile, acts[test], part_of(site))
+    bootstrap = tk.Bootstrap(profile.data["group"][test], profile.seed, TOKEN_DRAWS)
     u = probes.direction(site).unit()
     center = probes.center(site)
     score = ops.Score(probes, site)
@@ -152,7 +156,7 @@ def _probe_scores(profile: DenseProfile, site: str, arms: list[Arm], along: list
         rows.append(("same probe", *_row((number, dose), partial(scorer, outputs), bootstrap)))
         if not number:
             edited = ops.ProjectOut(u, dose, center)
-            refit = profile.fit(acts.copy(data=edited(hidden).numpy())) if dose else profile.score("linear", site)
+            refit = profile._fit(acts.copy(data=edited(hidden).numpy())) if dose else profile._score("linear", site)
             rows.append(("refitted probe", 0, dose, *refit))
     return rows
 
@@ -212,8 +216,8 @@ class DenseAblation(tk.Test):
         same = self.at("same probe", site)
         change = self.at("output", site)
         judged = self.judged("so it is beyond chance", "so it is not shown to be beyond chance")
-        if self.samples < tk.FEWEST_GROUPS:
-            judged = f"a test takes {tk.FEWEST_GROUPS} pictures"
+        if self.samples < FEWEST_GROUPS:
+            judged = f"a test takes {FEWEST_GROUPS} pictures"
         return (
             f"Removing the direction at {site} takes the same probe's {name} from {before.value:.3f} to "
             f"{same.value:.3f}, which is true by construction. A refitted probe scores "

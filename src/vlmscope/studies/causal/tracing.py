@@ -25,6 +25,8 @@ from vlmscope.studies.causal.counterfactuals import (
     require_question,
 )
 from vlmscope.studies.causal.regions import by_stretch, cells, draw_cells, stretches_of
+from vlmscope.studies.toolkit.sites import spaced
+from vlmscope.studies.toolkit.splits import picture_digests
 
 _MOST_SITES = 10
 
@@ -67,7 +69,7 @@ def causal_tracing(
     clean = model.sample_frames(clean)
     counterfactual = model.sample_frames(counterfactual)
     groups = dict(groups or (cells(model, clean, regions) if regions else _default_groups(model, clean)))
-    sites = model.sites(sites) if sites else tk.spaced(model.sites("llm.*" if speaks else "vision.*")[:-1], _MOST_SITES)
+    sites = model.sites(sites) if sites else spaced(model.sites("llm.*" if speaks else "vision.*")[:-1], _MOST_SITES)
     if groups.get("question") is QUESTION:
         require_question(clean)
     pairs = Pairs(model, clean, counterfactual, answer, seed)
@@ -89,17 +91,17 @@ def _default_groups(model: vs.Model, data: vs.Samples) -> dict[str, tokens.Selec
     if not stretches:
         return {"video" if data.has_clips else "image": tokens.visual} | text
     groups = by_stretch(stretches)
-    if all(map(data.stills, range(len(data)))):
+    if all(map(data._stills, range(len(data)))):
         groups["image"] = tokens.visual & ~tokens.frame(range(stretches[-1].stop))
     return groups | text
 
 
 def _unrelated(clean: vs.Samples, others: vs.Samples) -> dict[str, vs.Samples]:
     """Find for each pair another's counterfactual that is no clean picture and not its own, if all have one."""
-    theirs = tk.picture_digests(others)
-    cleans = set(tk.picture_digests(clean))
+    theirs = picture_digests(others)
+    cleans = set(picture_digests(clean))
     # Some models are told the frames' times in words, so those decide the tokens too.
-    shapes = [(sizes, others.texts(row), others.frame_times(row)) for row, sizes in enumerate(others.image_sizes())]
+    shapes = [(sizes, others._texts(row), others.frame_times(row)) for row, sizes in enumerate(others.image_sizes())]
     rows = []
     for row in range(len(others)):
         following = np.roll(range(len(others)), -row)

@@ -16,9 +16,11 @@ from matplotlib.ticker import PercentFormatter
 
 import vlmscope as vs
 from vlmscope import tokens
+from vlmscope.display.default_maps import answered
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.explaining.reply import Reply
 from vlmscope.studies.explaining.saliency import METHODS, Mapper, factors_of
+from vlmscope.views import counted
 
 RANDOM = "random"
 _RANDOM_ORDERS = 2
@@ -59,7 +61,7 @@ def score_maps(
     named = dict(maps) if isinstance(maps, Mapping) else {name: name for name in np.ravel(maps).tolist()}
     if not named or RANDOM in named or not all(0 < share < 1 for share in shares):
         raise ValueError(f"Give at least one map, none of them named {RANDOM!r}, and shares between 0 and 1.")
-    data = tk.answered(model, model.sample_frames(data), **generate_kwargs)
+    data = answered(model, model.sample_frames(data), **generate_kwargs)
     for name, given in named.items():
         if isinstance(given, str):
             factors_of(given)
@@ -70,7 +72,7 @@ def score_maps(
     shares = sorted(set(shares))
     by_sample = [
         _scored(Reply(model, data[row]), row, named, words, objects, shares, generator)
-        for row in tk.counted("Scoring", range(len(data)))
+        for row in counted("Scoring", range(len(data)))
     ]
     curves, hits = map(np.array, zip(*by_sample, strict=True))
 

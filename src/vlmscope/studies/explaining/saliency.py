@@ -13,8 +13,10 @@ from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.display.default_maps import answered
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.explaining.reply import Reply, Target, summed
+from vlmscope.views import counted
 
 Maps = Float[np.ndarray, "target visual"]
 DEFAULT_MAP = "attention * occlusion"
@@ -47,10 +49,10 @@ def saliency_map(
         The values, `[sample, token]`, which `vs.overlay` and `vs.explore` can draw.
     """
     factors_of(method)
-    data = tk.answered(model, model.sample_frames(data), **generate_kwargs)
+    data = answered(model, model.sample_frames(data), **generate_kwargs)
     like = model.run(vs.Graph(map=vs.Read("llm.embed", tokens.visual, ops.Norm())), data)["map"]
     values = np.full(like.shape, np.nan)
-    for row in tk.counted("Mapping", range(len(data))):
+    for row in counted("Mapping", range(len(data))):
         reply = Reply(model, data[row])
         values[row, : len(reply.visual)] = Mapper(reply, [reply.target_of(words)])(method)[0]
     return like.copy(data=values).rename(method)

@@ -16,10 +16,14 @@ from matplotlib.patches import Rectangle
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.display.default_maps import answered
+from vlmscope.display.figures import printable
+from vlmscope.graph.components import name_of as component_name
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.explaining import routes
 from vlmscope.studies.explaining.reply import CORNERS, Reply, summed
 from vlmscope.studies.explaining.saliency import DEFAULT_MAP, Mapper, Maps, factors_of
+from vlmscope.studies.toolkit.sites import block_of
 
 LEAST_DEPENDENCE = float(np.log(2))
 """A word depends on the picture if that makes it at least twice as likely."""
@@ -60,7 +64,7 @@ def why(
     factors_of(method)
     data = model.sample_frames(data if answer is None else data.assign(response=answer))
     is_own = "response" not in data
-    reply = Reply(model, tk.answered(tk.without_thinking(model, data), data, **generate_kwargs))
+    reply = Reply(model, answered(tk.without_thinking(model, data), data, **generate_kwargs))
 
     targets = [word.target for word in reply.words]
     table = pd.DataFrame({"text": [word.text for word in reply.words]}).rename_axis("word")
@@ -235,7 +239,7 @@ class Why(tk.Finding):
         of_blocks = f"With one block's attention patched from the grey picture, {verdict}."
         heads = self.heads[self.heads["word"] == word]
         needed = heads[heads["cost"] >= LEAST_COST]
-        costs = [f"{tk.component_name(row.site, row.unit)} costs {row.cost:.2f}" for row in needed.itertuples()]
+        costs = [f"{component_name(row.site, row.unit)} costs {row.cost:.2f}" for row in needed.itertuples()]
         if heads.empty:
             yield of_blocks
         else:
@@ -273,7 +277,7 @@ class Why(tk.Finding):
         )
         bars.barh(self.table.index, dependence, color=colours)
         bars.axvline(0, color="black", linewidth=0.6)
-        bars.set_yticks(self.table.index, [tk.printable(text.strip()) for text in self.table["text"]])
+        bars.set_yticks(self.table.index, [printable(text.strip()) for text in self.table["text"]])
         bars.set(xlabel="dependence on the picture (nats)", ylim=(len(self.table) - 0.4, -0.6))
         for ax, word in zip(axes[1:], self._mapped, strict=True):
             self.plot_map(word, ax)
@@ -308,7 +312,7 @@ class Why(tk.Finding):
             x0, y0, x1, y1 = np.subtract(row["region"], 0.5)
             for colour, width in [("black", 3.2), ("white", 1.6)]:
                 ax.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, ec=colour, lw=width, clip_on=False))
-            ax.set_title(tk.printable(row["text"].strip()) + which)
+            ax.set_title(printable(row["text"].strip()) + which)
         return ax.figure
 
     def plot_blocks(self, word: int, ax: Any = None) -> Figure:
@@ -323,7 +327,7 @@ class Why(tk.Finding):
         """
         costs = self.blocks.loc[word]
         with tk.canvas(ax, (1, 1), (4.2, 1.5)) as (ax,):
-            ax.bar(list(map(tk.block_of, costs.index)), costs, color=np.where(costs < 0, tk.SECOND, tk.EFFECT))
+            ax.bar(list(map(block_of, costs.index)), costs, color=np.where(costs < 0, tk.SECOND, tk.EFFECT))
             ax.axhline(0, color="black", linewidth=0.6)
             # A scale that spanned only effects which count as none would make them look large.
             low, high = ax.get_ylim()

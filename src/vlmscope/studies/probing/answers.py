@@ -15,7 +15,9 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope import tokens
+from vlmscope.fit.stats import wilson
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.splits import classes_of
 
 NEW_TOKENS = 16
 Classes = Int[np.ndarray, " sample"]
@@ -46,10 +48,10 @@ def model_answers(
         The texts, the answers and their accuracy.
     """
     data = model.sample_frames(data)
-    words = tk.words_for(tk.classes_of(data, label), answers)
+    words = tk.words_for(classes_of(data, label), answers)
     model = tk.without_thinking(model, data.assign(response=None))
     reads = ask(model, data, vs.Graph(), max_new_tokens)
-    return ModelAnswers.of(model, data, tk.design_of(data, label), words, reads)
+    return ModelAnswers._of(model, data, tk.design_of(data, label), words, reads)
 
 
 def ask(model: vs.Model, data: vs.Samples, also: vs.Graph, max_new_tokens: int = NEW_TOKENS) -> dict[str, xr.DataArray]:
@@ -80,7 +82,7 @@ class ModelAnswers(tk.Finding):
     grid = (1, 2)
 
     @classmethod
-    def of(cls, model: vs.Model, data: vs.Samples, design: tk.Design, words: tk.Words, reads: Any) -> ModelAnswers:
+    def _of(cls, model: vs.Model, data: vs.Samples, design: tk.Design, words: tk.Words, reads: Any) -> ModelAnswers:
         log_probs = tk.answer_log_probs(model, data, words, logits=reads["logits"])
         return cls(words, design, reads["text"].values.tolist(), log_probs)
 
@@ -110,7 +112,7 @@ class ModelAnswers(tk.Finding):
     def accuracy(self) -> dict[str, tk.Estimate]:
         """The share of right answers, by each decoding."""
         shares = {name: np.mean(getattr(self, name) == self.design.truth) for name in ("greedy", "constrained")}
-        return {name: tk.Estimate(share, *tk.wilson(share, self.design.independent)) for name, share in shares.items()}
+        return {name: tk.Estimate(share, *wilson(share, self.design.independent)) for name, share in shares.items()}
 
     @property
     def sentence(self) -> str:

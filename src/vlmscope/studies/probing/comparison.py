@@ -41,11 +41,11 @@ class FlowComparison(tk.Finding):
     title = "Flows side by side"
 
     @property
-    def columns(self) -> list[str]:
+    def _columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.flows.values() for column in row))
 
     @property
-    def named(self) -> dict[str, ConceptFlow]:
+    def _named(self) -> dict[str, ConceptFlow]:
         cells = ((row, column, flow) for row, by_column in self.flows.items() for column, flow in by_column.items())
         return {f"{row}, {column}" if column else row: flow for row, column, flow in cells}
 
@@ -53,7 +53,7 @@ class FlowComparison(tk.Finding):
     def table(self) -> pd.DataFrame:
         """Each subset's best test score, at the site chosen on validation data, and a language model's verdict."""
         rows = []
-        for name, flow in self.named.items():
+        for name, flow in self._named.items():
             judged = {entry.subset: entry.verdict for entry in verdicts(flow)} if flow.answers else {}
             for subset in flow.subsets:
                 best = flow.best(subset)[["subset", "site", "value", "low", "high"]].to_dict()
@@ -63,26 +63,26 @@ class FlowComparison(tk.Finding):
     @property
     def sentence(self) -> str:
         return " ".join(
-            f"{row.flow}, {self.named[row.flow].name(row.subset)}: {row.value:.2f} at {row.site}, {row.verdict}."
+            f"{row.flow}, {self._named[row.flow]._name(row.subset)}: {row.value:.2f} at {row.site}, {row.verdict}."
             for row in self.table.itertuples()
         )
 
     @property
     def grid(self) -> tuple[int, int]:
-        return len(self.flows), len(self.columns)
+        return len(self.flows), len(self._columns)
 
     @property
     def size(self) -> tuple[float, float]:
-        tallest = max(len(flow.probes) for flow in self.named.values())
-        return 2 + 7 * len(self.columns) ** 0.8, 0.4 + len(self.flows) * (1.2 + 0.18 * tallest)
+        tallest = max(len(flow.probes) for flow in self._named.values())
+        return 2 + 7 * len(self._columns) ** 0.8, 0.4 + len(self.flows) * (1.2 + 0.18 * tallest)
 
     def draw(self, axes: list[Axes]) -> None:
-        cells = [(row, column) for row in self.flows for column in self.columns]
+        cells = [(row, column) for row in self.flows for column in self._columns]
         drawn = []
         for ax, (row, column) in zip(axes, cells, strict=True):
             flow = self.flows[row].get(column)
             if flow:
-                heatmap.draw(ax, flow.scores, flow.changes, flow.name, 24 // len(self.columns))
+                heatmap.draw(ax, flow.scores, flow.changes, flow._name, 24 // len(self._columns))
                 ax.set_title(f"{row}, {column}" if column else row, pad=16)
                 drawn.append(ax)
             else:

@@ -16,11 +16,17 @@ from jaxtyping import Int, Shaped
 from matplotlib.axes import Axes
 
 import vlmscope as vs
+from vlmscope.fit.training import check_solver
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing import heatmap
 from vlmscope.studies.probing.answers import ModelAnswers, ask
 from vlmscope.studies.probing.features import Features
 from vlmscope.studies.probing.profile import LayerProfile, near_copies, profile_of
+from vlmscope.studies.toolkit.answers import matched_words
+from vlmscope.studies.toolkit.near_copies import regrouped
+from vlmscope.studies.toolkit.nuisances import Nuisances, Within, holding_fixed
+from vlmscope.studies.toolkit.sites import part_of
+from vlmscope.studies.toolkit.splits import classes_of, folds_in_turn, require_pictures, subsets_of
 
 SHUFFLES = 2
 _COST_PER_SITE = 0.01
@@ -37,7 +43,7 @@ def concept_flow(
     solver: str = "l2",
     answers: Mapping[Any, Any] | None = None,
     seed: int = 0,
-    within: tk.Within = None,
+    within: Within = None,
 ) -> ConceptFlow:
     """Follow a concept through a model, with a linear probe at every block, the projector and the final norm.
 
@@ -63,14 +69,14 @@ def concept_flow(
         The probes' scores and directions, and the model's own answers from the same pass.
     """
     data = model.sample_frames(data)
-    tk.check_solver(solver)
-    classes = tk.classes_of(data, label)
+    check_solver(solver)
+    classes = classes_of(data, label)
     groups = tk.linked_groups(data, label)
-    subsets = tk.subsets_of(data, by)
+    subsets = subsets_of(data, by)
     words = tk.words_for(classes, answers)
     split = tk.split_of(data, data[label], groups, seed, "multiclass", by)
-    tk.require_pictures(data)
-    data, nuisances = tk.holding_fixed(data, label, within, groups, ignored=by)
+    require_pictures(data)
+    data, nuisances = holding_fixed(data, label, within, groups, ignored=by)
     given = data.assign(response=None)
     has_groups = "group" in data
     features = Features.of(model, data, pooling, at)
@@ -85,7 +91,7 @@ def concept_flow(
     joined = design.groups if within is False else near_copies(visual, design)
     count = design.independent - len(set(joined))
     if count:
-        given = tk.regrouped(given, joined)
+        given = regrouped(given, joined)
         nuisances = replace(nuisances, regrouped=count)
         split = tk.split_of(given, given[label], joined, seed, "multiclass", by)
         groups = joined
@@ -99,8 +105,8 @@ def concept_flow(
     train = split == "train"
     if model.can_generate:
         if answers is None:  # Labels such as dark and bright may answer a question of yes or no.
-            words = tk.matched_words(model, data, words, reads["logits"], design, train)
-        replies = ModelAnswers.of(model, data, design, words, reads)
+            words = matched_words(model, data, words, reads["logits"], design, train)
+        replies = ModelAnswers._of(model, data, design, words, reads)
     used = model.sites(features.sites, used=True)
     names = sorted(set(subsets.tolist()))
     return ConceptFlow(
@@ -146,7 +152,7 @@ class ConceptFlow(tk.Finding):
     subsets: list[Any]
     solver: str
     seed: int
-    nuisances: tk.Nuisances
+    nuisances: Nuisances
     has_groups: bool
 
     title = "The concept's flow through the model"
@@ -170,16 +176,16 @@ class ConceptFlow(tk.Finding):
         options = {"task": "classification", "solver": self.solver, "shuffles": SHUFFLES, "seed": self.seed, **options}
         return vs.fit_probes(self.features.joined(self.reads, pooling, site, rows), *columns, **options)
 
-    def shuffled_at(self, site: str, number: int) -> ConceptFlow:
+    def _shuffled_at(self, site: str, number: int) -> ConceptFlow:
         """Return a flow whose only probe is fitted there in the same way, to labels that are shuffled by that seed."""
         subset = self.subsets[0]
-        rows = self.rows(subset, "train")
+        rows = self._rows(subset, "train")
         part = self.design[rows]
         part.seed = [self.seed, number]  # type: ignore[assignment]
         # A probe needs every class, which a trade of whole groups may lose.
         draws = [draw for draw in part.permuted().T if set(draw) == set(part.truth)]
         # A shuffle that agrees with the labels by chance would hand its probe a part of the concept.
-        agreements = [np.square(part.weights.T @ part.columns(draw)).sum().round(6) for draw in draws]
+        agreements = [np.square(part.weights.T @ part._columns(draw)).sum().round(6) for draw in draws]
         labels = self.data[self.label].copy()
         labels[rows] = part.classes[draws[np.argmin(agreements)]]
 
@@ -192,26 +198,27 @@ class ConceptFlow(tk.Finding):
     @cached_property
     def profile(self) -> LayerProfile:
         """The test of whether the concept is readable."""
-        return self.profile_for(self.design)
+        return self._profile_for(self.design)
 
     @cached_property
-    def folds_in_turn(self) -> Int[np.ndarray, " sample"]:
+    def _folds_in_turn(self) -> Int[np.ndarray, " sample"]:
         """Folds that test as many samples as the split allows."""
         is_split = bool((self.folds < 0).any())
-        return tk.folds_in_turn(self.data, self.design.groups, self.has_groups, self.seed) if is_split else self.folds
+        return folds_in_turn(self.data, self.design.groups, self.has_groups, self.seed) if is_split else self.folds
 
-    def profile_for(self, design: tk.Design) -> LayerProfile:
+    def _profile_for(self, design: tk.Design) -> LayerProfile:
         curves = {
-            (self.name(subset), pooling): partial(self.features.at_site, self.reads, pooling)
+            (self._name(subset), pooling): partial(self.features.at_site, self.reads, pooling)
             for subset in self.subsets
             for pooling in self.features.poolings
         }
         return profile_of(
-            curves, self.used, design, self.folds, np.array(list(map(self.name, self.subset_of))), self.nuisances
+            curves, self.used, design, self.folds, np.array(list(map(self._name, self.subset_of))), self.nuisances
         )
 
     @property
     def classes(self) -> tuple[Any, ...]:
+        """The label's classes, in the order of their numbers."""
         return tuple(self.design.classes.tolist())
 
     @property
@@ -233,16 +240,16 @@ class ConceptFlow(tk.Finding):
         vars(alone)["probes"] = {key: probes for key, probes in self.probes.items() if key[0] == subset}
         return alone
 
-    def name(self, subset: Any) -> str:
+    def _name(self, subset: Any) -> str:
         return f"{self.by} {subset}" if self.by else "all pictures"
 
-    def rows(self, subset: Any, *parts: str) -> Int[np.ndarray, " row"]:
+    def _rows(self, subset: Any, *parts: str) -> Int[np.ndarray, " row"]:
         return np.flatnonzero((self.subset_of == subset) & np.isin(self.data["split"], parts))
 
-    def predicted(self, subset: Any, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
+    def _predicted(self, subset: Any, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
         """Return the classes that a probe gives its test samples."""
         probes = self.probes[subset, pooling]
-        rows = self.rows(subset, "test")
+        rows = self._rows(subset, "test")
         return tk.metrics.predicted_class(self.features.output(probes, self.reads, pooling, site, rows))
 
     def direction(self, site: str, part: str = "visual", toward: Any = None, against: Any = None) -> vs.Direction:
@@ -306,14 +313,16 @@ class ConceptFlow(tk.Finding):
         for (subset, pooling), table in self.scores[self.scores["site"].isin(self.used)].groupby(["subset", "pooling"]):
             sites = table["site"].tolist()
             values = table["validation"].to_numpy()
-            test = self.design[self.rows(subset, "test")]
-            for part, sign in product(dict.fromkeys(map(tk.part_of, sites)), (1, -1)):
-                members = [n for n, site in enumerate(sites) if tk.part_of(site) == part]
+            test = self.design[self._rows(subset, "test")]
+            for part, sign in product(dict.fromkeys(map(part_of, sites)), (1, -1)):
+                members = [n for n, site in enumerate(sites) if part_of(site) == part]
                 spans = [(a, b) for b in members for a in range(max(members[0] - 1, 0), b)]
                 sizes = [sign * (values[b] - values[a]) - _COST_PER_SITE * (b - a) for a, b in spans]
                 if max(sizes, default=0) > 0:
                     start, end = (sites[n] for n in spans[np.argmax(sizes)])
-                    gain = np.subtract(*(test.columns(self.predicted(subset, pooling, site)) for site in (end, start)))
+                    gain = np.subtract(
+                        *(test._columns(self._predicted(subset, pooling, site)) for site in (end, start))
+                    )
                     moves.append((subset, pooling, start, end, *test.contrast(gain), test.exceeds_zero(sign * gain)))
         table = pd.DataFrame(moves, columns=["subset", "pooling", "start", "end", "value", "low", "high", "p"])
         return table.assign(p=table["p"] * len(table)).query("p <= @tk.ALPHA")
@@ -321,12 +330,12 @@ class ConceptFlow(tk.Finding):
     @property
     def sentence(self) -> str:
         moves = [
-            f"In {self.name(row.subset)}, with {heatmap.POOLINGS[row.pooling]} pooling, accuracy "
+            f"In {self._name(row.subset)}, with {heatmap.POOLINGS[row.pooling]} pooling, accuracy "
             f"{'rises' if row.value > 0 else 'falls'} by {abs(row.value):.2f} from {row.start} to {row.end}."
             for row in self.changes.itertuples()
         ]
         return " ".join([self.profile.sentence, *moves])
 
     def draw(self, axes: list[Axes]) -> None:
-        heatmap.draw(axes[0], self.scores, self.changes, self.name)
+        heatmap.draw(axes[0], self.scores, self.changes, self._name)
         heatmap.explain(axes)

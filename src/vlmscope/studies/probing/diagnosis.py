@@ -12,10 +12,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 import vlmscope as vs
+from vlmscope.fit.readability import ceiling, decided, held_out_outputs, nearest_class
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing.answers import Classes, model_answers
 from vlmscope.studies.probing.concept_flow import ConceptFlow
 from vlmscope.studies.probing.logit_probe import LogitProbe, fit_logit_probe
+from vlmscope.studies.toolkit.answer_words import instruction_for
+from vlmscope.studies.toolkit.nuisances import Nuisances
+from vlmscope.studies.toolkit.sites import PARTS, at_site, part_of
 
 GOOD = 0.8
 _READERS = {
@@ -49,9 +54,9 @@ def diagnose(model: vs.Model, flow: ConceptFlow, good: float = GOOD) -> Diagnosi
     sparse = None
     assert flow.answers
     prompts = flow.data.cells("prompt")
-    instruction = tk.instruction_for(flow.answers.words)
+    instruction = instruction_for(flow.answers.words)
     if any(entry.verdict != "fine" for entry in judged) and not all("answer " in text.lower() for text in prompts):
-        rows = flow.folds_in_turn >= 0
+        rows = flow._folds_in_turn >= 0
         others["reworded"] = np.full(len(prompts), -1)
         asked = flow.data.assign(prompt=[f"{text} {instruction}" for text in prompts])[rows]
         others["reworded"][rows] = model_answers(model, asked, flow.label, flow.answers.words, 4).choice
@@ -59,7 +64,7 @@ def diagnose(model: vs.Model, flow: ConceptFlow, good: float = GOOD) -> Diagnosi
     if any(entry.verdict == "cognitive" for entry in judged):
         sparse = fit_logit_probe(flow, model.processor.tokenizer)
         judged = verdicts(flow, good, others | {"logit_probe": sparse.predicted, "logit_null": sparse.null})
-    return Diagnosis(judged, sparse, good, instruction, tk.Nuisances(flow.nuisances.held))
+    return Diagnosis(judged, sparse, good, instruction, Nuisances(flow.nuisances.held))
 
 
 def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes] | None = None) -> list[Verdict]:
@@ -71,25 +76,25 @@ def verdicts(flow: ConceptFlow, good: float = GOOD, others: Mapping[str, Classes
     answers = flow.answers
     final = flow.features.sites[-1]
     judged = []
-    features = {"last_token": tk.at_site(flow.reads["last"], final)}
+    features = {"last_token": at_site(flow.reads["last"], final)}
     features["probe"] = flow.features.at_site(flow.reads, flow.features.poolings[0], final)
     by_reader = {"model": answers.choice, "greedy": answers.greedy, "constrained": answers.constrained}
     by_reader |= others or {}
     for subset in flow.subsets:
         rows = flow.subset_of == subset
-        tested = rows & (flow.folds_in_turn >= 0)
+        tested = rows & (flow._folds_in_turn >= 0)
         choices = {name: classes[tested] for name, classes in by_reader.items()}
-        choices["shifted"] = tk.decided(answers.log_probs.values[tested], flow.design[tested])
+        choices["shifted"] = decided(answers.log_probs.values[tested], flow.design[tested])
         held = {name: values[rows] for name, values in features.items()}
-        verdict = judge(flow.design[rows], flow.folds_in_turn[rows], held, choices, good, len(flow.subsets))
+        verdict = judge(flow.design[rows], flow._folds_in_turn[rows], held, choices, good, len(flow.subsets))
         column = flow.nuisances.inseparable
         if column:
             verdict = replace(verdict, verdict="undecided", reason=f"the label cannot be told from {column!r}")
         elif verdict.verdict == "perceptual" and not flow.profile.significant:
             verdict = replace(verdict, verdict="undecided", reason="no probe reads the concept anywhere, as with noise")
         elif verdict.verdict == "perceptual":
-            verdict = replace(verdict, lost_in=_lost_in(flow.profile.table, flow.name(subset)))
-        judged.append(replace(verdict, subset=subset, name=flow.name(subset)))
+            verdict = replace(verdict, lost_in=_lost_in(flow.profile.table, flow._name(subset)))
+        judged.append(replace(verdict, subset=subset, name=flow._name(subset)))
     return judged
 
 
@@ -106,15 +111,17 @@ def judge(
     by_reader = dict(answers)
     ceilings = []
     for name, values in features.items():
-        outputs = tk.held_out_outputs(values, design.columns(design.truth), folds)
-        by_reader[name] = (tk.nearest_class if len(design.classes) > 2 else tk.decided)(outputs, tested)
+        outputs = held_out_outputs(values, design._columns(design.truth), folds)
+        by_reader[name] = (nearest_class if len(design.classes) > 2 else decided)(outputs, tested)
         ceilings.append(_ceiling(design, folds, outputs, values.shape[1]))
     scores = {name: tested.accuracy(classes) for name, classes in by_reader.items()}
     # The formula is that of two classes. It falls short where a middle class lies between two others.
     if len(design.classes) > 2:
         ceilings += [_ceiling_of_pairs(design, folds, values) for values in features.values()]
     ceilings += [scores[name].value for name in features]
-    gains = {name: tested.columns(classes) - tested.columns(by_reader["model"]) for name, classes in by_reader.items()}
+    gains = {
+        name: tested._columns(classes) - tested._columns(by_reader["model"]) for name, classes in by_reader.items()
+    }
     p = {name: min(comparisons * tested.exceeds_zero(gain), 1.0) for name, gain in gains.items()}
     holds = comparisons * tk.readability([("last", features["last_token"])], design, folds)["p"].item()
     gap = tested.contrast(gains["last_token"])
@@ -126,7 +133,7 @@ def judge(
 
     verdict = "undecided"
     reason = "the intervals allow more than one verdict; twice the samples would narrow them"
-    if tested.independent < tk.FEWEST_GROUPS:
+    if tested.independent < FEWEST_GROUPS:
         reason = f"{tested.independent} independent test samples are too few to tell; add samples"
     elif succeeds("model"):
         verdict = "fine"
@@ -155,8 +162,8 @@ def judge(
 def _ceiling(design: tk.Design, folds: np.ndarray, outputs: np.ndarray, width: int) -> float:
     """Return the most that a probe on so many features could score, from its held-out outputs."""
     tested = design[folds >= 0]
-    score = tested.ranking_interval(tested.ranking(tested.truth[:, None], outputs[:, None])[0])
-    return tk.ceiling(score, width, design[folds != 0])
+    score = tested._ranking_interval(tested._ranking(tested.truth[:, None], outputs[:, None])[0])
+    return ceiling(score, width, design[folds != 0])
 
 
 def _ceiling_of_pairs(design: tk.Design, folds: np.ndarray, features: np.ndarray) -> float:
@@ -169,9 +176,9 @@ def _ceiling_of_pairs(design: tk.Design, folds: np.ndarray, features: np.ndarray
         tested = pair[folds[rows] >= 0]
         if len(set(tested.truth)) < 2 or not np.any(folds[rows] != folds[rows].max()):
             continue
-        outputs = tk.held_out_outputs(features[rows], pair.columns(pair.truth), folds[rows])
-        ceiling = _ceiling(pair, folds[rows], outputs, features.shape[1])
-        right[first, second] = right[second, first] = (1 + ceiling) / 2
+        outputs = held_out_outputs(features[rows], pair._columns(pair.truth), folds[rows])
+        best = _ceiling(pair, folds[rows], outputs, features.shape[1])
+        right[first, second] = right[second, first] = (1 + best) / 2
     # Two classes share their errors as a probe likes, so those of a pair are certain only for one of them.
     accuracy = 1 - (1 - np.nan_to_num(right, nan=1).min(1)).mean() / 2
     return float((accuracy - 1 / count) / (1 - 1 / count))
@@ -182,8 +189,8 @@ def _lost_in(table: pd.DataFrame, subset: str) -> str:
     rows = table[table["subset"] == subset]
     scores = rows["value"].where(rows["p"] <= tk.ALPHA, 0).groupby(rows["site"], sort=False).max()
     # A probe that fails at one site says little if a later one succeeds.
-    passed = scores[::-1].cummax()[::-1].groupby(tk.part_of, sort=False).last()
-    return tk.PARTS[(passed.shift(fill_value=1) - passed).idxmax()]
+    passed = scores[::-1].cummax()[::-1].groupby(part_of, sort=False).last()
+    return PARTS[(passed.shift(fill_value=1) - passed).idxmax()]
 
 
 @dataclass(frozen=True)
@@ -227,7 +234,7 @@ class Diagnosis(tk.Finding):
     logit_probe: LogitProbe | None
     good: float
     instruction: str
-    nuisances: tk.Nuisances
+    nuisances: Nuisances
 
     title = "Why the model fails, if it does"
 

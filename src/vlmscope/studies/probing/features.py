@@ -13,6 +13,7 @@ from jaxtyping import Float
 import vlmscope as vs
 from vlmscope import ops, tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.sites import at_site, part_of, visual_sites
 
 POOLINGS = {"average": ("visual", "last"), "sides": ("left", "right", "last")}
 Reads = Mapping[str, xr.DataArray]
@@ -28,7 +29,7 @@ class Features:
 
     @classmethod
     def of(cls, model: vs.Model, data: vs.Samples, pooling: str | Sequence[str] | None, at: float) -> Features:
-        visual = tk.visual_sites(model, data)
+        visual = visual_sites(model, data)
         if pooling is None:
             pooling = list(POOLINGS) if _has_sides(model, data, visual, at) else "average"
         poolings = tuple(dict.fromkeys([pooling] if isinstance(pooling, str) else pooling))
@@ -53,7 +54,7 @@ class Features:
         return [part for part in POOLINGS[pooling] if site in (self.llm if part == "last" else self.visual)]
 
     def at_site(self, reads: Reads, pooling: str, site: str, rows: Any = ...) -> Float[np.ndarray, "sample d"]:
-        return np.hstack([tk.at_site(reads[part], site)[rows] for part in self.parts(pooling, site)])
+        return np.hstack([at_site(reads[part], site)[rows] for part in self.parts(pooling, site)])
 
     def joined(self, reads: Reads, pooling: str, site: str, rows: Any) -> xr.DataArray:
         """Return one site's features, as `fit_probes` takes them."""
@@ -67,7 +68,7 @@ class Features:
 
 def _has_sides(model: vs.Model, data: vs.Samples, sites: list[str], at: float) -> bool:
     width = data[0].image_sizes()[0][0][0]
-    for site in {tk.part_of(site): site for site in reversed(sites)}.values():
+    for site in {part_of(site): site for site in reversed(sites)}.values():
         table = model.token_table(site, data[0]).query("kind == 'visual' and image == 0")
         centres = (table["x0"] + table["x1"]) / 2 / width
         if not centres.min() < at <= centres.max():

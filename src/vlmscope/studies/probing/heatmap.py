@@ -11,6 +11,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.plots import mark_parts
+from vlmscope.studies.toolkit.sites import part_of
 
 POOLINGS = {"average": "average", "sides": "left/right"}
 
@@ -30,13 +32,13 @@ def draw(ax: Axes, scores: pd.DataFrame, changes: pd.DataFrame, name: Callable[[
         x = [sites.index(site) for site in changes["end"][is_marked]]
         y = [keys.index(key) for key in zip(changes["subset"][is_marked], changes["pooling"][is_marked], strict=True)]
         ax.plot(x, y, marker, color="white", markeredgecolor="black", markersize=6, label=f"end of a {label[:-1]}")
-    for column, (before, after) in enumerate(pairwise(map(tk.part_of, sites))):
+    for column, (before, after) in enumerate(pairwise(map(part_of, sites))):
         if before != after:
             ax.axvline(column + 0.5, color="white", linewidth=1.2)
     for row, (before, after) in enumerate(pairwise([*(pooling for _, pooling in keys), ""])):
         if before != after:
             ax.axhline(row + 0.5, color="white", linewidth=1.2)
-    tk.mark_parts(ax, sites, ticks)
+    mark_parts(ax, sites, ticks)
     ax.set(xlim=(-0.5, len(sites) - 0.5), ylim=(len(keys) + 0.5, -0.5))
 
 

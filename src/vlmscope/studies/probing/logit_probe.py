@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
+from vlmscope.display.figures import printable
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing.concept_flow import ConceptFlow
 
@@ -25,7 +26,7 @@ def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
     rng = np.random.default_rng(flow.seed)
     truth = flow.design.truth
     logits = flow.reads["logits"]
-    folds = flow.folds_in_turn
+    folds = flow._folds_in_turn
     predicted = np.full((2, len(truth)), -1)
     for fold in np.unique(folds[folds >= 0]):
         train = rng.permutation(np.flatnonzero(folds != fold))
@@ -61,7 +62,7 @@ class LogitProbe:
         shown = self.tokens[:SHOWN][::-1]
         several = self.tokens["label"].nunique() > 1
         ax.barh(range(len(shown)), shown["weight"], color=[tk.EFFECT if w > 0 else tk.SECOND for w in shown["weight"]])
-        names = [tk.printable(row.token) + (f" ({row.label})" if several else "") for row in shown.itertuples()]
+        names = [printable(row.token) + (f" ({row.label})" if several else "") for row in shown.itertuples()]
         ax.set_yticks(range(len(shown)), names)
         toward = "the class in brackets" if several or shown.empty else shown["label"].iloc[0]
         ax.set(title=f"The sparse probe keeps {self.tokens['id'].nunique()} tokens", xlabel=f"weight toward {toward}")

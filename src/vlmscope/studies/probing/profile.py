@@ -16,7 +16,13 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.splits import task_of
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.near_copies import regrouped, with_near_copies
+from vlmscope.studies.toolkit.nuisances import Nuisances, Within, holding_fixed
+from vlmscope.studies.toolkit.plots import mark_parts
+from vlmscope.studies.toolkit.sites import at_site, part_of, spaced, visual_sites
 
 Curves = Mapping[tuple[str, str], Callable[[str], Float[np.ndarray, "sample d"]]]
 """For each subset's name and each pooling, a site's features for all samples."""
@@ -31,7 +37,7 @@ def layer_profile(
     also: vs.Graph | None = None,
     seed: int = 0,
     task: str | None = None,
-    within: tk.Within = None,
+    within: Within = None,
 ) -> LayerProfile:
     """Test where a concept is linearly readable from the mean visual token, with a correction for all sites.
 
@@ -57,16 +63,16 @@ def layer_profile(
     data = model.sample_frames(data)
     if split is not None:
         data = data.assign(split=data[split] if split else None)
-    kind = tk.task_of(data[label], label, task)
-    sites = tk.visual_sites(model, data)
-    data, nuisances = tk.holding_fixed(data, label, within, groups, kind == "regression", groups or split)
+    kind = task_of(data[label], label, task)
+    sites = visual_sites(model, data)
+    data, nuisances = holding_fixed(data, label, within, groups, kind == "regression", groups or split)
     design = tk.design_of(data, label, groups, seed, kind == "regression")
     sides = tk.split_of(data, data[label], design.groups, seed, kind)
     reads = model.run(vs.Graph(acts=vs.Read(sites, tokens.visual, ops.Mean())) + (also or vs.Graph()), data)
     joined = design.groups if within is False or groups == "sample" else near_copies([reads["acts"]], design)
     count = design.independent - len(set(joined))
     if count:
-        data = tk.regrouped(data, joined)
+        data = regrouped(data, joined)
         nuisances = replace(nuisances, regrouped=count)
         design = tk.design_of(data, label, joined, seed, kind == "regression")
         sides = tk.split_of(data, data[label], joined, seed, kind)
@@ -77,16 +83,16 @@ def layer_profile(
     task = "regression" if design.regresses else "classification"
     probes = vs.fit_probes(reads["acts"], data[label], sides, members, task=task, seed=seed)
     folds = tk.folds_of(design.groups, sides if "split" in data else None, seed)
-    curves = {("all pictures", "average"): partial(tk.at_site, reads["acts"])}
+    curves = {("all pictures", "average"): partial(at_site, reads["acts"])}
     profile = profile_of(curves, sites, design, folds, np.full(len(data), "all pictures"), nuisances)
     return replace(profile, probes=probes, reads=reads)
 
 
 def near_copies(reads: list[xr.DataArray], design: tk.Design) -> np.ndarray:
     """Return the groups, joined by a few sites of the vision tower, which has not seen the question."""
-    sites = tk.spaced([site for site in reads[0]["site"].values.tolist() if tk.part_of(site) == "vision"], 3)
-    features = [np.hstack([tk.at_site(read, site) for read in reads]) for site in sites]
-    return tk.with_near_copies(features, design) if features else design.groups
+    sites = spaced([site for site in reads[0]["site"].values.tolist() if part_of(site) == "vision"], 3)
+    features = [np.hstack([at_site(read, site) for read in reads]) for site in sites]
+    return with_near_copies(features, design) if features else design.groups
 
 
 def profile_of(
@@ -95,13 +101,13 @@ def profile_of(
     design: tk.Design,
     folds: np.ndarray,
     subset_of: np.ndarray,
-    nuisances: tk.Nuisances = tk.Nuisances(),  # noqa: B008 - it is frozen
+    nuisances: Nuisances = Nuisances(),  # noqa: B008 - it is frozen
 ) -> LayerProfile:
     """Test where the concept is readable.
 
     Each subset is one test over its sites and poolings, and all share the level.
     """
-    sites = [site for site in sites if not (design.is_confounded and tk.part_of(site) == "llm")]
+    sites = [site for site in sites if not (design.is_confounded and part_of(site) == "llm")]
     tables = {}
     subsets = list(dict.fromkeys(subset for subset, _ in curves))
     for subset in subsets:
@@ -135,7 +141,7 @@ class LayerProfile(tk.Test):
     samples: int
     test_groups: int
     questions: str
-    nuisances: tk.Nuisances
+    nuisances: Nuisances
     probes: Any = None
     reads: dict[str, xr.DataArray] = field(default_factory=dict)
 
@@ -161,7 +167,7 @@ class LayerProfile(tk.Test):
         if self.nuisances.inseparable:
             yield from self.nuisances.statements()
             return
-        if self.test_groups < tk.FEWEST_GROUPS:
+        if self.test_groups < FEWEST_GROUPS:
             yield f"With {self.test_groups} independent test samples it is too early to tell."
             yield from self.nuisances.statements()
             return
@@ -202,6 +208,6 @@ class LayerProfile(tk.Test):
             limit = of_subset["null"].max()
             ax.axhline(limit, linestyle="--", color=colour, linewidth=0.8, label="limit of shuffled labels")
         ax.axhline(0, color="black", linewidth=0.6)
-        tk.mark_parts(ax, sites, most=24)
+        mark_parts(ax, sites, most=24)
         ax.set(ylabel="held-out score: 0 chance, 1 perfect", ylim=(-0.6, 1.04))
         tk.legend_below(axes)

@@ -22,7 +22,11 @@ from scipy.special import expit
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.rows import aligned, by_amount
+from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.plots import mark_parts
+from vlmscope.studies.toolkit.sites import PARTS, part_of
 
 MOST_TOKENS = 120_000
 METRICS = {"binary": ("ap", "accuracy", "f1"), "multiclass": ("accuracy", "kappa"), "regression": ("mae", "r2")}
@@ -69,7 +73,7 @@ def dense_profile(
     parts = probed_sites(model, data)
     labels = {part: model.token_labels(sites[0], data, target, reduce, invalid) for part, sites in parts.items()}
     groups = tk.linked_groups(data)
-    split = tk.split_of(data, tk.by_amount(labels["vision"].values), groups, seed, "regression")
+    split = tk.split_of(data, by_amount(labels["vision"].values), groups, seed, "regression")
     data = data.assign(split=split, group=groups)
     chosen = tokens.some(max(most_tokens // len(data), 1), seed)
     scratch = None if store else tempfile.TemporaryDirectory(prefix="vlmscope-")
@@ -103,7 +107,7 @@ def probed_sites(model: vs.Model, data: vs.Samples) -> dict[str, list[str]]:
     parts: dict[str, list[str]] = {}
     for site in model.sites():
         if re.fullmatch(r"(vision|llm)\.(\d+|embed)|projector", site):
-            parts.setdefault(tk.part_of(site), []).append(site)
+            parts.setdefault(part_of(site), []).append(site)
     tables = {part: model.token_table(sites[0], data[0]) for part, sites in parts.items()}
     return {part: sites for part, sites in parts.items() if part == "vision" or tables[part]["x0"].notna().any()}
 
@@ -112,7 +116,7 @@ def explore_probes(
     model: vs.Model, data: vs.Samples, probes: vs.Probes, sites: list[str], **also: vs.Read
 ) -> vs.Explorer:
     """Show what the probes make of each visual token, with a map for each part of the model."""
-    parts = {f"probe in the {tk.PARTS[part]}": list(members) for part, members in groupby(sites, tk.part_of)}
+    parts = {f"probe in the {PARTS[part]}": list(members) for part, members in groupby(sites, part_of)}
     reads = {name: vs.Read(members, tokens.visual, ops.Score(probes)) for name, members in parts.items()}
     return vs.explore(model, data, model.run(vs.Graph(**reads, **also), data), lens=False, title="Token by token")
 
@@ -168,6 +172,7 @@ class DenseProfile(tk.Finding):
 
     @property
     def metric(self) -> str:
+        """The name of the score, which depends on the task."""
         return METRICS[self.probes.task][0]
 
     def curve(self, probe: str, metric: str | None = None) -> pd.DataFrame:
@@ -184,7 +189,7 @@ class DenseProfile(tk.Finding):
         is_wanted = (self.scores["probe"] == probe) & (self.scores["metric"] == (metric or self.metric))
         return self.scores[is_wanted].set_index("site")[["value", "low", "high", "null"]]
 
-    def score(self, probe: str, site: str) -> tk.Estimate:
+    def _score(self, probe: str, site: str) -> tk.Estimate:
         return tk.Estimate.of(self.curve(probe).loc[site])
 
     def best(self, among: list[str] | None = None) -> str:
@@ -199,24 +204,24 @@ class DenseProfile(tk.Finding):
             Its name.
         """
         table = self.probes.validation.query("metric == @self.metric").set_index("site")
-        chance = table["null"].groupby(tk.part_of).transform("mean")
+        chance = table["null"].groupby(part_of).transform("mean")
         return ((table["value"] - chance) / ((self.metric != "mae") - chance))[among or self.probes.sites].idxmax()
 
-    def beats(self, control: str, site: str) -> bool:
+    def _beats(self, control: str, site: str) -> bool:
         """Say whether the linear probe's interval lies clear of the control's at every site of that part."""
-        linear = self.score("linear", site)
-        others = self.curve(control).groupby(tk.part_of).get_group(tk.part_of(site))
+        linear = self._score("linear", site)
+        others = self.curve(control).groupby(part_of).get_group(part_of(site))
         return bool(linear.high < others["low"].min() if self.metric == "mae" else linear.low > others["high"].max())
 
-    def fit(self, acts: xr.DataArray) -> tk.Estimate:
+    def _fit(self, acts: xr.DataArray) -> tk.Estimate:
         """Return a new probe's test score on a changed copy of one site's activations, with that site's penalty."""
-        probes = self._refitted(acts, self.labels[tk.part_of(acts["site"].item())])
+        probes = self._refitted(acts, self.labels[part_of(acts["site"].item())])
         return tk.Estimate.of(probes.scores.set_index("metric").loc[self.metric])
 
-    def shuffled_direction(self, site: str, number: int) -> vs.Direction:
+    def _shuffled_direction(self, site: str, number: int) -> vs.Direction:
         """Fit a probe in the same way, after the training pictures have traded their labels by that seed."""
         acts = self.at(site)
-        labels = tk.aligned(self.labels[tk.part_of(site)], acts)
+        labels = aligned(self.labels[part_of(site)], acts)
         train = np.flatnonzero(self.data["split"] == "train")
         # Whole maps are traded, since neighbouring tokens are alike and so are their labels.
         orders = np.random.default_rng([self.seed, number]).permuted(np.tile(range(len(train)), (_ORDERS, 1)), axis=1)
@@ -234,7 +239,7 @@ class DenseProfile(tk.Finding):
         groups = self.data["group"]
         return vs.fit_probes(acts, labels, split, groups, task=task, penalty=penalty, shuffles=0, seed=self.seed)
 
-    def editable(self, sites: Any = None) -> list[str]:
+    def _editable(self, sites: Any = None) -> list[str]:
         """Return those of the `sites` that an intervention can follow, by default all that have a probe after them."""
         if self.probes.task == "multiclass":
             raise ValueError("This follows one direction, and a probe for several classes has several. Use a mask.")
@@ -246,42 +251,50 @@ class DenseProfile(tk.Finding):
 
     @property
     def parts(self) -> dict[str, list[str]]:
+        """The probed sites, by the part of the model that they are in."""
         return {part: read["site"].values.tolist() for part, read in self.acts.items()}
 
-    def independent_tests(self) -> np.ndarray:
+    def _independent_tests(self) -> np.ndarray:
         """Return one test sample of each group, in a seeded order. Those with one label throughout come last."""
         rows = np.random.default_rng(self.seed).permutation(np.flatnonzero(self.data["split"] == "test"))
         labels = self.labels["vision"][rows]
         rows = rows[np.argsort(~(labels.max("token") > labels.min("token")).values, kind="stable")]
         return rows[np.sort(np.unique(self.data["group"][rows], return_index=True)[1])]
 
-    def residuals(self, site: str) -> Float[np.ndarray, "token d"]:
+    def _residuals(self, site: str) -> Float[np.ndarray, "token d"]:
         """Return some training tokens' activations, less what their labels explain, for drawing controls."""
-        acts = self.acts[tk.part_of(site)].sel(site=site)[self.data["split"] == "train"][:_PICTURES_FOR_CONTROLS]
-        labels = tk.aligned(self.labels[tk.part_of(site)].sel(sample=acts["sample"].values), acts)
+        acts = self.acts[part_of(site)].sel(site=site)[self.data["split"] == "train"][:_PICTURES_FOR_CONTROLS]
+        labels = aligned(self.labels[part_of(site)].sel(sample=acts["sample"].values), acts)
         hidden = acts.values[~np.isnan(labels)]
         known = np.vander(labels[~np.isnan(labels)], 2)
         return hidden - known @ np.linalg.lstsq(known, hidden)[0]
 
     def at(self, site: str) -> xr.DataArray:
-        """Load one site's activations into memory."""
+        """Load one site's activations into memory.
+
+        Args:
+            site: One of the probed sites.
+
+        Returns:
+            The activations, `[sample, token, feature]`.
+        """
         if site not in self.probes.sites:
             raise ValueError(f"No probe was fitted at {site}. There are probes at {', '.join(self.probes.sites)}.")
-        return self.acts[tk.part_of(site)].sel(site=site).load()
+        return self.acts[part_of(site)].sel(site=site).load()
 
     @property
     def sentence(self) -> str:
         best = self.best()
         tested = len(set(self.data["group"][self.data["split"] == "test"]))
-        linear, mlp, random, position = (self.score(probe, best) for probe in (*_CURVES, "position"))
+        linear, mlp, random, position = (self._score(probe, best) for probe in (*_CURVES, "position"))
         text = (
             f"At {best}, the best site on validation data, the linear probe's test {NAMES[self.metric]} is "
             f"{linear:.3f} and the MLP's {mlp.value:.3f}, against {random.value:.3f} with random weights and "
             f"{position.value:.3f} from position alone."
         )
-        if tested < tk.FEWEST_GROUPS:
+        if tested < FEWEST_GROUPS:
             return f"With {tested} independent test pictures it is too early to tell. {text}"
-        unbeaten = [control for control in ("random weights", "position") if not self.beats(control, best)]
+        unbeaten = [control for control in ("random weights", "position") if not self._beats(control, best)]
         if unbeaten:
             return f"{text} These pictures do not show that the model adds anything to {' or to '.join(unbeaten)}."
         return f"{text} It lies clear of the best that either control does."
@@ -301,7 +314,7 @@ class DenseProfile(tk.Finding):
                 tk.band(ax, x, self.curve(probe, metric), colour, probe)
             ax.plot(x, self.curve("position", metric)["value"], "--", color=tk.CONTROL, label="position only")
             ax.plot(x, self.curve("linear", metric)["null"], ":", color="black", label="shuffled labels")
-            tk.mark_parts(ax, self.probes.sites, most=24 // len(axes))
+            mark_parts(ax, self.probes.sites, most=24 // len(axes))
             ax.set(ylabel=f"test {NAMES[metric]}")
         tk.legend_below(axes)
 
@@ -314,7 +327,7 @@ class DenseProfile(tk.Finding):
         Returns:
             The view, as from `vs.explore`.
         """
-        return explore_probes(self.model, self.data[self.independent_tests()[:count]], self.probes, self.probes.sites)
+        return explore_probes(self.model, self.data[self._independent_tests()[:count]], self.probes, self.probes.sites)
 
     def plot_predictions(self, site: str | None = None, count: int = 4, ax: Any = None) -> Figure:
         """Draw the labels and the linear probe's predictions over some test pictures.
@@ -328,10 +341,10 @@ class DenseProfile(tk.Finding):
             The figure.
         """
         site = site or self.best()
-        rows = self.independent_tests()[:count]
+        rows = self._independent_tests()[:count]
         read = vs.Read(site, tokens.visual, ops.Score(self.probes))
         outputs = self.model.run(vs.Graph(out=read), self.data[rows], progress=False)["out"].assign_coords(sample=rows)
-        truth = tk.aligned(self.labels[tk.part_of(site)][rows], outputs)
+        truth = aligned(self.labels[part_of(site)][rows], outputs)
         classes = np.array(self.probes.classes)
         if self.probes.task == "binary":
             truth = np.interp(truth, classes, [0, 1])

@@ -14,8 +14,11 @@ from matplotlib.axes import Axes
 from scipy import stats
 
 import vlmscope as vs
+from vlmscope.ops.direction import is_same_model
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.probing.concept_flow import ConceptFlow
+from vlmscope.studies.toolkit.plots import mark_parts
+from vlmscope.studies.toolkit.splits import picture_digests
 
 SHUFFLES = 20
 
@@ -63,7 +66,7 @@ def _directions(flow: ConceptFlow, site: str, part: str, seed: int) -> Float[np.
     vectors = [flow.direction(site, part, *pair).vector]
     subset = flow.subsets[0]
     pooling = "sides" if part in ("left", "right") else "average"
-    rows = flow.rows(subset, "train", "test")
+    rows = flow._rows(subset, "train", "test")
     rng = np.random.default_rng([flow.seed, seed])
     acts = flow.features.joined(flow.reads, pooling, site, rows)
     split = flow.data["split"][rows]
@@ -126,19 +129,19 @@ def probe_transfer(model: vs.Model, flow: ConceptFlow, other: vs.Samples | Conce
 
 def unseen_rows(flow: ConceptFlow, other: ConceptFlow) -> Int[np.ndarray, " row"]:
     """Return the other's test samples, less those whose pictures this flow's probes were fitted on."""
-    rows = other.rows(other.subsets[0], "test")
+    rows = other._rows(other.subsets[0], "test")
     return rows[~_were_fitted(flow, other.data[rows])]
 
 
 def _were_fitted(flow: ConceptFlow, data: vs.Samples) -> Bool[np.ndarray, " sample"]:
-    known = set(tk.picture_digests(flow.data[flow.rows(flow.subsets[0], "train", "val")]))
-    return np.array([pictures in known for pictures in tk.picture_digests(data)])
+    known = set(picture_digests(flow.data[flow._rows(flow.subsets[0], "train", "val")]))
+    return np.array([pictures in known for pictures in picture_digests(data)])
 
 
 def _require_same_model(flow: ConceptFlow, reads: Mapping[str, Any]) -> None:
     ours = flow.reads["visual"].attrs
     theirs = reads["visual"].attrs
-    if not tk.is_same_model(*((attrs["model"], attrs["fingerprint"]) for attrs in (ours, theirs))):
+    if not is_same_model(*((attrs["model"], attrs["fingerprint"]) for attrs in (ours, theirs))):
         raise ValueError(
             f"Directions of {ours['model']} mean nothing in another model's activations, as these of "
             f"{theirs['model']} are. To set models side by side, use compare_flows."
@@ -227,6 +230,6 @@ class ProbeTransfer(tk.Finding):
         tk.band(ax, x, away, tk.EFFECT, "other pictures, with the 95% interval")
         ax.plot(x, home["value"], color=tk.SECOND, label="own test pictures")
         ax.plot(x, away["null"], "--", color=tk.CONTROL, label="chance")
-        tk.mark_parts(ax, away["site"].tolist(), most=24)
+        mark_parts(ax, away["site"].tolist(), most=24)
         ax.set(ylabel="accuracy", ylim=(0, 1.04))
         tk.legend_below(axes)

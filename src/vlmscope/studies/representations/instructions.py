@@ -48,9 +48,9 @@ def instructed(data: vs.Samples, instruction: str) -> vs.Samples:
 def joined(first: vs.Samples, second: vs.Samples) -> vs.Samples:
     """Put two sets of samples one after the other, so that one run encodes their common pictures once."""
     rows = [(data, row) for data in (first, second) for row in range(len(data))]
-    texts: dict[str, list[Any]] = {"history": [data.history(row) or None for data, row in rows]}
+    texts: dict[str, list[Any]] = {"history": [data._history(row) or None for data, row in rows]}
     texts |= {column: [data.text(column, row) or None for data, row in rows] for column in ("prompt", "response")}
     given = {column: cells for column, cells in texts.items() if any(cells)}
     if first.has_clips or second.has_clips:
         given["video"] = [data.clip(row) for data, row in rows]
-    return vs.Samples(image=[data.stills(row) or None for data, row in rows], **given)
+    return vs.Samples(image=[data._stills(row) or None for data, row in rows], **given)

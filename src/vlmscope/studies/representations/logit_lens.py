@@ -13,8 +13,10 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.display.figures import printable
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.representations import instructions
+from vlmscope.studies.toolkit.sites import spaced
 
 _MOST_WORDS = 40
 _QUESTION = (tokens.after(tokens.visual) & (tokens.text | tokens.response)) | tokens.last
@@ -50,7 +52,7 @@ def logit_lens(
     if frame is not None and frame not in range(-count, count):
         raise ValueError(f"This sample has {count} frames, and no frame {frame!r}.")
     blocks = model.sites("llm.*")
-    chosen = tk.spaced(blocks[len(blocks) // 2 :], 3) if sites is None else model.sites(sites)
+    chosen = spaced(blocks[len(blocks) // 2 :], 3) if sites is None else model.sites(sites)
     wrong = [site for site in chosen if site not in ["llm.embed", *blocks]]
     if wrong:
         raise ValueError(f"The lens reads the LLM's residual stream, and {wrong[0]} is not part of it.")
@@ -178,5 +180,5 @@ class LogitLens(tk.Finding):
             centre = np.array([token.x0 + token.x1, token.y0 + token.y1]) / 2
             if len(taken) < _MOST_WORDS and not any((abs(centre - other) < apart).all() for other in taken):
                 taken.append(centre)
-                word = tk.printable(token.word.strip() or token.word)[:8]
+                word = printable(token.word.strip() or token.word)[:8]
                 ax.text(centre[0], centre[1], word, ha="center", va="center", color="white", size=7, weight="bold")

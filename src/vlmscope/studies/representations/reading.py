@@ -13,10 +13,12 @@ from matplotlib.axes import Axes
 
 import vlmscope as vs
 from vlmscope import ops, tokens
+from vlmscope.fit.stats import wilson
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.steering import STEERED, steering_op
 from vlmscope.studies.representations.instructions import instructed, instructions_for, joined
 from vlmscope.studies.representations.scan import Scan
+from vlmscope.studies.toolkit.plots import mark_parts
 
 _CONTROLS = 100
 
@@ -112,7 +114,7 @@ def scored(
 
     bootstrap = tk.Bootstrap(groups[owner][test], seed)
     value, low, high = bootstrap.mean(right[test, 0])
-    lowest, highest = tk.wilson(value, bootstrap.groups)
+    lowest, highest = wilson(value, bootstrap.groups)
     nulls = right[test, 1:].mean(0)
     seen = np.concatenate([above[train, 0], below[train, 0]])
     apart = np.median(lead[test], 0) * np.r_[1, signs[1:]]
@@ -242,6 +244,6 @@ class ReadingVectors(tk.Test):
         null = self.scores[["null", "null_low", "null_high"]]
         tk.band(ax, x, null, tk.CONTROL, "random directions, signed on training pairs")
         tk.band(ax, x, self.scores, tk.EFFECT, f"vector for {self.concept}")
-        tk.mark_parts(ax, list(self.directions), most=16)
+        mark_parts(ax, list(self.directions), most=16)
         ax.set(ylabel="test pairs in the right order", ylim=(0, 1.02))
         ax.legend(loc="lower right", ncols=2)

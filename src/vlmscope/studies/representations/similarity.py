@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 import vlmscope as vs
 from vlmscope import tokens
 from vlmscope.studies import toolkit as tk
+from vlmscope.studies.toolkit.sites import PARTS
 
 _VISUAL_TOKENS = 128
 
@@ -75,7 +76,7 @@ class LayerSimilarity(tk.Finding):
         for (tower, kind), rows in described.groupby(["tower", "kind"], sort=False):
             first, second = (rows["value"][half].mean() for half in np.array_split(rows.index.to_numpy(), 2))
             yield (
-                f"For {kind} tokens in the {tk.PARTS[tower]} the cosine averages {first:.2f} over the first half of "
+                f"For {kind} tokens in the {PARTS[tower]} the cosine averages {first:.2f} over the first half of "
                 f"the blocks and {second:.2f} over the second, against {rows['null'].mean():.2f} between other tokens."
             )
 
@@ -90,5 +91,5 @@ class LayerSimilarity(tk.Finding):
                 tk.band(ax, rows["block"], rows, colours[kind], kind)
                 ax.plot(rows["block"], rows["null"], "--", color=colours[kind], linewidth=0.8)
             ax.plot([], "--", color="black", linewidth=0.8, label="another token of its kind")
-            ax.set(title=f"The {tk.PARTS[tower]}", xlabel="block", ylabel="cosine of its input and output")
+            ax.set(title=f"The {PARTS[tower]}", xlabel="block", ylabel="cosine of its input and output")
             ax.legend()

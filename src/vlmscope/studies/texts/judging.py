@@ -120,7 +120,7 @@ def _leads(edited: Counts, reference: Counts) -> Float[np.ndarray, "sample point
 
 
 def _edits_of(graph: vs.Graph) -> vs.Graph:
-    return vs.Graph(*graph.edits, **graph.needed_by(graph.edits))
+    return vs.Graph(*graph.edits, **graph._needed_by(graph.edits))
 
 
 def _points_of(graph: vs.Graph) -> tuple[str, list[Any]]:

@@ -68,13 +68,13 @@ def holding_fixed(
     if within in (None, True) and "within" in data:
         within = "within"
     if not isinstance(within, bool | None):
-        within = [data.name_of(name) for name in ([within] if isinstance(within, str) else within)]
+        within = [data._name_of(name) for name in ([within] if isinstance(within, str) else within)]
 
     def design_with(strata: Any) -> Design:
         return design_of(data.assign(within=strata), label, groups, regresses=regresses)
 
     columns = data.coordinates() | {name: data[name] for name in (within if isinstance(within, list) else [])}
-    nuisances = find_nuisances(columns, data.name_of(label), within, design_with, ignored)
+    nuisances = find_nuisances(columns, data._name_of(label), within, design_with, ignored)
     held = () if nuisances.inseparable else nuisances.held
     return data.assign(within=strata_of({name: columns[name] for name in held}, len(data))), nuisances
 
@@ -154,7 +154,7 @@ def _best_predictor(design: Design, candidates: dict[str, np.ndarray]) -> str | 
     """Return the column that explains the most of the label, if it passes a permutation test of them all (max-T)."""
     if not candidates or design.independent < FEWEST_GROUPS:
         return None
-    labels = design.centred(design.columns(design.permuted()))
+    labels = design._centred(design._columns(design.permuted()))
     scores = {}
     for name, levels in candidates.items():
         marks = pd.get_dummies(levels).to_numpy(float)

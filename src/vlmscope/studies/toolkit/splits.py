@@ -65,7 +65,7 @@ def linked_groups(data: Samples, label: str | None = None, groups: str | None = 
     """
     if groups == "sample":
         return np.arange(len(data))
-    ties = {name: data[name] for name in TIES if name in data} | data.film_ids()
+    ties = {name: data[name] for name in TIES if name in data} | data._film_ids()
     pictures = np.array([" ".join(digests) for digests in picture_digests(data)])
     return tied_groups(ties, pictures, None if groups is None else data[groups], None if label is None else data[label])
 
@@ -84,8 +84,8 @@ def picture_digests(data: Samples) -> list[tuple[str, ...]]:
     digests = []
     for row in range(len(data)):
         clip = data.clip(row)
-        of_clip = [short_digest(clip.identity())] if clip else []
-        digests.append((*map(image_digest, data.stills(row)), *of_clip))
+        of_clip = [short_digest(clip._identity())] if clip else []
+        digests.append((*map(image_digest, data._stills(row)), *of_clip))
     return digests
 
 
@@ -173,7 +173,7 @@ def design_of(data: Samples, label: str, groups: Any = None, seed: int = 0, regr
         The design.
     """
     members = groups if isinstance(groups, np.ndarray) else linked_groups(data, label, groups)
-    questions = [data.texts(row) for row in range(len(data))]
+    questions = [data._texts(row) for row in range(len(data))]
     within, twins = (data[name] if name in data and name != label else None for name in ("within", "twin"))
     return Design(data[label], members, questions, data.picture_ids(), regresses, seed, within, twins)
 
@@ -191,7 +191,7 @@ def paired(model: Model, data: Samples, sites: list[str], design: Design | None 
         Disjoint pairs of row numbers, `[pair, 2]`.
     """
     data = model.sample_frames(data)
-    shapes: list[list[Any]] = [[data.texts(row), len(data.frame_times(row))] for row in range(len(data))]
+    shapes: list[list[Any]] = [[data._texts(row), len(data.frame_times(row))] for row in range(len(data))]
     for row, stratum in enumerate(design.strata if design else ()):
         shapes[row].append(stratum)
     for table in (model.token_table(site, data) for site in sites):

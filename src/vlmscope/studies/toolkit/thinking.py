@@ -17,5 +17,5 @@ def without_thinking(model: Model, data: Samples) -> Model:
         The same model.
     """
     if isinstance(data, Samples) and "response" not in data:
-        model.require_answer_first(data)
+        model._require_answer_first(data)
     return model
