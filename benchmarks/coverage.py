@@ -91,6 +91,13 @@ def refusal(error: Exception) -> str | None:
     )
 
 
+def say_why_unplaced(model: vs.Model) -> None:
+    try:
+        model.run(vs.Graph(x=vs.Read("llm.0", vs.tokens.left())), DATA)
+    except ValueError as error:
+        print(error, file=sys.stderr)
+
+
 def outcome(kind: str, verbose: bool) -> str:
     said = UNTRIED
     try:
@@ -106,7 +113,7 @@ def outcome(kind: str, verbose: bool) -> str:
                 model = vs.wrap(hf, processor)
         vision, llm = (model.token_table(site, DATA)["x0"].notna().any() for site in ("vision.0", "llm.0"))
         if verbose and not llm:
-            print(next(iter(model.anatomy.observations.geometry.values()))[0].llm.unplaced, file=sys.stderr)
+            say_why_unplaced(model)
     except Exception as error:
         if verbose:
             traceback.print_exception(error, limit=-2)

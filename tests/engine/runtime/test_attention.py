@@ -1,10 +1,15 @@
 """Patterns in chunks, in 16 bits and under flash attention."""
 
+import inspect
+import runpy
+import textwrap
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import vlmscope as vs
 from support import tiny
@@ -13,7 +18,7 @@ from support.planning import assert_alike
 from support.subjects import build, shared
 from vlmscope import Edit, Graph, Read, Ref, ops, tokens
 from vlmscope.check import check
-from vlmscope.engine.plan import jobs
+from vlmscope.engine.plan import jobs, strategy
 
 ANSWER = Read("logits", tokens.last)
 OPS = {
@@ -120,3 +125,35 @@ def test_flash_attention_gives_the_patterns_and_edits_of_sdpa(name):
     with flash_attention(subject.model.hf_model):
         assert_alike(subject.model.generate(graph, subject.data, max_new_tokens=3), expected)
         assert name != "qwen2_5_vl" or [verdict.passed for verdict in check(subject.model)] == [True] * 8
+
+
+def rename_kernel_variable(folder, monkeypatch):
+    """Give Llama's attention the forward of a transformers that has another name for one local variable."""
+    source = textwrap.dedent(inspect.getsource(LlamaAttention.forward)).replace("attention_interface", "attend")
+    (folder / "renamed.py").write_text(source)
+    namespace = runpy.run_path(folder / "renamed.py", vars(inspect.getmodule(LlamaAttention)))
+    monkeypatch.setattr(LlamaAttention, "forward", namespace["forward"])
+    monkeypatch.setattr(strategy, "is_hooked_or_patched", lambda module: False)
+
+
+def test_sites_inside_attention_do_not_depend_on_a_variables_name(tmp_path, monkeypatch):
+    subject = build("llava")
+    graph = Graph(
+        Edit("llm.0.v", tokens.visual, ops.Scale(0.5)),
+        Edit("llm.1.pattern", tokens.last, ops.Zero(), keys=tokens.visual),
+        pattern=Read("llm.2.pattern", tokens.last),
+        answer=ANSWER,
+    )
+    expected = subject.model.run(graph, subject.data)
+    subject.assert_different(expected["answer"], subject.plain())
+
+    rename_kernel_variable(tmp_path, monkeypatch)
+    assert_alike(vs.wrap(*tiny.llava()).run(graph, subject.data), expected)
+
+
+def test_check_names_the_variable_that_eager_attention_lacks(tmp_path, monkeypatch):
+    rename_kernel_variable(tmp_path, monkeypatch)
+    hf, processor = tiny.llava()
+    hf.set_attn_implementation("eager")
+    verdict = next(verdict for verdict in check(vs.wrap(hf, processor)) if "rows sum" in verdict.name)
+    assert verdict.passed is False and "'attention_interface'" in verdict.detail

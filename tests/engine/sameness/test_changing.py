@@ -23,6 +23,7 @@ from support.planning import assert_alike, counted
 from support.subjects import build
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 from vlmscope.anatomy.checks.rerun import Rerun, process_small
+from vlmscope.anatomy.families import FAMILIES
 
 DATA = vs.Samples(image=[picture(90, 50, 0), picture(40, 70, 1)], prompt=["What is this?", "Describe the cat."])
 ANSWER = Read("logits", tokens.last)
@@ -292,3 +293,16 @@ def test_a_hook_on_the_whole_model_is_not_passed_over_in_silence():
     with negating, pytest.raises(ValueError, match="whole model has a forward hook"):
         subject.run()
     subject.assert_same(subject.run(), subject.plain())
+
+
+def test_an_edited_model_follows_a_patch_that_its_original_noticed_first():
+    with mock.patch.dict(FAMILIES, clear=True):
+        model = vs.wrap(*tiny.llava())
+        edited = model.edited(Graph(Edit("llm.0", tokens.all, ops.Scale(0.5))))
+        measured = edited.anatomy.family
+        edited.run(Graph(x=ANSWER), DATA)
+        assert edited.anatomy.family is measured
+        with patch_forward("llm", model, 0.5):
+            for one in (model, edited):
+                one.run(Graph(x=ANSWER), DATA)
+                assert one.anatomy.family is not measured
