@@ -610,7 +610,7 @@ class Model:
 
     @_in_turn
     def _hooks(self, graph: Graph, data: Any) -> list[Any]:
-        """What `vs.lens.fwd_hooks` names and exports: each site, with a function of its activation."""
+        """Return each site with a function of its activation, for `vs.lens.fwd_hooks` to name and export."""
         with self._prepared(engine.Call(self.anatomy, graph, data, planned=False)) as prepared:
             return engine.as_hooks(*prepared)
 
@@ -686,7 +686,7 @@ class Model:
 
     @_in_turn
     def _planner_error(self) -> tuple[float, float]:
-        """How far planned runs are from plain ones in a short trial, and how far rounding may take them."""
+        """Say how far planned runs are from plain ones in a short trial, and how far rounding may take them."""
         verdicts = []
         for generates in [False, True] if self.can_generate else [False]:
             with calls.running(self.anatomy):
@@ -699,7 +699,7 @@ class Model:
 
     @_in_turn
     def _checked_derivatives(self, data: Samples) -> list[Stretch]:
-        """How each part's backward pass compares with a finite difference."""
+        """Say how each part's backward pass compares with a finite difference."""
         with calls.running(self.anatomy):
             return engine.checked_stretches(self._subject.with_rerun(data, generates=False))
 

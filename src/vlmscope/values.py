@@ -104,12 +104,12 @@ def is_missing(cell: Any) -> bool:
 
 
 def unquoted(cell: Any) -> Any:
-    """A list that a text file holds as text."""
+    """Parse a list that a text file holds as text."""
     return json.loads(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
 
 
 def brief(value: Any) -> str:
-    """A repr in which tensors show only their shape."""
+    """Return a repr in which tensors show only their shape."""
     if isinstance(value, torch.Tensor | np.ndarray | xr.DataArray):
         return f"tensor{list(value.shape)}"
     if isinstance(value, Mapping):
@@ -149,7 +149,7 @@ def _children(value: Any, in_scope: bool) -> Mapping[Any, Any]:
 
 
 def _hashable(value: Any) -> Any:
-    """Equal for values that are the same. Tensors and tables count only when values are compared."""
+    """Return what is equal for values that are the same. Tensors and tables count only in a comparison."""
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
     return value if isinstance(value, str | Value | numbers.Real) and value == value else None

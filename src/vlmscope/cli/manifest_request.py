@@ -65,7 +65,7 @@ class ManifestRequest:
         return data
 
     def _with_questions(self, source: str, prompt: str | None, say: Say) -> vs.Samples:
-        """A prompt that names no column is for the rows that have no question of their own."""
+        """Add the prompt. One that names no column is for the rows that have no question of their own."""
         names = [name.strip() for name in self.names.split(",")] if self.names else None
         options: dict[str, Any] = dict.fromkeys(map(column_key, self.drop or ()))
         options |= {"root": self.images, "names": names, "bits": self.bits, "encoding": self.encoding}

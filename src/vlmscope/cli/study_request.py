@@ -159,7 +159,7 @@ class Request:
 def _related_findings(
     model: vs.Model, flow: ConceptFlow, other_data: Mapping[str, ConceptFlow], other_models: Mapping[str, ConceptFlow]
 ) -> dict[str, Finding]:
-    """The cosines between all the model's directions, the first's transfer to the rest, and the models side by side."""
+    """Compare the directions' cosines, the first one's transfer to the rest, and the models."""
     subsets = {flow._name(subset): flow.at(subset) for subset in flow.subsets if len(flow.subsets) > 1 or other_data}
     findings: dict[str, Finding] = {}
     if subsets and "average" in flow.features.poolings:

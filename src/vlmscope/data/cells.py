@@ -45,7 +45,7 @@ def _remembering(number: float | None, text: str) -> Any:
 
 
 def typed(columns: Columns, source: Any, decimal_comma: bool | None = False) -> Columns:
-    """A column becomes numbers if every filled cell is plainly one. `01`, `No` and `None` stay the text that they are.
+    """Make a column numeric if every filled cell is plainly a number. `01`, `No` and `None` stay text.
 
     With `decimal_comma`, the file is of a kind in which a comma may be the decimal mark. With None it may be if a cell
     shows so, as 5,5 does and 1,200 does not.
@@ -73,7 +73,7 @@ def _shows_comma(cell: str | None) -> bool:
 
 
 def _ungrouped(cell: str) -> str:
-    """Without the separators of thousands that can be nothing else, as in 1,200.5 and 1 200."""
+    """Drop the separators of thousands that can be nothing else, as in 1,200.5 and 1 200."""
     if re.fullmatch(r"[+-]?[1-9]\d{0,2}((,\d{3})+\.\d+|([\u00a0\u202f]\d{3})+([.,]\d+)?)", cell):
         return re.sub(r",(?=.*\.)|\s", "", cell)
     return cell

@@ -27,7 +27,7 @@ def take_chats(columns: dict[str, list[Any]]) -> list[Any] | None:
 
 
 def turns_of(history: Any) -> tuple[tuple[str, str], ...]:
-    """From (role, text) pairs, or messages of text."""
+    """Return a chat's turns, from (role, text) pairs or from messages of text."""
     pairs: list[Any] = [
         (turn.get("role"), turn.get("content")) if isinstance(turn, Mapping) else turn for turn in history
     ]
@@ -115,7 +115,7 @@ def _row(chat: Any, spare: list[Any], video: Any) -> dict[str, Any]:
 
 
 def _with_video_marked(chat: Any) -> list[dict[str, Any]]:
-    """LLaVA's files mark a video as they do a picture."""
+    """Mark the video as one, since LLaVA's files mark it as they do a picture."""
     return [
         {key: part.replace(IMAGE, VIDEO) if isinstance(part, str) else part for key, part in message.items()}
         for message in chat
@@ -123,7 +123,7 @@ def _with_video_marked(chat: Any) -> list[dict[str, Any]]:
 
 
 def _text(part: Any, slots: list[Any], videos: list[Any]) -> str:
-    """Each image goes into `slots`, as None if it is only marked, and each video's whole part into `videos`."""
+    """Return the text. Each image goes into `slots`, as None if only marked, and each video into `videos`."""
     part = {"type": "text", "text": part} if isinstance(part, str) else part
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     if kind == "text":

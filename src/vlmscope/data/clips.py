@@ -337,7 +337,7 @@ def _as_times(given: Any) -> tuple[float, ...]:
 
 
 def _frames_in(folder: Path) -> list[Picture]:
-    """In the order of the numbers in their names, so that 2.png comes before 10.png."""
+    """List a folder's frames by the numbers in their names, so that 2.png comes before 10.png."""
 
     def by_numbers(file: Path) -> list[Any]:
         parts = re.split(r"(\d+)", file.stem.casefold())

@@ -30,17 +30,17 @@ _SIDES = {
 
 
 def column_key(name: str) -> str:
-    """A header's name, however it was typed."""
+    """Return a header's name in one spelling, however it was typed."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 def format_column(name: str) -> str:
-    """The name of the column that says in which format the boxes of the column `name` are."""
+    """Return the name of the column that says in which format the boxes of the column `name` are."""
     return f"{name}_format"
 
 
 def first_of(usual: list[str], names: Collection[str]) -> str | None:
-    """The name, as it is spelled in `names`, that comes first in `usual`."""
+    """Return the name, as it is spelled in `names`, that comes first in `usual`."""
     spelled = {column_key(name): name for name in names}
     return next((spelled[key] for key in usual if key in spelled), None)
 

@@ -22,7 +22,7 @@ _LONGEST_HEADER = 100_000
 
 
 def delimited_columns(text: str, path: Path, wanted: Collection[str], names: list[str] | None) -> Columns:
-    """The line that looks most like a header also settles the separator. With `names`, the file has no header."""
+    """Read a table, whose likeliest header also settles the separator. With `names`, the file has no header."""
     top = [line[:_LONGEST_HEADER] for line in text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]]
     skipped, separator = _first_row(top) if names else _header(top, wanted)
     with _any_cell_size():
@@ -74,7 +74,7 @@ def _loosely(line: str, separator: str) -> list[str]:
 
 
 def _rows(text: str, separator: str, path: Path, skipped: int) -> list[tuple[int, list[str]]]:
-    """Each row with the number of the line that it starts on."""
+    """Return each row with the number of the line that it starts on."""
     quoting: Any = csv.QUOTE_NONE if separator == "\t" and _quotes_are_text(text) else csv.QUOTE_MINIMAL
     if quoting != csv.QUOTE_NONE and '" ' in text:
         # A strict reader takes no spaces between a quoted cell and the separator.

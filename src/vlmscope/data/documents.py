@@ -27,7 +27,7 @@ def json_columns(text: str, path: Path, wanted: Collection[str]) -> Columns:
 
 
 def _values(text: str, path: Path) -> list[Any]:
-    """One document, or one for each line, whatever the file's suffix says."""
+    """Parse one document, or one for each line, whatever the file's suffix says."""
     decoder = json.JSONDecoder()
     values = []
     end = 0
@@ -89,7 +89,7 @@ def _is_caption_row(row: Any) -> bool:
 
 
 def _coco(document: Record, path: Path) -> list[Record]:
-    """A row for each annotation, and one for each picture that has none."""
+    """Return a row for each annotation, and one for each picture that has none."""
     categories = {category["id"]: category for category in document.get("categories", ())}
     annotations: dict[Any, list[Record]] = {image["id"]: [] for image in document["images"]}
     for annotation in (one for entry in document["annotations"] for one in _objects_of(entry)):

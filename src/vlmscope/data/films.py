@@ -134,7 +134,7 @@ def _lacks_true_stamps(stream: Any, stamps: list[int]) -> bool:
 
 
 def _require_whole(path: str, stream: Any, duration: float) -> None:
-    """A download that has broken off still has the header of the whole."""
+    """Refuse a download that has broken off, which still has the header of the whole."""
     stated = float(stream.duration * stream.time_base) if stream.duration else 0.0
     if not stated and len(stream.container.streams) == 1:
         stated = (stream.container.duration or 0) / 1e6 - float((stream.start_time or 0) * stream.time_base)
@@ -201,6 +201,6 @@ def _frame_at(frames: Iterator[Any], stamp: int) -> Any:
 
 
 def _upright(frame: Any) -> Image.Image:
-    """A phone stores its sensor's rows, and says how a player is to turn them."""
+    """Turn a frame as a player would, since a phone stores its sensor's rows as they are."""
     image = frame.to_image()
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image

@@ -52,7 +52,7 @@ def folder_columns(root: Path, read_file: Callable[[Path], Columns], names: list
 
 
 def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """In order, through symbolic links but not around a loop of them, and without hidden files."""
+    """List the files in order, through symbolic links but not around a loop of them, and without hidden ones."""
     real = folder.resolve()
     if real not in above:
         for entry in sorted(folder.iterdir()):
@@ -61,7 +61,7 @@ def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _described(table: Path, columns: Columns) -> list[dict[str, Any]]:
-    """A metadata file's rows, with the paths in them, which start at its own folder, made absolute."""
+    """Return a metadata file's rows, with the paths in them, which start at its own folder, made absolute."""
     name = first_of(IMAGE_COLUMNS, columns)
     if name is None:
         raise ValueError(f"{table} has no 'file_name' column. Its columns are {list(columns)}.")

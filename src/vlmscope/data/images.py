@@ -88,7 +88,7 @@ def _still(image: Image.Image) -> Image.Image:
 
 
 def image_size(picture: Picture) -> tuple[int, int]:
-    """The upright (width, height), from the header alone where the format allows."""
+    """Return the upright (width, height), from the header alone where the format allows."""
     if isinstance(picture, LazyPicture):
         return picture.size
     with _opened(picture) as image:
@@ -97,7 +97,7 @@ def image_size(picture: Picture) -> tuple[int, int]:
 
 
 def orientation(picture: Picture) -> int:
-    """Its EXIF tag: 1 if it is stored upright, and above 4 if on its side."""
+    """Return the EXIF tag, which is 1 if the picture is stored upright, and above 4 if on its side."""
     if isinstance(picture, LazyPicture):
         return 1
     with _opened(picture) as image:
@@ -110,14 +110,14 @@ def _orientation(image: Image.Image) -> int:
 
 
 def fingerprint(picture: Picture) -> str:
-    """Equal for copies of a picture."""
+    """Return a text that is equal for copies of a picture."""
     if isinstance(picture, LazyPicture):
         return picture.digest()
     return inspected(picture)[0] if isinstance(picture, str | Path | bytes) else image_digest(picture)
 
 
 def inspected(picture: str | Path | bytes) -> tuple[str, tuple[int, int]]:
-    """A file's digest and upright size. It fails for any that cannot be decoded, and reads each only once."""
+    """Return a file's digest and upright size. It fails for any that cannot be decoded, and reads each only once."""
     if isinstance(picture, bytes) or is_url(picture) or not os.path.isfile(picture):  # noqa: PTH113
         return _of_content(picture)
     status = Path(picture).stat()
@@ -128,7 +128,7 @@ def inspected(picture: str | Path | bytes) -> tuple[str, tuple[int, int]]:
 
 
 def picture_id(fingerprints: Iterable[str]) -> str:
-    """A short name for one row's pictures."""
+    """Return a short name for one row's pictures."""
     return "+".join(name[-12:] for name in fingerprints)
 
 
@@ -217,7 +217,7 @@ def in_eight_bits(cell: Any, bits: int) -> Any:
 
 
 def _is_plain(image: Image.Image) -> bool:
-    """Whether it can be used as it is, with no copy. One that is still on disk may turn out to be damaged."""
+    """Say whether a picture can be used with no copy. One that is still on disk may turn out to be damaged."""
     in_memory = type(image) is Image.Image
     return in_memory and image.mode == "RGB" and not image.has_transparency_data and not image.getexif()
 
@@ -227,6 +227,6 @@ def noise_image(size: tuple[int, int], seed: int) -> Image.Image:
 
 
 def image_digest(picture: Picture) -> str:
-    """Equal for identical pictures. It decodes the whole file, so it also finds one that is cut short."""
+    """Hash a picture's pixels. That decodes the whole file, so it also finds one that is cut short."""
     image = open_image(picture)
     return f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}"

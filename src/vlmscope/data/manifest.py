@@ -30,7 +30,7 @@ _FEW_LETTERS = 3
 def read_table(
     source: Any, wanted: Collection[str] = (), names: list[str] | None = None, encoding: str | None = None
 ) -> tuple[Columns, Path | None]:
-    """The columns under their standard names, and the source's folder if it has one.
+    """Return the columns under their standard names, and the source's folder if it has one.
 
     `wanted` is the columns that the user has named, which helps to find a header. `names` is for a file that has no
     header, or for a folder's levels.

@@ -23,7 +23,7 @@ _UPRIGHT: dict[int, Any] = {5: np.asarray, 6: np.fliplr, 7: lambda array: array[
 
 
 def maps_in(data: Any, column: str, row: int, sizes: Any, what: str) -> list[Shaped[np.ndarray, "height width *band"]]:
-    """A cell's upright map for each of its row's pictures, whose upright sizes are given."""
+    """Return a cell's upright map for each of its row's pictures, whose upright sizes are given."""
     cell = data.cells(column)[row]
     if data.clip(row) and cell is not None:
         track = data._for_each_picture(row, cell if getattr(cell, "ndim", 0) == 3 else listed(cell), f"{what}s")
@@ -46,7 +46,7 @@ def maps_in(data: Any, column: str, row: int, sizes: Any, what: str) -> list[Sha
 
 
 def lies_as_stored(array: np.ndarray, size: tuple[int, int], picture: Picture) -> bool:
-    """Whether its shape shows that a map was drawn on a sideways photograph's pixels, without their EXIF rotation."""
+    """Say whether a map's shape is that of a sideways photograph's pixels, without their EXIF rotation."""
     return not _fits(array, size) and _fits(array, size[::-1]) and orientation(picture) > 4
 
 
@@ -72,7 +72,7 @@ def map_path(given: str | Path, root: str | None) -> Path:
 
 
 def open_map(given: Any, root: str | None) -> Shaped[np.ndarray, "height width *band"]:
-    """The stored numbers of an array, an image or a file of either. Only a picture in colour has bands."""
+    """Return the stored numbers of an array, an image or a file of either. Only a picture in colour has bands."""
     if isinstance(given, str | Path):
         given = map_path(given, root)
         if given.suffix.lower() == ".npy":
@@ -94,7 +94,7 @@ def inside(array: Shaped[np.ndarray, "height width *band"]) -> Bool[np.ndarray, 
 
 
 def coverage(values: Shaped[np.ndarray, "height width"], boxes: Boxes) -> Float[np.ndarray, " token"]:
-    """The mean over each box, counting parts of pixels, and 0 for what lies outside the picture."""
+    """Return the mean over each box, counting parts of pixels, and 0 for what lies outside the picture."""
 
     def overlap(low: np.ndarray, high: np.ndarray, pixels: int) -> Float[np.ndarray, "token pixel"]:
         edges = np.linspace(0, 1, pixels + 1)

@@ -17,7 +17,7 @@ _EXPECTED = "An outline is a list of at least three (x, y) points, or COCO's seg
 
 
 def drawn(outline: Any, size: tuple[int, int]) -> Shaped[np.ndarray, "height width"]:
-    """For a picture of that width and height."""
+    """Draw the outlines as a mask, for a picture of that width and height."""
     is_json = isinstance(outline, str) and outline.lstrip().startswith("{")
     outline = json.loads(outline) if is_json else unquoted(outline)
     if isinstance(outline, Mapping):

@@ -28,7 +28,7 @@ _EMBEDDED = re.compile(
 
 
 def is_picture(cell: Any) -> bool:
-    """Whether a cell looks like a picture, or the name of one."""
+    """Say whether a cell looks like a picture, or the name of one."""
     if isinstance(cell, Mapping):
         return cell.keys() >= {"bytes", "path"}
     if not isinstance(cell, str | Path):
@@ -38,7 +38,7 @@ def is_picture(cell: Any) -> bool:
 
 
 def locate_all(cells: Sequence[Any], root: Path, index: Sequence[Any] | None = None) -> list[Any]:
-    """A column's pictures. A cell that names no file may be the `index` of a row with an embedded picture, as in
+    """Return a column's pictures. A cell that names no file may be the `index` of a row with an embedded picture, as in
     VLMEvalKit, or a file's name without its suffix."""
     located = [locate(cell, root) for cell in cells]
     embedded = {
@@ -83,7 +83,7 @@ def locate(cell: Any, root: Path) -> Any:
 
 
 def _by_stem(root: Path) -> dict[str, list[Path]]:
-    """A folder's pictures by name. COCO_val2014_000000000042.jpg also goes by 42."""
+    """Return a folder's pictures by name. COCO_val2014_000000000042.jpg also goes by 42."""
     exact: dict[str, list[Path]] = {}
     numbered: dict[str, list[Path]] = {}
     for file in sorted(root.iterdir()):
@@ -96,14 +96,14 @@ def _by_stem(root: Path) -> dict[str, list[Path]]:
 
 
 def _name(cell: Any) -> str:
-    """The same for 42, 42.0 and 000042."""
+    """Return a name that is the same for 42, 42.0 and 000042."""
     text = str(cell).strip()
     number = re.fullmatch(r"0*(\d+)(\.0)?", text)
     return number[1] if number else text
 
 
 def embedded_map(cell: Any) -> Any:
-    """A mask that a dataset stores as it stores an image."""
+    """Return a mask that a dataset stores as it stores an image."""
     if isinstance(cell, Mapping) and cell.keys() == {"bytes", "path"}:
         with suppress(OSError):  # Audio is stored that way too.
             return Image.open(io.BytesIO(cell["bytes"])) if cell["bytes"] else cell["path"]
@@ -111,7 +111,7 @@ def embedded_map(cell: Any) -> Any:
 
 
 def download(cell: Any, folder: Path) -> Any:
-    """With each URL replaced by its file in `folder`, which is fetched once."""
+    """Replace each URL by its file in `folder`, which is fetched once."""
     if isinstance(cell, list | tuple):
         return [download(item, folder) for item in cell]
     if not is_url(cell):

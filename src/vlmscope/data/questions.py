@@ -34,7 +34,7 @@ def texts_in(cells: Sequence[Any]) -> list[str]:
 
 
 def are_questions(cells: Sequence[Any]) -> bool:
-    """Whether most have a question mark, or begin as a request does."""
+    """Say whether most have a question mark, or begin as a request does."""
     texts = texts_in(cells)
     return 2 * sum(bool(_ASKS.search(text)) for text in texts) > len(texts)
 
@@ -46,7 +46,7 @@ def question_column(table: Table) -> str | None:
 
 
 def questions(table: Table) -> Sequence[Any] | None:
-    """Each row's prompt. A multiple-choice question comes after its hint and before its options, a line for each."""
+    """Return each row's prompt. A multiple-choice question comes after its hint, and then an option on each line."""
     name = question_column(table)
     _refuse_unused_questions(table, name)
     if name is None:
@@ -117,7 +117,7 @@ def option_columns(table: Table) -> list[str]:
 
 
 def _holds_options(cells: Sequence[Any]) -> bool:
-    """A column such as `num_options` holds numbers."""
+    """Say whether a column holds options, which one of numbers such as `num_options` does not."""
     return any(isinstance(cell, str | list | tuple | Mapping) for cell in some_cells(cells))
 
 

@@ -94,7 +94,7 @@ def with_roles(table: Columns, given: dict[str, Any], folder: Path, is_root: boo
 
 
 def with_usual_names(table: Table, settled: Collection[str]) -> dict[str, Any]:
-    """For columns given one by one. `settled` has whichever of `image`, `video` and `prompt` the user gave."""
+    """Name columns that were given one by one. `settled` has the user's own `image`, `video` and `prompt`."""
     columns = {
         name: given_cells(name, cells[0], table) if cells and _columns_in(cells[0]) else cells
         for name, cells in table.items()

@@ -257,7 +257,7 @@ class Samples(Value):
         return self.columns[self._name_of(name)]
 
     def _name_of(self, name: str) -> str:
-        """A column's name as the data spells it."""
+        """Return a column's name as the data spells it."""
         for candidate in [name, *self.columns]:
             if candidate in self.columns and column_key(candidate) == column_key(name):
                 return candidate
@@ -309,7 +309,7 @@ class Samples(Value):
         return any(self.columns.get("video", ()))
 
     def _frame_span(self, row: int) -> slice:
-        """Where a row's frames lie among its pictures."""
+        """Say where a row's frames lie among its pictures."""
         clip = self.clip(row)
         if clip is None:
             return slice(0, 0)
@@ -318,7 +318,7 @@ class Samples(Value):
         return slice(before, before + len(clip._frames.times))
 
     def _turns(self, row: int) -> list[tuple[str, str]]:
-        """A row's history and prompt, with a mark for each image and for the video. Unmarked ones open the prompt."""
+        """Return a row's history and prompt, with a mark for each image and video. Unmarked ones open the prompt."""
         history = self._history(row)
         prompt = self.text("prompt", row)
         counts = ({VIDEO: 1} if self.clip(row) else {}) | {IMAGE: len(self._stills(row))}
@@ -364,7 +364,7 @@ class Samples(Value):
         )
 
     def _stills(self, row: int) -> list[Picture]:
-        """A row's pictures that are no frames."""
+        """Return a row's pictures that are no frames."""
         cell = self.columns["image"][row] if "image" in self.columns else None
         pictures = [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
         wrong = [picture for picture in pictures if not isinstance(picture, Picture)]
@@ -388,12 +388,12 @@ class Samples(Value):
         return "" if cell is None or cell != cell else str(cell)
 
     def _history(self, row: int) -> tuple[tuple[str, str], ...]:
-        """The (role, text) of each turn before a row's prompt."""
+        """Return the (role, text) of each turn before a row's prompt."""
         cell = self.columns["history"][row] if "history" in self.columns else None
         return turns_of(cell) if isinstance(cell, list | tuple) else ()
 
     def _texts(self, row: int) -> tuple[Any, ...]:
-        """All that a row says to the model."""
+        """Return all that a row says to the model."""
         return self._history(row), self.text("prompt", row), self.text("response", row)
 
     def image_sizes(self, progress: bool = True) -> list[tuple[tuple[int, int], ...]]:
@@ -416,7 +416,7 @@ class Samples(Value):
         return np.array([self._picture_id(row, fingerprint) for row in range(len(self))])
 
     def _picture_id(self, row: int, name_of: Callable[[Picture], str]) -> str:
-        """A clip counts as one picture."""
+        """Identify a row's pictures, of which a clip counts as one."""
         names = list(map(name_of, self.pictures(row)))
         frames = names[self._frame_span(row)]
         if frames:
@@ -441,7 +441,7 @@ class Samples(Value):
         return bool(self.clip(row) or self._stills(row))
 
     def _maps(self, column: str, row: int, sizes: Any, what: str = "map") -> list[np.ndarray]:
-        """A row's upright masks or maps, for pictures of those sizes. A column's first use checks all its files."""
+        """Return a row's upright masks or maps at those sizes. A column's first use checks all its files."""
         checked = vars(self).setdefault("_checked", set())
         if column not in checked:
             check_maps(self, column)

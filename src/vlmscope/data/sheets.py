@@ -29,7 +29,7 @@ _USUAL = {*IMAGE_COLUMNS, *IMAGE_ID_COLUMNS, *QUESTION_COLUMNS, "label", "answer
 
 
 def header_rank(row: list[str], wanted: Collection[str]) -> tuple[bool, bool, int]:
-    """How much a row looks like the header: by the usual names and the `wanted` ones, or else by its width."""
+    """Rate how much a row looks like the header: by the usual and the `wanted` names, or else by its width."""
     names = {column_key(cell) for cell in row if cell.strip()}
     if any(map(is_picture, row)):
         return False, False, 0
@@ -38,7 +38,7 @@ def header_rank(row: list[str], wanted: Collection[str]) -> tuple[bool, bool, in
 
 
 def best_header(ranks: list[tuple[bool, bool, int]]) -> int:
-    """The first of the highest rank. A title such as "Images" is no header if a wider row follows it."""
+    """Return the first row of the highest rank. A title such as "Images" is no header if a wider row follows."""
     is_wide = any(wide for _, wide, _ in ranks)
     return max(range(len(ranks)), key=lambda number: (ranks[number][1] == is_wide, ranks[number]))
 
@@ -65,7 +65,7 @@ def _name_for(cell: str, number: int) -> str:
 
 
 def workbook_columns(path: Path, wanted: Collection[str], names: list[str] | None) -> Columns:
-    """From the one sheet that has a table of samples."""
+    """Read the one sheet that has a table of samples."""
     _refuse_wide_declarations(path)
     try:
         with CalamineWorkbook.from_path(path) as book:
@@ -126,5 +126,5 @@ def _require_few_cells(rows: int, columns: int, path: Path) -> None:
 
 
 def _as_text(cell: Any) -> str:
-    """A workbook keeps whole numbers as floats, and often numbers as text, so its cells are typed as a CSV's are."""
+    """Turn a cell into text, to be typed as a CSV's is, since a workbook keeps numbers as floats or as text."""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()

@@ -38,7 +38,7 @@ def _with_lists(cell: Any) -> Any:
 
 
 def dataset_columns(dataset: Any) -> Columns:
-    """From its Arrow table, since decoding an image would fetch one that is a URL."""
+    """Read a dataset's Arrow table, since decoding an image would fetch one that is a URL."""
     if dataset.format["type"] == "custom":
         raise ValueError("The dataset has a transform, which is not applied here. Apply it with .map first.")
     return _decoded(dataset.with_format("arrow")[:].to_pydict(), dataset.features.to_dict())

@@ -58,7 +58,10 @@ def check_maps(data: Any, name: str) -> None:
 
 
 def refuse_unclear_rotation(data: Any, name: str, sizes: list[Any]) -> None:
-    """Only a sideways, oblong photograph shows whether its map ignores the rotation, as other maps then may too."""
+    """Refuse maps that may ignore their photographs' rotation.
+
+    Only a sideways, oblong photograph shows whether its map does, and then other maps may too.
+    """
     cells = data.cells(name)
     rows = [row for row in range(len(data)) if sizes[row] and is_map(cells[row]) and not data.clip(row)]
     tags = {row: orientation(data.pictures(row)[0]) for row in rows}

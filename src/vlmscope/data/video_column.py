@@ -20,7 +20,7 @@ _RATE_COLUMNS = ["fps", "frame_rate", "framerate"]
 
 
 def is_video(cell: Any) -> bool:
-    """Whether a cell is a video, or the name of one. A GIF may as well be a picture, so it does not count."""
+    """Say whether a cell is a video, or the name of one. A GIF may as well be a picture, so it does not count."""
     if isinstance(cell, Mapping):
         return is_video(cell.get("path"))
     if isinstance(cell, str | Path):
@@ -29,7 +29,7 @@ def is_video(cell: Any) -> bool:
 
 
 def is_one_video(cells: Any) -> bool:
-    """Whether an array or a list is the frames of one video, and not a column of videos."""
+    """Say whether an array or a list is the frames of one video, and not a column of videos."""
     if getattr(cells, "ndim", 1) > 1:
         return cells.ndim <= 4
     return isinstance(cells, list | tuple) and bool(cells) and all(map(_is_still, cells))
@@ -76,7 +76,7 @@ def filled_clips(template: Clip, table: Table, folder: Path | None = None) -> li
 
 
 def located_videos(cells: Any, folder: Path) -> list[Any]:
-    """A cell that names no file may be a video's name without its suffix."""
+    """Find each row's video. A cell that names no file may be a video's name without its suffix."""
     located = []
     for cell in cells:
         if isinstance(cell, Mapping) and cell.get("bytes"):

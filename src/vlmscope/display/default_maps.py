@@ -19,7 +19,7 @@ _AFTER_THE_PICTURE = tokens.after(tokens.visual) & (tokens.text | tokens.respons
 
 
 def answered(model: Model, data: Samples, **generate_kwargs: Any) -> Samples:
-    """With the model's own reply as the `response`, unless there is one. The reply is tokenised again."""
+    """Add the model's own reply as the `response`, unless there is one. The reply is tokenised again."""
     if "response" in data or not model.can_generate:
         if generate_kwargs:
             raise ValueError(f"Nothing is generated here, so {', '.join(generate_kwargs)} would have no effect.")
@@ -28,7 +28,7 @@ def answered(model: Model, data: Samples, **generate_kwargs: Any) -> Samples:
 
 
 def attention(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray]:
-    """For each row, the attention to the visual tokens: of the text that follows them, or of an encoder's CLS token."""
+    """Read each row's attention to the visual tokens, from the text after them or from an encoder's CLS token."""
     tower = "llm" if model.can_generate else "vision"
     sites = model.sites(sites) if sites else [s for s in model.sites() if s.startswith(tower) and s.endswith("pattern")]
     wrong = [site for site in sites if not site.endswith(".pattern")]
@@ -52,7 +52,7 @@ def attention(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray
 
 
 def attribution(model: Model, data: Samples, sites: Any) -> dict[int, xr.DataArray]:
-    """For each row and each token of its response, gradient times activation of its log-probability."""
+    """Read gradient times activation, for the log-probability of each token of each row's response."""
     if not model.can_generate:
         raise ValueError("An image encoder has no reply to attribute. Run a vs.Grad, and explore its result.")
     blocks = ["llm.embed", *model.sites("llm.*")[:-1]]
@@ -106,7 +106,7 @@ def lens_edit(model: Model, sites: Any, where: Any = tokens.visual) -> Graph:
 
 
 def lens_words(model: Model, sample: Samples, sites: list[str]) -> dict[str, dict[int, list[tuple[str, float]]]]:
-    """For each site and the position of each visual or text token, the likeliest words with their probabilities."""
+    """Return the likeliest words with their probabilities, for each site and each visual or text token."""
     streams = {site: ".".join(site.split(".")[:2]) for site in sites}
     streams = {site: block for site, block in streams.items() if block in ["llm.embed", *model.sites("llm.*")]}
     if not streams:

@@ -85,7 +85,7 @@ def as_png(figure: Figure) -> bytes:
 
 
 def as_jpeg(figure: Figure) -> bytes:
-    """For a figure of a photograph, which would be many times as large without loss."""
+    """Save a figure of a photograph, which would be many times as large without loss."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="jpeg", dpi=170, bbox_inches="tight", pil_kwargs={"quality": 88})
     plt.close(figure)
@@ -106,7 +106,7 @@ def thumbnail_uri(image: Image.Image, side: int) -> str:
 
 
 def printable(token: str) -> str:
-    """With its spaces visible, and with code points for the scripts that the plots' fonts lack."""
+    """Make a text's spaces visible, and write code points for the scripts that the plots' fonts lack."""
     fonts = _cjk_fonts().values()
     drawn = (c.isprintable() and (ord(c) < 0x530 or any(font.get_char_index(ord(c)) for font in fonts)) for c in token)
     return "".join(c if shown else ascii(c)[1:-1] for c, shown in zip(token, drawn, strict=True)).replace(" ", "␣")

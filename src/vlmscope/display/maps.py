@@ -132,14 +132,14 @@ def maps_of(read: xr.DataArray, table: pd.DataFrame) -> Maps:
 
 
 def _distinct(labels: list[str]) -> list[str]:
-    """The page knows a point by its label."""
+    """Make the labels distinct, since the page knows a point by its label."""
     if len(set(labels)) == len(labels):
         return labels
     return [f"{label} (point {number})" for number, label in enumerate(labels)]
 
 
 def _labels(read: xr.DataArray, dim: Any) -> list[str]:
-    """Where heads or neurons differ from site to site, their numbers stand beside each site."""
+    """Label the points. Where heads or neurons differ from site to site, their numbers stand beside each site."""
     labels = [f"{label:.6g}" if isinstance(label, float) else str(label) for label in read[dim].values.tolist()]
     for unit in ("head", "neuron"):
         numbers = read.coords.get(f"{unit}_number")
@@ -160,7 +160,7 @@ def _labels(read: xr.DataArray, dim: Any) -> list[str]:
 def _scattered(
     read: xr.DataArray, axes: Axes
 ) -> tuple[Float[np.ndarray, "*others query cell"], np.ndarray, np.ndarray]:
-    """By position, which joins tiles and windows, and lines up sweep points that select different tokens."""
+    """Lay values out by position, which joins tiles and windows, and lines up points that select other tokens."""
     owners = xr.DataArray(0) if axes.queries is None else axes.queries
     queries, positions = (np.unique(part.values[part.values >= 0]) for part in (owners, axes.cells))
     shape = (*(read.sizes[dim] for dim in axes.others), len(queries), len(positions))
@@ -177,7 +177,7 @@ def _scattered(
 
 
 def _views(placed: pd.DataFrame) -> list[View]:
-    """A thumbnail lies under the tiles of its picture, so it gets a view of its own."""
+    """Split the tokens into views. A thumbnail lies under the tiles of its picture, so it gets its own."""
     views: list[View] = []
     for image, of_image in placed.groupby("image"):
         frame, start, end = of_image[["frame", "t0", "t1"]].iloc[0]

@@ -107,7 +107,7 @@ def _require_inside(drawn: pd.DataFrame, size: tuple[int, int]) -> None:
 
 
 def _paint(ax: Axes, image: Image.Image, tokens: pd.DataFrame, style: dict[str, Any], shrink: int = 1) -> AxesImage:
-    """The axes count the picture's own pixels, however much smaller it is drawn."""
+    """Draw on axes that count the picture's own pixels, however much smaller it is drawn."""
     grey = image.convert("L").reduce(shrink)
     painted = np.full((grey.height, grey.width), np.nan)
     area = (tokens["x1"] - tokens["x0"]) * (tokens["y1"] - tokens["y0"])

@@ -267,7 +267,7 @@ def _at_output(edit: Affine, layer: Layer, constant: Tensor, gain: Tensor, weigh
 
 
 def _at_results(edit: Affine, weight: Float[Tensor, "d inner"], bias: Float[Tensor, " d"]) -> Weights:
-    """Each head's columns go through the edit of that head's output."""
+    """Fold an edit of the heads' results, by passing each head's columns through it."""
     heads = edit.site.heads or 1
     by_head = weight.unflatten(1, (heads, -1)).permute(2, 1, 0)
     changed = edit.linear(by_head.flatten(1)).view_as(by_head).permute(2, 1, 0).flatten(1)

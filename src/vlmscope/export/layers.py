@@ -118,7 +118,7 @@ class Layers:
         return None
 
     def follows_directly(self, earlier: Site, block: Site) -> bool:
-        """Whether the model hands one block's output to the next as it is."""
+        """Say whether the model hands one block's output to the next as it is."""
         return _are_same(self._seen[point_of(earlier)], self._seen.get((block.path, "input"), []))
 
     def _points_for(self, site: Site) -> list[Point]:
@@ -218,7 +218,7 @@ def _vector_sizes(module: torch.nn.Module) -> list[int]:
 
 
 def _are_same(first: list[Tensor], second: list[Tensor]) -> bool:
-    """Whether two points had the same numbers on every call, in whatever shape."""
+    """Say whether two points had the same numbers on every call, in whatever shape."""
     if len(first) != len(second):
         return False
     return all(torch.equal(one.flatten(), other.flatten()) for one, other in zip(first, second, strict=True))

@@ -22,7 +22,7 @@ BATCH = 64
 def train_repeats(
     rows: Rows, x: Features, labels: Int[np.ndarray, " train"], rates: tuple[float, ...] = RATES
 ) -> tuple[Float[np.ndarray, "repeat *classes d"], Float[np.ndarray, "repeat *classes"], list[float]]:
-    """Each repeat's weight, bias and learning rate: the one with the best validation accuracy, then the least loss."""
+    """Return each repeat's best weight, bias and learning rate, by validation accuracy and then by loss."""
     generator = torch.Generator().manual_seed(rows.seed)
     is_binary = rows.kind == "binary"
     inputs = pad(torch.tensor(x).float(), (0, 1), value=1)

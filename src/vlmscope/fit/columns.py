@@ -13,7 +13,7 @@ from vlmscope.fit.splits import FILM, TIES, Column, tied_groups
 
 
 def as_array(values: Any) -> np.ndarray:
-    """Also from a tensor that is on a device, holds a gradient, or has a dtype that NumPy lacks."""
+    """Convert to an array, also from a tensor on a device, with a gradient, or of a dtype that NumPy lacks."""
     if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
         values = torch.stack(list(values))
     if isinstance(values, torch.Tensor):
@@ -23,7 +23,7 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def column_of(acts: xr.DataArray, given: Any) -> Column:
-    """The column of that name, or the values themselves."""
+    """Return the column of that name, or the values themselves."""
     if isinstance(given, str):
         name = _name(acts, given)
         if name is None:
@@ -37,14 +37,14 @@ def column_of(acts: xr.DataArray, given: Any) -> Column:
 
 
 def split_for(acts: xr.DataArray, given: Any) -> Column | None:
-    """The given split, or else the data's own. None if one is to be made, as False asks."""
+    """Return the given split, or else the data's own. None if one is to be made, as False asks."""
     if given is False or (given is None and _name(acts, "split") is None):
         return None
     return column_of(acts, "split" if given is None else given)
 
 
 def groups_for(acts: xr.DataArray, given: Any, target: Column | None) -> Column:
-    """The given groups, joined with the data's own. Only "sample" makes every row its own group."""
+    """Return the given groups, joined with the data's own. Only "sample" makes every row its own group."""
     if isinstance(given, str) and given == "sample":
         return np.arange(acts.sizes["sample"])
     ties = {name: column_of(acts, name) for name in (*TIES, FILM) if _name(acts, name)}
@@ -52,7 +52,7 @@ def groups_for(acts: xr.DataArray, given: Any, target: Column | None) -> Column:
 
 
 def pictures_of(acts: xr.DataArray) -> Column:
-    """Each sample's `picture_id`, which is empty where it is not known."""
+    """Return each sample's `picture_id`, which is empty where it is not known."""
     return column_of(acts, "picture_id") if _name(acts, "picture_id") else np.full(acts.sizes["sample"], "")
 
 
@@ -61,6 +61,6 @@ def _names(acts: xr.DataArray) -> list[str]:
 
 
 def _name(acts: xr.DataArray, wanted: str) -> str | None:
-    """A column whose name a sweep has taken has a trailing underscore."""
+    """Return a column's name in a result, which ends in an underscore if a sweep has taken it."""
     names = _names(acts)
     return wanted if wanted in names else first_of([column_key(wanted), f"{column_key(wanted)}_"], names)

@@ -277,7 +277,7 @@ class Design:
     def _ranking(
         self, labels: Int[np.ndarray, "sample draw"], outputs: Float[np.ndarray, "sample draw column"]
     ) -> Float[np.ndarray, " draw"]:
-        """How well outputs order the labels, from 0 by chance to 1.
+        """Say how well outputs order the labels, from 0 by chance to 1.
 
         For two classes that is 2 AUC - 1, for more its mean over each against the rest, and for an amount Spearman's
         correlation.
@@ -294,7 +294,7 @@ class Design:
         return np.divide(reached, possible, out=np.zeros_like(reached), where=possible > 0)
 
     def _ranking_interval(self, score: float, inflation: float = 1) -> Estimate:
-        """Wilson's for the AUC, whose variance is at most that of a proportion of the rarest class."""
+        """Return Wilson's interval for the AUC, whose variance is at most a proportion's in the rarest class."""
         low, high = wilson(np.clip((1 + score) / 2, 0, 1), self.rarest / inflation) if self.rarest else (np.nan, np.nan)
         return Estimate(score, *((2 * low - 1, 2 * high - 1) if self.independent >= FEWEST_GROUPS else (np.nan,) * 2))
 

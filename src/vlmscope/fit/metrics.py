@@ -33,7 +33,7 @@ def chance_agreement(truth: Truth, output: Output, weights: Weights) -> Draws:
 
 
 def kappa(truth: Truth, output: Output, weights: Weights) -> Draws:
-    """Cohen's kappa: 0 at chance and 1 when perfect."""
+    """Return Cohen's kappa, which is 0 at chance and 1 when perfect."""
     chance = chance_agreement(truth, output, weights)
     return (accuracy(truth, output, weights) - chance) / (1 - chance)
 
@@ -49,7 +49,7 @@ def ap(truth: Truth, output: Output, weights: Weights) -> Draws:
 
 
 def f1(truth: Truth, output: Output, weights: Weights) -> Draws:
-    """For the second class, where the probe gives it even odds or better."""
+    """Return F1 for the second class, which is predicted where the probe gives it even odds or better."""
     return 2 * (weights @ (truth * (output > 0))) / (weights @ (truth + (output > 0)))
 
 
@@ -69,7 +69,7 @@ METRICS = {"binary": [accuracy, kappa, ap], "multiclass": [accuracy, kappa], "re
 def scored(
     kind: str, truth: Truth, outputs: list[Output], bootstrap: Bootstrap, dense: bool
 ) -> list[tuple[str, float, float, float, float]]:
-    """A row per metric. The first of `outputs` is the probe's, and the rest are the nulls'."""
+    """Return a row per metric. The first of `outputs` is the probe's, and the rest are the nulls'."""
     rows = []
     whole = bootstrap.weights[:1]
     for metric in METRICS[kind] + ([f1] if dense and kind == "binary" else []):
@@ -95,7 +95,7 @@ def scored(
 
 
 def _ratio_interval(draws: Draws, groups: int) -> tuple[float, float]:
-    """For R², on the logarithm of its ratio of variances.
+    """Return an interval for R², made on the logarithm of its ratio of variances.
 
     A sample seldom holds a skewed target's tail, which a bootstrap therefore misses. So this allows for fewer degrees
     of freedom and a larger deviation than it sees.

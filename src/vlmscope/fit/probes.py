@@ -100,7 +100,7 @@ class Probes(Saveable):
         return fit["weight"].clone(), fit["bias"].clone()
 
     def __or__(self, other: Probes) -> Probes:
-        """The probes of both, which were fitted to one target at different sites."""
+        """Return the probes of both, which were fitted to one target at different sites."""
         if any(getattr(self, name) != getattr(other, name) for name in ("task", "classes", "split", "fingerprint")):
             raise ValueError("Probes can be joined only if they have the same model, classes and split.")
         shared = self.fits.keys() & other.fits.keys()

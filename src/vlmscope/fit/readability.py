@@ -48,7 +48,7 @@ def folds_of(groups: Column, split: Column | None = None, seed: int = 0) -> Fold
 
 
 def held_out_outputs(features: Features, targets: Float[np.ndarray, "sample ..."], folds: Folds) -> np.ndarray:
-    """For each tested sample, what ridge probes that were fitted without its fold make of it.
+    """Return each tested sample's outputs, from ridge probes that were fitted without its fold.
 
     The intercept is left out. It leans away from whichever class the fold took, which would count against the probe.
     """
@@ -135,13 +135,13 @@ def _margins(outputs: Drawn, marks: Drawn, groups: Column) -> Drawn:
 
 
 def decided(outputs: Float[np.ndarray, "sample column"], design: Design) -> Int[np.ndarray, " sample"]:
-    """Each sample's class, with thresholds midway between the classes' mean outputs in the other groups."""
+    """Return each sample's class, with thresholds midway between the classes' mean outputs in the other groups."""
     centred = outputs - np.nan_to_num(_class_means(outputs, design)).mean(1)
     return centred.argmax(1) if outputs.shape[1] > 1 else (centred[:, 0] > 0).astype(int)
 
 
 def nearest_class(outputs: Float[np.ndarray, "sample column"], design: Design) -> Int[np.ndarray, " sample"]:
-    """Each sample's class, as the one whose mean output in the other groups is nearest.
+    """Return each sample's class, as the one whose mean output in the other groups is nearest.
 
     Where classes lie in a row, as counts do, a middle one's own output is never the largest. Its mean is still apart.
     """
@@ -166,7 +166,7 @@ def _class_means(
 
 
 def ceiling(score: Estimate, width: int, training: Design) -> float:
-    """The most chance-corrected accuracy that a linear probe could reach with any number of samples.
+    """Return the most chance-corrected accuracy that a linear probe could reach with any number of samples.
 
     Classes that lie D deviations apart in `width` dimensions give a probe that is fitted to n1 and n2 samples a
     separation of about D^2 / sqrt(D^2 + width * (1 / n1 + 1 / n2)). This solves that for D, at the one-sided 95%

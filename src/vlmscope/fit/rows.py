@@ -63,7 +63,7 @@ class Rows:
         return {part: Bootstrap(self.units[self.split == part], self.seed, draws) for part in parts}
 
     def features(self, site: str) -> Features:
-        """A copy, without the padding that a narrower site gets when it is read beside a wider one."""
+        """Return a copy, without the padding that a narrower site gets when it is read beside a wider one."""
         values = self.acts.sel(site=site).values
         # Tokens are many, and float32 halves their memory and the solver's time.
         values = values[self.labelled].astype(np.float32, copy=False) if self.dense else values.astype(float)
@@ -75,7 +75,7 @@ class Rows:
         return values
 
     def standardised(self, site: str) -> tuple[Features, Float[np.ndarray, " d"], Float[np.ndarray, " d"]]:
-        """With the training rows' mean and deviation."""
+        """Return the features, standardised by the training rows' mean and deviation."""
         x = self.features(site)
         center = x[self.train].mean(0, dtype=float)
         x -= center.astype(x.dtype)
@@ -87,12 +87,12 @@ class Rows:
 
 
 def by_amount(labels: Float[np.ndarray, "sample token"]) -> Float[np.ndarray, " sample"]:
-    """The samples' ranks by their mean label, which is what a split of them is stratified by."""
+    """Return the samples' ranks by their mean label, which is what a split of them is stratified by."""
     return rankdata(np.nansum(labels, 1) / np.maximum((~np.isnan(labels)).sum(1), 1), "ordinal").astype(float)
 
 
 def aligned(labels: Any, read: xr.DataArray) -> Float[np.ndarray, "sample token"]:
-    """The label of each token of a read, matched by position where both have one. NaN where there is none."""
+    """Return each token's label, matched by position where both have one, and NaN where there is none."""
     shape = (read.sizes["sample"], read.sizes["token"])
     if not (isinstance(labels, xr.DataArray) and "position" in labels.coords and "position" in read.coords):
         if np.shape(labels) != shape:

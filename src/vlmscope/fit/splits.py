@@ -80,7 +80,7 @@ def require_filled(column: Column, name: str) -> None:
 def tied_groups(
     columns: Mapping[str, Column], pictures: Column, given: Column | None = None, target: Column | None = None
 ) -> Column:
-    """The groups that a split keeps whole and an interval resamples, each numbered by its first row.
+    """Return the groups that a split keeps whole and an interval resamples, each numbered by its first row.
 
     Rows are one group if they share a value in `given`, in one of the `columns`, or in `pictures`. An empty cell ties
     nothing. Neither does a picture or a video that every row has, nor a column in `TIES` that is itself the target.
@@ -106,7 +106,7 @@ def tied_groups(
 
 
 def _codes(column: Column, fold: bool = True) -> Column:
-    """A number for each value in order of appearance, and -1 for an empty cell."""
+    """Return a number for each value in order of appearance, and -1 for an empty cell."""
 
     def key(cell: Any) -> Any:
         return ((cell.strip().casefold() if fold else cell) or None) if isinstance(cell, str) else cell
@@ -115,7 +115,7 @@ def _codes(column: Column, fold: bool = True) -> Column:
 
 
 def sides_of(split: Column) -> Column:
-    """In the standard spelling: train, val or test."""
+    """Return each row's side of the split in the standard spelling: train, val or test."""
     spelled = {cell: side_of(cell) for cell in set(split.tolist())}
     unknown = [row for row, cell in enumerate(split.tolist()) if spelled.get(cell) is None]
     if unknown:
@@ -131,7 +131,7 @@ def plan_split(
     task: str | None = None,
     validate: bool = False,
 ) -> Column:
-    """The given split or a new one, once it is sure to give honest held-out scores.
+    """Return the given split or a new one, once it is sure to give honest held-out scores.
 
     With `validate`, a split that has no validation samples gives up some of its training samples for that.
     """
@@ -170,7 +170,7 @@ def _new_split(target: Column, groups: Column | None, seed: int, task: str) -> C
 
 
 def _checked(split: Column, target: Column, groups: Column | None, task: str) -> Column:
-    """In its standard spelling."""
+    """Check a given split, and return it in its standard spelling."""
     split = sides_of(split)
     if groups is not None:
         sides = pd.Series(split).groupby(pd.Series(groups), sort=False).unique()

@@ -121,7 +121,7 @@ def weighted_mean(values: Shaped[np.ndarray, " sample"], weights: Weights) -> Fl
 
 
 def wilson(proportion: float, n: float) -> tuple[float, float]:
-    """Wilson's interval, which unlike the bootstrap's does not collapse at a perfect score."""
+    """Return Wilson's interval, which unlike the bootstrap's does not collapse at a perfect score."""
     z = stats.norm.ppf((1 + LEVEL) / 2)
     centre = proportion + z**2 / (2 * n)
     half = z * np.sqrt(proportion * (1 - proportion) / n + z**2 / (4 * n**2))

@@ -113,7 +113,7 @@ def check_solver(solver: str) -> str:
 
 
 def _solved(rows: Rows, x: Features, shuffled: list[Column], penalty: float | None) -> tuple[list[Any], dict[str, Any]]:
-    """The weight and bias of the probe and then of each null, and how they were fitted."""
+    """Return the weight and bias of the probe and then of each null, and how they were fitted."""
     seen = x[rows.train]
     chosen, best = _best(rows, seen, x[rows.val], penalty)
     solvers = [best, *(_fit(rows.kind, seen, labels, chosen) for labels in shuffled)]
@@ -155,7 +155,7 @@ def _parameters(solver: Any) -> tuple[Float[np.ndarray, "*classes d"], Float[np.
 
 
 def _best(rows: Rows, seen: Features, unseen: Features, given: float | None) -> tuple[float, Any]:
-    """The penalty with the least validation loss, and its probe."""
+    """Return the penalty with the least validation loss, and its probe."""
     if given is not None or not len(unseen):
         return given or DEFAULT_PENALTY, _fit(rows.kind, seen, rows.truth[rows.train], given or DEFAULT_PENALTY)
     tried = []

@@ -90,7 +90,7 @@ class Graph(Saveable):
             yield chosen(Graph(**self.reads) if is_unedited else self, choice)
 
     def _needed_by(self, nodes: Any) -> dict[str, Read]:
-        """The reads that some edits or reads refer to, directly or through one another."""
+        """Return the reads that some edits or reads refer to, directly or through one another."""
         reads = self.reads
         needed: dict[str, Read] = {}
         pending = [nodes]

@@ -82,7 +82,7 @@ class Layout:
         return (self.image >= 0) & (self.image <= number) & (number <= self.image + self.last_frame - self.frame)
 
     def table(self) -> pd.DataFrame:
-        """With boxes in pixels."""
+        """Return the token table, with boxes in pixels."""
         # The extra last row is where image -1 points.
         scale = np.array([(*size, *size) for size in [*self.sizes, (np.nan, np.nan)]])[self.image]
         boxes = dict(zip(["x0", "y0", "x1", "y1"], (self.box * scale).T, strict=True))
@@ -95,7 +95,7 @@ class Layout:
 
 
 def along_tokens(read: xr.DataArray) -> xr.DataArray | None:
-    """The position of each value's token or key, if a read has one value for each."""
+    """Return the position of each value's token or key, if a read has one value for each."""
     for name, dim in [("position", "token"), ("key_position", "feature")]:
         if name in read.coords and dim in read[name].dims and set(read.dims) <= {"sample", "tile", dim}:
             return read[name]

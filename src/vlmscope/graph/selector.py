@@ -132,7 +132,7 @@ class Called(Selector):
 
 
 def as_selector(tokens: Any) -> Any:
-    """The selector itself, or a Sweep that stands for one."""
+    """Return the selector itself, or a Sweep that stands for one."""
     if isinstance(tokens, Selector | Placeholder) and not isinstance(tokens, Column):
         return tokens
     if isinstance(tokens, type) and issubclass(tokens, Selector):

@@ -11,12 +11,12 @@ _BLOCKS = re.compile(r"(?P<tower>\w+)\.(?P<which>\*|-?\d+|(-?\d+)?:(-?\d+)?(:([1
 
 
 def is_plural(spec: str | Sequence[str]) -> bool:
-    """Whether results get a `site` dimension. That depends on how the sites are written, not on how many match."""
+    """Say whether results get a `site` dimension, which goes by how the sites are written and not by their number."""
     return not isinstance(spec, str) or "*" in spec or ":" in spec.removeprefix(MODULE)
 
 
 def expand(spec: str | Sequence[str], sites: Sequence[str]) -> list[str]:
-    """The names in `sites` that `spec` means. Ranges and negative numbers count blocks as Python does."""
+    """Return the names in `sites` that `spec` means. Ranges and negative numbers count blocks as Python does."""
     if not isinstance(spec, str):
         return list(dict.fromkeys(name for item in spec for name in expand(item, sites)))
     if spec in sites:

@@ -85,14 +85,14 @@ class Linked(Placeholder):
 
 
 def choices(sweeps: list[Sweep]) -> Iterator[tuple[dict[str, int], bool]]:
-    """For each point, the last sweep varying fastest: the number of each sweep's value, and whether it is unedited."""
+    """List for each point the number of each sweep's value, and whether it is unedited. The last varies fastest."""
     for numbers in product(*(range(len(sweep.values)) for sweep in sweeps)):
         pairs = list(zip(sweeps, numbers, strict=True))
         yield {sweep.name: at for sweep, at in pairs}, any(isinstance(s.values[at], Unedited) for s, at in pairs)
 
 
 def chosen(value: Any, choice: Mapping[str, int]) -> Any:
-    """With each sweep replaced by its value of that number."""
+    """Replace each sweep by its value of that number."""
 
     def choose(part: Any) -> Any:
         if isinstance(part, Sweep | Linked):
@@ -103,7 +103,7 @@ def chosen(value: Any, choice: Mapping[str, int]) -> Any:
 
 
 def alternatives(value: Any) -> Iterator[Any]:
-    """All that a value, a list or a sweep of them can stand for."""
+    """Return all that a value, a list or a sweep of them can stand for."""
     if isinstance(value, Sweep | Linked | tuple | list):
         for part in value if isinstance(value, tuple | list) else value.values:
             yield from alternatives(part)
@@ -112,7 +112,7 @@ def alternatives(value: Any) -> Iterator[Any]:
 
 
 def _frozen(value: Any) -> Any:
-    """A private copy. A list stays a list, since as an index it means something else than a tuple does."""
+    """Return a private copy. A list stays a list, since as an index it means something else than a tuple does."""
     if isinstance(value, list):
         return list(map(_frozen, value))
     if type(value) is tuple:

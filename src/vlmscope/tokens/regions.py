@@ -271,7 +271,7 @@ def _centres(selector: Selector, layout: Layout) -> Float[np.ndarray, "token 2"]
 
 
 def _within(selector: Selector, layout: Layout, corners: Float[np.ndarray, "4"]) -> Picked:
-    """For each token, the rectangle grows about its middle to at least that token's size."""
+    """Say which tokens lie in a rectangle, which for each grows about its middle to at least that token's size."""
     centres = _centres(selector, layout)
     middle = (corners[:2] + corners[2:]) / 2
     reach = (layout.box[:, 2:] - layout.box[:, :2]) / 2

@@ -64,7 +64,7 @@ def _end_of_preamble(text: str, layout: Layout) -> int:
 
 
 def spans(ids: list[int], decode: Callable[[list[int]], str]) -> tuple[np.ndarray, np.ndarray]:
-    """Where each token starts and ends in the decoded text.
+    """Say where each token starts and ends in the decoded text.
 
     A token's text depends on the one before, so each is decoded after a few others, from the start of a character.
     """

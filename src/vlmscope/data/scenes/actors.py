@@ -111,7 +111,7 @@ def truck(pen: Pen, rng: np.random.Generator) -> None:
 
 
 def _looks(rng: np.random.Generator) -> tuple[Any, Any, Any, Any]:
-    """The colours of shirt, trousers, skin and hair."""
+    """Return the colours of shirt, trousers, skin and hair."""
     clothes = varied(rng, (140, 110, 130), 110), varied(rng, (40, 45, 75), 22)
     return *clothes, _SKIN[rng.integers(3)], _HAIR[rng.integers(3)]
 

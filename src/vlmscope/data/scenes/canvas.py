@@ -56,7 +56,7 @@ class Canvas:
         self._paint("polygon", corners, fill, self.pixels(*corners))
 
     def stroke(self, fill: Any, width: float, distance: float, *joints: tuple[float, float]) -> None:
-        """A line with round ends that faces the camera, through points (right, up)."""
+        """Draw a line with round ends that faces the camera, through points (right, up)."""
         points = self.pixels(*[(x, y, distance) for x, y in joints])
         radius = _FINE * width / distance / 2
         plane = [(0, 0, distance), (1, 0, distance), (0, 1, distance)]

@@ -41,7 +41,7 @@ WEATHER = {
 
 
 def street(rng: np.random.Generator, town: Town, weather: Weather) -> tuple[Canvas, float]:
-    """A straight road between buildings, and half its width."""
+    """Return a straight road between buildings, and half its width."""
     # A grey sky varies little, or it would turn green.
     horizon = rng.uniform(0.42, 0.5)
     sky = varied(rng, weather.sky, 4 + int(np.ptp(weather.sky)) // 5)
