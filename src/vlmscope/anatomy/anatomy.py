@@ -8,7 +8,7 @@ import hashlib
 import inspect
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -16,6 +16,8 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.discovery.confirmation import discover
 from vlmscope.anatomy.families import family_of
@@ -66,7 +68,7 @@ class Anatomy:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         processor: Any,
         revision: str | None = None,
         paths: Mapping[str, str] | None = None,
@@ -178,7 +180,7 @@ class Anatomy:
     def is_bridged(self) -> bool:
         return any(unwrapped(module) is not module for module in self.model.modules())
 
-    def expand(self, spec: Any) -> list[str]:
+    def expand(self, spec: str | Sequence[str]) -> list[str]:
         """Return the sites that a name, a range, a TransformerLens hook or a list of those means."""
         if not isinstance(spec, str):
             return list(dict.fromkeys(name for item in spec for name in self.expand(item)))
@@ -266,7 +268,7 @@ class Anatomy:
         has_head = bool(self.family.llm) and "logits" in self.sites and bool(self.sites["logits"].width)
         return has_head and self.family.has_lens
 
-    def is_plain_linear(self, module: Any) -> bool:
+    def is_plain_linear(self, module: nn.Module) -> bool:
         """Say whether the module is `x W^T + b`, with weights that the interpreter can read."""
         # compressed-tensors keeps the class, and replaces the weight and the instance's forward.
         if type(module) is not torch.nn.Linear or hasattr(module, "quantization_scheme") or is_patched(module):
@@ -363,7 +365,7 @@ class Anatomy:
         return mark + digest.hexdigest()[:16]
 
 
-def _first_observations(model: Any, paths: Mapping[str, str] | None) -> Observations:
+def _first_observations(model: PreTrainedModel, paths: Mapping[str, str] | None) -> Observations:
     """Take the model's declared family, or discover one if it has none or if the user has given paths."""
     geometries: dict[Any, Any] = {}
     family = None if paths else family_of(model)
@@ -376,7 +378,7 @@ def _is_tokenizer(processor: Any) -> bool:
     return hasattr(processor, "convert_tokens_to_ids")
 
 
-def decompress(model: Any) -> None:
+def decompress(model: PreTrainedModel) -> None:
     """Unpack a compressed-tensors model now. It would do so in a hook on its first pass, which fails in a trace."""
     handle = getattr(model, "ct_decompress_hook", None)
     if handle:

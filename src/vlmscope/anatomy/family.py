@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens
 
@@ -215,7 +216,7 @@ class Family:
     """Whether each shortcut that these fields allow must first be confirmed on the model itself."""
 
 
-def base_path(model: Any, path: str = "") -> str:
+def base_path(model: PreTrainedModel, path: str = "") -> str:
     """Find a module under the base model, whose own path depends on what head the model has.
 
     Args:

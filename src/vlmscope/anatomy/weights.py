@@ -7,11 +7,10 @@ A layer may be quantised, offloaded or under an adapter, and a norm may add 1 to
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.anatomy import Anatomy
@@ -74,5 +73,5 @@ def linear_at(anatomy: Anatomy, path: str) -> tuple[Float[Tensor, "out in"], Flo
     return (outputs[:-1] - outputs[-1]).T, outputs[-1]
 
 
-def _device_of(anatomy: Anatomy, module: Any) -> torch.device:
+def _device_of(anatomy: Anatomy, module: nn.Module) -> torch.device:
     return next((weight.device for weight in module.parameters() if not weight.is_meta), input_device(anatomy.model))

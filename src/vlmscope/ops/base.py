@@ -245,7 +245,7 @@ def as_op(op: Any) -> Any:
     raise TypeError(f"{op!r} is not an op. Use one from vlmscope.ops, or mark your function with @vs.op.")
 
 
-def _by_position(part: Any) -> Any:
+def _by_position(part: object) -> Any:
     """Drop an array's labels, since a bare tensor's heads and neurons have no numbers to go by."""
     return part.array if isinstance(part, Aligned) and not {"sample", "site"} & set(part.array.dims) else part
 
@@ -262,13 +262,13 @@ def _plain(argument: Any, place: Place) -> Any:
     return argument
 
 
-def is_trainable(value: Any) -> bool:
+def is_trainable(value: object) -> bool:
     """Say whether a value asks for gradients. An op holds such a tensor itself, to follow an optimiser's steps."""
     return isinstance(value, Tensor) and value.requires_grad
 
 
 @for_each_row
-def direction_argument(value: Any) -> Any:
+def direction_argument(value: object) -> Any:
     """Return a checked private copy of a vector or a `[rank, d]` subspace."""
     if isinstance(value, Direction):
         return value
@@ -276,11 +276,11 @@ def direction_argument(value: Any) -> Any:
     return value if is_trainable(value) else copy
 
 
-def are_probes(value: Any) -> bool:
+def are_probes(value: object) -> bool:
     return hasattr(value, "affine")
 
 
-def of_site(value: Any, place: Place, part: str = "direction") -> Any:
+def of_site(value: object, place: Place, part: str = "direction") -> Any:
     """Replace probes by their direction, or their center, at the site that is being edited."""
     if not are_probes(value):
         return value
@@ -289,7 +289,7 @@ def of_site(value: Any, place: Place, part: str = "direction") -> Any:
 
 
 @for_each_row
-def tensor_argument(value: Any, name: str) -> Any:
+def tensor_argument(value: object, name: str) -> Any:
     """Return a checked private copy of a tensor that may be zero."""
     if isinstance(value, Direction):
         return value
@@ -298,7 +298,7 @@ def tensor_argument(value: Any, name: str) -> Any:
 
 
 @for_each_row
-def activation_argument(value: Any, name: str) -> Any:
+def activation_argument(value: object, name: str) -> Any:
     """Return a checked copy of a tensor that stands beside the activations, with any named axes in order."""
     return tensor_argument(by_name(value, name, per_token=True), name)
 

@@ -90,7 +90,7 @@ class Direction(Saveable):
         return Direction(vector, self.model, self.site, self.fingerprint)
 
 
-def as_tensor(value: Any, name: str) -> Float[Tensor, "..."]:
+def as_tensor(value: object, name: str) -> Float[Tensor, "..."]:
     """Return a finite copy on the CPU, in float32 or better, that later changes to the original cannot reach."""
     if not isinstance(value, Tensor):
         array = np.array(value)
@@ -103,7 +103,7 @@ def as_tensor(value: Any, name: str) -> Float[Tensor, "..."]:
     return tensor
 
 
-def by_name(value: Any, name: str, per_token: bool) -> Any:
+def by_name(value: object, name: str, per_token: bool) -> Any:
     """Put a labelled array's axes where an op expects them: `[head, token, feature]` or `[rank, feature]`.
 
     Any other value, and an array whose dimensions xarray has merely numbered, is taken as it lies.

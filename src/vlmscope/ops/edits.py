@@ -284,7 +284,7 @@ class Drop(Op):
 
 
 @for_each_row
-def _score_argument(value: Any, name: str) -> Any:
+def _score_argument(value: object, name: str) -> Any:
     """Return an activation's argument in which minus infinity may stand, if it is a plain number or tensor."""
     if isinstance(value, float | Tensor | np.ndarray) and not is_trainable(value):
         is_ruled_out = torch.as_tensor(value).cpu() == -torch.inf
@@ -295,7 +295,7 @@ def _score_argument(value: Any, name: str) -> Any:
 
 
 @for_each_row
-def _vector(value: Any) -> Any:
+def _vector(value: object) -> Any:
     """Check one vector, or one for each head or token. The last keeps its labels, which tell it from a subspace."""
     if _is_by_token(value):
         return xr.DataArray(activation_argument(value, "vector").numpy(), dims=("token", "feature"))
@@ -335,7 +335,7 @@ def _is_data(donors: Any) -> bool:
     return is_table or isinstance(donors, Run)
 
 
-def _direction(value: Any) -> Any:
+def _direction(value: object) -> Any:
     return value if are_probes(value) else direction_argument(value)
 
 

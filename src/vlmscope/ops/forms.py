@@ -139,11 +139,11 @@ def _table(rows: list[list[int]]) -> Int[Tensor, "answer form"]:
     return torch.tensor([row + [-1] * (width - len(row)) for row in rows])
 
 
-def _cell(cells: dict[ByRow, Any], part: Any) -> Any:
+def _cell(cells: dict[ByRow, Any], part: object) -> Any:
     return cells[part] if isinstance(part, ByRow) else part
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> Any:
     """Read a column's answer as text, since a number there is a count or a label, and not a token id."""
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, list | tuple) and cell:

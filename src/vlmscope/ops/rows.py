@@ -128,7 +128,7 @@ class Aligned(Placeholder):
         return f"array[{', '.join(f'{dim}: {size}' for dim, size in self.array.sizes.items())}]"
 
 
-def aligned(value: Any) -> Any:
+def aligned(value: object) -> Any:
     """Wrap a labelled array that must be matched to samples, sites or units. A lone sample or site serves all."""
     if not isinstance(value, xr.DataArray):
         return value
@@ -171,7 +171,7 @@ def for_each_row(convert: Callable[..., Any]) -> Callable[..., Any]:
     """Make the check of one argument apply to each row's value, and wait with it for any other placeholder."""
 
     @wraps(convert)
-    def checked(value: Any, *args: Any) -> Any:
+    def checked(value: object, *args: Any) -> Any:
         value = aligned(value)
         if isinstance(value, ByRow):
             return value.map(convert, *args)
@@ -180,12 +180,12 @@ def for_each_row(convert: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def refuse_by_row(value: Any, name: str) -> None:
+def refuse_by_row(value: object, name: str) -> None:
     if isinstance(value, ByRow):
         raise ValueError(f"{name} must be the same for all rows, so it cannot come from {value.source}.")
 
 
-def _identity(cell: Any) -> Any:
+def _identity(cell: object) -> Any:
     if isinstance(cell, torch.Tensor):
         cell = cell.detach().cpu().double().numpy()
     if isinstance(cell, np.ndarray):

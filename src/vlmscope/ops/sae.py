@@ -86,11 +86,11 @@ def sae_argument(sae: Any) -> Any:
     return sae if isinstance(sae, Autoencoder | Placeholder) else Autoencoder(sae)
 
 
-def _is_autoencoder(thing: Any) -> bool:
+def _is_autoencoder(thing: object) -> bool:
     return all(callable(getattr(thing, name, None)) for name in ("encode", "decode"))
 
 
-def _described(value: Any) -> Any:
+def _described(value: object) -> Any:
     """Describe a value for a file: tensors and plain values as they are, and a module by its class and attributes."""
     if isinstance(value, torch.nn.Module) or _is_autoencoder(value):
         if any(getattr(value, hooks, None) for hooks in ("_forward_hooks", "_forward_pre_hooks")):

@@ -6,7 +6,7 @@ One forward pass shows when each module runs, and on which tokens.
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -20,6 +20,7 @@ from vlmscope.anatomy.feeding.feed import Feed
 from vlmscope.anatomy.observing.observe import Point, evaluating, main_tensor, observe, point_of
 from vlmscope.anatomy.options import ModuleCalls
 from vlmscope.anatomy.structure.site import Site
+from vlmscope.data import Samples
 from vlmscope.graph.sites import MODULE
 
 PIXELS = "pixels"
@@ -33,7 +34,7 @@ def with_sites(anatomy: Anatomy, specs: Iterable[Any], data: Any = None) -> Anat
     return _with_pixels(anatomy) if PIXELS in names and PIXELS not in anatomy.sites else anatomy
 
 
-def can_have(anatomy: Anatomy, spec: Any) -> bool:
+def can_have(anatomy: Anatomy, spec: str | Sequence[str]) -> bool:
     """Say whether `with_sites` could add that site. For a site of any other kind, say yes."""
     if spec == PIXELS:
         return bool(_patch_embeddings(anatomy))
@@ -64,7 +65,7 @@ def _with_pixels(anatomy: Anatomy) -> Anatomy:
     return anatomy.with_options(sites={PIXELS: site} | anatomy.sites)
 
 
-def _with_modules(anatomy: Anatomy, specs: list[str], data: Any) -> Anatomy:
+def _with_modules(anatomy: Anatomy, specs: list[str], data: Samples | Mapping[str, Any]) -> Anatomy:
     named = [spec for spec in specs if spec.startswith(MODULE)]
     paths = [spec.removeprefix(MODULE) for spec in dict.fromkeys(named) if not anatomy.site_named(spec)]
     if not paths:
@@ -144,7 +145,7 @@ def _site(
     return replace(like, name=name, space=space, path=path, kind="output", width=shape[-1], heads=None, final=is_final)
 
 
-def _watch_modules(anatomy: Anatomy, data: Any) -> ModuleCalls:
+def _watch_modules(anatomy: Anatomy, data: Samples | Mapping[str, Any]) -> ModuleCalls:
     """Make one forward pass, and note the shape of every module's output."""
     if anatomy.processor is not None:
         data = anatomy.example((336, 224))
@@ -157,7 +158,7 @@ def _watch_modules(anatomy: Anatomy, data: Any) -> ModuleCalls:
     embedding = model.get_input_embeddings() if anatomy.family.llm else None
     calls = ModuleCalls({}, tokens, {path for path, module in model.named_modules() if module is embedding})
 
-    def note(point: Point, module: torch.nn.Module, args: Any, output: Any = None) -> None:
+    def note(point: Point, module: torch.nn.Module, args: tuple[Any, ...], output: object = None) -> None:
         tensor = main_tensor(output)
         calls.shapes.setdefault(point, []).append(None if tensor is None else tensor.shape)
 

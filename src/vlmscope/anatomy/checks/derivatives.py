@@ -83,7 +83,9 @@ def compare_with_difference(function: Function, point: Float[Tensor, "... d"]) -
     return error, is_sound
 
 
-def _compare_along(function: Function, point: Tensor, direction: Tensor, generator: Any) -> tuple[float, bool]:
+def _compare_along(
+    function: Function, point: Tensor, direction: Tensor, generator: torch.Generator
+) -> tuple[float, bool]:
     """Compare the gradient with a finite difference in one direction.
 
     For the Jacobian J, a direction u and a readout v, the gradient gives (J^T v) . u and the difference v . (J u).

@@ -27,6 +27,7 @@ from vlmscope.anatomy.observing.abridging import BlockCall, standing_in, tuple_l
 from vlmscope.anatomy.observing.observe import Done, evaluating, on_input_device
 from vlmscope.anatomy.observing.reruns import Outcome, Small
 from vlmscope.anatomy.observing.user_code import is_hooked, note_patch, watching_calls
+from vlmscope.data import Samples
 
 _PICTURE_SIZE = (224, 56)
 """A flat picture makes few tiles where a processor scales the longest edge up."""
@@ -58,7 +59,14 @@ class Rerun:
     Nothing runs until it is asked for, so a graph that is refused has not touched the model.
     """
 
-    def __init__(self, anatomy: Anatomy, small: Small, data: Any, generates: bool, clip: Small | None = None) -> None:
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        small: Small,
+        data: Samples | Mapping[str, Any] | None,
+        generates: bool,
+        clip: Small | None = None,
+    ) -> None:
         self.clip = clip
         """If the call has a video, a small one. It takes another way through the processor and the model."""
         self._anatomy = anatomy
@@ -173,7 +181,7 @@ class _Pass:
             raise Done
         return output
 
-    def _note_features(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+    def _note_features(self, module: torch.nn.Module, args: tuple[Any, ...], output: object) -> None:
         self._outcome.tensors["vision"] += _tensors_in(output)
 
     def _enter_llm(self, *_: Any) -> None:
@@ -199,7 +207,7 @@ def _kind_of(block: torch.nn.Module) -> tuple[Any, ...]:
     return tuple(kind)
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: object) -> Any:
     if isinstance(value, str | bool):
         return value
     if isinstance(value, partial):
@@ -208,5 +216,5 @@ def _identity(value: Any) -> Any:
     return None if isinstance(value, Tensor) else id(getattr(value, "__func__", value))
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def _tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

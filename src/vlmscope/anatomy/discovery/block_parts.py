@@ -9,18 +9,21 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.observing.observe import Point, Seen, observe, point_of
 from vlmscope.anatomy.structure.site import Site
 
 
-def refuted_parts(model: Any, sites: Mapping[str, Site], inputs: Mapping[str, Any], seen: Seen) -> set[str]:
+def refuted_parts(model: PreTrainedModel, sites: Mapping[str, Site], inputs: Mapping[str, Any], seen: Seen) -> set[str]:
     """Return the `mid` and `result` sites that are not what they claim. `seen` is a plain pass on the `inputs`."""
     return _unreaching_mids(model, sites, inputs, seen) | _unexplained_parts(model, sites, seen)
 
 
-def _unreaching_mids(model: Any, sites: Mapping[str, Site], inputs: Mapping[str, Any], seen: Seen) -> set[str]:
+def _unreaching_mids(
+    model: PreTrainedModel, sites: Mapping[str, Site], inputs: Mapping[str, Any], seen: Seen
+) -> set[str]:
     """Return the `mid` sites at which an edit in place does not reach the block's output past its MLP."""
     blocks = {site: sites[str(site.block)] for site in sites.values() if site.kind == "mid"}
     change: dict[Point, Any] = {point_of(mid): Tensor.neg_ for mid in blocks}
@@ -34,7 +37,7 @@ def _unreaching_mids(model: Any, sites: Mapping[str, Site], inputs: Mapping[str,
     return {mid.name for mid, block in blocks.items() if _is_near(edited[point_of(block)][0], seen[point_of(block)][0])}
 
 
-def _unexplained_parts(model: Any, sites: Mapping[str, Site], seen: Seen) -> set[str]:
+def _unexplained_parts(model: PreTrainedModel, sites: Mapping[str, Site], seen: Seen) -> set[str]:
     """Return the sites of the blocks whose stream does not gain what the output projection gives, times its gain."""
     wrong = set()
     for block in (site for site in sites.values() if site.is_block):
@@ -61,7 +64,7 @@ def _recorded(value: Tensor, like: Tensor) -> Tensor:
     return value.to(like.device, copy=True)
 
 
-def _apply_gain(model: Any, site: Site, output: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
+def _apply_gain(model: PreTrainedModel, site: Site, output: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
     if site.gain is None:
         return output
     weight = dict(model.named_parameters()).get(site.gain.path)

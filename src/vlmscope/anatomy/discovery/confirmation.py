@@ -19,6 +19,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.discovery.block_parts import refuted_parts
@@ -36,7 +37,7 @@ from vlmscope.anatomy.structure.unembedding import gives_logits
 _MARKER_NAMES = [("vision_start", "vision_end"), ("image_start", "image_end"), ("boi", "eoi")]
 
 
-def discover(model: Any, paths: Mapping[str, str], geometries: dict[Any, Any]) -> Structure:
+def discover(model: PreTrainedModel, paths: Mapping[str, str], geometries: dict[Any, Any]) -> Structure:
     """Guess a model's structure from its modules. The first batch that it is `refined` with confirms or refutes that.
 
     `geometries` is where the family keeps what it measures.
@@ -61,7 +62,7 @@ def discover(model: Any, paths: Mapping[str, str], geometries: dict[Any, Any]) -
     return replace(guess, refined=partial(_confirmed, model, guess, geometries))
 
 
-def _confirmed(model: Any, guess: Structure, geometries: dict[Any, Any], batch: Processed) -> Structure:
+def _confirmed(model: PreTrainedModel, guess: Structure, geometries: dict[Any, Any], batch: Processed) -> Structure:
     if not has_images(batch.inputs):
         raise ValueError("A model with no family is confirmed on its first input, which must have an image.")
     confirmation = _Confirmation(model, guess, batch)
@@ -98,7 +99,7 @@ def _with_video_placeholders(geometry: MeasuredGeometry, batch: Processed) -> tu
 class _Confirmation:
     """The tests of one guess. Each step of `run` corrects `family` and `sites`, or refutes the guess."""
 
-    def __init__(self, model: Any, guess: Structure, batch: Processed) -> None:
+    def __init__(self, model: PreTrainedModel, guess: Structure, batch: Processed) -> None:
         self.family = guess.family
         self.sites = dict(guess.sites)
         self.tuple_lengths: dict[str, int] = {}
@@ -126,7 +127,7 @@ class _Confirmation:
         points += [(path, "output") for path in self._modules_outside_blocks()]
         points += [(block.path, "input") for block in blocks]
 
-        def note_form(path: str, module: torch.nn.Module, args: Any, output: Any) -> None:
+        def note_form(path: str, module: torch.nn.Module, args: tuple[Any, ...], output: object) -> None:
             self.tuple_lengths[path] = tuple_length(output)
 
         with ExitStack() as stack:
@@ -294,7 +295,7 @@ class _Confirmation:
             raise refutation(self._model, self.family, fault)
 
 
-def _markers(config: Any) -> tuple[str | None, str | None]:
+def _markers(config: PreTrainedConfig) -> tuple[str | None, str | None]:
     """Return the configuration's attributes for the tokens that open and close an image, if it has such."""
     for start, end in _MARKER_NAMES:
         names = (f"{start}_token_id", f"{end}_token_id")

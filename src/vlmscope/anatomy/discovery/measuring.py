@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.discovery.coordinates import Places, Process, input_places
@@ -43,7 +44,7 @@ class Measured:
 
 
 def measure(
-    model: Any,
+    model: PreTrainedModel,
     sites: list[Site],
     blocks: list[Site],
     tuple_lengths: dict[str, int],
@@ -114,7 +115,7 @@ def _has_misplaced(
 
 
 def _activations(
-    model: Any, sites: list[Site], names: list[str], process: Process, pictures: list[Any]
+    model: PreTrainedModel, sites: list[Site], names: list[str], process: Process, pictures: list[Any]
 ) -> tuple[list[Tensor], dict[Site, Tensor]]:
     """Return the pixels, and what the sites make of them. A site is its module's first call."""
     inputs = with_pixels_in(model.dtype, process(pictures))

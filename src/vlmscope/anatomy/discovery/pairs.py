@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.discovery.towers import PATHS_HELP
 from vlmscope.anatomy.family import Family
@@ -26,7 +27,11 @@ class Pair:
 
     @classmethod
     def of(
-        cls, model: Any, inputs: Iterable[Mapping[str, Any]], points: list[Point], until: Point | None = None
+        cls,
+        model: PreTrainedModel,
+        inputs: Iterable[Mapping[str, Any]],
+        points: list[Point],
+        until: Point | None = None,
     ) -> Pair:
         return cls(*(observe(model, batch, points, until=until) for batch in inputs))
 
@@ -74,7 +79,7 @@ def entries(sites: Mapping[str, Site]) -> list[Site]:
     return [sites[name] for name in ("vision.embed", "projector", "llm.embed") if name in sites]
 
 
-def refutation(model: Any, family: Family, fault: str) -> ValueError:
+def refutation(model: PreTrainedModel, family: Family, fault: str) -> ValueError:
     """Return the error for a pass that contradicts the towers which were guessed or given."""
     towers = {"vision": family.vision, "llm": family.llm}
     paths = {name: tower.blocks[0] for name, tower in towers.items() if tower}

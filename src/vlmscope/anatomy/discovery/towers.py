@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.family import Tower, join_path
 
@@ -20,7 +21,7 @@ _NORMS = (
 )
 
 
-def guess_towers(model: Any, paths: Mapping[str, str]) -> tuple[Tower, Tower | None]:
+def guess_towers(model: PreTrainedModel, paths: Mapping[str, str]) -> tuple[Tower, Tower | None]:
     """Return the vision tower and the LLM: the longest list of blocks in each part that transformers points to."""
     modules = dict(model.named_modules())
     _check_paths(paths, modules)

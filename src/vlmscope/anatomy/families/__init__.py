@@ -8,6 +8,8 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from vlmscope.anatomy.families import (
     blip2,
     encoders,
@@ -51,7 +53,7 @@ FAMILIES: dict[str, Callable[[Any], Family | None]] = {
 }
 
 
-def family_of(model: Any) -> Family | None:
+def family_of(model: PreTrainedModel) -> Family | None:
     model_type = model.config.model_type
     for plugin in entry_points(group="vlmscope.families", name=model_type):
         return plugin.load()(model)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.families import encoders
 from vlmscope.anatomy.family import Family, Processed, Tower
@@ -15,7 +16,7 @@ _QUERIES = (
 )
 
 
-def family(model: Any) -> Family | None:
+def family(model: PreTrainedModel) -> Family | None:
     if model.config.text_config.model_type != "opt" or not hasattr(model, "language_model"):
         return None
     return Family(

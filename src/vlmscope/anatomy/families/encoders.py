@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from transformers import PreTrainedConfig, PreTrainedModel
+
 from vlmscope.anatomy.family import Family, Processed, Size, Tower, base_path
 from vlmscope.anatomy.geometry import WHOLE, Box, ImageTokens, Run, centred, inside, join, patches, special
 
@@ -19,7 +21,7 @@ DUAL_ENCODERS = ("clip", "siglip")
 """The model types that have one of those as their `vision_model`, beside a text encoder."""
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     tower = TYPES[model.config.model_type]
     path = next(name for name, _ in model.named_modules() if name.endswith(tower.blocks[0]))
     return Family(geometry, replace(tower, path=path.removesuffix(tower.blocks[0]).rstrip("."), stackable=True))
@@ -35,13 +37,13 @@ def geometry(batch: Processed) -> list[ImageTokens]:
     return [by_size[size] for size in sizes]
 
 
-def tower_of(model: Any) -> Tower | None:
+def tower_of(model: PreTrainedModel) -> Tower | None:
     """Describe a VLM's `vision_tower`, if it is one of these encoders."""
     tower = TYPES.get(model.config.vision_config.model_type)
     return tower and replace(tower, path=base_path(model, "vision_tower"), used=blocks_used(model.config))
 
 
-def blocks_used(config: Any) -> int | None:
+def blocks_used(config: PreTrainedConfig) -> int | None:
     """Count the blocks before `vision_feature_layer`, which indexes the hidden states from block 0's input on."""
     layers = getattr(config, "vision_feature_layer", None)
     if layers is None:
@@ -50,17 +52,17 @@ def blocks_used(config: Any) -> int | None:
     return max(layer % states for layer in ([layers] if isinstance(layers, int) else layers))
 
 
-def special_tokens(config: Any) -> list[str]:
+def special_tokens(config: PreTrainedConfig) -> list[str]:
     cls = ["cls"] if config.model_type != "siglip_vision_model" else []
     return cls + ["register"] * getattr(config, "num_register_tokens", 0)
 
 
-def features(run: Run, config: Any) -> Run:
+def features(run: Run, config: PreTrainedConfig) -> Run:
     """Return one tile's tokens as the projector gets them. The default strategy drops the first, whatever it is."""
     return run[1:] if getattr(config, "vision_feature_select_strategy", "full") == "default" else run
 
 
-def seen_whole(batch: Processed, config: Any, image: int) -> ImageTokens:
+def seen_whole(batch: Processed, config: PreTrainedConfig, image: int) -> ImageTokens:
     """Make the vision tokens of a picture that is resized, and perhaps squared or cropped, to one input.
 
     Args:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.families import llava
 from vlmscope.anatomy.family import Family, Processed, Size
@@ -15,13 +15,13 @@ from vlmscope.anatomy.geometry import WHOLE, Box, ImageTokens, tiled
 _CROPS = "pan and scan's crops follow from the picture's size, which a processor's output lacks. Use vs.Samples."
 
 
-def paligemma(model: Any) -> Family | None:
+def paligemma(model: PreTrainedModel) -> Family | None:
     parts = llava.family(model)
     # Image and prompt attend both ways, and a response is told apart by its token type.
     return parts and replace(parts, causal=False, response_type=1, first_position=1)
 
 
-def gemma3(model: Any) -> Family | None:
+def gemma3(model: PreTrainedModel) -> Family | None:
     parts = llava.family(model)
     return parts and replace(parts, geometry=geometry, causal=False, markers=("boi_token_id", "eoi_token_id"))
 

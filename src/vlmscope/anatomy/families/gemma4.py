@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from vlmscope.anatomy.families.text import decoder
 from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path
 from vlmscope.anatomy.geometry import ImageTokens, join, raster, special
 
 
-def family(model: Any) -> Family | None:
+def family(model: PreTrainedModel) -> Family | None:
     if model.base_model.vision_tower is None:
         return None
     text = model.config.get_text_config()
@@ -52,7 +53,7 @@ def geometry(batch: Processed) -> list[ImageTokens]:
     return batch.in_prompt_order(images, [replace(_image(config, positions), frames=1) for positions in of_frames])
 
 
-def _image(config: Any, positions: Int[Tensor, "patch 2"]) -> ImageTokens:
+def _image(config: PreTrainedConfig, positions: Int[Tensor, "patch 2"]) -> ImageTokens:
     # Each patch has its column and its row, and padding has -1.
     columns, rows = (positions.amax(0) + 1).tolist()
     vision = join([raster(rows, columns), special("padding", len(positions) - rows * columns)])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.families import idefics3
 from vlmscope.anatomy.family import Family, Processed, Size
@@ -18,7 +18,7 @@ _LATENTS = (
 )
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     return replace(idefics3.family(model), geometry=geometry)
 
 

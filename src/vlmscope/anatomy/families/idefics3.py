@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from vlmscope.anatomy.families.text import decoder
 from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, base_path
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
@@ -17,7 +19,7 @@ _UNMARKED = (
 )
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     tower = Tower(base_path(model, "vision_model"), ("encoder.layers",), "post_layernorm")
     projector = base_path(model, "connector")
     # SmolVLM's processor puts a clip's pixels in the place of the pictures'.

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from vlmscope.anatomy.families import encoders
@@ -16,7 +17,7 @@ from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 _NO_SIZE = "InternVL's tiling follows from the picture's size, which a processor's output lacks. Use vs.Samples."
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     # Alone among the choices, layer -1 is taken after the final norm.
     used = None if model.config.vision_feature_layer == -1 else encoders.blocks_used(model.config)
     tower = Tower(base_path(model, "vision_tower"), ("encoder.layer",), "layernorm", used=used)

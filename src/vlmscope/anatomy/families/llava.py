@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.families import encoders
 from vlmscope.anatomy.families.text import decoder
@@ -11,7 +12,7 @@ from vlmscope.anatomy.family import POOLED, Family, Processed, base_path
 from vlmscope.anatomy.geometry import ImageTokens
 
 
-def family(model: Any) -> Family | None:
+def family(model: PreTrainedModel) -> Family | None:
     tower = encoders.tower_of(model)
     projector = base_path(model, "multi_modal_projector")
     return Family(geometry, tower, projector, decoder(model), features=POOLED) if tower else None

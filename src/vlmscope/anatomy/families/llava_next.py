@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from einops import rearrange
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
 from transformers.models.llava_next.modeling_llava_next import unpad_image
 
@@ -21,7 +22,7 @@ from vlmscope.anatomy.family import Family, Processed, Size, Video
 from vlmscope.anatomy.geometry import WHOLE, Box, ImageTokens, Run, cells, centred, join, raster, special, tiled
 
 
-def family(model: Any) -> Family | None:
+def family(model: PreTrainedModel) -> Family | None:
     parts = llava.family(model)
     video = Video(_frames) if model.config.model_type == "llava_onevision" else None
     return parts and replace(parts, geometry=geometry, video=video)
@@ -40,7 +41,7 @@ def _images(batch: Processed) -> list[ImageTokens]:
     return [(_tiled if tile else _squared)(batch.config, size) for size, tile in zip(sizes, alone, strict=True)]
 
 
-def _clip(config: Any, count: int) -> list[ImageTokens]:
+def _clip(config: PreTrainedConfig, count: int) -> list[ImageTokens]:
     """Place a clip's tokens. OneVision squashes each frame, halves its raster's side, and ends with one newline."""
     vision, (projected,) = _tiles(config, [WHOLE])
     edge = config.vision_config.image_size
@@ -54,19 +55,19 @@ def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
     return {"pixel_values_videos": inputs["pixel_values_videos"][:, numbers]}
 
 
-def _tiles(config: Any, boxes: list[Box]) -> tuple[Run, list[Run]]:
+def _tiles(config: PreTrainedConfig, boxes: list[Box]) -> tuple[Run, list[Run]]:
     """Return the tower's tokens, and each tile's projected ones."""
     tower = config.vision_config
     vision = tiled(boxes, tower.image_size, tower.patch_size, encoders.special_tokens(tower))
     return vision, [encoders.features(vision[vision.tile == tile], config) for tile in range(len(boxes))]
 
 
-def _squared(config: Any, size: Size) -> ImageTokens:
+def _squared(config: PreTrainedConfig, size: Size) -> ImageTokens:
     vision, (projected,) = _tiles(config, [encoders.squared(size)])
     return ImageTokens(vision, projected, join([projected, special("newline", tile=-1)]), size)
 
 
-def _tiled(config: Any, size: Size) -> ImageTokens:
+def _tiled(config: PreTrainedConfig, size: Size) -> ImageTokens:
     down, across = select_best_resolution(size[::-1], config.image_grid_pinpoints)
     fitted = get_patch_output_size(np.empty((0, *size[::-1])), (down, across), "channels_first")
     edge = config.vision_config.image_size

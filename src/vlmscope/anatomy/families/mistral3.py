@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.families import encoders
 from vlmscope.anatomy.families.text import decoder
@@ -12,7 +11,7 @@ from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path
 from vlmscope.anatomy.geometry import ImageTokens, patches
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     tower = Tower(base_path(model, "vision_tower"), ("transformer.layers",), used=encoders.blocks_used(model.config))
     projector = base_path(model, "multi_modal_projector")
     return Family(geometry, tower, projector, decoder(model), markers=(None, "[IMG_END]"), features=POOLED)

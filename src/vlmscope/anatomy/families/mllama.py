@@ -7,9 +7,9 @@ Unused tiles and the slots that round each tile up to a multiple of 8 are attend
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.mllama.image_processing_mllama import get_image_size_fit_to_canvas
 
 from vlmscope.anatomy.families.text import decoder
@@ -23,7 +23,7 @@ _NOT_IN_LLM = (
 _NO_SIZE = "how much of Mllama's canvas the picture fills is not in a processor's output. Use vs.Samples."
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     config = model.config.vision_config
     blocks = tuple(range(config.num_hidden_layers + config.num_global_layers))
     stacks = ("transformer.layers", "global_transformer.layers")
@@ -52,7 +52,7 @@ def geometry(batch: Processed) -> list[ImageTokens]:
     return [replace(image, patches=np.flatnonzero(np.resize(is_patch, len(image.vision)))) for image in images]
 
 
-def _image(config: Any, rows: int, columns: int, size: Size | None) -> ImageTokens:
+def _image(config: PreTrainedConfig, rows: int, columns: int, size: Size | None) -> ImageTokens:
     edge = config.image_size
     canvas = WHOLE
     if size:

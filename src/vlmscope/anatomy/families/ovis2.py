@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from vlmscope.anatomy.families.text import decoder
 from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, base_path
 from vlmscope.anatomy.geometry import WHOLE, ImageTokens, cells, tiled
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     tower = Tower(base_path(model, "vision_tower"), ("transformer.encoder.layers",), "transformer.rms_norm")
     # The table is called a second time for the indicator tokens; a site is a module's first call.
     projector = base_path(model, "visual_embeddings_table")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from einops import rearrange
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.vision_utils import get_vision_window_index
 
 from vlmscope.anatomy.families.text import decoder
@@ -20,7 +21,7 @@ from vlmscope.anatomy.family import POOLED, Family, Processed, Tower, Video, bas
 from vlmscope.anatomy.geometry import ImageTokens, raster
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     config = model.config.vision_config
     path = base_path(model, "visual")
     norm = "merger.ln_q" if hasattr(model.base_model.visual.merger, "ln_q") else "merger.norm"
@@ -37,7 +38,7 @@ def family(model: Any) -> Family:
     )
 
 
-def qwen3_5(model: Any) -> Family:
+def qwen3_5(model: PreTrainedModel) -> Family:
     """Describe Qwen3.5, most of whose blocks have linear attention, with a state and no keys. The others gate heads."""
     llm = replace(decoder(model), stackable=True, reuses_keys=False)
     return replace(family(model), llm=llm, plain_blocks=False)
@@ -63,7 +64,7 @@ def _frames(inputs: Mapping[str, Any], numbers: list[int]) -> dict[str, Any]:
     return {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[len(numbers), rows, columns]])}
 
 
-def _image(config: Any, rows: int, columns: int) -> ImageTokens:
+def _image(config: PreTrainedConfig, rows: int, columns: int) -> ImageTokens:
     merge = config.spatial_merge_size
     size = (columns * config.patch_size, rows * config.patch_size)
     groups = rearrange(np.arange(rows * columns), "(r y c x) -> (r c) (y x)", r=rows // merge, y=merge, x=merge)

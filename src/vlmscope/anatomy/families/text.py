@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.family import Family, Tower, base_path
 
@@ -14,12 +14,12 @@ _STACKABLE = (
 )
 
 
-def family(model: Any) -> Family:
+def family(model: PreTrainedModel) -> Family:
     is_causal = not getattr(model.config, "use_bidirectional_attention", False)
     return Family(lambda _: [], None, llm=decoder(model, ""), causal=is_causal)
 
 
-def decoder(model: Any, path: str = "language_model") -> Tower:
+def decoder(model: PreTrainedModel, path: str = "language_model") -> Tower:
     """Describe an LLM that is laid out as Llama is.
 
     Args:

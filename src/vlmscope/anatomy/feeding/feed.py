@@ -337,7 +337,7 @@ def _times_of(samples: Any, row: int) -> tuple[float | None, ...]:
 
 
 def _processed(
-    anatomy: Anatomy, samples: Any, processor: Any, rows: list[int], images: list[list[Any]]
+    anatomy: Anatomy, samples: Samples, processor: Any, rows: list[int], images: list[list[Any]]
 ) -> tuple[dict[str, Any], list[int]]:
     """Return the model's inputs for some rows, and the length of each row's response."""
     family = anatomy.family
@@ -351,7 +351,7 @@ def _with_noise(anatomy: Anatomy, samples: Any, rows: list[int], sizes: list[Any
     return prompts.with_pixels_in(anatomy.pixel_dtype, _processed(anatomy, samples, anatomy.processor, rows, images)[0])
 
 
-def _alone(anatomy: Anatomy, samples: Any, rows: list[int], place: int, pictures: list[Any]) -> dict[str, Any]:
+def _alone(anatomy: Anatomy, samples: Samples, rows: list[int], place: int, pictures: list[Any]) -> dict[str, Any]:
     """Return the inputs of the batch's row at `place`, with other pictures."""
     return _processed(anatomy, samples, anatomy.processor, [rows[place]], [pictures])[0]
 

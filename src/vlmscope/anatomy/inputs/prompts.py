@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
+from transformers import ProcessorMixin
 
 from vlmscope.anatomy.inputs.clips import as_videos, frames_per_token
 from vlmscope.anatomy.inputs.templates import as_templated
@@ -19,7 +20,7 @@ from vlmscope.data.chats import IMAGE, VIDEO
 from vlmscope.ops import Tokens
 
 
-def encode_images(processor: Any, rows: list[int], images: list[list[Image.Image]]) -> dict[str, Any]:
+def encode_images(processor: ProcessorMixin, rows: list[int], images: list[list[Image.Image]]) -> dict[str, Any]:
     """Process one picture for each row, for a plain encoder, which ignores any prompt."""
     for row, pictures in zip(rows, images, strict=True):
         if len(pictures) != 1:
@@ -28,7 +29,7 @@ def encode_images(processor: Any, rows: list[int], images: list[list[Image.Image
 
 
 def encode_chats(
-    processor: Any,
+    processor: ProcessorMixin,
     data: Samples,
     rows: list[int],
     images: list[list[Image.Image]],
@@ -57,7 +58,7 @@ def encode_chats(
 
 
 def _pictures_and_clips(
-    processor: Any, data: Samples, rows: list[int], images: list[list[Image.Image]]
+    processor: ProcessorMixin, data: Samples, rows: list[int], images: list[list[Image.Image]]
 ) -> dict[str, Any]:
     stills = []
     clips = []
@@ -157,7 +158,7 @@ def _with_responses(inputs: dict[str, Any], responses: Any, pad: int, response_t
     return inputs | {name: torch.cat([inputs[name], tail], dim=1) for name, tail in tails.items()}
 
 
-def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> tuple[str, list[int]]:
+def _text(processor: ProcessorMixin, data: Samples, row: int, placeholder: str | None) -> tuple[str, list[int]]:
     """Return a row's prompt in its template, and the token ids of its response."""
     history, prompt, _ = data._texts(row)
     count = len(data._stills(row))
@@ -188,19 +189,19 @@ def _text(processor: Any, data: Samples, row: int, placeholder: str | None) -> t
     return text, _response_ids(processor, chat, response)
 
 
-def reply_ids(processor: Any, text: str) -> tuple[int, ...] | None:
+def reply_ids(processor: ProcessorMixin, text: str) -> tuple[int, ...] | None:
     """Return the token ids of a reply that begins with the text, or None if no chat template shows its spacing."""
     ids = _as_reply(processor, [{"role": "user", "content": _content("?")}], text)
     return None if ids is None else tuple(ids)
 
 
-def _response_ids(processor: Any, chat: list[dict[str, Any]], response: str | Tokens) -> list[int]:
+def _response_ids(processor: ProcessorMixin, chat: list[dict[str, Any]], response: str | Tokens) -> list[int]:
     if isinstance(response, Tokens):
         return list(response.ids)
     return _as_reply(processor, chat, response) or _ids(processor, response)
 
 
-def _as_reply(processor: Any, chat: list[dict[str, Any]], text: str) -> list[int] | None:
+def _as_reply(processor: ProcessorMixin, chat: list[dict[str, Any]], text: str) -> list[int] | None:
     """Tokenise a text as the template would space it in a reply, which decides its first token."""
     if not (text and processor.chat_template):
         return None
@@ -215,7 +216,7 @@ def _as_reply(processor: Any, chat: list[dict[str, Any]], text: str) -> list[int
     return after[len(before) :] if after[: len(before)] == before else None
 
 
-def _ids(processor: Any, text: str) -> list[int]:
+def _ids(processor: ProcessorMixin, text: str) -> list[int]:
     return processor.tokenizer.encode(text, add_special_tokens=False)
 
 

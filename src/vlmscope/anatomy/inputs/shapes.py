@@ -84,7 +84,7 @@ def image_settings(processor: Any) -> str:
     return repr([*((type(part), sorted(vars(part).items())) for part in parts if part), sorted(settings.items())])
 
 
-def _without_pixels(name: str, value: Any) -> Any:
+def _without_pixels(name: str, value: object) -> Any:
     """Replace pixels by ones, as a model takes zeros for padding. Neither those nor a full mask take any memory."""
     if not (torch.is_tensor(value) and "pixel" in name):
         return value

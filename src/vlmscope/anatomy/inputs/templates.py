@@ -6,6 +6,8 @@ import copy
 import re
 from typing import Any
 
+from transformers import ProcessorMixin
+
 from vlmscope.anatomy.inputs import thinking
 from vlmscope.data.chats import IMAGE
 
@@ -21,7 +23,7 @@ _ANY_TEMPLATE = re.compile(r"<\S|\[/?INST\]|(?i:assistant|response|answer)\s*:")
 """A prompt with none of these is bare, and needs no closer look."""
 
 
-def with_options(processor: Any, options: dict[str, Any]) -> Any:
+def with_options(processor: ProcessorMixin, options: dict[str, Any]) -> Any:
     """Return a copy whose chat template sets those variables itself, so that they hold wherever it is applied."""
     if not options:
         return processor
@@ -46,7 +48,7 @@ def with_options(processor: Any, options: dict[str, Any]) -> Any:
     return processor
 
 
-def as_templated(processor: Any, prompt: str, images: int, row: int) -> str | None:
+def as_templated(processor: ProcessorMixin, prompt: str, images: int, row: int) -> str | None:
     """Return the text for the processor if the prompt is in this model's own template, and None if it is bare."""
     if not _ANY_TEMPLATE.search(prompt.replace(IMAGE, "")):
         return None
@@ -84,7 +86,7 @@ def as_templated(processor: Any, prompt: str, images: int, row: int) -> str | No
     return bos + bare if head.startswith(bos) else bare
 
 
-def preamble_of(processor: Any) -> str:
+def preamble_of(processor: ProcessorMixin) -> str:
     """Return what the chat template writes before a first question: any default system prompt, and the user's role."""
     if not getattr(processor, "chat_template", None):
         return ""
@@ -92,7 +94,7 @@ def preamble_of(processor: Any) -> str:
     return head.removeprefix(processor.tokenizer.bos_token or "").strip()
 
 
-def _around_question(processor: Any) -> tuple[str, str]:
+def _around_question(processor: ProcessorMixin) -> tuple[str, str]:
     """Return what the template writes before a first question, and after it."""
     chat = [{"role": "user", "content": [{"type": "text", "text": _QUESTION}]}]
     head, _, tail = processor.apply_chat_template(chat, add_generation_prompt=True).partition(_QUESTION)

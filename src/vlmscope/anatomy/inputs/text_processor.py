@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 
 class TextProcessor:
     """As much of a transformers processor as vlmscope uses."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if tokenizer.pad_token is None:
             # Padding is masked, so any token serves. The user's own tokenizer stays as it is.
             tokenizer = copy.deepcopy(tokenizer)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from transformers import ProcessorMixin
+
 from vlmscope.tokens.thoughts import CLOSINGS, OPENINGS
 
 OPTION = "enable_thinking"
@@ -11,7 +13,7 @@ RECENT_CHARACTERS = 40
 """A template opens a thought within so many of the prompt's end. An earlier mark is part of the user's question."""
 
 
-def can_think(processor: Any) -> bool:
+def can_think(processor: ProcessorMixin) -> bool:
     """Say whether the chat template or the vocabulary has a mark that opens a thought."""
     template = str(getattr(processor, "chat_template", ""))
     added_tokens = getattr(getattr(processor, "tokenizer", None), "added_tokens_encoder", {})
@@ -24,7 +26,7 @@ def open_thought(text: str) -> str | None:
     return next((mark for mark in OPENINGS if mark in after_last_thought), None)
 
 
-def options_against_thinking(processor: Any) -> dict[str, Any]:
+def options_against_thinking(processor: ProcessorMixin) -> dict[str, Any]:
     """Return the chat template's option that turns thinking off, if it has one and thinks by default."""
     if OPTION not in str(getattr(processor, "chat_template", "")) or not can_think(processor):
         return {}

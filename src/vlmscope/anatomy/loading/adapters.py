@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 from transformers.utils.hub import cached_file
 
@@ -31,7 +33,7 @@ class Adapter:
         """A fine-tune may have saved one of its own, with other settings or further tokens."""
         return any(_has_file(self.name, file, self.source) for file in _PROCESSOR_FILES)
 
-    def added_to(self, model: Any) -> Any:
+    def added_to(self, model: PreTrainedModel) -> Any:
         import peft
 
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -66,18 +68,18 @@ def _has_file(name: str, file: str, source: dict[str, Any]) -> bool:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **source) is not None
 
 
-def twin_of(model: Any) -> Any:
+def twin_of(model: PreTrainedModel) -> Any:
     """Return a copy of the model's modules and config that shares all its tensors."""
     # Whatever is in the memo stands for its own copy.
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     return copy.deepcopy(model, shared)
 
 
-def has_adapters(model: Any) -> bool:
+def has_adapters(model: PreTrainedModel) -> bool:
     return any(map(_is_adapted, model.modules()))
 
 
-def without_adapters(model: Any) -> Any:
+def without_adapters(model: PreTrainedModel) -> Any:
     """Return a model that shares this one's own weights, and has none of its PEFT adapters."""
     layers = [module for module in model.modules() if _is_adapted(module)]
     if not layers:
@@ -99,7 +101,7 @@ def without_adapters(model: Any) -> Any:
     return twin
 
 
-def _setting_that_changes_base(config: Any) -> str | None:
+def _setting_that_changes_base(config: PreTrainedConfig) -> str | None:
     """Name any setting by which an adapter changes the model's own weights, as PiSSA, OLoRA and LoftQ do."""
     starts = [True, "gaussian", "eva", "orthogonal"]
     usual: dict[str, list[Any]] = {"bias": ["none"], "layer_replication": [], "init_lora_weights": starts}
@@ -114,7 +116,7 @@ def _plain_module(adapted: Any) -> Any:
     return adapted.get_base_layer() if hasattr(adapted, "get_base_layer") else adapted.original_module
 
 
-def _is_adapted(module: Any) -> bool:
+def _is_adapted(module: nn.Module) -> bool:
     """Say whether PEFT has wrapped a module in an adapter, or keeps it beside a trained copy."""
     wraps = "base_layer" in module._modules or "original_module" in module._modules
     return wraps and type(module).__module__.startswith("peft.")

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
 from transformers.utils.hub import resolve_revision
 
@@ -145,7 +146,7 @@ def _find(name: str | Path, kwargs: dict[str, Any]) -> tuple[str, Any, dict[str,
 
 
 @contextmanager
-def _blaming_remote_code(name: str, config: Any) -> Iterator[None]:
+def _blaming_remote_code(name: str, config: PreTrainedConfig) -> Iterator[None]:
     """Turn a failure of a checkpoint's own code into an error that says so."""
     try:
         yield
@@ -179,14 +180,14 @@ def _checked_device(given: Any) -> torch.device:
     raise ValueError(f"This machine has no device {given!r}. It has {', '.join(['cpu', *map(str, present)])}.")
 
 
-def _checked_dtype(given: Any) -> Any:
+def _checked_dtype(given: object) -> Any:
     dtype = getattr(torch, given, given) if isinstance(given, str) else given
     if not (dtype == "auto" or isinstance(dtype, dict) or getattr(dtype, "is_floating_point", None) is True):
         raise ValueError(f"The dtype is float32, bfloat16, float16 or auto, not {given!r}. For 4 or 8 bits, quantize.")
     return dtype
 
 
-def _default_dtype(auto: Any, config: Any, devices: list[torch.device], source: dict[str, Any]) -> Any:
+def _default_dtype(auto: Any, config: PreTrainedConfig, devices: list[torch.device], source: dict[str, Any]) -> Any:
     """Choose a dtype by all the memory and not by what is free, so that it is the same every time."""
     dtype = torch.float32 if devices[0].type == "cpu" else config.dtype or "auto"
     if dtype != torch.float32:
@@ -202,7 +203,7 @@ def _default_dtype(auto: Any, config: Any, devices: list[torch.device], source: 
     return torch.bfloat16
 
 
-def _quantization(kind: str, dtype: Any, config: Any, kwargs: dict[str, Any]) -> Any:
+def _quantization(kind: str, dtype: Any, config: PreTrainedConfig, kwargs: dict[str, Any]) -> Any:
     if kind not in ("nf4", "int8"):
         raise ValueError(f"quantization is 'nf4' or 'int8', not {kind!r}. For another, pass a quantization_config.")
     if "quantization_config" in kwargs or hasattr(config, "quantization_config"):
@@ -215,7 +216,7 @@ def _quantization(kind: str, dtype: Any, config: Any, kwargs: dict[str, Any]) ->
     return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_compute_dtype=compute)
 
 
-def _model_class(config: Any) -> Any:
+def _model_class(config: PreTrainedConfig) -> Any:
     if type(config).__module__.startswith("transformers_modules"):
         offered = [auto for auto in ("AutoModelForImageTextToText", "AutoModelForCausalLM") if auto in config.auto_map]
         return getattr(transformers, offered[0] if offered else "AutoModel")
@@ -232,11 +233,11 @@ def _model_class(config: Any) -> Any:
     return getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
 
 
-def _is_language_model(config: Any) -> bool:
+def _is_language_model(config: PreTrainedConfig) -> bool:
     return config.model_type in text.TYPES and type(config).__module__.startswith("transformers.")
 
 
-def _is_encoder(config: Any) -> bool:
+def _is_encoder(config: PreTrainedConfig) -> bool:
     kind = config.model_type
     takes_pixels = hasattr(getattr(config, "vision_config", config), "num_channels")
     return (
@@ -246,7 +247,7 @@ def _is_encoder(config: Any) -> bool:
     )
 
 
-def _load_processor(name: str, config: Any, settings: dict[str, Any], source: dict[str, Any]) -> Any:
+def _load_processor(name: str, config: PreTrainedConfig, settings: dict[str, Any], source: dict[str, Any]) -> Any:
     if _is_language_model(config):
         if settings:
             raise ValueError(f"{name} is a language model, and has no processor that could take {min(settings)!r}.")

@@ -16,17 +16,17 @@ import torch
 from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 
-def needs_updating(config: Any) -> bool:
+def needs_updating(config: PreTrainedConfig) -> bool:
     """Say whether this is Ovis2.5's own code. transformers' port has the same type, and another configuration."""
     return config.model_type == "ovis2_5" and hasattr(config, "llm_config")
 
 
-def updated_class(name: str, config: Any, source: dict[str, Any]) -> Any:
+def updated_class(name: str, config: PreTrainedConfig, source: dict[str, Any]) -> Any:
     """Return a subclass of the checkpoint's model that today's transformers can load."""
     hub = {key: value for key, value in source.items() if key != "trust_remote_code"}
     # The code registers its model type as it is imported, and newer transformers have one of that name themselves.
@@ -40,7 +40,7 @@ def updated_class(name: str, config: Any, source: dict[str, Any]) -> Any:
         published: Any = get_class_from_dynamic_module(config.auto_map["AutoModelForCausalLM"], name, **hub)
 
     class Updated(published):
-        def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
             if not isinstance(config, published.config_class):
                 # From a folder, transformers imports the configuration's file once alone and once with the model's.
                 config = published.config_class(**config.to_dict(), name_or_path=config.name_or_path)
@@ -62,7 +62,7 @@ def updated_class(name: str, config: Any, source: dict[str, Any]) -> Any:
     return Updated
 
 
-def restore_buffers(model: Any) -> None:
+def restore_buffers(model: PreTrainedModel) -> None:
     """Compute the buffers that no checkpoint holds, such as the rotary frequencies.
 
     transformers 5 leaves them as empty memory unless the model's own initialisation fills them.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from PIL import Image
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from vlmscope.anatomy.inputs.prompts import stacked
 
@@ -55,7 +56,7 @@ class RemoteCode:
     """Of what `encode` returns and the settings of generation, which the model's own `generate` takes otherwise."""
 
 
-def processor_for(model: Any, processor: Any, encode: Encode | None) -> Any:
+def processor_for(model: PreTrainedModel, processor: Any, encode: Encode | None) -> Any:
     """Return a processor around the user's function or a known checkpoint's. With neither, return the given one."""
     tokenizer = processor if hasattr(processor, "convert_tokens_to_ids") else getattr(processor, "tokenizer", None)
     has_only_tokenizer = processor is not None and tokenizer is processor
@@ -69,7 +70,7 @@ def processor_for(model: Any, processor: Any, encode: Encode | None) -> Any:
     return processor if encode is None else FunctionProcessor(encode, tokenizer)
 
 
-def known_code(model: Any) -> RemoteCode | None:
+def known_code(model: PreTrainedModel) -> RemoteCode | None:
     return None if type(model).__module__.startswith("transformers.") else KNOWN.get(model.config.model_type)
 
 
@@ -83,17 +84,21 @@ def native_version(name: str, model_type: str) -> str:
     return f" Load {port} instead: it needs no code, and has full support."
 
 
-def _ovis_inputs(model: Any, tokenizer: Any, image: Image.Image | None, prompt: str) -> dict[str, Any]:
+def _ovis_inputs(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, image: Image.Image | None, prompt: str
+) -> dict[str, Any]:
     content = [*([{"type": "image", "image": image}] if image is not None else []), {"type": "text", "text": prompt}]
     ids, pixels, grids = model.preprocess_inputs([{"role": "user", "content": content}], enable_thinking=False)
     return {"input_ids": ids, "pixel_values": pixels, "grid_thws": grids}
 
 
-def _ovis_generate(model: Any, input_ids: Any, pixel_values: Any, grid_thws: Any, **options: Any) -> Any:
+def _ovis_generate(model: PreTrainedModel, input_ids: Any, pixel_values: Any, grid_thws: Any, **options: Any) -> Any:
     return model.llm.generate(inputs_embeds=model.merge_multimodal(input_ids, pixel_values, grid_thws), **options)
 
 
-def _internvl_inputs(model: Any, tokenizer: Any, image: Image.Image | None, prompt: str) -> dict[str, Any]:
+def _internvl_inputs(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, image: Image.Image | None, prompt: str
+) -> dict[str, Any]:
     """Tile the picture as InternVL's model card does, which transformers has as GOT-OCR2's way."""
     config = model.config
     edge = config.force_image_size or config.vision_config.image_size
@@ -116,7 +121,7 @@ def _internvl_inputs(model: Any, tokenizer: Any, image: Image.Image | None, prom
     return {"input_ids": ids, "pixel_values": pixels, "image_flags": torch.ones(len(pixels), 1, dtype=torch.long)}
 
 
-def _internvl_generate(model: Any, image_flags: Any, **inputs: Any) -> Any:
+def _internvl_generate(model: PreTrainedModel, image_flags: Any, **inputs: Any) -> Any:
     return model.generate(**inputs)
 
 

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.structure.site import Site
 
@@ -58,12 +59,12 @@ class BlockCall:
         return (self.hidden, *[None] * (tuple_length - 1)) if tuple_length else self.hidden
 
 
-def tuple_length(output: Any) -> int:
+def tuple_length(output: object) -> int:
     return len(output) if isinstance(output, tuple) else 0
 
 
 @contextmanager
-def standing_in(model: Any, blocks: Iterable[Site], stand_in: Callable[[BlockCall], Any]) -> Iterator[None]:
+def standing_in(model: PreTrainedModel, blocks: Iterable[Site], stand_in: Callable[[BlockCall], Any]) -> Iterator[None]:
     """Hand each call of those blocks to `stand_in`, which returns the block's output."""
 
     def forward(block: Site, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +77,7 @@ def standing_in(model: Any, blocks: Iterable[Site], stand_in: Callable[[BlockCal
         yield
 
 
-def passing_over(model: Any, blocks: Iterable[Site], tuple_lengths: dict[str, int]) -> Any:
+def passing_over(model: PreTrainedModel, blocks: Iterable[Site], tuple_lengths: dict[str, int]) -> Any:
     """Return a context in which those blocks do nothing. `tuple_lengths` has the form of each one's output."""
     return standing_in(model, blocks, lambda call: call.passed_over(tuple_lengths[call.block.path]))
 

@@ -6,11 +6,12 @@ import math
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import accelerate
 import psutil
 import torch
+from transformers import PreTrainedModel
 
 OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|allocate memory|not enough memory|Invalid buffer size|ALLOC_FAILED|bad_alloc", re.IGNORECASE
@@ -52,7 +53,7 @@ def accelerators() -> list[torch.device]:
     return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
 
 
-def place(model: Any, near: torch.device, blocks: list[str]) -> None:
+def place(model: PreTrainedModel, near: torch.device, blocks: list[str]) -> None:
     """Move a second model to the accelerator with the most room.
 
     If that is too little, its blocks stay on the host, and each goes to the device only while it runs.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.structure.site import Site
 from vlmscope.ops.steps import copied_to
@@ -30,7 +31,7 @@ def point_of(site: Site) -> Point:
 
 
 def observe(
-    model: Any,
+    model: PreTrainedModel,
     inputs: Mapping[str, Any],
     points: Iterable[Point],
     change: Mapping[Point, Callable[[Tensor], Tensor]] | None = None,
@@ -44,7 +45,7 @@ def observe(
     """
     seen: Seen = {}
 
-    def note(point: Point, value: Any) -> Any:
+    def note(point: Point, value: object) -> Any:
         tensor = main_tensor(value)
         seen.setdefault(point, []).append(None if tensor is None else tensor.to("cpu", copy=True))
         if point == until:
@@ -54,10 +55,10 @@ def observe(
         changed = (change or {})[point](tensor)
         return (changed, *value[1:]) if isinstance(value, tuple) else changed
 
-    def on_input(point: Point, _: Any, args: Any, kwargs: Any) -> None:
+    def on_input(point: Point, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         note(point, args[0] if args else next(iter(kwargs.values()), None))
 
-    def on_output(point: Point, _: Any, args: Any, output: Any) -> Any:
+    def on_output(point: Point, _: Any, args: tuple[Any, ...], output: object) -> Any:
         return note(point, output)
 
     with ExitStack() as stack, evaluating(model), torch.set_grad_enabled(differentiable), suppress(Done):
@@ -73,19 +74,19 @@ def observe(
     return seen
 
 
-def on_input_device(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def on_input_device(model: PreTrainedModel, inputs: Mapping[str, Any]) -> dict[str, Any]:
     device = input_device(model)
     return {name: copied_to(value, device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
-def main_tensor(value: Any) -> Float[Tensor, "..."] | None:
+def main_tensor(value: object) -> Float[Tensor, "..."] | None:
     """Return the activation in a module's output, or None if it has none."""
     value = getattr(value, "logits", value)
     value = value[0] if isinstance(value, tuple) and value else value
     return value if isinstance(value, Tensor) and value.is_floating_point() else None
 
 
-def input_device(model: Any) -> torch.device:
+def input_device(model: PreTrainedModel) -> torch.device:
     """Return where the inputs go. An offloaded model's weights are on the meta device, so its hooks must say."""
     if model.device.type != "meta":
         return model.device

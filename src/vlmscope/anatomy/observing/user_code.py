@@ -28,7 +28,7 @@ def is_installed(module: str | None) -> bool:
     return package in LIBRARIES or module in LIBRARIES or "-packages" in file or file.startswith(_KERNEL_FOLDERS)
 
 
-def is_users_function(value: Any) -> bool:
+def is_users_function(value: object) -> bool:
     """Say whether a value is the user's function. Its globals decide, since a decorator copies `__module__`."""
     return isinstance(value, FunctionType) and _is_users_code(value.__code__, value.__globals__)
 
@@ -41,7 +41,7 @@ def is_hooked(module: torch.nn.Module) -> bool:
     return any(is_users_hook(hook) for table in tables for hook in table.values())
 
 
-def is_users_hook(hook: Any) -> bool:
+def is_users_hook(hook: object) -> bool:
     """Say whether a hook is the user's, as any is but those by which transformers collects outputs."""
     return not getattr(hook, "__module__", "").startswith("transformers.")
 

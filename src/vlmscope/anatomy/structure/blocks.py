@@ -10,6 +10,9 @@ from importlib.metadata import entry_points
 from types import CodeType
 from typing import Any, Literal
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from vlmscope.anatomy.structure.site import Gain, Routing, Site
 
 _ATTENTION = ("self_attn", "attention", "attn", "cross_attn", "linear_attn", "conv")
@@ -59,12 +62,12 @@ class BlockSite:
     take: Literal["input", "output"] = "output"
 
 
-def unwrapped(module: Any) -> Any:
+def unwrapped(module: nn.Module | None) -> Any:
     """Return the model's own module, where a TransformerLens bridge has put one of its own in that place."""
     return getattr(module, "_modules", {}).get("_original_component", module)
 
 
-def eager_attention(module: Any) -> Any:
+def eager_attention(module: nn.Module) -> Any:
     """Return the model's own function for attention probabilities, if the module goes through such a function."""
     code = inspect.unwrap(type(module).forward).__code__
     if "ALL_ATTENTION_FUNCTIONS" in code.co_names:
@@ -72,7 +75,7 @@ def eager_attention(module: Any) -> Any:
     return None
 
 
-def is_packed(attention: Any) -> bool:
+def is_packed(attention: nn.Module) -> bool:
     """Say whether an attention module takes several images as one sequence, and splits that for its kernel."""
     code = inspect.unwrap(type(attention).forward).__code__
     return "cu_seqlens" in code.co_varnames + code.co_cellvars and "split" in _names_in(code)
@@ -84,7 +87,7 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def block_sites(model: Any, name: str, space: str, path: str) -> list[Site]:
+def block_sites(model: PreTrainedModel, name: str, space: str, path: str) -> list[Site]:
     """Return a block's sites in the order in which the model reaches them, which ends in the block's output."""
     block = model.get_submodule(path)
     attention_name = _child(block, _ATTENTION)
@@ -115,7 +118,7 @@ def added_kinds() -> dict[str, Callable[[Any], BlockSite | None]]:
     return {plugin.name: plugin.load() for plugin in entry_points(group="vlmscope.sites")}
 
 
-def _kernel_sites(attention: Any, name: str, heads: int, width: int, part: MakePart) -> Iterator[Site]:
+def _kernel_sites(attention: nn.Module, name: str, heads: int, width: int, part: MakePart) -> Iterator[Site]:
     """Yield the sites at the call of the attention kernel. `width` is that of one head."""
     groups = heads // getattr(attention, "num_key_value_groups", 1)
     for kind, count in [("q", heads), ("k", groups), ("v", groups)]:
@@ -124,7 +127,7 @@ def _kernel_sites(attention: Any, name: str, heads: int, width: int, part: MakeP
     yield part("pattern", name, kind="pattern", width=0, heads=heads)
 
 
-def _bridged_pattern(attention: Any, name: str, heads: int, space: str, part: MakePart) -> Iterator[Site]:
+def _bridged_pattern(attention: nn.Module, name: str, heads: int, space: str, part: MakePart) -> Iterator[Site]:
     """Yield the pattern of a bridge's attention, if it is known where that can be had."""
     defining_class = inspect.getattr_static(type(attention), "forward").__qualname__.partition(".")[0]
     suffix = _BRIDGED_PATTERN.get(defining_class)
@@ -157,7 +160,7 @@ def _attention_sites(block: Any, name: str, whole: Site, part: MakePart) -> Iter
         yield part("attn_out", after)
 
 
-def _mlp_sites(block: Any, part: MakePart) -> Iterator[Site]:
+def _mlp_sites(block: nn.Module, part: MakePart) -> Iterator[Site]:
     name = _child(block, _MLP)
     if not name:
         return
@@ -194,7 +197,7 @@ def _router_sites(owner: Any, prefix: str, part: MakePart) -> Iterator[Site]:
     yield part("experts", path, kind="experts", width=experts, routing=routing)
 
 
-def _after_attention(block: Any) -> str | None:
+def _after_attention(block: nn.Module) -> str | None:
     """Return the name of the norm or scale between attention and the residual stream, if there is one."""
     names = ("post_self_attn_layernorm", "layer_scale1")
     # Unless the MLP has a norm after it too, `post_attention_layernorm` is the one before the MLP.
@@ -215,7 +218,7 @@ def _gain(block: Any, path: str) -> Gain | None:
     return next((gain._replace(path=f"{path}.{gain.path}") for gain in _GAINS if gain.path in weights), None)
 
 
-def _head_count(attention: Any) -> int | None:
+def _head_count(attention: nn.Module) -> int | None:
     owners = (unwrapped(attention), getattr(unwrapped(attention), "config", None))
     names = ("num_v_heads", "num_heads", "num_attention_heads")
     if hasattr(attention, "conv") and not hasattr(attention, "num_v_heads"):
@@ -224,11 +227,11 @@ def _head_count(attention: Any) -> int | None:
     return next((count for count in counts if isinstance(count, int)), None)
 
 
-def _linear(module: Any) -> Any:
+def _linear(module: nn.Module | None) -> Any:
     """Return a projection's linear layer. Gemma 4 wraps each in a module that clips it."""
     return getattr(module, "linear", module)
 
 
-def _child(module: Any, names: tuple[str, ...]) -> str | None:
+def _child(module: nn.Module | None, names: tuple[str, ...]) -> str | None:
     """Return the first of the names that the module has a child of."""
     return next((name for name in names if getattr(unwrapped(module), "_modules", {}).get(name) is not None), None)

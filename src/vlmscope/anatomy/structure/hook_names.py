@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.family import Family
 from vlmscope.anatomy.structure.blocks import unwrapped
@@ -29,7 +31,7 @@ _PARTS = {
 _NORMS_AFTER = ("post_feedforward_layernorm", "post_mlp_layernorm", "layer_scale1", "lambda_1")
 
 
-def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[str, list[str]]:
+def hook_names(model: PreTrainedModel, family: Family, sites: Mapping[str, Site]) -> dict[str, list[str]]:
     """Return for each site the hooks that hold exactly its activation. A bridge registers the first of them."""
     packed = family.vision is not None and family.vision.blocks == ("blocks",)
     stacks = {"llm": "blocks", "vision": f"vision_encoder.{'blocks' if packed else 'encoder_layers'}"}
@@ -68,7 +70,7 @@ def hook_names(model: Any, family: Family, sites: Mapping[str, Site]) -> dict[st
     return {name: names[name] for name in sites if name in names}
 
 
-def _before_scores(attention: Any, part: str, tower: str) -> list[str]:
+def _before_scores(attention: nn.Module, part: str, tower: str) -> list[str]:
     """Return the hooks of the queries or keys as they enter the kernel.
 
     `hook_q` and `hook_k` come before any rotation, norm or scale, and so serve only where there is none.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy.family import Family, Processed, Tower, join_path
 from vlmscope.anatomy.structure.blocks import BASIC_PARTS, block_sites
@@ -30,7 +31,7 @@ def is_basic(site: Site) -> bool:
     return site.name.rpartition(".")[2] in BASIC_PARTS if is_part else site.space != "pooled" and ":" not in site.name
 
 
-def find_sites(model: Any, family: Family) -> dict[str, Site]:
+def find_sites(model: PreTrainedModel, family: Family) -> dict[str, Site]:
     """Return all of a model's sites by name, in the order in which it reaches them."""
     vision = _with_tail(list(_tower_sites(model, "vision", family.vision))) if family.vision else []
     if family.llm is None:
@@ -51,7 +52,7 @@ def find_sites(model: Any, family: Family) -> dict[str, Site]:
     return {site.name: site for site in vision + _with_tail(llm)}
 
 
-def _tower_sites(model: Any, space: str, tower: Tower) -> Iterator[Site]:
+def _tower_sites(model: PreTrainedModel, space: str, tower: Tower) -> Iterator[Site]:
     stacks = [join_path(tower.path, stack) for stack in tower.blocks]
     paths = [f"{stack}.{name}" for stack in stacks for name, _ in model.get_submodule(stack).named_children()]
     blocks = [block_sites(model, f"{space}.{n}", space, path) for n, path in enumerate(paths)]

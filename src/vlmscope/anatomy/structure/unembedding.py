@@ -7,24 +7,25 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from vlmscope.anatomy import tolerances
 from vlmscope.anatomy.structure.site import Site
 
 
-def scale_and_cap(model: Any) -> tuple[float, float | None]:
+def scale_and_cap(model: PreTrainedModel) -> tuple[float, float | None]:
     """Return what the configuration says of `cap * tanh(scale * head(h) / cap)`."""
     config = model.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     return scale, getattr(config, "final_logit_softcapping", None)
 
 
-def language_head(model: Any, logits: Site) -> Any:
+def language_head(model: PreTrainedModel, logits: Site) -> Any:
     return model.get_submodule(logits.path).get_output_embeddings()
 
 
 def gives_logits(
-    model: Any, sites: dict[str, Site], hidden: Float[Tensor, "... d"], logits: Float[Tensor, "... vocab"]
+    model: PreTrainedModel, sites: dict[str, Site], hidden: Float[Tensor, "... d"], logits: Float[Tensor, "... vocab"]
 ) -> bool:
     """Say whether the final norm, the head, the scale and the cap are all that the model does to `hidden`."""
     head = language_head(model, sites["logits"])

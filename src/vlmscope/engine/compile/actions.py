@@ -132,7 +132,7 @@ def last_edit(actions: Point) -> str:
 def signature(action: Action) -> tuple[Any, ...]:
     """Return a key that is equal for actions whose ops can run as one, with their differing arguments stacked."""
 
-    def of_argument(step: Step, name: str, value: Any) -> Any:
+    def of_argument(step: Step, name: str, value: object) -> Any:
         if isinstance(value, ByRow):
             return value
         if step["batching"] == "vmap" and isinstance(value, torch.Tensor):
@@ -212,5 +212,5 @@ def _at_row(step: Step, row: int) -> Step:
     return {**step, "args": args}
 
 
-def _form(value: Any) -> Any:
+def _form(value: object) -> Any:
     return value.shape if isinstance(value, torch.Tensor) else repr(value)

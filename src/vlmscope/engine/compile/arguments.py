@@ -18,7 +18,7 @@ class Arguments:
         self._feed = feed
         self._known: dict[Any, Any] = {}
 
-    def value_of(self, part: Any, action: Action) -> Any:
+    def value_of(self, part: object, action: Action) -> Any:
         """Return what an argument stands for in an action: a column's cells, an array's values there, or itself."""
         if isinstance(part, Column):
             return self.column(part.name)
@@ -81,7 +81,7 @@ def _chosen_units(array: Aligned, action: Action) -> tuple[int, ...]:
     return action.neurons if action.neurons and not is_by_row else tuple(range(site.width))
 
 
-def _has_all(value: Any, axis: int, size: int | None) -> bool:
+def _has_all(value: object, axis: int, size: int | None) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim >= -axis and value.shape[axis] == size
 
 
@@ -90,7 +90,7 @@ def _narrow(value: Any, axis: int, chosen: tuple[int, ...], size: int) -> Any:
     return value.index_select(axis, torch.tensor(chosen, dtype=torch.long)) if _has_all(value, axis, size) else value
 
 
-def _narrow_by_row(value: Any, axis: int, units: ByRow, size: int | None) -> Any:
+def _narrow_by_row(value: object, axis: int, units: ByRow, size: int | None) -> Any:
     cells = value.values if isinstance(value, ByRow) else [value]
     if not any(_has_all(cell, axis, size) for cell in cells):
         return value

@@ -228,7 +228,7 @@ class Compiler:
         site = action.site
         record = partial(self._donor_read, origin, action)
 
-        def value_of(part: Any) -> Any:
+        def value_of(part: object) -> Any:
             if isinstance(part, Baseline):
                 return self._baseline(origin, action, part)
             if isinstance(part, Patch) and isinstance(part.donors, Run):

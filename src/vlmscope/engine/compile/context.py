@@ -9,6 +9,7 @@ from typing import Any
 
 from vlmscope import tokens
 from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.data import Samples
 from vlmscope.engine.compile.actions import blamed_on
 from vlmscope.engine.compile.foresight import Foresight
 from vlmscope.engine.compile.picking import Horizon
@@ -46,7 +47,7 @@ class Context:
             graph = after_prefill(graph)
         return self.value_runs.split(with_baselines(graph), feed, layers, self.foresight(feed))
 
-    def feed_of(self, anatomy: Anatomy, data: Any) -> Feed:
+    def feed_of(self, anatomy: Anatomy, data: Samples | Mapping[str, Any]) -> Feed:
         """Return the feed of some donors, which pair with the samples by row, or of which one serves all."""
         key = (id(anatomy), id(data))
         if key not in self._feeds:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
 
 from vlmscope import tokens
 from vlmscope.anatomy import Feed
@@ -80,7 +79,7 @@ class Foresight:
         return any(part in (tokens.generated, tokens.all) for part in walk(selector._field_values()["a"]))
 
 
-def _varies(part: Any) -> bool:
+def _varies(part: object) -> bool:
     """Say whether a selector may take generated tokens in one row and none in another."""
     if isinstance(part, tokens.at):
         return not isinstance(part.i, int) or part.i > 0

@@ -245,7 +245,7 @@ class Picker:
             )
         return picked
 
-    def _cell(self, part: Any, source: tuple[Samples, int] | None = None) -> Any:
+    def _cell(self, part: object, source: tuple[Samples, int] | None = None) -> Any:
         """Replace a Column in a selector by this sample's cell. A selector that follows its donor takes the donor's."""
         own_source = self._feed.source(self.place)
         usual_source = self._recipient.source(self.place)
@@ -267,7 +267,7 @@ class Picker:
             )
         return cell
 
-    def _values(self, space: str, part: Any) -> Any:
+    def _values(self, space: str, part: object) -> Any:
         """Replace a read's values by this sample's, for the tokens of `space`."""
         recipient = self._recipient
         if isinstance(part, TokenValues):

@@ -59,7 +59,7 @@ def sites_and_units(
     return located
 
 
-def _by_site(given: Any, node: Node, sites: list[Site]) -> dict[Site, Any]:
+def _by_site(given: object, node: Node, sites: list[Site]) -> dict[Site, Any]:
     if not (isinstance(given, tuple) and any(isinstance(part, list | tuple) for part in given)):
         return dict.fromkeys(sites, given)
     if len({site.space for site in sites}) > 1:
@@ -74,7 +74,7 @@ def _by_site(given: Any, node: Node, sites: list[Site]) -> dict[Site, Any]:
     return {site: tuple(by_layer[layer]) for site, layer in layers.items() if layer in by_layer}
 
 
-def _units(name: str, given: Any, site: Site) -> Units:
+def _units(name: str, given: object, site: Site) -> Units:
     if given is None:
         return Units(tuple(range(site.heads or 0)), ())
     if name == "heads":
@@ -105,7 +105,7 @@ def _of_rows(by_site: ByRow, name: str, site: Site) -> Units | None:
     return Units(longest, (), by_row) if name == "heads" else Units((), longest, by_row)
 
 
-def _as_units(cell: Any) -> Any:
+def _as_units(cell: object) -> Any:
     """Read heads or neurons from a cell, which may hold a list as text, and a whole number as a float."""
     cell = unquoted(cell)
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
@@ -116,14 +116,14 @@ def _as_units(cell: Any) -> Any:
     return int(cell)
 
 
-def _checked(name: str, given: Any, count: int) -> tuple[int, ...]:
+def _checked(name: str, given: object, count: int) -> tuple[int, ...]:
     chosen = given if isinstance(given, tuple) else (given,)
     if not chosen or len(set(chosen)) < len(chosen) or not all(unit in range(count) for unit in chosen):
         raise ValueError(f"{name}={given} must be different numbers from 0 to {count - 1}.")
     return tuple(map(int, chosen))
 
 
-def _pairs(given: Any) -> list[tuple[int, int]]:
+def _pairs(given: object) -> list[tuple[int, int]]:
     if not isinstance(given, list | tuple):
         raise ValueError(f"Give (layer, head) pairs alone, and {given!r} is not one.")
     if len(given) == 2 and all(hasattr(part, "__index__") for part in given):

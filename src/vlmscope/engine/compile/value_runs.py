@@ -99,7 +99,7 @@ class ValueRuns:
 def at_point(node: Any, choice: dict[str, int]) -> Any:
     """Return the node with each sweep, and each pending value, as it is at one point."""
 
-    def placed(part: Any) -> Any:
+    def placed(part: object) -> Any:
         if not isinstance(part, Pending) or part.point or not part.sweeps:
             return part
         return part._from_fields(**part._field_values() | {"point": tuple(choice[name] for name in part.sweeps)})
@@ -152,7 +152,7 @@ def _read_of(source: Ref | Baseline, graph: Graph) -> Read:
     return name if isinstance(name, Read) else graph.reads[name]
 
 
-def _filled(source: Ref | Baseline, pending: Pending, part: Any) -> Any:
+def _filled(source: Ref | Baseline, pending: Pending, part: object) -> Any:
     if not (isinstance(part, ByValue) and source in alternatives(part.values)):
         return part
     return part._from_fields(**part._field_values() | {"values": _replaced(part.values, source, pending)})

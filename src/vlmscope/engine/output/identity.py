@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from vlmscope.anatomy import Anatomy
 from vlmscope.anatomy.loading.remote_code import FunctionProcessor
@@ -101,7 +102,7 @@ def processor_settings(anatomy: Anatomy) -> list[Any]:
     return [settings, texts, _tokenizer(anatomy.tokenizer)]
 
 
-def _tokenizer(tokenizer: Any) -> str | None:
+def _tokenizer(tokenizer: PreTrainedTokenizerBase) -> str | None:
     if tokenizer is None:
         return None
     backend = getattr(tokenizer, "backend_tokenizer", None)

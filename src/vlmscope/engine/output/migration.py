@@ -114,13 +114,13 @@ def model_digest(experiment: Experiment) -> str:
 
 
 class Version1(Digester):
-    def digest(self, value: Any) -> str:
+    def digest(self, value: object) -> str:
         total = hashlib.sha256()
         for part in self._parts(value, ()):
             total.update(hashlib.sha256(part if isinstance(part, bytes) else part.encode(errors="replace")).digest())
         return total.hexdigest()[:32]
 
-    def _parts(self, value: Any, within: tuple[int, ...]) -> Iterator[str | bytes]:
+    def _parts(self, value: object, within: tuple[int, ...]) -> Iterator[str | bytes]:
         if isinstance(value, (*PLAIN, PurePath)):
             yield repr(str(value) if isinstance(value, PurePath) else value)
         elif isinstance(value, torch.Tensor):
@@ -136,7 +136,7 @@ class Version1(Digester):
             for part in inside:
                 yield from self._parts(part, (*within, id(value)))
 
-    def inside(self, value: Any) -> list[Any]:
+    def inside(self, value: object) -> list[Any]:
         match value:
             case list() | tuple():
                 return list(value)

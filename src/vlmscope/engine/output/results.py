@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from transformers import PreTrainedTokenizerBase
 
 from vlmscope.engine.compile.actions import Action
 from vlmscope.engine.compile.experiment import Experiment
@@ -103,7 +104,7 @@ def _array(read: CompiledRead, fields: dict[str, xr.Variable], experiment: Exper
     return array.assign_coords(_labels(read, array, experiment.scope.places)).rename(read.name)
 
 
-def _token_texts(array: xr.DataArray, tokenizer: Any) -> xr.Variable:
+def _token_texts(array: xr.DataArray, tokenizer: PreTrainedTokenizerBase) -> xr.Variable:
     ids = array["token_id"].variable
     if "position" not in array.coords or not set(array["position"].dims) <= set(ids.dims):
         return xr.Variable(ids.dims, token_texts(ids.values, tokenizer))

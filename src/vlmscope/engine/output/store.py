@@ -251,7 +251,7 @@ class Store:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _array(self, root: Any, names: Names, read: str, field: str, values: xr.Variable) -> Any:
+    def _array(self, root: zarr.Group, names: Names, read: str, field: str, values: xr.Variable) -> Any:
         name = names.of(read, field)
         if name in root:
             return root[name]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any
 
 import numpy as np
 import xarray as xr
+import zarr
 
 from vlmscope.engine.compile.experiment import Experiment
 
@@ -51,7 +51,7 @@ def chunk_shape(sizes: dict[str, int], itemsize: int) -> tuple[int, ...]:
     return tuple(chunk.values())
 
 
-def write_coordinates(root: Any, names: Names, arrays: dict[str, xr.DataArray]) -> list[str]:
+def write_coordinates(root: zarr.Group, names: Names, arrays: dict[str, xr.DataArray]) -> list[str]:
     """Write the coordinates for plain xarray, and return their names. All reads share those of samples and sweeps."""
     written: dict[tuple[str, str], str] = {}
     for read, array in arrays.items():
@@ -70,7 +70,7 @@ def write_coordinates(root: Any, names: Names, arrays: dict[str, xr.DataArray]) 
     return list(written.values())
 
 
-def _write(root: Any, name: str, values: np.ndarray, dims: list[str]) -> None:
+def _write(root: zarr.Group, name: str, values: np.ndarray, dims: list[str]) -> None:
     is_number = values.dtype.kind in "biuf"
     kind = values.dtype if is_number else str
     array = root.create_array(name, shape=values.shape, dtype=kind, dimension_names=dims, overwrite=True)

@@ -81,7 +81,7 @@ class Cache:
             self._entries[kind, key] = entry
             return entry.value
 
-    def _put(self, kind: Kind, key: str, value: Any) -> None:
+    def _put(self, kind: Kind, key: str, value: object) -> None:
         storages = [tensor.untyped_storage() for tensor in _tensors(value)]
         entry = _Entry(value, {(one.device, one._cdata): one.nbytes() for one in storages}, self._call)
         with self._lock:
@@ -115,7 +115,7 @@ class Cache:
                 del self._users[storage]
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def _tensors(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):

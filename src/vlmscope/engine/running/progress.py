@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from tqdm.auto import tqdm
 
 _TICKS = 10_000
 """Of the bar, for one run."""
@@ -11,7 +11,7 @@ _TICKS = 10_000
 class Meter:
     """A stretch of a bar, which is full after `work` units of work. With no bar it shows nothing."""
 
-    def __init__(self, bar: Any = None, ticks: float = 0, work: float = 1) -> None:
+    def __init__(self, bar: tqdm | None = None, ticks: float = 0, work: float = 1) -> None:
         self._bar = bar
         self._left = ticks
         self._ticks_per_unit = ticks / max(work, 1e-9)
@@ -21,7 +21,7 @@ class Meter:
         return runs * _TICKS
 
     @classmethod
-    def of_run(cls, bar: Any, samples: int) -> Meter:
+    def of_run(cls, bar: tqdm, samples: int) -> Meter:
         return cls(bar, _TICKS, samples)
 
     def part(self, units: float, work: float) -> Meter:

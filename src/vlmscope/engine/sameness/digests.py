@@ -50,7 +50,7 @@ class UnknowableError(ValueError):
     """A value holds something whose state cannot be seen."""
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return Digester().digest(value)
 
 
@@ -67,7 +67,7 @@ class Digester:
         self._tensors: list[torch.Tensor] = []
         self._known: dict[int, tuple[Any, str]] = {}
 
-    def digest(self, value: Any) -> str:
+    def digest(self, value: object) -> str:
         """Digest a value. Its tensors are summed together at the end, so that a device is waited for once."""
         self._tensors = []
         self._known = dict(self._left_out)
@@ -197,7 +197,7 @@ def globals_of(function: FunctionType) -> list[Any]:
     return [function.__globals__[name] for name in names if name in function.__globals__]
 
 
-def pickled_state(value: Any) -> list[Any]:
+def pickled_state(value: object) -> list[Any]:
     """Return a value's state as pickle would see it."""
     if isinstance(value, np.ufunc) or (inspect.isroutine(value) and is_installed(getattr(value, "__module__", None))):
         return [value.__name__]
@@ -230,12 +230,12 @@ def _settings(owner: Any, ignored: frozenset[str]) -> list[Any]:
     return [repr(plain), *(pair for pair in pairs if type(pair[1]) not in _COMMONEST)]
 
 
-def _is_capturing(hook: Any) -> bool:
+def _is_capturing(hook: object) -> bool:
     """Say whether a hook is one of those that transformers adds on a model's first pass."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def _is_written(name: str, member: Any) -> bool:
+def _is_written(name: str, member: object) -> bool:
     """Say whether a class's author wrote a member, and not Python or `dataclass`."""
     function = _underlying(member)
     if isinstance(function, FunctionType) and name.startswith("__"):
@@ -243,11 +243,11 @@ def _is_written(name: str, member: Any) -> bool:
     return not (name.startswith(("__", "_abc")) or inspect.ismemberdescriptor(member))
 
 
-def _underlying(member: Any) -> Any:
+def _underlying(member: object) -> Any:
     return getattr(member, "__func__", getattr(member, "fget", member))
 
 
-def _if_knowable(value: Any) -> Any:
+def _if_knowable(value: object) -> Any:
     if isinstance(value, (*PLAIN, FunctionType, type, ModuleType, torch.Tensor)):
         return value
     try:

@@ -154,7 +154,7 @@ def _with_padding_as_given(plan: Pass, inputs: dict[str, Any]) -> Pass:
     return {**plan, "visits": [*map(fitted, plan["visits"])], "decoding": decoding}
 
 
-def _restore(model: torch.nn.Module, name: str, original: Any) -> None:
+def _restore(model: torch.nn.Module, name: str, original: object) -> None:
     if original is None:
         delattr(model, name)
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlmscope.anatomy import Anatomy, Feed
+from vlmscope.data import Samples
 from vlmscope.engine.compile.picking import Picker
 from vlmscope.engine.compile.selection import Selection
 from vlmscope.graph.selector import Selector, as_selector
@@ -28,7 +29,7 @@ class Selected:
             its input, and others its output.
     """
 
-    def __init__(self, anatomy: Anatomy, site: str, selector: Selector, data: Any) -> None:
+    def __init__(self, anatomy: Anatomy, site: str, selector: Selector, data: Samples | Mapping[str, Any]) -> None:
         self.site = anatomy.sites[site]
         feed = Feed(anatomy, data)
         if self.site.heads:

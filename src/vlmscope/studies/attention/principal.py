@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import pandas as pd
 import torch
@@ -39,7 +38,7 @@ def principal_ablation(
     model: vs.Model,
     data: vs.Samples,
     label: str = "label",
-    sites: Any = None,
+    sites: str | Sequence[str] | None = None,
     doses: Sequence[float] = (0.5, 1.0),
     seed: int = 0,
 ) -> PrincipalAblation:

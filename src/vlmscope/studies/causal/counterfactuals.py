@@ -32,7 +32,9 @@ LEAST_DIFFERENCE = 0.1
 class Pairs:
     """`answer` is an op on the last token's logits, or a read of one number."""
 
-    def __init__(self, model: vs.Model, clean: vs.Samples, counterfactual: vs.Samples, answer: Any, seed: int) -> None:
+    def __init__(
+        self, model: vs.Model, clean: vs.Samples, counterfactual: vs.Samples, answer: vs.ops.Op | vs.Read, seed: int
+    ) -> None:
         if len(clean) != len(counterfactual):
             raise ValueError("Give one counterfactual for each clean sample.")
         if not isinstance(answer, vs.Read) and "logits" not in model.sites():
@@ -156,7 +158,7 @@ def agreement(exact: Any, estimated: Any) -> dict[str, float]:
     return correlations | {"slope": float(exact.cov(estimated) / exact.var())}
 
 
-def draw_agreement(ax: Axes, exact: Any, estimated: Any) -> None:
+def draw_agreement(ax: Axes, exact: Float[np.ndarray, " unit"], estimated: Float[np.ndarray, " unit"]) -> None:
     ax.axline((0, 0), slope=1, color=tk.CONTROL, linewidth=0.8)
     ax.plot(np.ravel(exact), np.ravel(estimated), "o", color=tk.EFFECT)
     r = agreement(exact, estimated).get("pearson", np.nan)

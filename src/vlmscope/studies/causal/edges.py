@@ -30,7 +30,7 @@ def edge_attribution(
     model: vs.Model,
     clean: vs.Samples,
     counterfactual: vs.Samples,
-    answer: Any,
+    answer: vs.ops.Op | vs.Read,
     towers: str | Sequence[str] | None = None,
     groups: Mapping[str, tokens.Selector] | None = None,
     steps: int | None = 5,
@@ -243,7 +243,7 @@ class EdgeAttribution(tk.Finding):
             draw_agreement(ax, top["patched"], top["value"])
             mark(ax, top["patched"][:1], top["value"][:1], self._names(top[:1]))
 
-    def plot_circuit(self, count: int = _DRAWN, ax: Any = None) -> Figure:
+    def plot_circuit(self, count: int = _DRAWN, ax: Axes | None = None) -> Figure:
         """Draw the largest edges as a graph, from the inputs on the left to the output on the right.
 
         Args:

@@ -21,6 +21,7 @@ from vlmscope.graph.components import for_kind, kind_of
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.counterfactuals import Pairs
 from vlmscope.studies.causal.ranking import Components
+from vlmscope.tokens import Selector
 
 
 def circuit_faithfulness(
@@ -67,8 +68,8 @@ def evaluate_circuit(
     circuit: vs.Circuit,
     clean: vs.Samples,
     counterfactual: vs.Samples,
-    answer: Any,
-    tokens: Any = tokens.all,
+    answer: vs.ops.Op | vs.Read,
+    tokens: Selector = tokens.all,
     controls: int = CONTROLS,
     seed: int = 0,
 ) -> CircuitEvaluation:
@@ -115,7 +116,7 @@ def evaluate_circuit(
 
 
 def _against_random(
-    pairs: Pairs, circuits: list[vs.Circuit], where: Any, measure: str, controls: int, seed: int, differs_p: float
+    pairs: Pairs, circuits: list[vs.Circuit], where: Selector, measure: str, controls: int, seed: int, differs_p: float
 ) -> tuple[pd.DataFrame, Float[np.ndarray, "control circuit"], float]:
     """Return the circuits' shares, those of their controls, and the p-value that the first are larger on average."""
 
@@ -146,7 +147,7 @@ def patch_units(hidden: Float[Tensor, "*head token d"], donor: Float[Tensor, "..
     return torch.lerp(hidden, donor.view_as(hidden), doses[:, None, None] if has_heads else doses)
 
 
-def _patches(circuits: list[vs.Circuit], where: Any, donors: vs.Samples) -> list[vs.Edit]:
+def _patches(circuits: list[vs.Circuit], where: Selector, donors: vs.Samples) -> list[vs.Edit]:
     """Return edits that patch each of the circuits in turn, as one sweep.
 
     Every circuit is a mask over the same sites, which a sweep of `Circuit.edit`'s graphs could not be.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -12,15 +13,16 @@ from vlmscope import ops, tokens
 from vlmscope.studies.causal.counterfactuals import OWN, Pairs
 from vlmscope.studies.causal.ranking import Components
 from vlmscope.studies.toolkit.sites import block_of, part_of
+from vlmscope.tokens import Selector
 
 
 def head_patching(
     model: vs.Model,
     clean: vs.Samples,
     counterfactual: vs.Samples,
-    answer: Any,
-    sites: Any = "llm.*.heads",
-    tokens: Any = tokens.all,
+    answer: vs.ops.Op | vs.Read,
+    sites: str | Sequence[str] = "llm.*.heads",
+    tokens: Selector = tokens.all,
     seed: int = 0,
 ) -> Components:
     """Activation patching of every attention head, one at a time (Wang et al., 2022).
@@ -61,11 +63,11 @@ def path_patching(
     model: vs.Model,
     clean: vs.Samples,
     counterfactual: vs.Samples,
-    answer: Any,
+    answer: vs.ops.Op | vs.Read,
     receiver: str,
     head: int,
     senders: Any = None,
-    tokens: Any = tokens.all,
+    tokens: Selector = tokens.all,
     seed: int = 0,
 ) -> Components:
     """Path patching: patch only the path from each earlier head into one later head (Wang et al., 2022).
@@ -118,7 +120,7 @@ def path_patching(
     return Components(table, tokens, pairs, f"Paths into {receiver}, head {head}", pairs.rounding(cases))
 
 
-def _heads(pairs: Pairs, sites: Any, where: Any) -> pd.DataFrame:
+def _heads(pairs: Pairs, sites: str | Sequence[str], where: Selector) -> pd.DataFrame:
     read = vs.Read(pairs.model.sites(sites), where, ops.Sum("token", "feature"))
     sums = pairs.model.run(vs.Graph(heads=read), pairs.clean[0])["heads"]
     if "head" not in sums.dims:

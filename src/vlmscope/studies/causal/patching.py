@@ -21,6 +21,7 @@ from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.output import TOKENS_READ, Output
 from vlmscope.studies.probing.token_probes import DenseProfile
 from vlmscope.studies.toolkit.sites import blocks_after
+from vlmscope.tokens import Selector
 
 Change = Float[np.ndarray, "pair token"]
 Directions = dict[str, vs.Direction]
@@ -116,13 +117,13 @@ class Patcher:
 
     @classmethod
     def between_classes(
-        cls, model: vs.Model, data: vs.Samples, design: tk.Design, site: str, where: Any, most: int | None = None
+        cls, model: vs.Model, data: vs.Samples, design: tk.Design, site: str, where: Selector, most: int | None = None
     ) -> Patcher:
         pairs = tk.paired(model, data, [site], design)[:most]
         pairs[::2] = pairs[::2, ::-1].copy()  # The classes take turns at receiving.
         return cls(model, data[pairs[:, 0]], data[pairs[:, 1]], design.groups[pairs[:, 0]], where, design.seed)
 
-    def pooled(self, probes: vs.Probes, u: vs.Direction, residuals: Any) -> Retention:
+    def pooled(self, probes: vs.Probes, u: vs.Direction, residuals: Float[np.ndarray, "sample d"]) -> Retention:
         """Measure and judge the retention of a patch, with probes on the mean of the patched tokens."""
         site = str(u.site)
         later = [block for block in blocks_after(self.model, site) if block in probes.sites]
@@ -196,7 +197,7 @@ class Patcher:
         return pd.DataFrame(rows, columns=["patch", "source", "site", "measure", "value", "low", "high"])
 
     def judged(self, table: pd.DataFrame, u: vs.Direction, last: str, residuals: Any) -> Retention:
-        def sizes(along: Any) -> Float[np.ndarray, " direction"]:
+        def sizes(along: Float[np.ndarray, "direction d"]) -> Float[np.ndarray, " direction"]:
             edit = vs.Edit(u.site, self.where, vs.Sweep("arm", [ops.Displace(u, r, self.donors) for r in along]))
             size = vs.Read(last, tokens.all, squared_distance(vs.Baseline()) >> ops.Sum())
             return np.sqrt(self.model.run(vs.Graph(edit, size=size), self.recipients)["size"].sum("sample").values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -115,7 +115,7 @@ def probe_steering(
 
 
 def probe_steerer(
-    flow: ConceptFlow, site: str, where: str, toward: Any, against: Any, relative: bool = True
+    flow: ConceptFlow, site: str, where: str, toward: Hashable, against: Hashable, relative: bool = True
 ) -> Steerer:
     """Steer by a flow's probe, with probes of shuffled labels at the same length as the controls."""
     vectors = {part: flow.direction(site, part, toward, against) for part in (STEERED if where == "both" else [where])}
@@ -148,7 +148,7 @@ def _place(flow: ConceptFlow, site: str | None, where: str | None) -> tuple[str,
 
 
 def _chosen(
-    flow: ConceptFlow, answers: np.ndarray, toward: Any, against: Any, pictures: int
+    flow: ConceptFlow, answers: np.ndarray, toward: Hashable, against: Hashable, pictures: int
 ) -> tuple[Any, Any, vs.Samples]:
     """Choose the two classes and the pictures to steer. Those for which `against` is also right come first."""
     classes = flow.classes

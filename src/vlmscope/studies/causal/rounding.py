@@ -15,6 +15,7 @@ from torch import Tensor
 import vlmscope as vs
 from vlmscope import ops
 from vlmscope.studies import toolkit as tk
+from vlmscope.tokens import Selector
 
 Case = Sequence[vs.Edit]
 """Edits that are made together."""
@@ -55,7 +56,7 @@ def against_own_baseline(answers: Answers, cases: Sequence[Case]) -> Float[np.nd
     return values[:, : len(cases)] - values[:, baselines]
 
 
-def largest_by_rounding(answers: Answers, site: str, where: Any, spacing: float, effects: int) -> float:
+def largest_by_rounding(answers: Answers, site: str, where: Selector, spacing: float, effects: int) -> float:
     """Return a bound on what rounding adds to an effect, summed over the samples. It holds for so many `effects`.
 
     Activations at the site are moved by their last bit. That means nothing, and has all later steps round differently.

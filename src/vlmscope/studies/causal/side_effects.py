@@ -151,7 +151,7 @@ def _judged(samples: pd.DataFrame, labels: Any, words: tk.Words) -> pd.DataFrame
     return samples
 
 
-def _names(text: str, label: Any, words: tk.Words) -> bool:
+def _names(text: str, label: object, words: tk.Words) -> bool:
     """Return whether the text's answer is the label, and not one of the others that it could have given."""
     right = {word.lower() for word in words[label]}
     possible = {word.lower() for spellings in words.values() for word in spellings}

@@ -89,7 +89,7 @@ def score_maps(
     return MapScores(table.rename_axis("map"), mean_curves, len(data), float(curves[:, 0, 0, -1].mean()))
 
 
-def _require_of_data(name: str, given: Any, data: vs.Samples) -> None:
+def _require_of_data(name: str, given: object, data: vs.Samples) -> None:
     if not isinstance(given, xr.DataArray) or given.ndim != 2 or given.sizes.get("sample") != len(data):
         raise ValueError(f"The map {name!r} must be a result with a row of values for each of the {len(data)} samples.")
     if "picture_id" in given.coords and given["picture_id"].values.tolist() != list(data.picture_ids()):

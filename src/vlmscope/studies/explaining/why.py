@@ -282,7 +282,7 @@ class Why(tk.Finding):
         for ax, word in zip(axes[1:], self._mapped, strict=True):
             self.plot_map(word, ax)
 
-    def plot_map(self, word: int, ax: Any = None) -> Figure:
+    def plot_map(self, word: int, ax: Axes | None = None) -> Figure:
         """Draw a word's map with its region outlined. One that has failed its test is refused.
 
         Args:
@@ -315,7 +315,7 @@ class Why(tk.Finding):
             ax.set_title(printable(row["text"].strip()) + which)
         return ax.figure
 
-    def plot_blocks(self, word: int, ax: Any = None) -> Figure:
+    def plot_blocks(self, word: int, ax: Axes | None = None) -> Figure:
         """Draw what a word loses when each block's attention gets its output from the grey picture.
 
         Args:

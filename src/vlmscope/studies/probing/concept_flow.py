@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from itertools import product
@@ -169,7 +169,7 @@ class ConceptFlow(tk.Finding):
             for subset in self.subsets
         }
 
-    def _fitted(self, subset: Any, pooling: str, site: str, labels: Any = None, **options: Any) -> vs.Probes:
+    def _fitted(self, subset: Hashable, pooling: str, site: str, labels: Any = None, **options: Any) -> vs.Probes:
         rows = np.flatnonzero(self.subset_of == subset)
         labels = self.data[self.label] if labels is None else labels
         columns = (column[rows] for column in (labels, self.data["split"], self.design.groups))
@@ -225,7 +225,7 @@ class ConceptFlow(tk.Finding):
     def table(self) -> pd.DataFrame:
         return self.scores
 
-    def at(self, subset: Any) -> ConceptFlow:
+    def at(self, subset: Hashable) -> ConceptFlow:
         """Narrow the flow to one subset.
 
         Args:
@@ -240,19 +240,21 @@ class ConceptFlow(tk.Finding):
         vars(alone)["probes"] = {key: probes for key, probes in self.probes.items() if key[0] == subset}
         return alone
 
-    def _name(self, subset: Any) -> str:
+    def _name(self, subset: Hashable) -> str:
         return f"{self.by} {subset}" if self.by else "all pictures"
 
-    def _rows(self, subset: Any, *parts: str) -> Int[np.ndarray, " row"]:
+    def _rows(self, subset: Hashable, *parts: str) -> Int[np.ndarray, " row"]:
         return np.flatnonzero((self.subset_of == subset) & np.isin(self.data["split"], parts))
 
-    def _predicted(self, subset: Any, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
+    def _predicted(self, subset: Hashable, pooling: str, site: str) -> Int[np.ndarray, " sample"]:
         """Return the classes that a probe gives its test samples."""
         probes = self.probes[subset, pooling]
         rows = self._rows(subset, "test")
         return tk.metrics.predicted_class(self.features.output(probes, self.reads, pooling, site, rows))
 
-    def direction(self, site: str, part: str = "visual", toward: Any = None, against: Any = None) -> vs.Direction:
+    def direction(
+        self, site: str, part: str = "visual", toward: Hashable | None = None, against: Hashable | None = None
+    ) -> vs.Direction:
         """Get a probe's weights on one part of its features.
 
         Args:
@@ -287,7 +289,7 @@ class ConceptFlow(tk.Finding):
             tables.append(test.assign(subset=subset, pooling=pooling, validation=val["value"].fillna(0).to_numpy()))
         return pd.concat(tables).drop(columns="metric").set_index(["subset", "pooling"]).reset_index()
 
-    def best(self, subset: Any = None, sites: Sequence[str] | None = None) -> pd.Series:
+    def best(self, subset: Hashable | None = None, sites: Sequence[str] | None = None) -> pd.Series:
         """Find the site with the best validation score; of equals, that with the best neighbours.
 
         Args:

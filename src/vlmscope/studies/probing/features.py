@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 import vlmscope as vs
 from vlmscope import ops, tokens
@@ -56,12 +56,14 @@ class Features:
     def at_site(self, reads: Reads, pooling: str, site: str, rows: Any = ...) -> Float[np.ndarray, "sample d"]:
         return np.hstack([at_site(reads[part], site)[rows] for part in self.parts(pooling, site)])
 
-    def joined(self, reads: Reads, pooling: str, site: str, rows: Any) -> xr.DataArray:
+    def joined(self, reads: Reads, pooling: str, site: str, rows: Int[np.ndarray, " row"]) -> xr.DataArray:
         """Return one site's features, as `fit_probes` takes them."""
         values = self.at_site(reads, pooling, site, rows)
         return xr.DataArray(values, {"site": site}, ("sample", "feature"), attrs=reads["visual"].attrs)
 
-    def output(self, probes: vs.Probes, reads: Reads, pooling: str, site: str, rows: Any) -> tk.metrics.Output:
+    def output(
+        self, probes: vs.Probes, reads: Reads, pooling: str, site: str, rows: Int[np.ndarray, " row"]
+    ) -> tk.metrics.Output:
         weight, bias = (part.double().numpy() for part in probes.affine(site))
         return self.at_site(reads, pooling, site, rows) @ weight.T + bias
 

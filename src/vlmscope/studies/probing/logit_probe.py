@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
+from transformers import PreTrainedTokenizerBase
 
 from vlmscope.display.figures import printable
 from vlmscope.studies import toolkit as tk
@@ -21,7 +21,7 @@ SHOWN = 12
 _ROWS_AT_ONCE = 64
 
 
-def fit_logit_probe(flow: ConceptFlow, tokenizer: Any) -> LogitProbe:
+def fit_logit_probe(flow: ConceptFlow, tokenizer: PreTrainedTokenizerBase) -> LogitProbe:
     """Fit an L1 logistic regression on the raw logits of a few training samples, drawn from all subsets together."""
     rng = np.random.default_rng(flow.seed)
     truth = flow.design.truth

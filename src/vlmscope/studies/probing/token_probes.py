@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce as fold
 from itertools import groupby
@@ -239,7 +240,7 @@ class DenseProfile(tk.Finding):
         groups = self.data["group"]
         return vs.fit_probes(acts, labels, split, groups, task=task, penalty=penalty, shuffles=0, seed=self.seed)
 
-    def _editable(self, sites: Any = None) -> list[str]:
+    def _editable(self, sites: str | Sequence[str] | None = None) -> list[str]:
         """Return those of the `sites` that an intervention can follow, by default all that have a probe after them."""
         if self.probes.task == "multiclass":
             raise ValueError("This follows one direction, and a probe for several classes has several. Use a mask.")

@@ -25,7 +25,7 @@ _QUESTION = (tokens.after(tokens.visual) & (tokens.text | tokens.response)) | to
 def logit_lens(
     model: vs.Model,
     data: vs.Samples,
-    sites: Any = None,
+    sites: str | Sequence[str] | None = None,
     words: Sequence[str] | str | None = None,
     frame: int | None = None,
 ) -> LogitLens:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,12 @@ _CONTROLS = 100
 
 
 def reading_vectors(
-    model: vs.Model, data: vs.Samples, contrast: Any, sites: Any = None, method: str = "pca", seed: int = 0
+    model: vs.Model,
+    data: vs.Samples,
+    contrast: Any,
+    sites: str | Sequence[str] | None = None,
+    method: str = "pca",
+    seed: int = 0,
 ) -> ReadingVectors:
     """Representation engineering (Zou et al., 2023): fit a reading vector at each site, and test it on other pairs.
 
@@ -201,7 +207,14 @@ class ReadingVectors(tk.Test):
             raise ValueError("scan_both takes one sample, and vectors that came from instructions. Use scan.")
         return self.scan(joined(*(instructed(sample, text) for text in self.instructions)), **generate_kwargs)
 
-    def control(self, strength: Any, sites: Any = None, *, remove: bool = False, random: int | None = None) -> vs.Graph:
+    def control(
+        self,
+        strength: Any,
+        sites: str | Sequence[str] | None = None,
+        *,
+        remove: bool = False,
+        random: int | None = None,
+    ) -> vs.Graph:
         """Make the edits of representation control, which add the vectors at every step of `model.generate`.
 
         Args:

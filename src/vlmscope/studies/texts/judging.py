@@ -144,7 +144,7 @@ def _judged(texts: xr.DataArray, data: vs.Samples, judge: Judge, sweeps: list[st
     return counts
 
 
-def _as_counts(value: Any, sample: int) -> Float[np.ndarray, " 2"]:
+def _as_counts(value: object, sample: int) -> Float[np.ndarray, " 2"]:
     pair = np.array(value if isinstance(value, tuple) else (value, 1))
     if pair.shape != (2,) or pair.dtype.kind not in "biuf" or not np.isfinite(pair).all() or pair[1] < 0:
         raise ValueError(

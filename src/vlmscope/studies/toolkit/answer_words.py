@@ -51,7 +51,7 @@ def words_for(classes: Sequence[Any], given: Mapping[Any, Any] | None) -> Words:
     return {label: spellings(text) for label, text in texts.items()}
 
 
-def truth_of(label: Any) -> str:
+def truth_of(label: object) -> str:
     """Return "Yes" or "No" for a label that may mean one of them, and else nothing."""
     return _TRUTH.get(str(label).lower(), "")
 
