@@ -10,7 +10,7 @@ import transformers
 
 import vlmscope as vs
 from support import families, tiny
-from support.oracle import picture
+from support.oracle import picture, token_text
 from support.plain_decoding import contrasted, next_logits
 from support.planning import assert_alike, counted, encodings, rows
 from support.subjects import shared
@@ -204,6 +204,7 @@ def test_the_study_gives_the_same_words_with_and_without_the_op(llava, has_lens)
     expected = hf.lm_head(hf.model.language_model.norm(hidden)).argmax(-1)
     with mock.patch.object(vs.Model, "has_lens", has_lens):
         found = vs.studies.logit_lens(llava.model, llava.data[0], ["llm.1"])
+    tokenizer = llava.model.processor.tokenizer
     for table, positions in [(found.text, found.text.index), (found.table, found.table["position"])]:
-        assert table["llm.1"].tolist() == llava.model.processor.batch_decode(expected[list(positions), None])
-    assert repr(llava.model.processor.decode(llava.plain()[0].argmax())) in found.sentence
+        assert table["llm.1"].tolist() == [token_text(tokenizer, token) for token in expected[list(positions)]]
+    assert repr(token_text(tokenizer, llava.plain()[0].argmax())) in found.sentence

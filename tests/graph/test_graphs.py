@@ -9,6 +9,7 @@ import xarray as xr
 
 import vlmscope as vs
 from support import tiny
+from support.oracle import token_text
 from vlmscope import Edit, Graph, Read, Sweep, ops, tokens
 
 V = torch.linspace(-1, 1, 32)
@@ -139,7 +140,7 @@ def test_answers_are_scored_over_their_forms_and_labelled(vlm):
     vlm.assert_same(result["p"].sel(feature="Yes"), p[:, yes].sum(-1).log())
     vlm.assert_same(result["p"].sel(feature=" No"), p[:, no].log())
     assert result["top"]["index"].values.tolist() == p.topk(2).indices.tolist()
-    assert result["top"]["word"][0, 0] == words.decode(p[0].argmax())
+    assert result["top"]["word"][0, 0] == token_text(words, p[0].argmax())
 
 
 def test_a_sample_that_ends_early_reads_as_it_does_alone(vlm):

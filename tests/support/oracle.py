@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from einops import rearrange
 from PIL import Image
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.video_utils import VideoMetadata
 
 
@@ -161,3 +162,12 @@ class Oracle:
                 stack.enter_context(self.hook(site, seen[site].append))
             self.output(inputs)
         return seen
+
+
+def token_text(tokenizer, token):
+    """Decode one token of a tiny model. A lone byte that makes no character is escaped."""
+    text = tokenizer.decode(token)
+    if text != "\N{REPLACEMENT CHARACTER}":
+        return text
+    letter = tokenizer.convert_ids_to_tokens(int(token))
+    return next(f"\\x{byte:02x}" for byte, its_letter in bytes_to_unicode().items() if its_letter == letter)

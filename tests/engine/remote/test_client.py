@@ -114,7 +114,7 @@ def test_long_answers_and_generated_text_are_differentiated_and_patched_on_the_s
         where=vs.Grad("llm.1", tokens.visual, ops.Norm(), of="answer"),
         moved=Read("logits", steps, ops.KL()),
     )
-    options = {"max_new_tokens": 3, "suppress_tokens": far.local.anatomy.placeholders}
+    options = {"max_new_tokens": 3, "suppress_tokens": far.local.anatomy.placeholders()}
     here, there = (model.generate(graph, data, **options) for model in (far.local, far.model))
     assert_alike(there, here, atol=1e-3)
     with pytest.raises(ValueError, match="each job on one model"):
@@ -134,7 +134,7 @@ def test_the_decoding_loop_runs_on_the_server(far, options):
     options = options | {
         "max_new_tokens": 4,
         "num_return_sequences": 2,
-        "suppress_tokens": far.local.anatomy.placeholders,
+        "suppress_tokens": far.local.anatomy.placeholders(),
     }
     here, there = (model.generate(graph, data, **options) for model in (far.local, far.model))
     assert_alike(there, here, atol=1e-3)

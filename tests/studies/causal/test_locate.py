@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vlmscope as vs
-from support.oracle import picture
+from support.oracle import picture, token_text
 from support.subjects import shared
 from vlmscope import Read, ops, studies, tokens
 from vlmscope.studies.causal.regions import draw_cells
@@ -49,7 +49,7 @@ def test_the_lens_is_the_head_of_the_norm_of_each_block(name):
         at = {"picture": "own", "site": f"llm.{block}"}
         subject.assert_same(lens.log_prob.sel(at), expected.max(-1).values)
         subject.assert_same(lens.asked.sel(at), expected[:, tokenizer.encode(" Yes", add_special_tokens=False)[0]])
-        assert lens.word.sel(at).values.tolist() == [tokenizer.decode(token) for token in expected.argmax(-1)]
+        assert lens.word.sel(at).values.tolist() == [token_text(tokenizer, token) for token in expected.argmax(-1)]
     assert "Yes gains most" in lens.sentence and len(lens.plot().axes) == 3
 
 
