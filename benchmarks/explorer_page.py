@@ -28,7 +28,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         view.save(file := Path(folder, "view.html"))
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, start = browser.new_page(viewport={"width": 1080, "height": 640}), time.perf_counter()
+        page, start = browser.new_page(viewport={"width": 1080, "height": 740}), time.perf_counter()
         page.goto(file.as_uri())
         print(f"{view}. It opens in {time.perf_counter() - start:.1f} s.")
         print("Each of {} tokens' maps is drawn in {:.0f} ms.".format(*page.evaluate(REDRAW)))

@@ -8,7 +8,8 @@ from typing import Any
 import vlmscope as vs
 from vlmscope.data.images import open_image
 from vlmscope.data.video_column import is_video
-from vlmscope.studies.explaining.saliency import DEFAULT_MAP, factors_of
+from vlmscope.studies.explaining.saliency import factors_of
+from vlmscope.studies.explaining.why import DEFAULT_MAP
 
 
 def explained(

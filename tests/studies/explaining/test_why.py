@@ -1,6 +1,7 @@
 """Explanations of one reply and scores of maps, against plain hooks and against a model whose truth is planted."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -104,7 +105,7 @@ def test_the_word_that_needs_a_spot_peaks_on_it(planted, cell):
     word = found.table.loc[1]
     assert word["dependence"] > 2 and word["is_confirmed"] and not found.is_own
     assert word["peak"] == pytest.approx(16 * np.array([*cell, *np.add(cell, 1)]))
-    assert found.plot().axes and "One region stands out for “cat”" in found.sentence
+    assert found.plot().axes and "A region stands out for “cat”" in found.sentence
 
 
 def test_a_wrong_word_is_opposed_and_a_map_that_fails_its_test_is_not_shown(planted, tmp_path, monkeypatch):
@@ -117,6 +118,16 @@ def test_a_wrong_word_is_opposed_and_a_map_that_fails_its_test_is_not_shown(plan
     assert 'class="plot map"' not in report.write_why(misled, tmp_path).read_text()
     with pytest.raises(ValueError, match="explains nothing"):
         misled.plot_map(1)
+
+
+def test_a_word_that_is_too_likely_to_double_can_still_depend_on_the_picture(planted):
+    found = studies.why(planted, vs.Samples(image=spotted((0, 0), 100), prompt="?"), "A cat")
+
+    def between(grey, with_picture):
+        return replace(found, table=found.table.assign(grey_log_prob=np.log(grey), log_prob=np.log(with_picture)))
+
+    assert between([0.55, 0.9], [0.99, 0.999]).dependent == [0]
+    assert between([0.99, 0.999], [0.55, 0.9]).opposed == [0]
 
 
 def test_the_true_map_scores_best_and_a_wrong_one_below_chance(planted):

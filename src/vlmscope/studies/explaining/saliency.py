@@ -19,7 +19,6 @@ from vlmscope.studies.explaining.reply import Reply, Target, summed
 from vlmscope.views import counted
 
 Maps = Float[np.ndarray, "target visual"]
-DEFAULT_MAP = "attention * occlusion"
 _PREDICTING = tokens.predicting(tokens.response)
 _ANY_PICTURE = "Write a general description of the image."
 _STEPS = 5
@@ -28,7 +27,7 @@ _STEPS = 5
 def saliency_map(
     model: vs.Model,
     data: vs.Samples,
-    method: str = DEFAULT_MAP,
+    method: str = "integrated_gradients",
     words: tokens.Selector = tokens.response,
     **generate_kwargs: Any,
 ) -> xr.DataArray:
@@ -41,7 +40,7 @@ def saliency_map(
     Args:
         model: A vision-language model.
         data: The samples. With no `response`, the model replies.
-        method: One of those, or a product.
+        method: One of those, or a product. The default scored best on photographs.
         words: A selector among the reply's tokens, such as `tokens.word("cat")`.
         **generate_kwargs: For the reply, as in `Model.generate`.
 

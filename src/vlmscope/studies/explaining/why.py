@@ -22,18 +22,23 @@ from vlmscope.graph.components import name_of as component_name
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.explaining import routes
 from vlmscope.studies.explaining.reply import CORNERS, Reply, summed
-from vlmscope.studies.explaining.saliency import DEFAULT_MAP, Mapper, Maps, factors_of
+from vlmscope.studies.explaining.saliency import Mapper, Maps, factors_of
 from vlmscope.studies.toolkit.sites import block_of
 
+DEFAULT_MAP = "attention * occlusion"
+"""It scored best of the maps that need no backward pass for each word."""
 LEAST_DEPENDENCE = float(np.log(2))
 """A word depends on the picture if that makes it at least twice as likely."""
+LEAST_GAIN = 0.25
+"""Or if that adds so much to its probability. A "Yes" at 55% with a grey picture cannot double."""
 LEAST_COST = 0.1
 """In nats, which is a tenth of a word's probability. Less counts as no effect."""
 MARGIN = 2
 """A region must cost so many times as much as any other of its size."""
 _MOST_WITH_HEADS = 8
 _MAPS_IN_A_ROW = 4
-_GLOW = LinearSegmentedColormap.from_list("glow", ["#FFB00000", "#FF6A00B0"])
+# Few photographs have magenta in them.
+_GLOW = LinearSegmentedColormap.from_list("glow", ["#FF00D000", "#FF00D0A0"])
 
 
 def why(
@@ -71,19 +76,20 @@ def why(
     table["log_prob"] = summed(reply.with_picture, targets)
     table["grey_log_prob"] = summed(reply.with_grey, targets)
     table["dependence"] = table["log_prob"] - table["grey_log_prob"]
+    is_dependent = _is_far_likelier(table["log_prob"], table["grey_log_prob"])
 
     skipped = {}
     maps = None
     try:
         maps = Mapper(reply, targets)(method)
-        table = table.join(_tested_regions(reply, maps, table["dependence"]))
+        table = table.join(_tested_regions(reply, maps, is_dependent))
     except ValueError as error:
         skipped["regions"] = str(error)
         maps = None
         table = table.assign(is_confirmed=False)
 
     # Every further word takes a backward pass.
-    followed = table["dependence"].nlargest(_MOST_WITH_HEADS).loc[lambda nats: nats >= LEAST_DEPENDENCE].index
+    followed = table["dependence"][is_dependent].nlargest(_MOST_WITH_HEADS).index
     blocks = pd.DataFrame()
     heads = pd.DataFrame(columns=["word", "site", "unit", "estimate", "cost"])
     if len(followed):
@@ -99,7 +105,11 @@ def why(
     return Why(table, blocks, heads, maps, reply.visual, reply.sample, is_own, method, skipped, origin)
 
 
-def _tested_regions(reply: Reply, maps: Maps, dependence: pd.Series) -> pd.DataFrame:
+def _is_far_likelier(log_prob: pd.Series, other: pd.Series) -> pd.Series:
+    return (log_prob - other >= LEAST_DEPENDENCE) | (np.exp(log_prob) - np.exp(other) >= LEAST_GAIN)
+
+
+def _tested_regions(reply: Reply, maps: Maps, is_dependent: pd.Series) -> pd.DataFrame:
     """Take the region that has most of each word's map, and set its cost beside those of regions clear of it."""
     regions, masks = reply.regions
     rows = []
@@ -120,7 +130,7 @@ def _tested_regions(reply: Reply, maps: Maps, dependence: pd.Series) -> pd.DataF
         )
     table = pd.DataFrame(rows)
     stands_out = (table["cost"] >= LEAST_COST) & (table["cost"] >= MARGIN * table["control_max"])
-    return table.assign(is_confirmed=stands_out & (dependence >= LEAST_DEPENDENCE))
+    return table.assign(is_confirmed=stands_out & is_dependent)
 
 
 def percent(log_prob: float) -> str:
@@ -168,27 +178,28 @@ class Why(tk.Finding):
 
     @property
     def dependent(self) -> list[int]:
-        """The words that the picture makes at least twice as likely, by their numbers."""
-        return self.table.index[self.table["dependence"] >= LEAST_DEPENDENCE].tolist()
+        """The words that the picture makes twice as likely, or likelier by 25 points, by their numbers."""
+        return self.table.index[_is_far_likelier(self.table["log_prob"], self.table["grey_log_prob"])].tolist()
 
     @property
     def opposed(self) -> list[int]:
-        """The words that it makes at most half as likely."""
-        return self.table.index[self.table["dependence"] <= -LEAST_DEPENDENCE].tolist()
+        """The words that a grey picture favours as much."""
+        return self.table.index[_is_far_likelier(self.table["grey_log_prob"], self.table["log_prob"])].tolist()
 
     def statements(self) -> Iterator[str]:
         texts = self.table["text"]
         if self.dependent:
             strongest = self.table.loc[self.dependent].sort_values("dependence", ascending=False)["text"]
             further = f" and {len(strongest) - 3} more" if len(strongest) > 3 else ""
-            yield f"The picture makes {_quoted(strongest[:3])}{further} at least twice as likely as a grey one does."
+            yield f"The picture makes {_quoted(strongest[:3])}{further} much likelier than a grey one does."
         else:
-            yield "The picture makes no word of this reply twice as likely as a grey one does."
+            yield "The picture makes no word of this reply much likelier than a grey one does."
         if self.opposed:
             yield f"It speaks against {_quoted(texts[self.opposed])}."
         if self.dependent and self.maps is not None:
             placed = texts[self.table["is_confirmed"]]
-            yield f"One region stands out for {_quoted(placed)}." if len(placed) else "No one region stands out."
+            each = "each of " if len(placed) > 1 else ""
+            yield f"A region stands out for {each}{_quoted(placed)}." if len(placed) else "No one region stands out."
         if self.dependent and "regions" in self.skipped:
             yield f"No region was tested. {self.skipped['regions']}"
 
@@ -210,7 +221,7 @@ class Why(tk.Finding):
         if word in self.opposed:
             return [f"{likelihoods} The picture speaks against it."]
         if word not in self.dependent:
-            return [f"{likelihoods} The picture hardly matters to it."]
+            return [f"{likelihoods} The model was about as likely to say it anyway."]
         return [likelihoods, *self._about_region(row), *self._about_routes(word)]
 
     def _about_region(self, row: pd.Series) -> Iterator[str]:
@@ -272,9 +283,9 @@ class Why(tk.Finding):
     def draw(self, axes: list[Axes]) -> None:
         bars = axes[0]
         dependence = self.table["dependence"]
-        colours = np.where(
-            dependence.abs() < LEAST_DEPENDENCE, tk.CONTROL, np.where(dependence > 0, tk.EFFECT, tk.SECOND)
-        )
+        colours = pd.Series(tk.CONTROL, self.table.index)
+        colours[self.dependent] = tk.EFFECT
+        colours[self.opposed] = tk.SECOND
         bars.barh(self.table.index, dependence, color=colours)
         bars.axvline(0, color="black", linewidth=0.6)
         bars.set_yticks(self.table.index, [printable(text.strip()) for text in self.table["text"]])
