@@ -20,6 +20,7 @@ MODULES = [vs, vs.ops, vs.tokens, vs.scenes, vs.studies, toolkit, vs.lens, repor
 OTHERS = [engine.Results, engine.Selected, engine.Cache, export.Export, check.check, anatomy.BlockSite]
 FAMILY_TYPES = [family.Family, family.Tower, family.Video, family.Processed, geometry.ImageTokens, geometry.Run]
 OTHERS += [*FAMILY_TYPES, family.base_path, families.text.decoder, families.encoders.seen_whole]
+OTHERS += [families.encoders.covered]
 OTHERS += [geometry.cells, geometry.raster, geometry.patches, geometry.special, geometry.join, geometry.tiled]
 RETURNED = (
     *(vs.Model, vs.Probes, vs.Eraser, vs.Explorer, vs.RemoteError, engine.Results, engine.Selected, engine.Cache),

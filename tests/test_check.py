@@ -13,7 +13,9 @@ import vlmscope as vs
 from support import tiny
 from support.oracle import picture
 from vlmscope import Grad, Graph, Read, ops, tokens
-from vlmscope.check import check
+from vlmscope.anatomy.families import encoders
+from vlmscope.anatomy.geometry import WHOLE
+from vlmscope.check import _geometry_holds, check
 from vlmscope.cli import app
 from vlmscope.engine.runtime import features, resume, sites
 
@@ -189,3 +191,10 @@ def test_a_compressed_checkpoint_runs_at_once_and_has_true_gradients_or_none(sch
     else:
         with pytest.raises(ValueError, match="no true gradient"):
             model.run(graph, DATA)
+
+
+def test_a_geometry_that_ignores_a_centre_crop_fails(monkeypatch):
+    photo = picture(640, 300, 0)
+    assert _geometry_holds(vs.wrap(*tiny.llava()), photo)[0]
+    monkeypatch.setattr(encoders, "covered", lambda *_: WHOLE)
+    assert _geometry_holds(vs.wrap(*tiny.llava()), photo)[0] is False

@@ -18,7 +18,7 @@ from vlmscope import ops, tokens
 from vlmscope.anatomy import Site, tolerances
 from vlmscope.anatomy.feeding.video import video_processor_of
 from vlmscope.anatomy.observing.observe import observe
-from vlmscope.anatomy.observing.perturbation import REGIONS, inverted, misplaced
+from vlmscope.anatomy.observing.perturbation import AT_THE_EDGE, REGIONS, inverted, misplaced
 from vlmscope.anatomy.observing.precision import rounding_of
 from vlmscope.anatomy.structure.sites import is_basic
 from vlmscope.data import Clip, Samples, scenes
@@ -30,6 +30,7 @@ from vlmscope.model import Model
 PROMPT = "What is this?"
 _SIZE = (640, 300)
 _CHANGED_FRAME = 2
+_REGIONS = [*REGIONS, AT_THE_EDGE]
 _LEADS_TO = [([".q", ".k"], ".scores"), ([".mid"], ".mlp_in"), ([".mlp_in"], ".neurons"), ([".neurons"], ".mlp")]
 _IN_PLAIN_BLOCKS = [([".scores", ".v"], ".heads"), ([".mid"], "")]
 """Another model may gate its heads, or give each block an input of its own."""
@@ -193,14 +194,14 @@ def _geometry_holds(model: Model, picture: Image.Image) -> tuple[bool | None, st
     """Cut the vision tower's attention, and see that a token changes exactly if its own pixels do."""
     if "vision" not in model.anatomy.towers:
         return None, "this model takes no pictures"
-    changed, regions = zip(*(inverted(picture, region) for region in REGIONS), strict=True)
+    changed, regions = zip(*(inverted(picture, region) for region in _REGIONS), strict=True)
     return _only_those_change(model, Samples(image=[picture, *changed], prompt=PROMPT), regions)
 
 
 def _video_holds(model: Model, picture: Image.Image) -> tuple[bool | None, str]:
     """Do the same with one frame's pixels. A clip takes its own way through a model, so check the output too."""
     frames = [Image.blend(picture, noise_image(_SIZE, seed), 0.2) for seed in range(4)]
-    changed, regions = zip(*(inverted(frames[_CHANGED_FRAME], region) for region in REGIONS), strict=True)
+    changed, regions = zip(*(inverted(frames[_CHANGED_FRAME], region) for region in _REGIONS), strict=True)
     versions = [[*frames[:_CHANGED_FRAME], one, *frames[_CHANGED_FRAME + 1 :]] for one in changed]
     data = Samples(video=[Clip(version, fps=1) for version in [frames, *versions]], prompt=PROMPT)
     is_right, detail = _matches(model, data[0])

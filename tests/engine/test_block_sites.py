@@ -191,6 +191,13 @@ def test_a_package_adds_a_kind_of_site(llava, monkeypatch):
     llava.assert_same(read.sel(site="llm.2.gate")[0], seen[0][0, -1])
 
 
+@pytest.mark.parametrize(("name", "before", "cause"), [("gate", "neuron", "not 'neuron'"), ("mid", "mlp", "built in")])
+def test_a_packages_site_with_a_typo_or_a_taken_name_is_refused(name, before, cause, monkeypatch):
+    monkeypatch.setattr(blocks, "added_kinds", lambda: {name: lambda block: BlockSite("mlp", before)})
+    with pytest.raises(ValueError, match=cause):
+        vs.wrap(*tiny.llava())
+
+
 PICTURES = vs.Samples(image=[picture(40, 50, seed) for seed in range(3)])
 
 

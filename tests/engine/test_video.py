@@ -17,7 +17,7 @@ from support.planning import counted
 from support.subjects import build, shared
 from vlmscope import Clip, Column, Edit, Graph, Read, Samples, Sweep, ops, scenes, tokens
 from vlmscope.anatomy.families import FAMILIES
-from vlmscope.anatomy.observing.perturbation import inverted, misplaced
+from vlmscope.anatomy.observing.perturbation import AT_THE_EDGE, REGIONS, inverted, misplaced
 from vlmscope.check import _video_holds
 
 LOGITS = Read("logits", tokens.last)
@@ -34,7 +34,7 @@ def positions(model, selector, data, site="llm.0"):
     return sorted(found[found >= 0].tolist())
 
 
-def assert_only_its_own_tokens_change(model, data, changed, time, region):
+def assert_only_its_own_tokens_change(model, data, changed, time, region, may_be_cropped=False):
     """With the tower's attention cut, no token sees any pixels but its own."""
     sites = [site for site in model.sites() if site.endswith(("embed", "projector")) or site.startswith("deepstack")]
     graph = Graph(Edit("vision.*.attn", tokens.all, ops.Zero()), **{site: Read(site) for site in sites})
@@ -43,7 +43,7 @@ def assert_only_its_own_tokens_change(model, data, changed, time, region):
         table = model.token_table(site, data)
         moved = (before[site][0] != after[site][0]).any("feature").values
         covers = ((table["t0"] <= time) & (time <= table["t1"])).to_numpy()
-        assert moved[covers].any() and not moved[~covers].any(), site
+        assert (may_be_cropped or moved[covers].any()) and not moved[~covers].any(), site
         own = table[covers]
         assert not misplaced(own[["x0", "y0", "x1", "y1"]].to_numpy(), own["tile"].to_numpy(), moved[covers], region)
 
@@ -51,12 +51,14 @@ def assert_only_its_own_tokens_change(model, data, changed, time, region):
 @every_family
 def test_one_frames_pixels_change_the_tokens_of_that_time_and_place(subject):
     pictures, times = frames(5, 90, 60), [0.5, 1, 4, 4.25, 9]
-    for number in (1, 2, 4):
-        other, region = inverted(pictures[number], (0.58, 0.55, 0.95, 0.93))
+    for number, where in [(1, REGIONS[1]), (2, AT_THE_EDGE), (4, REGIONS[1])]:
+        other, region = inverted(pictures[number], where)
         clips = [
             Clip([*pictures[:number], one, *pictures[number + 1 :]], times=times) for one in (pictures[number], other)
         ]
-        assert_only_its_own_tokens_change(subject.model, *map(watching, clips), times[number], region)
+        assert_only_its_own_tokens_change(
+            subject.model, *map(watching, clips), times[number], region, where == AT_THE_EDGE
+        )
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "llava_onevision", "gemma4", "glm4v", "molmo2"])

@@ -74,7 +74,7 @@ def seen_whole(batch: Processed, config: PreTrainedConfig, image: int) -> ImageT
         Its special tokens and then its patches.
     """
     height, width = batch.inputs["pixel_values"].shape[-2:]
-    frame = _frame(batch.image_processor, batch.size(image), (width, height))
+    frame = covered(batch.image_processor, batch.size(image), (width, height))
     grid = patches(width, height, config.patch_size, WHOLE if frame is None else frame)
     tokens = ImageTokens(join([*map(special, special_tokens(config)), grid]), size=(width, height))
     return tokens.without_boxes("this processor pads or resizes in a way not known here.") if frame is None else tokens
@@ -84,8 +84,17 @@ def squared(size: Size) -> Box:
     return centred(size, (max(size), max(size)))
 
 
-def _frame(processor: Any, size: Size | None, canvas: Size) -> Box | None:
-    """Return the part of the original that the input covers, or None if the processor's way is not known."""
+def covered(processor: Any, size: Size | None, canvas: Size) -> Box | None:
+    """Find the part of an original that is left after a processor has squared, resized and cropped it.
+
+    Args:
+        processor: An image processor or a video processor.
+        size: The original's width and height, if known.
+        canvas: The width and height of the model's input.
+
+    Returns:
+        That part in fractions of the original, or None if the processor's way is not known.
+    """
     if size is None:
         return WHOLE
     outer: Box = WHOLE

@@ -8,6 +8,8 @@ from jaxtyping import Bool, Float, Int
 from PIL import Image, ImageOps
 
 REGIONS = [(0.27, 0.08, 0.45, 0.42), (0.58, 0.55, 0.95, 0.93)]
+AT_THE_EDGE = (0.04, 0.25, 0.2, 0.6)
+"""A centre crop drops this region. With few tokens, only that tells a cropped picture from a whole one."""
 
 
 def inverted(picture: Image.Image, region: tuple[float, ...]) -> tuple[Image.Image, tuple[int, ...]]:

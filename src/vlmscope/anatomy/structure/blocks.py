@@ -42,6 +42,10 @@ _BRIDGED_PATTERN = dict.fromkeys(["AttentionBridge", "GeneralizedComponent"], ".
 _BRIDGED_PATTERN["PositionEmbeddingsAttentionBridge"] = ".hook_pattern"
 BASIC_PARTS = ("pattern", "heads", "attn", "mlp")
 """Those that nearly every block has."""
+_BUILT_IN_PARTS = (
+    *("q", "k", "v", "scores", "pattern", "heads", "result", "attn", "attn_out"),
+    *("mid", "mlp_in", "neurons", "router", "experts", "mlp", "mlp_out"),
+)
 MakePart = Callable[..., Site]
 
 
@@ -60,6 +64,12 @@ class BlockSite:
     path: str
     before: str
     take: Literal["input", "output"] = "output"
+
+    def __post_init__(self) -> None:
+        if self.before not in _BUILT_IN_PARTS:
+            raise ValueError(f"A BlockSite comes before one of {', '.join(_BUILT_IN_PARTS)}, and not {self.before!r}.")
+        if self.take not in ("input", "output"):
+            raise ValueError(f"A BlockSite takes a module's 'input' or 'output', and not {self.take!r}.")
 
 
 def unwrapped(module: nn.Module | None) -> Any:
@@ -104,6 +114,8 @@ def block_sites(model: PreTrainedModel, name: str, space: str, path: str) -> lis
         *_mlp_sites(block, part),
     ]
     for suffix, find in added_kinds().items():
+        if suffix in _BUILT_IN_PARTS:
+            raise ValueError(f"A package adds the site {suffix!r}, which is built in. Rename its entry point.")
         added = find(block)
         names = [site.name for site in sites]
         if added and f"{name}.{added.before}" in names:

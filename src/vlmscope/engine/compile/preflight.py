@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vlmscope.anatomy import Feed
 from vlmscope.engine.compile.actions import Action, Point, blamed_on
@@ -21,6 +22,14 @@ Encoders = dict[int, str]
 """For each other model's anatomy, by its id, what sets its image features apart from those of the call's own."""
 
 
+class Extent(NamedTuple):
+    """The most that a selection takes in any sample."""
+
+    tiles: int
+    tokens: int
+    keys: int
+
+
 @dataclass(eq=False)
 class RunTables:
     """What is known of one run of a job: a donor's, or last the recipient's."""
@@ -31,7 +40,7 @@ class RunTables:
     labels: dict[Selection, str]
     """The selections that can be evaluated, each with the label of an action that has it."""
     after_drops: list[Use]
-    branches: bool = False
+    has_all_sequences: bool = False
     """Whether it has all of a sample's sequences, and not only the main one."""
     is_continued: bool = False
     """Whether it is fed the generated text."""
@@ -67,8 +76,7 @@ class Preflight:
     ) -> None:
         self.rows: list[range] = []
         """The numbers of each sample's sequences."""
-        self.extents: dict[Selection, tuple[int, int, int]] = {}
-        """The most tiles, tokens and keys that a selection has in any sample."""
+        self.extents: dict[Selection, Extent] = {}
         self.runs = []
         for donor in donors:
             # Where a guess at the text is given, the donors are fed that.
@@ -91,10 +99,10 @@ class Preflight:
     @property
     def tiled(self) -> bool:
         """Whether a vision pattern is selected beyond any sample's first attention matrix."""
-        return any(tiles > 1 for one, (tiles, _, _) in self.extents.items() if not one.is_relative)
+        return any(extent.tiles > 1 for one, extent in self.extents.items() if not one.is_relative)
 
     def check_all(self, places: list[int], encoders: Encoders, progress: bool) -> None:
-        if any(run.branches and run.feed.samples is None for run in self.runs):
+        if any(run.has_all_sequences and run.feed.samples is None for run in self.runs):
             # A processor's output runs only as a whole, so all its samples must have equally many sequences.
             self._least_count = max(self._check_tables(place).count for place in places)
         with progress_bar("Checking", len(places), progress) as bar:
@@ -115,7 +123,7 @@ class Preflight:
         """Refuse a donor with other token ids than the recipient's, if it is fed those or gives its logits."""
         *donors, recipient = self.runs
         for run in donors:
-            is_fed = run.branches or (run.is_continued and generates)
+            is_fed = run.has_all_sequences or (run.is_continued and generates)
             if is_fed or any(action.is_donor and action.has_logits for action in run.actions):
                 refuse_other_vocabulary(run.feed.anatomy, recipient.feed.anatomy)
 
@@ -123,15 +131,15 @@ class Preflight:
         """Decide which runs are fed what follows the prompt. A donor that needs none of it can serve many samples."""
         for run in self.runs:
             has_answers = any(selection.role == "answer" for selection in run.labels)
-            run.branches = has_answers and not run.sequences.decodes
+            run.has_all_sequences = has_answers and not run.sequences.decodes
             is_needed = any(action.is_donor and action.selection.takes_generated for action in run.actions)
             run.is_continued = is_needed or (run is self.runs[-1] and not run.sequences.decodes)
-        if not any(run.branches for run in self.runs):
+        if not any(run.has_all_sequences for run in self.runs):
             return
         may_cut = any(run.feed.has_responses for run in self.runs)
         for run in (run for run in self.runs[:-1] if not run.sequences.decodes):
             steps = [one.selection for one in run.actions if one.is_donor and one.selection.role == "step"]
-            run.branches |= any(one.takes_generated or (may_cut and one.space == "llm") for one in steps)
+            run.has_all_sequences |= any(one.takes_generated or (may_cut and one.space == "llm") for one in steps)
 
     def _mirrors_of(self, run: RunTables) -> list[tuple[RunTables, Action]]:
         """Return the donors' reads that must line up with the run's own tokens, one for each selection."""
@@ -186,7 +194,7 @@ class Preflight:
         self._pointless.check(recipient)
 
         wanted = set()
-        for run in (run for run in self.runs if run.branches):
+        for run in (run for run in self.runs if run.has_all_sequences):
             for selection in (one for one in run.labels if one.role == "answer"):
                 wanted |= wanted_tails(pickers[run], selection)
         own = own_tail(recipient)
@@ -196,16 +204,16 @@ class Preflight:
         tails = []
         for run in self.runs:
             single = own if run.is_continued else Tail(None, ())
-            tails.append(every if run.branches else (single,))
+            tails.append(every if run.has_all_sequences else (single,))
         shapes = [self._shapes(run, pickers[run], of_run) for run, of_run in zip(self.runs, tails, strict=True)]
         return _Checked(len(every), tails, shapes)
 
     def _measure(self, selection: Selection, picker: Picker) -> None:
         """Widen the selection's extents to hold this sample's pieces."""
         for piece in picker.pieces(selection):
-            most = self.extents.get(selection, (0, 0, 0))
+            most = self.extents.get(selection, Extent(0, 0, 0))
             sizes = (piece.tile + 1, len(piece.tokens), 0 if piece.keys is None else len(piece.keys))
-            self.extents[selection] = max(most[0], sizes[0]), max(most[1], sizes[1]), max(most[2], sizes[2])
+            self.extents[selection] = Extent(*map(max, most, sizes))
 
     def _shapes(self, run: RunTables, sample: Picker, tails: tuple[Tail, ...]) -> list[Shape]:
         shapes = []

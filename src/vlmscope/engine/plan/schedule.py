@@ -251,8 +251,9 @@ class Schedule:
         batch.features.append((run, share))
 
     def _split_into_tasks(self, batch: Batch, run: RunPlan, stage: Stage, numbers: list[int]) -> list[list[int]]:
-        """Split a stage's sequences into groups that each fit one pass."""
+        """Split a stage's sequences into groups that each fit one pass. `numbers` index `batch.rows`."""
         if run.tables.feed.samples is None:
+            # A processor's output cannot be split.
             return _whole_batches(batch, run, numbers, together=run.is_tracked and not stage.images_only)
         rows = [batch.rows[number] for number in numbers]
         if stage.images_only and self.experiment.splits and not self.budget.is_fixed:
@@ -260,7 +261,7 @@ class Schedule:
             most_pixels = max(map(run.tables.feed.pixel_count, run.sequences.places(rows)))
             return _chunks(numbers, max(min(self.budget.tokens // most_tokens, PIXELS_AT_ONCE // most_pixels), 1))
         # A backward pass needs all of a sample's sequences at once.
-        if stage.images_only or not run.tables.branches or run.is_tracked:
+        if stage.images_only or not run.tables.has_all_sequences or run.is_tracked:
             return [numbers]
 
         def load_of(number: int, previous: int | None) -> np.ndarray:
@@ -319,6 +320,7 @@ class Schedule:
         return cached
 
     def _worth_sharing(self, sample_keys: dict[int, str]) -> dict[int, str]:
+        """Keep the sequences whose inputs another has too, in any batch. No other's result would be used again."""
         return {number: key for number, key in sample_keys.items() if key in self._repeated}
 
     def _fresh(self, run: RunPlan, sample_keys: dict[str, dict[int, str]], samples: list[int]) -> list[int]:

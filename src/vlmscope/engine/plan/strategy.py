@@ -24,6 +24,8 @@ from vlmscope.engine.plan.resources import Resources
 
 _RESULT_BYTES_PER_BATCH = 2**28
 _FEATURE_BYTES_PER_BATCH = 2**30
+_TOKENS_PER_ANSWER = 2
+"""A guess at the length of an answer of several tokens, for the budget alone."""
 _MOST_SAMPLES = {"local": 256, "remote": 8}
 """A remote batch's pixels make one upload."""
 
@@ -59,7 +61,7 @@ class RunPlan:
         is_untried = anatomy.family.needs_trial and "batching" not in anatomy.options.earned
         self.is_solitary = is_untried or anatomy.mixes_rows or self.is_long
         """Whether each sequence needs a pass of its own."""
-        if self.is_solitary and self.is_tracked and tables.branches:
+        if self.is_solitary and self.is_tracked and tables.has_all_sequences:
             raise ValueError(
                 "The gradient of an answer of several tokens takes one pass over all its spellings, and the rows of "
                 f"a pass affect each other in {anatomy.name}. Give each answer as one token's id, or as ops.Tokens."
@@ -142,7 +144,7 @@ class Strategy:
         self.budget = self._budget()
         self.uses_cache = True
         if self.cache.limit and experiment.splits and not experiment.anatomy.hosting:
-            self._stamp()
+            self._choose_what_to_cache()
 
     @cached_property
     def keys(self) -> set[str]:
@@ -221,14 +223,15 @@ class Strategy:
         share = 0.0
         for run in self.runs:
             selections = {action.selection for action in run.tables.actions if action.has_logits}
-            most = max((extents[one][1] for one in selections if one in extents), default=0)
+            most = max((extents[one].tokens for one in selections if one in extents), default=0)
             # Once they are packed, a sample's further sequences are little but the tokens of its answers.
-            further = len(run.tables.samples) / len(self.experiment) - 1
-            share = max(share, min((most + 2 * further) / (run.planner.length + 2 * further), 1))
+            further_sequences = len(run.tables.samples) / len(self.experiment) - 1
+            of_answers = _TOKENS_PER_ANSWER * further_sequences
+            share = max(share, min((most + of_answers) / (run.planner.length + of_answers), 1))
         return share
 
-    def _stamp(self) -> None:
-        """Decide what is cached. A trunk is split off for the cache only if that of every sample will fit there."""
+    def _choose_what_to_cache(self) -> None:
+        """Stamp what is cached with the model's state. A trunk is cached only if that of every sample will fit."""
         room = self.cache.limit
         for run in (run for run in self.runs if run.shortcuts.shares):
             state = self.resources.state_of(run.anatomy)
