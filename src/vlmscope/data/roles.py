@@ -49,7 +49,7 @@ def with_roles(table: Columns, given: dict[str, Any], folder: Path, is_root: boo
     kept = {name: cells for name, cells in table.items() if given.get(name, ...) is not None}
     # A video that a chat holds can be sampled only once the chat is read.
     resampling = given.get("video") if isinstance(given.get("video"), Clip) and take_chats(dict(table)) else None
-    rest = {name: value for name, value in given.items() if name != "video" or not (resampling and resampling.columns)}
+    rest = {name: value for name, value in given.items() if name != "video" or not (resampling and resampling._columns)}
     videos, video_source = _take_videos(table, kept, rest, folder, is_root)
     if videos and "video" not in given:
         refuse_unused_window(kept)
@@ -64,7 +64,7 @@ def with_roles(table: Columns, given: dict[str, Any], folder: Path, is_root: boo
         table = chat_columns(chats, images or [None] * len(chats), videos or [None] * len(chats)) | table
         images = table.pop("image")
         videos = _videos_of_chats(table, folder)
-        if videos and resampling and resampling.columns:
+        if videos and resampling and resampling._columns:
             videos = filled_clips(resampling, table | {"video": videos})
         origins = dict.fromkeys(("image", "prompt", *["video"] * bool(videos)), "the messages") | origins
     has_images = any(cell is not None for cell in images or ())

@@ -299,10 +299,10 @@ def test_an_edited_model_follows_a_patch_that_its_original_noticed_first():
     with mock.patch.dict(FAMILIES, clear=True):
         model = vs.wrap(*tiny.llava())
         edited = model.edited(Graph(Edit("llm.0", tokens.all, ops.Scale(0.5))))
-        measured = edited.anatomy.family
+        measured = edited.anatomy.family.geometry
         edited.run(Graph(x=ANSWER), DATA)
-        assert edited.anatomy.family is measured
+        assert edited.anatomy.family.geometry is measured
         with patch_forward("llm", model, 0.5):
             for one in (model, edited):
                 one.run(Graph(x=ANSWER), DATA)
-                assert one.anatomy.family is not measured
+                assert one.anatomy.family.geometry is not measured
