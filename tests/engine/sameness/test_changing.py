@@ -302,7 +302,7 @@ def test_an_edited_model_follows_a_patch_that_its_original_noticed_first():
         measured = edited.anatomy.family.geometry
         edited.run(Graph(x=ANSWER), DATA)
         assert edited.anatomy.family.geometry is measured
-        with patch_forward("llm", model, 0.5):
+        with patch_function("silu", model, 0.5):
             for one in (model, edited):
                 one.run(Graph(x=ANSWER), DATA)
                 assert one.anatomy.family.geometry is not measured
