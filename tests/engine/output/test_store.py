@@ -74,8 +74,10 @@ def test_plain_xarray_opens_a_read_as_run_returned_it(encoder, tmp_path):
 
 
 def test_generated_text_is_stored(vlm, tmp_path):
-    expected = vlm.model.generate(Graph(STEER), vlm.data, max_new_tokens=3)["text"]
-    stored = vlm.model.generate(Graph(STEER), vlm.data, max_new_tokens=3, store=tmp_path / "s")["text"]
+    expected = vlm.model.generate(Graph(STEER), vlm.data, max_new_tokens=20)["text"]
+    stored = vlm.model.generate(Graph(STEER), vlm.data, max_new_tokens=20, store=tmp_path / "s")["text"]
+    # NumPy keeps strings of over 15 bytes outside the array, where they can get lost.
+    assert max(map(len, expected.values.ravel())) > 15
     xr.testing.assert_identical(stored, expected)
     with pytest.raises(ValueError, match="settings of generation"):
         vlm.model.generate(Graph(STEER), vlm.data, max_new_tokens=4, store=tmp_path / "s")
