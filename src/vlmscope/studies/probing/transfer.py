@@ -166,7 +166,8 @@ class ConceptCosines(tk.Test):
 
     @property
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame({"cosine": self.cosines.stack(), "chance": self.chance.stack()}).rename_axis(["a", "b"])
+        pairs = pd.MultiIndex.from_product([self.cosines.index, self.cosines.columns], names=["a", "b"])
+        return pd.DataFrame({"cosine": self.cosines.values.ravel(), "chance": self.chance.values.ravel()}, pairs)
 
     @property
     def sentence(self) -> str:
