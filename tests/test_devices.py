@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from support.releases import needs_pretend_device
+
 # Every study runs on one of the two setups, and whatever else tests/devices has on both.
 STUDIES = "(concept or spectra or circuit or alignment or knockout or lens)"
 
 
 @pytest.mark.slow
+@needs_pretend_device
 @pytest.mark.parametrize(
     ("setup", "family", "studies"),
     [("reversed+mps", "qwen2_5_vl", STUDIES), ("one+bfloat16+autocast", "siglip", f"not {STUDIES}")],

@@ -13,6 +13,7 @@ from support import families, tiny
 from support.oracle import picture
 from support.plain_decoding import contrasted, greedy, next_logits, unreadable
 from support.planning import assert_alike, counted
+from support.releases import IS_OLDEST_TRANSFORMERS
 from support.subjects import shared
 from vlmscope import Baseline, Edit, Graph, Read, Ref, Run, Sweep, ops, tokens
 from vlmscope.engine.compile.generation import Generation
@@ -52,7 +53,10 @@ def test_greedy_decoding_and_beam_search_give_transformers_own_tokens(name):
     data, rows = subject.data[[0, 1] * 4], (0, 1)
     plain = {"max_new_tokens": 7, "suppress_tokens": unreadable(subject)}
     ends = plain | {"eos_token_id": early_ends(subject, **plain)}
-    for options in [plain, ends, plain | {"num_beams": 2}, ends | {"num_beams": 3}]:
+    searches = [plain | {"num_beams": 2}, ends | {"num_beams": 3}]
+    if name == "llama4" and IS_OLDEST_TRANSFORMERS:
+        searches = []  # There transformers' own beam search fails on this model's tiles.
+    for options in [plain, ends, *searches]:
         texts = subject.model.generate(Graph(), data, **options)["text"].values.tolist()
         assert texts == [by_transformers(subject, row, do_sample=False, **options)[0] for row in rows] * 4, options
 

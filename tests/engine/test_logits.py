@@ -13,6 +13,7 @@ from support import families, tiny
 from support.oracle import picture, token_text
 from support.plain_decoding import contrasted, next_logits
 from support.planning import assert_alike, counted, encodings, rows
+from support.releases import IS_OLDEST_TRANSFORMERS
 from support.subjects import shared
 from vlmscope import Edit, Grad, Graph, Learn, Read, Run, Sweep, ops, tokens
 
@@ -91,6 +92,8 @@ def test_minus_infinity_is_a_score_that_knocks_keys_out(vlm):
 
 @pytest.mark.parametrize("name", [*families.VLMS, *families.DISCOVERED])
 def test_the_lens_equals_decoding_a_block_through_the_model_itself(name):
+    if name == "aya_vision" and IS_OLDEST_TRANSFORMERS:
+        pytest.skip("There the model ignores its configuration's logit_scale, so the lens is refused.")
     subject = shared(name)
     model, data, where = subject.model, subject.data[:2], tokens.text
     blocks = ["llm.embed", *model.sites("llm.*")]

@@ -13,6 +13,7 @@ import transformers
 import vlmscope as vs
 from support import families, tiny
 from support.oracle import picture
+from support.releases import IS_OLDEST_TRANSFORMERS
 from support.subjects import shared
 from vlmscope import Edit, Graph, Read, ops, tokens
 
@@ -22,6 +23,8 @@ LOGITS = Graph(logits=Read("logits", tokens.last))
 EVERY_MODEL = [name for name in families.CASES if name not in (*families.VARIANTS, "clip")]
 NORMS_AFTER_SUBLAYERS = ("gemma3", "gemma4", "gemma4_moe", "glm4v")
 NO_ABLITERATION = (*NORMS_AFTER_SUBLAYERS, "idefics2", "aya_vision", "qwen3_vl_moe", *families.ENCODERS)
+if IS_OLDEST_TRANSFORMERS:
+    NO_ABLITERATION += ("lfm2_vl",)  # There its projector is called once for each tile, and the export is refused.
 
 
 def vector(model, site, seed=0):
@@ -48,8 +51,10 @@ def anywhere(name, model):
     edits, sites = in_layers(model), model.sites()
     if "projector" in sites:
         edits.append(Edit("projector", ALL, ops.Scale(0.5)) if name == "idefics2" else removal(model, "projector"))
-    for site in {"deepstack.0", "llm.norm"}.intersection(sites):
-        edits.append(removal(model, site))
+    if "deepstack.0" in sites:
+        edits.append(removal(model, "deepstack.0"))
+    if model.has_lens:
+        edits.append(removal(model, "llm.norm"))
     for site in {"llm.1.attn_out", "llm.1.mlp_out", "vision.1.mlp_out"}.intersection(sites):
         edits.append(Edit(site, ALL, ops.Scale(0.4)))
     if "llm.1.experts" in sites:
@@ -88,7 +93,8 @@ def test_every_family_is_the_edited_model_in_a_process_without_vlmscope(tmp_path
         for case, edits in cases.items():
             edited, folder = model.edited(Graph(*edits)), tmp_path / f"{name}-{case}"
             if case == "adapter":
-                for part in (model.hf_model, model.processor):
+                # Saving writes to a model's configuration, and other tests share this one.
+                for part in subject.case.build():
                     part.save_pretrained(folder.with_suffix(".base"))
                 monkeypatch.setattr(model.hf_model, "name_or_path", str(folder.with_suffix(".base")))
             edited.save_pretrained(folder, adapter=case == "adapter")

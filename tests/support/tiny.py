@@ -4,6 +4,8 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from support.releases import HAS_LANCZOS
+
 CORPUS = ["Yes No yes no Yes No", "Is there a pedestrian ahead? What is this? Describe the cat and the dog. A cat."]
 TEXT = {
     "hidden_size": 32,
@@ -76,7 +78,9 @@ def vlm(name, processor, vision, text="llama", seed=0, text_changes=None, **opti
 
 def _tiles(name, seed, *video):
     words = tokenizer("<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>", *MARKERS)
-    images = getattr(tf, f"{name}ImageProcessor")(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
+    # It is the class that AutoProcessor chooses, so that a saved model loads as the same one.
+    image_processor = getattr(tf, f"{name}ImageProcessor" if HAS_LANCZOS else f"{name}ImageProcessorPil")
+    images = image_processor(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
     processor = getattr(tf, f"{name}Processor")(
         images, words, *video, image_seq_len=4, chat_template=template("<image>", "<video>" if video else None)
     )

@@ -15,6 +15,7 @@ from PIL import Image
 import vlmscope as vs
 from support.oracle import picture
 from support.planning import encodings
+from support.releases import needs_pretend_device
 from vlmscope import Edit, Graph, Read, Ref, Sweep, ops, tokens
 from vlmscope.engine.plan import budget
 
@@ -94,6 +95,7 @@ def counts():
 
 
 @pytest.mark.slow
+@needs_pretend_device
 def test_operations_and_waits_on_a_device_do_not_grow_with_rows_or_points(counts):
     """The script also compares each result with that of the CPU."""
     assert len(counts["work"]) > 4
@@ -103,6 +105,7 @@ def test_operations_and_waits_on_a_device_do_not_grow_with_rows_or_points(counts
 
 
 @pytest.mark.slow
+@needs_pretend_device
 def test_the_host_waits_once_in_a_step_of_decoding(counts):
     assert set(counts["steps"].values()) == {1}, counts["steps"]
 
