@@ -85,8 +85,9 @@ def use_library_function(model, size):
 
 def patch_processor(model, size):
     kind = type(model.processor.image_processor)
-    rescale = kind.rescale_and_normalize
-    return mock.patch.object(kind, "rescale_and_normalize", lambda *args, **kwargs: size * rescale(*args, **kwargs))
+    name = "normalize" if kind.__name__.endswith("Pil") else "rescale_and_normalize"
+    method = getattr(kind, name)
+    return mock.patch.object(kind, name, lambda *args, **kwargs: size * method(*args, **kwargs))
 
 
 def replace_block(tower, model, size):
