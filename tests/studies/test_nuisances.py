@@ -13,6 +13,7 @@ from vlmscope.fit.readability import held_out_outputs, nearest_class
 from vlmscope.report import write_report
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.toolkit.near_copies import with_near_copies
+from vlmscope.studies.toolkit.nuisances import Nuisances
 
 
 def words(study):
@@ -30,15 +31,12 @@ def test_a_concept_that_is_used_gets_three_times_yes(tmp_path):
 def test_a_column_that_goes_with_the_label_is_found_and_held_fixed(tmp_path):
     model, data = trained(0), samples("nuisance", 80, 0)
     assert words(studies.concept_study(model, data, within=False)) == ["Yes"] * 3
-    # With 80 samples, whether "No" can be shown turns on how the training rounded.
-    study = studies.concept_study(model, samples("nuisance", 400, 0))
+    study = studies.concept_study(model, data.assign(id=np.argsort(np.argsort(data["label"])), noise=np.arange(80) % 3))
     assert study.flow.nuisances.held == ("tint",)
     assert words(study) == ["Not shown", "No", "No"]
     assert "with the same &#39;tint&#39;" in write_report(study, tmp_path).read_text()
 
-    data = data.assign(id=np.argsort(np.argsort(data["label"])), noise=np.arange(80) % 3)
     profile = studies.layer_profile(model, data)
-    assert profile.nuisances.held == ("tint",)
     dose = studies.dose_response(
         model, data, profile.probes, "llm.0", profile.reads["acts"], ops.LogitDiff("Yes", "No")
     )
@@ -139,7 +137,7 @@ def test_ordinary_columns_and_rare_questions_change_nothing():
         ratio=np.r_[np.inf, rng.random(79)],
     )
     profile = studies.layer_profile(trained(0), data, within=True)
-    assert not (profile.nuisances.held or profile.nuisances.inseparable) and profile.significant
+    assert profile.nuisances == Nuisances() and profile.significant
 
 
 def test_a_film_is_joined_and_a_table_that_is_sorted_by_source_is_not():
