@@ -51,10 +51,10 @@ def anywhere(name, model):
     edits, sites = in_layers(model), model.sites()
     if "projector" in sites:
         edits.append(Edit("projector", ALL, ops.Scale(0.5)) if name == "idefics2" else removal(model, "projector"))
-    if "deepstack.0" in sites:
-        edits.append(removal(model, "deepstack.0"))
-    if model.has_lens:
-        edits.append(removal(model, "llm.norm"))
+    # With the oldest transformers, Aya Vision's head is not recognised, since the model ignores its logit_scale.
+    refused = {"llm.norm"} if name == "aya_vision" and IS_OLDEST_TRANSFORMERS else set()
+    for site in {"deepstack.0", "llm.norm"}.intersection(sites) - refused:
+        edits.append(removal(model, site))
     for site in {"llm.1.attn_out", "llm.1.mlp_out", "vision.1.mlp_out"}.intersection(sites):
         edits.append(Edit(site, ALL, ops.Scale(0.4)))
     if "llm.1.experts" in sites:

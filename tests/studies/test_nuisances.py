@@ -8,6 +8,7 @@ import pytest
 import trained_models
 import vlmscope as vs
 from known_truths import samples, trained
+from support.releases import depends_on_trained_weights
 from vlmscope import ops, studies, tokens
 from vlmscope.fit.readability import held_out_outputs, nearest_class
 from vlmscope.report import write_report
@@ -28,6 +29,7 @@ def test_a_concept_that_is_used_gets_three_times_yes(tmp_path):
 
 
 @pytest.mark.slow
+@depends_on_trained_weights
 def test_a_column_that_goes_with_the_label_is_found_and_held_fixed(tmp_path):
     model, data = trained(0), samples("nuisance", 80, 0)
     assert words(studies.concept_study(model, data, within=False)) == ["Yes"] * 3
@@ -126,6 +128,7 @@ def test_a_clips_labels_are_traded_whole_and_those_of_twins_are_shuffled():
 
 
 @pytest.mark.slow
+@depends_on_trained_weights
 def test_ordinary_columns_and_rare_questions_change_nothing():
     data, rng = samples("uses", 80, 0), np.random.default_rng(0)
     is_yes = data["label"] == "yes"

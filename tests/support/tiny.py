@@ -3,9 +3,9 @@
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers.utils import is_torchvision_greater_or_equal
 
-from support.releases import HAS_LANCZOS
-
+HAS_LANCZOS = is_torchvision_greater_or_equal("0.27")
 CORPUS = ["Yes No yes no Yes No", "Is there a pedestrian ahead? What is this? Describe the cat and the dog. A cat."]
 TEXT = {
     "hidden_size": 32,
