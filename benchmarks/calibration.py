@@ -24,7 +24,7 @@ from vlmscope.fit.significance import CONTROLS
 from vlmscope.fit.splits import plan_split
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.ablation import ERRORS, judge_removal
-from vlmscope.studies.causal.directions import MEANS, WHOLE, Concept, Following
+from vlmscope.studies.causal.directions import MEANS, Concept, Following
 from vlmscope.studies.causal.frame_order import order_test
 from vlmscope.studies.causal.patching import judge_carry
 from vlmscope.studies.causal.steering import Steerer, judge_steering
@@ -146,14 +146,14 @@ def used(size: int, seed: int, is_used: bool, noisy: bool = False, denies: bool 
     rest = world.rng.normal(size=size) * np.sqrt(8) * noisy + 3 * world.labels * (not is_used)
     concept, split = world.concept()
 
-    def run(rows: np.ndarray, edits: list[ops.Op]) -> np.ndarray:
-        return np.transpose([edited(world.acts[rows], op) @ reader / deviation + rest[rows] for op in edits])
+    test = np.flatnonzero(split == "test")
 
-    before, edits = world.acts @ reader / deviation + rest, concept.removals() | {WHOLE: ops.Replace(concept.center)}
-    test = split == "test"
-    removed = dict(zip(edits, run(test, list(edits.values())).T, strict=True))
-    concept = replace(concept, follows=Following.of(world.design, before))
-    result = judge_removal(world.design[test], concept, before[test], removed, partial(run, test), ERRORS)
+    def run(rows: np.ndarray, edits: list[ops.Op]) -> dict[str, np.ndarray]:
+        answers = [edited(world.acts[test[rows]], op) @ reader / deviation + rest[test[rows]] for op in edits]
+        return {"answer": np.transpose(answers)}
+
+    concept = replace(concept, follows=Following.of(world.design, world.acts @ reader / deviation + rest))
+    result = judge_removal(world.design[test], concept, run, {MEANS: []}, ERRORS)
     return result.is_negligible if denies else result.significant and not result.is_negligible
 
 
@@ -163,11 +163,12 @@ def steerable(size: int, seed: int, is_used: bool, **planted: Any) -> bool:
     errors = concept.errors(CONTROLS)
     steerer = Steerer("0", {"visual": vs.Direction(concept.difference)}, lambda _, number: errors[number], "errors")
 
-    def answers(numbers: list[int], strengths: list[float]) -> np.ndarray:
-        steered = [[edited(world.acts[:4], steerer.op("visual", n, s)) @ reader for s in strengths] for n in numbers]
+    def answers(rows: np.ndarray, numbers: list[int], strengths: list[float]) -> np.ndarray:
+        steered = [[edited(world.acts[rows], steerer.op("visual", n, s)) @ reader for s in strengths] for n in numbers]
         return np.moveaxis(steered, -1, 0)
 
-    return judge_steering(answers([0], [-2, 2])[:, 0], [-2, 2], answers, CONTROLS)[0] <= LEVEL
+    grid = [-2.0, 0.0, 2.0]
+    return judge_steering(answers(np.arange(4), [0], grid)[:, 0], grid, answers, CONTROLS)[0] <= LEVEL
 
 
 def carried(size: int, seed: int, blocks: str) -> bool:

@@ -28,6 +28,7 @@ TRUTHS = {
     "copies": "It is blind, and each picture has three near copies",
     "clips": "It is blind, and the pictures are frames of drifting clips, in each of which the label changes",
 }
+CHANNELS = {"uses": 0, "ignores": 1, "blind": 2}
 CIRCUIT_BLOCKS, CIRCUIT_HEADS = 6, 3
 _FRAMES_OF_A_CLIP = 4
 
@@ -38,6 +39,17 @@ def picture(rng: np.random.Generator, red: bool, green: bool, stripes: bool = Fa
     pixels += np.array([60 * red, 60 * green, 0], np.uint8)
     pixels[::2, :, 2] += np.uint8(60 * stripes)
     return Image.fromarray(pixels)
+
+
+def speckled(rng: np.random.Generator, tints: np.ndarray, channel: int) -> vs.Samples:
+    """Return pictures of white noise, from whether each quarter is tinted in that channel, `[picture, 2, 2]`.
+
+    A probe's weights are the difference of the means with the noise divided out. So in white noise they point along
+    the tint itself at the patch embedding, and in smooth noise they lean toward whatever varies least.
+    """
+    pixels = rng.integers(25, 195, (len(tints), SIDE, SIDE, 3), dtype=np.uint8)
+    pixels[..., channel] += np.kron(60 * tints, np.ones((1, SIDE // 2, SIDE // 2))).astype(np.uint8)
+    return vs.Samples(image=list(map(Image.fromarray, pixels)), prompt=QUESTION)
 
 
 def answer_ids(processor: Any) -> list[int]:

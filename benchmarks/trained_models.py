@@ -20,7 +20,19 @@ from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
 import vlmscope as vs
-from known_truths import TRUTHS, clips, samples, tinted, trained, untrained, watching, with_circuit
+from known_truths import (
+    CHANNELS,
+    TRUTHS,
+    answer_ids,
+    clips,
+    samples,
+    speckled,
+    tinted,
+    trained,
+    untrained,
+    watching,
+    with_circuit,
+)
 from vlmscope import ops, studies, tokens
 from vlmscope.fit.significance import CONTROLS
 from vlmscope.studies import toolkit as tk
@@ -85,6 +97,23 @@ def probe_steering(truth: str, seed: int) -> bool:
     return studies.probe_steering(model, flow, "projector", strengths=STRENGTHS, max_new_tokens=1).significant
 
 
+def probe_steering_in_white_noise(truth: str, seed: int) -> bool:
+    model, rng = trained(seed % MODELS), np.random.default_rng(seed)
+    labels = rng.permutation(SIZE) % 2 == 1
+    data = speckled(rng, np.tile(labels[:, None, None], (2, 2)), CHANNELS[truth])
+    flow = studies.concept_flow(model, data.assign(label=np.where(labels, "yes", "no")), pooling="average", seed=seed)
+    return studies.probe_steering(model, flow, "vision.embed", max_new_tokens=1).significant
+
+
+def dense_in_white_noise(truth: str, seed: int) -> bool:
+    """The masks mark the tinted quarters."""
+    rng = np.random.default_rng(seed)
+    masks = rng.random((SIZE, 2, 2)) < 0.5
+    data = speckled(rng, masks, CHANNELS[truth]).assign(mask=list(masks))
+    found = studies.dense_profile(trained(seed % MODELS), data, "mask", seed=seed)
+    return studies.dense_ablation(found, "vision.embed", doses=[]).significant
+
+
 def alignment(truth: str, seed: int) -> bool:
     model, data = trained(seed % MODELS), samples(truth, SIZE, seed)
     with refusal_of("No two samples|nearly every sample"):
@@ -97,12 +126,18 @@ def decay(seed: int) -> bool:
     return studies.patch_decay(model, data, probed(model, data, seed)[0], SITE, seed=seed).significant
 
 
+def trained_answer(model: vs.Model) -> ops.Op:
+    """A circuit is planted for two tokens. The words' other spellings are untrained, and depend on any head."""
+    no, yes = answer_ids(model.processor)
+    return ops.LogitDiff(yes, no)
+
+
 def circuit(is_planted: bool, seed: int) -> bool:
     model = with_circuit(seed % MODELS)[0] if is_planted else untrained(seed)
     rng = np.random.default_rng(seed)
     clean, other = tinted(rng, [is_planted] * 16), tinted(rng, [False] * 16)
     with refusal_of("differ by only"):
-        ranking = studies.head_patching(model, clean[:8], other[:8], ANSWER)
+        ranking = studies.head_patching(model, clean[:8], other[:8], trained_answer(model))
         return studies.circuit_faithfulness(ranking, clean[8:], other[8:], seed=seed).significant
     return False
 
@@ -114,7 +149,7 @@ def evaluated(is_planted: bool, seed: int) -> bool:
     rng = np.random.default_rng(seed)
     clean, other = tinted(rng, [True] * 8), tinted(rng, [False] * 8)
     tested = found if is_planted else found.random([seed, 1, 1])
-    return studies.evaluate_circuit(model, tested, clean, other, ANSWER, seed=seed).significant
+    return studies.evaluate_circuit(model, tested, clean, other, trained_answer(model), seed=seed).significant
 
 
 def dense(study: str, seed: int) -> bool:
@@ -174,15 +209,17 @@ CASES = [
     *cases_of("`dose_response`", dose, "uses", "ignores", "nuisance"),
     *cases_of("`steering`, against its errors", steering, "uses", "blind"),
     *cases_of("`steering`, against random directions", steering_against_random, "blind"),
-    # A probe's weights need not be the direction that the model reads.
-    Case("`probe_steering`", TRUTHS["uses"], True, partial(probe_steering, "uses"), is_plain=False),
-    *cases_of("`probe_steering`", probe_steering, "blind"),
+    *cases_of("`probe_steering`, in white noise", probe_steering_in_white_noise, "uses", "ignores", "blind"),
+    # Here a probe's weights need not be the direction that the model reads, and in one of the models they flip nothing.
+    Case("`probe_steering`, in smooth noise", TRUTHS["uses"], True, partial(probe_steering, "uses"), is_plain=False),
+    *cases_of("`probe_steering`, in smooth noise", probe_steering, "blind"),
     *cases_of("`alignment_search`", alignment, "uses", "ignores", "nuisance"),
     Case("`patch_decay`", "The blocks are untrained", False, decay),
     Case("`circuit_faithfulness`", "A circuit is planted", True, partial(circuit, True)),
     Case("`circuit_faithfulness`", "Noise against noise, in an untrained model", False, partial(circuit, False)),
     Case("`evaluate_circuit`", "The circuit is the planted one", True, partial(evaluated, True)),
     Case("`evaluate_circuit`", "The circuit is drawn at random", False, partial(evaluated, False)),
+    *cases_of("`dense_ablation`, in white noise", dense_in_white_noise, "uses", "ignores", "blind"),
     Case("`dense_ablation`", "The masks are random, and one feature is massive", False, partial(dense, "ablation")),
     Case("`retention`", "The masks are random, and one feature is massive", False, partial(dense, "retention")),
     Case("`reading_vectors`", "One side is red", True, partial(reading, True)),
@@ -197,6 +234,7 @@ CASES = [
 def circuit_scores(seed: int) -> dict[str, float]:
     """Return each method's AUROC for the planted heads, or for their blocks."""
     model, planted = with_circuit(seed)
+    answer = trained_answer(model)
     rng = np.random.default_rng(seed)
     clean, other = tinted(rng, [True] * 8), tinted(rng, [False] * 8)
 
@@ -206,7 +244,7 @@ def circuit_scores(seed: int) -> dict[str, float]:
 
     def of_sources(steps: int | None) -> float:
         """Each head is scored by the largest edge that leaves it."""
-        table = studies.edge_attribution(model, clean, other, ANSWER, steps=steps, verify=0).table
+        table = studies.edge_attribution(model, clean, other, answer, steps=steps, verify=0).table
         edges = table[table["source"].str.endswith("heads")]
         return roc_auc_score(
             [(block_of(site), unit) in planted for site, unit in edges.groupby(["source", "source_unit"]).groups],
@@ -214,17 +252,17 @@ def circuit_scores(seed: int) -> dict[str, float]:
         )
 
     def of_blocks(**routes: Any) -> float:
-        table = studies.attention_knockout(model, clean, ANSWER, other, window=1, **routes).table
+        table = studies.attention_knockout(model, clean, answer, other, window=1, **routes).table
         lost = table["value"].abs().groupby(table["first"]).max()
         return roc_auc_score(lost.index.isin(dict(planted)), lost)
 
     return {
-        "`head_patching`": of_heads(studies.head_patching(model, clean, other, ANSWER)),
+        "`head_patching`": of_heads(studies.head_patching(model, clean, other, answer)),
         "`head_patching`, at the last token": of_heads(
-            studies.head_patching(model, clean, other, ANSWER, tokens=tokens.last)
+            studies.head_patching(model, clean, other, answer, tokens=tokens.last)
         ),
-        "`attribution`": of_heads(studies.attribution(model, clean, other, ANSWER, verify=0)),
-        "`attribution(steps=8)`": of_heads(studies.attribution(model, clean, other, ANSWER, steps=8, verify=0)),
+        "`attribution`": of_heads(studies.attribution(model, clean, other, answer, verify=0)),
+        "`attribution(steps=8)`": of_heads(studies.attribution(model, clean, other, answer, steps=8, verify=0)),
         "`edge_attribution`, a head's largest edge": of_sources(5),
         "`edge_attribution(steps=None)`, the same": of_sources(None),
         "`attention_knockout(window=1)`, of blocks": of_blocks(),
@@ -252,7 +290,7 @@ def print_claims(pool: Any, runs: int, only: str) -> bool:
     """Return whether a count is too high for the level, or too low for the power, by a binomial test at 1%."""
     print(f"\n| Study | Truth | The claim is | Made in {runs} runs |\n|---|---|---|---|")
     missed = False
-    for case in (case for case in CASES if only in case.study):
+    for case in (case for case in CASES if re.search(only, case.study)):
         count = sum(pool.map(on_one_thread, [partial(case.claims, seed) for seed in range(runs)], chunksize=1))
         p = stats.binom.cdf(count, runs, POWER) if case.is_true else stats.binom.sf(count - 1, runs, LEVEL)
         misses = case.is_plain and p < 0.01
@@ -273,7 +311,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=40, help="Of each truth with 80 samples. 400 samples get half.")
     parser.add_argument("--tables", nargs="+", default=["verdicts", "claims", "circuits"])
-    parser.add_argument("--only", default="", help="In the table of claims, the studies whose names have this.")
+    parser.add_argument("--only", default="", help="In the table of claims, the studies whose names match this.")
     options = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool() as pool:
         if "verdicts" in options.tables:

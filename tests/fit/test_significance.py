@@ -11,8 +11,9 @@ from sklearn.preprocessing import StandardScaler
 import calibration
 from vlmscope.fit.design import Design
 from vlmscope.fit.readability import held_out_outputs
-from vlmscope.fit.significance import control_directions, rank_test, sign_test
+from vlmscope.fit.significance import control_directions, matched_halves, rank_test, sign_test
 from vlmscope.fit.stats import Bootstrap
+from vlmscope.studies.causal.steering import judge_steering
 
 RNG = np.random.default_rng
 
@@ -75,6 +76,36 @@ def test_a_rank_test_keeps_its_level_and_stops_early():
     p, ran = np.array([p for p, _ in found]), [len(controls) for _, controls in found]
     assert np.mean(p <= 0.05) == pytest.approx(0.05, abs=0.01) and np.mean(p <= 0.5) < 0.52 and np.mean(ran) < 13
     assert rank_test(0.0, lambda numbers: np.zeros(len(numbers)))[0] == 1
+
+
+def test_halves_keep_groups_whole_and_share_out_each_class_of_each_stratum():
+    order = RNG(0).permutation(48)
+    groups, labels, strata = (
+        column[order] for column in (np.arange(48) // 2, np.arange(48) // 24, np.arange(48) % 24 // 8)
+    )
+    first, second = matched_halves(groups, strata, labels)
+    assert sorted([*first, *second]) == list(range(48))
+    assert set(groups[first]).isdisjoint(groups[second])
+    assert np.bincount(2 * strata[first] + labels[first]).tolist() == [4] * 6
+
+
+@pytest.mark.parametrize(
+    "responses",
+    [np.ones((4, 1)), np.eye(4), np.diag([5.0, 1, 1, 0]), np.array([[1.0], [1], [1], [3]])],
+    ids=["alike", "independent", "uneven", "alike but for one"],
+)
+def test_steering_keeps_its_level_with_controls_on_half_of_the_samples(responses):
+    """The direction is one more draw of the controls, and `responses` says how each sample's answer reads a vector."""
+    rng, grid, runs = RNG(0), [-1.0, 0.0, 1.0], 600
+    claims = 0
+    for _ in range(runs):
+        slopes = 10 * responses @ rng.normal(size=(responses.shape[1], 20))
+
+        def answers(rows, numbers, strengths, slopes=slopes):
+            return slopes[rows][:, numbers, None] * np.array(strengths)
+
+        claims += judge_steering(answers(np.arange(4), [0], grid)[:, 0], grid, answers, 19)[0] <= 0.05
+    assert claims > 0 and stats.binom.sf(claims - 1, runs, 0.05) > 0.01
 
 
 def test_the_sign_test_is_the_binomial_one_for_signs():

@@ -65,6 +65,12 @@ def test_steering_can_be_tested_against_the_errors_of_its_own_direction():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("claims", [trained_models.probe_steering_in_white_noise, trained_models.dense_in_white_noise])
+def test_a_probe_of_the_tint_that_is_used_moves_the_answer_and_one_of_the_ignored_tint_does_not(claims):
+    assert claims("uses", 0) and not claims("ignores", 0)
+
+
+@pytest.mark.slow
 def test_a_massive_feature_does_not_make_a_probe_of_random_masks_matter():
     assert not any(trained_models.dense("ablation", seed) for seed in range(2))
 

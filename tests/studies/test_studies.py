@@ -23,8 +23,8 @@ ANSWER = ops.LogitDiff(10, 11)
 
 
 class Planted:
-    def __init__(self):
-        self.model, self.data = copying_model(2), lit()
+    def __init__(self, twins=30):
+        self.model, self.data = copying_model(2), lit(twins=twins)
         self.hf, self.blocks = self.model.hf_model, self.model.hf_model.model.text_model.layers
         self.profile = studies.layer_profile(self.model, self.data)
         self.probes, self.acts = self.profile.probes, self.profile.reads["acts"]
@@ -109,6 +109,25 @@ def test_the_losses_are_those_that_algebra_gives(planted):
     )
 
 
+def test_with_enough_samples_the_controls_take_turns_on_two_halves_of_the_twins():
+    planted = Planted(twins=40)
+    reader = torch.linspace(-1, 1, 32) + planted.u.vector
+    planted.answer_along(reader)
+    result = planted.dose_response()
+
+    u = torch.nn.functional.normalize(planted.difference("train"), dim=0)
+    tested = torch.tensor(planted.acts.sel(site="llm.0")[planted.sides == "test"].values)
+    gaps = (tested[1::2] - tested[::2]) @ u
+    assert len(gaps) == 12
+    assert result.loss.value == pytest.approx(float(result.sign * gaps.mean() * (u @ reader)), abs=1e-4)
+
+    train = planted.acts.sel(site="llm.0")[planted.sides == "train"]
+    drawn = toolkit.control_directions(train.groupby("label") - train.groupby("label").mean(), FIRST_CONTROLS, 0)
+    halves = gaps[[0, 3, 4, 7, 8, 11]].mean(), gaps[[1, 2, 5, 6, 9, 10]].mean()
+    assert abs(halves[0] - halves[1]) > 1e-2
+    np.testing.assert_allclose(result.random, result.sign * torch.tensor(2 * halves) * (drawn @ reader), atol=1e-4)
+
+
 def test_a_control_moves_each_token_exactly_as_far():
     hidden, donor, (u, along, center) = *torch.randn(2, 5, 8), torch.randn(3, 8)
     for edit, toward in [(ops.ProjectOut(u, 0.6, center), center), (ops.Patch(donor, u, 0.6), donor)]:
@@ -141,6 +160,28 @@ def test_steering_measures_the_planted_slope(planted):
     planted.answer_along(ops.ProjectOut(planted.u)(torch.ones(32)))
     result = studies.steering(planted.model, planted.test[:2], planted.u, ANSWER, max_new_tokens=2)
     assert not result.significant and len(result.random) == 2 * FIRST_CONTROLS
+
+
+def test_steering_gives_what_plain_hooks_do_with_each_control_on_half_of_the_samples(vlm):
+    model, data = vlm.model, lit(twins=2)
+    vectors = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
+    direction = vs.Direction(vectors[0], site="llm.1")
+    result = studies.steering(model, data, direction, ANSWER, [-1, 1], list(vectors[1:]), max_new_tokens=2)
+
+    def answer(row, added):
+        inputs = model.encode(data[row])
+        is_visual = (inputs["input_ids"] == model.hf_model.config.image_token_id)[..., None]
+        block = model.hf_model.get_submodule(model.anatomy.sites["llm.1"].path)
+        with torch.no_grad(), block.register_forward_hook(lambda _, __, hidden: hidden + is_visual * added):
+            logits = model.hf_model(**inputs).logits[0, -1]
+        return float(logits[10] - logits[11])
+
+    expected = np.array([[[answer(row, s * vector) for s in (-1, 0, 1)] for vector in vectors] for row in range(4)])
+    np.testing.assert_allclose(result.answer, expected[:, 0], atol=1e-4)
+    slopes = (expected[:, 1:, 2] - expected[:, 1:, 0]) / 2
+    lowest, low, high, highest = np.argsort(expected[:, 0, 1])
+    halves = [[lowest, highest], [low, high]]
+    np.testing.assert_allclose(result.random, [slopes[halves[n % 2], n].mean() for n in range(4)], atol=1e-4)
 
 
 def test_uniform_attention_has_the_gaps_that_theory_gives(planted):

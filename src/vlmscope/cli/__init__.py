@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -55,6 +56,9 @@ Paths = Annotated[
 @app.callback()
 def main() -> None:
     """Causal experiments on vision-language models."""
+    # On a CPU, a pass spends up to a tenth of its time on page faults. PyTorch reads this before its first tensor.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _option(panel: str, help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from vlmscope.fit.stats import FEWEST_GROUPS
@@ -40,6 +40,19 @@ def control_directions(residuals: Any, count: int, seed: int) -> Float[Tensor, "
     # Where nothing varies, any direction is as good as another.
     drawn = noise[:, : len(rows)] @ rows if rows.any() else noise[:, len(rows) :]
     return torch.from_numpy(drawn / np.linalg.norm(drawn, axis=1, keepdims=True)).float()
+
+
+def matched_halves(groups: Shaped[np.ndarray, " sample"], *keys: Any) -> list[Int[np.ndarray, " row"]]:
+    """Return the rows of two halves of the groups, which are alike in the groups' means of some keys.
+
+    Controls take turns on the halves, at half the cost. A control's mean over a half is on average that over all the
+    samples, and varies more, so that an effect on all the samples is no easier to tell from the controls.
+    """
+    means = pd.DataFrame(np.transpose(keys)).groupby(groups).mean()
+    in_order = means.sort_values(list(means), kind="stable").index
+    # With turns of A, B, B, A, neither half always gets the lower one of two neighbours.
+    is_first = np.isin(groups, in_order[np.isin(np.arange(len(in_order)) % 4, (0, 3))])
+    return [np.flatnonzero(is_first), np.flatnonzero(~is_first)]
 
 
 def rank_test(

@@ -21,7 +21,7 @@ from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.attention.gaps import spectral_gaps
 from vlmscope.studies.causal import ablation, patching, steering
-from vlmscope.studies.causal.directions import MEANS, TOKENS, Concept, Following, choose_concept
+from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, Concept, Following, choose_concept
 from vlmscope.studies.finding import run_sections
 from vlmscope.studies.probing.concept_flow import ConceptFlow, concept_flow
 from vlmscope.studies.probing.diagnosis import diagnose
@@ -38,7 +38,8 @@ PAIRS = 6
 """How many test pairs are patched."""
 SHOWN = 4
 """How many test samples are steered and shown."""
-_SPECTRA = 2
+_SPECTRA = 1
+"""How many of those have their attention spectra taken."""
 STRENGTHS = (-2, -1, 1, 2)
 _CANDIDATES = {"visual": 4, "last": 3}
 
@@ -162,7 +163,9 @@ class _Interventions:
         tested = (self.data[self.tested], self.design[self.tested])
         acts = self._acts[concept.where]
         fitted = ablation.Fitted(self._probes(concept.where), acts, self.data["contrast"])
-        found = ablation.ablate(self.model, *tested, concept, fitted, self._answer, [0.5], ablation.ERRORS)
+        # Each dose reruns the test samples, so only the direction that is tested gets one between the ends.
+        doses: ablation.Doses = {MEANS: [0.5], PROBE: []}
+        found = ablation.ablate(self.model, *tested, concept, fitted, self._answer, doses, ablation.ERRORS)
         return replace(found, nuisances=Nuisances(self.flow.nuisances.held))
 
     def patching(self) -> patching.Retention:
@@ -272,10 +275,13 @@ def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
     # Too few samples allow no test, so that only the first controls run.
     controls = CONTROLS if tested >= FEWEST_GROUPS else FIRST_CONTROLS
     shown = min(SHOWN, tested)
-    edits = tested * (11 + ablation.ERRORS) + min(PAIRS, tested // 2) * (5 + 2 * controls)
+    # Five arms run on every test sample, and each control on half of them if that leaves enough of each class.
+    share_of_control = 1 / 2 if tested >= 4 * FEWEST_GROUPS else 1
+    edits = tested * (5 + share_of_control * (FIRST_CONTROLS + ablation.ERRORS))
+    edits += min(PAIRS, tested // 2) * (5 + 2 * controls)
     if not model.can_generate:
         return duration(model, data, len(data) + edits / 2, 0, spectra=_SPECTRA)
-    passes = 2 * len(data) + 0.8 * (edits + 8 * validated + shown * 2 * (len(STRENGTHS) + controls))
+    passes = 2 * len(data) + 0.8 * (edits + 8 * validated + shown * (1 + len(STRENGTHS) + controls))
     return duration(model, data, len(set(data.picture_ids())) + shown, passes, 3 * len(data), _SPECTRA)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -106,9 +107,15 @@ def _tokenizer(tokenizer: PreTrainedTokenizerBase) -> str | None:
     if tokenizer is None:
         return None
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab()}
-    kept = {name: part for name, part in rules.items() if name not in _INCIDENTAL}
-    return json.dumps([kept, tokenizer.special_tokens_map], sort_keys=True, default=str)
+    rules = backend.to_str() if backend else json.dumps({"vocabulary": tokenizer.get_vocab()})
+    return _canonical(rules, json.dumps(tokenizer.special_tokens_map, default=str))
+
+
+@lru_cache(maxsize=4)
+def _canonical(rules: str, special_tokens: str) -> str:
+    """Join two JSON texts in sorted order. A large vocabulary takes a second, which a study would pay in every run."""
+    kept = {name: part for name, part in json.loads(rules).items() if name not in _INCIDENTAL}
+    return json.dumps([kept, json.loads(special_tokens)], sort_keys=True)
 
 
 def _essential(settings: Any) -> Any:

@@ -111,7 +111,8 @@ class SpectralGaps(tk.Finding):
             x = _blocks(gap)
             label, uniform = _UNIFORM[tower]
             spread = np.transpose([gap.mean("sample"), gap.min("sample"), gap.max("sample")])
-            tk.band(ax, x, spread, tk.EFFECT, f"mean and range of {gap.sizes['sample']} pictures")
+            count = gap.sizes["sample"]
+            tk.band(ax, x, spread, tk.EFFECT, f"mean and range of {count} pictures" if count > 1 else "one picture")
             ax.axhline(uniform, linestyle="--", color=tk.CONTROL, label=label)
             if tower == "llm" and self.blind is not None and self.blind.any():
                 hollow: Any = {"color": tk.EFFECT, "markerfacecolor": "white", "markersize": 5}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,28 +10,33 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from scipy import stats
 
 import vlmscope as vs
 from vlmscope import ops
 from vlmscope.fit.columns import groups_for
-from vlmscope.fit.significance import FIRST_CONTROLS
+from vlmscope.fit.significance import FIRST_CONTROLS, matched_halves
 from vlmscope.fit.stats import FEWEST_GROUPS
 from vlmscope.studies import toolkit as tk
-from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, WHERE, WHOLE, Concept, Following, Run
+from vlmscope.studies.causal.directions import MEANS, PROBE, TOKENS, WHERE, WHOLE, Concept, Following
 from vlmscope.studies.toolkit.answers import answer_read
 from vlmscope.studies.toolkit.nuisances import Nuisances, Within, find_nuisances, strata_of
 from vlmscope.studies.toolkit.sites import at_site, blocks_after
 
-Outcomes = Float[np.ndarray, " sample"]
+Doses = Mapping[str, Sequence[float]]
+"""For each of a concept's directions. 0 and 1 are always added."""
+Rows = Int[np.ndarray, " row"]
+Run = Callable[[Rows, list[ops.Op]], Mapping[str, Float[np.ndarray, "row edit"]]]
+"""Makes each of some edits to some samples, and returns the outcomes by name. The last one is tested."""
 
 DOSES = (0.0, 0.25, 0.5, 0.75, 1.0)
 ERRORS = 8
 NEGLIGIBLE_SHARE = 0.1
 _ROUNDING = 1e-4
 """A smaller separation, in logits, may follow the batches rather than the classes."""
+_COLUMNS = ["outcome", "removed", "dose", "value", "low", "high"]
 _COLOURS = {MEANS: tk.EFFECT, PROBE: tk.THIRD, WHOLE: "black"}
 
 
@@ -66,7 +71,7 @@ def dose_response(
         label: The column that holds each sample's class.
         groups: A further column whose rows are not independent, as in `vs.fit_probes`.
         doses: From 0, unedited, to 1, fully removed.
-        controls: How many errors of the estimate are drawn and run.
+        controls: How many errors of the estimate are drawn. Where there are enough samples, each runs on half of them.
         seed: For whatever is drawn at random: splits, controls and intervals.
         within: One or several columns to hold fixed. By default, those that were held for `acts`, or else those that
             predict the label. With False none is held.
@@ -103,7 +108,8 @@ def dose_response(
 
     design = tk.design_of(data, label, groups, seed)
     model = tk.without_thinking(model, data) if answer else model
-    found = ablate(model, data, design, concept, Fitted(probes, acts, labels, groups), answer, doses, controls)
+    fitted = Fitted(probes, acts, labels, groups)
+    found = ablate(model, data, design, concept, fitted, answer, {MEANS: doses, PROBE: doses}, controls)
     return replace(found, nuisances=nuisances)
 
 
@@ -133,10 +139,9 @@ def ablate(
     concept: Concept,
     fitted: Fitted,
     answer: ops.Op | None,
-    doses: Sequence[float],
+    doses: Doses,
     controls: int,
 ) -> DoseResponse:
-    doses = checked_doses(doses)
     later = [s for s in blocks_after(model, concept.site) if s in fitted.probes.sites]
     pooled = ops.Mean() >> ops.Score(fitted.probes)
     reads = {f"probe at {later[-1]}": vs.Read(later[-1], TOKENS[concept.where], pooled)} if later else {}
@@ -145,40 +150,56 @@ def ablate(
     if not reads:
         raise ValueError(f"Nothing after {concept.site} could show a loss. Give an answer, or probes at later blocks.")
 
-    arms = {(name, dose): op for dose in doses for name, op in concept.removals(dose).items() if dose or name == MEANS}
-    arms[WHOLE, 1.0] = ops.Replace(concept.center)
-    edit = vs.Edit(concept.site, TOKENS[concept.where], vs.Sweep("arm", list(arms.values())))
-    result = model.run(vs.Graph(edit, **reads), data)
-    rows = [
-        (outcome, *arm, *design.contrast(values))
-        for outcome, read in result.items()
-        for arm, values in zip([(PROBE, 0.0), *arms], read.values[:, [0, *range(len(arms))]].T, strict=True)
-    ]
-    rows += [row for dose in doses for row in _probe_scores(fitted, concept, dose)]
-    table = pd.DataFrame(rows, columns=["outcome", "removed", "dose", "value", "low", "high"])
+    def run(rows: Rows, edits: list[ops.Op]) -> dict[str, np.ndarray]:
+        edit = vs.Edit(concept.site, TOKENS[concept.where], vs.Sweep("arm", edits))
+        result = model.run(vs.Graph(edit, **reads), data[rows])
+        return {name: result[name].values.astype(float) for name in reads}
 
-    outcome = list(reads)[-1]
-    values = dict(zip(arms, result[outcome].values.T.astype(float), strict=True))
-    removed = {name: values[name, dose] for name, dose in arms if dose == 1}
-    run = concept.runner(model, data, reads[outcome])
-    judged = judge_removal(design, concept, values[MEANS, 0.0], removed, run, controls)
-    return replace(judged, table=table, outcome=outcome)
+    judged = judge_removal(design, concept, run, doses, controls)
+    rows = [row for dose in checked_doses(doses[MEANS]) for row in _probe_scores(fitted, concept, dose)]
+    scores = pd.DataFrame(rows, columns=_COLUMNS)
+    return replace(judged, table=pd.concat([judged.table, scores], ignore_index=True))
 
 
-def judge_removal(
-    design: tk.Design, concept: Concept, before: Outcomes, removed: Mapping[str, Outcomes], run: Run, controls: int
-) -> DoseResponse:
-    """Judge whether a concept is used.
+def _run_beside_controls(
+    design: tk.Design, edits: list[ops.Op], controls: list[ops.Op], run: Run
+) -> tuple[dict[str, Float[np.ndarray, "sample edit"]], Float[np.ndarray, " control"]]:
+    """Return every outcome under the edits, and how much of the last outcome's separation each control takes.
+
+    The first edit is the baseline. It is in every run, because in 16 bits each run rounds differently.
+    """
+    turns = matched_halves(design.groups, design.strata, design.truth)
+    if not all(len(rows) and _could_be_tested(design[rows]) for rows in turns):
+        turns = [np.arange(len(design))]
+
+    outcomes: dict[str, np.ndarray] = {}
+    losses = np.zeros(len(controls))
+    for turn, rows in enumerate(turns):
+        own = slice(turn, None, len(turns))
+        result = run(rows, [*edits, *controls[own]])
+        for name, values in result.items():
+            outcomes.setdefault(name, np.zeros((len(design), len(edits))))[rows] = values[:, : len(edits)]
+        *_, tested = result.values()
+        losses[own] = design[rows].difference(tested[:, :1] - tested[:, len(edits) :])
+    return outcomes, losses
+
+
+def _could_be_tested(design: tk.Design) -> bool:
+    """Say whether each class has enough groups that can be compared with the other class."""
+    can_be_compared = design.weights.any(1)
+    return bool(can_be_compared.any()) and design[can_be_compared].rarest >= FEWEST_GROUPS
+
+
+def judge_removal(design: tk.Design, concept: Concept, run: Run, doses: Doses, controls: int) -> DoseResponse:
+    """Remove a concept's directions by degrees, and judge whether the concept is used.
 
     The outcome must follow the label, and the loss must hold over the samples and beyond the direction's error.
     """
     if controls < 2:
         raise ValueError(f"It takes at least two controls to measure the direction's error, not {controls}.")
-    follows = concept.follows or Following.of(design, before)
-    follows_p = follows.p if abs(design.difference(before)) > _ROUNDING else 1.0
-    lost = follows.sign * (before - removed[MEANS])
-    loss = design.contrast(lost)
-    separation = design.contrast(follows.sign * before)
+    cases = sorted((dose, name) for name, given in doses.items() for dose in checked_doses(given))
+    arms = {(name, dose): concept.removals(dose)[name] for dose, name in cases if dose or name == MEANS}
+    arms[WHOLE, 1.0] = ops.Replace(concept.center)
 
     u = concept.directions[MEANS]
     length = float(concept.difference.norm())
@@ -186,9 +207,24 @@ def judge_removal(
     errors = [ops.Displace(u, e, concept.center, float(e.norm()) / length) for e in concept.errors(controls) if e.any()]
     drawn = tk.control_directions(concept.residuals, FIRST_CONTROLS, design.seed)
     stretched = [ops.Displace(u, r, concept.center) for r in drawn]
-    # The controls have a baseline in their own run, as the direction has. In 16 bits each run rounds differently.
-    outcomes = run([ops.ProjectOut(u, 0), *stretched, *errors])
-    random, by_error = np.split(follows.sign * design.difference(outcomes[:, :1] - outcomes[:, 1:]), [len(stretched)])
+    outcomes, by_control = _run_beside_controls(design, list(arms.values()), [*stretched, *errors], run)
+
+    # At a dose of 0 the two directions have one arm.
+    columns = {(PROBE, 0.0): 0} | {arm: column for column, arm in enumerate(arms)}
+    rows = [
+        (name, *arm, *design.contrast(values[:, column]))
+        for name, values in outcomes.items()
+        for arm, column in columns.items()
+    ]
+    *_, outcome = outcomes
+    before, removed, replaced = (outcomes[outcome][:, columns[arm]] for arm in [(MEANS, 0), (MEANS, 1), (WHOLE, 1)])
+
+    follows = concept.follows or Following.of(design, before)
+    follows_p = follows.p if abs(design.difference(before)) > _ROUNDING else 1.0
+    lost = follows.sign * (before - removed)
+    loss = design.contrast(lost)
+    separation = design.contrast(follows.sign * before)
+    random, by_error = np.split(follows.sign * by_control, [len(stretched)])
 
     deviation = np.sqrt(np.square(by_error).sum() / controls) + _ROUNDING
     degrees = 1 / (1 / controls + 1 / max(concept.design.independent - 2, 1))
@@ -210,7 +246,7 @@ def judge_removal(
         separation=separation,
         share=float(share),
         share_interval=(float(share - half), float(share + half)),
-        whole_share=float(design.difference(follows.sign * (before - removed[WHOLE])) / total),
+        whole_share=float(design.difference(follows.sign * (before - replaced)) / total),
         sign=follows.sign,
         random=tuple(random.tolist()),
         errors=tuple(by_error.tolist()),
@@ -219,6 +255,8 @@ def judge_removal(
         samples=len(design),
         groups=design.comparable,
         candidates=concept.candidates,
+        table=pd.DataFrame(rows, columns=_COLUMNS),
+        outcome=outcome,
     )
 
 
@@ -263,7 +301,7 @@ class DoseResponse(tk.Test):
         random: The losses by random changes as large as the ablation. They show how specific the direction is.
         follows_p: The p-value of the unedited outcome differing between the classes.
         ignores_label: Whether it is shown to differ by under 0.3 deviations or 0.05 logits.
-        candidates: If the site was chosen on validation data, the losses there.
+        candidates: If the site was chosen on validation data, the losses there, or NaN where the choice did not need one.
     """
 
     site: str
@@ -282,8 +320,8 @@ class DoseResponse(tk.Test):
     samples: int
     groups: int
     candidates: pd.DataFrame | None
-    table: pd.DataFrame = field(default_factory=pd.DataFrame)
-    outcome: str = "answer"
+    table: pd.DataFrame
+    outcome: str
     nuisances: Nuisances = field(default_factory=Nuisances)
 
     title = "Removing the concept's direction"
@@ -347,8 +385,8 @@ class DoseResponse(tk.Test):
         same = self.table[self.table["outcome"] == "same probe"]
         refitted.plot(same["dose"], same["value"], "--", color=tk.SECOND, label="same probe, not refitted")
         refitted.set(title=f"A refitted probe at {self.site}", ylabel="score: 0 chance, 1 perfect")
-        table = self.candidates
-        if table is not None:
+        if self.candidates is not None:
+            table = self.candidates.dropna(subset=MEANS)
             for name in (MEANS, WHOLE):
                 chosen[0].plot(table[name], "o", color=_COLOURS[name])
             names = table["site"] + ", " + table["where"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -23,8 +22,6 @@ WHERE = {"visual": "the visual tokens", "last": "the last token", "both": "the v
 MEANS = "difference of means"
 PROBE = "probe's direction"
 WHOLE = "whole activation"
-Run = Callable[[list[ops.Op]], Float[np.ndarray, "sample op"]]
-"""Makes each of some edits at one site, and returns an outcome."""
 _NEGLIGIBLE_DEVIATIONS = 0.3
 _NEGLIGIBLE_LOGITS = 0.05
 _ENOUGH_OF_WHOLE = 1 / 2
@@ -67,7 +64,7 @@ class Concept:
     follows: Following | None = None
     """How the answer follows the label, if that is known from all the samples."""
     candidates: pd.DataFrame | None = None
-    """Each site's losses on validation data, if this site was chosen among them."""
+    """Each site's losses on validation data, if this site was chosen among them. NaN is for what did not need to run."""
 
     @classmethod
     def of(cls, acts: np.ndarray, design: tk.Design, probes: vs.Probes, site: str, where: str = "visual") -> Concept:
@@ -91,35 +88,40 @@ class Concept:
         """Draw errors that the difference of means might have."""
         return torch.from_numpy(self.design.errors(self.acts, count)).float()
 
-    def runner(self, model: vs.Model, data: vs.Samples, outcome: vs.Read) -> Run:
-        def run(edits: list[ops.Op]) -> Float[np.ndarray, "sample op"]:
-            edit = vs.Edit(self.site, TOKENS[self.where], vs.Sweep("arm", edits))
-            return model.run(vs.Graph(edit, outcome=outcome), data)["outcome"].values.astype(float)
-
-        return run
-
 
 def choose_concept(
     model: vs.Model, data: vs.Samples, design: tk.Design, candidates: list[Concept], answer: ops.Op, sign: float
 ) -> Concept:
     """Choose, on validation data, the site and tokens where removing the difference of means costs the answer most.
 
-    A site counts only if its tokens still reach the answer: replacing them with their mean must lose at least half as
-    much as anywhere. Visual tokens go first if a direction there takes a third of that, because late in the LLM the
-    last token's direction is little more than the answer itself. Of sites that are nearly as good, the earliest wins.
+    Visual tokens go first, because late in the LLM the last token's direction is little more than the answer itself. If
+    a direction of theirs takes a third of the separation, nothing else is run. Otherwise a site counts only if its
+    tokens still reach the answer: replacing them with their mean must lose at least half as much as anywhere, and a
+    third of that largest loss is enough for visual tokens. Of sites that are nearly as good, the earliest wins.
     """
-    arms: list[tuple[Concept, ops.Op]] = [(candidates[0], ops.ProjectOut(candidates[0].difference, 0))]
-    arms += [(one, op) for one in candidates for op in (one.removals()[MEANS], ops.Replace(one.center))]
-    site, where, op = vs.Sweep("arm", [(one.site, TOKENS[one.where], op) for one, op in arms])
-    graph = vs.Graph(vs.Edit(site, where, op), answer=answer_read(answer))
-    before, *after = sign * design.difference(model.run(graph, data)["answer"].values.astype(float))
+    table = pd.DataFrame([{"site": one.site, "where": one.where, MEANS: np.nan, WHOLE: np.nan} for one in candidates])
+    is_visual = table["where"] == "visual"
 
-    table = pd.DataFrame([{"site": one.site, "where": one.where} for one in candidates])
-    table[[MEANS, WHOLE]] = np.nan_to_num(before - np.reshape(after, (-1, 2)))
-    most = table[WHOLE].max()
-    reaching = table[table[WHOLE] >= min(_ENOUGH_OF_WHOLE * most, most)]
-    best = reaching[MEANS]
-    visual = best[(reaching["where"] == "visual") & (best >= _ENOUGH_ON_VISUAL * most)]
-    best = visual if len(visual) else best
+    def measure(cells: list[tuple[int, str]]) -> float:
+        """Fill in some of the table's losses, and return the unedited separation."""
+        arms: list[tuple[Concept, ops.Op]] = [(candidates[0], candidates[0].removals(0)[MEANS])]
+        for number, name in cells:
+            one = candidates[number]
+            arms.append((one, one.removals()[MEANS] if name == MEANS else ops.Replace(one.center)))
+        site, where, op = vs.Sweep("arm", [(one.site, TOKENS[one.where], op) for one, op in arms])
+        graph = vs.Graph(vs.Edit(site, where, op), answer=answer_read(answer))
+        before, *after = sign * design.difference(model.run(graph, data)["answer"].values.astype(float))
+        for cell, left in zip(cells, after, strict=True):
+            table.loc[cell] = np.nan_to_num(before - left)
+        return before
+
+    separation = measure([(number, MEANS) for number in table.index[is_visual]]) if is_visual.any() else np.nan
+    best = table.loc[table[MEANS] >= _ENOUGH_ON_VISUAL * separation, MEANS]
+    if best.empty or separation <= 0:
+        measure([(number, name) for number in table.index for name in (MEANS, WHOLE) if pd.isna(table[name][number])])
+        most = table[WHOLE].max()
+        best = table.loc[table[WHOLE] >= min(_ENOUGH_OF_WHOLE * most, most), MEANS]
+        visual = best[is_visual[best.index] & (best >= _ENOUGH_ON_VISUAL * most)]
+        best = visual if len(visual) else best
     number = (best >= min(_NEARLY_THE_BEST * best.max(), best.max())).idxmax()
     return replace(candidates[number], candidates=table)

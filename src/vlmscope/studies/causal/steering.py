@@ -11,23 +11,25 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from scipy import linalg
 from torch import Tensor
 
 import vlmscope as vs
 from vlmscope import ops, tokens
-from vlmscope.fit.significance import CONTROLS
+from vlmscope.fit.significance import CONTROLS, matched_halves
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import WHERE
-from vlmscope.studies.toolkit.answers import answer_read
 
 Residuals = Float[np.ndarray, "token d"]
+Rows = Int[np.ndarray, " row"]
+Answers = Float[np.ndarray, "row direction strength"]
 STRENGTHS = (-4.0, -2.0, 0.0, 2.0, 4.0)
 NEW_TOKENS = 16
 STEERED = {"visual": tokens.visual, "last": tokens.last | tokens.generated}
 _TOKENS_FOR_CONTROLS = 64
+_FEWEST_TO_HALVE = 4
 _NEGLIGIBLE_MOVE = 0.4
 """In logits. It changes a probability by a tenth at most."""
 _LEAST_MOVE = 0.05
@@ -102,12 +104,15 @@ class Steerer:
         if len(grid) < 2:
             raise ValueError("Give at least one strength that is not 0.")
 
-        def answers(numbers: Sequence[int], at: Sequence[float]) -> Float[np.ndarray, "sample direction strength"]:
-            graph = self.graph(numbers, at) + vs.Graph(answer=answer_read(answer))
-            return model.run(graph, data)["answer"].values.reshape(len(data), len(numbers), len(at))
+        read = vs.Graph(answer=vs.Read("logits", tokens.last, answer))
 
-        texts = model.generate(self.graph([0], grid), data, max_new_tokens=length)["text"].values
-        steered = answers([0], grid)[:, 0]
+        def answers(rows: Rows, numbers: Sequence[int], at: Sequence[float]) -> Answers:
+            values = model.run(self.graph(numbers, at) + read, data[rows])["answer"].values
+            return values.reshape(len(rows), len(numbers), len(at))
+
+        generated = model.generate(self.graph([0], grid) + read, data, max_new_tokens=length)
+        texts = generated["text"].values
+        steered = generated["answer"].values.reshape(len(data), len(grid))
         text, logits = (xr.DataArray(values, {"strength": grid}, ("sample", "strength")) for values in (texts, steered))
         p, slope, random = judge_steering(steered, grid, answers, controls, self.kinds)
         return Steering(
@@ -168,18 +173,30 @@ def steering(
 
 
 def judge_steering(
-    steered: np.ndarray, grid: list[float], answers: Callable[..., Any], most: int, kinds: int = 1
-) -> tuple[Any, ...]:
+    steered: Float[np.ndarray, "sample strength"],
+    grid: list[float],
+    answers: Callable[[Rows, Sequence[int], Sequence[float]], Answers],
+    most: int,
+    kinds: int = 1,
+) -> tuple[float, float, Float[np.ndarray, " control"]]:
     """Return p, and the slopes between the end strengths: the direction's and the controls'. Either sign counts."""
     move = float(np.mean(steered[:, -1] - steered[:, 0]))
     span = grid[-1] - grid[0]
+    samples = np.arange(len(steered))
+    # How far an answer can move depends on where it starts, so each half gets low and high ones.
+    turns = matched_halves(samples, steered[:, grid.index(0)]) if len(samples) >= _FEWEST_TO_HALVE else [samples]
     slopes: list[float] = []
 
-    def sizes(numbers: range) -> np.ndarray:
-        directions = range(1 + kinds * numbers.start, 1 + kinds * numbers.stop)
-        found = np.diff(answers(directions, [grid[0], grid[-1]])).mean((0, 2)) / span
-        slopes.extend(found)
-        return np.abs(found).reshape(-1, kinds).max(1)
+    def sizes(numbers: range) -> Float[np.ndarray, " control"]:
+        directions = 1 + kinds * np.array(numbers)[:, None] + np.arange(kinds)
+        moves = np.zeros(directions.shape)
+        for turn, rows in enumerate(turns):
+            is_own = np.array(numbers) % len(turns) == turn
+            if is_own.any():
+                ends = answers(rows, directions[is_own].ravel().tolist(), [grid[0], grid[-1]])
+                moves[is_own] = np.diff(ends).mean((0, 2)).reshape(-1, kinds)
+        slopes.extend(moves.ravel() / span)
+        return np.abs(moves).max(1) / span
 
     p, _ = tk.rank_test(abs(move) / span, sizes, most, is_settled=abs(move) < _LEAST_MOVE)
     return 1.0 if abs(move) < _LEAST_MOVE else p, move / span, np.array(slopes)
@@ -191,7 +208,7 @@ class Steering(tk.Test):
 
     Attributes:
         slope: Logits of the answer for each unit of strength.
-        random: The controls' slopes.
+        random: The controls' slopes. From four samples on, each is over half of them.
         text: The generated texts, `[sample, strength]`.
         answer: The answers, likewise.
     """

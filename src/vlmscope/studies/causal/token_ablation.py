@@ -69,8 +69,11 @@ def dense_ablation(
     chosen = tokens.some(TOKENS_READ, profile.seed)
     reads = vs.Graph(**{part: vs.Read(members, chosen, ops.Score(probes)) for part, members in profile.parts.items()})
 
-    def moved(site: str, along: Any, dose: float = 1.0) -> ops.Op:
-        return ops.Displace(probes.direction(site), along, probes.center(site), dose)
+    def removal(site: str, dose: float) -> ops.Op:
+        return ops.ProjectOut(probes.direction(site), dose, probes.center(site))
+
+    def control(site: str, along: Any) -> ops.Op:
+        return ops.Displace(probes.direction(site), along, probes.center(site))
 
     arms = [(0, dose) for dose in doses] + [(1 + number, 1.0) for number in range(FIRST_CONTROLS)]
     along = {}
@@ -78,7 +81,8 @@ def dense_ablation(
         random = tk.control_directions(profile._residuals(site), FIRST_CONTROLS, profile.seed)
         along[site] = [probes.direction(site).unit().vector, *random]
     cases = [(site, n, dose) for site in sites for n, dose in arms]
-    where, op = vs.Sweep("arm", [(site, moved(site, along[site][n], dose)) for site, n, dose in cases])
+    edits = [(site, control(site, along[site][n]) if n else removal(site, dose)) for site, n, dose in cases]
+    where, op = vs.Sweep("arm", edits)
     result = model.run(vs.Graph(vs.Edit(where, tokens.visual, op), output=output.read) + reads, profile.data[rows])
 
     outputs = output.vectors(result.pop("output").values, 2)
@@ -96,7 +100,7 @@ def dense_ablation(
 
     def changes(numbers: range) -> np.ndarray:
         # The controls have a baseline in their own run. In 16 bits each run rounds differently.
-        edits = [moved(best, along[best][0], 0), *(moved(best, profile._shuffled_direction(best, n)) for n in numbers)]
+        edits = [removal(best, 0), *(control(best, profile._shuffled_direction(best, n)) for n in numbers)]
         graph = vs.Graph(vs.Edit(best, tokens.visual, vs.Sweep("arm", edits)), output=output.read)
         vectors = output.vectors(model.run(graph, profile.data[rows])["output"].values, 2)
         return output.distance(vectors[:, :1], vectors[:, 1:]).mean(0)

@@ -35,12 +35,14 @@ def fit_logit_probe(flow: ConceptFlow, tokenizer: PreTrainedTokenizerBase) -> Lo
         # The solver penalises its intercept, which centring makes needless.
         seen = logits[rows].values.astype(float)
         centre = seen.mean(0)
-        for number, labels in [(1, rng.permutation(truth[rows])), (0, truth[rows])]:
-            solver = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", random_state=flow.seed)
-            probe = OneVsRestClassifier(solver).fit(seen - centre, labels)
-            # All the tested rows at once would be a second copy of the logits, in float64.
-            for part in np.array_split(tested, -(-len(tested) // _ROWS_AT_ONCE)):
-                predicted[number, part] = probe.predict(logits[part].values - centre)
+        seen -= centre
+        solver = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", random_state=flow.seed)
+        null = OneVsRestClassifier(solver).fit(seen, rng.permutation(truth[rows]))
+        probe = OneVsRestClassifier(solver).fit(seen, truth[rows])
+        # All the tested rows at once would be a second copy of the logits, in float64.
+        for part in np.array_split(tested, -(-len(tested) // _ROWS_AT_ONCE)):
+            centred = logits[part].values - centre
+            predicted[:, part] = probe.predict(centred), null.predict(centred)
     kept = [
         (label, tokenizer.decode(token), token, estimator.coef_[0, token])
         for label, estimator in zip(flow.classes[-len(probe.estimators_) :], probe.estimators_, strict=False)

@@ -18,6 +18,7 @@ MOST_FOR_SPECTRA = 2**14
 """The tokens of the largest attention matrix that a study holds unasked, which takes 1 GB."""
 _TIMED_BLOCKS = {"vision": 3, "llm": 15}
 _TIMED_SIDE = 1024
+_TIMED_RANK = 8
 
 
 def duration(
@@ -33,7 +34,9 @@ def duration(
     tiles = vision.groupby(["sample", "image", "tile"]).size()
     if spectra:
         side = min(tiles.max(), _TIMED_SIDE)
-        matrix = torch.rand(side, side, generator=torch.Generator().manual_seed(0)).softmax(-1)
+        # Real scores have a low rank. Independent ones would crowd the eigenvalues, and take twenty times as long.
+        queries, keys = torch.randn(2, side, _TIMED_RANK, generator=torch.Generator().manual_seed(0))
+        matrix = (queries @ keys.T / _TIMED_RANK**0.5).softmax(-1)
         each = _seconds(lambda: ops.SpectralGap()(matrix)) * (min(tiles.max(), MOST_FOR_SPECTRA) / side) ** 2
         seconds += spectra * len(model.sites("vision.*")) * each
     if "llm.0" in model.sites():
