@@ -37,9 +37,11 @@ MOST_TESTED = 128
 PAIRS = 6
 """How many test pairs are patched."""
 SHOWN = 4
-"""How many test samples are steered and shown."""
+"""How many test samples are steered."""
+_EXPLORED = 2
+"""How many are in the explorer. Each takes another pass of the vision tower."""
 _SPECTRA = 1
-"""How many of those have their attention spectra taken."""
+"""How many have their attention spectra taken."""
 STRENGTHS = (-2, -1, 1, 2)
 _CANDIDATES = {"visual": 4, "last": 3}
 
@@ -188,7 +190,7 @@ class _Interventions:
         reads = {}
         if patterns and part_of(sites[-1]) == "llm":
             reads["attention of the last token"] = vs.Read(patterns, tokens.last, ops.MeanHead(), keys=tokens.visual)
-        return explore_probes(self.model, self.shown, probes, sites, **reads)
+        return explore_probes(self.model, self.data[self._balanced("test", _EXPLORED)], probes, sites, **reads)
 
     @property
     def _direction(self) -> vs.Direction:
@@ -282,7 +284,7 @@ def _duration(model: vs.Model, data: vs.Samples, most: int) -> str:
     if not model.can_generate:
         return duration(model, data, len(data) + edits / 2, 0, spectra=_SPECTRA)
     passes = 2 * len(data) + 0.8 * (edits + 8 * validated + shown * (1 + len(STRENGTHS) + controls))
-    return duration(model, data, len(set(data.picture_ids())) + shown, passes, 3 * len(data), _SPECTRA)
+    return duration(model, data, len(set(data.picture_ids())) + _EXPLORED + _SPECTRA, passes, 3 * len(data), _SPECTRA)
 
 
 @dataclass(frozen=True, repr=False)

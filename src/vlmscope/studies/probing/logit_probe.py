@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.preprocessing import label_binarize
 from transformers import PreTrainedTokenizerBase
 
 from vlmscope.display.figures import printable
@@ -19,6 +21,7 @@ C = 0.3
 PER_CLASS = 24
 SHOWN = 12
 _ROWS_AT_ONCE = 64
+_TOKENS_AT_ONCE = 500
 
 
 def fit_logit_probe(flow: ConceptFlow, tokenizer: PreTrainedTokenizerBase) -> LogitProbe:
@@ -36,20 +39,42 @@ def fit_logit_probe(flow: ConceptFlow, tokenizer: PreTrainedTokenizerBase) -> Lo
         seen = logits[rows].values.astype(float)
         centre = seen.mean(0)
         seen -= centre
-        solver = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", random_state=flow.seed)
-        null = OneVsRestClassifier(solver).fit(seen, rng.permutation(truth[rows]))
-        probe = OneVsRestClassifier(solver).fit(seen, truth[rows])
+        null, null_tokens = fit_sparse(seen, rng.permutation(truth[rows]), flow.seed)
+        probe, tokens = fit_sparse(seen, truth[rows], flow.seed)
         # All the tested rows at once would be a second copy of the logits, in float64.
         for part in np.array_split(tested, -(-len(tested) // _ROWS_AT_ONCE)):
             centred = logits[part].values - centre
-            predicted[:, part] = probe.predict(centred), null.predict(centred)
+            predicted[:, part] = probe.predict(centred[:, tokens]), null.predict(centred[:, null_tokens])
     kept = [
-        (label, tokenizer.decode(token), token, estimator.coef_[0, token])
+        (label, tokenizer.decode(int(tokens[column])), tokens[column], estimator.coef_[0, column])
         for label, estimator in zip(flow.classes[-len(probe.estimators_) :], probe.estimators_, strict=False)
-        for token in np.flatnonzero(getattr(estimator, "coef_", [])).tolist()
+        for column in np.flatnonzero(getattr(estimator, "coef_", []))
     ]
     table = pd.DataFrame(kept, columns=["label", "token", "id", "weight"])
     return LogitProbe(table.sort_values("weight", key=abs, ascending=False, ignore_index=True), *predicted)
+
+
+def fit_sparse(
+    logits: Float[np.ndarray, "sample vocabulary"], labels: Int[np.ndarray, " sample"], seed: int
+) -> tuple[OneVsRestClassifier, Int[np.ndarray, " token"]]:
+    """Return the probe of the whole vocabulary, fitted on only the tokens that could have a weight, and those tokens.
+
+    At the optimum, a weight stays 0 if the loss's gradient is within the penalty's, which is 1. So tokens are added
+    until that holds for all the others.
+    """
+    # Logits are highly correlated, so at the default tolerance tokens are kept that have no weight at the optimum.
+    solver = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", tol=1e-6, max_iter=1000, random_state=seed)
+    targets = label_binarize(labels, classes=np.unique(labels))
+    gradient = C * np.abs(logits.T @ (targets - targets.mean(0))).max(1)
+    tokens = np.zeros(0, int)
+    while True:
+        tokens = np.union1d(tokens, np.argsort(-gradient)[:_TOKENS_AT_ONCE])
+        probe = OneVsRestClassifier(solver).fit(logits[:, tokens], labels)
+        fitted = np.transpose([one.predict_proba(logits[:, tokens])[:, 1] for one in probe.estimators_])
+        gradient = C * np.abs(logits.T @ (targets - fitted)).max(1)
+        gradient[tokens] = 0
+        if gradient.max() <= 1:
+            return probe, tokens
 
 
 @dataclass(frozen=True)
