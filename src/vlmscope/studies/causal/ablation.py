@@ -301,7 +301,7 @@ class DoseResponse(tk.Test):
         random: The losses by random changes as large as the ablation. They show how specific the direction is.
         follows_p: The p-value of the unedited outcome differing between the classes.
         ignores_label: Whether it is shown to differ by under 0.3 deviations or 0.05 logits.
-        candidates: If the site was chosen on validation data, the losses there, or NaN where the choice did not need one.
+        candidates: If the site was chosen on validation data, the losses there, or NaN for those not needed.
     """
 
     site: str
@@ -391,5 +391,6 @@ class DoseResponse(tk.Test):
                 chosen[0].plot(table[name], "o", color=_COLOURS[name])
             names = table["site"] + ", " + table["where"]
             chosen[0].set_xticks(table.index, names, rotation=40, ha="right", rotation_mode="anchor")
+            chosen[0].axhline(0, color="black", linewidth=0.6)
             chosen[0].set(title="Sites, on validation data", ylabel="separation lost (logits)")
         tk.legend_below(axes)

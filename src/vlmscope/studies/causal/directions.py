@@ -64,7 +64,7 @@ class Concept:
     follows: Following | None = None
     """How the answer follows the label, if that is known from all the samples."""
     candidates: pd.DataFrame | None = None
-    """Each site's losses on validation data, if this site was chosen among them. NaN is for what did not need to run."""
+    """Each site's losses on validation data, if this site was chosen among them. Those not needed are NaN."""
 
     @classmethod
     def of(cls, acts: np.ndarray, design: tk.Design, probes: vs.Probes, site: str, where: str = "visual") -> Concept:
