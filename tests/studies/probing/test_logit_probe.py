@@ -27,3 +27,10 @@ def test_leaving_out_tokens_changes_no_weight(classes):
         assert theirs.coef_[0, 1000:].any()
         np.testing.assert_allclose(weights[1000:], theirs.coef_[0, 1000:], atol=0.01)
         np.testing.assert_allclose(logits @ weights, logits @ theirs.coef_[0], atol=0.05)
+
+
+def test_a_logit_that_is_not_a_number_is_refused():
+    logits = np.random.default_rng(0).normal(size=(12, 600))
+    logits[:, 7] = np.nan
+    with pytest.raises(ValueError, match="logits contains NaN"):
+        fit_sparse(logits, np.arange(12) % 2, seed=0)

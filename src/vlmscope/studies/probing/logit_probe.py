@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import label_binarize
+from sklearn.utils import assert_all_finite
 from transformers import PreTrainedTokenizerBase
 
 from vlmscope.display.figures import printable
@@ -62,6 +63,8 @@ def fit_sparse(
     At the optimum, a weight stays 0 if the loss's gradient is within the penalty's, which is 1. So tokens are added
     until that holds for all the others.
     """
+    # The solver sees only some tokens, and a gradient of NaN at another would never let the loop end.
+    assert_all_finite(logits, input_name="logits")
     # Logits are highly correlated, so at the default tolerance tokens are kept that have no weight at the optimum.
     solver = LogisticRegression(C=C, l1_ratio=1, solver="liblinear", tol=1e-6, max_iter=1000, random_state=seed)
     targets = label_binarize(labels, classes=np.unique(labels))
