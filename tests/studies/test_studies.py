@@ -183,6 +183,10 @@ def test_steering_gives_what_plain_hooks_do_with_each_control_on_half_of_the_sam
     halves = [[lowest, highest], [low, high]]
     np.testing.assert_allclose(result.random, [slopes[halves[n % 2], n].mean() for n in range(4)], atol=1e-4)
 
+    read = vs.Read("logits", vs.tokens.last, ANSWER)
+    by_read = studies.steering(model, data, direction, read, [-1, 1], list(vectors[1:]), max_new_tokens=2)
+    np.testing.assert_allclose(by_read.answer, expected[:, 0], atol=1e-4)
+
 
 def test_uniform_attention_has_the_gaps_that_theory_gives(planted):
     for block in [*planted.blocks, *planted.hf.model.vision_model.encoder.layers]:

@@ -21,6 +21,7 @@ from vlmscope import ops, tokens
 from vlmscope.fit.significance import CONTROLS, matched_halves
 from vlmscope.studies import toolkit as tk
 from vlmscope.studies.causal.directions import WHERE
+from vlmscope.studies.toolkit.answers import answer_read
 
 Residuals = Float[np.ndarray, "token d"]
 Rows = Int[np.ndarray, " row"]
@@ -104,15 +105,20 @@ class Steerer:
         if len(grid) < 2:
             raise ValueError("Give at least one strength that is not 0.")
 
-        read = vs.Graph(answer=vs.Read("logits", tokens.last, answer))
+        read = vs.Graph(answer=answer_read(answer))
 
         def answers(rows: Rows, numbers: Sequence[int], at: Sequence[float]) -> Answers:
             values = model.run(self.graph(numbers, at) + read, data[rows])["answer"].values
             return values.reshape(len(rows), len(numbers), len(at))
 
-        generated = model.generate(self.graph([0], grid) + read, data, max_new_tokens=length)
+        if isinstance(answer, vs.Read):
+            # Its tokens might take in generated ones, which the controls' runs do not have.
+            generated = model.generate(self.graph([0], grid), data, max_new_tokens=length)
+            steered = answers(np.arange(len(data)), [0], grid)[:, 0]
+        else:
+            generated = model.generate(self.graph([0], grid) + read, data, max_new_tokens=length)
+            steered = generated["answer"].values.reshape(len(data), len(grid))
         texts = generated["text"].values
-        steered = generated["answer"].values.reshape(len(data), len(grid))
         text, logits = (xr.DataArray(values, {"strength": grid}, ("sample", "strength")) for values in (texts, steered))
         p, slope, random = judge_steering(steered, grid, answers, controls, self.kinds)
         return Steering(
